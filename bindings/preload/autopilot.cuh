@@ -1,0 +1,81 @@
+#pragma once
+
+// Starts monitors and ends steps for a program that knows of neither.
+
+#include <sdcwatch/cuda/monitor.cuh>
+#include <sdcwatch/nccl/detail/hook.hpp>
+
+namespace sdcwatch::preload {
+
+class Autopilot final : public detail::Autopilot {
+ public:
+  /// It is never destroyed, since other threads may be in NCCL during exit.
+  static Autopilot& get() {
+    static auto* pilot = new Autopilot();
+    return *pilot;
+  }
+
+  /// The first communicator that a program makes on a GPU is taken to span the job.
+  void created(int device, detail::Placement placement) {
+    const std::lock_guard lock(mutex_);
+    ranks_.try_emplace(device, placement);
+  }
+
+  /// At the first collective, so that a monitor of the program's own can come first.
+  void start(const detail::Communicator& communicator) override {
+    const std::lock_guard lock(mutex_);
+    Rank& rank = ranks_.try_emplace(communicator.device, detail::Placement{communicator.member, communicator.size}).first->second;
+    if (std::exchange(rank.started, true)) return;
+    try {
+      rank.per_step = detail::environment_number<std::uint64_t>("SDCWATCH_STEP_COLLECTIVES").value_or(16);
+      detail::require_range("SDCWATCH_STEP_COLLECTIVES", rank.per_step, 1, 1 << 20);
+      // A launcher counts processes, which are ranks only if each has one GPU.
+      const std::optional<detail::Placement> launcher = detail::launcher_placement();
+      const bool trusted = launcher && ranks_.size() == 1 && launcher->world_size >= rank.placement.world_size;
+      const detail::Placement placement = trusted ? *launcher : rank.placement;
+      Config config;
+      config.rank = placement.rank;
+      config.world_size = placement.world_size;
+      rank.monitor = std::make_unique<cuda::Monitor>(config, communicator.device);
+      // Registered after CUDA's own handlers, so it runs before them.
+      std::atexit([] { get().close(); });
+    } catch (const std::exception& error) {
+      detail::warn(fmt::format("{}; this rank is not watched, and the verdict will show a gap", error.what()));
+    }
+  }
+
+  void passed(int device, cudaStream_t stream) override {
+    std::unique_lock lock(mutex_);
+    const auto found = ranks_.find(device);
+    if (found == ranks_.end() || !found->second.monitor) return;
+    Rank& rank = found->second;
+    if (++rank.collectives % rank.per_step != 0) return;
+    lock.unlock();
+    rank.monitor->step(stream);
+  }
+
+ private:
+  struct Rank {
+    explicit Rank(detail::Placement where) : placement(where) {}
+
+    detail::Placement placement;
+    bool started = false;
+    std::uint64_t per_step = 1;
+    std::uint64_t collectives = 0;
+    std::unique_ptr<cuda::Monitor> monitor;
+  };
+
+  void close() {
+    if (getpid() != process_) return;  // In a forked child the lock may be held for good.
+    const std::lock_guard lock(mutex_);
+    for (auto& [device, rank] : ranks_) {
+      if (rank.monitor) rank.monitor->close();
+    }
+  }
+
+  std::mutex mutex_;
+  std::map<int, Rank> ranks_;
+  pid_t process_ = getpid();
+};
+
+}  // namespace sdcwatch::preload

@@ -1,0 +1,56 @@
+#pragma once
+
+// The shim is loaded into shells and launchers too, and a job may bring an NCCL of its own. So it
+// links none, and finds the one in the process when first called. Include this before the wrappers.
+
+#include <dlfcn.h>
+#include <nccl.h>
+
+#include <atomic>
+#include <cstdio>
+
+namespace sdcwatch::preload {
+
+inline void* find_in_nccl(const char* name) noexcept {
+  if (void* found = dlsym(RTLD_NEXT, name)) return found;
+  // A library that was opened with RTLD_LOCAL, as Python does, is not in the global scope.
+  void* library = dlopen("libnccl.so.2", RTLD_LAZY | RTLD_NOLOAD);
+  return library != nullptr ? dlsym(library, name) : nullptr;
+}
+
+/// True while this thread is inside NCCL, which may call its own public functions.
+inline thread_local bool inside_nccl = false;
+
+template <class Function>
+class RealFunction;
+
+template <class... Arguments>
+class RealFunction<ncclResult_t(Arguments...)> {
+ public:
+  constexpr explicit RealFunction(const char* name) noexcept : name_(name) {}
+
+  ncclResult_t operator()(Arguments... arguments) noexcept {
+    if (address_ == nullptr) address_ = find_in_nccl(name_);
+    if (address_ == nullptr) {
+      std::fprintf(stderr, "sdcwatch: %s was called, but this process's NCCL lacks it\n", name_);
+      return ncclInvalidUsage;
+    }
+    const bool nested = inside_nccl;
+    inside_nccl = true;
+    const ncclResult_t result = reinterpret_cast<ncclResult_t (*)(Arguments...)>(address_.load())(arguments...);
+    inside_nccl = nested;
+    return result;
+  }
+
+ private:
+  const char* name_;
+  std::atomic<void*> address_ = nullptr;
+};
+
+}  // namespace sdcwatch::preload
+
+#define SDCWATCH_DETAIL_NCCL(name)                                          \
+  ([]() -> auto& {                                                          \
+    static ::sdcwatch::preload::RealFunction<decltype(::name)> real(#name); \
+    return real;                                                            \
+  }())

@@ -1,0 +1,93 @@
+#pragma once
+
+// The data-parallel training loop of both examples. The lines that mention `monitor` are all that
+// watching it takes.
+
+#include <unistd.h>
+
+#include <fstream>
+#include <iterator>
+#include <numeric>
+#include <sdcwatch/sdcwatch.hpp>
+
+#include "model.hpp"
+#include "options.hpp"
+
+namespace example {
+
+inline std::string read_text(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  std::string text(std::istreambuf_iterator<char>(file), {});
+  if (text.size() <= kContext) throw std::runtime_error("cannot read at least 9 characters from " + path);
+  return text;
+}
+
+inline std::vector<int> draw_batch(const std::string& text, std::mt19937& random) {
+  std::vector<int> tokens;
+  for (int row = 0; row < kBatch; ++row) {
+    for (const char c : text.substr(random() % (text.size() - kContext), kContext + 1)) {
+      tokens.push_back(c & (kVocabulary - 1));
+    }
+  }
+  return tokens;
+}
+
+inline void show_progress(int step, int steps, const std::vector<float>& losses) {
+  const bool terminal = isatty(STDOUT_FILENO) != 0;
+  if (!terminal && step % 50 != 0 && step + 1 != steps) return;
+  std::printf("%s  step %3d of %d   loss %.4f%s", terminal ? "\r" : "", step + 1, steps,
+              std::accumulate(losses.begin(), losses.end(), 0.0) / kBatch, terminal && step + 1 != steps ? "" : "\n");
+  std::fflush(stdout);
+}
+
+inline sdcwatch::Config config_of(const Options& options, int rank) {
+  return {.out = options.out, .rank = rank, .world_size = options.ranks, .job_id = "demo"};
+}
+
+/// `monitor` is null for an unwatched run.
+template <class Backend>
+void train(Backend& backend, sdcwatch::Monitor* monitor, const Options& options, int rank) {
+  using sdcwatch::Role;
+  const auto floats = [](const float* data, int size) {
+    return sdcwatch::Tensor(data, static_cast<std::uint64_t>(size), sdcwatch::Dtype::kFloat32);
+  };
+  const std::string text = read_text(options.text);
+  std::mt19937 random(static_cast<unsigned>(100 + rank));
+  Model<Backend> model{backend};
+  model.initialise();
+
+  const auto per_layer = [&](const float* data, const char* suffix, Role role) {
+    std::vector<sdcwatch::NamedTensor> tensors;
+    for (const Layer& layer : {kEmbedding, kMiddle, kOutput}) {
+      tensors.push_back({std::string(layer.name) + suffix, floats(data + layer.first, layer.size)});
+    }
+    return monitor != nullptr ? std::optional(monitor->prepare(tensors, role)) : std::nullopt;
+  };
+  const auto gradients = per_layer(model.gradients, ".grad", Role::kGradient);
+  const auto weights = per_layer(model.weights, ".weight", Role::kReplica);
+
+  for (int step = 0; step < options.steps; ++step) {
+    const std::vector<int> batch = draw_batch(text, random);
+    backend.upload(model.tokens, std::span(batch));
+    model.forward();
+    model.backward();
+    if (monitor != nullptr) {
+      monitor->record("hidden", floats(model.hidden, kBatch * kHidden), Role::kActivation, backend.stream);
+      monitor->record(*gradients, backend.stream);
+    }
+    backend.average(model.gradients, kParameters);
+    model.update(step, rank == options.faulty_rank && step == options.faulty_step);
+    if (monitor != nullptr) {
+      monitor->record(*weights, backend.stream);
+      monitor->step(backend.stream);
+    }
+    if (rank == 0) show_progress(step, options.steps, backend.download(model.losses, kBatch));
+  }
+
+  const std::vector<float> final_weights = backend.download(model.weights, kParameters);
+  if (rank == 0) {
+    std::printf("  digest of the weights %016llx\n", static_cast<unsigned long long>(sdcwatch::scan(final_weights).digest()));
+  }
+}
+
+}  // namespace example

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <sdcwatch/cuda/detail/workspaces.cuh>
+#include <sdcwatch/kernels/scan.cuh>
+#include <sdcwatch/monitor/detail/device.hpp>
+
+namespace sdcwatch::detail {
+
+/// Returns the units of them all.
+inline std::uint64_t lay_out(std::span<const Request> requests, ScanItem* items) noexcept {
+  std::uint64_t units = 0;
+  for (const Request& request : requests) {
+    Tensor tensor = request.tensor;
+    if (tensor.count == 0) tensor.offset = 0;  // So that it has no tile.
+    *items = {tensor, units, request.label, request.factor, request.device_factor,
+              parts_for(tensor.dtype, request.parts)};
+    units = items++->end_unit();
+  }
+  return units;
+}
+
+struct ItemTable final : DeviceList {
+  SetUp::Array<ScanItem> items;
+  std::uint32_t count = 0;
+  std::uint64_t units = 0;
+  int device = 0;
+};
+
+/// Launches scans on one GPU. Thread-safe.
+class Launcher {
+ public:
+  Launcher(const SetUp& set_up, int device)
+      : device_(device),
+        max_blocks_(resident_blocks(device)),
+        workspaces_(set_up, max_blocks_),
+        replays_(set_up.array<std::uint32_t>(kMaxCaptured)) {}
+
+  [[nodiscard]] int device() const noexcept { return device_; }
+  [[nodiscard]] Workspaces& workspaces() noexcept { return workspaces_; }
+  [[nodiscard]] const Workspaces& workspaces() const noexcept { return workspaces_; }
+
+  [[nodiscard]] ItemTable upload(std::span<const Request> requests) const {
+    if (requests.size() > kMaxItems) {
+      throw ConfigError(fmt::format("a list may have {} tensors, but this has {}", kMaxItems, requests.size()));
+    }
+    std::vector<ScanItem> items(requests.size());
+    ItemTable table;
+    table.units = lay_out(requests, items.data());
+    table.count = static_cast<std::uint32_t>(items.size());
+    table.device = device_;
+    if (!items.empty()) table.items = SetUp(device_).array(items.size(), items.data());
+    return table;
+  }
+
+  /// `launch` says where the results go. `graph_step` is where a graph's replays find their step.
+  void scan(ScanLaunch& launch, std::span<const Request> requests, cudaStream_t stream,
+            const std::uint64_t* graph_step = nullptr) {
+    launch.item_count = static_cast<std::uint32_t>(requests.size());
+    run(launch, lay_out(requests, launch.inline_items), stream, graph_step);
+  }
+
+  void scan(ScanLaunch& launch, const ItemTable& table, cudaStream_t stream,
+            const std::uint64_t* graph_step = nullptr) {
+    if (table.device != device_) throw ConfigError("the list was prepared for another GPU");
+    launch.table = table.items.get();
+    launch.item_count = table.count;
+    run(launch, table.units, stream, graph_step);
+  }
+
+ private:
+  static constexpr std::uint32_t kMaxItems = 1 << 20;
+  static constexpr std::uint32_t kMaxCaptured = 1 << 18;
+
+  /// It also loads the kernel. Left to the first launch, that could wait for the whole context.
+  static std::uint32_t resident_blocks(int device) {
+    int sms = 0;
+    int per_sm = 0;
+    cudaFuncAttributes attributes{};
+    checked("load the scan kernel", [&] { return cudaFuncGetAttributes(&attributes, scan_kernel<ScanPolicy>); });
+    checked("query the GPU", [&] { return cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device); });
+    checked("query the GPU", [&] {
+      return cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, scan_kernel<ScanPolicy>, ScanPolicy::kThreads, 0);
+    });
+    return static_cast<std::uint32_t>(sms * std::clamp(per_sm, 1, int{ScanPolicy::kBlocksPerSm}));
+  }
+
+  void run(ScanLaunch& launch, std::uint64_t units, cudaStream_t stream, const std::uint64_t* graph_step) {
+    if (launch.item_count == 0) return;
+    const DeviceGuard guard(device_);
+    const Capture capture(stream);
+    if (capture.active) {
+      const std::uint64_t index = captured_++;
+      // Results that go to memory carry no label, so they can share a counter.
+      if (index >= kMaxCaptured && launch.results == nullptr) {
+        throw Error(fmt::format("more than {} scans have been captured in graphs", kMaxCaptured));
+      }
+      launch.replays = replays_.get() + index % kMaxCaptured;
+      launch.step = graph_step;
+    }
+    // Whole rounds of warps, and enough of them that a block is worth finishing.
+    constexpr std::uint64_t kWarps = ScanPolicy::kThreads / kTileLanes;
+    launch.units_per_block = std::max(ceil_div(ceil_div(units, max_blocks_), kWarps) * kWarps, 2 * ScanItem::kFinishUnits);
+    const auto blocks = static_cast<unsigned>(ceil_div(units, launch.units_per_block));
+    workspaces_.lend(stream, capture, [&](const Workspace& workspace) {
+      launch.workspace = workspace;
+      void* arguments[] = {&launch};
+      checked("launch the scan", [&] {
+        return cudaLaunchKernel(scan_kernel<ScanPolicy>, blocks, ScanPolicy::kThreads, arguments, 0, stream);
+      });
+    });
+  }
+
+  int device_;
+  std::uint32_t max_blocks_;
+  Workspaces workspaces_;
+  SetUp::Array<std::uint32_t> replays_;
+  std::atomic<std::uint64_t> captured_ = 0;
+};
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,143 @@
+#pragma once
+
+// Judges the job in a folder: one attempt after another, and then all of them together.
+
+#include <sdcwatch/evidence/reader.hpp>
+#include <sdcwatch/judge/detail/judge.hpp>
+
+namespace sdcwatch::detail {
+
+/// Joins the verdicts on a job's attempts, oldest first.
+inline Verdict combine(const std::vector<AttemptVerdict>& attempts) {
+  Verdict verdict;
+  std::map<Check, Tally> tallies;
+  Step clean = kNever;
+  Step first_step = kForever;
+  Step last_step = kNever;
+  for (const AttemptVerdict& attempt : attempts) {
+    for (const Finding& finding : attempt.findings) verdict.findings.emplace_back(finding).attempt = verdict.attempts;
+    for (const Gap& gap : attempt.gaps) verdict.gaps.emplace_back(gap).attempt = verdict.attempts;
+    for (const auto& [check, tally] : attempt.tallies) tallies[check].merge(tally);
+    ++verdict.attempts;
+    if (attempt.last_step == kNever) continue;
+
+    // An attempt that resumed from a step that was not cleared inherits the doubt. One that starts
+    // no later than the first owes nothing to those before it.
+    if (attempt.first_step <= first_step) {
+      clean = attempt.last_clean;
+    } else if (attempt.first_step <= clean + 1) {
+      clean = std::max(attempt.last_clean, attempt.first_step - 1);
+    }
+    first_step = std::min(first_step, attempt.first_step);
+    last_step = std::max(last_step, attempt.last_step);
+  }
+  if (clean != kNever) verdict.last_clean_step = static_cast<std::uint64_t>(clean);
+  if (last_step != kNever) verdict.steps = static_cast<std::uint64_t>(last_step - first_step + 1);
+
+  const auto add_gap = [&](std::string detail) {
+    verdict.gaps.push_back({"unchecked", {}, {}, {}, verdict.attempts - 1, std::move(detail)});
+  };
+  bool any_checked = false;
+  for (const auto& [check, tally] : tallies) {
+    if (tally.seen == 0) continue;
+    const auto seen = static_cast<double>(tally.seen);
+    const Coverage coverage{static_cast<double>(tally.reachable) / seen, static_cast<double>(tally.checked) / seen};
+    verdict.coverage[check] = coverage;
+    any_checked = any_checked || tally.checked != 0;
+    if (coverage.reachable < 0.01) {
+      add_gap(fmt::format("the {} check found next to nothing to compare: ranks must record the same "
+                          "names in the same groups", to_string(check)));
+    }
+  }
+  if (!any_checked) {
+    add_gap(fmt::format("nothing was checked: that takes two ranks, with replicas, collectives, or "
+                        "over {} steps of statistics", Statistics::kWarmUp));
+  }
+  return verdict;
+}
+
+class Analysis {
+ public:
+  Analysis(const std::filesystem::path& path, std::string job_id, unsigned threads)
+      : folder_(path, std::move(job_id)), workers_(threads) {}
+
+  /// Lists the folder. If a log has appeared, its attempt and those after it are judged afresh,
+  /// and the result is true.
+  bool refresh() {
+    if (!folder_.refresh()) return false;
+    std::vector<Attempt> attempts = folder_.attempts();
+    const auto same = static_cast<std::size_t>(
+        std::mismatch(attempts.begin(), attempts.end(), attempts_.begin(), attempts_.end()).first - attempts.begin());
+    // Only the last attempt can be live, so one that has been superseded is simply finished.
+    if (same <= done_.size()) judge_.reset();
+    done_.resize(std::min(same, done_.size()));
+    attempts_ = std::move(attempts);
+    return true;
+  }
+
+  /// Judges one more step, if there is one. The last attempt is taken to be still running.
+  bool advance() {
+    if (attempts_.empty()) return false;
+    const bool last = done_.size() + 1 == attempts_.size();
+    if (judge().advance(last)) return true;
+    if (!last) finish_attempt();
+    return !last;
+  }
+
+  void stop_waiting() {
+    if (judge_) judge_->stop_waiting();
+  }
+
+  [[nodiscard]] bool has_all_ranks() const noexcept {
+    return !attempts_.empty() && attempts_.back().size() == attempts_.back()[0]->identity.world_size;
+  }
+  /// Every log found so far has been closed and read.
+  [[nodiscard]] bool all_ended() const { return judge_ && done_.size() + 1 == attempts_.size() && judge_->all_ended(); }
+
+  [[nodiscard]] std::vector<Finding> findings() const {
+    std::vector<AttemptVerdict> so_far = done_;
+    if (judge_) so_far.emplace_back().findings = judge_->findings();
+    return combine(so_far).findings;
+  }
+
+  /// Judges all that is left. Call it once. Throws if the folder does not hold exactly one job.
+  Verdict finish() {
+    if (attempts_.empty()) attempts_ = folder_.attempts();
+    while (done_.size() < attempts_.size()) finish_attempt();
+    Verdict verdict = combine(done_);
+    const Identity& latest = attempts_.back()[0]->identity;
+    verdict.job_id = latest.job_id;
+    verdict.ranks = static_cast<int>(latest.world_size);
+    if (const std::set<std::string>& files = folder_.unreadable(); !files.empty()) {
+      const std::string more = files.size() > 1 ? fmt::format(" (and {} more)", files.size() - 1) : "";
+      verdict.gaps.push_back({"unreadable_file", {}, {}, {}, verdict.attempts - 1, *files.begin() + more});
+    }
+    return verdict;
+  }
+
+ private:
+  Judge& judge() {
+    if (judge_) return *judge_;
+    const Attempt& attempt = attempts_[done_.size()];
+    // Larger buffers mean fewer opens. All of them together take 256 MiB at most.
+    const std::size_t buffer_bytes = std::min<std::size_t>((256 << 20) / attempt.size(), 256 << 10);
+    std::vector<RankLog> logs;
+    for (const auto& run : attempt) logs.push_back({run->identity, std::make_unique<LogReader>(run, buffer_bytes)});
+    judge_ = std::make_unique<Judge>(std::move(logs), workers_);
+    return *judge_;
+  }
+
+  void finish_attempt() {
+    AttemptVerdict verdict = judge().finish();
+    done_.push_back(std::move(verdict));
+    judge_.reset();
+  }
+
+  EvidenceFolder folder_;
+  Workers workers_;
+  std::vector<Attempt> attempts_;
+  std::vector<AttemptVerdict> done_;
+  std::unique_ptr<Judge> judge_;
+};
+
+}  // namespace sdcwatch::detail

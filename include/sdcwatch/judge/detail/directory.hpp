@@ -1,0 +1,74 @@
+#pragma once
+
+#include <mutex>
+#include <sdcwatch/judge/detail/fact.hpp>
+#include <unordered_map>
+
+namespace sdcwatch::detail {
+
+/// The names and groups of one attempt, pieced together from all its logs.
+class Directory {
+ public:
+  struct GroupInfo {
+    std::string name;
+    std::uint32_t size = 0;
+    std::uint32_t writing = 0;     ///< Members whose logs go on.
+    std::uint64_t membership = 0;  ///< A hash of the ranks that have declared it.
+    Step last_checked = kNever;    ///< When what its members received last proved sound.
+    Step last_unscanned = kNever;
+  };
+
+  /// `add` and `leave` may run on many threads at once, but not beside the other calls.
+  std::uint64_t add(const NameEntry& entry) {
+    const std::uint64_t id = hash_text(entry.name) | 1;
+    const std::lock_guard lock(mutex_);
+    names_.try_emplace(id, entry.name);
+    return id;
+  }
+
+  void add(const GroupEntry& entry, std::uint32_t rank) {
+    const std::lock_guard lock(mutex_);
+    GroupInfo& group = groups_[entry.id];
+    if (group.size == 0) group.name = entry.name;
+    group.size = std::max(group.size, entry.size);
+    ++group.writing;
+    group.membership += mix(rank);
+  }
+
+  void leave(std::uint64_t id) {
+    const std::lock_guard lock(mutex_);
+    --groups_.at(id).writing;
+  }
+
+  [[nodiscard]] GroupInfo& group(std::uint64_t id) { return groups_.at(id); }
+  [[nodiscard]] const GroupInfo& group(std::uint64_t id) const { return groups_.at(id); }
+
+  /// Whether all that the members of a group received from each other, from `since` on, was
+  /// compared and found sound. Otherwise one replica may differ through no fault of its GPU.
+  [[nodiscard]] bool receipts_are_sound(std::uint64_t id, Step since, std::uint32_t world_size) const {
+    const std::uint64_t membership = group(id).membership;
+    bool checked = false;
+    for (const auto& [key, other] : groups_) {
+      if (other.membership != membership && other.size != world_size) continue;
+      if (other.last_unscanned != kNever && other.last_unscanned >= since) return false;
+      checked = checked || (other.last_checked != kNever && other.last_checked >= since);
+    }
+    return checked;
+  }
+
+  [[nodiscard]] std::string site(const Fact& fact) const {
+    const Label& label = fact.label;
+    if (fact.name != 0) return names_.at(fact.name);
+    const std::string& where = group(fact.group).name;
+    if (!is_transfer(label.kind)) return fmt::format("all {}s of {}", name_of(label.kind), where);
+    if (fact.is_fold()) return fmt::format("every {} on {}", name_of(label.operation), where);
+    return fmt::format("{} #{} on {}", name_of(label.operation), label.site, where);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<std::uint64_t, std::string> names_;
+  std::unordered_map<std::uint64_t, GroupInfo> groups_;
+};
+
+}  // namespace sdcwatch::detail

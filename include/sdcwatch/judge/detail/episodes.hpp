@@ -1,0 +1,86 @@
+#pragma once
+
+// The findings of one attempt, and the ranks that each has already made different.
+
+#include <sdcwatch/judge/detail/fact.hpp>
+#include <sdcwatch/judge/verdict.hpp>
+#include <unordered_map>
+
+namespace sdcwatch::detail {
+
+class Episodes {
+ public:
+  /// Further findings are only counted. The first ones hold the origin.
+  static constexpr std::size_t kMaxFindings = 1000;
+
+  struct Episode {
+    std::uint64_t key = 0;
+    Finding finding;
+    Step last_clean = kNever;
+    bool sampled = false;  ///< The check that saw it skips some of the work.
+    bool site_is_fold = false;
+  };
+
+  /// A rank whose state is known to differ. Whatever else then differs on it is an echo.
+  struct Taint {
+    std::size_t episode = 0;
+    std::uint64_t side = 0;  ///< Ranks that went wrong alike share it.
+    Step last_active = kNever;
+  };
+
+  explicit Episodes(std::uint32_t world_size) : taints_(world_size) {}
+
+  /// Starts an episode, or counts an event of the one with the same `key`. Returns its index.
+  std::size_t report(std::uint64_t key, Finding finding, Step last_clean) {
+    key = mix(key, finding.check, finding.component, finding.grade, finding.rank.value_or(-1));
+    if (const auto found = index_.find(key); found != index_.end()) {
+      ++episodes_[found->second].finding.events;
+      return found->second;
+    }
+    if (episodes_.size() == kMaxFindings) {
+      ++omitted_;
+      return kMaxFindings - 1;
+    }
+    index_[key] = episodes_.size();
+    episodes_.push_back({key, std::move(finding), last_clean});
+    return episodes_.size() - 1;
+  }
+
+  void taint(const Sides& sides, std::size_t episode, Step step) {
+    for (const std::vector<int>& side : sides) {
+      ++sides_;
+      for (const int rank : side) taints_[static_cast<std::size_t>(rank)] = {episode, sides_, step};
+    }
+  }
+
+  /// The rank's taint, if it was active at or after `since`.
+  [[nodiscard]] Taint* taint_of(std::uint32_t rank, Step since) noexcept {
+    Taint& taint = taints_[rank];
+    return taint.side != 0 && taint.last_active >= since ? &taint : nullptr;
+  }
+
+  [[nodiscard]] Episode& operator[](std::size_t index) noexcept { return episodes_[index]; }
+  [[nodiscard]] const std::vector<Episode>& all() const noexcept { return episodes_; }
+  [[nodiscard]] std::uint64_t omitted() const noexcept { return omitted_; }
+
+ private:
+  std::vector<Episode> episodes_;
+  std::unordered_map<std::uint64_t, std::size_t> index_;
+  std::vector<Taint> taints_;
+  std::uint64_t sides_ = 0;
+  std::uint64_t omitted_ = 0;
+};
+
+/// A finding about `fact`'s step, to be completed by the caller.
+inline Finding finding_at(const Fact& fact, std::string site, Check check, Grade grade,
+                          Component component) {
+  Finding finding;
+  finding.check = check;
+  finding.grade = grade;
+  finding.component = component;
+  finding.site = std::move(site);
+  finding.first_step = fact.label.step;
+  return finding;
+}
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,138 @@
+#pragma once
+
+#include <memory>
+#include <sdcwatch/judge/detail/directory.hpp>
+
+namespace sdcwatch::detail {
+
+/// Reads one rank's log, a step at a time.
+class Feed {
+ public:
+  /// A rank that never ends its steps is judged in batches of `max_facts`.
+  Feed(Identity identity, std::unique_ptr<EntrySource> source, std::size_t max_facts)
+      : identity_(std::move(identity)), source_(std::move(source)), max_facts_(max_facts) {}
+
+  /// Reads to the end of `step`. False if the log has not got that far yet.
+  bool fill(Step step, bool live, Directory& directory) {
+    Entry entry;
+    while (!ended_ && marked_ < step && !full()) {
+      const EntrySource::Status status = source_->next(entry, live);
+      if (status == EntrySource::Status::kNotYet) return lagging_;
+      if (status == EntrySource::Status::kEnd) {
+        ended_ = true;
+        for (const auto& [index, group] : groups_) directory.leave(group.id);
+      } else {
+        std::visit([&](const auto& typed) { accept(typed, directory); }, entry);
+      }
+    }
+    lagging_ = false;
+    return true;
+  }
+
+  /// The other ranks are judged without this one until it catches up.
+  void stop_waiting(Step step) noexcept {
+    if (ended_ || marked_ >= step || full()) return;
+    lagging_ = true;
+    fell_behind_ = std::min(fell_behind_, step);
+  }
+
+  /// Drops the facts up to `step`, and returns the next step for which this rank may have any.
+  Step consume(Step step) {
+    const bool more_of_this_step = full() && marked_ < step;
+    const std::size_t erased = std::erase_if(facts_, [&](const Fact& f) { return f.step() <= step; });
+    if (more_of_this_step && erased != 0) return step;
+    Step next = marked_ > step ? marked_ : ended_ || lagging_ || full() ? kForever : step + 1;
+    for (const Fact& fact : facts_) next = std::min(next, fact.step());
+    return next;
+  }
+
+  [[nodiscard]] const Identity& identity() const noexcept { return identity_; }
+  [[nodiscard]] const std::vector<Fact>& facts() const noexcept { return facts_; }
+  [[nodiscard]] const std::map<LossCause, Loss>& losses() const noexcept { return losses_; }
+  [[nodiscard]] bool ended() const noexcept { return ended_; }
+  [[nodiscard]] bool closed() const noexcept { return closed_; }
+  [[nodiscard]] bool lagging() const noexcept { return lagging_; }
+  [[nodiscard]] Step fell_behind() const noexcept { return fell_behind_; }
+  [[nodiscard]] Step first_step() const noexcept { return first_step_; }
+  [[nodiscard]] Step last_step() const noexcept { return last_step_; }
+  [[nodiscard]] Step last_ended_step() const noexcept { return marked_; }
+  /// The last step of which any record was lost.
+  [[nodiscard]] Step last_blind_step() const noexcept { return blind_; }
+
+ private:
+  struct Membership {
+    std::uint64_t id;
+    std::uint32_t member;
+  };
+
+  [[nodiscard]] bool full() const noexcept { return facts_.size() >= max_facts_; }
+
+  void accept(const Record& record, Directory& /*directory*/) {
+    const Label& label = record.label;
+    const auto step = static_cast<Step>(label.step);
+    first_step_ = std::min(first_step_, step);
+    last_step_ = std::max(last_step_, step);
+    if (label.kind == Kind::kStep) {
+      marked_ = std::max(marked_, step);
+      return;
+    }
+    const auto group = groups_.find(label.group);
+    const std::uint64_t name = is_named(label) && label.site < names_.size() ? names_[label.site] : 0;
+    if (group == groups_.end() || (is_named(label) && name == 0)) {
+      return lose({LossCause::kDamaged, 0, label.step, label.step});  // Its definition was lost.
+    }
+    facts_.push_back({label, record.result.totals, record.factor, group->second.id, name,
+                      identity_.rank, group->second.member, mean_octave(record.result),
+                      record.result.parts, 0});
+  }
+
+  void accept(const NameEntry& entry, Directory& directory) {
+    if (entry.index >= names_.size()) names_.resize(std::size_t{entry.index} + 1);
+    if (names_[entry.index] == 0) names_[entry.index] = directory.add(entry);
+  }
+
+  void accept(const GroupEntry& entry, Directory& directory) {
+    if (groups_.try_emplace(entry.index, Membership{entry.id, entry.member}).second) {
+      directory.add(entry, identity_.rank);
+    }
+  }
+
+  void accept(const Loss& loss, Directory& /*directory*/) { lose(loss); }
+  void accept(const Trailer& trailer, Directory& /*directory*/) { closed_ = trailer.closed; }
+  static void accept(const Header& /*header*/, Directory& /*directory*/) {}
+
+  void lose(const Loss& loss) {
+    const auto [total, is_new] = losses_.try_emplace(loss.cause, loss);
+    if (!is_new) total->second.widen(loss);
+    blind_ = std::max(blind_, static_cast<Step>(loss.last_step));
+  }
+
+  static float mean_octave(const ScanResult& result) noexcept {
+    if (!has(result.parts, Parts::kHistogram)) return 0;
+    double count = 0;
+    double sum = 0;
+    for (std::uint32_t bin = 0; bin < kHistogramBins; ++bin) {
+      count += static_cast<double>(result.histogram[bin]);
+      sum += static_cast<double>(result.histogram[bin]) * 2 * bin;
+    }
+    return count == 0 ? 0 : static_cast<float>(sum / count);
+  }
+
+  Identity identity_;
+  std::unique_ptr<EntrySource> source_;
+  std::size_t max_facts_;
+  std::vector<std::uint64_t> names_;
+  std::map<std::uint32_t, Membership> groups_;
+  std::vector<Fact> facts_;
+  std::map<LossCause, Loss> losses_;
+  Step first_step_ = kForever;
+  Step last_step_ = kNever;
+  Step marked_ = kNever;
+  Step blind_ = kNever;
+  Step fell_behind_ = kForever;
+  bool ended_ = false;
+  bool closed_ = false;
+  bool lagging_ = false;
+};
+
+}  // namespace sdcwatch::detail

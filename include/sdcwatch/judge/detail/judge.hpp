@@ -1,0 +1,221 @@
+#pragma once
+
+// Judges one attempt of a job. It reads all ranks in lockstep, a step per round, so its memory does
+// not grow with the length of the job. It has no clock, file or network: entries come from sources.
+
+#include <sdcwatch/detail/parallel.hpp>
+#include <sdcwatch/judge/detail/gaps.hpp>
+#include <sdcwatch/judge/detail/non_finite.hpp>
+#include <sdcwatch/judge/detail/replicas.hpp>
+#include <sdcwatch/judge/detail/shard.hpp>
+#include <sdcwatch/judge/detail/suspicions.hpp>
+
+namespace sdcwatch::detail {
+
+struct RankLog {
+  Identity identity;
+  std::unique_ptr<EntrySource> source;
+};
+
+struct AttemptVerdict {
+  Step first_step = kForever;
+  Step last_step = kNever;
+  Step last_clean = kNever;
+  std::vector<Finding> findings;
+  std::vector<Gap> gaps;
+  std::map<Check, Tally> tallies;
+};
+
+class Judge {
+ public:
+  /// `logs` are sorted by rank, share a world size, and are not empty.
+  Judge(std::vector<RankLog> logs, Workers& workers)
+      : workers_(workers),
+        by_rank_(logs.at(0).identity.world_size),
+        episodes_(logs[0].identity.world_size),
+        routed_(std::min<std::size_t>(logs.size(), 64) + 1) {
+    const std::size_t max_facts = std::clamp<std::size_t>(kFactsInMemory / logs.size(), 128, 1 << 16);
+    feeds_.reserve(logs.size());
+    for (RankLog& log : logs) {
+      loss_scaling_ = loss_scaling_ || log.identity.loss_scaling;
+      const Feed& feed = feeds_.emplace_back(std::move(log.identity), std::move(log.source), max_facts);
+      by_rank_.at(feed.identity().rank) = &feed;
+    }
+    for (std::size_t i = 0; i < kShards; ++i) shards_.emplace_back(cells_left_);
+  }
+
+  /// Judges the next step. False if there is none, or, while `live`, none that all ranks have ended.
+  bool advance(bool live) {
+    if (step_ == kForever) return false;
+    const std::size_t readers = routed_.size() - 1;
+    const auto feeds_of = [&](std::size_t reader) {
+      const std::size_t first = feeds_.size() * reader / readers;
+      return std::span(feeds_).subspan(first, feeds_.size() * (reader + 1) / readers - first);
+    };
+    std::atomic<bool> ready = true;
+    workers_.for_each(readers, [&](std::size_t reader) {
+      routed_[reader].clear();
+      for (Feed& feed : feeds_of(reader)) {
+        if (!feed.fill(step_, live, directory_)) ready = false;
+        routed_[reader].add_all(feed.facts(), step_);
+      }
+    }, is_large());
+    const auto has_news = [&](const Feed& feed) { return !feed.lagging() && (!feed.ended() || !feed.facts().empty()); };
+    if (!ready || (live && !all_ended() && std::none_of(feeds_.begin(), feeds_.end(), has_news))) return false;
+
+    judge_round(false);
+    std::vector<Step> next(readers, kForever);
+    workers_.for_each(readers, [&](std::size_t reader) {
+      for (Feed& feed : feeds_of(reader)) next[reader] = std::min(next[reader], feed.consume(step_));
+    }, is_large());
+    const Step following = *std::min_element(next.begin(), next.end());
+    step_ = following == kForever && !all_ended() ? step_ + 1 : following;
+    return true;
+  }
+
+  /// Goes on without the ranks that hold the others up, if any are ahead of them.
+  void stop_waiting() {
+    if (std::any_of(feeds_.begin(), feeds_.end(), [&](const Feed& f) { return f.last_ended_step() >= step_; })) {
+      for (Feed& feed : feeds_) feed.stop_waiting(step_);
+    }
+  }
+
+  [[nodiscard]] bool all_ended() const {
+    return std::all_of(feeds_.begin(), feeds_.end(), [](const Feed& feed) { return feed.ended(); });
+  }
+
+  [[nodiscard]] std::vector<Finding> findings() const {
+    std::vector<Finding> list;
+    for (const Episodes::Episode& episode : episodes_.all()) {
+      Finding& finding = list.emplace_back(episode.finding);
+      const Identity& first = feeds_[0].identity();
+      const Identity& who = finding.rank ? by_rank_[static_cast<std::size_t>(*finding.rank)]->identity() : first;
+      finding.id = fmt::format("{:016x}", mix(episode.key, who.run, finding.first_step));
+      if (!finding.rank) continue;
+      finding.node_id = who.node_id;
+      finding.gpu_uuid = who.gpu_uuid;
+      finding.pci_address = who.pci_address;
+    }
+    std::stable_sort(list.begin(), list.end(), [](const Finding& a, const Finding& b) { return a.first_step < b.first_step; });
+    return list;
+  }
+
+  /// Judges all that is left. Call it once.
+  AttemptVerdict finish() {
+    while (advance(false)) {
+    }
+    for (Routed& routed : routed_) routed.clear();
+    judge_round(true);
+    transport_.excuse_software();
+
+    AttemptVerdict verdict;
+    for (const Feed& feed : feeds_) {
+      verdict.first_step = std::min(verdict.first_step, feed.first_step());
+      verdict.last_step = std::max(verdict.last_step, feed.last_step());
+    }
+    verdict.findings = findings();
+    verdict.gaps = find_gaps(by_rank_, verdict.last_step);
+    if (episodes_.omitted() != 0) {
+      verdict.gaps.push_back({"too_many_findings", {}, {}, {}, 0,
+                              fmt::format("{} later events are not listed", episodes_.omitted())});
+    }
+    for (const Shard& shard : shards_) verdict.tallies[Check::kStatistics].merge(shard.statistics.tally());
+    verdict.tallies[Check::kReplica] = replicas_.tally();
+    verdict.tallies[Check::kConservation] = transport_.tally();
+    verdict.last_clean = last_clean(verdict);
+    return verdict;
+  }
+
+ private:
+  static constexpr std::size_t kFactsInMemory = 2 << 20;  // About 450 MiB.
+  static constexpr std::int64_t kCellsInMemory = 8 << 20;  // About 512 MiB.
+
+  [[nodiscard]] bool is_large() const noexcept { return round_facts_ + feeds_.size() >= 2048; }
+
+  void judge_round(bool last) {
+    // Facts that waited are judged from a list of their own, while the shards fill the next one.
+    waited_.clear();
+    for (const Shard& shard : shards_) waited_.insert(waited_.end(), shard.waiting.begin(), shard.waiting.end());
+    routed_.back().clear();
+    for (const Fact& fact : waited_) routed_.back().add_exact(fact);
+
+    round_facts_ = 0;
+    std::size_t witnesses = 0;
+    std::vector<const Fact*> non_finite;
+    for (const Routed& routed : routed_) {
+      round_facts_ += routed.facts;
+      witnesses += routed.witnesses;
+      for (const Fact* fact : routed.notable) {
+        if (fact->label.kind == Kind::kUnscanned) transport_.note_unscanned(*fact);
+        if (fact->label.kind == Kind::kDistance) replicas_.note_exact_distance(*fact);
+        if (fact->label.kind <= Kind::kOutput) non_finite.push_back(fact);
+      }
+    }
+    const auto ranks = static_cast<double>(feeds_.size());
+    most_facts_ = std::max(most_facts_, round_facts_);
+    const double threshold = Statistics::threshold(static_cast<double>(most_facts_) / ranks, ranks * static_cast<double>(++rounds_));
+    workers_.for_each(kShards, [&](std::size_t index) {
+      shards_[index].run(index, routed_, directory_, threshold, last);
+      if (rounds_ % 1024 == 0 && cells_left_ < kCellsInMemory / 2) shards_[index].statistics.forget_before(step_ - 1024);
+    }, is_large());
+
+    // Causes before effects: a bad transfer explains a replica, and either explains odd numbers.
+    transport_.judge(gather(&Shard::transfers), [this] { return replicas_.cleared(); });
+    replicas_.judge(gather(&Shard::replicas));
+    if (!non_finite.empty()) non_finite_.judge(std::move(non_finite), witnesses, loss_scaling_);
+    for (const Alarm& alarm : gather(&Shard::alarms)) suspicions_.add(alarm);
+    suspicions_.publish(step_, transport_.has_pipeline());
+  }
+
+  template <class T>
+  std::vector<T> gather(std::vector<T> Shard::*list) {
+    std::vector<T> all;
+    for (Shard& shard : shards_) std::move((shard.*list).begin(), (shard.*list).end(), std::back_inserter(all));
+    return all;
+  }
+
+  [[nodiscard]] Step last_clean(const AttemptVerdict& verdict) const {
+    if (feeds_.size() < by_rank_.size()) return kNever;
+    const Step replicas = replicas_.cleared();
+    Step clean = replicas;
+    for (const Feed& feed : feeds_) {
+      clean = std::min(clean, feed.closed() && feed.last_ended_step() == kNever ? feed.last_step() : feed.last_ended_step());
+      // Replicas that agree later vouch for the steps of a gap. Nothing else does.
+      for (const auto& [cause, loss] : feed.losses()) {
+        if (replicas == kForever && cause != LossCause::kSizeCap) clean = std::min(clean, static_cast<Step>(loss.first_step) - 1);
+      }
+    }
+    for (const Episodes::Episode& episode : episodes_.all()) {
+      clean = std::min(clean, episode.last_clean);
+      if (!episode.sampled) continue;
+      // Far enough back that a fault at the rate observed would have been seen 99 times in 100.
+      const auto first = static_cast<double>(episode.finding.first_step);
+      const double rate = static_cast<double>(episode.finding.events) / (static_cast<double>(verdict.last_step) - first + 1);
+      clean = std::min(clean, static_cast<Step>(std::max(-1.0, first - 1 - std::ceil(std::log(100.0) / rate))));
+    }
+    const bool checked = std::any_of(verdict.tallies.begin(), verdict.tallies.end(), [](const auto& t) { return t.second.checked != 0; });
+    return checked && clean >= verdict.first_step ? clean : kNever;
+  }
+
+  Workers& workers_;
+  std::vector<Feed> feeds_;
+  std::vector<const Feed*> by_rank_;
+  Directory directory_;
+  Episodes episodes_;
+  Transport transport_{directory_, episodes_};
+  Replicas replicas_{directory_, episodes_, by_rank_};
+  NonFinite non_finite_{directory_, episodes_};
+  Suspicions suspicions_{directory_, episodes_};
+
+  std::atomic<std::int64_t> cells_left_ = kCellsInMemory;
+  std::vector<Shard> shards_;
+  std::vector<Routed> routed_;  ///< One for each reader, and the last for the facts that waited.
+  std::vector<Fact> waited_;
+  Step step_ = 0;
+  std::uint64_t rounds_ = 0;
+  std::size_t round_facts_ = 0;
+  std::size_t most_facts_ = 0;
+  bool loss_scaling_ = false;
+};
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,115 @@
+#pragma once
+
+// Turns the results of conservation checks into findings against paths.
+
+#include <sdcwatch/judge/detail/conservation.hpp>
+#include <sdcwatch/judge/detail/directory.hpp>
+#include <sdcwatch/judge/detail/episodes.hpp>
+#include <set>
+
+namespace sdcwatch::detail {
+
+class Transport {
+ public:
+  struct Result {
+    Case facts;
+    TransferResult outcome;
+  };
+
+  Transport(Directory& directory, Episodes& episodes) : directory_(directory), episodes_(episodes) {}
+
+  /// Takes the results of a round. `floor()` gives the step up to which replicas are cleared.
+  template <class Floor>
+  void judge(const std::vector<Result>& results, Floor&& floor) {
+    std::vector<const Result*> faults;
+    for (const Result& result : results) {
+      const Fact& fact = *result.facts[0];
+      tally_.add(result.facts.size(), result.outcome.reachable, result.outcome.checked);
+      const Operation op = fact.label.operation;
+      has_pipeline_ = has_pipeline_ || op == Operation::kSend;
+      if (!result.outcome.checked) continue;
+      ++history_[route_of(fact)].checked;
+      if (result.outcome.fault) {
+        faults.push_back(&result);
+      } else if (!is_piecewise(op)) {
+        Step& last = directory_.group(fact.group).last_checked;
+        last = std::max(last, fact.step());
+      }
+    }
+    std::sort(faults.begin(), faults.end(), [](const Result* a, const Result* b) {
+      const auto key = [](const Fact& f) { return std::tuple(f.label.step, f.is_fold(), f.label.order, f.rank); };
+      return key(*a->facts[0]) < key(*b->facts[0]);
+    });
+    std::set<std::uint64_t> seen_in_detail;
+    for (const Result* result : faults) {
+      const Fact& fact = *result->facts[0];
+      const bool is_new = seen_in_detail.insert(mix(route_of(fact), fact.label.step)).second;
+      if (is_new || !fact.is_fold()) report(*result, floor());
+    }
+  }
+
+  void note_unscanned(const Fact& fact) {
+    Step& last = directory_.group(fact.group).last_unscanned;
+    last = (fact.label.flags & kCaptured) != 0 ? kForever : std::max(last, fact.step());
+    tally_.add(2 * fact.totals.count, true, false);
+  }
+
+  /// What fails most of the time, and not on one rank alone, is a program that touches its buffers
+  /// in flight, or a hook in the wrong place.
+  void excuse_software() {
+    for (const auto& [route, history] : history_) {
+      if (history.failed < 4 || 2 * history.failed <= history.checked) continue;
+      if (history.episodes.size() == 1 && episodes_[*history.episodes.begin()].finding.rank) continue;
+      for (const std::size_t index : history.episodes) {
+        Finding& finding = episodes_[index].finding;
+        finding.component = Component::kSoftware;
+        finding.rank.reset();
+        finding.detail += "; most such calls fail, so check that no buffer changes while in flight, "
+                          "and that every call of the library is hooked";
+      }
+    }
+  }
+
+  [[nodiscard]] bool has_pipeline() const noexcept { return has_pipeline_; }
+  [[nodiscard]] const Tally& tally() const noexcept { return tally_; }
+
+ private:
+  struct History {
+    std::uint64_t checked = 0;
+    std::uint64_t failed = 0;
+    std::set<std::size_t> episodes;
+  };
+
+  static std::uint64_t route_of(const Fact& fact) noexcept {
+    return mix(fact.group, static_cast<std::uint64_t>(std::min(fact.label.operation, Operation::kSend)));
+  }
+
+  void report(const Result& result, Step floor) {
+    if (!result.outcome.fault) return;
+    const TransferFault& fault = *result.outcome.fault;
+    const Fact* fact = result.facts[0];
+    for (const Fact* other : result.facts) {
+      if (other->label.kind == Kind::kOutput) fact = other;
+    }
+    Finding finding = finding_at(*fact, directory_.site(*fact), Check::kConservation, fault.grade,
+                                 fault.grade == Grade::kProof ? Component::kPath : Component::kUnplaced);
+    finding.rank = fault.receiver;
+    finding.sides = fault.sides;
+    finding.detail = fault.detail;
+    const std::size_t index = episodes_.report(fault.receiver ? 0 : fact->group, std::move(finding),
+                                               std::min(floor, fact->step() - 1));
+    if (directory_.group(fact->group).last_unscanned != kNever) episodes_[index].sampled = true;
+    episodes_.taint(fault.wrong, index, fact->step());
+    History& history = history_[route_of(*fact)];
+    ++history.failed;
+    history.episodes.insert(index);
+  }
+
+  Directory& directory_;
+  Episodes& episodes_;
+  std::map<std::uint64_t, History> history_;
+  bool has_pipeline_ = false;
+  Tally tally_;
+};
+
+}  // namespace sdcwatch::detail

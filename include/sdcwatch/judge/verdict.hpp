@@ -1,0 +1,105 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace sdcwatch {
+
+enum class Grade : std::uint8_t {
+  kSuspicion,  ///< A statistic that unusual data could also produce.
+  kProof,      ///< Two results that had to agree and did not.
+};
+
+/// What a finding is charged to.
+enum class Component : std::uint8_t {
+  kGpu,
+  kPath,  ///< The sender, a link, a NIC or a switch on the way to the rank.
+  kSoftware,
+  kUnplaced,
+};
+
+enum class Check : std::uint8_t { kStatistics, kReplica, kConservation };
+
+/// One episode: a fault, with all that followed from it.
+struct Finding {
+  std::string id;  ///< The same whenever this evidence is judged, however much has been added.
+  Grade grade = Grade::kSuspicion;
+  Component component = Component::kUnplaced;
+  Check check = Check::kStatistics;
+  std::uint64_t events = 1;  ///< Independent occurrences.
+  std::optional<int> rank;   ///< Empty if the evidence cannot place the fault.
+  std::string node_id;
+  std::string gpu_uuid;
+  std::string pci_address;
+  std::string site;
+  std::uint64_t first_step = 0;  ///< When it was first seen.
+  int attempt = 0;               ///< How many restarts of the job came before it.
+  /// The ranks concerned, in sets that agreed among themselves, the largest first.
+  std::vector<std::vector<int>> sides;
+  std::string detail;
+};
+
+/// Evidence that should exist and does not.
+struct Gap {
+  std::string kind;
+  std::vector<int> ranks;
+  std::optional<std::uint64_t> first_step;
+  std::optional<std::uint64_t> last_step;
+  int attempt = 0;
+  std::string detail;
+};
+
+/// Shares of the records that were meant for a check.
+struct Coverage {
+  double reachable = 0;  ///< They had something to be compared with.
+  double checked = 0;    ///< The comparison could have exposed a fault.
+};
+
+enum class Outcome : std::uint8_t { kClean, kUnknown, kSuspect, kCorrupt };
+
+struct Verdict {
+  std::string job_id;
+  int ranks = 0;
+  int attempts = 0;
+  std::uint64_t steps = 0;
+  /// The last step that the evidence clears. The state at its end is safe to resume from.
+  std::optional<std::uint64_t> last_clean_step;
+  std::vector<Finding> findings;
+  std::map<Check, Coverage> coverage;
+  std::vector<Gap> gaps;
+
+  [[nodiscard]] Outcome outcome() const noexcept {
+    for (const Finding& finding : findings) {
+      if (finding.grade == Grade::kProof && finding.component != Component::kSoftware) {
+        return Outcome::kCorrupt;
+      }
+    }
+    if (!findings.empty()) return Outcome::kSuspect;
+    return gaps.empty() ? Outcome::kClean : Outcome::kUnknown;
+  }
+};
+
+constexpr std::string_view to_string(Grade grade) noexcept {
+  return grade == Grade::kProof ? "proof" : "suspicion";
+}
+
+constexpr std::string_view to_string(Component component) noexcept {
+  constexpr std::string_view kNames[] = {"gpu", "path", "software", "unplaced"};
+  return kNames[static_cast<int>(component)];
+}
+
+constexpr std::string_view to_string(Check check) noexcept {
+  constexpr std::string_view kNames[] = {"statistics", "replica", "conservation"};
+  return kNames[static_cast<int>(check)];
+}
+
+constexpr std::string_view to_string(Outcome outcome) noexcept {
+  constexpr std::string_view kNames[] = {"clean", "unknown", "suspect", "corrupt"};
+  return kNames[static_cast<int>(outcome)];
+}
+
+}  // namespace sdcwatch

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <sdcwatch/ring/record.hpp>
+
+namespace sdcwatch {
+
+namespace detail {
+class Recorder;
+}
+
+/// Ranks that communicate, or that do the same work. It belongs to the monitor that made it.
+/// The default is all the ranks of the job.
+class Group {
+ public:
+  Group() = default;
+
+ private:
+  friend class detail::Recorder;
+  explicit Group(std::uint16_t index) noexcept : index_(index) {}
+
+  std::uint16_t index_ = 0;
+};
+
+/// One call of a collective, described as NCCL describes it.
+struct Collective {
+  Operation operation = Operation::kAllReduce;
+  const void* input = nullptr;
+  const void* output = nullptr;
+  /// In elements, and per rank for all-gather, reduce-scatter, all-to-all, gather and scatter.
+  std::uint64_t count = 0;
+  Dtype dtype = Dtype::kFloat32;
+  Group group{};
+  /// The root, or the other end of a send or receive, as a position in the group.
+  int peer = 0;
+  Reduction reduction = Reduction::kSum;
+  /// This rank's multiplier in a pre-multiplied sum.
+  double factor = 1;
+};
+
+/// A collective that `Monitor::before` has seen. Hand it to `Monitor::after`.
+class PendingCollective {
+ public:
+  PendingCollective() = default;
+
+ private:
+  friend class detail::Recorder;
+
+  Collective call_;
+  detail::Label label_{};
+  const void* device_factor_ = nullptr;
+  std::uint32_t size_ = 0;
+  std::uint32_t member_ = 0;
+  bool sampled_ = false;
+};
+
+}  // namespace sdcwatch

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <sdcwatch/ring/ring.hpp>
+#include <span>
+#include <string>
+
+struct CUstream_st;
+
+namespace sdcwatch {
+
+/// A `cudaStream_t`, named without CUDA's headers.
+using Stream = CUstream_st*;
+
+namespace detail {
+
+/// A tensor to scan, and what to record it as.
+struct Request {
+  Tensor tensor;
+  Parts parts = Parts::kAll;
+  Label label{};
+  double factor = 1;
+  const void* device_factor = nullptr;  ///< If set, read in stream order, as the tensor's type.
+};
+
+/// Requests that are kept on a GPU.
+struct DeviceList {
+  virtual ~DeviceList() = default;
+};
+
+/// What the monitor needs from a GPU. cuda/ implements it, so that this folder needs no CUDA.
+/// Calls that take a stream neither wait nor allocate, and throw if the work was not queued.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  [[nodiscard]] virtual std::string uuid() const = 0;
+  [[nodiscard]] virtual std::string pci_address() const = 0;
+  [[nodiscard]] virtual RingView ring() const = 0;
+
+  /// False for pageable host memory. Throws for another GPU's.
+  [[nodiscard]] virtual bool reaches(const void* data) const = 0;
+  [[nodiscard]] virtual bool capturing(Stream stream) const = 0;
+
+  virtual void scan(std::span<const Request> requests, Stream stream) = 0;
+  /// Set-up: it allocates and copies. The device owns the list.
+  virtual const DeviceList* upload(std::span<const Request> requests) = 0;
+  /// Adds `first.order` to each request's, and gives them all its step and sequence.
+  virtual void scan(const DeviceList& list, const Label& first, Stream stream) = 0;
+  virtual void end_step(std::uint64_t step, Stream stream) = 0;
+
+  /// A graph that ends steps has been captured, so only the GPU knows the step.
+  [[nodiscard]] virtual bool counts_steps() const noexcept = 0;
+  /// Launches that have not finished, apart from graphs'. It makes no CUDA call.
+  [[nodiscard]] virtual std::uint64_t unfinished() const noexcept = 0;
+};
+
+}  // namespace detail
+}  // namespace sdcwatch

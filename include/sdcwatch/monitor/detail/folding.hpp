@@ -1,0 +1,153 @@
+#pragma once
+
+// Keeps the log within its bytes per step. When a step has too many records, those of one kind
+// and group merge into one *fold*, which is always written, and the records themselves take turns.
+
+#include <bit>
+#include <map>
+#include <sdcwatch/evidence/codec.hpp>
+#include <sdcwatch/monitor/detail/catalog.hpp>
+#include <tuple>
+#include <vector>
+
+namespace sdcwatch::detail {
+
+class Folding {
+ public:
+  Folding(const Catalog& catalog, std::uint64_t bytes_per_step)
+      : catalog_(catalog), budget_(static_cast<double>(bytes_per_step)) {}
+
+  /// Calls `write(const Record&)` for what goes into the log. `group_id` is the record's group's.
+  template <class Write>
+  void add(const Record& record, std::uint64_t group_id, Write&& write) {
+    const Label& label = record.label;
+    if (label.kind == Kind::kStep) end_step(label.step, write);
+    if (label.kind > Kind::kOutput) return write(record);
+
+    demand_ += static_cast<double>(stored_bytes(record));
+    const bool first_sight = is_named(label) && learn_name(label.site);
+    const std::uint64_t identity = is_named(label) ? mix(name_hashes_[label.site], label.sequence)
+                                                   : mix(group_id, label.sequence, label.replay);
+    Fold& fold = folds_[key_of(label)];
+    const bool foldable = can_fold(label);
+    if (foldable) fold.add(record, identity);
+
+    // Every rank draws the same number. Periods are powers of two, so ranks whose periods differ
+    // still have the records of the longer one in common.
+    const std::uint64_t draw = is_named(label) ? mix(identity, label.step) : identity;
+    const bool non_finite = fold.is_early_non_finite(record.result.totals);
+    if (draw % period() != 0 && !first_sight && !non_finite) {
+      fold.needed = fold.needed || foldable;
+      return;
+    }
+    Record kept;
+    std::memcpy(&kept, &record, record.bytes_in_use());
+    if (foldable) kept.label.flags |= kInFold;
+    write(kept);
+  }
+
+  /// Writes the folds of `step` and before.
+  template <class Write>
+  void flush(std::uint64_t step, Write&& write) {
+    while (!folds_.empty() && std::get<0>(folds_.begin()->first) <= step) {
+      const Fold& fold = folds_.begin()->second;
+      // While records take turns, folds are written even if none was left out, to match the peers'.
+      if (fold.needed || (fold.members > 1 && period() > 1)) write(fold.record);
+      folds_.erase(folds_.begin());
+    }
+  }
+
+ private:
+  struct Fold {
+    Record record{};
+    std::uint32_t members = 0;
+    std::uint32_t with_nan = 0;
+    std::uint32_t with_inf = 0;
+    bool needed = false;
+
+    void add(const Record& member, std::uint64_t identity) noexcept {
+      if (members++ == 0) {
+        record.label = member.label;
+        record.label.sequence = record.label.site = record.label.replay = record.label.peer = 0;
+        record.label.reduction = Reduction::kSum;
+        record.label.dtype = Dtype::kFloat32;
+        record.label.flags = kFold;
+        record.result.parts = member.label.kind == Kind::kInput ? Parts::kMoments : member.result.parts;
+      }
+      record.label.sequence += identity;
+      record.label.order = std::max(record.label.order, member.label.order);
+      record.result.parts = record.result.parts & member.result.parts;
+      // Keyed, so that errors at the same place in two members cannot cancel.
+      Totals totals = member.result.totals;
+      totals.digest *= identity | 1;
+      for (std::uint32_t k = 0; k < kSketchSize; ++k) {
+        if ((identity >> (32 + k) & 1) != 0) totals.moments.sketch[k] *= -1;
+      }
+      record.result.totals.merge(totals);
+      if (!has(member.result.parts, Parts::kHistogram)) return;
+      for (std::uint32_t bin = 0; bin < kHistogramBins; ++bin) {
+        record.result.histogram[bin] += member.result.histogram[bin];
+      }
+    }
+
+    /// The first few name where a NaN began. Infs count apart, since masks hold them by design.
+    bool is_early_non_finite(const Totals& totals) noexcept {
+      constexpr std::uint32_t kFew = 4;
+      if (totals.nan_count != 0) return with_nan++ < kFew;
+      return totals.inf_count != 0 && with_inf++ < kFew;
+    }
+  };
+
+  using Key = std::tuple<std::uint64_t, std::uint16_t, Kind, Operation, bool>;
+
+  static Key key_of(const Label& label) noexcept {
+    return {label.step, label.group, label.kind, label.operation, can_fold(label)};
+  }
+
+  /// Only what peers can compare as a whole: statistics, and bytes that all members hold.
+  static bool can_fold(const Label& label) noexcept {
+    if (label.kind == Kind::kOutput) {
+      return label.operation == Operation::kAllReduce || label.operation == Operation::kAllGather;
+    }
+    if (label.kind == Kind::kInput && (!reduces(label.operation) || label.reduction == Reduction::kOther)) {
+      return false;
+    }
+    return label.kind == Kind::kReplica || is_float(label.dtype);
+  }
+
+  static std::size_t stored_bytes(const Record& record) noexcept {
+    Encoder encoder;
+    layout(encoder, record);
+    return kFrameHead + 1 + encoder.payload().size() + 4;
+  }
+
+  bool learn_name(std::uint32_t index) {
+    if (index >= name_hashes_.size()) name_hashes_.resize(std::size_t{index} + 1);
+    if (name_hashes_[index] != 0) return false;
+    name_hashes_[index] = hash_text(catalog_.name(index)) | 1;
+    return true;
+  }
+
+  /// One record in this many is written. A quarter of the budget is left for the folds.
+  [[nodiscard]] std::uint64_t period() const noexcept {
+    const double demand = std::max(usual_demand_, demand_ / 2);
+    if (demand <= budget_) return 1;
+    return std::bit_ceil(static_cast<std::uint64_t>(std::ceil(demand / (0.75 * budget_))));
+  }
+
+  template <class Write>
+  void end_step(std::uint64_t step, Write&& write) {
+    flush(step, write);
+    usual_demand_ = usual_demand_ == 0 ? demand_ : 0.75 * usual_demand_ + 0.25 * demand_;
+    demand_ = 0;
+  }
+
+  const Catalog& catalog_;
+  double budget_;
+  double demand_ = 0;  ///< The bytes that this step's records would take so far.
+  double usual_demand_ = 0;
+  std::vector<std::uint64_t> name_hashes_;
+  std::map<Key, Fold> folds_;
+};
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,283 @@
+#pragma once
+
+// The hot path behind Monitor: it labels what the job hands it, and has it scanned into a ring.
+
+#include <array>
+#include <sdcwatch/monitor/detail/drain.hpp>
+#include <sdcwatch/monitor/detail/sampler.hpp>
+#include <sdcwatch/scan/detail/host_scan.hpp>
+
+namespace sdcwatch::detail {
+
+constexpr Parts parts_of(Role role) noexcept {
+  if (role == Role::kGradient) return Parts::kMoments;
+  return role == Role::kActivation ? Parts::kHistogram : Parts::kDigest | Parts::kSketch;
+}
+
+/// Tensors that are recorded together, step after step.
+struct PreparedList {
+  const Channel* owner = nullptr;
+  std::vector<Request> on_host;
+  const DeviceList* on_device = nullptr;
+  std::uint32_t size = 0;
+  std::uint32_t counter = 0;
+};
+
+/// Thread-safe. Its methods throw; `guarded` turns that into a gap.
+class Recorder {
+ public:
+  Recorder(const Config& completed, std::shared_ptr<Device> device)
+      : channel_(std::make_shared<Channel>(completed, std::move(device))),
+        sampler_(completed.scan_bytes_per_step) {
+    const Identity& who = channel_->identity;
+    add_group({0, 0, who.world_size, who.rank, "world"});
+    Drain::start(channel_);
+  }
+
+  [[nodiscard]] Channel& channel() const noexcept { return *channel_; }
+  [[nodiscard]] bool closed() const noexcept { return closed_; }
+  [[nodiscard]] bool forked() const noexcept { return forks_ != generation_; }
+
+  /// Runs a hook's work, unless the monitor is closed or belongs to the parent of this process.
+  template <class Work>
+  void guarded(Work&& work) noexcept {
+    if (closed_.load(std::memory_order_relaxed)) return;
+    if (forked()) {
+      return channel_->losses.add(LossCause::kForkedChild,
+                                  "a forked child uses its parent's monitor, and needs one of its own");
+    }
+    try {
+      work();
+    } catch (const std::exception& error) {
+      channel_->losses.add(LossCause::kNotRecorded, error.what());
+    }
+  }
+
+  Group add_group(GroupEntry entry) {
+    const std::lock_guard lock(mutex_);
+    const std::uint16_t index = channel_->catalog.add(entry);
+    if (index == sampler_.groups().size()) sampler_.groups().emplace_back().entry = std::move(entry);
+    return Group(index);
+  }
+
+  /// Labels one more occurrence of a name in this step.
+  Label label(std::string_view name, Kind kind, Dtype dtype, Group group) {
+    Label label = named_label(name, kind, dtype, group);
+    const std::lock_guard lock(mutex_);
+    place(label, 1);
+    label.sequence = occurrence(mix(label.site, label.group, kind));
+    return label;
+  }
+
+  void record(std::string_view name, const Tensor& tensor, Role role, Group group, Stream stream) {
+    const Request request{tensor, parts_of(role), label(name, kind_of(role), tensor.dtype, group)};
+    submit({&request, 1}, on_device(tensor), stream);
+  }
+
+  template <class NamedTensors>
+  PreparedList prepare(const NamedTensors& tensors, Role role, Group group) {
+    PreparedList list{channel_.get(), {}, nullptr, 0, lists_++};
+    std::vector<Request> for_device;
+    std::unordered_map<std::uint32_t, bool> seen;
+    for (const auto& [name, tensor] : tensors) {
+      Request request{tensor, parts_of(role), named_label(name, kind_of(role), tensor.dtype, group)};
+      if (std::exchange(seen[request.label.site], true)) {
+        throw ConfigError(fmt::format("the list has two tensors named '{}'", name));
+      }
+      request.label.order = list.size++;
+      (on_device(tensor) ? for_device : list.on_host).push_back(request);
+    }
+    if (!for_device.empty()) list.on_device = channel_->device->upload(for_device);
+    return list;
+  }
+
+  void record(const PreparedList& list, Stream stream) {
+    if (list.owner != channel_.get()) throw ConfigError("the list was not prepared by this monitor");
+    Label first{};
+    {
+      const std::lock_guard lock(mutex_);
+      place(first, list.size);
+      first.sequence = occurrence(list.counter);
+    }
+    if (list.on_device != nullptr) channel_->device->scan(*list.on_device, first, stream);
+    for (Request request : list.on_host) {
+      request.label.step = first.step;
+      request.label.sequence = first.sequence;
+      request.label.order += first.order;
+      submit({&request, 1}, false, stream);
+    }
+  }
+
+  /// Numbers a collective. Every member must do so for every call, scanned or not.
+  PendingCollective admit(const Collective& call, Stream stream, const void* device_factor = nullptr) {
+    PendingCollective pending;
+    pending.call_ = call;
+    pending.device_factor_ = device_factor;
+    Label& label = pending.label_;
+    label.group = call.group.index_;
+    label.operation = call.operation;
+    label.reduction = reduces(call.operation) ? call.reduction : Reduction::kSum;
+    label.dtype = call.dtype;
+    label.peer = static_cast<std::uint32_t>(call.peer);
+
+    const std::lock_guard lock(mutex_);
+    Sampler::GroupState& group = group_state(label.group);
+    if (label.peer >= group.entry.size) {
+      throw ConfigError(fmt::format("peer {} is not in a group of {}", call.peer, group.entry.size));
+    }
+    pending.size_ = group.entry.size;
+    pending.member_ = group.entry.member;
+    if (call.count == 0 || group.entry.size == 1) return pending;
+    label.step = channel_->step;
+    pending.sampled_ = sampler_.admit(group, boundary(pending), label);
+    if (!pending.sampled_) leave_out(group, stream);
+    return pending;
+  }
+
+  /// Leaves a collective unscanned after all.
+  void withdraw(PendingCollective& pending, Stream stream) {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(pending.sampled_, false)) leave_out(group_state(pending.label_.group), stream);
+  }
+
+  static Boundary boundary(const PendingCollective& pending) noexcept {
+    return {pending.call_, pending.size_, pending.member_};
+  }
+
+  void scan(const PendingCollective& pending, Kind side, Stream stream) {
+    if (!pending.sampled_ || boundary(pending).pieces(side) == 0) return;
+    const bool device = on_device(boundary(pending).buffer(side));
+    Label label = pending.label_;
+    label.order = order_++;
+    std::array<Request, 16> batch;
+    std::size_t size = 0;
+    boundary(pending).requests(side, label, pending.device_factor_, [&](const Request& request) {
+      batch[size++] = request;
+      if (size == batch.size()) submit({batch.data(), std::exchange(size, 0)}, device, stream);
+    });
+    if (size != 0) submit({batch.data(), size}, device, stream);
+  }
+
+  void end_step(Stream stream) {
+    Record mark{};
+    mark.label.kind = Kind::kStep;
+    {
+      const std::lock_guard lock(mutex_);
+      report_unscanned();
+      sampler_.end_step();
+      order_ = 0;
+      mark.label.step = channel_->step++;
+      check_drain();
+    }
+    if (channel_->device) return channel_->device->end_step(mark.label.step, stream);
+    channel_->ring.try_push(mark);
+  }
+
+  void close() noexcept {
+    if (forked()) return;
+    guarded([&] {
+      const std::lock_guard lock(mutex_);
+      report_unscanned();
+    });
+    if (!closed_.exchange(true)) Drain::stop(*channel_);
+  }
+
+ private:
+  struct Occurrences {
+    std::uint64_t step = 0;
+    std::uint64_t count = 0;
+  };
+
+  Label named_label(std::string_view name, Kind kind, Dtype dtype, Group group) {
+    Label label{};
+    label.site = channel_->catalog.index_of(name);
+    label.group = group.index_;
+    label.kind = kind;
+    label.dtype = dtype;
+    const std::lock_guard lock(mutex_);
+    group_state(label.group);
+    return label;
+  }
+
+  Sampler::GroupState& group_state(std::uint16_t index) {
+    if (index >= sampler_.groups().size()) throw ConfigError("the group is another monitor's");
+    return sampler_.groups()[index];
+  }
+
+  void place(Label& label, std::uint32_t records) noexcept {
+    label.step = channel_->step;
+    label.order = order_.fetch_add(records);
+  }
+
+  std::uint64_t occurrence(std::uint64_t key) {
+    // Once graphs end the steps, the host cannot tell a second occurrence from the next step's.
+    if (channel_->device && channel_->device->counts_steps()) return 0;
+    Occurrences& seen = occurrences_[key];
+    if (seen.step != channel_->step) seen = {channel_->step, 0};
+    return seen.count++;
+  }
+
+  [[nodiscard]] bool on_device(const Tensor& tensor) const {
+    if (tensor.dtype > Dtype::kInt64) throw ConfigError("a tensor's type is not a Dtype");
+    if (tensor.count == 0) return channel_->device != nullptr;
+    if (tensor.data == nullptr) throw ConfigError("a tensor has elements, but no address");
+    return channel_->device && channel_->device->reaches(tensor.data);
+  }
+
+  void submit(std::span<const Request> requests, bool device, Stream stream) {
+    if (device) return channel_->device->scan(requests, stream);
+    if (channel_->device && channel_->device->counts_steps()) {
+      throw ConfigError("pageable memory has no step once a CUDA graph ends the steps; pin it");
+    }
+    for (const Request& request : requests) {
+      channel_->ring.try_push({request.label, request.factor, scan_on_host(request.tensor, request.parts)});
+    }
+  }
+
+  void leave_out(Sampler::GroupState& group, Stream stream) {
+    ++group.unscanned;
+    const Device* device = channel_->device.get();
+    if (device != nullptr && (device->counts_steps() || device->capturing(stream))) {
+      group.unscanned_in_graph = true;
+    }
+  }
+
+  void report_unscanned() noexcept {
+    for (std::size_t index = 0; index < sampler_.groups().size(); ++index) {
+      Sampler::GroupState& group = sampler_.groups()[index];
+      if (group.unscanned == 0) continue;
+      Record record{};
+      record.label.kind = Kind::kUnscanned;
+      record.label.step = channel_->step;
+      record.label.group = static_cast<std::uint16_t>(index);
+      record.label.flags = group.unscanned_in_graph ? kCaptured : 0;
+      record.result.totals.count = std::exchange(group.unscanned, 0);
+      channel_->ring.try_push(record);
+    }
+  }
+
+  /// A stalled drain cannot warn by itself.
+  void check_drain() noexcept {
+    const auto now = std::chrono::steady_clock::now();
+    const std::uint64_t passes = channel_->passes;
+    if (std::exchange(seen_passes_, passes) != passes) seen_at_ = now;
+    if (now - seen_at_ > 3 * channel_->config.close_timeout) {
+      channel_->losses.warn_once(LossCause::kWriteFailed, "the evidence disk does not answer");
+    }
+  }
+
+  std::shared_ptr<Channel> channel_;
+  const std::atomic<std::uint32_t>& forks_ = fork_generation();
+  const std::uint32_t generation_ = forks_;
+  std::atomic<bool> closed_ = false;
+  std::atomic<std::uint32_t> order_ = 0;
+  std::atomic<std::uint32_t> lists_ = 0;
+
+  std::mutex mutex_;
+  Sampler sampler_;
+  std::unordered_map<std::uint64_t, Occurrences> occurrences_;
+  std::uint64_t seen_passes_ = 0;
+  std::chrono::steady_clock::time_point seen_at_ = std::chrono::steady_clock::now();
+};
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <sdcwatch/monitor/collective.hpp>
+#include <sdcwatch/monitor/config.hpp>
+#include <sdcwatch/monitor/detail/recorder.hpp>
+
+namespace sdcwatch {
+
+struct NamedTensor {
+  std::string name;
+  Tensor tensor;
+};
+
+/// Tensors at fixed addresses, from `Monitor::prepare`. A GPU scans them all in one launch.
+class TensorSet {
+ private:
+  friend class Monitor;
+  explicit TensorSet(detail::PreparedList list) noexcept : list_(std::move(list)) {}
+
+  detail::PreparedList list_;
+};
+
+/// Records one rank's evidence. This one sees host memory; `cuda::Monitor` sees a GPU's too.
+///
+/// Every `noexcept` call is a hook: any thread may make it, it never waits for the disk, the GPU
+/// or another rank, and what goes wrong in it costs one warning and a gap in the verdict.
+class Monitor {
+ public:
+  /// Throws `ConfigError` for a bad setting. A folder that cannot be written is not one.
+  explicit Monitor(const Config& config = {}) : Monitor(detail::with_environment(config), nullptr) {}
+  Monitor(const Monitor&) = delete;
+  Monitor& operator=(const Monitor&) = delete;
+  virtual ~Monitor() { close(); }
+
+  /// Declares a group. Every member gives the same name, and the same ranks in the same order.
+  [[nodiscard]] Group group(std::string_view name, std::span<const int> ranks) {
+    require_own_process();
+    const detail::Identity& who = recorder_->channel().identity;
+    detail::GroupEntry entry{0, detail::hash_text(name), static_cast<std::uint32_t>(ranks.size()), 0,
+                             std::string(name)};
+    std::vector<bool> listed(who.world_size);
+    for (std::uint32_t member = 0; member < entry.size; ++member) {
+      const auto rank = static_cast<std::uint32_t>(ranks[member]);
+      if (rank >= who.world_size || listed[rank]) {
+        throw ConfigError(fmt::format("group '{}' lists rank {} twice, or outside a world of {}",
+                                      name, ranks[member], who.world_size));
+      }
+      listed[rank] = true;
+      if (rank == who.rank) entry.member = member;
+      entry.id = detail::mix(entry.id, rank);
+    }
+    if (!listed[who.rank]) {
+      throw ConfigError(fmt::format("group '{}' does not list this rank, {}", name, who.rank));
+    }
+    return recorder_->add_group(std::move(entry));
+  }
+
+  /// Records a tensor, to be compared with those of the same name in `group`. Record replicas
+  /// after the optimizer's update. Memory that a GPU can reach is scanned in the order of `stream`.
+  void record(std::string_view name, const Tensor& tensor, Role role, Stream stream = nullptr,
+              Group group = {}) noexcept {
+    recorder_->guarded([&] { recorder_->record(name, tensor, role, group, stream); });
+  }
+
+  /// Set-up for recording many tensors at once. It may allocate and wait for a copy.
+  [[nodiscard]] TensorSet prepare(std::span<const NamedTensor> tensors, Role role, Group group = {}) {
+    require_own_process();
+    return TensorSet(recorder_->prepare(tensors, role, group));
+  }
+
+  void record(const TensorSet& tensors, Stream stream = nullptr) noexcept {
+    recorder_->guarded([&] { recorder_->record(tensors.list_, stream); });
+  }
+
+  /// Call these around a collective of any library but NCCL, which has wrappers. Every member
+  /// must report every collective of the group.
+  [[nodiscard]] PendingCollective before(const Collective& call, Stream stream = nullptr) noexcept {
+    PendingCollective pending;
+    recorder_->guarded([&] {
+      pending = recorder_->admit(call, stream);
+      recorder_->scan(pending, detail::Kind::kInput, stream);
+    });
+    return pending;
+  }
+  void after(const PendingCollective& pending, Stream stream = nullptr) noexcept {
+    recorder_->guarded([&] { recorder_->scan(pending, detail::Kind::kOutput, stream); });
+  }
+
+  /// Ends the step. `stream` must be ordered after the step's graphs, and before the next one's.
+  void step(Stream stream = nullptr) noexcept {
+    recorder_->guarded([&] { recorder_->end_step(stream); });
+  }
+
+  /// Has what is recorded so far written soon, without waiting for it.
+  void flush_async() noexcept { recorder_->channel().flush_wanted = true; }
+
+  /// Writes the rest and ends the log. It waits for at most `Config::close_timeout`.
+  void close() noexcept { recorder_->close(); }
+
+ protected:
+  Monitor(const Config& completed, std::shared_ptr<detail::Device> device)
+      : recorder_(std::make_shared<detail::Recorder>(completed, std::move(device))) {}
+
+  void require_own_process() const {
+    if (recorder_->forked()) throw ConfigError("a forked child needs a monitor of its own");
+  }
+
+  std::shared_ptr<detail::Recorder> recorder_;
+};
+
+}  // namespace sdcwatch

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <sdcwatch/nccl/detail/communicators.hpp>
+
+namespace sdcwatch::detail {
+
+/// A group is scanned before and after as a whole. So if one of its calls writes what another reads
+/// or writes, neither scan sees what that call did. This finds such calls.
+class Overlaps {
+ public:
+  template <class Visit>
+  void for_each(std::span<Watched> calls, Visit&& visit) {
+    if (calls.size() < 2) return;
+    ranges_.clear();
+    for (Watched& call : calls) {
+      for (const Kind side : {Kind::kInput, Kind::kOutput}) {
+        const Tensor buffer = Recorder::boundary(call.pending).buffer(side);
+        const auto begin = reinterpret_cast<std::uintptr_t>(buffer.data);
+        if (buffer.count != 0) ranges_.push_back({begin, begin + buffer.size_bytes(), &call, side == Kind::kOutput});
+      }
+    }
+    std::sort(ranges_.begin(), ranges_.end(), [](const Range& a, const Range& b) { return a.begin < b.begin; });
+    for (auto a = ranges_.begin(); a != ranges_.end(); ++a) {
+      for (auto b = a + 1; b != ranges_.end() && b->begin < a->end; ++b) {
+        if (a->call == b->call || !(a->written || b->written)) continue;
+        visit(*a->call);
+        visit(*b->call);
+      }
+    }
+  }
+
+ private:
+  struct Range {
+    std::uintptr_t begin;
+    std::uintptr_t end;
+    Watched* call;
+    bool written;
+  };
+
+  std::vector<Range> ranges_;
+};
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <sdcwatch/scan/detail/totals.hpp>
+
+// The values of these enumerations are stored in evidence logs.
+
+namespace sdcwatch {
+
+/// What a recorded tensor is, which decides how it is scanned and judged.
+enum class Role : std::uint8_t {
+  kGradient,    ///< A rank's own, before any reduction. Compared statistically.
+  kActivation,  ///< The same, with a histogram.
+  kReplica,     ///< Bytes that every rank of the group must hold alike. Compared exactly.
+};
+
+enum class Operation : std::uint8_t {
+  kAllReduce,
+  kReduceScatter,
+  kReduce,
+  kAllGather,
+  kBroadcast,
+  kAllToAll,
+  kGather,
+  kScatter,
+  kSend,
+  kReceive,
+};
+
+enum class Reduction : std::uint8_t {
+  kSum,
+  kAverage,
+  kPremultipliedSum,
+  kOther,  ///< Product, minimum or maximum, which no sketch can follow.
+};
+
+namespace detail {
+
+enum class Kind : std::uint8_t {
+  kGradient,
+  kActivation,
+  kReplica,
+  kInput,      ///< What a rank gave to a collective.
+  kOutput,     ///< What it received.
+  kStep,       ///< The step has ended.
+  kUnscanned,  ///< `count` collectives of the group were left out in this step.
+  kDistance,   ///< The exact distance of a replica from that of member `peer`, in `factor`.
+};
+
+constexpr Kind kind_of(Role role) noexcept { return static_cast<Kind>(role); }
+constexpr bool is_transfer(Kind kind) noexcept {
+  return kind == Kind::kInput || kind == Kind::kOutput;
+}
+constexpr bool reduces(Operation op) noexcept { return op <= Operation::kReduce; }
+/// Recorded as one message for each pair of ranks, so that a fault names both ends.
+constexpr bool is_piecewise(Operation op) noexcept { return op >= Operation::kAllToAll; }
+
+/// Flags of a Label.
+inline constexpr std::uint8_t kFold = 1;       ///< It stands for many records of one step.
+inline constexpr std::uint8_t kInFold = 2;     ///< A fold of this step includes it.
+inline constexpr std::uint8_t kCaptured = 4;   ///< A CUDA graph repeats it.
+
+/// What a record is about.
+struct Label {
+  std::uint64_t step;
+  /// A collective's number in its group; a tensor's occurrence in the step; for a fold, a hash of
+  /// its members.
+  std::uint64_t sequence;
+  std::uint32_t site;    ///< A tensor's name, by index; a collective's number in the step.
+  std::uint32_t order;   ///< When, within the step, the host issued it.
+  std::uint32_t replay;  ///< How often its CUDA graph had run before.
+  std::uint32_t peer;    ///< The root or the other end, as a member of the group.
+  std::uint16_t group;
+  Kind kind;
+  Operation operation;
+  Reduction reduction;
+  Dtype dtype;
+  std::uint8_t flags;
+};
+
+struct Record {
+  Label label;
+  double factor;  ///< This rank's multiplier in a pre-multiplied sum.
+  ScanResult result;
+
+  /// Most records have no histogram, which is over half of their size.
+  [[nodiscard]] SDCWATCH_HOST_DEVICE std::size_t bytes_in_use() const noexcept {
+    return sizeof(Record) - (has(result.parts, Parts::kHistogram) ? 0 : sizeof(result.histogram));
+  }
+};
+
+}  // namespace detail
+}  // namespace sdcwatch

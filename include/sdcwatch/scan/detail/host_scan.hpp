@@ -1,0 +1,94 @@
+#pragma once
+
+// Chooses the CPU's scanner at run time, and shares large tensors among threads.
+
+#include <cfenv>
+#include <sdcwatch/detail/parallel.hpp>
+#include <sdcwatch/scan/detail/portable.hpp>
+#include <vector>
+
+#if defined(__x86_64__) && !defined(__CUDA_ARCH__)
+#define SDCWATCH_DETAIL_X86 1
+#include <sdcwatch/scan/detail/avx512.hpp>
+#endif
+
+namespace sdcwatch::detail {
+
+enum class Isa { kPortable, kAvx2, kAvx512 };
+
+inline Isa best_isa() noexcept {
+#ifdef SDCWATCH_DETAIL_X86
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) return Isa::kAvx512;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return Isa::kAvx2;
+#endif
+  return Isa::kPortable;
+}
+
+/// Sets the default floating-point modes for a scope. The caller's flush-to-zero or rounding mode
+/// must not change a summary, and a scan must not trap or raise the caller's flags.
+class DefaultFloatModes {
+ public:
+  DefaultFloatModes(const DefaultFloatModes&) = delete;
+  DefaultFloatModes& operator=(const DefaultFloatModes&) = delete;
+#ifdef SDCWATCH_DETAIL_X86
+  DefaultFloatModes() noexcept : saved_(_mm_getcsr()) { _mm_setcsr(0x1f80); }
+  ~DefaultFloatModes() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_;
+#else
+  DefaultFloatModes() noexcept {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatModes() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_{};
+#endif
+};
+
+inline ScanResult scan_piece(const Tensor& tensor, Parts parts, [[maybe_unused]] Isa isa) noexcept {
+  const DefaultFloatModes modes;
+  ScanResult result{};
+  dispatch(tensor.dtype, [&](auto tag) {
+    constexpr Dtype kDtype = decltype(tag)::kValue;
+#ifdef SDCWATCH_DETAIL_X86
+    if constexpr (kDtype != Dtype::kFloat64) {
+      if (isa == Isa::kAvx512) return avx512::scan_tiles<kDtype>(tensor, parts, result);
+      if (isa == Isa::kAvx2) return avx2::scan_tiles<kDtype>(tensor, parts, result);
+    }
+#endif
+    portable::scan_tiles<kDtype>(tensor, parts, result);
+  });
+  result.finish(tensor.count, parts);
+  return result;
+}
+
+/// The pieces, and the order in which they merge, do not depend on the number of threads, so
+/// neither does any bit of the result. With one thread it allocates nothing and cannot throw.
+inline ScanResult scan_on_host(const Tensor& tensor, Parts wanted, unsigned threads = 1,
+                               Isa isa = best_isa()) {
+  const Parts parts = parts_for(tensor.dtype, wanted);
+  const std::uint64_t piece_count = (std::uint64_t{4} << 20) / size_of(tensor.dtype);
+  if (tensor.count <= piece_count) return scan_piece(tensor, parts, isa);
+
+  const std::uint64_t pieces = ceil_div(tensor.count, piece_count);
+  const auto piece = [&](std::uint64_t index) {
+    const std::uint64_t first = index * piece_count;
+    return scan_piece(tensor.shard(first, std::min(piece_count, tensor.count - first)), parts, isa);
+  };
+  std::vector<ScanResult> done;
+  if (threads != 1) {
+    done.resize(pieces);
+    Workers(static_cast<unsigned>(std::min<std::uint64_t>(threads, pieces)))
+        .for_each(pieces, [&](std::size_t index) { done[index] = piece(index); });
+  }
+  const DefaultFloatModes modes;
+  ScanResult result{parts, {}, {}};
+  for (std::uint64_t i = 0; i < pieces; ++i) result.merge(done.empty() ? piece(i) : done[i]);
+  return result;
+}
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,87 @@
+// The histogram as a positional population count. Included by simd_scan.inl.
+//
+// A table look-up turns each element's bin into one bit of a byte, and carry-save adders sum those
+// bytes. One pass covers a window of 8 bins, and most tiles need only one or two.
+
+class BinCounter {
+ public:
+  /// One byte per element: its bin less one, so that zeros, in bin 0, wrap to 255 and match nothing.
+  SDCWATCH_SIMD static Ints to_indices(Ints magnitudes16_a, Ints magnitudes16_b) {
+    const Ints rows = pack16_to8(high8_of16(magnitudes16_a), high8_of16(magnitudes16_b));
+    const Ints bins = min8(sub8_saturating(rows, splat8(kFirstRow)), splat8(kHistogramBins - 1));
+    return add8(bins, splat8(255));
+  }
+
+  /// `indices` holds a multiple of 16 vectors, with all values below 255 in [low, high].
+  SDCWATCH_SIMD void count(const std::byte* indices, std::size_t size, std::uint32_t low,
+                           std::uint32_t high) {
+    for (std::uint32_t first = low; first <= high; first += 8) {
+      if (high - low < 16) {
+        count_window<false>(indices, size, first);
+      } else {
+        count_window<true>(indices, size, first);
+      }
+    }
+  }
+
+  SDCWATCH_SIMD void finish(std::uint64_t* histogram) {
+    for (std::uint32_t first = 0; first < kHistogramBins; ++first) {
+      if ((used_ >> first & 1) == 0) continue;
+      for (int level = 0; level < 4; ++level) tally(adders_[first][level], first, level);
+    }
+    for (std::uint32_t bin = 1; bin < kHistogramBins; ++bin) histogram[bin] += counts_[bin - 1];
+  }
+
+ private:
+  /// The look-up sees an index's low four bits. Only if the tile spans over 16 bins (`kWide`) can
+  /// two of them collide, and must those outside the window be masked.
+  template <bool kWide>
+  SDCWATCH_SIMD static Ints one_hot(const std::byte* at, Ints table, Ints shift) {
+    Ints index = load_ints(at);
+    if constexpr (kWide) index = add8_saturating(add8(index, shift), splat8(0x70));
+    return look_up8(table, index);
+  }
+
+  /// Adds 2^(kLevel + 1) vectors to the adders, and returns the carry out of `kLevel`.
+  template <int kLevel, bool kWide>
+  SDCWATCH_SIMD static Ints add_up(Ints* sums, const std::byte* at, Ints table, Ints shift) {
+    const std::byte* second = at + (sizeof(Ints) << kLevel);
+    if constexpr (kLevel == 0) {
+      return carry_save_add(sums[0], one_hot<kWide>(at, table, shift),
+                            one_hot<kWide>(second, table, shift));
+    } else {
+      const Ints a = add_up<kLevel - 1, kWide>(sums, at, table, shift);
+      const Ints b = add_up<kLevel - 1, kWide>(sums, second, table, shift);
+      return carry_save_add(sums[kLevel], a, b);
+    }
+  }
+
+  template <bool kWide>
+  SDCWATCH_SIMD void count_window(const std::byte* indices, std::size_t size, std::uint32_t first) {
+    static constexpr std::uint8_t kBits[32] = {1, 2, 4, 8, 16, 32, 64, 128, 0, 0, 0, 0, 0, 0, 0, 0,
+                                               1, 2, 4, 8, 16, 32, 64, 128, 0, 0, 0, 0, 0, 0, 0, 0};
+    const Ints table = splat128(load128(kBits + (kWide ? 0 : 16 - first % 16)));
+    const Ints shift = splat8(256 - first);
+    Ints* kept = adders_[first];
+    if ((used_ >> first & 1) == 0) kept[0] = kept[1] = kept[2] = kept[3] = splat32(0);
+    used_ |= 1U << first;
+
+    Ints sums[4] = {kept[0], kept[1], kept[2], kept[3]};
+    for (std::size_t at = 0; at < size; at += 16 * sizeof(Ints)) {
+      tally(add_up<3, kWide>(sums, indices + at, table, shift), first, 4);
+    }
+    kept[0] = sums[0], kept[1] = sums[1], kept[2] = sums[2], kept[3] = sums[3];
+  }
+
+  SDCWATCH_SIMD void tally(Ints bits, std::uint32_t first, int level) {
+    SDCWATCH_SIMD_UNROLL
+    for (std::uint32_t k = 0; k < 8; ++k) {
+      counts_[first + 7 - k] += static_cast<std::uint64_t>(count_top_bits8(bits)) << level;
+      bits = add8(bits, bits);
+    }
+  }
+
+  Ints adders_[kHistogramBins][4];  // Ones to eights, for the window that starts at each index.
+  std::uint32_t used_ = 0;
+  std::uint64_t counts_[kHistogramBins + 8] = {};
+};

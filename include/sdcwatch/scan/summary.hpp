@@ -1,0 +1,103 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <sdcwatch/scan/detail/totals.hpp>
+#include <span>
+
+namespace sdcwatch {
+
+/// An estimate of the L2 distance between two tensors.
+struct Distance {
+  double value = 0;
+  /// The sketches cannot tell the tensors apart: the distance is less than about `value`.
+  bool below_floor = false;
+};
+
+namespace detail {
+
+/// Rounding in the sketch, as a share of the tensor's norm. docs/scan.md has the measurement.
+inline constexpr double kSketchFloor = 0x1p-20;
+
+inline double l2_norm(const Moments& m) noexcept { return std::ldexp(std::sqrt(m.sum2), m.unit()); }
+
+inline double kurtosis(const Totals& t) noexcept {
+  if (t.moments.sum2 == 0) return 0;
+  return t.moments.sum4 / t.moments.sum2 / t.moments.sum2 * static_cast<double>(t.finite_count());
+}
+
+inline Distance sketch_distance(const Moments& a, const Moments& b) noexcept {
+  const int unit = std::max(a.unit(), b.unit());
+  const double scale_a = power_of_two(a.unit() - unit);
+  const double scale_b = power_of_two(b.unit() - unit);
+  double sum = 0;
+  for (std::uint32_t k = 0; k < kSketchSize; ++k) {
+    const double difference = a.sketch[k] * scale_a - b.sketch[k] * scale_b;
+    sum += difference * difference;
+  }
+  const double floor =
+      kSketchFloor * std::max(std::sqrt(a.sum2) * scale_a, std::sqrt(b.sum2) * scale_b);
+  const double estimate = std::sqrt(sum);
+  return {std::ldexp(std::max(estimate, floor), unit), estimate <= floor};
+}
+
+}  // namespace detail
+
+/// What one pass over a tensor yields. Moments and the histogram cover the finite elements.
+/// A part that was not scanned reads as NaN where it is a real number, and else as 0.
+class Summary {
+ public:
+  static constexpr std::size_t kHistogramBins = detail::kHistogramBins;
+
+  /// The summary of no elements, which changes nothing in a merge.
+  Summary() = default;
+  SDCWATCH_HOST_DEVICE explicit Summary(const detail::ScanResult& result) noexcept : r_(result) {}
+
+  [[nodiscard]] bool has(Parts parts) const noexcept { return detail::has(r_.parts, parts); }
+  [[nodiscard]] std::uint64_t count() const noexcept { return r_.totals.count; }
+
+  /// A fingerprint of the bits, the same on the CPU and the GPU. Those of shards add up.
+  [[nodiscard]] std::uint64_t digest() const noexcept { return r_.totals.digest; }
+
+  [[nodiscard]] double l2_norm() const noexcept { return moment(detail::l2_norm(moments())); }
+  [[nodiscard]] double abs_max() const noexcept { return moment(moments().abs_max); }
+  /// About zero: mean(x^4) / mean(x^2)^2, which is 3 for a normal sample and 0 for all zeros.
+  [[nodiscard]] double kurtosis() const noexcept { return moment(detail::kurtosis(r_.totals)); }
+
+  [[nodiscard]] std::uint64_t nan_count() const noexcept { return r_.totals.nan_count; }
+  [[nodiscard]] std::uint64_t inf_count() const noexcept { return r_.totals.inf_count; }
+  [[nodiscard]] std::uint64_t zero_count() const noexcept { return r_.totals.zero_count; }
+
+  /// Counts of non-zero magnitudes. Bin `b` runs from `bin_edge(b)` up to `bin_edge(b + 1)`.
+  [[nodiscard]] std::span<const std::uint64_t, kHistogramBins> histogram() const noexcept {
+    return r_.histogram;
+  }
+  /// 2^(2 bin - 39), except that the first bin starts at 0 and the last one never ends.
+  [[nodiscard]] static double bin_edge(std::size_t bin) noexcept {
+    if (bin >= kHistogramBins) return std::numeric_limits<double>::infinity();
+    return bin == 0 ? 0 : std::ldexp(1.0, 2 * (static_cast<int>(bin) + detail::kFirstRow) - 127);
+  }
+
+  /// Adds another shard. The result has the parts that both have.
+  void merge(const Summary& other) noexcept { r_.merge(other.r_); }
+
+  /// Estimates the L2 distance to a tensor of the same type and shape, from the sketches.
+  [[nodiscard]] Distance distance_to(const Summary& other) const noexcept {
+    if (!has(Parts::kSketch) || !other.has(Parts::kSketch)) return {kNotScanned, false};
+    return detail::sketch_distance(moments(), other.moments());
+  }
+
+ private:
+  static constexpr double kNotScanned = std::numeric_limits<double>::quiet_NaN();
+
+  [[nodiscard]] const detail::Moments& moments() const noexcept { return r_.totals.moments; }
+  [[nodiscard]] double moment(double value) const noexcept {
+    return has(Parts::kMoments) ? value : kNotScanned;
+  }
+
+  detail::ScanResult r_{Parts::kAll, {}, {}};
+};
+
+}  // namespace sdcwatch

@@ -1,0 +1,66 @@
+#pragma once
+
+// The arguments of the kernels that scan and record.
+
+#include <sdcwatch/kernels/ring.cuh>
+#include <sdcwatch/scan/summary.hpp>
+
+namespace sdcwatch::detail {
+
+/// One tensor of a launch. The work is counted in *units*: its tiles, and then some that stand for
+/// the cost of finishing it, so that blocks get equal shares of any mix of sizes.
+struct ScanItem {
+  static constexpr std::uint64_t kFinishUnits = 16;
+
+  Tensor tensor;
+  std::uint64_t first_unit;
+  Label label;
+  double factor;
+  const void* device_factor;
+  Parts parts;
+
+  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t position() const {
+    return tensor.offset * size_of(tensor.dtype);
+  }
+  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t tiles() const {
+    return ceil_div(position() % kTileBytes + tensor.size_bytes(), kTileBytes);
+  }
+  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t end_unit() const {
+    return first_unit + tiles() + kFinishUnits;
+  }
+};
+
+/// Scratch memory for launches that run one after another. Its counters start at zero.
+struct Workspace {
+  ScanResult* partials;     ///< Two for each block: for its first tensor and for its last.
+  std::uint32_t* arrivals;  ///< One for each block: for the last tensor that starts in it.
+  std::uint32_t* exits;     ///< Blocks of the running launch that are done.
+  std::uint64_t* launches;  ///< Finished launches, not counting those of graphs.
+  std::uint64_t* launches_on_host;
+
+  /// Tells the host that one more launch is done with this workspace.
+  __device__ void count_launch() const {
+    on_system(*launches_on_host).store(++*launches, ::cuda::memory_order_release);
+  }
+};
+
+struct ScanLaunch {
+  static constexpr std::uint32_t kInlineItems = 16;
+
+  const ScanItem* table;  ///< In device memory. Null if the items are inline.
+  std::uint32_t item_count;
+  std::uint64_t units_per_block;
+  Workspace workspace;
+
+  Summary* results;  ///< One for each item. Null if they go to the ring.
+  DeviceRing ring;
+  Label first;  ///< For a table: the step and sequence of all items, and the base of their order.
+
+  // A graph repeats its arguments, so what changes between replays is in device memory.
+  const std::uint64_t* step;  ///< Null if the label has it.
+  std::uint32_t* replays;     ///< Null outside graphs.
+
+  ScanItem inline_items[kInlineItems];
+};
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,101 @@
+#include <csignal>
+#include <sdcwatch/judge/detail/analysis.hpp>
+
+#include "commands.hpp"
+#include "render.hpp"
+
+namespace sdcwatch::cli {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+volatile std::sig_atomic_t interrupted = 0;
+
+/// The first signal asks for the verdict so far. A second one ends the program as usual.
+void on_signal(int number) {
+  interrupted = 1;
+  std::signal(number, SIG_DFL);
+}
+
+/// Judges a running job. In the steady state it lists the folder once per `patience`, and reads
+/// only the ends of the logs that the next step is waiting for.
+class Follower {
+ public:
+  Follower(detail::Analysis& analysis, const AnalyzeArguments& arguments) : analysis_(analysis), arguments_(arguments) {}
+
+  void run() {
+    std::signal(SIGINT, on_signal);
+    std::signal(SIGTERM, on_signal);
+    const Seconds patience(arguments_.patience_seconds);
+    Clock::time_point moved = Clock::now();
+    Clock::time_point listed = moved;
+    bool started = false;
+    while (interrupted == 0) {
+      const bool tired = Clock::now() - moved >= patience;
+      if (tired) analysis_.stop_waiting();
+      if ((started || tired || analysis_.has_all_ranks()) && catch_up()) {
+        started = true;
+        moved = Clock::now();
+      }
+      const bool over = analysis_.all_ended() && (tired || analysis_.has_all_ranks());
+      if (!over) pause();
+      if (over || !analysis_.has_all_ranks() || Clock::now() - listed >= patience) {
+        listed = Clock::now();
+        if (analysis_.refresh()) {
+          started = false;
+          moved = listed;
+        } else if (over) {
+          return;
+        }
+      }
+    }
+    analysis_.refresh();
+  }
+
+ private:
+  bool catch_up() {
+    std::uint64_t steps = 0;
+    while (interrupted == 0 && analysis_.advance()) {
+      if (++steps % 256 == 0) announce();
+    }
+    announce();
+    return steps != 0;
+  }
+
+  void announce() {
+    for (const Finding& finding : analysis_.findings()) {
+      if (!announced_.insert(finding.id).second) continue;
+      fmt::print("{}", arguments_.json ? serialise({{"finding", as_json(finding)}}) + '\n' : as_text(finding));
+      std::fflush(stdout);
+    }
+  }
+
+  void pause() const {
+    const auto until = Clock::now() + Seconds(arguments_.interval_seconds);
+    while (interrupted == 0 && Clock::now() < until) {
+      std::this_thread::sleep_for(std::min<Seconds>(until - Clock::now(), Seconds(0.1)));
+    }
+  }
+
+  detail::Analysis& analysis_;
+  const AnalyzeArguments& arguments_;
+  std::set<std::string> announced_;
+};
+
+}  // namespace
+
+int analyze_command(const AnalyzeArguments& arguments) {
+  detail::Analysis analysis(arguments.folder, arguments.job, arguments.threads);
+  const bool found = analysis.refresh();
+  if (arguments.follow) {
+    if (!found) fmt::print(stderr, "sdcwatch: waiting for evidence in {}\n", for_terminal(arguments.folder));
+    Follower(analysis, arguments).run();
+  }
+  const Verdict verdict = analysis.finish();
+  fmt::print("{}", arguments.json ? serialise(as_json(verdict), arguments.follow ? -1 : 2) + '\n' : as_text(verdict));
+  if (!verdict.findings.empty()) return kFindings;
+  return verdict.gaps.empty() ? kClean : kCannotJudge;
+}
+
+}  // namespace sdcwatch::cli

@@ -1,0 +1,119 @@
+#include "render.hpp"
+
+#include <sdcwatch/judge/detail/fact.hpp>
+
+namespace sdcwatch::cli {
+namespace {
+
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+std::string count_of(std::uint64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string attempt_of(int attempt) { return attempt == 0 ? "" : fmt::format(" after restart {}", attempt); }
+
+std::string where(const Finding& finding) {
+  if (!finding.rank) return "no single rank";
+  std::string text = fmt::format("rank {} on node {}", *finding.rank, finding.node_id);
+  for (const std::string& part : {finding.gpu_uuid, finding.pci_address}) {
+    if (!part.empty()) text += ", " + part;
+  }
+  return text;
+}
+
+std::string_view charge_of(const Finding& finding) {
+  switch (finding.component) {
+    case Component::kGpu:
+      return "this rank's device";
+    case Component::kPath:
+      return finding.rank ? "the path to this rank, not its device" : "a path between the ranks";
+    case Component::kSoftware:
+      return "software or data, not hardware";
+    default:
+      return "nothing: the evidence cannot place it";
+  }
+}
+
+std::string as_text(const Gap& gap) {
+  std::string scope = gap.ranks.empty() ? "" : detail::describe(gap.ranks);
+  if (gap.first_step) scope += fmt::format(", from step {}", *gap.first_step);
+  if (gap.last_step) scope += fmt::format(" to {}", *gap.last_step);
+  if (!scope.empty()) scope += attempt_of(gap.attempt) + ": ";
+  return fmt::format("gap: {}{}\n", scope, for_terminal(gap.detail));
+}
+
+}  // namespace
+
+Json as_json(const Finding& finding) {
+  return {{"id", finding.id},
+          {"kind", "numeric"},
+          {"grade", to_string(finding.grade)},
+          {"component", to_string(finding.component)},
+          {"check", to_string(finding.check)},
+          {"events", finding.events},
+          {"rank", or_null(finding.rank)},
+          {"node_id", or_null(finding.node_id)},
+          {"gpu_uuid", or_null(finding.gpu_uuid)},
+          {"pci_address", or_null(finding.pci_address)},
+          {"site", finding.site},
+          {"first_step", finding.first_step},
+          {"attempt", finding.attempt},
+          {"sides", finding.sides},
+          {"detail", finding.detail}};
+}
+
+Json as_json(const Verdict& verdict) {
+  Json json = {{"format", 1},
+               {"verdict", to_string(verdict.outcome())},
+               {"job_id", verdict.job_id},
+               {"ranks", verdict.ranks},
+               {"steps", verdict.steps},
+               {"attempts", verdict.attempts},
+               {"last_clean_step", or_null(verdict.last_clean_step)},
+               {"findings", Json::array()},
+               {"coverage", Json::object()},
+               {"gaps", Json::array()}};
+  for (const Finding& finding : verdict.findings) json["findings"].push_back(as_json(finding));
+  for (const auto& [check, share] : verdict.coverage) {
+    json["coverage"][std::string(to_string(check))] = {{"reachable", share.reachable}, {"checked", share.checked}};
+  }
+  for (const Gap& gap : verdict.gaps) {
+    json["gaps"].push_back({{"kind", gap.kind},
+                            {"ranks", gap.ranks},
+                            {"first_step", or_null(gap.first_step)},
+                            {"last_step", or_null(gap.last_step)},
+                            {"attempt", gap.attempt},
+                            {"detail", gap.detail}});
+  }
+  return json;
+}
+
+std::string as_text(const Finding& finding) {
+  return fmt::format("{} at step {}{}: {}\n  site:    {}\n  seen:    {}\n  charged: {}\n  check:   {}, {}, id {}\n",
+                     to_string(finding.grade), finding.first_step, attempt_of(finding.attempt),
+                     for_terminal(where(finding)), for_terminal(finding.site), for_terminal(finding.detail),
+                     charge_of(finding), to_string(finding.check), count_of(finding.events, "event"), finding.id);
+}
+
+std::string as_text(const Verdict& verdict) {
+  std::string text = fmt::format("verdict: {} (job {}, {}, {}{})\n", to_string(verdict.outcome()),
+                                 for_terminal(verdict.job_id), count_of(static_cast<std::uint64_t>(verdict.ranks), "rank"),
+                                 count_of(verdict.steps, "step"),
+                                 verdict.attempts > 1 ? fmt::format(", {} attempts", verdict.attempts) : "");
+  for (const Finding& finding : verdict.findings) text += as_text(finding);
+  for (const Gap& gap : verdict.gaps) text += as_text(gap);
+  text += fmt::format("last clean step: {}\n", verdict.last_clean_step ? std::to_string(*verdict.last_clean_step) : "none");
+  std::string checked;
+  for (const auto& [check, share] : verdict.coverage) {
+    checked += fmt::format("{}{} {:.0f}%", checked.empty() ? "checked: " : ", ", to_string(check), std::floor(100 * share.checked));
+  }
+  return checked.empty() ? text : text + checked + '\n';
+}
+
+}  // namespace sdcwatch::cli

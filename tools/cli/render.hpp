@@ -1,0 +1,14 @@
+#pragma once
+
+#include <sdcwatch/judge/verdict.hpp>
+
+#include "text.hpp"
+
+namespace sdcwatch::cli {
+
+Json as_json(const Finding& finding);
+Json as_json(const Verdict& verdict);
+std::string as_text(const Finding& finding);
+std::string as_text(const Verdict& verdict);
+
+}  // namespace sdcwatch::cli

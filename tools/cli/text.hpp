@@ -1,0 +1,44 @@
+#pragma once
+
+// Names in evidence are users' text. These keep it text wherever it is shown.
+
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+
+namespace sdcwatch::cli {
+
+using Json = nlohmann::ordered_json;
+
+/// Escapes control characters, so that no name can move the cursor or forge a line.
+inline std::string for_terminal(std::string_view text) {
+  std::string safe;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    auto byte = static_cast<unsigned char>(text[i]);
+    const bool c1 = byte == 0xc2 && i + 1 < text.size() && (text[i + 1] & 0xe0) == 0x80;
+    if (c1) byte = static_cast<unsigned char>(text[++i]);
+    if (c1 || byte < 0x20 || byte == 0x7f) {
+      safe += {'\\', 'x', "0123456789abcdef"[byte >> 4], "0123456789abcdef"[byte & 15]};
+    } else {
+      safe += text[i];
+    }
+  }
+  return safe;
+}
+
+/// Quotes as RFC 4180 does, and puts an apostrophe before what a spreadsheet would run as a formula.
+inline std::string for_csv(std::string_view text) {
+  std::string field(text);
+  if (field.find_first_of("=+-@\t\r") == 0) field.insert(0, "'");
+  if (field.find_first_of(",;\"\r\n") == std::string::npos) return field;
+  std::string quoted = "\"";
+  for (const char c : field) quoted.append(c == '"' ? 2 : 1, c);
+  return quoted + '"';
+}
+
+/// Bytes that are not UTF-8 become U+FFFD.
+inline std::string serialise(const Json& json, int indent = -1) {
+  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace sdcwatch::cli
