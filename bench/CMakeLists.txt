@@ -1,0 +1,10 @@
+foreach(name cpu_scan sketch ring judge false_alarms)
+  sdcwatch_executable(bench_${name} ${name}.cpp)
+endforeach()
+
+if(SDCWATCH_CUDA)
+  sdcwatch_executable(bench_gpu_scan gpu_scan.cu)
+  target_link_libraries(bench_gpu_scan PRIVATE sdcwatch_nccl)
+  sdcwatch_executable(bench_hook hook.cpp)
+  target_link_libraries(bench_hook PRIVATE sdcwatch_nccl CUDA::toolkit)
+endif()

@@ -1,8 +1,9 @@
 // The CPU scan of 256 MiB on one thread, beside a plain vectorised read of the same buffer.
 
-#include <fmt/format.h>
+
 
 #include <random>
+#include <sdcwatch/detail/fmt.hpp>
 #include <sdcwatch/scan/scan.hpp>
 
 #include "timing.hpp"
@@ -95,7 +96,7 @@ void report(const char* name, const std::byte* data, Dtype dtype, Parts parts, I
 
 }  // namespace
 
-int main() {
+int main() try {
   std::vector<std::byte> buffer(kBytes + 8192);
   std::byte* data = buffer.data() + (64 - reinterpret_cast<std::uintptr_t>(buffer.data()) % 64);
   const Isa best = sdcwatch::detail::best_isa();
@@ -111,4 +112,6 @@ int main() {
     }
   }
   if (best != Isa::kAvx512) fmt::print("AVX-512 skipped: this processor lacks it\n");
+} catch (const std::exception& error) {
+  return bench::fail(error);
 }

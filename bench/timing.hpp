@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdio>
+#include <exception>
 #include <vector>
 
 namespace bench {
@@ -22,6 +24,11 @@ inline double median(std::vector<double> values) {
 template <class T>
 void keep(const T& value) {
   asm volatile("" : : "r"(&value) : "memory");
+}
+
+inline int fail(const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
 }
 
 struct Comparison {

@@ -20,45 +20,63 @@ struct ScanPolicy {
 template <class Policy>
 class BlockScanner {
  public:
-  struct Storage {
-    RowCounters rows;
-    typename BlockTotals<Policy::kThreads>::Storage reduce;
-    Record record;
-    bool is_last;
-  };
-
-  __device__ BlockScanner(const ScanLaunch& launch, Storage& shared) : launch_(launch), shared_(shared) {}
+  __device__ explicit BlockScanner(const ScanLaunch& launch) : launch_(launch) {}
 
   __device__ void run() {
     // Bin 0 is found by subtraction, so its rows are never read and need no clearing.
     for (std::uint32_t row = kFirstRow + 1 + warp(); row < kHistogramRows; row += kWarps) {
-      shared_.rows[row][lane()] = 0;
+      shared().rows[row][lane()] = 0;
     }
-    const std::uint64_t begin = blockIdx.x * launch_.units_per_block;
-    const std::uint64_t end = begin + launch_.units_per_block;
-    for (std::uint32_t i = find(begin); i < launch_.item_count && items()[i].first_unit < end; ++i) {
-      __syncthreads();
-      const ScanItem& item = items()[i];
-      const std::uint64_t first = begin > item.first_unit ? begin - item.first_unit : 0;
-      const Totals mine = scan_tiles(item, first, min(end - item.first_unit, item.tiles()));
-      BlockTotals<Policy::kThreads>::merge(mine, shared_.reduce, result().totals);
-      __syncthreads();
-      collect_histogram(has(item.parts, Parts::kHistogram));
-      __syncthreads();
-      if ((item.first_unit >= begin && item.end_unit() <= end) || merge_partials(item)) publish(item, i);
-    }
+    if (threadIdx.x == 0) shared().item = find(begin());
     __syncthreads();
+    while (index() < launch_.item_count && items()[index()].first_unit < begin() + launch_.units_per_block) {
+      scan_item(items()[index()]);
+      __syncthreads();
+      collect_histogram(has(items()[index()].parts, Parts::kHistogram));
+      __syncthreads();
+      if (merge_partials(items()[index()])) publish(items()[index()], index());
+      __syncthreads();
+      if (threadIdx.x == 0) ++shared().item;
+      __syncthreads();
+    }
     if (threadIdx.x == 0) leave();
   }
 
  private:
+  struct Storage {
+    RowCounters rows;
+    ThreadMoments<Policy::kThreads> moments;
+    typename BlockTotals<Policy::kThreads>::Storage reduce;
+    Record record;
+    std::uint32_t item;  // Here, and not in a register, for the sake of the hot loop.
+    bool is_last;
+  };
+
   static constexpr std::uint32_t kWarps = Policy::kThreads / kTileLanes;
 
+  __device__ static Storage& shared() {
+    __shared__ Storage storage;
+    return storage;
+  }
   __device__ static std::uint32_t warp() { return threadIdx.x / kTileLanes; }
   __device__ static std::uint32_t lane() { return threadIdx.x % kTileLanes; }
-  [[nodiscard]] __device__ ScanResult& result() const { return shared_.record.result; }
+  __device__ static ScanResult& result() { return shared().record.result; }
   [[nodiscard]] __device__ const ScanItem* items() const {
     return launch_.table != nullptr ? launch_.table : launch_.inline_items;
+  }
+
+  __device__ static std::uint32_t index() { return shared().item; }
+  [[nodiscard]] __device__ std::uint64_t begin() const {
+    return blockIdx.x * launch_.units_per_block;
+  }
+
+  /// Leaves the totals of this block's part of a tensor in the result.
+  __device__ void scan_item(const ScanItem& item) const {
+    const std::uint64_t first = begin() > item.first_unit ? begin() - item.first_unit : 0;
+    const std::uint64_t last = min(begin() + launch_.units_per_block - item.first_unit, item.tiles());
+    const Counts counts = dispatch(item.tensor.dtype, [&](auto tag) { return scan_tiles<decltype(tag)::kValue>(item, first, last); });
+    const Totals mine{0, counts.digest, counts.nans, counts.infs, counts.nonzero, shared().moments.load()};
+    BlockTotals<Policy::kThreads>::merge(mine, shared().reduce, result().totals);
   }
 
   /// The item that holds `unit`.
@@ -71,28 +89,26 @@ class BlockScanner {
     return low;
   }
 
-  [[nodiscard]] __device__ Totals scan_tiles(const ScanItem& item, std::uint64_t first, std::uint64_t last) const {
+  template <Dtype kDtype>
+  __device__ static Counts scan_tiles(const ScanItem& item, std::uint64_t first, std::uint64_t last) {
     const auto* data = static_cast<const std::byte*>(item.tensor.data);
     const auto size = static_cast<std::int64_t>(item.tensor.size_bytes());
     const std::uint64_t position = item.position();
-    const Dtype dtype = item.tensor.dtype;
     const Parts parts = item.parts;
     const std::uint32_t own_key = lane_key(lane());
     const float own_weight = lane_weight(lane());
-    RowCounters* rows = has(parts, Parts::kHistogram) ? &shared_.rows : nullptr;
 
-    Totals totals{};
+    Counts counts{};
+    shared().moments.store({});
     for (std::uint64_t index = first + warp(); index < last; index += kWarps) {
       LaneTile tile;
       tile.load(data, size, static_cast<std::int64_t>(index * kTileBytes - position % kTileBytes));
       const TileKeys keys(position / kTileBytes + index);
-      if (has(parts, Parts::kDigest)) totals.digest += tile.digest(own_key) * keys.digest_key();
+      if (has(parts, Parts::kDigest)) counts.digest += tile.digest(own_key) * keys.digest_key();
       if (!has(parts, Parts::kMoments)) continue;
-      dispatch(dtype, [&](auto tag) {
-        LaneValues<decltype(tag)::kValue>(tile).add_to(totals, keys, own_weight, rows);
-      });
+      LaneValues<kDtype>(tile).add_to(counts, shared().moments, keys, own_weight, has(parts, Parts::kHistogram), shared().rows);
     }
-    return totals;
+    return counts;
   }
 
   /// Moves the row counters into the result's bins, and leaves them zero.
@@ -101,8 +117,8 @@ class BlockScanner {
       std::uint32_t count = 0;
       const std::uint32_t end = bin + 1 == kHistogramBins ? kHistogramRows : kFirstRow + bin + 1;
       for (std::uint32_t row = kFirstRow + bin; wanted && bin != 0 && row < end; ++row) {
-        count += shared_.rows[row][lane()];
-        shared_.rows[row][lane()] = 0;
+        count += shared().rows[row][lane()];
+        shared().rows[row][lane()] = 0;
       }
       count = __reduce_add_sync(~0U, count);
       if (lane() == 0) result().histogram[bin] = count;
@@ -113,22 +129,23 @@ class BlockScanner {
   [[nodiscard]] __device__ bool merge_partials(const ScanItem& item) const {
     const auto first = static_cast<std::uint32_t>(item.first_unit / launch_.units_per_block);
     const auto last = static_cast<std::uint32_t>((item.end_unit() - 1) / launch_.units_per_block);
+    if (first == last) return true;
     const auto partial = [&](std::uint32_t block) -> ScanResult& {
       return launch_.workspace.partials[2 * block + (block == first ? 1 : 0)];
     };
     if (warp() == 0) {
       copy_by_warp(partial(blockIdx.x), result());
       __syncwarp();
-      if (lane() == 0) shared_.is_last = arrive(launch_.workspace.arrivals[first], last - first + 1);
+      if (lane() == 0) shared().is_last = arrive(launch_.workspace.arrivals[first], last - first + 1);
     }
     __syncthreads();
-    if (!shared_.is_last) return false;
+    if (!shared().is_last) return false;
 
     Totals mine{};
     for (std::uint32_t block = first + threadIdx.x; block <= last; block += Policy::kThreads) {
       mine.merge(partial(block).totals);
     }
-    BlockTotals<Policy::kThreads>::merge(mine, shared_.reduce, result().totals);
+    BlockTotals<Policy::kThreads>::merge(mine, shared().reduce, result().totals);
     if (has(item.parts, Parts::kHistogram)) {
       static_assert(kHistogramBins == kTileLanes);
       unsigned long long count = 0;
@@ -157,11 +174,11 @@ class BlockScanner {
     }
     __syncwarp();
     if (launch_.results != nullptr) return copy_by_warp(launch_.results[index], result());
-    launch_.ring.push_by_warp(shared_.record);
+    launch_.ring.push_by_warp(shared().record);
   }
 
   __device__ void label(const ScanItem& item) const {
-    Label& label = shared_.record.label = item.label;
+    Label& label = shared().record.label = item.label;
     if (launch_.table != nullptr) {
       label.step = launch_.first.step;
       label.sequence = launch_.first.sequence;
@@ -172,7 +189,7 @@ class BlockScanner {
       label.replay = *launch_.replays;
       label.flags |= kCaptured;
     }
-    shared_.record.factor = item.device_factor == nullptr ? item.factor : value_at(item.device_factor, item.tensor.dtype);
+    shared().record.factor = item.device_factor == nullptr ? item.factor : value_at(item.device_factor, item.tensor.dtype);
   }
 
   __device__ void leave() const {
@@ -185,14 +202,12 @@ class BlockScanner {
   }
 
   const ScanLaunch& launch_;
-  Storage& shared_;
 };
 
 template <class Policy>
 __global__ void __launch_bounds__(Policy::kThreads, Policy::kBlocksPerSm)
     scan_kernel(const __grid_constant__ ScanLaunch launch) {
-  __shared__ typename BlockScanner<Policy>::Storage shared;
-  BlockScanner<Policy>(launch, shared).run();
+  BlockScanner<Policy>(launch).run();
 }
 
 }  // namespace sdcwatch::detail

@@ -2,7 +2,6 @@
 
 // One warp's work on one tile. Each lane holds 16 bytes of each row in registers.
 
-#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
 #include <sdcwatch/scan/detail/totals.hpp>
@@ -104,36 +103,81 @@ __device__ inline double widen_exactly(float a) {
   return wide;
 }
 
+/// What one thread has counted of a tensor. As on the CPU, ScanResult::finish derives the zeros.
+struct Counts {
+  std::uint64_t digest;
+  std::uint32_t nonzero;
+  std::uint32_t nans;
+  std::uint32_t infs;
+};
+
+/// Each thread's Moments, in shared memory: they are touched once per tile, and would take 22 registers.
+template <int kThreads>
+class ThreadMoments {
+ public:
+  __device__ double& abs_max() { return abs_max_[threadIdx.x]; }
+  __device__ double& sum2() { return sum2_[threadIdx.x]; }
+  __device__ double& sum4() { return sum4_[threadIdx.x]; }
+  __device__ double& sketch(std::uint32_t k) { return sketch_[k][threadIdx.x]; }
+
+  __device__ void store(const Moments& moments) {
+    abs_max() = moments.abs_max;
+    sum2() = moments.sum2;
+    sum4() = moments.sum4;
+#pragma unroll
+    for (std::uint32_t k = 0; k < kSketchSize; ++k) sketch(k) = moments.sketch[k];
+  }
+
+  __device__ Moments load() {
+    Moments moments{abs_max(), sum2(), sum4(), {}};
+#pragma unroll
+    for (std::uint32_t k = 0; k < kSketchSize; ++k) moments.sketch[k] = sketch(k);
+    return moments;
+  }
+
+ private:
+  double abs_max_[kThreads];
+  double sum2_[kThreads];
+  double sum4_[kThreads];
+  double sketch_[kSketchSize][kThreads];
+};
+
 /// A lane's words, seen as elements.
 template <Dtype kDtype>
 class LaneValues {
  public:
   __device__ explicit LaneValues(LaneTile& tile) : words_(tile.words) {}
 
-  /// As on the CPU, it counts non-zero elements in `zero_count`, for ScanResult::finish.
-  __device__ void add_to(Totals& totals, TileKeys keys, float own_weight, RowCounters* rows) {
-    Bits largest = largest_magnitude();
-    if (!F::is_finite(largest)) {
-      zero_non_finite(totals);
+  template <class Sums>
+  __device__ void add_to(Counts& counts, Sums& sums, TileKeys keys, float own_weight, bool histogram, RowCounters& rows) {
+    Bits largest = quick_largest();
+    if (largest >= kQuickLimit) {
+      forget();
+      zero_non_finite(counts.nans, counts.infs);
+      forget();
       largest = largest_magnitude();
     }
-    totals.zero_count += count_nonzero();
-    if (rows != nullptr) count_rows(*rows);
+    forget();
+    counts.nonzero += count_nonzero();
+    forget();
+    if (histogram) count_rows(rows);
+    forget();
 
     const std::uint32_t lane = threadIdx.x % kTileLanes;
     const std::uint32_t twist = keys.twist() ^ bucket_of(lane * kPerRow);
     const double weight = keys.weight() * own_weight;
     if constexpr (kDtype == Dtype::kFloat64) {
-      Moments tile{F::value(largest), 0, 0, {}};
-      const double down = power_of_two(-tile.unit());
-      accumulate<double>(tile, [&](std::uint32_t i) { return F::value(bits(i)) * down; }, 1, weight, twist);
-      totals.moments.merge(tile);
+      Moments so_far = sums.load();
+      so_far.merge({F::value(largest), 0, 0, {}});  // Moves it to the unit that this tile needs.
+      sums.store(so_far);
+      const double down = power_of_two(-so_far.unit());
+      accumulate<double>(sums, [&](std::uint32_t i) { return F::value(bits(i)) * down; }, 1, weight, twist);
     } else {
       const float top = to_float(std::uint32_t{largest} << (32 - kBits));
       const Float32Scale scale(__float_as_uint(top));
       const float down = scale.down();
-      totals.moments.abs_max = fmax(totals.moments.abs_max, widen_exactly(top));
-      accumulate<float>(totals.moments, [&](std::uint32_t i) { return multiply_exactly(value(i), down); },
+      sums.abs_max() = fmax(sums.abs_max(), widen_exactly(top));
+      accumulate<float>(sums, [&](std::uint32_t i) { return scaled(i, down); },
                         scale.up(), weight, twist);
     }
   }
@@ -143,7 +187,14 @@ class LaneValues {
   using Bits = typename F::Bits;
   static constexpr std::uint32_t kBits = 8 * sizeof(Bits);
   static constexpr std::uint32_t kCount = kLaneWords * 32 / kBits;
+  static constexpr Bits kQuickLimit = kBits == 16 ? Bits(0x7c00) : F::kNonFinite;
   static constexpr std::uint32_t kPerRow = kCount / kTileRows;
+
+  /// Makes the compiler unpack the words again in each pass. Keeping the elements would spill.
+  __device__ void forget() {
+#pragma unroll
+    for (std::uint32_t i = 0; i < kLaneWords; ++i) asm volatile("" : "+r"(words_[i]));
+  }
 
   [[nodiscard]] __device__ Bits bits(std::uint32_t i) const {
     if constexpr (kBits == 64) {
@@ -166,32 +217,44 @@ class LaneValues {
     return to_float(words_[i * kBits / 32] << (32 - kBits - i * kBits % 32));
   }
 
-  [[nodiscard]] __device__ Bits largest_magnitude() const {
-    if constexpr (kBits == 16) {
-      using Pair = std::conditional_t<kDtype == Dtype::kBFloat16, __nv_bfloat162, __half2>;
-      Pair pair = __habs2(bit_cast<Pair>(words_[0]));
-#pragma unroll
-      for (std::uint32_t i = 1; i < kLaneWords; ++i) pair = __hmax2_nan(pair, __habs2(bit_cast<Pair>(words_[i])));
-      const std::uint32_t both = bit_cast<std::uint32_t>(pair) & 0x7fff7fff;
-      return static_cast<Bits>(max(both >> 16, both & 0xffff));
+  /// `down` is a power of two, so for bf16 one product does for two elements.
+  [[nodiscard]] __device__ float scaled(std::uint32_t i, float down) const {
+    if constexpr (kDtype == Dtype::kBFloat16) {
+      const std::uint32_t factors = __float_as_uint(down) | __float_as_uint(down) >> 16;
+      std::uint32_t pair = 0;
+      asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(words_[i / 2]), "r"(factors), "r"(0));
+      return __uint_as_float(i % 2 == 0 ? pair << 16 : pair & 0xffff0000);
     } else {
-      Bits largest = 0;
-#pragma unroll
-      for (std::uint32_t i = 0; i < kCount; ++i) {
-        const Bits magnitude = bits(i) & F::kMagnitude;
-        largest = magnitude > largest ? magnitude : largest;
-      }
-      return largest;
+      return multiply_exactly(value(i), down);
     }
   }
 
-  __device__ void zero_non_finite(Totals& totals) {
-    std::uint32_t bad = 0;
-    std::uint32_t infs = 0;
+  /// Exact below kQuickLimit. Both 16-bit types are compared as pairs of fp16, which all GPUs do in
+  /// one instruction, and whose order is that of the bits until they read as Inf or NaN.
+  [[nodiscard]] __device__ Bits quick_largest() const {
+    if constexpr (kBits != 16) return largest_magnitude();
+    auto pair = bit_cast<__half2>(0U);
+#pragma unroll
+    for (std::uint32_t i = 0; i < kLaneWords; ++i) pair = __hmax2_nan(pair, __habs2(bit_cast<__half2>(words_[i])));
+    const std::uint32_t both = bit_cast<std::uint32_t>(pair) & 0x7fff7fff;
+    return static_cast<Bits>(max(both >> 16, both & 0xffff));
+  }
+
+  [[nodiscard]] __device__ Bits largest_magnitude() const {
+    Bits largest = 0;
+#pragma unroll
+    for (std::uint32_t i = 0; i < kCount; ++i) {
+      const Bits magnitude = bits(i) & F::kMagnitude;
+      largest = magnitude > largest ? magnitude : largest;
+    }
+    return largest;
+  }
+
+  __device__ void zero_non_finite(std::uint32_t& nans, std::uint32_t& infs) {
 #pragma unroll
     for (std::uint32_t i = 0; i < kCount; ++i) {
       const bool finite = F::is_finite(bits(i));
-      bad += finite ? 0 : 1;
+      nans += finite || F::is_inf(bits(i)) ? 0 : 1;
       infs += F::is_inf(bits(i)) ? 1 : 0;
       if constexpr (kBits == 64) {
         if (!finite) words_[2 * i] = words_[2 * i + 1] = 0;
@@ -199,18 +262,16 @@ class LaneValues {
         if (!finite) words_[i * kBits / 32] &= ~(~0U >> (32 - kBits) << (i * kBits % 32));
       }
     }
-    totals.inf_count += infs;
-    totals.nan_count += bad - infs;
   }
 
   [[nodiscard]] __device__ std::uint32_t count_nonzero() const {
     if constexpr (kBits == 16) {
       // A bf16 is zero exactly when its bits are zero as an fp16, which sm_80 can compare in pairs.
-      const auto zero = bit_cast<__half2>(0U);
-      __half2 zeros = zero;
+      // Each zero gives 0xffff in its half, so the negated sum is low + (high - low) * 2^16.
+      std::uint32_t sum = 0;
 #pragma unroll
-      for (const std::uint32_t word : words_) zeros = __hadd2(zeros, __heq2(bit_cast<__half2>(word), zero));
-      return kCount - __half2uint_rn(__hadd(__low2half(zeros), __high2half(zeros)));
+      for (std::uint32_t i = 0; i < kLaneWords; ++i) sum -= __heq2_mask(bit_cast<__half2>(words_[i]), bit_cast<__half2>(0U));
+      return kCount - ((2 * sum + (sum >> 16)) & 0xffff);
     } else {
       std::uint32_t nonzero = 0;
 #pragma unroll
@@ -220,53 +281,50 @@ class LaneValues {
   }
 
   __device__ void count_rows(RowCounters& rows) const {
-    // The row's byte offset is a shift and a mask away from the element, and the lane's fits below.
-    const std::uint32_t column = threadIdx.x % kTileLanes * 4;
+    const auto column = static_cast<std::uint32_t>(__cvta_generic_to_shared(&rows[0][threadIdx.x % kTileLanes]));
 #pragma unroll
     for (std::uint32_t i = 0; i < kCount; ++i) {
-      std::uint32_t row_offset = 0;
       if constexpr (kBits == 64) {
-        row_offset = (bin_of(F::value(bits(i))) + kFirstRow) * sizeof(rows[0]);
-      } else if constexpr (kDtype == Dtype::kBFloat16) {
-        row_offset = words_[i / 2] >> (i % 2 * 16 + 1) & 0x3f80;
+        count_row<24>(column, (bin_of(F::value(bits(i))) + kFirstRow) << 24);
+      } else if (kDtype == Dtype::kBFloat16) {
+        i % 2 == 0 ? count_row<8>(column, words_[i / 2]) : count_row<24>(column, words_[i / 2]);
       } else {
-        row_offset = __float_as_uint(value(i)) >> 17 & 0x3f80;
+        count_row<24>(column, __float_as_uint(value(i)));
       }
-      atomicAdd(reinterpret_cast<std::uint32_t*>(reinterpret_cast<char*>(rows) + (row_offset | column)), 1);
     }
   }
 
-  /// Sums `scaled(i)` in `Real`, and adds the sums, times `up`, to `moments`.
-  template <class Real, class Scaled>
-  __device__ static void accumulate(Moments& moments, Scaled&& scaled, double up, double weight,
+  /// Counts the row in the seven bits of `word` from `kBit` up. In this order, the shift and the
+  /// addition become one instruction.
+  template <int kBit>
+  __device__ static void count_row(std::uint32_t column, std::uint32_t word) {
+    static_assert(sizeof(RowCounters) / kHistogramRows == 1 << 7);
+    asm volatile(
+        "{ .reg .b32 at; and.b32 at, %1, %2; shr.u32 at, at, %3; add.u32 at, at, %0;"
+        "  red.shared.add.u32 [at], 1; }" ::"r"(column), "r"(word), "n"(0x7f << kBit), "n"(kBit - 7));
+  }
+
+  /// Sums `scaled(i)` in `Real`, and adds the sums, times `up`, to `sums`.
+  template <class Real, class Sums, class Scaled>
+  __device__ static void accumulate(Sums& sums, Scaled&& scaled, double up, double weight,
                                     std::uint32_t twist) {
     Real sum2[4] = {};  // Short chains keep the rounding small.
     Real sum4[2] = {};
     Real sketch[kSketchSize] = {};
 #pragma unroll
     for (std::uint32_t i = 0; i < kCount; ++i) {
+      // Never true. The branch keeps the scheduler from unpacking so far ahead that it spills.
+      if (i != 0 && i % (kCount / 4) == 0 && sum4[0] < 0) return;
       const Real x = scaled(i);
       const Real square = x * x;
       sum2[i % 4] += square;
       sum4[i % 2] += square * square;
       sketch[bucket_of(i / kPerRow * kPerRow * kTileLanes + i % kPerRow)] += x * slot_weight(i);
     }
-    moments.sum2 += ((sum2[0] + sum2[1]) + (sum2[2] + sum2[3])) * (up * up);
-    moments.sum4 += (sum4[0] + sum4[1]) * (up * up) * (up * up);
-
-    // Entry k goes to k ^ twist, by conditional swaps: an index would move the array out of registers.
+    sums.sum2() += ((sum2[0] + sum2[1]) + (sum2[2] + sum2[3])) * (up * up);
+    sums.sum4() += (sum4[0] + sum4[1]) * (up * up) * (up * up);
 #pragma unroll
-    for (std::uint32_t bit = 1; bit < kSketchSize; bit *= 2) {
-#pragma unroll
-      for (std::uint32_t k = 0; k < kSketchSize; ++k) {
-        if ((k & bit) != 0) continue;
-        const Real low = sketch[k];
-        sketch[k] = (twist & bit) != 0 ? sketch[k | bit] : low;
-        sketch[k | bit] = (twist & bit) != 0 ? low : sketch[k | bit];
-      }
-    }
-#pragma unroll
-    for (std::uint32_t k = 0; k < kSketchSize; ++k) moments.sketch[k] += sketch[k] * (up * weight);
+    for (std::uint32_t k = 0; k < kSketchSize; ++k) sums.sketch(k ^ twist) += sketch[k] * (up * weight);
   }
 
   std::uint32_t (&words_)[kLaneWords];

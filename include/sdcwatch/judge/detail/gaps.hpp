@@ -13,7 +13,7 @@ inline std::string explain(const Loss& loss) {
       "{} calls were not recorded; the job's warnings say why",
       "{} calls came from a forked child, and were not recorded",
       "{} records could not be written to disk",
-      "{} old records were removed to keep the log under its size cap",
+      "{} old records are gone with the oldest segments, which the size cap removes",
       "{} damaged bytes were skipped",
       "{} log segments are missing or cut short"};
   return fmt::format(fmt::runtime(kTexts[static_cast<int>(loss.cause)]), loss.count);

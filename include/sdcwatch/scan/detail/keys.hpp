@@ -47,7 +47,7 @@ SDCWATCH_HOST_DEVICE constexpr float lane_weight(std::uint32_t lane) noexcept {
 }
 SDCWATCH_HOST_DEVICE constexpr float slot_weight(std::uint32_t slot) noexcept {
   const std::uint64_t hash = mix(0x4000 + slot);
-  const auto size = static_cast<float>(492 + (hash >> 8) % 984) / 1024;
+  const auto size = static_cast<float>(492 + static_cast<int>((hash >> 8) % 984)) / 1024;
   return (hash & 1) != 0 ? -size : size;
 }
 

@@ -1,0 +1,80 @@
+// The judge on logs on disk, beside only reading and decoding them, under a limit of 1,024 files.
+
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+#include <sdcwatch/judge/analyze.hpp>
+
+#include "../tests/support/folder.hpp"
+#include "generated.hpp"
+#include "timing.hpp"
+
+namespace {
+
+using namespace bench;
+
+std::uint64_t write_logs(const Scenario& scenario, const std::filesystem::path& folder) {
+  std::uint64_t records = 0;
+  for (std::uint32_t rank = 0; rank < scenario.ranks; ++rank) {
+    GeneratedRank source(scenario, rank);
+    const Identity who = source.identity();
+    std::string bytes(kFileMagic);
+    encode(bytes, Header{kFormatVersion, 0, who});
+    for (Entry entry; source.next(entry, false) == EntrySource::Status::kEntry;) {
+      std::visit([&](const auto& typed) { encode(bytes, typed); }, entry);
+      const auto* record = std::get_if<Record>(&entry);
+      records += record != nullptr && record->label.kind != Kind::kStep ? 1 : 0;
+    }
+    std::filesystem::create_directories(folder / who.node_id);
+    test::write_file(folder / who.node_id / segment_name(who, 0), bytes);
+  }
+  return records;
+}
+
+void only_read(const std::filesystem::path& path) {
+  EvidenceFolder folder(path);
+  folder.refresh();
+  const std::vector<Attempt> attempts = folder.attempts();
+  for (const auto& run : attempts[0]) {
+    LogReader reader(run, 256 << 10);
+    for (Entry entry; reader.next(entry, false) == EntrySource::Status::kEntry;) keep(entry);
+  }
+}
+
+/// In a child, so that each has a peak of memory of its own. Returns seconds and MiB.
+std::pair<double, long> judge(const std::filesystem::path& folder, unsigned threads) {
+  rusage usage{};
+  int status = 0;
+  const double time = seconds([&] {
+    const pid_t child = fork();
+    if (child == 0) {
+      const rlimit files{1024, 1024};
+      setrlimit(RLIMIT_NOFILE, &files);
+      _exit(analyze(folder, {.threads = threads}).outcome() == Outcome::kClean ? 0 : 1);
+    }
+    wait4(child, &status, 0, &usage);
+  });
+  if (status != 0) throw std::runtime_error("the healthy logs were not judged clean");
+  return {time, usage.ru_maxrss >> 10};
+}
+
+}  // namespace
+
+int main() try {
+  fmt::print("100 records per rank and step; millions of records a second\n");
+  fmt::print(" ranks   steps   read only   one core   all cores   peak MiB\n");
+  const std::pair<std::uint32_t, std::uint64_t> sizes[] = {{8, 4000}, {64, 500}, {64, 2000}, {1024, 20}, {4096, 20}, {16384, 20}};
+  for (const auto& [ranks, steps] : sizes) {
+    const test::TempFolder folder;
+    const auto millions = static_cast<double>(write_logs({ranks, steps, 25}, folder.path)) / 1e6;
+    sync();
+    const double reading = seconds([&] { only_read(folder.path); });
+    const auto [alone, memory] = judge(folder.path, 1);
+    const auto [shared, shared_memory] = judge(folder.path, 0);
+    fmt::print("{:6}{:8}{:12.1f}{:11.1f}{:12.1f}{:11}\n", ranks, steps, millions / reading, millions / alone,
+               millions / shared, std::max(memory, shared_memory));
+    std::fflush(stdout);
+  }
+} catch (const std::exception& error) {
+  return bench::fail(error);
+}

@@ -1,0 +1,44 @@
+if(NOT SDCWATCH_CUDA)
+  sdcwatch_skip(cuda "built without CUDA")
+  return()
+endif()
+
+sdcwatch_executable(cuda_tests scan_test.cu monitor_test.cu divergence_test.cu)
+target_link_libraries(cuda_tests PRIVATE test_support catch_main sdcwatch_nccl)
+# The kernels must not depend on the flags of the program that includes them.
+target_compile_options(cuda_tests PRIVATE --use_fast_math)
+
+add_library(all_kernels STATIC kernels.cu)
+sdcwatch_own_target(all_kernels)
+set_target_properties(all_kernels PROPERTIES CUDA_ARCHITECTURES "80;90;100")
+
+# One job three times: unaware of sdcwatch, with the wrappers, and with a monitor but NCCL's own calls.
+sdcwatch_executable(nccl_job_plain nccl_job.cpp)
+target_link_libraries(nccl_job_plain PRIVATE sdcwatch_nccl CUDA::cudart)
+foreach(job nccl_job_wrapped nccl_job_monitored)
+  sdcwatch_executable(${job} nccl_job.cu)
+  target_link_libraries(${job} PRIVATE sdcwatch_nccl)
+endforeach()
+target_compile_definitions(nccl_job_wrapped PRIVATE WITH_WRAPPERS)
+
+# Tests run on real GPUs if there are enough, and else on the CPU through cudasim.
+execute_process(COMMAND nvidia-smi -L OUTPUT_VARIABLE gpu_list ERROR_QUIET)
+string(REGEX MATCHALL "GPU [0-9]+:" gpus "${gpu_list}")
+list(LENGTH gpus gpu_count)
+set(SDCWATCH_CUDASIM ${PROJECT_SOURCE_DIR}/../shared/cudasim/run CACHE FILEPATH "The launcher of cudasim")
+
+function(add_cuda_test tag gpus_needed)
+  if(gpu_count GREATER_EQUAL gpus_needed)
+    add_test(NAME cuda_${tag} COMMAND cuda_tests "[${tag}]")
+  elseif(EXISTS ${SDCWATCH_CUDASIM})
+    add_test(NAME cuda_${tag}_simulated COMMAND ${SDCWATCH_CUDASIM} --delay-us 200 $<TARGET_FILE:cuda_tests> "[${tag}]")
+  else()
+    sdcwatch_skip(cuda_${tag} "needs ${gpus_needed} GPU or cudasim")
+  endif()
+endfunction()
+
+add_cuda_test(scan 1)
+add_cuda_test(large 1)
+add_cuda_test(ring 1)
+add_cuda_test(monitor 1)
+add_cuda_test(nccl 3)

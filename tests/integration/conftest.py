@@ -1,0 +1,54 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("SDCWATCH_BUILD_DIR", ROOT / "build/dev")).resolve()
+BIN = BUILD / "bin"
+CUDASIM = ROOT.parent / "shared/cudasim/run"
+
+needs_cuda = pytest.mark.skipif(not (BIN / "train_cuda").exists(), reason="built without CUDA")
+needs_cudasim = pytest.mark.skipif(not CUDASIM.exists(), reason="cudasim is not there")
+
+
+def run(*command, status=0, env=None, **options):
+    """`status` None accepts any."""
+    result = subprocess.run(
+        list(command),
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=900,
+        env=os.environ | (env or {}),
+        **options,
+    )
+    assert status is None or result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def sdcwatch(*arguments, **options):
+    return run(BIN / "sdcwatch", *arguments, **options)
+
+
+def analyze(folder):
+    result = sdcwatch("analyze", folder, "--json", status=None)
+    assert result.stdout, result.stderr
+    verdict = json.loads(result.stdout)
+    expected = {"clean": 0, "suspect": 1, "corrupt": 1, "unknown": 2}[verdict["verdict"]]
+    assert result.returncode == expected
+    return verdict
+
+
+def dump(folder):
+    return [json.loads(line) for line in sdcwatch("dump", folder).stdout.split("\n") if line]
+
+
+def blamed(verdict):
+    return [(f["grade"], f["component"], f["rank"], f["first_step"]) for f in verdict["findings"]]
+
+
+def gaps(verdict):
+    return {gap["kind"] for gap in verdict["gaps"]}

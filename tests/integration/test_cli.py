@@ -1,0 +1,80 @@
+import csv
+import io
+import json
+import subprocess
+
+import pytest
+from conftest import BIN, ROOT, analyze, blamed, dump, run, sdcwatch
+
+SAMPLE = ROOT / "tests/data/v1"
+
+
+def test_the_sample_of_format_1_still_reads_whole():
+    verdict = analyze(SAMPLE)
+    assert blamed(verdict) == [("proof", "gpu", 2, 2)]
+    assert verdict["gaps"] == []
+    kept = (ROOT / "tests/data/v1.jsonl").read_text().splitlines()
+    rows = dump(SAMPLE)
+    assert len(rows) == len(kept)
+    for row, line in zip(rows, kept, strict=True):
+        assert row.items() >= json.loads(line).items()
+
+
+def test_csv_holds_all_that_json_lines_does():
+    table = list(csv.DictReader(io.StringIO(sdcwatch("dump", SAMPLE, "--format", "csv").stdout)))
+    for cells, row in zip(table, dump(SAMPLE), strict=True):
+        for key, value in row.items():
+            assert (cells[key] if isinstance(value, str) else json.loads(cells[key])) == value
+
+
+def test_dump_gives_the_figures_that_were_recorded(tmp_path):
+    run(BIN / "odd_names", tmp_path, "w")
+    rows = [json.loads(line) for line in sdcwatch("dump", tmp_path, "--rank", "2").stdout.splitlines()]
+    assert [row["type"] for row in rows] == ["rank", "group", "replica", "step", "closed"]
+    assert rows[2].items() >= {"rank": 2, "site": "w", "count": 2, "l2_norm": 5, "abs_max": 4}.items()
+
+
+@pytest.mark.parametrize("name", ['=SUM(A1),"x"\nline', "\x1b[2J\x9b{}%s\r", "../größe/重み", b"\xff\xfe"])
+def test_names_stay_text(tmp_path, name):
+    out = tmp_path / "out"
+    run(BIN / "odd_names", out, name)
+    text = name if isinstance(name, str) else "\ufffd\ufffd"
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    assert analyze(out)["findings"][0]["site"] == text
+
+    shown = sdcwatch("analyze", out, status=1).stdout
+    assert shown.count("\n") == 8
+    assert not set(shown) & set("\x1b\x9b\r")
+
+    raw = subprocess.check_output([BIN / "sdcwatch", "dump", out, "--format", "csv"])
+    cells = list(csv.DictReader(io.StringIO(raw.decode(errors="replace"), newline="")))[2]
+    assert cells["site"] == ("'" if text.startswith("=") else "") + text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["analyze", "nowhere"], "nowhere does not exist"),
+        (["analyze", "."], "is empty"),
+        (["analyze", ROOT / "LICENSE"], "has no sdcwatch header"),
+        (["analyze", ROOT / "docs"], "only other files"),
+        (["analyze", SAMPLE, "--job", "other"], "no job 'other'"),
+        (["analyze", SAMPLE, "--interval", "1"], "--follow"),
+        (["analyze", SAMPLE, "--follow", "--interval", "nan"], "--interval"),
+        (["dump", SAMPLE, "--rank", "9"], "no log of rank 9"),
+        (["dump", SAMPLE, "--format", "xml"], "xml"),
+        (["frobnicate"], "frobnicate"),
+        ([], "analyze"),
+    ],
+)
+def test_bad_input_exits_with_2_and_names_the_cause(tmp_path, arguments, message):
+    assert message in sdcwatch(*arguments, status=2, cwd=tmp_path).stderr
+
+
+def test_output_that_cannot_be_written_is_an_error():
+    with open("/dev/full", "w") as full:
+        assert subprocess.run([BIN / "sdcwatch", "analyze", SAMPLE], stdout=full).returncode == 2
+
+
+def test_the_program_needs_no_library_that_a_bare_image_lacks():
+    assert "fmt" not in run("ldd", BIN / "sdcwatch").stdout

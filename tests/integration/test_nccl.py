@@ -1,0 +1,131 @@
+"""Four-rank NCCL jobs under cudasim, which also makes the faults."""
+
+import functools
+import json
+import shutil
+import sys
+
+import pytest
+from conftest import BIN, BUILD, CUDASIM, ROOT, analyze, blamed, dump, needs_cuda, needs_cudasim, run
+
+pytestmark = [needs_cuda, needs_cudasim]
+
+SHIM = BUILD / "lib/libsdcwatch_preload.so"
+MANNERS = ["plain", "in-place", "grouped", "split", "non-blocking", "non-blocking-grouped", "non-blocking-split", "graph"]
+# The program, and whether the shim is preloaded.
+HOOKS = {
+    "wrappers": ("nccl_job_wrapped", False),
+    "shim": ("nccl_job_plain", True),
+    "shim with the program's monitor": ("nccl_job_monitored", True),
+    "shim and wrappers": ("nccl_job_wrapped", True),
+}
+
+
+def simulate(*arguments, **options):
+    return run(CUDASIM, "--delay-us", "300", *arguments, **options)
+
+
+def job(out, hook, manner, *options, per_step=11):
+    program, preload = HOOKS[hook]
+    env = {"SDCWATCH_OUT": str(out), "SDCWATCH_STEP_COLLECTIVES": str(per_step)}
+    return simulate(*options, *(["--preload", SHIM] if preload else []), BIN / program, manner, env=env)
+
+
+@functools.cache
+def unwatched(manner):
+    return simulate(BIN / "nccl_job_plain", manner).stdout
+
+
+@pytest.mark.parametrize("manner", MANNERS)
+@pytest.mark.parametrize("hook", HOOKS)
+def test_every_call_is_checked_once_and_changes_no_bit(tmp_path, hook, manner):
+    result = job(tmp_path, hook, manner)
+    assert (result.stdout, result.stderr) == (unwatched(manner), "")
+    verdict = analyze(tmp_path)
+    assert (verdict["verdict"], verdict["ranks"], verdict["steps"]) == ("clean", 4, 4)
+    assert verdict["coverage"]["conservation"] == {"reachable": 1, "checked": 1}
+    outputs = [row for row in dump(tmp_path) if row["type"] == "output"]
+    assert sum(row["operation"] == "all_reduce" for row in outputs) == 4 * 4 * 4
+
+
+@pytest.mark.parametrize(
+    ("call", "site", "rank", "elements_per_step"),
+    [
+        ("ncclAllReduce", "all_reduce #0", 2, 4 * 515),
+        ("ncclAllGather", "all_gather #6", 0, 4 * 515),
+        ("ncclBroadcast", "broadcast #7", 3, 515),
+        ("ncclAlltoAll", "all_to_all #8", 2, 4 * 515),
+        ("ncclGather", "gather #9", 1, 4 * 515),
+        ("ncclScatter", "scatter #10", 2, 515),
+        ("ncclRecv", "recv #0", 2, 515),
+    ],
+)
+@pytest.mark.parametrize(("hook", "manner"), [("wrappers", "graph"), ("shim", "non-blocking-grouped")])
+def test_one_flipped_bit_names_the_receiver_and_the_call(tmp_path, hook, manner, call, site, rank, elements_per_step):
+    fault = f"op=nccl,rank={rank},kernel={call},bit=0,rate=1,skip={2 * elements_per_step + 9},count=1"
+    job(tmp_path, hook, manner, "--fault", fault)
+    verdict = analyze(tmp_path)
+    assert blamed(verdict) == [("proof", "path", rank, 2)]
+    assert verdict["findings"][0]["site"] == f"{site} on nccl0"
+
+
+def test_a_gross_error_in_a_reduce_scatter_is_suspected(tmp_path):
+    job(tmp_path, "wrappers", "plain", "--fault", "op=nccl,rank=1,kernel=ncclReduceScatter,bit=31,rate=1,skip=515,count=50")
+    assert blamed(analyze(tmp_path)) == [("suspicion", "unplaced", None, 1)]
+
+
+def test_calls_that_share_a_buffer_in_a_group_are_left_out(tmp_path):
+    job(tmp_path, "wrappers", "overlap")
+    verdict = analyze(tmp_path)
+    assert verdict["verdict"] == "clean"
+    assert verdict["coverage"]["conservation"]["checked"] < 1
+
+
+def test_the_shim_watches_one_thread_with_four_gpus(tmp_path):
+    job(tmp_path, "shim", "one-process", "--fault", "op=nccl,rank=3,bit=1,rate=1,skip=600,count=1", per_step=1)
+    verdict = analyze(tmp_path)
+    assert blamed(verdict) == [("proof", "path", 3, 1)]
+    assert verdict["findings"][0]["pci_address"] == "0000:13:00.0"
+    assert verdict["gaps"] == []
+
+
+def test_a_bad_variable_costs_the_shim_a_warning_and_not_the_job(tmp_path):
+    result = job(tmp_path, "shim", "plain", per_step="many")
+    assert result.stdout == unwatched("plain")
+    assert result.stderr.count("SDCWATCH_STEP_COLLECTIVES must be a whole number") == 4
+
+
+def test_the_shim_leaves_a_program_without_nccl_alone():
+    assert run("sh", "-c", "echo ok", env={"LD_PRELOAD": str(SHIM)}).stdout == "ok\n"
+
+
+def test_the_cuda_example_names_the_faulty_gpu_and_adds_no_blocking_call(tmp_path):
+    def train(steps, watch):
+        stats = tmp_path / f"stats-{steps}-{watch}"
+        options = ["--steps", str(steps), "--watch", str(watch), "--faulty-rank", "1", "--faulty-step", "3"]
+        result = simulate("--stats", stats, BIN / "train_cuda", "--out", tmp_path / str(steps), *options)
+        rows = map(json.loads, stats.read_text().splitlines())
+        return result.stdout, sum(sum(row.get("blocking_calls", {}).values()) for row in rows)
+
+    (watched, calls), (plain, plain_calls) = train(6, 1), train(6, 0)
+    assert watched == plain
+    assert calls - plain_calls == train(2, 1)[1] - train(2, 0)[1]
+    verdict = analyze(tmp_path / "6")
+    assert blamed(verdict) == [("proof", "gpu", 1, 3)]
+    assert verdict["findings"][0]["pci_address"] == "0000:11:00.0"
+
+
+def test_every_byte_is_loaded_once_in_coalesced_16_byte_loads(tmp_path):
+    simulate("--stats", tmp_path / "stats", BIN / "bench_gpu_scan", "--once")
+    launch = json.loads((tmp_path / "stats").read_text().splitlines()[0])
+    size = 4 << 20
+    # The little that is left is the blocks' partial results.
+    assert size <= launch["global_load_bytes"] < 1.002 * size
+    assert size <= launch["global_load_sectors"] * 32 < 1.003 * size
+    assert size <= launch["global_load_requests"] * 512 < 1.02 * size
+
+
+@pytest.mark.skipif(not shutil.which("cuobjdump"), reason="cuobjdump is not there")
+def test_the_hot_loop_takes_under_14_instructions_and_does_not_spill():
+    report = run(sys.executable, ROOT / "bench/hot_loop.py", BUILD / "tests/cuda/liball_kernels.a").stdout
+    assert [line.split(":")[0] for line in report.splitlines()] == ["sm_80", "sm_90", "sm_100"]

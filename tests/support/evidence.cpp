@@ -1,0 +1,57 @@
+#include "evidence.hpp"
+
+#include <sdcwatch/judge/analyze.hpp>
+
+namespace test {
+
+using namespace sdcwatch;
+using namespace sdcwatch::detail;
+
+Verdict judge(const std::filesystem::path& folder, const std::string& job, unsigned threads) {
+  return analyze(folder, {job, threads});
+}
+
+std::string gaps_of(const Verdict& verdict) {
+  std::string text;
+  for (const Gap& gap : verdict.gaps) text += (text.empty() ? "" : "; ") + gap.kind;
+  return text;
+}
+
+std::string findings_of(const Verdict& verdict) {
+  std::string text;
+  for (const Finding& f : verdict.findings) {
+    text += fmt::format("{}{} {} {} {}@{}", text.empty() ? "" : "; ", to_string(f.grade), to_string(f.check),
+                        to_string(f.component), f.rank ? std::to_string(*f.rank) : "nobody", f.first_step);
+  }
+  return text;
+}
+
+std::uint64_t Log::lost(LossCause cause) const {
+  std::uint64_t total = 0;
+  for (const Loss& loss : losses) total += loss.cause == cause ? loss.count : 0;
+  return total;
+}
+
+Log read_log(const std::filesystem::path& folder, std::uint32_t rank) {
+  Log log;
+  EvidenceFolder evidence(folder);
+  if (!evidence.refresh()) return log;
+  const Attempt latest = evidence.attempts().back();
+  for (const auto& run : latest) {
+    if (run->identity.rank != rank) continue;
+    log.identity = run->identity;
+    LogReader reader(run, 0);
+    for (Entry entry; reader.next(entry, false) == EntrySource::Status::kEntry;) {
+      if (const auto* record = std::get_if<Record>(&entry)) {
+        record->label.kind == Kind::kStep ? log.ended_steps.push_back(record->label.step) : log.records.push_back(*record);
+      }
+      if (const auto* loss = std::get_if<Loss>(&entry)) log.losses.push_back(*loss);
+      if (const auto* name = std::get_if<NameEntry>(&entry)) log.names[name->index] = name->name;
+      if (const auto* group = std::get_if<GroupEntry>(&entry)) log.groups[group->index] = *group;
+      log.closed = std::holds_alternative<Trailer>(entry);
+    }
+  }
+  return log;
+}
+
+}  // namespace test

@@ -1,0 +1,33 @@
+#pragma once
+
+// Reads evidence back. It is compiled once, so that each test need not compile the judge.
+
+#include <filesystem>
+#include <sdcwatch/evidence/entry.hpp>
+#include <sdcwatch/judge/verdict.hpp>
+#include <vector>
+
+namespace test {
+
+sdcwatch::Verdict judge(const std::filesystem::path& folder, const std::string& job = "", unsigned threads = 1);
+
+/// The kinds of the gaps, and the findings as "grade check component rank@step", each joined by "; ".
+std::string gaps_of(const sdcwatch::Verdict& verdict);
+std::string findings_of(const sdcwatch::Verdict& verdict);
+
+struct Log {
+  sdcwatch::detail::Identity identity;
+  std::vector<sdcwatch::detail::Record> records;  ///< Without the ends of steps.
+  std::vector<std::uint64_t> ended_steps;
+  std::vector<sdcwatch::detail::Loss> losses;
+  std::map<std::uint32_t, std::string> names;
+  std::map<std::uint32_t, sdcwatch::detail::GroupEntry> groups;
+  bool closed = false;
+
+  [[nodiscard]] std::uint64_t lost(sdcwatch::detail::LossCause cause) const;
+};
+
+/// The latest log of a rank. Empty if the folder holds none yet.
+Log read_log(const std::filesystem::path& folder, std::uint32_t rank = 0);
+
+}  // namespace test
