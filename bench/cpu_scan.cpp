@@ -1,7 +1,5 @@
 // The CPU scan of 256 MiB on one thread, beside a plain vectorised read of the same buffer.
 
-
-
 #include <random>
 #include <sdcwatch/detail/fmt.hpp>
 #include <sdcwatch/scan/scan.hpp>

@@ -32,11 +32,13 @@ int main(int argc, char** argv) try {
   Workers workers(0);
   std::uint64_t rank_steps = 0;
   std::uint64_t suspicions = 0;
-  for (const Scenario& healthy : {Scenario{2, 1'000'000, 1, false, seed}, Scenario{4, 1'000'000, 1, false, seed},
-                                  Scenario{8, 250'000, 16, false, seed}, Scenario{256, 100'000, 2, false, seed},
-                                  Scenario{16384, 4100, 1, false, seed}}) {
+  for (const Scenario& healthy :
+       {Scenario{2, 1'000'000, 1, false, seed}, Scenario{4, 1'000'000, 1, false, seed},
+        Scenario{8, 250'000, 16, false, seed}, Scenario{256, 100'000, 2, false, seed},
+        Scenario{16384, 4100, 1, false, seed}}) {
     const std::uint64_t events = events_in(judge(healthy, workers));
-    fmt::print("{:6} ranks, {:8} steps, {:2} sites: {} suspicions\n", healthy.ranks, healthy.steps, healthy.layers, events);
+    fmt::print("{:6} ranks, {:8} steps, {:2} sites: {} suspicions\n", healthy.ranks, healthy.steps,
+               healthy.layers, events);
     std::fflush(stdout);
     rank_steps += healthy.ranks * healthy.steps;
     suspicions += events;
@@ -47,11 +49,14 @@ int main(int argc, char** argv) try {
     int named = 0;
     int others = 0;
     for (std::uint64_t trial = 0; trial < 100; ++trial) {
-      for (const Finding& finding : judge({8, 400, 4, false, 1000 * seed + trial, fault}, workers).findings) {
+      for (const Finding& finding :
+           judge({8, 400, 4, false, 1000 * seed + trial, fault}, workers).findings) {
         ++(finding.rank == 1 ? named : others);
       }
     }
-    fmt::print("one of 8 ranks {:2} times too large: named in {} of 100 jobs, with {} other findings\n", fault, named, others);
+    fmt::print(
+        "one of 8 ranks {:2} times too large: named in {} of 100 jobs, with {} other findings\n",
+        fault, named, others);
   }
 } catch (const std::exception& error) {
   return bench::fail(error);

@@ -33,7 +33,8 @@ class GeneratedRank final : public EntrySource {
   GeneratedRank(const Scenario& scenario, std::uint32_t rank) : scenario_(scenario), rank_(rank) {
     queue_.emplace_back(GroupEntry{0, 0, scenario.ranks, rank, "world"});
     for (std::uint32_t name = 0; name < 2 * scenario.layers; ++name) {
-      queue_.emplace_back(NameEntry{name, fmt::format("layer{}.{}", name / 2, name % 2 == 0 ? "grad" : "weight")});
+      queue_.emplace_back(
+          NameEntry{name, fmt::format("layer{}.{}", name / 2, name % 2 == 0 ? "grad" : "weight")});
     }
   }
 
@@ -50,20 +51,26 @@ class GeneratedRank final : public EntrySource {
   }
 
  private:
-  static double uniform(std::uint64_t key) { return (static_cast<double>(mix(key) >> 11) + 0.5) * 0x1p-53; }
+  static double uniform(std::uint64_t key) {
+    return (static_cast<double>(mix(key) >> 11) + 0.5) * 0x1p-53;
+  }
 
   /// Bailey's polar method.
   static double student3(std::uint64_t key) {
-    return std::sqrt(3 * (std::pow(uniform(key), -2.0 / 3) - 1)) * std::cos(2 * std::numbers::pi * uniform(~key));
+    return std::sqrt(3 * (std::pow(uniform(key), -2.0 / 3) - 1)) *
+           std::cos(2 * std::numbers::pi * uniform(~key));
   }
 
   void make_step() {
     const std::uint64_t own = mix(scenario_.seed, rank_);
     const double level = 0.1 * (1 + 2 * uniform(own));
-    for (std::size_t k = 0; k < 2; ++k) noise_[k] = noise_[k] / 2 + level * student3(mix(own, step_, k));
-    const double shared = std::sin(static_cast<double>(step_) / 300) + (uniform(mix(scenario_.seed, step_ / 4, 0)) < 0.005 ? 3.3 : 0);
+    for (std::size_t k = 0; k < 2; ++k)
+      noise_[k] = noise_[k] / 2 + level * student3(mix(own, step_, k));
+    const double shared = std::sin(static_cast<double>(step_) / 300) +
+                          (uniform(mix(scenario_.seed, step_ / 4, 0)) < 0.005 ? 3.3 : 0);
     const double fault = rank_ == 1 && step_ >= scenario_.steps / 2 ? scenario_.fault : 1;
-    const double scale = fault * std::exp2(std::clamp(shared + uniform(own + 1) + noise_[0], -40.0, 40.0));
+    const double scale =
+        fault * std::exp2(std::clamp(shared + uniform(own + 1) + noise_[0], -40.0, 40.0));
     const double peak = std::exp2(std::clamp(noise_[1], -40.0, 40.0));
 
     for (std::uint32_t layer = 0; layer < scenario_.layers; ++layer) {
@@ -73,7 +80,9 @@ class GeneratedRank final : public EntrySource {
       record.label.order = layer;
       record.result.parts = Parts::kMoments;
       const double sum2 = 1e6 * scale * scale;
-      record.result.totals = {1'000'000, mix(step_, layer), 0, 0, 0, {5 * scale * peak, sum2, 3e-6 * peak * sum2 * sum2, {}}};
+      record.result.totals = {1'000'000, mix(step_, layer),
+                              0,         0,
+                              0,         {5 * scale * peak, sum2, 3e-6 * peak * sum2 * sum2, {}}};
       queue_.emplace_back(record);
       if (scenario_.exact_checks) add_exact_checks(record, layer);
     }
@@ -95,7 +104,8 @@ class GeneratedRank final : public EntrySource {
     const double sum = 100.0 * scenario_.ranks;
     record.label.kind = Kind::kOutput;
     record.result.parts = Parts::kSketch | Parts::kDigest;
-    record.result.totals.moments = {sum, 8 * sum * sum, sum * sum * sum * sum, {sum, sum, sum, sum, sum, sum, sum, sum}};
+    record.result.totals.moments = {
+        sum, 8 * sum * sum, sum * sum * sum * sum, {sum, sum, sum, sum, sum, sum, sum, sum}};
     queue_.emplace_back(record);
 
     record.label.kind = Kind::kReplica;

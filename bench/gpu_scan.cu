@@ -18,7 +18,8 @@ using test::DeviceArray;
 
 /// Bytes that are finite and of ordinary size in every type.
 __global__ void fill(std::uint64_t* words, std::size_t count) {
-  for (std::size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+  for (std::size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count;
+       i += gridDim.x * blockDim.x) {
     words[i] = (sdcwatch::detail::mix(i) & 0x8787878787878787) | 0x3838383838383838;
   }
 }
@@ -40,10 +41,13 @@ double gpu_seconds(Work&& work) {
 }
 
 template <class Subject, class Baseline>
-void report(const std::string& name, const char* against, std::size_t bytes, Subject&& subject, Baseline&& baseline) {
-  const auto result = bench::compare(15, [&] { return gpu_seconds(subject); }, [&] { return gpu_seconds(baseline); });
-  fmt::print("{:<28}{:6.0f} GB/s   {} {:6.0f} GB/s   {:3.0f}%\n", name, bytes / result.subject_seconds / 1e9, against,
-             bytes / result.baseline_seconds / 1e9, 100 * result.speed_ratio);
+void report(const std::string& name, const char* against, std::size_t bytes, Subject&& subject,
+            Baseline&& baseline) {
+  const auto result = bench::compare(
+      15, [&] { return gpu_seconds(subject); }, [&] { return gpu_seconds(baseline); });
+  fmt::print("{:<28}{:6.0f} GB/s   {} {:6.0f} GB/s   {:3.0f}%\n", name,
+             bytes / result.subject_seconds / 1e9, against, bytes / result.baseline_seconds / 1e9,
+             100 * result.speed_ratio);
 }
 
 /// 2,000 tensors whose sizes spread evenly over 12 octaves, end to end in one buffer.
@@ -51,12 +55,15 @@ std::vector<Tensor> mixed_sizes(const Tensor& whole) {
   std::mt19937 random(1);
   std::vector<double> shares(2000);
   double total = 0;
-  for (double& share : shares) total += share = std::exp2(std::uniform_real_distribution(0.0, 12.0)(random));
+  for (double& share : shares)
+    total += share = std::exp2(std::uniform_real_distribution(0.0, 12.0)(random));
   std::vector<Tensor> tensors;
   std::uint64_t first = 0;
   for (const double share : shares) {
-    const auto count = static_cast<std::uint64_t>(share / total * static_cast<double>(whole.count)) / 8 * 8;
-    tensors.emplace_back(whole.shard(std::exchange(first, first + count), count).data, count, whole.dtype);
+    const auto count =
+        static_cast<std::uint64_t>(share / total * static_cast<double>(whole.count)) / 8 * 8;
+    tensors.emplace_back(whole.shard(std::exchange(first, first + count), count).data, count,
+                         whole.dtype);
   }
   return tensors;
 }
@@ -71,17 +78,24 @@ void measure(std::size_t bytes) {
   std::size_t scratch_bytes = 0;
   check(cub::DeviceReduce::Sum(nullptr, scratch_bytes, floats, sum.get(), bytes / 4));
   const DeviceArray<char> scratch(scratch_bytes);
-  const auto reduce = [&] { check(cub::DeviceReduce::Sum(scratch.get(), scratch_bytes, floats, sum.get(), bytes / 4)); };
+  const auto reduce = [&] {
+    check(cub::DeviceReduce::Sum(scratch.get(), scratch_bytes, floats, sum.get(), bytes / 4));
+  };
 
-  const std::pair<const char*, Dtype> types[] = {{"fp32", Dtype::kFloat32}, {"bf16", Dtype::kBFloat16}, {"fp16", Dtype::kFloat16},
-                                                 {"e4m3", Dtype::kFloat8E4M3}, {"fp64", Dtype::kFloat64}};
+  const std::pair<const char*, Dtype> types[] = {{"fp32", Dtype::kFloat32},
+                                                 {"bf16", Dtype::kBFloat16},
+                                                 {"fp16", Dtype::kFloat16},
+                                                 {"e4m3", Dtype::kFloat8E4M3},
+                                                 {"fp64", Dtype::kFloat64}};
   for (const auto& type : types) {
     const Tensor tensor(data.get(), bytes / sdcwatch::detail::size_of(type.second), type.second);
     const auto scan = [&] { scanner.scan_async(tensor, results.get(), nullptr); };
     report(fmt::format("{} MiB of {}", bytes >> 20, type.first), "CUB sum   ", bytes, scan, reduce);
     if (type.second != Dtype::kBFloat16) continue;
     const sdcwatch::cuda::TensorList list = scanner.prepare(mixed_sizes(tensor));
-    report("  as 2,000 tensors", "one tensor", bytes, [&] { scanner.scan_async(list, results.get(), nullptr); }, scan);
+    report(
+        "  as 2,000 tensors", "one tensor", bytes,
+        [&] { scanner.scan_async(list, results.get(), nullptr); }, scan);
   }
 }
 

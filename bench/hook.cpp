@@ -5,7 +5,8 @@
 
 namespace stub {
 // NOLINTBEGIN(readability-identifier-naming): NCCL's names.
-[[gnu::noinline]] inline ncclResult_t ncclAllReduce(const void*, void*, size_t, ncclDataType_t, ncclRedOp_t, ncclComm_t, cudaStream_t) {
+[[gnu::noinline]] inline ncclResult_t ncclAllReduce(const void*, void*, size_t, ncclDataType_t,
+                                                    ncclRedOp_t, ncclComm_t, cudaStream_t) {
   asm volatile("");
   return ncclSuccess;
 }
@@ -49,26 +50,32 @@ int main() try {
   constexpr int kCalls = 200'000;
   const test::TempFolder folder;
   const auto gpu = std::make_shared<StubGpu>();
-  const auto recorder = std::make_shared<Recorder>(Config{.out = folder.path, .rank = 0, .world_size = 8}, gpu);
+  const auto recorder =
+      std::make_shared<Recorder>(Config{.out = folder.path, .rank = 0, .world_size = 8}, gpu);
   process_wide<Registry>().set(0, recorder);
   float buffer[256] = {};
   auto* comm = reinterpret_cast<ncclComm_t>(buffer);
   NcclHook::get().communicators.created(comm, {});
 
-  const auto bare = [&] { return stub::ncclAllReduce(buffer, buffer, 256, ncclFloat, ncclSum, comm, nullptr); };
+  const auto bare = [&] {
+    return stub::ncclAllReduce(buffer, buffer, 256, ncclFloat, ncclSum, comm, nullptr);
+  };
   const auto wrapped = [&] {
     for (int call = 1; call <= kCalls; ++call) {
-      NcclHook::collective({Operation::kAllReduce, buffer, buffer, 256, ncclFloat, comm, nullptr}, bare);
+      NcclHook::collective({Operation::kAllReduce, buffer, buffer, 256, ncclFloat, comm, nullptr},
+                           bare);
       if (call % 100 == 0) recorder->end_step(nullptr);
     }
   };
   const auto unwrapped = [&] {
     for (int call = 0; call < kCalls; ++call) bare();
   };
-  const auto result = bench::compare(9, [&] { return bench::seconds(wrapped); }, [&] { return bench::seconds(unwrapped); });
+  const auto result = bench::compare(
+      9, [&] { return bench::seconds(wrapped); }, [&] { return bench::seconds(unwrapped); });
   recorder->close();
-  fmt::print("hooked all-reduce: {:.0f} ns on the host, {} scans each   bare call {:.0f} ns\n", 1e9 * result.subject_seconds / kCalls,
-             gpu->scans / 10 / kCalls, 1e9 * result.baseline_seconds / kCalls);
+  fmt::print("hooked all-reduce: {:.0f} ns on the host, {} scans each   bare call {:.0f} ns\n",
+             1e9 * result.subject_seconds / kCalls, gpu->scans / 10 / kCalls,
+             1e9 * result.baseline_seconds / kCalls);
 } catch (const std::exception& error) {
   return bench::fail(error);
 }

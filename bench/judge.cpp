@@ -63,7 +63,8 @@ std::pair<double, long> judge(const std::filesystem::path& folder, unsigned thre
 int main() try {
   fmt::print("100 records per rank and step; millions of records a second\n");
   fmt::print(" ranks   steps   read only   one core   all cores   peak MiB\n");
-  const std::pair<std::uint32_t, std::uint64_t> sizes[] = {{8, 4000}, {64, 500}, {64, 2000}, {1024, 20}, {4096, 20}, {16384, 20}};
+  const std::pair<std::uint32_t, std::uint64_t> sizes[] = {{8, 4000},  {64, 500},  {64, 2000},
+                                                           {1024, 20}, {4096, 20}, {16384, 20}};
   for (const auto& [ranks, steps] : sizes) {
     const test::TempFolder folder;
     const auto millions = static_cast<double>(write_logs({ranks, steps, 25}, folder.path)) / 1e6;
@@ -71,8 +72,8 @@ int main() try {
     const double reading = seconds([&] { only_read(folder.path); });
     const auto [alone, memory] = judge(folder.path, 1);
     const auto [shared, shared_memory] = judge(folder.path, 0);
-    fmt::print("{:6}{:8}{:12.1f}{:11.1f}{:12.1f}{:11}\n", ranks, steps, millions / reading, millions / alone,
-               millions / shared, std::max(memory, shared_memory));
+    fmt::print("{:6}{:8}{:12.1f}{:11.1f}{:12.1f}{:11}\n", ranks, steps, millions / reading,
+               millions / alone, millions / shared, std::max(memory, shared_memory));
     std::fflush(stdout);
   }
 } catch (const std::exception& error) {

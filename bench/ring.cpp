@@ -41,7 +41,9 @@ double transfer(Record record, Push&& push, Read&& read) {
 double through_ring(const Record& record) {
   HostRing ring(kCapacity);
   RingReader reader(ring.view());
-  return transfer(record, [&](const Record& r) { return ring.try_push(r); }, [&](auto&& take) { reader.read(take); });
+  return transfer(
+      record, [&](const Record& r) { return ring.try_push(r); },
+      [&](auto&& take) { reader.read(take); });
 }
 
 double through_deque(const Record& record) {
@@ -70,9 +72,12 @@ int main() try {
   for (const sdcwatch::Parts parts : {sdcwatch::Parts::kSketch, sdcwatch::Parts::kAll}) {
     Record record{};
     record.result.parts = parts;
-    const auto result = bench::compare(7, [&] { return through_ring(record); }, [&] { return through_deque(record); });
-    fmt::print("ring, {} bytes in use: {:5.1f} million records/s, none lost   locked deque {:4.1f}\n", record.bytes_in_use(),
-               kRecords / result.subject_seconds / 1e6, kRecords / result.baseline_seconds / 1e6);
+    const auto result = bench::compare(
+        7, [&] { return through_ring(record); }, [&] { return through_deque(record); });
+    fmt::print(
+        "ring, {} bytes in use: {:5.1f} million records/s, none lost   locked deque {:4.1f}\n",
+        record.bytes_in_use(), kRecords / result.subject_seconds / 1e6,
+        kRecords / result.baseline_seconds / 1e6);
   }
 } catch (const std::exception& error) {
   return bench::fail(error);

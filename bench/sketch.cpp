@@ -14,8 +14,8 @@ int main() try {
       within[0] += octaves < 1 ? 1 : 0;
       within[1] += octaves < 2 ? 1 : 0;
     }
-    fmt::print("{:<16} within 2x: {:5.1f}%   within 4x: {:6.2f}%\n", test::kShapes[shape], 100.0 * within[0] / kTrials,
-               100.0 * within[1] / kTrials);
+    fmt::print("{:<16} within 2x: {:5.1f}%   within 4x: {:6.2f}%\n", test::kShapes[shape],
+               100.0 * within[0] / kTrials, 100.0 * within[1] / kTrials);
   }
 
   long double worst = 0;
@@ -25,10 +25,11 @@ int main() try {
     const test::Bytes bytes = test::random_elements(dtype, count, test::kFills[seed / 6 % 5], seed);
     const sdcwatch::Tensor tensor(bytes.data(), count, dtype);
     const test::Reference exact(tensor);
-    if (exact.sum2 != 0) worst = std::max(worst, exact.sketch_error(sdcwatch::scan(tensor)) / std::sqrt(exact.sum2));
+    if (exact.sum2 != 0)
+      worst = std::max(worst, exact.sketch_error(sdcwatch::scan(tensor)) / std::sqrt(exact.sum2));
   }
-  fmt::print("largest rounding error in 6,000 sketches: {:.1e} of the norm; the floor is {:.1e}\n", static_cast<double>(worst),
-             sdcwatch::detail::kSketchFloor);
+  fmt::print("largest rounding error in 6,000 sketches: {:.1e} of the norm; the floor is {:.1e}\n",
+             static_cast<double>(worst), sdcwatch::detail::kSketchFloor);
 } catch (const std::exception& error) {
   return bench::fail(error);
 }

@@ -24,14 +24,19 @@ class Autopilot final : public detail::Autopilot {
   /// At the first collective, so that a monitor of the program's own can come first.
   void start(const detail::Communicator& communicator) override {
     const std::lock_guard lock(mutex_);
-    Rank& rank = ranks_.try_emplace(communicator.device, detail::Placement{communicator.member, communicator.size}).first->second;
+    Rank& rank = ranks_
+                     .try_emplace(communicator.device,
+                                  detail::Placement{communicator.member, communicator.size})
+                     .first->second;
     if (std::exchange(rank.started, true)) return;
     try {
-      rank.per_step = detail::environment_number<std::uint64_t>("SDCWATCH_STEP_COLLECTIVES").value_or(16);
+      rank.per_step =
+          detail::environment_number<std::uint64_t>("SDCWATCH_STEP_COLLECTIVES").value_or(16);
       detail::require_range("SDCWATCH_STEP_COLLECTIVES", rank.per_step, 1, 1 << 20);
       // A launcher counts processes, which are ranks only if each has one GPU.
       const std::optional<detail::Placement> launcher = detail::launcher_placement();
-      const bool trusted = launcher && ranks_.size() == 1 && launcher->world_size >= rank.placement.world_size;
+      const bool trusted =
+          launcher && ranks_.size() == 1 && launcher->world_size >= rank.placement.world_size;
       const detail::Placement placement = trusted ? *launcher : rank.placement;
       Config config;
       config.rank = placement.rank;
@@ -40,7 +45,8 @@ class Autopilot final : public detail::Autopilot {
       // Registered after CUDA's own handlers, so it runs before them.
       std::atexit([] { get().close(); });
     } catch (const std::exception& error) {
-      detail::warn(fmt::format("{}; this rank is not watched, and the verdict will show a gap", error.what()));
+      detail::warn(fmt::format("{}; this rank is not watched, and the verdict will show a gap",
+                               error.what()));
     }
   }
 

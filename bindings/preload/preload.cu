@@ -1,7 +1,9 @@
 // libsdcwatch_preload.so: the NCCL wrappers under NCCL's own names, for LD_PRELOAD.
 
+// This must come before the wrappers.
+// clang-format off
 #include "real_nccl.hpp"
-// The line above must come first.
+// clang-format on
 
 #include <sdcwatch/nccl/nccl.hpp>
 
@@ -18,7 +20,8 @@ void engage() noexcept {
 /// Notes a new communicator on `device`, or else on the current GPU.
 ncclResult_t created(ncclResult_t result, int rank, int size, int device = -1) noexcept {
   return sdcwatch::detail::NcclHook::note(result, [&](auto& /*hook*/) {
-    Autopilot::get().created(device >= 0 ? device : sdcwatch::detail::current_device(), {rank, size});
+    Autopilot::get().created(device >= 0 ? device : sdcwatch::detail::current_device(),
+                             {rank, size});
   });
 }
 
@@ -31,23 +34,27 @@ ncclResult_t init_rank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
   return created(comm_init_rank(comm, size, id, rank), rank, size);
 }
 
-ncclResult_t init_rank_config(ncclComm_t* comm, int size, ncclUniqueId id, int rank, ncclConfig_t* config) {
+ncclResult_t init_rank_config(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
+                              ncclConfig_t* config) {
   return created(comm_init_rank_config(comm, size, id, rank, config), rank, size);
 }
 
 #if NCCL_VERSION_CODE >= 22300
-ncclResult_t init_rank_scalable(ncclComm_t* comm, int size, int rank, int id_count, ncclUniqueId* ids, ncclConfig_t* config) {
+ncclResult_t init_rank_scalable(ncclComm_t* comm, int size, int rank, int id_count,
+                                ncclUniqueId* ids, ncclConfig_t* config) {
   return created(comm_init_rank_scalable(comm, size, rank, id_count, ids, config), rank, size);
 }
 #endif
 
 ncclResult_t init_all(ncclComm_t* comms, int size, const int* devices) {
   const ncclResult_t result = comm_init_all(comms, size, devices);
-  for (int rank = 0; rank < size; ++rank) created(result, rank, size, devices != nullptr ? devices[rank] : rank);
+  for (int rank = 0; rank < size; ++rank)
+    created(result, rank, size, devices != nullptr ? devices[rank] : rank);
   return result;
 }
 
-ncclResult_t broadcast_in_place(void* buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t broadcast_in_place(void* buffer, size_t count, ncclDataType_t type, int root,
+                                ncclComm_t comm, cudaStream_t stream) {
   return broadcast(buffer, buffer, count, type, root, comm, stream);
 }
 
@@ -55,44 +62,91 @@ ncclResult_t broadcast_in_place(void* buffer, size_t count, ncclDataType_t type,
 }  // namespace
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are lists that bring their own.
-#define SDCWATCH_INTERPOSE(name, wrapper, parameters, arguments) \
-  extern "C" __attribute__((visibility("default"))) ncclResult_t name parameters { \
+#define SDCWATCH_INTERPOSE(name, wrapper, parameters, arguments)                     \
+  extern "C" __attribute__((visibility("default"))) ncclResult_t name parameters {   \
     if (sdcwatch::preload::inside_nccl) return SDCWATCH_DETAIL_NCCL(name) arguments; \
-    engage(); \
-    return wrappers::wrapper arguments; \
+    engage();                                                                        \
+    return wrappers::wrapper arguments;                                              \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
-SDCWATCH_INTERPOSE(ncclCommInitRank, init_rank, (ncclComm_t* comm, int size, ncclUniqueId id, int rank), (comm, size, id, rank))
-SDCWATCH_INTERPOSE(ncclCommInitRankConfig, init_rank_config, (ncclComm_t* comm, int size, ncclUniqueId id, int rank, ncclConfig_t* config), (comm, size, id, rank, config))
+SDCWATCH_INTERPOSE(ncclCommInitRank, init_rank,
+                   (ncclComm_t * comm, int size, ncclUniqueId id, int rank), (comm, size, id, rank))
+SDCWATCH_INTERPOSE(ncclCommInitRankConfig, init_rank_config,
+                   (ncclComm_t * comm, int size, ncclUniqueId id, int rank, ncclConfig_t* config),
+                   (comm, size, id, rank, config))
 #if NCCL_VERSION_CODE >= 22300
-SDCWATCH_INTERPOSE(ncclCommInitRankScalable, init_rank_scalable, (ncclComm_t* comm, int size, int rank, int id_count, ncclUniqueId* ids, ncclConfig_t* config), (comm, size, rank, id_count, ids, config))
+SDCWATCH_INTERPOSE(ncclCommInitRankScalable, init_rank_scalable,
+                   (ncclComm_t * comm, int size, int rank, int id_count, ncclUniqueId* ids,
+                    ncclConfig_t* config),
+                   (comm, size, rank, id_count, ids, config))
 #endif
-SDCWATCH_INTERPOSE(ncclCommInitAll, init_all, (ncclComm_t* comms, int size, const int* devices), (comms, size, devices))
-SDCWATCH_INTERPOSE(ncclCommSplit, comm_split, (ncclComm_t comm, int color, int key, ncclComm_t* child, ncclConfig_t* config), (comm, color, key, child, config))
+SDCWATCH_INTERPOSE(ncclCommInitAll, init_all, (ncclComm_t * comms, int size, const int* devices),
+                   (comms, size, devices))
+SDCWATCH_INTERPOSE(ncclCommSplit, comm_split,
+                   (ncclComm_t comm, int color, int key, ncclComm_t* child, ncclConfig_t* config),
+                   (comm, color, key, child, config))
 SDCWATCH_INTERPOSE(ncclCommDestroy, comm_destroy, (ncclComm_t comm), (comm))
 SDCWATCH_INTERPOSE(ncclCommAbort, comm_abort, (ncclComm_t comm), (comm))
-SDCWATCH_INTERPOSE(ncclCommGetAsyncError, comm_get_async_error, (ncclComm_t comm, ncclResult_t* state), (comm, state))
+SDCWATCH_INTERPOSE(ncclCommGetAsyncError, comm_get_async_error,
+                   (ncclComm_t comm, ncclResult_t* state), (comm, state))
 SDCWATCH_INTERPOSE(ncclGroupStart, group_start, (), ())
 SDCWATCH_INTERPOSE(ncclGroupEnd, group_end, (), ())
-SDCWATCH_INTERPOSE(ncclRedOpCreatePreMulSum, red_op_create_pre_mul_sum, (ncclRedOp_t* op, void* scalar, ncclDataType_t type, ncclScalarResidence_t residence, ncclComm_t comm), (op, scalar, type, residence, comm))
+SDCWATCH_INTERPOSE(ncclRedOpCreatePreMulSum, red_op_create_pre_mul_sum,
+                   (ncclRedOp_t * op, void* scalar, ncclDataType_t type,
+                    ncclScalarResidence_t residence, ncclComm_t comm),
+                   (op, scalar, type, residence, comm))
 SDCWATCH_INTERPOSE(ncclRedOpDestroy, red_op_destroy, (ncclRedOp_t op, ncclComm_t comm), (op, comm))
-SDCWATCH_INTERPOSE(ncclAllReduce, all_reduce, (const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream), (input, output, count, type, op, comm, stream))
-SDCWATCH_INTERPOSE(ncclReduceScatter, reduce_scatter, (const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream), (input, output, count, type, op, comm, stream))
-SDCWATCH_INTERPOSE(ncclReduce, reduce, (const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream), (input, output, count, type, op, root, comm, stream))
-SDCWATCH_INTERPOSE(ncclAllGather, all_gather, (const void* input, void* output, size_t count, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream), (input, output, count, type, comm, stream))
-SDCWATCH_INTERPOSE(ncclBroadcast, broadcast, (const void* input, void* output, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream), (input, output, count, type, root, comm, stream))
-SDCWATCH_INTERPOSE(ncclBcast, broadcast_in_place, (void* buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream), (buffer, count, type, root, comm, stream))
+SDCWATCH_INTERPOSE(ncclAllReduce, all_reduce,
+                   (const void* input, void* output, size_t count, ncclDataType_t type,
+                    ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream),
+                   (input, output, count, type, op, comm, stream))
+SDCWATCH_INTERPOSE(ncclReduceScatter, reduce_scatter,
+                   (const void* input, void* output, size_t count, ncclDataType_t type,
+                    ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream),
+                   (input, output, count, type, op, comm, stream))
+SDCWATCH_INTERPOSE(ncclReduce, reduce,
+                   (const void* input, void* output, size_t count, ncclDataType_t type,
+                    ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream),
+                   (input, output, count, type, op, root, comm, stream))
+SDCWATCH_INTERPOSE(ncclAllGather, all_gather,
+                   (const void* input, void* output, size_t count, ncclDataType_t type,
+                    ncclComm_t comm, cudaStream_t stream),
+                   (input, output, count, type, comm, stream))
+SDCWATCH_INTERPOSE(ncclBroadcast, broadcast,
+                   (const void* input, void* output, size_t count, ncclDataType_t type, int root,
+                    ncclComm_t comm, cudaStream_t stream),
+                   (input, output, count, type, root, comm, stream))
+SDCWATCH_INTERPOSE(ncclBcast, broadcast_in_place,
+                   (void* buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                    cudaStream_t stream),
+                   (buffer, count, type, root, comm, stream))
 #if NCCL_VERSION_CODE >= 22800
-SDCWATCH_INTERPOSE(ncclAlltoAll, all_to_all, (const void* input, void* output, size_t count, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream), (input, output, count, type, comm, stream))
-SDCWATCH_INTERPOSE(ncclGather, gather, (const void* input, void* output, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream), (input, output, count, type, root, comm, stream))
-SDCWATCH_INTERPOSE(ncclScatter, scatter, (const void* input, void* output, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream), (input, output, count, type, root, comm, stream))
+SDCWATCH_INTERPOSE(ncclAlltoAll, all_to_all,
+                   (const void* input, void* output, size_t count, ncclDataType_t type,
+                    ncclComm_t comm, cudaStream_t stream),
+                   (input, output, count, type, comm, stream))
+SDCWATCH_INTERPOSE(ncclGather, gather,
+                   (const void* input, void* output, size_t count, ncclDataType_t type, int root,
+                    ncclComm_t comm, cudaStream_t stream),
+                   (input, output, count, type, root, comm, stream))
+SDCWATCH_INTERPOSE(ncclScatter, scatter,
+                   (const void* input, void* output, size_t count, ncclDataType_t type, int root,
+                    ncclComm_t comm, cudaStream_t stream),
+                   (input, output, count, type, root, comm, stream))
 #endif
-SDCWATCH_INTERPOSE(ncclSend, send, (const void* input, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream), (input, count, type, peer, comm, stream))
-SDCWATCH_INTERPOSE(ncclRecv, recv, (void* output, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream), (output, count, type, peer, comm, stream))
+SDCWATCH_INTERPOSE(ncclSend, send,
+                   (const void* input, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                    cudaStream_t stream),
+                   (input, count, type, peer, comm, stream))
+SDCWATCH_INTERPOSE(ncclRecv, recv,
+                   (void* output, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                    cudaStream_t stream),
+                   (output, count, type, peer, comm, stream))
 
 /// See sdcwatch::detail::process_wide.
-extern "C" __attribute__((visibility("default"))) void* sdcwatch_shared_object(const char* key, void* (*make)()) {
+extern "C" __attribute__((visibility("default"))) void* sdcwatch_shared_object(const char* key,
+                                                                               void* (*make)()) {
   static auto* mutex = new std::recursive_mutex();  // One object may ask for another.
   static auto* objects = new std::map<std::string, void*>();
   const std::lock_guard lock(*mutex);

@@ -37,7 +37,8 @@ class RealFunction<ncclResult_t(Arguments...)> {
     }
     const bool nested = inside_nccl;
     inside_nccl = true;
-    const ncclResult_t result = reinterpret_cast<ncclResult_t (*)(Arguments...)>(address_.load())(arguments...);
+    const ncclResult_t result =
+        reinterpret_cast<ncclResult_t (*)(Arguments...)>(address_.load())(arguments...);
     inside_nccl = nested;
     return result;
   }

@@ -30,9 +30,9 @@ struct Layer {
   int first;
   int size;
 };
-inline constexpr Layer kEmbedding{"embedding", 0, kVocabulary * kWidth};
-inline constexpr Layer kMiddle{"hidden", kEmbedding.size, kInputs * kHidden};
-inline constexpr Layer kOutput{"output", kMiddle.first + kMiddle.size, kHidden * kVocabulary};
+inline constexpr Layer kEmbedding{"embedding", 0, kVocabulary* kWidth};
+inline constexpr Layer kMiddle{"hidden", kEmbedding.size, kInputs* kHidden};
+inline constexpr Layer kOutput{"output", kMiddle.first + kMiddle.size, kHidden* kVocabulary};
 inline constexpr int kParameters = kOutput.first + kOutput.size;
 
 /// A matrix, as the strides of its two indices.
@@ -64,72 +64,90 @@ struct Model {
     std::mt19937 random(1);
     std::normal_distribution<float> normal;
     std::vector<float> values(kParameters);
-    for (int i = 0; i < kParameters; ++i) values[i] = normal(random) * (i < kEmbedding.size ? 1.0F : 0.05F);
+    for (int i = 0; i < kParameters; ++i)
+      values[i] = normal(random) * (i < kEmbedding.size ? 1.0F : 0.05F);
     backend.upload(weights, std::span<const float>(values));
   }
 
   void multiply(Matrix a, Matrix b, float* product, int rows, int inner, int columns) {
-    backend.for_each(rows * columns, EXAMPLE_OP(int i) {
-      const float* left = a.data + std::ptrdiff_t{i / columns} * a.row;
-      const float* right = b.data + std::ptrdiff_t{i % columns} * b.column;
-      float sum = 0;
-      for (int k = 0; k < inner; ++k, left += a.column, right += b.row) sum += *left * *right;
-      product[i] = sum;
-    });
+    backend.for_each(
+        rows * columns, EXAMPLE_OP(int i) {
+          const float* left = a.data + std::ptrdiff_t{i / columns} * a.row;
+          const float* right = b.data + std::ptrdiff_t{i % columns} * b.column;
+          float sum = 0;
+          for (int k = 0; k < inner; ++k, left += a.column, right += b.row) sum += *left * *right;
+          product[i] = sum;
+        });
   }
 
   /// Leaves the loss's gradient in `logits`.
   void forward() {
     const Model m = *this;
-    backend.for_each(kBatch * kInputs, EXAMPLE_OP(int i) {
-      const int token = m.tokens[i / kInputs * (kContext + 1) + i % kInputs / kWidth];
-      m.inputs[i] = m.weights[token * kWidth + i % kWidth];
-    });
-    multiply({inputs, kInputs, 1}, {weights + kMiddle.first, kHidden, 1}, hidden, kBatch, kInputs, kHidden);
-    backend.for_each(kBatch * kHidden, EXAMPLE_OP(int i) { m.hidden[i] = tanhf(m.hidden[i]); });
-    multiply({hidden, kHidden, 1}, {weights + kOutput.first, kVocabulary, 1}, logits, kBatch, kHidden, kVocabulary);
-    backend.for_each(kBatch, EXAMPLE_OP(int row) {
-      float* z = m.logits + std::ptrdiff_t{row} * kVocabulary;
-      const int target = m.tokens[row * (kContext + 1) + kContext];
-      float top = z[0];
-      for (int k = 1; k < kVocabulary; ++k) top = fmaxf(top, z[k]);
-      float sum = 0;
-      for (int k = 0; k < kVocabulary; ++k) sum += z[k] = expf(z[k] - top);
-      m.losses[row] = -logf(z[target] / sum);
-      for (int k = 0; k < kVocabulary; ++k) z[k] = (z[k] / sum - (k == target ? 1.0F : 0.0F)) / kBatch;
-    });
+    backend.for_each(
+        kBatch * kInputs, EXAMPLE_OP(int i) {
+          const int token = m.tokens[i / kInputs * (kContext + 1) + i % kInputs / kWidth];
+          m.inputs[i] = m.weights[token * kWidth + i % kWidth];
+        });
+    multiply({inputs, kInputs, 1}, {weights + kMiddle.first, kHidden, 1}, hidden, kBatch, kInputs,
+             kHidden);
+    backend.for_each(
+        kBatch * kHidden, EXAMPLE_OP(int i) { m.hidden[i] = tanhf(m.hidden[i]); });
+    multiply({hidden, kHidden, 1}, {weights + kOutput.first, kVocabulary, 1}, logits, kBatch,
+             kHidden, kVocabulary);
+    backend.for_each(
+        kBatch, EXAMPLE_OP(int row) {
+          float* z = m.logits + std::ptrdiff_t{row} * kVocabulary;
+          const int target = m.tokens[row * (kContext + 1) + kContext];
+          float top = z[0];
+          for (int k = 1; k < kVocabulary; ++k) top = fmaxf(top, z[k]);
+          float sum = 0;
+          for (int k = 0; k < kVocabulary; ++k) sum += z[k] = expf(z[k] - top);
+          m.losses[row] = -logf(z[target] / sum);
+          for (int k = 0; k < kVocabulary; ++k)
+            z[k] = (z[k] / sum - (k == target ? 1.0F : 0.0F)) / kBatch;
+        });
   }
 
   void backward() {
     const Model m = *this;
     const Matrix errors{logits, kVocabulary, 1};
     const Matrix middle{hidden_gradient, kHidden, 1};
-    multiply(Matrix{hidden, kHidden, 1}.transposed(), errors, gradients + kOutput.first, kHidden, kBatch, kVocabulary);
-    multiply(errors, Matrix{weights + kOutput.first, kVocabulary, 1}.transposed(), hidden_gradient, kBatch, kVocabulary, kHidden);
-    backend.for_each(kBatch * kHidden, EXAMPLE_OP(int i) { m.hidden_gradient[i] *= 1 - m.hidden[i] * m.hidden[i]; });
-    multiply(Matrix{inputs, kInputs, 1}.transposed(), middle, gradients + kMiddle.first, kInputs, kBatch, kHidden);
-    multiply(middle, Matrix{weights + kMiddle.first, kHidden, 1}.transposed(), input_gradient, kBatch, kHidden, kInputs);
-    backend.for_each(kEmbedding.size, EXAMPLE_OP(int i) {
-      float sum = 0;
-      for (int at = 0; at < kBatch * kContext; ++at) {
-        if (m.tokens[at + at / kContext] == i / kWidth) sum += m.input_gradient[at * kWidth + i % kWidth];
-      }
-      m.gradients[i] = sum;
-    });
+    multiply(Matrix{hidden, kHidden, 1}.transposed(), errors, gradients + kOutput.first, kHidden,
+             kBatch, kVocabulary);
+    multiply(errors, Matrix{weights + kOutput.first, kVocabulary, 1}.transposed(), hidden_gradient,
+             kBatch, kVocabulary, kHidden);
+    backend.for_each(
+        kBatch * kHidden,
+        EXAMPLE_OP(int i) { m.hidden_gradient[i] *= 1 - m.hidden[i] * m.hidden[i]; });
+    multiply(Matrix{inputs, kInputs, 1}.transposed(), middle, gradients + kMiddle.first, kInputs,
+             kBatch, kHidden);
+    multiply(middle, Matrix{weights + kMiddle.first, kHidden, 1}.transposed(), input_gradient,
+             kBatch, kHidden, kInputs);
+    backend.for_each(
+        kEmbedding.size, EXAMPLE_OP(int i) {
+          float sum = 0;
+          for (int at = 0; at < kBatch * kContext; ++at) {
+            if (m.tokens[at + at / kContext] == i / kWidth)
+              sum += m.input_gradient[at * kWidth + i % kWidth];
+          }
+          m.gradients[i] = sum;
+        });
   }
 
   /// Adam. A `faulty` device gets the last bit of one result wrong, and raises no error.
   void update(int step, bool faulty) {
     const Model m = *this;
-    const auto rate = static_cast<float>(0.01 * std::sqrt(1 - std::pow(0.99, step + 1)) / (1 - std::pow(0.9, step + 1)));
+    const auto rate = static_cast<float>(0.01 * std::sqrt(1 - std::pow(0.99, step + 1)) /
+                                         (1 - std::pow(0.9, step + 1)));
     const int victim = faulty ? kMiddle.first + 4321 : -1;
-    backend.for_each(kParameters, EXAMPLE_OP(int i) {
-      const float g = m.gradients[i];
-      m.momentum[i] += 0.1F * (g - m.momentum[i]);
-      m.variance[i] += 0.01F * (g * g - m.variance[i]);
-      const float weight = m.weights[i] - rate * m.momentum[i] / (sqrtf(m.variance[i]) + 1e-8F);
-      m.weights[i] = i == victim ? nextafterf(weight, 1e9F) : weight;
-    });
+    backend.for_each(
+        kParameters, EXAMPLE_OP(int i) {
+          const float g = m.gradients[i];
+          m.momentum[i] += 0.1F * (g - m.momentum[i]);
+          m.variance[i] += 0.01F * (g * g - m.variance[i]);
+          const float weight = m.weights[i] - rate * m.momentum[i] / (sqrtf(m.variance[i]) + 1e-8F);
+          m.weights[i] = i == victim ? nextafterf(weight, 1e9F) : weight;
+        });
   }
 };
 

@@ -41,8 +41,12 @@ struct Options {
 
  private:
   [[noreturn]] static void usage(std::string_view bad) {
-    if (bad != "--help") std::fprintf(stderr, "bad option or value: %s\n", std::string(bad).c_str());
-    std::fputs("options: --out DIR  --text FILE  --ranks 1..64  --steps N  --faulty-rank R  --faulty-step S  --watch 0|1\n", stderr);
+    if (bad != "--help")
+      std::fprintf(stderr, "bad option or value: %s\n", std::string(bad).c_str());
+    std::fputs(
+        "options: --out DIR  --text FILE  --ranks 1..64  --steps N  --faulty-rank R  --faulty-step "
+        "S  --watch 0|1\n",
+        stderr);
     std::exit(bad == "--help" ? 0 : 2);
   }
 };

@@ -18,7 +18,8 @@ namespace example {
 inline std::string read_text(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   std::string text(std::istreambuf_iterator<char>(file), {});
-  if (text.size() <= kContext) throw std::runtime_error("cannot read at least 9 characters from " + path);
+  if (text.size() <= kContext)
+    throw std::runtime_error("cannot read at least 9 characters from " + path);
   return text;
 }
 
@@ -36,7 +37,8 @@ inline void show_progress(int step, int steps, const std::vector<float>& losses)
   const bool terminal = isatty(STDOUT_FILENO) != 0;
   if (!terminal && step % 50 != 0 && step + 1 != steps) return;
   std::printf("%s  step %3d of %d   loss %.4f%s", terminal ? "\r" : "", step + 1, steps,
-              std::accumulate(losses.begin(), losses.end(), 0.0) / kBatch, terminal && step + 1 != steps ? "" : "\n");
+              std::accumulate(losses.begin(), losses.end(), 0.0) / kBatch,
+              terminal && step + 1 != steps ? "" : "\n");
   std::fflush(stdout);
 }
 
@@ -72,7 +74,8 @@ void train(Backend& backend, sdcwatch::Monitor* monitor, const Options& options,
     model.forward();
     model.backward();
     if (monitor != nullptr) {
-      monitor->record("hidden", floats(model.hidden, kBatch * kHidden), Role::kActivation, backend.stream);
+      monitor->record("hidden", floats(model.hidden, kBatch * kHidden), Role::kActivation,
+                      backend.stream);
       monitor->record(*gradients, backend.stream);
     }
     backend.average(model.gradients, kParameters);
@@ -86,7 +89,8 @@ void train(Backend& backend, sdcwatch::Monitor* monitor, const Options& options,
 
   const std::vector<float> final_weights = backend.download(model.weights, kParameters);
   if (rank == 0) {
-    std::printf("  digest of the weights %016llx\n", static_cast<unsigned long long>(sdcwatch::scan(final_weights).digest()));
+    std::printf("  digest of the weights %016llx\n",
+                static_cast<unsigned long long>(sdcwatch::scan(final_weights).digest()));
   }
 }
 

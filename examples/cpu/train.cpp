@@ -14,7 +14,8 @@ class CpuBackend {
     explicit Exchange(int count)
         : ranks(count),
           barrier(example::shared_array<pthread_barrier_t>(1)),
-          slots(example::shared_array<float>(static_cast<std::size_t>(count) * example::kParameters)) {
+          slots(example::shared_array<float>(static_cast<std::size_t>(count) *
+                                             example::kParameters)) {
       pthread_barrierattr_t shared;
       pthread_barrierattr_init(&shared);
       pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
@@ -83,7 +84,8 @@ int main(int argc, char** argv) {
   const CpuBackend::Exchange exchange(options.ranks);
   return example::run_ranks(options.ranks, [&](int rank) {
     std::unique_ptr<sdcwatch::Monitor> monitor;
-    if (options.watch != 0) monitor = std::make_unique<sdcwatch::Monitor>(example::config_of(options, rank));
+    if (options.watch != 0)
+      monitor = std::make_unique<sdcwatch::Monitor>(example::config_of(options, rank));
     CpuBackend backend(exchange, rank, monitor.get());
     example::train(backend, monitor.get(), options, rank);
   });

@@ -1,11 +1,10 @@
 // The same training on CUDA and NCCL, one GPU per rank.
 
-#include "../common/train.hpp"
-
 #include <sdcwatch/cuda/monitor.cuh>
 #include <sdcwatch/nccl/nccl.hpp>
 
 #include "../common/cuda_ranks.cuh"
+#include "../common/train.hpp"
 
 namespace example {
 
@@ -42,7 +41,8 @@ class GpuBackend {
   }
   std::vector<float> download(const float* from, int size) const {
     std::vector<float> values(size);
-    check(cudaMemcpyAsync(values.data(), from, size * sizeof(float), cudaMemcpyDeviceToHost, stream));
+    check(
+        cudaMemcpyAsync(values.data(), from, size * sizeof(float), cudaMemcpyDeviceToHost, stream));
     check(cudaStreamSynchronize(stream));
     return values;
   }
@@ -71,7 +71,8 @@ int main(int argc, char** argv) {
   const example::Options options(argc, argv);
   return example::run_gpu_ranks(options.ranks, [&](int rank, const ncclUniqueId& id) {
     std::unique_ptr<sdcwatch::Monitor> monitor;
-    if (options.watch != 0) monitor = std::make_unique<sdcwatch::cuda::Monitor>(example::config_of(options, rank));
+    if (options.watch != 0)
+      monitor = std::make_unique<sdcwatch::cuda::Monitor>(example::config_of(options, rank));
     example::GpuBackend backend(id, rank, options.ranks);
     example::train(backend, monitor.get(), options, rank);
   });

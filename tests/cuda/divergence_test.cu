@@ -14,8 +14,9 @@ namespace nccl = sdcwatch::nccl;
 namespace {
 
 /// Each replica is on a GPU and a thread of its own. With `out`, each has a monitor.
-std::vector<nccl::Divergence> diverge(const std::vector<Bytes>& replicas, Dtype dtype, std::size_t shift,
-                                      const nccl::DivergenceOptions& options, const std::filesystem::path& out = {}) {
+std::vector<nccl::Divergence> diverge(const std::vector<Bytes>& replicas, Dtype dtype,
+                                      std::size_t shift, const nccl::DivergenceOptions& options,
+                                      const std::filesystem::path& out = {}) {
   const auto ranks = static_cast<int>(replicas.size());
   ncclUniqueId id;
   check(ncclGetUniqueId(&id));
@@ -24,12 +25,14 @@ std::vector<nccl::Divergence> diverge(const std::vector<Bytes>& replicas, Dtype 
     running.push_back(std::async(std::launch::async, [&, rank] {
       check(cudaSetDevice(rank));
       std::optional<sdcwatch::cuda::Monitor> monitor;
-      if (!out.empty()) monitor.emplace(sdcwatch::Config{.out = out, .rank = rank, .world_size = ranks});
+      if (!out.empty())
+        monitor.emplace(sdcwatch::Config{.out = out, .rank = rank, .world_size = ranks});
       const DeviceArray<unsigned char> bytes(shift + replicas[rank].size());
       bytes.write(replicas[rank], shift);
       ncclComm_t comm = nullptr;
       check(nccl::comm_init_rank(&comm, ranks, id, rank));
-      const Tensor tensor(bytes.get() + shift, replicas[rank].size() / encoding_of(dtype).bytes, dtype);
+      const Tensor tensor(bytes.get() + shift, replicas[rank].size() / encoding_of(dtype).bytes,
+                          dtype);
       nccl::Divergence result = nccl::exact_divergence(tensor, comm, OwnedStream(), options);
       check(nccl::comm_destroy(comm));
       return result;
@@ -42,7 +45,8 @@ std::vector<nccl::Divergence> diverge(const std::vector<Bytes>& replicas, Dtype 
 
 }  // namespace
 
-TEST_CASE("The exact divergence is the true distance, chunk by chunk, in small scratch memory", "[nccl]") {
+TEST_CASE("The exact divergence is the true distance, chunk by chunk, in small scratch memory",
+          "[nccl]") {
   const Dtype dtype = GENERATE(from_range(kFloatTypes));
   const Fill fill = GENERATE(Fill::kNarrow, Fill::kTiny);
   const std::size_t size = encoding_of(dtype).bytes;
@@ -53,10 +57,13 @@ TEST_CASE("The exact divergence is the true distance, chunk by chunk, in small s
   long double squares = 0;
   for (const std::size_t element : {std::size_t{5}, std::size_t{6}, kCount - 1}) {
     flip_bit(&replicas[0][element * size], 0);
-    squares += std::pow(decode(&replicas[0][element * size], dtype) - decode(&replicas[1][element * size], dtype), 2);
+    squares += std::pow(
+        decode(&replicas[0][element * size], dtype) - decode(&replicas[1][element * size], dtype),
+        2);
   }
 
-  const auto results = diverge(replicas, dtype, shift, {.reference = 1, .chunk_bytes = 4096, .scratch_bytes = 10000});
+  const auto results = diverge(replicas, dtype, shift,
+                               {.reference = 1, .chunk_bytes = 4096, .scratch_bytes = 10000});
 
   CHECK(std::abs(results[0].l2 - std::sqrt(squares)) <= 1e-12L * std::sqrt(squares) + 5e-324L);
   CHECK(results[0].differing == 3);
@@ -74,7 +81,8 @@ TEST_CASE("Differences that have no size are counted, and their distance is NaN"
   CHECK(results[0].l2 == 0);
   CHECK(results[1].differing == 1);
   CHECK(std::isnan(results[1].l2));
-  CHECK_THROWS_WITH(nccl::exact_divergence({}, nullptr, nullptr, {.chunk_bytes = 100}), contains("multiple of 16"));
+  CHECK_THROWS_WITH(nccl::exact_divergence({}, nullptr, nullptr, {.chunk_bytes = 100}),
+                    contains("multiple of 16"));
 }
 
 TEST_CASE("A named divergence reaches the verdict", "[nccl]") {

@@ -35,7 +35,8 @@ __global__ void push_records(sdcwatch::detail::DeviceRing ring, std::uint64_t fi
 
 }  // namespace
 
-TEST_CASE("Kernels on several streams lose nothing uncounted from a tiny ring, and tear nothing", "[ring]") {
+TEST_CASE("Kernels on several streams lose nothing uncounted from a tiny ring, and tear nothing",
+          "[ring]") {
   using namespace sdcwatch::detail;
   const std::uint64_t capacity = GENERATE(4, 8192);
   const Mapped<Slot> slots(capacity);
@@ -52,8 +53,9 @@ TEST_CASE("Kernels on several streams lose nothing uncounted from a tiny ring, a
     received += reader.read([&](const Record& record) {
       const std::uint64_t number = record.label.sequence;
       const auto same = [&](std::uint64_t word) { return word == number; };
-      const bool whole = number < kTotal && same(record.result.totals.digest) &&
-                         std::all_of(std::begin(record.result.histogram), std::end(record.result.histogram), same);
+      const bool whole =
+          number < kTotal && same(record.result.totals.digest) &&
+          std::all_of(std::begin(record.result.histogram), std::end(record.result.histogram), same);
       bad += whole && !seen[number] ? 0 : 1;
       if (whole) seen[number] = true;
     });
@@ -74,7 +76,8 @@ TEST_CASE("Kernels on several streams lose nothing uncounted from a tiny ring, a
   CHECK((reader.dropped() == 0) == (capacity > kTotal));
 }
 
-TEST_CASE("Device, pinned and pageable memory are recorded alike, under the GPU's identity", "[monitor]") {
+TEST_CASE("Device, pinned and pageable memory are recorded alike, under the GPU's identity",
+          "[monitor]") {
   const TempFolder folder;
   const std::vector<float> values = normal_values(5000, 1);
   const DeviceArray<float> on_device(values);
@@ -86,7 +89,9 @@ TEST_CASE("Device, pinned and pageable memory are recorded alike, under the GPU'
     Monitor monitor({.out = folder.path, .first_step = 7});
     CHECK_THROWS_WITH(Monitor({.out = folder.path}), contains("already has a monitor"));
     const std::vector<sdcwatch::NamedTensor> tensors = {
-        {"device", {on_device.get(), 5000, Dtype::kFloat32}}, {"pinned", {pinned, 5000, Dtype::kFloat32}}, {"pageable", values}};
+        {"device", {on_device.get(), 5000, Dtype::kFloat32}},
+        {"pinned", {pinned, 5000, Dtype::kFloat32}},
+        {"pageable", values}};
     const sdcwatch::TensorSet set = monitor.prepare(tensors, Role::kActivation);
     for (const auto& [name, tensor] : tensors) monitor.record(name, tensor, Role::kReplica, stream);
     monitor.step(stream);
@@ -100,7 +105,8 @@ TEST_CASE("Device, pinned and pageable memory are recorded alike, under the GPU'
   CHECK(log.ended_steps == std::vector<std::uint64_t>{7, 8});
   for (const Record& record : log.records) {
     CHECK(record.label.step == (record.label.kind == sdcwatch::detail::Kind::kReplica ? 7 : 8));
-    CHECK(log.names.at(record.label.site) == std::array{"device", "pinned", "pageable"}.at(record.label.order));
+    CHECK(log.names.at(record.label.site) ==
+          std::array{"device", "pinned", "pageable"}.at(record.label.order));
     CHECK(Reference(values).mismatch(sdcwatch::Summary(record.result)) == "");
   }
   char pci[32];
@@ -136,7 +142,8 @@ TEST_CASE("Each replay of a graph records under its own step", "[monitor]") {
   const Log log = read_log(folder.path);
   REQUIRE(log.records.size() == 7);
   CHECK(log.ended_steps == std::vector<std::uint64_t>{0, 1, 2, 3, 4, 5, 6});
-  for (const Record& record : log.records) CHECK(static_cast<double>(record.label.step) == record.result.totals.moments.abs_max);
+  for (const Record& record : log.records)
+    CHECK(static_cast<double>(record.label.step) == record.result.totals.moments.abs_max);
   CHECK(log.records[5].label.replay == 4);
   CHECK(log.losses.empty());
 }
@@ -147,7 +154,11 @@ TEST_CASE("A graph may outlive its monitor", "[monitor]") {
   const OwnedStream stream;
   auto monitor = std::make_unique<Monitor>(sdcwatch::Config{.out = folder.path, .ring_records = 2});
   const Graph graph(stream, [&] {
-    monitor->record(monitor->prepare(std::vector<sdcwatch::NamedTensor>{{"x", {values.get(), 100, Dtype::kFloat32}}}, Role::kReplica), stream);
+    monitor->record(
+        monitor->prepare(
+            std::vector<sdcwatch::NamedTensor>{{"x", {values.get(), 100, Dtype::kFloat32}}},
+            Role::kReplica),
+        stream);
   });
   monitor.reset();
   for (int replay = 0; replay < 5; ++replay) graph.launch(stream);
@@ -159,7 +170,8 @@ TEST_CASE("What a full ring drops on the GPU reaches the log", "[monitor]") {
   const Warnings warnings;
   const DeviceArray<float> values(normal_values(300, 1));
   std::vector<sdcwatch::NamedTensor> tensors;
-  for (int i = 0; i < 300; ++i) tensors.push_back({std::to_string(i), {values.get() + i, 1, Dtype::kFloat32}});
+  for (int i = 0; i < 300; ++i)
+    tensors.push_back({std::to_string(i), {values.get() + i, 1, Dtype::kFloat32}});
   Monitor monitor({.out = folder.path, .log_bytes_per_step = 1 << 20, .ring_records = 2});
   monitor.record(monitor.prepare(tensors, Role::kGradient));
   monitor.close();

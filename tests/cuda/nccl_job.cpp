@@ -4,6 +4,7 @@
 // As C++ it knows nothing of sdcwatch, for the preload shim. nccl_job.cu builds it with a monitor.
 
 #include <functional>
+#include <memory>
 #include <random>
 #include <string_view>
 
@@ -33,7 +34,8 @@ struct Job {
 
   /// A non-blocking communicator must be polled after every call.
   void finish(ncclResult_t result) const {
-    while (result == ncclInProgress) check(NCCL(comm_get_async_error, ncclCommGetAsyncError)(comm, &result));
+    while (result == ncclInProgress)
+      check(NCCL(comm_get_async_error, ncclCommGetAsyncError)(comm, &result));
     check(result);
   }
 
@@ -57,7 +59,8 @@ struct Job {
     for (std::size_t i = 0; i < 24; ++i) {
       std::vector<float> values(kRanks * kCount, NAN);
       if (i % 2 == 0) std::generate(values.begin(), values.end(), [&] { return normal(random); });
-      if (i == buffers.size()) buffers.push_back(std::make_unique<test::DeviceArray<float>>(values.size()));
+      if (i == buffers.size())
+        buffers.push_back(std::make_unique<test::DeviceArray<float>>(values.size()));
       buffers[i]->write(values);
     }
     factor.write(std::vector{0.5F + static_cast<float>(seed % 7)});
@@ -74,11 +77,15 @@ struct Job {
       finish(make(input, output));
     };
     const auto all_reduce = [&](ncclRedOp_t op) {
-      call([&](float* in, float* out) { return NCCL(all_reduce, ncclAllReduce)(in, in_place ? in : out, kCount, ncclFloat, op, comm, stream); });
+      call([&](float* in, float* out) {
+        return NCCL(all_reduce, ncclAllReduce)(in, in_place ? in : out, kCount, ncclFloat, op, comm,
+                                               stream);
+      });
     };
     const auto premultiplied = [&](float* scalar, ncclScalarResidence_t where) {
       ncclRedOp_t op = ncclSum;
-      check(NCCL(red_op_create_pre_mul_sum, ncclRedOpCreatePreMulSum)(&op, scalar, ncclFloat, where, comm));
+      check(NCCL(red_op_create_pre_mul_sum, ncclRedOpCreatePreMulSum)(&op, scalar, ncclFloat, where,
+                                                                      comm));
       all_reduce(op);
       check(NCCL(red_op_destroy, ncclRedOpDestroy)(op, comm));
     };
@@ -90,17 +97,33 @@ struct Job {
     all_reduce(ncclAvg);
     premultiplied(&host_factor, ncclScalarHostImmediate);
     premultiplied(factor.get(), ncclScalarDevice);
-    call([&](float* in, float* out) { return NCCL(reduce_scatter, ncclReduceScatter)(in, in_place ? in + own : out, kCount, ncclFloat, ncclAvg, comm, stream); });
-    call([&](float* in, float* out) { return NCCL(reduce, ncclReduce)(in, in_place ? in : out, kCount, ncclFloat, ncclSum, 1, comm, stream); });
+    call([&](float* in, float* out) {
+      return NCCL(reduce_scatter, ncclReduceScatter)(in, in_place ? in + own : out, kCount,
+                                                     ncclFloat, ncclAvg, comm, stream);
+    });
+    call([&](float* in, float* out) {
+      return NCCL(reduce, ncclReduce)(in, in_place ? in : out, kCount, ncclFloat, ncclSum, 1, comm,
+                                      stream);
+    });
     // An odd number of 2-byte elements, so that the ranks' parts share words.
     call([&](float* in, float* out) {
       const void* mine = reinterpret_cast<std::uint16_t*>(in) + own;
-      return NCCL(all_gather, ncclAllGather)(mine, in_place ? in : out, kCount, ncclBfloat16, comm, stream);
+      return NCCL(all_gather, ncclAllGather)(mine, in_place ? in : out, kCount, ncclBfloat16, comm,
+                                             stream);
     });
-    call([&](float* in, float* out) { return NCCL(broadcast, ncclBroadcast)(in, in_place ? in : out, kCount, ncclUint8, 0, comm, stream); });
-    call([&](float* in, float* out) { return NCCL(all_to_all, ncclAlltoAll)(in, out, kCount, ncclFloat, comm, stream); });
-    call([&](float* in, float* out) { return NCCL(gather, ncclGather)(in, out, kCount, ncclFloat, 1, comm, stream); });
-    call([&](float* in, float* out) { return NCCL(scatter, ncclScatter)(in, out, kCount, ncclFloat, 0, comm, stream); });
+    call([&](float* in, float* out) {
+      return NCCL(broadcast, ncclBroadcast)(in, in_place ? in : out, kCount, ncclUint8, 0, comm,
+                                            stream);
+    });
+    call([&](float* in, float* out) {
+      return NCCL(all_to_all, ncclAlltoAll)(in, out, kCount, ncclFloat, comm, stream);
+    });
+    call([&](float* in, float* out) {
+      return NCCL(gather, ncclGather)(in, out, kCount, ncclFloat, 1, comm, stream);
+    });
+    call([&](float* in, float* out) {
+      return NCCL(scatter, ncclScatter)(in, out, kCount, ncclFloat, 0, comm, stream);
+    });
     call([&](float* in, float* out) {
       check(NCCL(group_start, ncclGroupStart)());
       check(NCCL(send, ncclSend)(in, kCount, ncclFloat, (rank + 1) % size, comm, stream));
@@ -116,8 +139,10 @@ struct Job {
   void overlap() {
     float* out = buffers[1]->get();
     check(NCCL(group_start, ncclGroupStart)());
-    check(NCCL(broadcast, ncclBroadcast)(buffers[0]->get(), out, kCount, ncclFloat, 0, comm, stream));
-    check(NCCL(broadcast, ncclBroadcast)(buffers[2]->get(), out, kCount, ncclFloat, 1, comm, stream));
+    check(
+        NCCL(broadcast, ncclBroadcast)(buffers[0]->get(), out, kCount, ncclFloat, 0, comm, stream));
+    check(
+        NCCL(broadcast, ncclBroadcast)(buffers[2]->get(), out, kCount, ncclFloat, 1, comm, stream));
     finish(NCCL(group_end, ncclGroupEnd)());
   }
 
@@ -125,7 +150,8 @@ struct Job {
     std::size_t total = 0;
     for (const auto& buffer : buffers) {
       const std::vector<float> values = buffer->read();
-      total = 31 * total + std::hash<std::string_view>()({reinterpret_cast<const char*>(values.data()), 4 * values.size()});
+      total = 31 * total + std::hash<std::string_view>()(
+                               {reinterpret_cast<const char*>(values.data()), 4 * values.size()});
     }
     return total;
   }
@@ -142,7 +168,8 @@ void run_rank(std::string_view manner, int rank, const ncclUniqueId& id) {
   std::size_t hash = 0;
   for (int step = 0; step < kSteps; ++step) {
     job.fill(kRanks * step + rank);
-    if (manner == "graph" && step == 1) graph = std::make_unique<test::Graph>(job.stream, [&] { job.communicate(); });
+    if (manner == "graph" && step == 1)
+      graph = std::make_unique<test::Graph>(job.stream, [&] { job.communicate(); });
     graph ? graph->launch(job.stream) : job.communicate();
     if (manner == "overlap") job.overlap();
 #ifdef WITH_MONITOR
@@ -167,7 +194,8 @@ void run_in_one_process() {
   }
   for (int step = 0; step < kSteps; ++step) {
     check(NCCL(group_start, ncclGroupStart)());
-    for (int rank = 0; rank < kRanks; ++rank) check(ncclBcast(buffers[rank], kCount, ncclFloat, 0, comms[rank], nullptr));
+    for (int rank = 0; rank < kRanks; ++rank)
+      check(ncclBcast(buffers[rank], kCount, ncclFloat, 0, comms[rank], nullptr));
     check(NCCL(group_end, ncclGroupEnd)());
   }
   for (int rank = 0; rank < kRanks; ++rank) {
@@ -183,5 +211,6 @@ void run_in_one_process() {
 int main(int argc, char** argv) {
   const std::string_view manner = argc > 1 ? argv[1] : "plain";
   if (manner == "one-process") return example::run_ranks(1, [](int) { run_in_one_process(); });
-  return example::run_gpu_ranks(kRanks, [&](int rank, const ncclUniqueId& id) { run_rank(manner, rank, id); });
+  return example::run_gpu_ranks(
+      kRanks, [&](int rank, const ncclUniqueId& id) { run_rank(manner, rank, id); });
 }

@@ -59,7 +59,8 @@ TEST_CASE("One launch scans 2,000 tensors of mixed sizes and types", "[scan]") {
   for (int i = 0; i < 2000; ++i) {
     const auto dtype = static_cast<Dtype>(random() % 10);
     const std::size_t size = i % 500 == 7 ? 900'000 : random() % (std::size_t{1} << random() % 15);
-    tensors.emplace_back(on_device.get() + random() % 1000, size / encoding_of(dtype).bytes, dtype, random() % 3 * 1001);
+    tensors.emplace_back(on_device.get() + random() % 1000, size / encoding_of(dtype).bytes, dtype,
+                         random() % 3 * 1001);
   }
   Scanner scanner;
   const sdcwatch::cuda::TensorList list = scanner.prepare(tensors);
@@ -73,26 +74,31 @@ TEST_CASE("One launch scans 2,000 tensors of mixed sizes and types", "[scan]") {
   const std::vector<Summary> summaries = results.read();
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     Tensor on_host = tensors[i];
-    on_host.data = bytes.data() + (static_cast<const unsigned char*>(on_host.data) - on_device.get());
+    on_host.data =
+        bytes.data() + (static_cast<const unsigned char*>(on_host.data) - on_device.get());
     CAPTURE(i);
     REQUIRE(summaries[i].has(Parts::kDigest));
     REQUIRE(Reference(on_host).mismatch(summaries[i]) == "");
   }
 }
 
-TEST_CASE("Scans on many streams and in graphs share no scratch memory, and give it back", "[scan]") {
+TEST_CASE("Scans on many streams and in graphs share no scratch memory, and give it back",
+          "[scan]") {
   const std::vector<float> values = normal_values(100'000, 2);
   const DeviceArray<float> on_device(values);
   constexpr std::size_t kRounds = 18;  // With 4 streams each, more than the 64 workspaces.
   const DeviceArray<Summary> results(kRounds * 8);
   Scanner scanner;
   const auto scan_into = [&](std::size_t slot, cudaStream_t stream) {
-    scanner.scan_async({on_device.get() + slot, 90'000, Dtype::kFloat32}, results.get() + slot, stream, Parts::kDigest);
+    scanner.scan_async({on_device.get() + slot, 90'000, Dtype::kFloat32}, results.get() + slot,
+                       stream, Parts::kDigest);
   };
   for (std::size_t round = 0; round < kRounds; ++round) {
     const OwnedStream streams[4];
     std::vector<std::unique_ptr<Graph>> graphs;
-    for (std::size_t k = 0; k < 4; ++k) graphs.push_back(std::make_unique<Graph>(streams[k], [&] { scan_into(8 * round + k, streams[k]); }));
+    for (std::size_t k = 0; k < 4; ++k)
+      graphs.push_back(
+          std::make_unique<Graph>(streams[k], [&] { scan_into(8 * round + k, streams[k]); }));
     for (std::size_t k = 0; k < 4; ++k) {
       graphs[k]->launch(streams[(k + 1) % 4]);
       scan_into(8 * round + 4 + k, streams[k]);
@@ -101,18 +107,21 @@ TEST_CASE("Scans on many streams and in graphs share no scratch memory, and give
   }
   const std::vector<Summary> summaries = results.read();
   for (std::size_t slot = 0; slot < summaries.size(); ++slot) {
-    REQUIRE(summaries[slot].digest() == sdcwatch::scan(std::span(values).subspan(slot, 90'000)).digest());
+    REQUIRE(summaries[slot].digest() ==
+            sdcwatch::scan(std::span(values).subspan(slot, 90'000)).digest());
   }
 }
 
-TEST_CASE("Past 2^32 elements, the kernel counts every one and has the last in the digest", "[large]") {
+TEST_CASE("Past 2^32 elements, the kernel counts every one and has the last in the digest",
+          "[large]") {
   constexpr std::size_t kCount = (std::size_t{1} << 32) + 5;
   const DeviceArray<unsigned char> bytes(kCount);
   check(cudaMemset(bytes.get(), 0, kCount));
   bytes.write(Bytes{0x40}, kCount - 1);  // 2 in e4m3.
   const DeviceArray<Summary> result(1);
   Scanner scanner;
-  scanner.scan_async({bytes.get(), kCount, Dtype::kFloat8E4M3}, result.get(), nullptr, simulated() ? Parts::kDigest : Parts::kAll);
+  scanner.scan_async({bytes.get(), kCount, Dtype::kFloat8E4M3}, result.get(), nullptr,
+                     simulated() ? Parts::kDigest : Parts::kAll);
   const Summary summary = result.read()[0];
   CHECK(summary.count() == kCount);
   CHECK(summary.digest() == byte_digest(0x40, kCount - 1));

@@ -17,7 +17,9 @@ inline bool simulated() { return std::getenv("CUDASIM") != nullptr; }
 template <class T>
 class DeviceArray {
  public:
-  explicit DeviceArray(std::size_t count) : count_(count) { check(cudaMalloc(&data_, std::max<std::size_t>(1, count * sizeof(T)))); }
+  explicit DeviceArray(std::size_t count) : count_(count) {
+    check(cudaMalloc(&data_, std::max<std::size_t>(1, count * sizeof(T))));
+  }
   explicit DeviceArray(const std::vector<T>& values) : DeviceArray(values.size()) { write(values); }
   DeviceArray(const DeviceArray&) = delete;
   DeviceArray& operator=(const DeviceArray&) = delete;

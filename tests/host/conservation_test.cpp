@@ -11,11 +11,14 @@ constexpr int kRanks = 4;
 constexpr int kRoot = 1;
 constexpr std::ptrdiff_t kCount = 333;
 
-/// What each rank receives, worked out from NCCL's definitions. The rest of its buffer is left alone.
+/// What each rank receives, worked out from NCCL's definitions. The rest of its buffer is left
+/// alone.
 void deliver(Operation op, int rank, const std::vector<Values>& inputs, Values& output) {
-  const bool sums = op == Operation::kAllReduce || op == Operation::kReduceScatter || op == Operation::kReduce;
+  const bool sums =
+      op == Operation::kAllReduce || op == Operation::kReduceScatter || op == Operation::kReduce;
   if ((op == Operation::kReduce || op == Operation::kGather) && rank != kRoot) return;
-  const bool own_part = op == Operation::kReduceScatter || op == Operation::kAllToAll || op == Operation::kScatter;
+  const bool own_part =
+      op == Operation::kReduceScatter || op == Operation::kAllToAll || op == Operation::kScatter;
   const bool from_root = op == Operation::kBroadcast || op == Operation::kScatter;
   if (sums) std::fill_n(output.begin(), kCount, 0);
   for (int from = 0; from < kRanks; ++from) {
@@ -35,12 +38,14 @@ Verdict run_collective(Operation op, const Fault& fault, Dtype dtype = Dtype::kF
     std::vector<Values> inputs;
     for (int rank = 0; rank < kRanks; ++rank) {
       inputs.push_back(normal_values(kRanks * kCount, 10ULL * step + rank));
-      const bool unused = rank != kRoot && (op == Operation::kBroadcast || op == Operation::kScatter);
+      const bool unused =
+          rank != kRoot && (op == Operation::kBroadcast || op == Operation::kScatter);
       if (unused || dtype != Dtype::kFloat32) inputs.back()[0] = NAN;
     }
     for (int rank = 0; rank < kRanks; ++rank) {
       Values output(kRanks * kCount, NAN);
-      const PendingCollective call = ranks[rank].before({op, inputs[rank].data(), output.data(), kCount, dtype, {}, kRoot});
+      const PendingCollective call =
+          ranks[rank].before({op, inputs[rank].data(), output.data(), kCount, dtype, {}, kRoot});
       deliver(op, rank, inputs, output);
       if (fault) fault(rank, step, output);
       ranks[rank].after(call);
@@ -86,18 +91,22 @@ TEST_CASE("One wrong bit in a copy names the receiver, and charges the path", "[
 
 TEST_CASE("A gross error in a reduction is a suspicion with no rank", "[judge]") {
   const Operation op = GENERATE(Operation::kReduceScatter, Operation::kReduce);
-  CHECK(findings_of(run_collective(op, at(kRoot, 6, zero_a_run))) == "suspicion conservation unplaced nobody@6");
+  CHECK(findings_of(run_collective(op, at(kRoot, 6, zero_a_run))) ==
+        "suspicion conservation unplaced nobody@6");
 }
 
 TEST_CASE("Copies are judged against their source, not by vote", "[judge]") {
-  const Verdict verdict = run_collective(Operation::kBroadcast, [](int rank, int step, Values& values) {
-    if (step == 6 && rank != 3) flip_low_bit(values);
-  });
+  const Verdict verdict =
+      run_collective(Operation::kBroadcast, [](int rank, int step, Values& values) {
+        if (step == 6 && rank != 3) flip_low_bit(values);
+      });
   REQUIRE(findings_of(verdict) == "proof conservation path nobody@6");
-  CHECK_THAT(verdict.findings[0].detail, contains("ranks 0-2 received other bytes than rank 1 sent"));
+  CHECK_THAT(verdict.findings[0].detail,
+             contains("ranks 0-2 received other bytes than rank 1 sent"));
 }
 
-TEST_CASE("A run of zeros to one rank charges the path, and the weights that follow are its echo", "[judge]") {
+TEST_CASE("A run of zeros to one rank charges the path, and the weights that follow are its echo",
+          "[judge]") {
   const Verdict verdict = Training{.received = at(2, 20, zero_a_run)}.verdict();
   REQUIRE(findings_of(verdict) == "proof conservation path 2@20");
   CHECK(verdict.findings[0].site == "all_reduce #1 on world");
@@ -105,25 +114,29 @@ TEST_CASE("A run of zeros to one rank charges the path, and the weights that fol
   CHECK(verdict.last_clean_step == 19U);
 }
 
-TEST_CASE("When most ranks receive the same damaged chunk, the others are never blamed", "[judge]") {
+TEST_CASE("When most ranks receive the same damaged chunk, the others are never blamed",
+          "[judge]") {
   const int damaged = GENERATE(6, 7);
-  const Verdict verdict = Training{.ranks = 8, .received = [&](int rank, int step, Values& values) {
-                                     if (step == 20 && rank < damaged) zero_a_run(values);
-                                   }}.verdict();
+  const Verdict verdict = Training{
+      .ranks = 8, .received = [&](int rank, int step, Values& values) {
+        if (step == 20 && rank < damaged) zero_a_run(values);
+      }}.verdict();
   REQUIRE(findings_of(verdict) == "proof conservation path nobody@20");
   CHECK(verdict.findings[0].sides.at(1) == (damaged == 6 ? std::vector{6, 7} : std::vector{7}));
 }
 
 TEST_CASE("Faults in different collectives are separate events of one finding", "[judge]") {
-  const Verdict verdict = run_collective(Operation::kAllGather, [](int rank, int step, Values& values) {
-    if (rank == 2 && step % 3 == 2) flip_low_bit(values);
-  });
+  const Verdict verdict =
+      run_collective(Operation::kAllGather, [](int rank, int step, Values& values) {
+        if (rank == 2 && step % 3 == 2) flip_low_bit(values);
+      });
   REQUIRE(findings_of(verdict) == "proof conservation path 2@2");
   CHECK(verdict.findings[0].events == 3);
 }
 
 TEST_CASE("A collective that always fails on every rank is software", "[judge]") {
-  const Verdict verdict = run_collective(Operation::kAllGather, [](int, int, Values& values) { values[0] = 0; });
+  const Verdict verdict =
+      run_collective(Operation::kAllGather, [](int, int, Values& values) { values[0] = 0; });
   CHECK(findings_of(verdict) == "proof conservation software nobody@0");
 }
 
@@ -132,11 +145,13 @@ TEST_CASE("A message is matched even if its ends are in different steps", "[judg
   Ranks ranks(folder.path, 2);
   for (int step = 0; step < 8; ++step) {
     const Values sent = normal_values(100, step);
-    ranks[0].after(ranks[0].before({.operation = Operation::kSend, .input = sent.data(), .count = 100, .peer = 1}));
+    ranks[0].after(ranks[0].before(
+        {.operation = Operation::kSend, .input = sent.data(), .count = 100, .peer = 1}));
     ranks.step();
     Values received = sent;
     if (step == 4) flip_low_bit(received);
-    ranks[1].after(ranks[1].before({.operation = Operation::kReceive, .output = received.data(), .count = 100, .peer = 0}));
+    ranks[1].after(ranks[1].before(
+        {.operation = Operation::kReceive, .output = received.data(), .count = 100, .peer = 0}));
   }
   ranks.step();
   ranks.close();
@@ -145,7 +160,8 @@ TEST_CASE("A message is matched even if its ends are in different steps", "[judg
   CHECK(verdict.coverage.at(Check::kConservation).checked == 1);
 }
 
-TEST_CASE("Rounding in a bf16 ring is no finding, and in a large ring it leaves sums unchecked", "[judge]") {
+TEST_CASE("Rounding in a bf16 ring is no finding, and in a large ring it leaves sums unchecked",
+          "[judge]") {
   const int size = GENERATE(2, 8, 32);
   constexpr std::size_t kEach = 64;
   const TempFolder folder;
@@ -154,11 +170,14 @@ TEST_CASE("Rounding in a bf16 ring is no finding, and in a large ring it leaves 
     std::vector<std::vector<std::uint16_t>> inputs(size);
     std::vector<std::uint16_t> sum(kEach * size);
     for (int rank = 0; rank < size; ++rank) {
-      for (const float value : normal_values(sum.size(), 100ULL * step + rank)) inputs[rank].push_back(to_bf16(value));
-      for (std::size_t i = 0; i < sum.size(); ++i) sum[i] = to_bf16(from_bf16(sum[i]) + from_bf16(inputs[rank][i]));
+      for (const float value : normal_values(sum.size(), 100ULL * step + rank))
+        inputs[rank].push_back(to_bf16(value));
+      for (std::size_t i = 0; i < sum.size(); ++i)
+        sum[i] = to_bf16(from_bf16(sum[i]) + from_bf16(inputs[rank][i]));
     }
     for (int rank = 0; rank < size; ++rank) {
-      ranks[rank].after(ranks[rank].before({Operation::kReduceScatter, inputs[rank].data(), &sum[kEach * rank], kEach, Dtype::kBFloat16}));
+      ranks[rank].after(ranks[rank].before({Operation::kReduceScatter, inputs[rank].data(),
+                                            &sum[kEach * rank], kEach, Dtype::kBFloat16}));
     }
     ranks.step();
   }
@@ -168,7 +187,9 @@ TEST_CASE("Rounding in a bf16 ring is no finding, and in a large ring it leaves 
   CHECK(verdict.coverage.at(Check::kConservation).checked == (size <= 8 ? 1 : 0));
 }
 
-TEST_CASE("Under a scan budget all members pick the same collectives, and a fault reaches further back", "[judge]") {
+TEST_CASE(
+    "Under a scan budget all members pick the same collectives, and a fault reaches further back",
+    "[judge]") {
   Training training{.steps = 200, .layers = 20, .record_weights = false};
   training.config.scan_bytes_per_step = 5 * (16ULL << 20);
   training.received = [](int rank, int step, Values& values) {

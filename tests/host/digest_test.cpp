@@ -7,7 +7,9 @@
 using namespace sdcwatch;
 
 namespace {
-std::uint64_t digest_of(const Tensor& tensor) { return scan(tensor, {.parts = Parts::kDigest}).digest(); }
+std::uint64_t digest_of(const Tensor& tensor) {
+  return scan(tensor, {.parts = Parts::kDigest}).digest();
+}
 }  // namespace
 
 TEST_CASE("Every single-bit flip gives a digest of its own", "[digest]") {
@@ -22,7 +24,8 @@ TEST_CASE("Every single-bit flip gives a digest of its own", "[digest]") {
   CHECK(digests.size() == 32 * size + 1);
 }
 
-TEST_CASE("No two words have equal or opposite keys, so no pair of flips or swap can cancel", "[digest]") {
+TEST_CASE("No two words have equal or opposite keys, so no pair of flips or swap can cancel",
+          "[digest]") {
   // A sign bit is the worst case: it keeps only the key's low 33 bits.
   constexpr std::size_t kWords = 16384;
   const std::uint32_t sign = 0x80000000;
@@ -45,7 +48,9 @@ TEST_CASE("Paired flips, swaps and periodic flips change the digest", "[digest]"
     const std::size_t first = random() % (values.size() - stride);
     const std::size_t bit = random() % 32;
     if (trial % 3 == 0) std::swap(values[first], values[first + stride]);
-    const std::size_t end = trial % 3 == 0 ? 0 : trial % 3 == 1 ? first + stride + 1 : values.size();
+    const std::size_t end = trial % 3 == 0   ? 0
+                            : trial % 3 == 1 ? first + stride + 1
+                                             : values.size();
     for (std::size_t i = first; i < end; i += stride) test::flip_bit(&values[i], bit);
     missed += digest_of(values) == digest ? 1 : 0;
   }

@@ -13,7 +13,8 @@ using namespace sdcwatch::detail;
 
 std::string mended(std::string_view bytes) {
   std::string frames;
-  for (std::size_t at = bytes.find(kFrameMarker); at != std::string_view::npos && at + kFrameHead <= bytes.size();) {
+  for (std::size_t at = bytes.find(kFrameMarker);
+       at != std::string_view::npos && at + kFrameHead <= bytes.size();) {
     std::uint16_t size = 0;
     std::memcpy(&size, bytes.data() + at + 1, 2);
     const std::string_view payload = bytes.substr(at + kFrameHead, size % kMaxPayload);
@@ -47,7 +48,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   static const test::TempFolder alone;
   static const test::TempFolder job;
   const std::string_view bytes(reinterpret_cast<const char*>(data), size);
-  test::write_file(alone.path / "log.sdcw", size % 2 == 0 ? std::string(bytes) : std::string(kFileMagic) + mended(bytes));
+  test::write_file(alone.path / "log.sdcw",
+                   size % 2 == 0 ? std::string(bytes) : std::string(kFileMagic) + mended(bytes));
   judge(alone.path);
 
   // Two ranks hold the first half, and one the second, so that their records meet and differ.

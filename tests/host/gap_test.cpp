@@ -38,7 +38,8 @@ TEST_CASE("Evidence with nothing to compare is not called clean", "[judge]") {
   const TempFolder folder;
   Ranks ranks(folder.path, GENERATE(1, 2));
   for (int step = 0; step < 30; ++step) {
-    for (int rank = 0; rank < ranks.size(); ++rank) ranks[rank].record("weight" + std::to_string(rank), Values(4, 1), Role::kReplica);
+    for (int rank = 0; rank < ranks.size(); ++rank)
+      ranks[rank].record("weight" + std::to_string(rank), Values(4, 1), Role::kReplica);
     ranks.step();
   }
   ranks.close();
@@ -48,7 +49,8 @@ TEST_CASE("Evidence with nothing to compare is not called clean", "[judge]") {
   CHECK_FALSE(verdict.last_clean_step.has_value());
 }
 
-TEST_CASE("A restart adds to the evidence, and is clean only if it resumed from a clean step", "[judge]") {
+TEST_CASE("A restart adds to the evidence, and is clean only if it resumed from a clean step",
+          "[judge]") {
   const TempFolder folder;
   Training{.weight = at(2, 20, flip_low_bit)}.run(folder.path);
   const std::string id = judge(folder.path).findings.at(0).id;

@@ -19,8 +19,9 @@ Record replica_at(std::uint64_t step) {
 }
 
 LogWriter writer_in(const TempFolder& folder, std::uint64_t max_bytes = 1 << 30) {
-  LogWriter writer(folder.path, {"job", "n0", "GPU-0", "0000:01:00.0"}, max_bytes,
-                   [](std::uint32_t) { return "weight"; }, [](const char* why) { FAIL(why); });
+  LogWriter writer(
+      folder.path, {"job", "n0", "GPU-0", "0000:01:00.0"}, max_bytes,
+      [](std::uint32_t) { return "weight"; }, [](const char* why) { FAIL(why); });
   writer.add(GroupEntry{0, 0, 1, 0, "world"});
   return writer;
 }
@@ -36,7 +37,8 @@ std::vector<std::size_t> record_ends(const std::string& bytes) {
   std::vector<std::size_t> ends;
   for (std::size_t at = 8; at < bytes.size();) {
     const bool is_record = bytes[at + 3] == 0;
-    at += 7 + static_cast<unsigned char>(bytes[at + 1]) + 256U * static_cast<unsigned char>(bytes[at + 2]);
+    at += 7 + static_cast<unsigned char>(bytes[at + 1]) +
+          256U * static_cast<unsigned char>(bytes[at + 2]);
     if (is_record) ends.push_back(at);
   }
   return ends;
@@ -56,7 +58,8 @@ TEST_CASE("A record comes back from the log as it was scanned", "[log]") {
   LogWriter writer = writer_in(folder);
   for (const Dtype dtype : kFloatTypes) {
     for (const Fill fill : kFills) {
-      tensors.emplace_back(data.emplace_back(random_elements(dtype, 700, fill, 3)).data(), 700, dtype);
+      tensors.emplace_back(data.emplace_back(random_elements(dtype, 700, fill, 3)).data(), 700,
+                           dtype);
       Record record = replica_at(1ULL << 40);
       record.result = scan_on_host(tensors.back(), Parts::kAll);
       writer.add(record);
@@ -86,7 +89,8 @@ TEST_CASE("A log cut at any byte gives up every whole record, and shows no damag
     write_file(path, whole.substr(0, size) + std::string(zeros, '\0'));
     const Log log = read_log(folder.path);
     CAPTURE(size);
-    REQUIRE(std::ssize(log.records) == std::ranges::count_if(ends, [&](std::size_t end) { return end <= size; }));
+    REQUIRE(std::ssize(log.records) ==
+            std::ranges::count_if(ends, [&](std::size_t end) { return end <= size; }));
     REQUIRE(log.losses.empty());
     REQUIRE_FALSE(log.closed);
   }
@@ -106,7 +110,8 @@ TEST_CASE("A damaged byte costs at most its own record", "[log]") {
     REQUIRE(log.records.size() >= 5);
     REQUIRE(log.names.size() + log.groups.size() == 2);
     REQUIRE((at < 8 || log.lost(LossCause::kDamaged) != 0 || !log.closed));
-    for (const Record& record : log.records) REQUIRE(record.result.totals.digest == replica_at(record.label.step).result.totals.digest);
+    for (const Record& record : log.records)
+      REQUIRE(record.result.totals.digest == replica_at(record.label.step).result.totals.digest);
   }
 }
 
@@ -120,7 +125,8 @@ TEST_CASE("Damage anywhere in a healthy job's logs is a gap, and never a finding
     std::string damaged = whole;
     const std::size_t size = trial % 2 == 0 ? 4096 : 1 + random() % 50;
     const std::size_t at = trial < 2 ? 0 : 8 + random() % (whole.size() - size - 8);
-    for (std::size_t i = at; i < at + size + 8; ++i) damaged[i] = static_cast<char>(trial % 4 == 0 ? 0 : ~damaged[i]);
+    for (std::size_t i = at; i < at + size + 8; ++i)
+      damaged[i] = static_cast<char>(trial % 4 == 0 ? 0 : ~damaged[i]);
     write_file(path, damaged);
     const Verdict verdict = judge(folder.path);
     write_file(path, whole);
@@ -148,7 +154,8 @@ TEST_CASE("A follower waits for a half-visible tail and for a hole", "[log]") {
   int losses = 0;
   const auto read = [&] {
     for (Entry entry;;) {
-      if (const auto status = reader.next(entry, true); status != EntrySource::Status::kEntry) return status;
+      if (const auto status = reader.next(entry, true); status != EntrySource::Status::kEntry)
+        return status;
       records += std::holds_alternative<Record>(entry) ? 1 : 0;
       losses += std::holds_alternative<Loss>(entry) ? 1 : 0;
     }

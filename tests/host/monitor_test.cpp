@@ -22,7 +22,8 @@ void train(Monitor& monitor, int steps) {
 
 class Variables {
  public:
-  Variables(std::initializer_list<std::pair<const char*, const char*>> settings) : settings_(settings) {
+  Variables(std::initializer_list<std::pair<const char*, const char*>> settings)
+      : settings_(settings) {
     for (const auto& [name, value] : settings_) setenv(name, value, 1);
   }
   Variables(const Variables&) = delete;
@@ -45,7 +46,10 @@ struct Inspected : Monitor {
 
 TEST_CASE("Identity comes from the launcher, unless SDCWATCH variables override it", "[monitor]") {
   const TempFolder folder;
-  const Variables slurm = {{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "2"}, {"SLURM_JOB_ID", "77"}, {"SLURMD_NODENAME", "n7"}};
+  const Variables slurm = {{"SLURM_PROCID", "0"},
+                           {"SLURM_NTASKS", "2"},
+                           {"SLURM_JOB_ID", "77"},
+                           {"SLURMD_NODENAME", "n7"}};
   const Variables torchrun = {{"RANK", "5"}, {"WORLD_SIZE", " 16\r"}};
   SECTION("from the launcher") {
     Monitor({.out = folder.path}).close();
@@ -55,7 +59,8 @@ TEST_CASE("Identity comes from the launcher, unless SDCWATCH variables override 
     CHECK(folder.segments().at(0).parent_path() == folder.path / "n7");
   }
   SECTION("overridden, with a node id that tries to leave the folder") {
-    const Variables own = {{"SDCWATCH_JOB_ID", "mine"}, {"SDCWATCH_NODE_ID", "../x"}, {"SDCWATCH_DEVICE_ID", "GPU-x"}};
+    const Variables own = {
+        {"SDCWATCH_JOB_ID", "mine"}, {"SDCWATCH_NODE_ID", "../x"}, {"SDCWATCH_DEVICE_ID", "GPU-x"}};
     Monitor({.out = folder.path, .job_id = "given"}).close();
     const detail::Identity who = read_log(folder.path, 5).identity;
     CHECK(who.job_id == "mine");
@@ -67,16 +72,22 @@ TEST_CASE("Identity comes from the launcher, unless SDCWATCH variables override 
 
 TEST_CASE("A bad setting is an error that names it", "[monitor]") {
   const TempFolder folder;
-  CHECK_THROWS_WITH(Monitor({.out = folder.path, .rank = 4, .world_size = 4}), contains("they are 4 and 4"));
-  CHECK_THROWS_WITH(Monitor({.out = folder.path, .max_log_bytes = 5}), contains("max_log_bytes must be from 65536"));
-  CHECK_THROWS_WITH(Monitor({.out = folder.path, .job_id = std::string(256, 'j')}), contains("may have 255 bytes"));
+  CHECK_THROWS_WITH(Monitor({.out = folder.path, .rank = 4, .world_size = 4}),
+                    contains("they are 4 and 4"));
+  CHECK_THROWS_WITH(Monitor({.out = folder.path, .max_log_bytes = 5}),
+                    contains("max_log_bytes must be from 65536"));
+  CHECK_THROWS_WITH(Monitor({.out = folder.path, .job_id = std::string(256, 'j')}),
+                    contains("may have 255 bytes"));
   CHECK_THROWS_WITH(Monitor({.out = ""}), contains("out must name"));
   Monitor monitor({.out = folder.path, .rank = 0, .world_size = 2});
   CHECK_THROWS_WITH(monitor.group("g", std::vector{1}), contains("does not list this rank"));
   CHECK_THROWS_WITH(monitor.group("g", std::vector{0, 2}), contains("rank 2"));
-  CHECK_THROWS_WITH(monitor.prepare(std::vector<NamedTensor>{{"a", {}}, {"a", {}}}, Role::kGradient), contains("two tensors named 'a'"));
+  CHECK_THROWS_WITH(
+      monitor.prepare(std::vector<NamedTensor>{{"a", {}}, {"a", {}}}, Role::kGradient),
+      contains("two tensors named 'a'"));
   const Variables bad = {{"SDCWATCH_MAX_LOG_BYTES", "1GB"}};
-  CHECK_THROWS_WITH(Monitor({.out = folder.path}), contains("SDCWATCH_MAX_LOG_BYTES must be a whole number"));
+  CHECK_THROWS_WITH(Monitor({.out = folder.path}),
+                    contains("SDCWATCH_MAX_LOG_BYTES must be a whole number"));
 }
 
 TEST_CASE("A bad call of a hook is one warning and a gap", "[monitor]") {
@@ -119,7 +130,8 @@ TEST_CASE("A proof is written at once, and other records wait for their batch", 
   CHECK(eventually([&] { return read_log(folder.path).records.size() == 4; }));
 }
 
-TEST_CASE("An unwritable folder is one warning, and the log says what was lost once it can", "[monitor]") {
+TEST_CASE("An unwritable folder is one warning, and the log says what was lost once it can",
+          "[monitor]") {
   const TempFolder folder;
   write_file(folder.path / "out", "a file is in the way");
   const Warnings warnings;
@@ -158,7 +170,8 @@ TEST_CASE("A disk that fills up does not stop the job, not even with SIGXFSZ", "
   CHECK_THAT(gaps_of(judge(folder.path)), contains("not_closed"));
 }
 
-TEST_CASE("While the drain is stalled, the ring drops and counts, and the count reaches the log", "[monitor]") {
+TEST_CASE("While the drain is stalled, the ring drops and counts, and the count reaches the log",
+          "[monitor]") {
   const TempFolder folder;
   const Warnings warnings;
   Inspected monitor({.out = folder.path, .ring_records = 16});

@@ -17,7 +17,8 @@ TEST_CASE("A healthy job is clean to its last step", "[judge]") {
 
 TEST_CASE("The one replica that differs is named, even if it is rank 0", "[judge]") {
   const int rank = GENERATE(0, 3, 6);
-  const Verdict verdict = Training{.ranks = rank < 4 ? 4 : 8, .weight = at(rank, 20, flip_low_bit)}.verdict();
+  const Verdict verdict =
+      Training{.ranks = rank < 4 ? 4 : 8, .weight = at(rank, 20, flip_low_bit)}.verdict();
   REQUIRE(findings_of(verdict) == "proof replica gpu " + std::to_string(rank) + "@20");
   CHECK(verdict.outcome() == Outcome::kCorrupt);
   CHECK(verdict.findings[0].site == "layer1.weight");
@@ -34,7 +35,8 @@ TEST_CASE("Two replicas that differ are a proof with no rank", "[judge]") {
 }
 
 TEST_CASE("A replica that stays different for 1,000 steps is one event", "[judge]") {
-  const Verdict verdict = Training{.steps = 1010, .weight = at(2, 5, [](Values& v) { flip_bit(&v[7], 20); })}.verdict();
+  const Verdict verdict =
+      Training{.steps = 1010, .weight = at(2, 5, [](Values& v) { flip_bit(&v[7], 20); })}.verdict();
   REQUIRE(findings_of(verdict) == "proof replica gpu 2@5");
   CHECK(verdict.findings[0].events == 1);
 }
@@ -51,7 +53,8 @@ TEST_CASE("A replica that agrees again and then differs again is two events", "[
 
 TEST_CASE("A second faulty rank is found while the first still differs", "[judge]") {
   const Verdict verdict = Training{.weight = [](int rank, int step, Values& values) {
-                            if ((rank == 2 && step == 10) || (rank == 0 && step == 25)) values[rank] += 1;
+                            if ((rank == 2 && step == 10) || (rank == 0 && step == 25))
+                              values[rank] += 1;
                           }}.verdict();
   CHECK(findings_of(verdict) == "proof replica gpu 2@10; proof replica gpu 0@25");
 }
@@ -67,13 +70,17 @@ TEST_CASE("Replicas that differ through software blame no card", "[judge]") {
   Training training{.ranks = GENERATE(2, 4)};
   std::string expected = "proof replica software nobody@0";
   SECTION("different seeds") {
-    training.initial = [](int rank, int, Values& values) { values = normal_values(values.size(), rank); };
+    training.initial = [](int rank, int, Values& values) {
+      values = normal_values(values.size(), rank);
+    };
   }
   SECTION("a missing reduction") {
     training.weight = [](int rank, int, Values& values) { values[0] += static_cast<float>(rank); };
   }
   SECTION("zeros of different sign") {
-    training.weight = [](int rank, int step, Values& values) { values[9] = rank == 1 && step >= 7 ? -0.0F : 0.0F; };
+    training.weight = [](int rank, int step, Values& values) {
+      values[9] = rank == 1 && step >= 7 ? -0.0F : 0.0F;
+    };
     expected = "suspicion replica software nobody@7";
   }
   const Verdict verdict = training.verdict();
@@ -82,7 +89,9 @@ TEST_CASE("Replicas that differ through software blame no card", "[judge]") {
 }
 
 TEST_CASE("Most replicas drifting at once is software, even after they agreed", "[judge]") {
-  const Verdict verdict = Training{.weight = [](int rank, int step, Values& v) { v[0] += step >= 9 ? static_cast<float>(rank) : 0; }}.verdict();
+  const Verdict verdict = Training{.weight = [](int rank, int step, Values& v) {
+                            v[0] += step >= 9 ? static_cast<float>(rank) : 0;
+                          }}.verdict();
   CHECK(findings_of(verdict) == "proof replica software nobody@9");
 }
 
@@ -116,7 +125,8 @@ TEST_CASE("With slices checked in turn, the oldest agreement is the last clean s
   CHECK(verdict.last_clean_step == 17U);
 }
 
-TEST_CASE("A large model stays within the log's budget, and a fault is still placed to the step", "[judge]") {
+TEST_CASE("A large model stays within the log's budget, and a fault is still placed to the step",
+          "[judge]") {
   const TempFolder folder;
   Training training{.steps = 120, .layers = 100};
   training.config.ring_records = 1 << 16;
@@ -148,11 +158,17 @@ TEST_CASE("Replicas are compared within their own groups", "[judge]") {
   const TempFolder folder;
   Ranks ranks(folder.path, 6);
   std::vector<Group> groups;
-  for (int rank = 0; rank < 6; ++rank) groups.push_back(ranks[rank].group("replicas", std::vector{rank % 2, rank % 2 + 2, rank % 2 + 4}));
+  for (int rank = 0; rank < 6; ++rank)
+    groups.push_back(
+        ranks[rank].group("replicas", std::vector{rank % 2, rank % 2 + 2, rank % 2 + 4}));
   for (int step = 0; step < 10; ++step) {
     for (int rank = 0; rank < 6; ++rank) {
       Values shard = normal_values(50, 10ULL * step + rank % 2);
-      ranks[rank].after(ranks[rank].before({.input = shard.data(), .output = shard.data(), .count = 50, .group = groups[rank], .reduction = Reduction::kAverage}));
+      ranks[rank].after(ranks[rank].before({.input = shard.data(),
+                                            .output = shard.data(),
+                                            .count = 50,
+                                            .group = groups[rank],
+                                            .reduction = Reduction::kAverage}));
       if (rank == 3 && step >= 4) flip_low_bit(shard);
       ranks[rank].record("weight", shard, Role::kReplica, nullptr, groups[rank]);
     }

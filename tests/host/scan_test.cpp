@@ -12,7 +12,9 @@ TEST_CASE("Each scanner that this CPU has agrees with the reference", "[scan]") 
   const Isa isa = GENERATE(Isa::kPortable, Isa::kAvx2, Isa::kAvx512);
   if (isa > detail::best_isa()) return;
   CAPTURE(isa);
-  const auto scan_with = [&](const Tensor& tensor, Parts parts) { return Summary(detail::scan_on_host(tensor, parts, 1, isa)); };
+  const auto scan_with = [&](const Tensor& tensor, Parts parts) {
+    return Summary(detail::scan_on_host(tensor, parts, 1, isa));
+  };
   test::check_against_reference(scan_with);
   test::check_parts_and_integers(scan_with);
 }
@@ -47,9 +49,11 @@ TEST_CASE("Norms neither overflow nor vanish", "[scan]") {
   CHECK(std::abs(summary.kurtosis() - 1) < 1e-6);
 }
 
-TEST_CASE("Past 2^32 elements, every one is counted and the last is in the digest", "[scan][large]") {
+TEST_CASE("Past 2^32 elements, every one is counted and the last is in the digest",
+          "[scan][large]") {
   constexpr std::size_t kCount = (std::size_t{1} << 32) + 5;
-  void* memory = mmap(nullptr, kCount, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* memory = mmap(nullptr, kCount, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   REQUIRE(memory != MAP_FAILED);
   static_cast<unsigned char*>(memory)[kCount - 1] = 0x40;  // 2 in e4m3.
 

@@ -15,11 +15,15 @@ Fault scaled(Factor factor) {
 
 }  // namespace
 
-TEST_CASE("A rank whose gradients stay too large is suspected from the first such step", "[judge]") {
+TEST_CASE("A rank whose gradients stay too large is suspected from the first such step",
+          "[judge]") {
   const int ranks = GENERATE(2, 4, 8);
-  const Verdict verdict = Training{.ranks = ranks, .steps = 80, .gradient = scaled([](int rank, int step) {
-                                     return rank == 1 && step >= 40 ? 16 : 1;
-                                   })}.verdict();
+  const Verdict verdict = Training{
+      .ranks = ranks,
+      .steps = 80,
+      .gradient = scaled([](int rank, int step) {
+        return rank == 1 && step >= 40 ? 16 : 1;
+      })}.verdict();
   REQUIRE(findings_of(verdict) == "suspicion statistics gpu 1@40");
   CHECK(verdict.findings[0].site == "layer1.grad");
   CHECK(verdict.findings[0].events == 1);
@@ -29,9 +33,10 @@ TEST_CASE("A rank whose gradients stay too large is suspected from the first suc
 }
 
 TEST_CASE("One huge element in every third step is suspected", "[judge]") {
-  const Verdict verdict = Training{.steps = 100, .gradient = [](int rank, int step, Values& values) {
-                                     if (rank == 3 && step >= 42 && step % 3 == 0) values[5] = 1e4;
-                                   }}.verdict();
+  const Verdict verdict = Training{
+      .steps = 100, .gradient = [](int rank, int step, Values& values) {
+        if (rank == 3 && step >= 42 && step % 3 == 0) values[5] = 1e4;
+      }}.verdict();
   CHECK(findings_of(verdict) == "suspicion statistics gpu 3@42");
 }
 
@@ -41,7 +46,8 @@ TEST_CASE("Unusual but healthy numbers blame nobody", "[judge]") {
     training.gradient = scaled([](int, int step) { return step >= 50 && step < 70 ? 1000 : 1; });
   }
   SECTION("a short spike on one rank") {
-    training.gradient = scaled([](int rank, int step) { return rank == 1 && step >= 50 && step < 53 ? 1e9 : 1; });
+    training.gradient =
+        scaled([](int rank, int step) { return rank == 1 && step >= 50 && step < 53 ? 1e9 : 1; });
   }
   SECTION("a rank that was always different") {
     training.gradient = scaled([](int rank, int) { return rank == 1 ? 30 : 1; });
@@ -77,12 +83,19 @@ TEST_CASE("A NaN that all ranks make in one step blames none", "[judge]") {
 }
 
 TEST_CASE("A NaN that a rank received is not its own", "[judge]") {
-  const Verdict verdict = Training{.gradient = [](int, int step, Values& values) { if (step > 10) values[0] = NAN; },
-                                   .received = at(1, 10, [](Values& v) { v[0] = NAN; })}.verdict();
+  const Verdict verdict = Training{
+      .gradient =
+          [](int, int step, Values& values) {
+            if (step > 10) values[0] = NAN;
+          },
+      .received = at(1, 10, [](Values& v) {
+        v[0] = NAN;
+      })}.verdict();
   CHECK(findings_of(verdict) == "proof conservation path 1@10");
 }
 
-TEST_CASE("In a model-parallel job the origin is reported, and not the partner that it feeds", "[judge]") {
+TEST_CASE("In a model-parallel job the origin is reported, and not the partner that it feeds",
+          "[judge]") {
   // Ranks 2k and 2k + 1 hold the two halves of a model, and the first half feeds both.
   const bool nan = GENERATE(false, true);
   const TempFolder folder;
@@ -90,21 +103,27 @@ TEST_CASE("In a model-parallel job the origin is reported, and not the partner t
   std::vector<Group> peers;
   std::vector<Group> partners;
   for (int rank = 0; rank < 8; ++rank) {
-    peers.push_back(ranks[rank].group("data", std::vector{rank % 2, rank % 2 + 2, rank % 2 + 4, rank % 2 + 6}));
+    peers.push_back(
+        ranks[rank].group("data", std::vector{rank % 2, rank % 2 + 2, rank % 2 + 4, rank % 2 + 6}));
     partners.push_back(ranks[rank].group("model", std::vector{rank / 2 * 2, rank / 2 * 2 + 1}));
   }
   for (int step = 0; step < 80; ++step) {
     std::vector<Values> partial;
     for (int rank = 0; rank < 8; ++rank) {
-      partial.push_back(normal_values(300, 10ULL * step + rank, rank == 5 && step >= 40 ? (nan ? NAN : 100) : 1));
+      partial.push_back(
+          normal_values(300, 10ULL * step + rank, rank == 5 && step >= 40 ? (nan ? NAN : 100) : 1));
     }
     for (int rank = 0; rank < 8; ++rank) {
       const Values mask(4, -INFINITY);
       Values sum = partial[rank];
-      for (std::size_t i = 0; i < sum.size(); ++i) sum[i] = partial[rank / 2 * 2][i] + partial[rank / 2 * 2 + 1][i];
+      for (std::size_t i = 0; i < sum.size(); ++i)
+        sum[i] = partial[rank / 2 * 2][i] + partial[rank / 2 * 2 + 1][i];
       ranks[rank].record("mask", mask, Role::kActivation, nullptr, peers[rank]);
       ranks[rank].record("partial", partial[rank], Role::kActivation, nullptr, peers[rank]);
-      ranks[rank].after(ranks[rank].before({.input = partial[rank].data(), .output = sum.data(), .count = 300, .group = partners[rank]}));
+      ranks[rank].after(ranks[rank].before({.input = partial[rank].data(),
+                                            .output = sum.data(),
+                                            .count = 300,
+                                            .group = partners[rank]}));
       ranks[rank].record("block", sum, Role::kActivation, nullptr, peers[rank]);
     }
     ranks.step();

@@ -26,7 +26,8 @@ bool is_whole(const Record& record) {
   const Record expected = record_of(record.label.site, record.label.sequence);
   return record.result.totals.digest == expected.result.totals.digest &&
          record.result.totals.moments.sketch[7] == expected.result.totals.moments.sketch[7] &&
-         (record.label.sequence % 2 == 1 || std::ranges::equal(record.result.histogram, expected.result.histogram));
+         (record.label.sequence % 2 == 1 ||
+          std::ranges::equal(record.result.histogram, expected.result.histogram));
 }
 
 }  // namespace
@@ -54,7 +55,8 @@ TEST_CASE("Writers on a tiny ring lose nothing uncounted, and tear nothing", "[r
   for (bool more = true; more; std::this_thread::yield()) {
     more = running != 0;
     received += reader.read([&](const Record& record) {
-      const bool in_order = std::exchange(last[record.label.site], record.label.sequence) < record.label.sequence;
+      const bool in_order =
+          std::exchange(last[record.label.site], record.label.sequence) < record.label.sequence;
       bad += is_whole(record) && in_order ? 0 : 1;
     });
   }
@@ -82,19 +84,23 @@ TEST_CASE("Threads may record, end steps and close at once", "[monitor]") {
   const test::Values values = test::normal_values(64, 1);
   const auto work = [&](int id) {
     for (int i = 0; i < 500; ++i) {
-      monitor.record("t" + std::to_string(id) + "." + std::to_string(i % 50), values, Role::kActivation);
+      monitor.record("t" + std::to_string(id) + "." + std::to_string(i % 50), values,
+                     Role::kActivation);
       if (id == 0 && i % 10 == 9) monitor.step();
     }
   };
   {
-    const std::jthread threads[] = {std::jthread(work, 0), std::jthread(work, 1), std::jthread(work, 2)};
+    const std::jthread threads[] = {std::jthread(work, 0), std::jthread(work, 1),
+                                    std::jthread(work, 2)};
   }
   {
     const std::jthread late(work, 3);
     monitor.close();
   }
   const test::Log log = test::read_log(folder.path);
-  CHECK(std::ranges::count_if(log.records, [&](const Record& r) { return log.names.at(r.label.site)[1] != '3'; }) == 1500);
+  CHECK(std::ranges::count_if(log.records, [&](const Record& r) {
+          return log.names.at(r.label.site)[1] != '3';
+        }) == 1500);
   CHECK(log.ended_steps.size() == 50);
   CHECK(log.closed);
 }
@@ -112,7 +118,8 @@ TEST_CASE("A scan gives the same bits on any number of threads", "[scan]") {
 
 TEST_CASE("The judge gives the same verdict on any number of threads", "[judge]") {
   const test::TempFolder folder;
-  test::Training training{.ranks = 16, .steps = 6, .layers = 40, .weight = test::at(9, 3, test::flip_low_bit)};
+  test::Training training{
+      .ranks = 16, .steps = 6, .layers = 40, .weight = test::at(9, 3, test::flip_low_bit)};
   training.config.log_bytes_per_step = 1 << 20;
   training.run(folder.path);
   const Verdict alone = test::judge(folder.path, "", 1);

@@ -17,7 +17,8 @@ extern "C" ssize_t write(int fd, const void* bytes, size_t size) {
   struct stat file {};
   const char* mode = std::getenv("BAD_DISK");
   if (mode != nullptr && fstat(fd, &file) == 0 &&
-      std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(fd), ignored).extension() == ".sdcw") {
+      std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(fd), ignored).extension() ==
+          ".sdcw") {
     while (file.st_size >= kRoom && std::string(mode) == "stalled") pause();
     if (file.st_size >= kRoom) return errno = ENOSPC, -1;
     size = std::min(size, static_cast<size_t>(kRoom - file.st_size));

@@ -6,23 +6,24 @@ import subprocess
 import pytest
 from conftest import BIN, ROOT, analyze, blamed, dump, run, sdcwatch
 
-SAMPLE = ROOT / "tests/data/v1"
+SAMPLES = ROOT / "tests/data/v1"
+SAMPLE = SAMPLES / "training"
 
 
-def test_the_sample_of_format_1_still_reads_whole():
-    verdict = analyze(SAMPLE)
-    assert blamed(verdict) == [("proof", "gpu", 2, 2)]
-    assert verdict["gaps"] == []
-    kept = (ROOT / "tests/data/v1.jsonl").read_text().splitlines()
-    rows = dump(SAMPLE)
-    assert len(rows) == len(kept)
+@pytest.mark.parametrize(("job", "findings"), [("training", [("proof", "gpu", 2, 2)]), ("collectives", [])])
+def test_the_samples_of_format_1_still_read_whole(job, findings):
+    verdict = analyze(SAMPLES / job)
+    assert (blamed(verdict), verdict["gaps"]) == (findings, [])
+    kept = (SAMPLES / f"{job}.jsonl").read_text().splitlines()
+    rows = [row for row in dump(SAMPLES / job) if row["rank"] == 2]
     for row, line in zip(rows, kept, strict=True):
         assert row.items() >= json.loads(line).items()
 
 
-def test_csv_holds_all_that_json_lines_does():
-    table = list(csv.DictReader(io.StringIO(sdcwatch("dump", SAMPLE, "--format", "csv").stdout)))
-    for cells, row in zip(table, dump(SAMPLE), strict=True):
+@pytest.mark.parametrize("job", ["training", "collectives"])
+def test_csv_holds_all_that_json_lines_does(job):
+    table = list(csv.DictReader(io.StringIO(sdcwatch("dump", SAMPLES / job, "--format", "csv").stdout)))
+    for cells, row in zip(table, dump(SAMPLES / job), strict=True):
         for key, value in row.items():
             assert (cells[key] if isinstance(value, str) else json.loads(cells[key])) == value
 

@@ -20,8 +20,9 @@ std::string gaps_of(const Verdict& verdict) {
 std::string findings_of(const Verdict& verdict) {
   std::string text;
   for (const Finding& f : verdict.findings) {
-    text += fmt::format("{}{} {} {} {}@{}", text.empty() ? "" : "; ", to_string(f.grade), to_string(f.check),
-                        to_string(f.component), f.rank ? std::to_string(*f.rank) : "nobody", f.first_step);
+    text += fmt::format("{}{} {} {} {}@{}", text.empty() ? "" : "; ", to_string(f.grade),
+                        to_string(f.check), to_string(f.component),
+                        f.rank ? std::to_string(*f.rank) : "nobody", f.first_step);
   }
   return text;
 }
@@ -43,7 +44,8 @@ Log read_log(const std::filesystem::path& folder, std::uint32_t rank) {
     LogReader reader(run, 0);
     for (Entry entry; reader.next(entry, false) == EntrySource::Status::kEntry;) {
       if (const auto* record = std::get_if<Record>(&entry)) {
-        record->label.kind == Kind::kStep ? log.ended_steps.push_back(record->label.step) : log.records.push_back(*record);
+        record->label.kind == Kind::kStep ? log.ended_steps.push_back(record->label.step)
+                                          : log.records.push_back(*record);
       }
       if (const auto* loss = std::get_if<Loss>(&entry)) log.losses.push_back(*loss);
       if (const auto* name = std::get_if<NameEntry>(&entry)) log.names[name->index] = name->name;

@@ -9,9 +9,11 @@
 
 namespace test {
 
-sdcwatch::Verdict judge(const std::filesystem::path& folder, const std::string& job = "", unsigned threads = 1);
+sdcwatch::Verdict judge(const std::filesystem::path& folder, const std::string& job = "",
+                        unsigned threads = 1);
 
-/// The kinds of the gaps, and the findings as "grade check component rank@step", each joined by "; ".
+/// The kinds of the gaps, and the findings as "grade check component rank@step", each joined by ";
+/// ".
 std::string gaps_of(const sdcwatch::Verdict& verdict);
 std::string findings_of(const sdcwatch::Verdict& verdict);
 

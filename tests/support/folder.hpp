@@ -33,7 +33,8 @@ class TempFolder {
     for (const auto& entry : std::filesystem::recursive_directory_iterator(path)) {
       if (entry.path().extension() == ".sdcw") found.push_back(entry.path());
     }
-    std::sort(found.begin(), found.end(), [](const auto& a, const auto& b) { return a.filename() < b.filename(); });
+    std::sort(found.begin(), found.end(),
+              [](const auto& a, const auto& b) { return a.filename() < b.filename(); });
     return found;
   }
 
@@ -62,7 +63,9 @@ bool eventually(Condition&& condition) {
 /// Collects what this process and its children write to stderr.
 class Warnings {
  public:
-  Warnings() : file_(std::tmpfile()), saved_(dup(STDERR_FILENO)) { dup2(fileno(file_), STDERR_FILENO); }
+  Warnings() : file_(std::tmpfile()), saved_(dup(STDERR_FILENO)) {
+    dup2(fileno(file_), STDERR_FILENO);
+  }
   Warnings(const Warnings&) = delete;
   Warnings& operator=(const Warnings&) = delete;
   ~Warnings() {
@@ -73,7 +76,8 @@ class Warnings {
 
   [[nodiscard]] std::string text() const {
     std::string bytes(1 << 16, '\0');
-    bytes.resize(static_cast<std::size_t>(std::max<ssize_t>(0, pread(fileno(file_), bytes.data(), bytes.size(), 0))));
+    bytes.resize(static_cast<std::size_t>(
+        std::max<ssize_t>(0, pread(fileno(file_), bytes.data(), bytes.size(), 0))));
     return bytes;
   }
   [[nodiscard]] int count() const {

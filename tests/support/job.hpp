@@ -97,10 +97,13 @@ struct Training {
     std::vector<sdcwatch::PendingCollective> calls(ranks);
     Values sum(kSize);
     for (int rank = 0; rank < ranks; ++rank) {
-      Values& mine = gradients[rank] = normal_values(kSize, splitmix(step) + 1000ULL * layer + rank);
+      Values& mine = gradients[rank] =
+          normal_values(kSize, splitmix(step) + 1000ULL * layer + rank);
       strike(gradient, rank, mine);
       monitors[rank].record(name + ".grad", mine, sdcwatch::Role::kGradient);
-      if (record_collectives) calls[rank] = monitors[rank].before({.input = mine.data(), .output = mine.data(), .count = kSize});
+      if (record_collectives)
+        calls[rank] =
+            monitors[rank].before({.input = mine.data(), .output = mine.data(), .count = kSize});
       for (std::size_t i = 0; i < kSize; ++i) sum[i] += mine[i];
     }
     for (int rank = 0; rank < ranks; ++rank) {
@@ -108,10 +111,13 @@ struct Training {
       strike(received, rank, gradients[rank]);
       monitors[rank].after(calls[rank]);
       // As a loss scaler does, skip an update that overflowed.
-      const bool skip = config.loss_scaling && sdcwatch::scan(sum).inf_count() + sdcwatch::scan(sum).nan_count() != 0;
-      for (std::size_t i = 0; !skip && i < kSize; ++i) weights[rank][i] -= 0x1p-10F * gradients[rank][i];
+      const bool skip = config.loss_scaling &&
+                        sdcwatch::scan(sum).inf_count() + sdcwatch::scan(sum).nan_count() != 0;
+      for (std::size_t i = 0; !skip && i < kSize; ++i)
+        weights[rank][i] -= 0x1p-10F * gradients[rank][i];
       strike(weight, rank, weights[rank]);
-      if (record_weights) monitors[rank].record(name + ".weight", weights[rank], sdcwatch::Role::kReplica);
+      if (record_weights)
+        monitors[rank].record(name + ".weight", weights[rank], sdcwatch::Role::kReplica);
     }
   }
 };

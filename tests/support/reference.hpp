@@ -27,8 +27,8 @@ struct Encoding {
 };
 
 inline Encoding encoding_of(Dtype dtype) {
-  constexpr Encoding kAll[] = {{4, 8, 23}, {2, 8, 7}, {2, 5, 10}, {1, 4, 3}, {1, 5, 2},
-                               {8, 11, 52}, {1, 0, 0}, {2, 0, 0}, {4, 0, 0}, {8, 0, 0}};
+  constexpr Encoding kAll[] = {{4, 8, 23},  {2, 8, 7}, {2, 5, 10}, {1, 4, 3}, {1, 5, 2},
+                               {8, 11, 52}, {1, 0, 0}, {2, 0, 0},  {4, 0, 0}, {8, 0, 0}};
   return kAll[static_cast<int>(dtype)];
 }
 
@@ -43,7 +43,8 @@ inline long double decode(const unsigned char* element, Dtype dtype) {
     if (dtype != Dtype::kFloat8E4M3) return mantissa == 0 ? sign * INFINITY : NAN;
     if (mantissa == 7) return NAN;
   }
-  const long double significand = static_cast<long double>(mantissa) + (exponent != 0 ? std::ldexp(1.0L, m) : 0);
+  const long double significand =
+      static_cast<long double>(mantissa) + (exponent != 0 ? std::ldexp(1.0L, m) : 0);
   return sign * std::ldexp(significand, std::max(exponent, 1) - ((1 << (e - 1)) - 1) - m);
 }
 
@@ -58,7 +59,8 @@ inline std::uint64_t splitmix(std::uint64_t x) {
 inline std::uint64_t byte_digest(unsigned char byte, std::uint64_t position) {
   const std::uint64_t lane = position % 512 / 16;
   const std::uint64_t slot = position % 4096 / 512 * 4 + position % 16 / 4;
-  const std::uint64_t inner = (splitmix(0x1000 + lane) | 1) * (splitmix(0x2000 + slot) | 1) % (1ULL << 32);
+  const std::uint64_t inner =
+      (splitmix(0x1000 + lane) | 1) * (splitmix(0x2000 + slot) | 1) % (1ULL << 32);
   return (std::uint64_t{byte} << (position % 4 * 8)) * inner * (splitmix(position / 4096) | 1);
 }
 
@@ -71,9 +73,11 @@ struct Reference {
   explicit Reference(const Tensor& tensor) : count(tensor.count) {
     const auto* data = static_cast<const unsigned char*>(tensor.data);
     const std::uint64_t size = encoding_of(tensor.dtype).bytes;
-    for (std::uint64_t at = 0; at < count * size; ++at) digest += byte_digest(data[at], tensor.offset * size + at);
+    for (std::uint64_t at = 0; at < count * size; ++at)
+      digest += byte_digest(data[at], tensor.offset * size + at);
     if (encoding_of(tensor.dtype).exponent_bits == 0) return;
-    for (std::uint64_t i = 0; i < count; ++i) add(decode(data + i * size, tensor.dtype), (tensor.offset + i) * size, size);
+    for (std::uint64_t i = 0; i < count; ++i)
+      add(decode(data + i * size, tensor.dtype), (tensor.offset + i) * size, size);
   }
 
   /// Empty if the summary matches, and else what does not.
@@ -94,7 +98,8 @@ struct Reference {
     if (s.has(sdcwatch::Parts::kHistogram)) {
       expect(std::equal(histogram.begin(), histogram.end(), s.histogram().begin()), " histogram");
     }
-    if (s.has(sdcwatch::Parts::kSketch)) expect(sketch_error(s) <= 0x1p-21L * std::sqrt(sum2), " sketch");
+    if (s.has(sdcwatch::Parts::kSketch))
+      expect(sketch_error(s) <= 0x1p-21L * std::sqrt(sum2), " sketch");
     return wrong;
   }
 
@@ -102,7 +107,8 @@ struct Reference {
     const auto moments = std::bit_cast<sdcwatch::detail::ScanResult>(summary).totals.moments;
     long double squares = 0;
     for (std::size_t k = 0; k < 8; ++k) {
-      squares += std::pow(std::ldexp(static_cast<long double>(moments.sketch[k]), moments.unit()) - sketch[k], 2);
+      squares += std::pow(
+          std::ldexp(static_cast<long double>(moments.sketch[k]), moments.unit()) - sketch[k], 2);
     }
     return std::sqrt(squares);
   }
@@ -116,11 +122,14 @@ struct Reference {
     sum2 += x * x;
     sum4 += x * x * x * x;
     abs_max = std::max(abs_max, std::abs(x));
-    ++histogram[static_cast<std::size_t>(std::clamp(std::floor((std::ilogb(x) + 39) / 2.0), 0.0, 31.0))];
+    ++histogram[static_cast<std::size_t>(
+        std::clamp(std::floor((std::ilogb(x) + 39) / 2.0), 0.0, 31.0))];
 
     const std::uint64_t tile = splitmix(position / 4096);
-    const std::uint64_t slot = splitmix(0x4000 + (position % 4096 / 512 * 16 + position % 16) / size);
-    long double weight = (492 + (slot >> 8) % 984) / 1024.0L * (0.75L + (tile >> 8) % (1 << 14) / 32768.0L);
+    const std::uint64_t slot =
+        splitmix(0x4000 + (position % 4096 / 512 * 16 + position % 16) / size);
+    long double weight =
+        (492 + (slot >> 8) % 984) / 1024.0L * (0.75L + (tile >> 8) % (1 << 14) / 32768.0L);
     if (((slot ^ tile >> 31 ^ splitmix(0x3000 + position % 512 / 16)) & 1) != 0) weight = -weight;
     std::uint64_t bucket = tile >> 32;
     for (std::uint64_t index = position % 4096 / size; index != 0; index /= 8) bucket ^= index;
@@ -129,7 +138,8 @@ struct Reference {
 };
 
 enum class Fill { kAnyBits, kNarrow, kTiny, kHuge, kSparse };
-inline constexpr std::array kFills = {Fill::kAnyBits, Fill::kNarrow, Fill::kTiny, Fill::kHuge, Fill::kSparse};
+inline constexpr std::array kFills = {Fill::kAnyBits, Fill::kNarrow, Fill::kTiny, Fill::kHuge,
+                                      Fill::kSparse};
 
 /// Random elements. kAnyBits has NaNs and Infs, kTiny subnormals, and kSparse both zeros.
 inline Bytes random_elements(Dtype dtype, std::size_t count, Fill fill, std::uint64_t seed) {
@@ -139,7 +149,9 @@ inline Bytes random_elements(Dtype dtype, std::size_t count, Fill fill, std::uin
   for (std::size_t i = 0; i < count; ++i) {
     std::uint64_t bits = random();
     if (e != 0 && fill != Fill::kAnyBits) {
-      const std::uint64_t top = fill == Fill::kTiny ? 2 : fill == Fill::kHuge ? (1ULL << e) - 2 : 1ULL << (e - 1);
+      const std::uint64_t top = fill == Fill::kTiny   ? 2
+                                : fill == Fill::kHuge ? (1ULL << e) - 2
+                                                      : 1ULL << (e - 1);
       const std::uint64_t sign = bits & 1ULL << (e + m);
       bits = sign | (top - random() % (fill == Fill::kTiny ? 3 : 7)) << m | bits % (1ULL << m);
       if (fill == Fill::kSparse && random() % 16 != 0) bits = sign;
@@ -167,6 +179,8 @@ inline std::vector<float> normal_values(std::size_t count, std::uint64_t seed, f
   return values;
 }
 
-inline void flip_bit(void* data, std::size_t bit) { static_cast<unsigned char*>(data)[bit / 8] ^= 1U << bit % 8; }
+inline void flip_bit(void* data, std::size_t bit) {
+  static_cast<unsigned char*>(data)[bit / 8] ^= 1U << bit % 8;
+}
 
 }  // namespace test

@@ -22,7 +22,8 @@ void on_signal(int number) {
 /// only the ends of the logs that the next step is waiting for.
 class Follower {
  public:
-  Follower(detail::Analysis& analysis, const AnalyzeArguments& arguments) : analysis_(analysis), arguments_(arguments) {}
+  Follower(detail::Analysis& analysis, const AnalyzeArguments& arguments)
+      : analysis_(analysis), arguments_(arguments) {}
 
   void run() {
     std::signal(SIGINT, on_signal);
@@ -66,7 +67,8 @@ class Follower {
   void announce() {
     for (const Finding& finding : analysis_.findings()) {
       if (!announced_.insert(finding.id).second) continue;
-      fmt::print("{}", arguments_.json ? serialise({{"finding", as_json(finding)}}) + '\n' : as_text(finding));
+      fmt::print("{}", arguments_.json ? serialise({{"finding", as_json(finding)}}) + '\n'
+                                       : as_text(finding));
       std::fflush(stdout);
     }
   }
@@ -89,11 +91,13 @@ int analyze_command(const AnalyzeArguments& arguments) {
   detail::Analysis analysis(arguments.folder, arguments.job, arguments.threads);
   const bool found = analysis.refresh();
   if (arguments.follow) {
-    if (!found) fmt::print(stderr, "sdcwatch: waiting for evidence in {}\n", for_terminal(arguments.folder));
+    if (!found)
+      fmt::print(stderr, "sdcwatch: waiting for evidence in {}\n", for_terminal(arguments.folder));
     Follower(analysis, arguments).run();
   }
   const Verdict verdict = analysis.finish();
-  fmt::print("{}", arguments.json ? serialise(as_json(verdict), arguments.follow ? -1 : 2) + '\n' : as_text(verdict));
+  fmt::print("{}", arguments.json ? serialise(as_json(verdict), arguments.follow ? -1 : 2) + '\n'
+                                  : as_text(verdict));
   if (!verdict.findings.empty()) return kFindings;
   return verdict.gaps.empty() ? kClean : kCannotJudge;
 }

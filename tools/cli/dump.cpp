@@ -12,10 +12,12 @@ namespace {
 using namespace detail;
 
 constexpr const char* kCsvColumns[] = {
-    "type", "job_id", "attempt", "rank", "node_id", "gpu_uuid", "pci_address", "world_size", "step", "order",
-    "site", "group", "group_id", "group_size", "member", "operation", "reduction", "factor", "peer", "sequence",
-    "replay", "fold", "dtype", "count", "digest", "l2_norm", "abs_max", "kurtosis", "nan_count", "inf_count",
-    "zero_count", "sketch", "histogram", "l2_distance", "cause", "first_step", "last_step"};
+    "type",       "job_id",    "attempt",    "rank",   "node_id",   "gpu_uuid",    "pci_address",
+    "world_size", "step",      "order",      "site",   "group",     "group_id",    "group_size",
+    "member",     "operation", "reduction",  "factor", "peer",      "sequence",    "replay",
+    "fold",       "dtype",     "count",      "digest", "l2_norm",   "abs_max",     "kurtosis",
+    "nan_count",  "inf_count", "zero_count", "sketch", "histogram", "l2_distance", "cause",
+    "first_step", "last_step"};
 
 std::string hex(std::uint64_t value) { return fmt::format("0x{:016x}", value); }
 
@@ -32,7 +34,8 @@ void add_summary(Json& row, const ScanResult& result) {
   row["zero_count"] = summary.zero_count();
   if (summary.has(Parts::kSketch)) {
     const Moments& moments = result.totals.moments;
-    for (const double entry : moments.sketch) row["sketch"].push_back(std::ldexp(entry, moments.unit()));
+    for (const double entry : moments.sketch)
+      row["sketch"].push_back(std::ldexp(entry, moments.unit()));
   }
   if (summary.has(Parts::kHistogram)) row["histogram"] = result.histogram;
 }
@@ -51,7 +54,8 @@ class Dumper {
   }
 
   void operator()(const Record& record) {
-    constexpr const char* kDtypes[] = {"fp32", "bf16", "fp16", "e4m3", "e5m2", "fp64", "int8", "int16", "int32", "int64"};
+    constexpr const char* kDtypes[] = {"fp32", "bf16", "fp16",  "e4m3",  "e5m2",
+                                       "fp64", "int8", "int16", "int32", "int64"};
     constexpr const char* kReductions[] = {"sum", "avg", "premul_sum", "other"};
     const Label& label = record.label;
     Json row = start(name_of(label.kind));
@@ -62,15 +66,18 @@ class Dumper {
     row["group"] = look_up(groups_, label.group);
     if (label.kind == Kind::kUnscanned || label.kind == Kind::kDistance) {
       row["count"] = record.result.totals.count;
-      if (label.kind == Kind::kDistance) row.update({{"peer", label.peer}, {"l2_distance", record.factor}});
+      if (label.kind == Kind::kDistance)
+        row.update({{"peer", label.peer}, {"l2_distance", record.factor}});
       return print(row);
     }
     row["order"] = label.order;
     if (is_transfer(label.kind)) {
       row["operation"] = name_of(label.operation);
       row["peer"] = label.peer;
-      if (reduces(label.operation)) row["reduction"] = kReductions[static_cast<int>(label.reduction)];
-      if (label.kind == Kind::kInput && label.reduction == Reduction::kPremultipliedSum) row["factor"] = record.factor;
+      if (reduces(label.operation))
+        row["reduction"] = kReductions[static_cast<int>(label.reduction)];
+      if (label.kind == Kind::kInput && label.reduction == Reduction::kPremultipliedSum)
+        row["factor"] = record.factor;
     }
     if ((label.flags & kFold) != 0) {
       row["fold"] = hex(label.sequence);
@@ -86,13 +93,19 @@ class Dumper {
   void operator()(const GroupEntry& group) {
     if (!groups_.try_emplace(group.index, group.name).second) return;
     Json row = start("group");
-    row.update({{"group", group.name}, {"group_id", hex(group.id)}, {"group_size", group.size}, {"member", group.member}});
+    row.update({{"group", group.name},
+                {"group_id", hex(group.id)},
+                {"group_size", group.size},
+                {"member", group.member}});
     print(row);
   }
 
   void operator()(const Loss& loss) {
     Json row = start("loss");
-    row.update({{"cause", name_of(loss.cause)}, {"count", loss.count}, {"first_step", loss.first_step}, {"last_step", loss.last_step}});
+    row.update({{"cause", name_of(loss.cause)},
+                {"count", loss.count},
+                {"first_step", loss.first_step},
+                {"last_step", loss.last_step}});
     print(row);
   }
 
@@ -108,7 +121,9 @@ class Dumper {
     return found != names.end() ? Json(found->second) : Json();
   }
 
-  [[nodiscard]] Json start(std::string_view type) const { return {{"type", type}, {"attempt", attempt_}, {"rank", who_.rank}}; }
+  [[nodiscard]] Json start(std::string_view type) const {
+    return {{"type", type}, {"attempt", attempt_}, {"rank", who_.rank}};
+  }
 
   static std::string csv_field(const Json& value) {
     if (value.is_string()) return for_csv(value.get_ref<const std::string&>());
@@ -143,19 +158,24 @@ int dump_command(const DumpArguments& arguments) {
   int attempt = 0;
   for (const Attempt& runs : folder.attempts()) {
     for (const auto& run : runs) {
-      if (arguments.rank < 0 || static_cast<int>(run->identity.rank) == arguments.rank) chosen.emplace_back(attempt, run);
+      if (arguments.rank < 0 || static_cast<int>(run->identity.rank) == arguments.rank)
+        chosen.emplace_back(attempt, run);
     }
     ++attempt;
   }
-  if (chosen.empty()) throw EvidenceError(fmt::format("{} holds no log of rank {}", arguments.folder, arguments.rank));
-  for (const std::string& why : folder.unreadable()) fmt::print(stderr, "sdcwatch: warning: {}\n", for_terminal(why));
+  if (chosen.empty())
+    throw EvidenceError(
+        fmt::format("{} holds no log of rank {}", arguments.folder, arguments.rank));
+  for (const std::string& why : folder.unreadable())
+    fmt::print(stderr, "sdcwatch: warning: {}\n", for_terminal(why));
 
   const bool csv = arguments.format == "csv";
   if (csv) fmt::print("{}\n", fmt::join(kCsvColumns, ","));
   for (const auto& [number, run] : chosen) {
     Dumper dumper(run->identity, number, csv);
     LogReader reader(run, 1 << 20);
-    for (Entry entry; reader.next(entry, false) == EntrySource::Status::kEntry;) std::visit(dumper, entry);
+    for (Entry entry; reader.next(entry, false) == EntrySource::Status::kEntry;)
+      std::visit(dumper, entry);
   }
   return kClean;
 }

@@ -13,26 +13,47 @@ int run(int argc, char** argv) {
   app.set_version_flag("--version", "sdcwatch " + std::string(kVersion));
   app.require_subcommand(0, 1);
 
+  // CLI::Range would let NaN through.
+  const auto seconds = [](const std::string& text) -> std::string {
+    const double value = std::strtod(text.c_str(), nullptr);
+    return value >= 0.01 && value <= 86400 ? ""
+                                           : "must be from 0.01 to 86400 seconds, but is " + text;
+  };
+
   AnalyzeArguments analyze;
   CLI::App* judge = app.add_subcommand("analyze", "Judge a job's evidence");
   judge->add_option("DIR", analyze.folder, "The evidence folder")->required();
   judge->add_flag("--json", analyze.json, "Print JSON; with --follow, JSON Lines");
   judge->add_option("--job", analyze.job, "The job to judge, if DIR holds several");
-  judge->add_option("--threads", analyze.threads, "Threads to use (default: one per core)")->check(CLI::Range(1, 1024));
-  CLI::Option* follow = judge->add_flag("--follow", analyze.follow, "Print findings as they arise, until the job ends or Ctrl-C");
+  judge->add_option("--threads", analyze.threads, "Threads to use (default: one per core)")
+      ->check(CLI::Range(1, 1024));
+  CLI::Option* follow = judge->add_flag(
+      "--follow", analyze.follow, "Print findings as they arise, until the job ends or Ctrl-C");
   judge->add_option("--interval", analyze.interval_seconds, "Seconds between looks at the logs")
-      ->check(CLI::Range(0.01, 3600.0))->needs(follow)->capture_default_str();
-  judge->add_option("--patience", analyze.patience_seconds, "Seconds to wait for a silent rank before going on without it")
-      ->check(CLI::Range(0.01, 86400.0))->needs(follow)->capture_default_str();
-  judge->footer("Example: sdcwatch analyze evidence --json\nExit status: 0 clean, 1 findings, 2 cannot judge.");
+      ->check(seconds)
+      ->needs(follow)
+      ->capture_default_str();
+  judge
+      ->add_option("--patience", analyze.patience_seconds,
+                   "Seconds to wait for a silent rank before going on without it")
+      ->check(seconds)
+      ->needs(follow)
+      ->capture_default_str();
+  judge->footer(
+      "Example: sdcwatch analyze evidence --json\nExit status: 0 clean, 1 findings, 2 cannot "
+      "judge.");
 
   DumpArguments dump;
   CLI::App* print = app.add_subcommand("dump", "Print the entries of evidence logs");
   print->add_option("DIR", dump.folder, "The evidence folder, or one file of it")->required();
-  print->add_option("--format", dump.format, "The output format")->check(CLI::IsMember({"jsonl", "csv"}))->capture_default_str();
+  print->add_option("--format", dump.format, "The output format")
+      ->check(CLI::IsMember({"jsonl", "csv"}))
+      ->capture_default_str();
   print->add_option("--job", dump.job, "The job to print, if DIR holds several");
   print->add_option("--rank", dump.rank, "Print this rank alone")->check(CLI::Range(0, 1 << 20));
-  print->footer("Example: sdcwatch dump evidence --rank 2 --format csv > rank2.csv\nExit status: 0 printed, 2 cannot read.");
+  print->footer(
+      "Example: sdcwatch dump evidence --rank 2 --format csv > rank2.csv\nExit status: 0 printed, "
+      "2 cannot read.");
 
   try {
     app.parse(argc, argv);
@@ -52,7 +73,8 @@ int main(int argc, char** argv) {
   using namespace sdcwatch::cli;
   try {
     const int status = run(argc, argv);
-    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) throw std::runtime_error("cannot write the output");
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+      throw std::runtime_error("cannot write the output");
     return status;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "sdcwatch: %s\n", for_terminal(error.what()).c_str());

@@ -16,7 +16,9 @@ std::string count_of(std::uint64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
-std::string attempt_of(int attempt) { return attempt == 0 ? "" : fmt::format(" after restart {}", attempt); }
+std::string attempt_of(int attempt) {
+  return attempt == 0 ? "" : fmt::format(" after restart {}", attempt);
+}
 
 std::string where(const Finding& finding) {
   if (!finding.rank) return "no single rank";
@@ -81,7 +83,8 @@ Json as_json(const Verdict& verdict) {
                {"gaps", Json::array()}};
   for (const Finding& finding : verdict.findings) json["findings"].push_back(as_json(finding));
   for (const auto& [check, share] : verdict.coverage) {
-    json["coverage"][std::string(to_string(check))] = {{"reachable", share.reachable}, {"checked", share.checked}};
+    json["coverage"][std::string(to_string(check))] = {{"reachable", share.reachable},
+                                                       {"checked", share.checked}};
   }
   for (const Gap& gap : verdict.gaps) {
     json["gaps"].push_back({{"kind", gap.kind},
@@ -95,23 +98,28 @@ Json as_json(const Verdict& verdict) {
 }
 
 std::string as_text(const Finding& finding) {
-  return fmt::format("{} at step {}{}: {}\n  site:    {}\n  seen:    {}\n  charged: {}\n  check:   {}, {}, id {}\n",
-                     to_string(finding.grade), finding.first_step, attempt_of(finding.attempt),
-                     for_terminal(where(finding)), for_terminal(finding.site), for_terminal(finding.detail),
-                     charge_of(finding), to_string(finding.check), count_of(finding.events, "event"), finding.id);
+  return fmt::format(
+      "{} at step {}{}: {}\n  site:    {}\n  seen:    {}\n  charged: {}\n  check:   {}, {}, id "
+      "{}\n",
+      to_string(finding.grade), finding.first_step, attempt_of(finding.attempt),
+      for_terminal(where(finding)), for_terminal(finding.site), for_terminal(finding.detail),
+      charge_of(finding), to_string(finding.check), count_of(finding.events, "event"), finding.id);
 }
 
 std::string as_text(const Verdict& verdict) {
-  std::string text = fmt::format("verdict: {} (job {}, {}, {}{})\n", to_string(verdict.outcome()),
-                                 for_terminal(verdict.job_id), count_of(static_cast<std::uint64_t>(verdict.ranks), "rank"),
-                                 count_of(verdict.steps, "step"),
-                                 verdict.attempts > 1 ? fmt::format(", {} attempts", verdict.attempts) : "");
+  std::string text = fmt::format(
+      "verdict: {} (job {}, {}, {}{})\n", to_string(verdict.outcome()),
+      for_terminal(verdict.job_id), count_of(static_cast<std::uint64_t>(verdict.ranks), "rank"),
+      count_of(verdict.steps, "step"),
+      verdict.attempts > 1 ? fmt::format(", {} attempts", verdict.attempts) : "");
   for (const Finding& finding : verdict.findings) text += as_text(finding);
   for (const Gap& gap : verdict.gaps) text += as_text(gap);
-  text += fmt::format("last clean step: {}\n", verdict.last_clean_step ? std::to_string(*verdict.last_clean_step) : "none");
+  text += fmt::format("last clean step: {}\n",
+                      verdict.last_clean_step ? std::to_string(*verdict.last_clean_step) : "none");
   std::string checked;
   for (const auto& [check, share] : verdict.coverage) {
-    checked += fmt::format("{}{} {:.0f}%", checked.empty() ? "checked: " : ", ", to_string(check), std::floor(100 * share.checked));
+    checked += fmt::format("{}{} {:.0f}%", checked.empty() ? "checked: " : ", ", to_string(check),
+                           std::floor(100 * share.checked));
   }
   return checked.empty() ? text : text + checked + '\n';
 }

@@ -26,7 +26,8 @@ inline std::string for_terminal(std::string_view text) {
   return safe;
 }
 
-/// Quotes as RFC 4180 does, and puts an apostrophe before what a spreadsheet would run as a formula.
+/// Quotes as RFC 4180 does, and puts an apostrophe before what a spreadsheet would run as a
+/// formula.
 inline std::string for_csv(std::string_view text) {
   std::string field(text);
   if (field.find_first_of("=+-@\t\r") == 0) field.insert(0, "'");

@@ -10,15 +10,18 @@ namespace sdcwatch::cuda {
 /// The monitor of a rank that runs on a GPU. The NCCL wrappers record into it.
 ///
 /// Its scans are stream-ordered and can be captured in graphs, whose replays each record under
-/// their own step. Its memory, about 15 MiB on the GPU and 7 MiB pinned, stays until the process ends.
+/// their own step. Its memory, about 15 MiB on the GPU and 7 MiB pinned, stays until the process
+/// ends.
 class Monitor : public sdcwatch::Monitor {
  public:
-  /// Throws `ConfigError` for a bad setting or a GPU that has an open monitor, and `Error` if CUDA fails.
+  /// Throws `ConfigError` for a bad setting or a GPU that has an open monitor, and `Error` if CUDA
+  /// fails.
   explicit Monitor(const Config& config = {}, int device = detail::current_device())
       : Monitor(device, detail::with_environment(config)) {}
 
  private:
-  Monitor(int device, const Config& completed) : sdcwatch::Monitor(completed, open(device, completed)) {
+  Monitor(int device, const Config& completed)
+      : sdcwatch::Monitor(completed, open(device, completed)) {
     detail::process_wide<detail::Registry>().set(device, recorder_);
   }
 

@@ -24,17 +24,20 @@ class TensorList {
 /// one kind of GPU. The scanner must outlive its scans and their graphs. Failures throw `Error`.
 class Scanner {
  public:
-  explicit Scanner(int device = detail::current_device()) : launcher_(detail::SetUp(device), device) {}
+  explicit Scanner(int device = detail::current_device())
+      : launcher_(detail::SetUp(device), device) {}
 
   /// `result` is in memory that the GPU can write.
-  void scan_async(const Tensor& tensor, Summary* result, cudaStream_t stream, Parts parts = Parts::kAll) {
+  void scan_async(const Tensor& tensor, Summary* result, cudaStream_t stream,
+                  Parts parts = Parts::kAll) {
     detail::ScanLaunch launch = into(result);
     const detail::Request request{tensor, parts};
     launcher_.scan(launch, {&request, 1}, stream);
   }
 
   /// Set-up: it allocates, and waits for a copy. The tensors may have any sizes and types.
-  [[nodiscard]] TensorList prepare(std::span<const Tensor> tensors, Parts parts = Parts::kAll) const {
+  [[nodiscard]] TensorList prepare(std::span<const Tensor> tensors,
+                                   Parts parts = Parts::kAll) const {
     std::vector<detail::Request> requests;
     for (const Tensor& tensor : tensors) requests.push_back({tensor, parts});
     return TensorList(launcher_.upload(requests));
@@ -49,7 +52,8 @@ class Scanner {
 
  private:
   static detail::ScanLaunch into(Summary* results) {
-    if (results == nullptr) throw ConfigError("scan_async needs a place for its result, but got null");
+    if (results == nullptr)
+      throw ConfigError("scan_async needs a place for its result, but got null");
     detail::ScanLaunch launch{};
     launch.results = results;
     return launch;

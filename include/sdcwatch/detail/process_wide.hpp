@@ -16,8 +16,10 @@ template <class T>
 T& process_wide() {
   static T& instance = *static_cast<T*>([]() -> void* {
     const auto make = []() -> void* { return new T(); };
-    auto* shared = reinterpret_cast<SharedObjectFunction*>(dlsym(RTLD_DEFAULT, "sdcwatch_shared_object"));
-    const std::string key = std::string(T::kSharedName) + std::string(kVersion) + std::to_string(sizeof(T));
+    auto* shared =
+        reinterpret_cast<SharedObjectFunction*>(dlsym(RTLD_DEFAULT, "sdcwatch_shared_object"));
+    const std::string key =
+        std::string(T::kSharedName) + std::string(kVersion) + std::to_string(sizeof(T));
     return shared != nullptr ? shared(key.c_str(), make) : make();
   }());
   return instance;

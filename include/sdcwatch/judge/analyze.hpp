@@ -13,7 +13,8 @@ struct AnalyzeOptions {
 };
 
 /// Judges the evidence in a folder. Throws `EvidenceError` if it does not hold exactly one job.
-[[nodiscard]] inline Verdict analyze(const std::filesystem::path& folder, const AnalyzeOptions& options = {}) {
+[[nodiscard]] inline Verdict analyze(const std::filesystem::path& folder,
+                                     const AnalyzeOptions& options = {}) {
   detail::Analysis analysis(folder, options.job_id, options.threads);
   analysis.refresh();
   return analysis.finish();

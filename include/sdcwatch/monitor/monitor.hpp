@@ -27,7 +27,8 @@ class TensorSet {
 class Monitor {
  public:
   /// Throws `ConfigError` for a bad setting. A folder that cannot be written is not one.
-  explicit Monitor(const Config& config = {}) : Monitor(detail::with_environment(config), nullptr) {}
+  explicit Monitor(const Config& config = {})
+      : Monitor(detail::with_environment(config), nullptr) {}
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
   virtual ~Monitor() { close(); }
@@ -36,8 +37,8 @@ class Monitor {
   [[nodiscard]] Group group(std::string_view name, std::span<const int> ranks) {
     require_own_process();
     const detail::Identity& who = recorder_->channel().identity;
-    detail::GroupEntry entry{0, detail::hash_text(name), static_cast<std::uint32_t>(ranks.size()), 0,
-                             std::string(name)};
+    detail::GroupEntry entry{0, detail::hash_text(name), static_cast<std::uint32_t>(ranks.size()),
+                             0, std::string(name)};
     std::vector<bool> listed(who.world_size);
     for (std::uint32_t member = 0; member < entry.size; ++member) {
       const auto rank = static_cast<std::uint32_t>(ranks[member]);
@@ -63,7 +64,8 @@ class Monitor {
   }
 
   /// Set-up for recording many tensors at once. It may allocate and wait for a copy.
-  [[nodiscard]] TensorSet prepare(std::span<const NamedTensor> tensors, Role role, Group group = {}) {
+  [[nodiscard]] TensorSet prepare(std::span<const NamedTensor> tensors, Role role,
+                                  Group group = {}) {
     require_own_process();
     return TensorSet(recorder_->prepare(tensors, role, group));
   }

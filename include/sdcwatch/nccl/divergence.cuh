@@ -35,16 +35,18 @@ struct Divergence {
 
 namespace sdcwatch::detail {
 
-inline void broadcast_bytes(const void* from, void* to, std::uint64_t bytes, int root, ncclComm_t comm,
-                            cudaStream_t stream) {
-  ncclResult_t result = SDCWATCH_DETAIL_NCCL(ncclBroadcast)(from, to, bytes, ncclUint8, root, comm, stream);
+inline void broadcast_bytes(const void* from, void* to, std::uint64_t bytes, int root,
+                            ncclComm_t comm, cudaStream_t stream) {
+  ncclResult_t result =
+      SDCWATCH_DETAIL_NCCL(ncclBroadcast)(from, to, bytes, ncclUint8, root, comm, stream);
   while (result == ncclInProgress) {
     std::this_thread::yield();
     const ncclResult_t polled = SDCWATCH_DETAIL_NCCL(ncclCommGetAsyncError)(comm, &result);
     if (polled != ncclSuccess) result = polled;
   }
   if (result != ncclSuccess) {
-    throw Error(fmt::format("cannot broadcast the reference: {}", SDCWATCH_DETAIL_NCCL(ncclGetErrorString)(result)));
+    throw Error(fmt::format("cannot broadcast the reference: {}",
+                            SDCWATCH_DETAIL_NCCL(ncclGetErrorString)(result)));
   }
 }
 
@@ -53,15 +55,19 @@ inline double l2_of_differences(const Totals& totals) noexcept {
 }
 
 inline void record_divergence(const Tensor& tensor, const nccl::Divergence& divergence,
-                              const nccl::DivergenceOptions& options, ncclComm_t comm, cudaStream_t stream) {
+                              const nccl::DivergenceOptions& options, ncclComm_t comm,
+                              cudaStream_t stream) {
   const auto watched = NcclHook::get().group_of(comm);
   Recorder* recorder = watched.first.get();
   if (recorder == nullptr) return;
   recorder->guarded([&] {
     recorder->record(options.name, tensor, Role::kReplica, watched.second, stream);
-    // The distance goes last, since it has the log written at once, and that must include the digest.
+    // The distance goes last, since it has the log written at once, and that must include the
+    // digest.
     checked("record the replica", [&] { return cudaStreamSynchronize(stream); });
-    Record record{recorder->label(options.name, Kind::kDistance, tensor.dtype, watched.second), divergence.l2, {}};
+    Record record{recorder->label(options.name, Kind::kDistance, tensor.dtype, watched.second),
+                  divergence.l2,
+                  {}};
     record.label.peer = static_cast<std::uint32_t>(options.reference);
     record.result.totals.count = divergence.differing;
     recorder->channel().ring.try_push(record);
@@ -76,13 +82,15 @@ namespace sdcwatch::nccl {
 ///
 /// Unlike the hooks, this is a collective, which every rank must call, outside any group. It waits
 /// for `stream`, and throws `Error`.
-[[nodiscard]] inline Divergence exact_divergence(const Tensor& tensor, ncclComm_t comm, cudaStream_t stream,
+[[nodiscard]] inline Divergence exact_divergence(const Tensor& tensor, ncclComm_t comm,
+                                                 cudaStream_t stream,
                                                  const DivergenceOptions& options = {}) {
   using detail::checked;
   const std::uint64_t chunk_bytes = options.chunk_bytes;
   if (chunk_bytes == 0 || chunk_bytes % 16 != 0 || chunk_bytes > options.scratch_bytes) {
-    throw ConfigError(fmt::format("chunk_bytes must be a multiple of 16 from 16 to scratch_bytes ({}), but is {}",
-                                  options.scratch_bytes, chunk_bytes));
+    throw ConfigError(
+        fmt::format("chunk_bytes must be a multiple of 16 from 16 to scratch_bytes ({}), but is {}",
+                    options.scratch_bytes, chunk_bytes));
   }
   int device = 0;
   if (SDCWATCH_DETAIL_NCCL(ncclCommCuDevice)(comm, &device) != ncclSuccess) {
@@ -92,11 +100,14 @@ namespace sdcwatch::nccl {
   if (stream == nullptr) stream = cudaStreamLegacy;
   const std::uint64_t size = tensor.size_bytes();
   const std::uint64_t chunks = std::clamp<std::uint64_t>(
-      detail::ceil_div(size, chunk_bytes), 1, std::min<std::uint64_t>(options.scratch_bytes / chunk_bytes, 1 << 16));
+      detail::ceil_div(size, chunk_bytes), 1,
+      std::min<std::uint64_t>(options.scratch_bytes / chunk_bytes, 1 << 16));
   const std::uint64_t window = chunks * chunk_bytes;
 
   std::byte* scratch = nullptr;
-  checked("allocate scratch memory", [&] { return cudaMallocAsync(&scratch, window + chunks * sizeof(detail::Totals), stream); });
+  checked("allocate scratch memory", [&] {
+    return cudaMallocAsync(&scratch, window + chunks * sizeof(detail::Totals), stream);
+  });
   const auto release = [stream](std::byte* memory) { cudaFreeAsync(memory, stream); };
   const std::unique_ptr<std::byte, decltype(release)> owned(scratch, release);
   auto* on_device = reinterpret_cast<detail::Totals*>(scratch + window);
@@ -111,17 +122,19 @@ namespace sdcwatch::nccl {
     detail::broadcast_bytes(mine, scratch, bytes, options.reference, comm, stream);
     checked("compare the replicas", [&] {
       cudaLaunchConfig_t shape{static_cast<unsigned>(found.size()), 256, 0, stream, nullptr, 0};
-      return cudaLaunchKernelEx(&shape, detail::difference_kernel<256>, mine, scratch, bytes, chunk_bytes, tensor.dtype, on_device);
+      return cudaLaunchKernelEx(&shape, detail::difference_kernel<256>, mine, scratch, bytes,
+                                chunk_bytes, tensor.dtype, on_device);
     });
     checked("fetch the differences", [&] {
-      return cudaMemcpyAsync(found.data(), on_device, found.size() * sizeof(found[0]), cudaMemcpyDeviceToHost, stream);
+      return cudaMemcpyAsync(found.data(), on_device, found.size() * sizeof(found[0]),
+                             cudaMemcpyDeviceToHost, stream);
     });
     checked("compare the replicas", [&] { return cudaStreamSynchronize(stream); });
     for (std::size_t i = 0; i < found.size(); ++i) {
       if (found[i].count == 0) continue;
       total.merge(found[i]);
-      divergence.chunks.push_back({(at + i * chunk_bytes) / detail::size_of(tensor.dtype), found[i].count,
-                                   detail::l2_of_differences(found[i])});
+      divergence.chunks.push_back({(at + i * chunk_bytes) / detail::size_of(tensor.dtype),
+                                   found[i].count, detail::l2_of_differences(found[i])});
     }
   }
   divergence.l2 = detail::l2_of_differences(total);

@@ -57,9 +57,9 @@ constexpr bool reduces(Operation op) noexcept { return op <= Operation::kReduce;
 constexpr bool is_piecewise(Operation op) noexcept { return op >= Operation::kAllToAll; }
 
 /// Flags of a Label.
-inline constexpr std::uint8_t kFold = 1;       ///< It stands for many records of one step.
-inline constexpr std::uint8_t kInFold = 2;     ///< A fold of this step includes it.
-inline constexpr std::uint8_t kCaptured = 4;   ///< A CUDA graph repeats it.
+inline constexpr std::uint8_t kFold = 1;      ///< It stands for many records of one step.
+inline constexpr std::uint8_t kInFold = 2;    ///< A fold of this step includes it.
+inline constexpr std::uint8_t kCaptured = 4;  ///< A CUDA graph repeats it.
 
 /// What a record is about.
 struct Label {

@@ -7,12 +7,11 @@
 // slots from one counter. Each side has a ring of its own, and both are read by `RingReader`.
 // kernels/ring.cuh has the writer for the GPU.
 
-#include <sdcwatch/detail/fmt.hpp>
-
 #include <atomic>
 #include <bit>
 #include <cstring>
 #include <memory>
+#include <sdcwatch/detail/fmt.hpp>
 #include <sdcwatch/error.hpp>
 #include <sdcwatch/ring/view.hpp>
 

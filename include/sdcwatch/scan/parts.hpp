@@ -9,9 +9,9 @@ namespace sdcwatch {
 enum class Parts : std::uint8_t {
   kNone = 0,
   kDigest = 1,
-  kMoments = 2,         ///< Norm, kurtosis, largest magnitude, and counts of NaN, Inf and zero.
-  kSketch = 4 | 2,      ///< Includes the moments.
-  kHistogram = 8 | 2,   ///< Includes the moments.
+  kMoments = 2,        ///< Norm, kurtosis, largest magnitude, and counts of NaN, Inf and zero.
+  kSketch = 4 | 2,     ///< Includes the moments.
+  kHistogram = 8 | 2,  ///< Includes the moments.
   kAll = 15,
 };
 

@@ -48,8 +48,8 @@ SDCWATCH_HOST_DEVICE constexpr std::uint32_t size_of(Dtype dtype) noexcept {
 }
 
 template <class T>
-concept Element = std::same_as<T, float> || std::same_as<T, double> ||
-    std::same_as<T, std::byte> ||(std::integral<T> && sizeof(T) <= 8);
+concept Element = std::same_as<T, float> || std::same_as<T, double> || std::same_as<T, std::byte> ||
+    (std::integral<T> && sizeof(T) <= 8);
 
 template <Element T>
 constexpr Dtype dtype_of() noexcept {

@@ -6,12 +6,14 @@ namespace sdcwatch::detail {
 
 /// Adds one pair of elements. `count` counts those whose bits differ, and `nan_count` those of them
 /// that have no finite difference.
-__device__ inline void add_difference(const std::byte* a, const std::byte* b, Dtype dtype, Totals& totals) {
+__device__ inline void add_difference(const std::byte* a, const std::byte* b, Dtype dtype,
+                                      Totals& totals) {
   bool equal = true;
   for (std::uint32_t at = 0; at < size_of(dtype); ++at) equal = equal && a[at] == b[at];
   if (equal) return;
   ++totals.count;
-  const double difference = is_float(dtype) ? fabs(value_at(a, dtype) - value_at(b, dtype)) : nan("");
+  const double difference =
+      is_float(dtype) ? fabs(value_at(a, dtype) - value_at(b, dtype)) : nan("");
   if (!Format<Dtype::kFloat64>::is_finite(bit_cast<std::uint64_t>(difference))) {
     ++totals.nan_count;
     return;
@@ -27,9 +29,12 @@ __global__ void __launch_bounds__(kThreads)
                       std::uint64_t chunk_bytes, Dtype dtype, Totals* chunks) {
   __shared__ typename BlockTotals<kThreads>::Storage storage;
   const std::uint64_t end = min(size, (blockIdx.x + 1) * chunk_bytes);
-  const bool aligned = (reinterpret_cast<std::uintptr_t>(mine) | reinterpret_cast<std::uintptr_t>(reference)) % 16 == 0;
+  const bool aligned =
+      (reinterpret_cast<std::uintptr_t>(mine) | reinterpret_cast<std::uintptr_t>(reference)) % 16 ==
+      0;
   Totals totals{};
-  for (std::uint64_t at = blockIdx.x * chunk_bytes + threadIdx.x * 16; at < end; at += kThreads * 16) {
+  for (std::uint64_t at = blockIdx.x * chunk_bytes + threadIdx.x * 16; at < end;
+       at += kThreads * 16) {
     if (aligned && at + 16 <= end) {
       const uint4 a = *reinterpret_cast<const uint4*>(mine + at);
       const uint4 b = *reinterpret_cast<const uint4*>(reference + at);

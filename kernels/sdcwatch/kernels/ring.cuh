@@ -23,7 +23,8 @@ template <class To, class From>
 __device__ void copy_by_warp(To& to, const From& from, std::size_t bytes = sizeof(From)) {
   static_assert(sizeof(To) == sizeof(From) && alignof(To) == 8 && alignof(From) == 8);
   for (std::size_t word = threadIdx.x % 32; word < bytes / 8; word += 32) {
-    reinterpret_cast<std::uint64_t*>(&to)[word] = reinterpret_cast<const std::uint64_t*>(&from)[word];
+    reinterpret_cast<std::uint64_t*>(&to)[word] =
+        reinterpret_cast<const std::uint64_t*>(&from)[word];
   }
 }
 
@@ -58,7 +59,8 @@ struct DeviceRing {
   /// hundreds of blocks need no compare-and-swap loop. The position may be higher than the
   /// reservation, but then a later reservation has vouched for it.
   __device__ std::uint64_t claim() const {
-    const std::uint64_t ahead = on_device(claims->reserved).fetch_add(1, ::cuda::memory_order_relaxed);
+    const std::uint64_t ahead =
+        on_device(claims->reserved).fetch_add(1, ::cuda::memory_order_relaxed);
     std::uint64_t tail = on_device(claims->cached_tail).load(::cuda::memory_order_acquire);
     if (ahead >= tail + view.capacity) {
       tail = on_system(view.counters->tail).load(::cuda::memory_order_acquire);
@@ -72,7 +74,8 @@ struct DeviceRing {
     return kRefused;
   }
 
-  /// Stores to the host may overtake each other, so each writer repeats its own until it is current.
+  /// Stores to the host may overtake each other, so each writer repeats its own until it is
+  /// current.
   __device__ void count_drop() const {
     std::uint64_t count = on_device(claims->dropped).fetch_add(1) + 1;
     for (std::uint64_t stored = 0; stored != count; count = on_device(claims->dropped).load()) {

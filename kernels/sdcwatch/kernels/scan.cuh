@@ -29,7 +29,8 @@ class BlockScanner {
     }
     if (threadIdx.x == 0) shared().item = find(begin());
     __syncthreads();
-    while (index() < launch_.item_count && items()[index()].first_unit < begin() + launch_.units_per_block) {
+    while (index() < launch_.item_count &&
+           items()[index()].first_unit < begin() + launch_.units_per_block) {
       scan_item(items()[index()]);
       __syncthreads();
       collect_histogram(has(items()[index()].parts, Parts::kHistogram));
@@ -73,9 +74,13 @@ class BlockScanner {
   /// Leaves the totals of this block's part of a tensor in the result.
   __device__ void scan_item(const ScanItem& item) const {
     const std::uint64_t first = begin() > item.first_unit ? begin() - item.first_unit : 0;
-    const std::uint64_t last = min(begin() + launch_.units_per_block - item.first_unit, item.tiles());
-    const Counts counts = dispatch(item.tensor.dtype, [&](auto tag) { return scan_tiles<decltype(tag)::kValue>(item, first, last); });
-    const Totals mine{0, counts.digest, counts.nans, counts.infs, counts.nonzero, shared().moments.load()};
+    const std::uint64_t last =
+        min(begin() + launch_.units_per_block - item.first_unit, item.tiles());
+    const Counts counts = dispatch(item.tensor.dtype, [&](auto tag) {
+      return scan_tiles<decltype(tag)::kValue>(item, first, last);
+    });
+    const Totals mine{0,           counts.digest,  counts.nans,
+                      counts.infs, counts.nonzero, shared().moments.load()};
     BlockTotals<Policy::kThreads>::merge(mine, shared().reduce, result().totals);
   }
 
@@ -90,7 +95,8 @@ class BlockScanner {
   }
 
   template <Dtype kDtype>
-  __device__ static Counts scan_tiles(const ScanItem& item, std::uint64_t first, std::uint64_t last) {
+  __device__ static Counts scan_tiles(const ScanItem& item, std::uint64_t first,
+                                      std::uint64_t last) {
     const auto* data = static_cast<const std::byte*>(item.tensor.data);
     const auto size = static_cast<std::int64_t>(item.tensor.size_bytes());
     const std::uint64_t position = item.position();
@@ -106,7 +112,8 @@ class BlockScanner {
       const TileKeys keys(position / kTileBytes + index);
       if (has(parts, Parts::kDigest)) counts.digest += tile.digest(own_key) * keys.digest_key();
       if (!has(parts, Parts::kMoments)) continue;
-      LaneValues<kDtype>(tile).add_to(counts, shared().moments, keys, own_weight, has(parts, Parts::kHistogram), shared().rows);
+      LaneValues<kDtype>(tile).add_to(counts, shared().moments, keys, own_weight,
+                                      has(parts, Parts::kHistogram), shared().rows);
     }
     return counts;
   }
@@ -136,7 +143,8 @@ class BlockScanner {
     if (warp() == 0) {
       copy_by_warp(partial(blockIdx.x), result());
       __syncwarp();
-      if (lane() == 0) shared().is_last = arrive(launch_.workspace.arrivals[first], last - first + 1);
+      if (lane() == 0)
+        shared().is_last = arrive(launch_.workspace.arrivals[first], last - first + 1);
     }
     __syncthreads();
     if (!shared().is_last) return false;
@@ -189,7 +197,9 @@ class BlockScanner {
       label.replay = *launch_.replays;
       label.flags |= kCaptured;
     }
-    shared().record.factor = item.device_factor == nullptr ? item.factor : value_at(item.device_factor, item.tensor.dtype);
+    shared().record.factor = item.device_factor == nullptr
+                                 ? item.factor
+                                 : value_at(item.device_factor, item.tensor.dtype);
   }
 
   __device__ void leave() const {

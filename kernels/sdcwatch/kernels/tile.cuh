@@ -62,7 +62,8 @@ struct LaneTile {
   }
 
   __device__ void load_shifted(std::uint32_t row, std::uintptr_t address) {
-    const auto* from = reinterpret_cast<const std::uint32_t*>(address / 4 * 4) + row * kRowBytes / 4;
+    const auto* from =
+        reinterpret_cast<const std::uint32_t*>(address / 4 * 4) + row * kRowBytes / 4;
     std::uint32_t loaded[5];
 #pragma unroll
     for (std::uint32_t i = 0; i < 5; ++i) loaded[i] = __ldg(from + i);
@@ -72,7 +73,8 @@ struct LaneTile {
     }
   }
 
-  __device__ void load_edge(std::uint32_t row, std::uintptr_t address, int begin, int end, bool aligned) {
+  __device__ void load_edge(std::uint32_t row, std::uintptr_t address, int begin, int end,
+                            bool aligned) {
     const auto first = static_cast<int>(row * kRowBytes);
     const auto last = static_cast<int>(first + kLaneBytes);
     if (aligned && first >= begin && last <= end) return load_aligned(row, address);
@@ -111,7 +113,8 @@ struct Counts {
   std::uint32_t infs;
 };
 
-/// Each thread's Moments, in shared memory: they are touched once per tile, and would take 22 registers.
+/// Each thread's Moments, in shared memory: they are touched once per tile, and would take 22
+/// registers.
 template <int kThreads>
 class ThreadMoments {
  public:
@@ -149,7 +152,8 @@ class LaneValues {
   __device__ explicit LaneValues(LaneTile& tile) : words_(tile.words) {}
 
   template <class Sums>
-  __device__ void add_to(Counts& counts, Sums& sums, TileKeys keys, float own_weight, bool histogram, RowCounters& rows) {
+  __device__ void add_to(Counts& counts, Sums& sums, TileKeys keys, float own_weight,
+                         bool histogram, RowCounters& rows) {
     Bits largest = quick_largest();
     if (largest >= kQuickLimit) {
       forget();
@@ -171,14 +175,15 @@ class LaneValues {
       so_far.merge({F::value(largest), 0, 0, {}});  // Moves it to the unit that this tile needs.
       sums.store(so_far);
       const double down = power_of_two(-so_far.unit());
-      accumulate<double>(sums, [&](std::uint32_t i) { return F::value(bits(i)) * down; }, 1, weight, twist);
+      accumulate<double>(
+          sums, [&](std::uint32_t i) { return F::value(bits(i)) * down; }, 1, weight, twist);
     } else {
       const float top = to_float(std::uint32_t{largest} << (32 - kBits));
       const Float32Scale scale(__float_as_uint(top));
       const float down = scale.down();
       sums.abs_max() = fmax(sums.abs_max(), widen_exactly(top));
-      accumulate<float>(sums, [&](std::uint32_t i) { return scaled(i, down); },
-                        scale.up(), weight, twist);
+      accumulate<float>(
+          sums, [&](std::uint32_t i) { return scaled(i, down); }, scale.up(), weight, twist);
     }
   }
 
@@ -208,8 +213,10 @@ class LaneValues {
   /// and then rebiased by a product, which gets subnormals right too.
   __device__ static float to_float(std::uint32_t top) {
     constexpr int kSpare = 8 - (static_cast<int>(kBits) - 1 - F::kMantissaBits);
-    constexpr std::uint32_t kKeep = 0x80000000 | std::uint32_t{F::kMagnitude} << (23 - F::kMantissaBits);
-    const float moved = __uint_as_float(static_cast<std::uint32_t>(static_cast<int>(top) >> kSpare) & kKeep);
+    constexpr std::uint32_t kKeep = 0x80000000 | std::uint32_t{F::kMagnitude}
+                                                     << (23 - F::kMantissaBits);
+    const float moved =
+        __uint_as_float(static_cast<std::uint32_t>(static_cast<int>(top) >> kSpare) & kKeep);
     return kSpare == 0 ? moved : multiply_exactly(moved, __uint_as_float((254 - F::kBias) << 23));
   }
 
@@ -235,7 +242,8 @@ class LaneValues {
     if constexpr (kBits != 16) return largest_magnitude();
     auto pair = bit_cast<__half2>(0U);
 #pragma unroll
-    for (std::uint32_t i = 0; i < kLaneWords; ++i) pair = __hmax2_nan(pair, __habs2(bit_cast<__half2>(words_[i])));
+    for (std::uint32_t i = 0; i < kLaneWords; ++i)
+      pair = __hmax2_nan(pair, __habs2(bit_cast<__half2>(words_[i])));
     const std::uint32_t both = bit_cast<std::uint32_t>(pair) & 0x7fff7fff;
     return static_cast<Bits>(max(both >> 16, both & 0xffff));
   }
@@ -270,7 +278,8 @@ class LaneValues {
       // Each zero gives 0xffff in its half, so the negated sum is low + (high - low) * 2^16.
       std::uint32_t sum = 0;
 #pragma unroll
-      for (std::uint32_t i = 0; i < kLaneWords; ++i) sum -= __heq2_mask(bit_cast<__half2>(words_[i]), bit_cast<__half2>(0U));
+      for (std::uint32_t i = 0; i < kLaneWords; ++i)
+        sum -= __heq2_mask(bit_cast<__half2>(words_[i]), bit_cast<__half2>(0U));
       return kCount - ((2 * sum + (sum >> 16)) & 0xffff);
     } else {
       std::uint32_t nonzero = 0;
@@ -281,7 +290,8 @@ class LaneValues {
   }
 
   __device__ void count_rows(RowCounters& rows) const {
-    const auto column = static_cast<std::uint32_t>(__cvta_generic_to_shared(&rows[0][threadIdx.x % kTileLanes]));
+    const auto column =
+        static_cast<std::uint32_t>(__cvta_generic_to_shared(&rows[0][threadIdx.x % kTileLanes]));
 #pragma unroll
     for (std::uint32_t i = 0; i < kCount; ++i) {
       if constexpr (kBits == 64) {
@@ -301,7 +311,8 @@ class LaneValues {
     static_assert(sizeof(RowCounters) / kHistogramRows == 1 << 7);
     asm volatile(
         "{ .reg .b32 at; and.b32 at, %1, %2; shr.u32 at, at, %3; add.u32 at, at, %0;"
-        "  red.shared.add.u32 [at], 1; }" ::"r"(column), "r"(word), "n"(0x7f << kBit), "n"(kBit - 7));
+        "  red.shared.add.u32 [at], 1; }" ::"r"(column),
+        "r"(word), "n"(0x7f << kBit), "n"(kBit - 7));
   }
 
   /// Sums `scaled(i)` in `Real`, and adds the sums, times `up`, to `sums`.
@@ -324,7 +335,8 @@ class LaneValues {
     sums.sum2() += ((sum2[0] + sum2[1]) + (sum2[2] + sum2[3])) * (up * up);
     sums.sum4() += (sum4[0] + sum4[1]) * (up * up) * (up * up);
 #pragma unroll
-    for (std::uint32_t k = 0; k < kSketchSize; ++k) sums.sketch(k ^ twist) += sketch[k] * (up * weight);
+    for (std::uint32_t k = 0; k < kSketchSize; ++k)
+      sums.sketch(k ^ twist) += sketch[k] * (up * weight);
   }
 
   std::uint32_t (&words_)[kLaneWords];

@@ -8,9 +8,10 @@ namespace sdcwatch::detail {
 /// A monitor's GPU: it scans into a ring in mapped memory.
 class Gpu final : public Device {
  public:
-  /// The result is never freed. Freeing waits for the whole GPU, which may be stuck in a collective,
-  /// and a graph may still be replayed after its monitor is gone.
-  static std::shared_ptr<Device> open(int device, std::uint64_t ring_records, std::uint64_t first_step) {
+  /// The result is never freed. Freeing waits for the whole GPU, which may be stuck in a
+  /// collective, and a graph may still be replayed after its monitor is gone.
+  static std::shared_ptr<Device> open(int device, std::uint64_t ring_records,
+                                      std::uint64_t first_step) {
     auto* gpu = new Gpu(SetUp(device), device, checked_capacity(ring_records), first_step);
     static std::atomic<Gpu*> last = nullptr;  // Keeps them reachable, for leak checkers.
     gpu->previous_ = last.exchange(gpu);
@@ -19,14 +20,17 @@ class Gpu final : public Device {
 
   [[nodiscard]] std::string uuid() const override { return uuid_; }
   [[nodiscard]] std::string pci_address() const override { return pci_address_; }
-  [[nodiscard]] RingView ring() const override { return {slots_.on_host(), counters_.on_host(), ring_.view.capacity}; }
+  [[nodiscard]] RingView ring() const override {
+    return {slots_.on_host(), counters_.on_host(), ring_.view.capacity};
+  }
 
   [[nodiscard]] bool reaches(const void* data) const override {
     const DeviceGuard guard(launcher_.device());
     cudaPointerAttributes where{};
     checked("locate a tensor", [&] { return cudaPointerGetAttributes(&where, data); });
     if (where.type == cudaMemoryTypeDevice && where.device != launcher_.device()) {
-      throw Error(fmt::format("a tensor is on GPU {}, but the monitor watches GPU {}", where.device, launcher_.device()));
+      throw Error(fmt::format("a tensor is on GPU {}, but the monitor watches GPU {}", where.device,
+                              launcher_.device()));
     }
     return where.type != cudaMemoryTypeUnregistered && where.devicePointer == data;
   }
@@ -65,14 +69,17 @@ class Gpu final : public Device {
     const auto launch = [&](const Workspace& workspace) {
       StepLaunch mark{ring_, workspace, step_.get(), step, !counts_steps_, capture.active};
       void* arguments[] = {&mark};
-      checked("end the step", [&] { return cudaLaunchKernel(step_kernel<>, 1, kTileLanes, arguments, 0, stream); });
+      checked("end the step",
+              [&] { return cudaLaunchKernel(step_kernel<>, 1, kTileLanes, arguments, 0, stream); });
     };
     if (capture.active) return launch({});
     launcher_.workspaces().lend(stream, capture, launch);
   }
 
   [[nodiscard]] bool counts_steps() const noexcept override { return counts_steps_; }
-  [[nodiscard]] std::uint64_t unfinished() const noexcept override { return launcher_.workspaces().unfinished(); }
+  [[nodiscard]] std::uint64_t unfinished() const noexcept override {
+    return launcher_.workspaces().unfinished();
+  }
 
  private:
   Gpu(const SetUp& set_up, int device, std::uint64_t capacity, std::uint64_t first_step)
@@ -83,14 +90,17 @@ class Gpu final : public Device {
         step_(set_up.array(1, &first_step)),
         ring_{{slots_.on_device(), counters_.on_device(), capacity}, claims_.get()} {
     cudaFuncAttributes attributes{};
-    checked("load the step kernel", [&] { return cudaFuncGetAttributes(&attributes, step_kernel<>); });
+    checked("load the step kernel",
+            [&] { return cudaFuncGetAttributes(&attributes, step_kernel<>); });
     cudaDeviceProp properties{};
     checked("query the GPU", [&] { return cudaGetDeviceProperties(&properties, device); });
     for (int i = 0; i < 16; ++i) {  // As nvidia-smi writes it.
       const bool dash = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
-      uuid_ += fmt::format("{}{:02x}", dash ? "-" : "", static_cast<unsigned char>(properties.uuid.bytes[i]));
+      uuid_ += fmt::format("{}{:02x}", dash ? "-" : "",
+                           static_cast<unsigned char>(properties.uuid.bytes[i]));
     }
-    pci_address_ = fmt::format("{:04x}:{:02x}:{:02x}.0", properties.pciDomainID, properties.pciBusID, properties.pciDeviceID);
+    pci_address_ = fmt::format("{:04x}:{:02x}:{:02x}.0", properties.pciDomainID,
+                               properties.pciBusID, properties.pciDeviceID);
   }
 
   [[nodiscard]] ScanLaunch into_ring() const noexcept {

@@ -12,7 +12,11 @@ inline std::uint64_t lay_out(std::span<const Request> requests, ScanItem* items)
   for (const Request& request : requests) {
     Tensor tensor = request.tensor;
     if (tensor.count == 0) tensor.offset = 0;  // So that it has no tile.
-    *items = {tensor, units, request.label, request.factor, request.device_factor,
+    *items = {tensor,
+              units,
+              request.label,
+              request.factor,
+              request.device_factor,
               parts_for(tensor.dtype, request.parts)};
     units = items++->end_unit();
   }
@@ -41,7 +45,8 @@ class Launcher {
 
   [[nodiscard]] ItemTable upload(std::span<const Request> requests) const {
     if (requests.size() > kMaxItems) {
-      throw ConfigError(fmt::format("a list may have {} tensors, but this has {}", kMaxItems, requests.size()));
+      throw ConfigError(
+          fmt::format("a list may have {} tensors, but this has {}", kMaxItems, requests.size()));
     }
     std::vector<ScanItem> items(requests.size());
     ItemTable table;
@@ -76,15 +81,19 @@ class Launcher {
     int sms = 0;
     int per_sm = 0;
     cudaFuncAttributes attributes{};
-    checked("load the scan kernel", [&] { return cudaFuncGetAttributes(&attributes, scan_kernel<ScanPolicy>); });
-    checked("query the GPU", [&] { return cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device); });
+    checked("load the scan kernel",
+            [&] { return cudaFuncGetAttributes(&attributes, scan_kernel<ScanPolicy>); });
+    checked("query the GPU",
+            [&] { return cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device); });
     checked("query the GPU", [&] {
-      return cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, scan_kernel<ScanPolicy>, ScanPolicy::kThreads, 0);
+      return cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, scan_kernel<ScanPolicy>,
+                                                           ScanPolicy::kThreads, 0);
     });
     return static_cast<std::uint32_t>(sms * std::clamp(per_sm, 1, int{ScanPolicy::kBlocksPerSm}));
   }
 
-  void run(ScanLaunch& launch, std::uint64_t units, cudaStream_t stream, const std::uint64_t* graph_step) {
+  void run(ScanLaunch& launch, std::uint64_t units, cudaStream_t stream,
+           const std::uint64_t* graph_step) {
     if (launch.item_count == 0) return;
     const DeviceGuard guard(device_);
     const Capture capture(stream);
@@ -99,13 +108,15 @@ class Launcher {
     }
     // Whole rounds of warps, and enough of them that a block is worth finishing.
     constexpr std::uint64_t kWarps = ScanPolicy::kThreads / kTileLanes;
-    launch.units_per_block = std::max(ceil_div(ceil_div(units, max_blocks_), kWarps) * kWarps, 2 * ScanItem::kFinishUnits);
+    launch.units_per_block = std::max(ceil_div(ceil_div(units, max_blocks_), kWarps) * kWarps,
+                                      2 * ScanItem::kFinishUnits);
     const auto blocks = static_cast<unsigned>(ceil_div(units, launch.units_per_block));
     workspaces_.lend(stream, capture, [&](const Workspace& workspace) {
       launch.workspace = workspace;
       void* arguments[] = {&launch};
       checked("launch the scan", [&] {
-        return cudaLaunchKernel(scan_kernel<ScanPolicy>, blocks, ScanPolicy::kThreads, arguments, 0, stream);
+        return cudaLaunchKernel(scan_kernel<ScanPolicy>, blocks, ScanPolicy::kThreads, arguments, 0,
+                                stream);
       });
     });
   }

@@ -3,9 +3,9 @@
 // Small guards around the CUDA runtime.
 
 #include <cuda_runtime.h>
-#include <sdcwatch/detail/fmt.hpp>
 
 #include <memory>
+#include <sdcwatch/detail/fmt.hpp>
 #include <sdcwatch/error.hpp>
 
 namespace sdcwatch::detail {
@@ -18,7 +18,8 @@ void checked(const char* what, Call&& call) {
   const cudaError_t error = call();
   if (error == cudaSuccess) return;
   if (waiting == cudaSuccess) cudaGetLastError();
-  throw Error(fmt::format("cannot {}: {} ({})", what, cudaGetErrorString(error), cudaGetErrorName(error)));
+  throw Error(
+      fmt::format("cannot {}: {} ({})", what, cudaGetErrorString(error), cudaGetErrorName(error)));
 }
 
 inline int current_device() {
@@ -48,7 +49,8 @@ class DeviceGuard {
 class SetUp {
  public:
   explicit SetUp(int device) : guard_(device) {
-    checked("create a stream", [&] { return cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking); });
+    checked("create a stream",
+            [&] { return cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking); });
     cudaThreadExchangeStreamCaptureMode(&mode_);
   }
   SetUp(const SetUp&) = delete;
@@ -72,8 +74,9 @@ class SetUp {
     checked("allocate GPU memory", [&] { return cudaMalloc(&memory, bytes); });
     Array<T> owned(memory);
     checked("fill GPU memory", [&] {
-      return values != nullptr ? cudaMemcpyAsync(memory, values, bytes, cudaMemcpyHostToDevice, stream_)
-                               : cudaMemsetAsync(memory, 0, bytes, stream_);
+      return values != nullptr
+                 ? cudaMemcpyAsync(memory, values, bytes, cudaMemcpyHostToDevice, stream_)
+                 : cudaMemsetAsync(memory, 0, bytes, stream_);
     });
     checked("fill GPU memory", [&] { return cudaStreamSynchronize(stream_); });
     return owned;
@@ -96,7 +99,8 @@ class Mapped {
     host_.reset(static_cast<T*>(std::aligned_alloc(kPage, bytes)));
     if (!host_) throw std::bad_alloc();
     std::memset(static_cast<void*>(host_.get()), 0, bytes);
-    checked("pin host memory", [&] { return cudaHostRegister(host_.get(), bytes, cudaHostRegisterMapped); });
+    checked("pin host memory",
+            [&] { return cudaHostRegister(host_.get(), bytes, cudaHostRegisterMapped); });
     checked("map host memory", [&] { return cudaHostGetDevicePointer(&device_, host_.get(), 0); });
   }
   Mapped(const Mapped&) = delete;

@@ -17,7 +17,8 @@ struct Capture {
 
   explicit Capture(cudaStream_t stream) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    checked("query the stream", [&] { return cudaStreamGetCaptureInfo(stream, &status, &id, &graph); });
+    checked("query the stream",
+            [&] { return cudaStreamGetCaptureInfo(stream, &status, &id, &graph); });
     active = status != cudaStreamCaptureStatusNone;
   }
 };
@@ -38,11 +39,12 @@ class Workspaces {
   /// Calls `launch(Workspace)`, without a lock: a launch blocks when its queue is full.
   template <class Launch>
   void lend(cudaStream_t stream, const Capture& capture, Launch&& launch) {
-    const std::uint32_t index = capture.active ? lend_to_graph(stream, capture) : lend_to_stream(stream);
+    const std::uint32_t index =
+        capture.active ? lend_to_graph(stream, capture) : lend_to_stream(stream);
     std::uint32_t* counters = counters_.get() + std::size_t{max_blocks_ + 1} * index;
     try {
-      launch(Workspace{partials_.get() + std::size_t{2} * max_blocks_ * index, counters + 1, counters,
-                       launches_.get() + index, launches_on_host_.on_device() + index});
+      launch(Workspace{partials_.get() + std::size_t{2} * max_blocks_ * index, counters + 1,
+                       counters, launches_.get() + index, launches_on_host_.on_device() + index});
     } catch (const Error&) {
       if (!capture.active) --loans_[index].launches;
       throw;
@@ -64,7 +66,8 @@ class Workspaces {
   };
 
   [[nodiscard]] std::uint64_t unfinished(std::uint32_t index) const noexcept {
-    const std::uint64_t finished = std::atomic_ref(launches_on_host_.on_host()[index]).load(std::memory_order_acquire);
+    const std::uint64_t finished =
+        std::atomic_ref(launches_on_host_.on_host()[index]).load(std::memory_order_acquire);
     return loans_[index].launches - finished;
   }
 
@@ -76,7 +79,8 @@ class Workspaces {
     for (std::uint32_t index = 0; index < kCount; ++index) {
       if (loans_[index].graph.expired() && unfinished(index) == 0) return index;
     }
-    throw Error(fmt::format("more than {} busy streams and live graphs hold scans at once", kCount));
+    throw Error(
+        fmt::format("more than {} busy streams and live graphs hold scans at once", kCount));
   }
 
   std::uint32_t lend_to_stream(cudaStream_t stream) {
@@ -92,7 +96,8 @@ class Workspaces {
   std::uint32_t lend_to_graph(cudaStream_t stream, const Capture& capture) {
     const std::lock_guard lock(mutex_);
     const std::pair key(capture.id, stream);
-    const std::uint32_t index = find([&](const Loan& loan) { return loan.captured == key && !loan.graph.expired(); });
+    const std::uint32_t index =
+        find([&](const Loan& loan) { return loan.captured == key && !loan.graph.expired(); });
     Loan& loan = loans_[index];
     if (!loan.graph.expired()) return index;
 
@@ -100,14 +105,16 @@ class Workspaces {
     auto token = std::make_unique<Token>(std::make_shared<char>());
     cudaUserObject_t object = nullptr;
     checked("tie scratch memory to the graph", [&] {
-      return cudaUserObjectCreate(&object, token.get(), [](void* held) { delete static_cast<Token*>(held); }, 1,
-                                  cudaUserObjectNoDestructorSync);
+      return cudaUserObjectCreate(
+          &object, token.get(), [](void* held) { delete static_cast<Token*>(held); }, 1,
+          cudaUserObjectNoDestructorSync);
     });
     loan.graph = *token.release();
     loan.captured = key;
     loan.stream_id = 0;
-    checked("tie scratch memory to the graph",
-            [&] { return cudaGraphRetainUserObject(capture.graph, object, 1, cudaGraphUserObjectMove); });
+    checked("tie scratch memory to the graph", [&] {
+      return cudaGraphRetainUserObject(capture.graph, object, 1, cudaGraphUserObjectMove);
+    });
     return index;
   }
 

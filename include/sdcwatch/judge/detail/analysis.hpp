@@ -15,7 +15,8 @@ inline Verdict combine(const std::vector<AttemptVerdict>& attempts) {
   Step first_step = kForever;
   Step last_step = kNever;
   for (const AttemptVerdict& attempt : attempts) {
-    for (const Finding& finding : attempt.findings) verdict.findings.emplace_back(finding).attempt = verdict.attempts;
+    for (const Finding& finding : attempt.findings)
+      verdict.findings.emplace_back(finding).attempt = verdict.attempts;
     for (const Gap& gap : attempt.gaps) verdict.gaps.emplace_back(gap).attempt = verdict.attempts;
     for (const auto& [check, tally] : attempt.tallies) tallies[check].merge(tally);
     ++verdict.attempts;
@@ -41,17 +42,22 @@ inline Verdict combine(const std::vector<AttemptVerdict>& attempts) {
   for (const auto& [check, tally] : tallies) {
     if (tally.seen == 0) continue;
     const auto seen = static_cast<double>(tally.seen);
-    const Coverage coverage{static_cast<double>(tally.reachable) / seen, static_cast<double>(tally.checked) / seen};
+    const Coverage coverage{static_cast<double>(tally.reachable) / seen,
+                            static_cast<double>(tally.checked) / seen};
     verdict.coverage[check] = coverage;
     any_checked = any_checked || tally.checked != 0;
     if (coverage.reachable < 0.01) {
-      add_gap(fmt::format("the {} check found next to nothing to compare: ranks must record the same "
-                          "names in the same groups", to_string(check)));
+      add_gap(
+          fmt::format("the {} check found next to nothing to compare: ranks must record the same "
+                      "names in the same groups",
+                      to_string(check)));
     }
   }
   if (!any_checked) {
-    add_gap(fmt::format("nothing was checked: that takes two ranks, with replicas, collectives, or "
-                        "over {} steps of statistics", Statistics::kWarmUp));
+    add_gap(
+        fmt::format("nothing was checked: that takes two ranks, with replicas, collectives, or "
+                    "over {} steps of statistics",
+                    Statistics::kWarmUp));
   }
   return verdict;
 }
@@ -67,7 +73,8 @@ class Analysis {
     if (!folder_.refresh()) return false;
     std::vector<Attempt> attempts = folder_.attempts();
     const auto same = static_cast<std::size_t>(
-        std::mismatch(attempts.begin(), attempts.end(), attempts_.begin(), attempts_.end()).first - attempts.begin());
+        std::mismatch(attempts.begin(), attempts.end(), attempts_.begin(), attempts_.end()).first -
+        attempts.begin());
     // Only the last attempt can be live, so one that has been superseded is simply finished.
     if (same <= done_.size()) judge_.reset();
     done_.resize(std::min(same, done_.size()));
@@ -89,10 +96,13 @@ class Analysis {
   }
 
   [[nodiscard]] bool has_all_ranks() const noexcept {
-    return !attempts_.empty() && attempts_.back().size() == attempts_.back()[0]->identity.world_size;
+    return !attempts_.empty() &&
+           attempts_.back().size() == attempts_.back()[0]->identity.world_size;
   }
   /// Every log found so far has been closed and read.
-  [[nodiscard]] bool all_ended() const { return judge_ && done_.size() + 1 == attempts_.size() && judge_->all_ended(); }
+  [[nodiscard]] bool all_ended() const {
+    return judge_ && done_.size() + 1 == attempts_.size() && judge_->all_ended();
+  }
 
   [[nodiscard]] std::vector<Finding> findings() const {
     std::vector<AttemptVerdict> so_far = done_;
@@ -109,8 +119,10 @@ class Analysis {
     verdict.job_id = latest.job_id;
     verdict.ranks = static_cast<int>(latest.world_size);
     if (const std::set<std::string>& files = folder_.unreadable(); !files.empty()) {
-      const std::string more = files.size() > 1 ? fmt::format(" (and {} more)", files.size() - 1) : "";
-      verdict.gaps.push_back({"unreadable_file", {}, {}, {}, verdict.attempts - 1, *files.begin() + more});
+      const std::string more =
+          files.size() > 1 ? fmt::format(" (and {} more)", files.size() - 1) : "";
+      verdict.gaps.push_back(
+          {"unreadable_file", {}, {}, {}, verdict.attempts - 1, *files.begin() + more});
     }
     return verdict;
   }
@@ -122,7 +134,8 @@ class Analysis {
     // Larger buffers mean fewer opens. All of them together take 256 MiB at most.
     const std::size_t buffer_bytes = std::min<std::size_t>((256 << 20) / attempt.size(), 256 << 10);
     std::vector<RankLog> logs;
-    for (const auto& run : attempt) logs.push_back({run->identity, std::make_unique<LogReader>(run, buffer_bytes)});
+    for (const auto& run : attempt)
+      logs.push_back({run->identity, std::make_unique<LogReader>(run, buffer_bytes)});
     judge_ = std::make_unique<Judge>(std::move(logs), workers_);
     return *judge_;
   }

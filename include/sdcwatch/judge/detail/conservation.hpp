@@ -11,8 +11,8 @@ namespace sdcwatch::detail {
 struct TransferFault {
   Grade grade;
   std::optional<int> receiver;
-  Sides sides;         ///< Who received what.
-  Sides wrong;         ///< Those of the sides that must be assumed wrong.
+  Sides sides;  ///< Who received what.
+  Sides wrong;  ///< Those of the sides that must be assumed wrong.
   std::string detail;
 };
 
@@ -34,7 +34,8 @@ class Transfer {
         consistent_ = consistent_ && last.rank != fact->rank && last.parts == fact->parts &&
                       last.totals.count == fact->totals.count;
       }
-      consistent_ = consistent_ && (is_piecewise(operation()) || fact->label.dtype == first_.label.dtype);
+      consistent_ =
+          consistent_ && (is_piecewise(operation()) || fact->label.dtype == first_.label.dtype);
       side.push_back(fact);
     }
   }
@@ -124,7 +125,8 @@ class Transfer {
     const std::size_t wanted = operation() == Operation::kReduceScatter ? size_ : 1;
     if (inputs_.size() != size_ || outputs.size() != wanted || size_of(dtype) == 1) return {};
     const auto usable = [](const Fact* fact) {
-      return has(fact->parts, Parts::kSketch) && fact->is_finite() && fact->totals.moments.unit() == 0;
+      return has(fact->parts, Parts::kSketch) && fact->is_finite() &&
+             fact->totals.moments.unit() == 0;
     };
     if (!std::all_of(inputs_.begin(), inputs_.end(), usable) ||
         !std::all_of(outputs.begin(), outputs.end(), usable)) {
@@ -154,7 +156,8 @@ class Transfer {
       return std::pair(std::ldexp(1.0, -F::kMantissaBits - 1), std::ldexp(1.0, 1 - F::kBias));
     });
     const double elements = std::sqrt(static_cast<double>(inputs_[0]->totals.count));
-    const double bound = (roundings * relative + kSketchFloor) * norms + 2.0 * size_ * absolute * elements;
+    const double bound =
+        (roundings * relative + kSketchFloor) * norms + 2.0 * size_ * absolute * elements;
     const double norm = std::max(std::sqrt(received.sum2), sketch_distance(expected, {}).value);
     return Balance{sketch_distance(expected, received).value, bound, norm};
   }
@@ -166,11 +169,15 @@ class Transfer {
     // A sketch may overstate a distance, but not by this much.
     if (sums->residual <= 4 * sums->bound) return {true, true};
     const Sides all = sides_by(outputs_, [](const Fact&) { return 0U; });
-    return {true, true,
-            TransferFault{Grade::kSuspicion, {}, all, {},
-                          fmt::format("the result is about {:.3g} from the sum of the inputs, of norm "
-                                      "{:.3g}; rounding explains at most {:.3g}",
-                                      sums->residual, sums->norm, sums->bound)}};
+    return {
+        true, true,
+        TransferFault{Grade::kSuspicion,
+                      {},
+                      all,
+                      {},
+                      fmt::format("the result is about {:.3g} from the sum of the inputs, of norm "
+                                  "{:.3g}; rounding explains at most {:.3g}",
+                                  sums->residual, sums->norm, sums->bound)}};
   }
 
   /// A ring forwards what it gets, so all but one may be wrong alike. The inputs can show that.
@@ -196,7 +203,8 @@ inline std::uint64_t transfer_key(const Fact& fact) noexcept {
   const Operation op = label.operation == Operation::kReceive ? Operation::kSend : label.operation;
   const std::uint64_t key = mix(fact.group, label.sequence, label.replay, op, fact.is_fold());
   if (!is_piecewise(op)) return key;
-  return label.kind == Kind::kInput ? mix(key, fact.member, label.peer) : mix(key, label.peer, fact.member);
+  return label.kind == Kind::kInput ? mix(key, fact.member, label.peer)
+                                    : mix(key, label.peer, fact.member);
 }
 
 }  // namespace sdcwatch::detail

@@ -45,7 +45,8 @@ class Directory {
 
   /// Whether all that the members of a group received from each other, from `since` on, was
   /// compared and found sound. Otherwise one replica may differ through no fault of its GPU.
-  [[nodiscard]] bool receipts_are_sound(std::uint64_t id, Step since, std::uint32_t world_size) const {
+  [[nodiscard]] bool receipts_are_sound(std::uint64_t id, Step since,
+                                        std::uint32_t world_size) const {
     const std::uint64_t membership = group(id).membership;
     bool checked = false;
     for (const auto& [key, other] : groups_) {

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <sdcwatch/detail/fmt.hpp>
-
 #include <algorithm>
 #include <map>
+#include <sdcwatch/detail/fmt.hpp>
 #include <sdcwatch/evidence/entry.hpp>
 #include <sdcwatch/scan/summary.hpp>
 #include <span>
@@ -36,7 +35,8 @@ struct Fact {
   /// The rank computed it by itself. The input of a copy is not: its padding may be garbage.
   [[nodiscard]] bool is_own_work() const noexcept {
     return has(parts, Parts::kMoments) &&
-           (label.kind < Kind::kReplica || (label.kind == Kind::kInput && reduces(label.operation)));
+           (label.kind < Kind::kReplica ||
+            (label.kind == Kind::kInput && reduces(label.operation)));
   }
 
   /// The same for the records of one tensor, or one collective, in every step.
@@ -72,8 +72,9 @@ inline Sides sides_by_digest(Case facts) {
 }
 
 inline bool digests_agree(Case facts) noexcept {
-  return std::all_of(facts.begin(), facts.end(),
-                     [&](const Fact* fact) { return fact->totals.digest == facts[0]->totals.digest; });
+  return std::all_of(facts.begin(), facts.end(), [&](const Fact* fact) {
+    return fact->totals.digest == facts[0]->totals.digest;
+  });
 }
 
 inline const Fact& fact_of(Case facts, int rank) noexcept {

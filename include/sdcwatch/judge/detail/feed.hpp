@@ -39,7 +39,8 @@ class Feed {
   /// Drops the facts up to `step`, and returns the next step for which this rank may have any.
   Step consume(Step step) {
     const bool more_of_this_step = full() && marked_ < step;
-    const std::size_t erased = std::erase_if(facts_, [&](const Fact& f) { return f.step() <= step; });
+    const std::size_t erased =
+        std::erase_if(facts_, [&](const Fact& f) { return f.step() <= step; });
     if (more_of_this_step && erased != 0) return step;
     Step next = marked_ > step ? marked_ : ended_ || lagging_ || full() ? kForever : step + 1;
     for (const Fact& fact : facts_) next = std::min(next, fact.step());
@@ -77,7 +78,8 @@ class Feed {
       return;
     }
     const auto group = groups_.find(label.group);
-    const std::uint64_t name = is_named(label) && label.site < names_.size() ? names_[label.site] : 0;
+    const std::uint64_t name =
+        is_named(label) && label.site < names_.size() ? names_[label.site] : 0;
     if (group == groups_.end() || (is_named(label) && name == 0)) {
       return lose({LossCause::kDamaged, 0, label.step, label.step});  // Its definition was lost.
     }

@@ -47,13 +47,15 @@ inline std::vector<Gap> find_gaps(const std::vector<const Feed*>& feeds, Step la
     }
     const Step unseen = feed->last_ended_step() + 1;
     if (!feed->closed()) {
-      add("not_closed", rank, "the log was not closed: the rank is running, was killed, or cannot write",
-          unseen, kNever);
+      add("not_closed", rank,
+          "the log was not closed: the rank is running, was killed, or cannot write", unseen,
+          kNever);
     } else if (feed->last_step() < last_step) {
       add("left_early", rank, "the log ends before the others'", unseen, last_step);
     }
     if (feed->fell_behind() != kForever) {
-      add("fell_behind", rank, "the others were judged before this log had arrived; judge the folder again",
+      add("fell_behind", rank,
+          "the others were judged before this log had arrived; judge the folder again",
           feed->fell_behind(), kNever);
     }
   }

@@ -34,17 +34,20 @@ class Judge {
         by_rank_(logs.at(0).identity.world_size),
         episodes_(logs[0].identity.world_size),
         routed_(std::min<std::size_t>(logs.size(), 64) + 1) {
-    const std::size_t max_facts = std::clamp<std::size_t>(kFactsInMemory / logs.size(), 128, 1 << 16);
+    const std::size_t max_facts =
+        std::clamp<std::size_t>(kFactsInMemory / logs.size(), 128, 1 << 16);
     feeds_.reserve(logs.size());
     for (RankLog& log : logs) {
       loss_scaling_ = loss_scaling_ || log.identity.loss_scaling;
-      const Feed& feed = feeds_.emplace_back(std::move(log.identity), std::move(log.source), max_facts);
+      const Feed& feed =
+          feeds_.emplace_back(std::move(log.identity), std::move(log.source), max_facts);
       by_rank_.at(feed.identity().rank) = &feed;
     }
     for (std::size_t i = 0; i < kShards; ++i) shards_.emplace_back(cells_left_);
   }
 
-  /// Judges the next step. False if there is none, or, while `live`, none that all ranks have ended.
+  /// Judges the next step. False if there is none, or, while `live`, none that all ranks have
+  /// ended.
   bool advance(bool live) {
     if (step_ == kForever) return false;
     const std::size_t readers = routed_.size() - 1;
@@ -53,21 +56,31 @@ class Judge {
       return std::span(feeds_).subspan(first, feeds_.size() * (reader + 1) / readers - first);
     };
     std::atomic<bool> ready = true;
-    workers_.for_each(readers, [&](std::size_t reader) {
-      routed_[reader].clear();
-      for (Feed& feed : feeds_of(reader)) {
-        if (!feed.fill(step_, live, directory_)) ready = false;
-        routed_[reader].add_all(feed.facts(), step_);
-      }
-    }, is_large());
-    const auto has_news = [&](const Feed& feed) { return !feed.lagging() && (!feed.ended() || !feed.facts().empty()); };
-    if (!ready || (live && !all_ended() && std::none_of(feeds_.begin(), feeds_.end(), has_news))) return false;
+    workers_.for_each(
+        readers,
+        [&](std::size_t reader) {
+          routed_[reader].clear();
+          for (Feed& feed : feeds_of(reader)) {
+            if (!feed.fill(step_, live, directory_)) ready = false;
+            routed_[reader].add_all(feed.facts(), step_);
+          }
+        },
+        is_large());
+    const auto has_news = [&](const Feed& feed) {
+      return !feed.lagging() && (!feed.ended() || !feed.facts().empty());
+    };
+    if (!ready || (live && !all_ended() && std::none_of(feeds_.begin(), feeds_.end(), has_news)))
+      return false;
 
     judge_round(false);
     std::vector<Step> next(readers, kForever);
-    workers_.for_each(readers, [&](std::size_t reader) {
-      for (Feed& feed : feeds_of(reader)) next[reader] = std::min(next[reader], feed.consume(step_));
-    }, is_large());
+    workers_.for_each(
+        readers,
+        [&](std::size_t reader) {
+          for (Feed& feed : feeds_of(reader))
+            next[reader] = std::min(next[reader], feed.consume(step_));
+        },
+        is_large());
     const Step following = *std::min_element(next.begin(), next.end());
     step_ = following == kForever && !all_ended() ? step_ + 1 : following;
     return true;
@@ -75,7 +88,8 @@ class Judge {
 
   /// Goes on without the ranks that hold the others up, if any are ahead of them.
   void stop_waiting() {
-    if (std::any_of(feeds_.begin(), feeds_.end(), [&](const Feed& f) { return f.last_ended_step() >= step_; })) {
+    if (std::any_of(feeds_.begin(), feeds_.end(),
+                    [&](const Feed& f) { return f.last_ended_step() >= step_; })) {
       for (Feed& feed : feeds_) feed.stop_waiting(step_);
     }
   }
@@ -89,14 +103,17 @@ class Judge {
     for (const Episodes::Episode& episode : episodes_.all()) {
       Finding& finding = list.emplace_back(episode.finding);
       const Identity& first = feeds_[0].identity();
-      const Identity& who = finding.rank ? by_rank_[static_cast<std::size_t>(*finding.rank)]->identity() : first;
+      const Identity& who =
+          finding.rank ? by_rank_[static_cast<std::size_t>(*finding.rank)]->identity() : first;
       finding.id = fmt::format("{:016x}", mix(episode.key, who.run, finding.first_step));
       if (!finding.rank) continue;
       finding.node_id = who.node_id;
       finding.gpu_uuid = who.gpu_uuid;
       finding.pci_address = who.pci_address;
     }
-    std::stable_sort(list.begin(), list.end(), [](const Finding& a, const Finding& b) { return a.first_step < b.first_step; });
+    std::stable_sort(list.begin(), list.end(), [](const Finding& a, const Finding& b) {
+      return a.first_step < b.first_step;
+    });
     return list;
   }
 
@@ -116,10 +133,15 @@ class Judge {
     verdict.findings = findings();
     verdict.gaps = find_gaps(by_rank_, verdict.last_step);
     if (episodes_.omitted() != 0) {
-      verdict.gaps.push_back({"too_many_findings", {}, {}, {}, 0,
+      verdict.gaps.push_back({"too_many_findings",
+                              {},
+                              {},
+                              {},
+                              0,
                               fmt::format("{} later events are not listed", episodes_.omitted())});
     }
-    for (const Shard& shard : shards_) verdict.tallies[Check::kStatistics].merge(shard.statistics.tally());
+    for (const Shard& shard : shards_)
+      verdict.tallies[Check::kStatistics].merge(shard.statistics.tally());
     verdict.tallies[Check::kReplica] = replicas_.tally();
     verdict.tallies[Check::kConservation] = transport_.tally();
     verdict.last_clean = last_clean(verdict);
@@ -127,7 +149,7 @@ class Judge {
   }
 
  private:
-  static constexpr std::size_t kFactsInMemory = 2 << 20;  // About 450 MiB.
+  static constexpr std::size_t kFactsInMemory = 2 << 20;   // About 450 MiB.
   static constexpr std::int64_t kCellsInMemory = 8 << 20;  // About 512 MiB.
 
   [[nodiscard]] bool is_large() const noexcept { return round_facts_ + feeds_.size() >= 2048; }
@@ -135,7 +157,8 @@ class Judge {
   void judge_round(bool last) {
     // Facts that waited are judged from a list of their own, while the shards fill the next one.
     waited_.clear();
-    for (const Shard& shard : shards_) waited_.insert(waited_.end(), shard.waiting.begin(), shard.waiting.end());
+    for (const Shard& shard : shards_)
+      waited_.insert(waited_.end(), shard.waiting.begin(), shard.waiting.end());
     routed_.back().clear();
     for (const Fact& fact : waited_) routed_.back().add_exact(fact);
 
@@ -153,11 +176,16 @@ class Judge {
     }
     const auto ranks = static_cast<double>(feeds_.size());
     most_facts_ = std::max(most_facts_, round_facts_);
-    const double threshold = Statistics::threshold(static_cast<double>(most_facts_) / ranks, ranks * static_cast<double>(++rounds_));
-    workers_.for_each(kShards, [&](std::size_t index) {
-      shards_[index].run(index, routed_, directory_, threshold, last);
-      if (rounds_ % 1024 == 0 && cells_left_ < kCellsInMemory / 2) shards_[index].statistics.forget_before(step_ - 1024);
-    }, is_large());
+    const double threshold = Statistics::threshold(static_cast<double>(most_facts_) / ranks,
+                                                   ranks * static_cast<double>(++rounds_));
+    workers_.for_each(
+        kShards,
+        [&](std::size_t index) {
+          shards_[index].run(index, routed_, directory_, threshold, last);
+          if (rounds_ % 1024 == 0 && cells_left_ < kCellsInMemory / 2)
+            shards_[index].statistics.forget_before(step_ - 1024);
+        },
+        is_large());
 
     // Causes before effects: a bad transfer explains a replica, and either explains odd numbers.
     transport_.judge(gather(&Shard::transfers), [this] { return replicas_.cleared(); });
@@ -170,7 +198,8 @@ class Judge {
   template <class T>
   std::vector<T> gather(std::vector<T> Shard::*list) {
     std::vector<T> all;
-    for (Shard& shard : shards_) std::move((shard.*list).begin(), (shard.*list).end(), std::back_inserter(all));
+    for (Shard& shard : shards_)
+      std::move((shard.*list).begin(), (shard.*list).end(), std::back_inserter(all));
     return all;
   }
 
@@ -179,10 +208,13 @@ class Judge {
     const Step replicas = replicas_.cleared();
     Step clean = replicas;
     for (const Feed& feed : feeds_) {
-      clean = std::min(clean, feed.closed() && feed.last_ended_step() == kNever ? feed.last_step() : feed.last_ended_step());
+      clean = std::min(clean, feed.closed() && feed.last_ended_step() == kNever
+                                  ? feed.last_step()
+                                  : feed.last_ended_step());
       // Replicas that agree later vouch for the steps of a gap. Nothing else does.
       for (const auto& [cause, loss] : feed.losses()) {
-        if (replicas == kForever && cause != LossCause::kSizeCap) clean = std::min(clean, static_cast<Step>(loss.first_step) - 1);
+        if (replicas == kForever && cause != LossCause::kSizeCap)
+          clean = std::min(clean, static_cast<Step>(loss.first_step) - 1);
       }
     }
     for (const Episodes::Episode& episode : episodes_.all()) {
@@ -190,10 +222,13 @@ class Judge {
       if (!episode.sampled) continue;
       // Far enough back that a fault at the rate observed would have been seen 99 times in 100.
       const auto first = static_cast<double>(episode.finding.first_step);
-      const double rate = static_cast<double>(episode.finding.events) / (static_cast<double>(verdict.last_step) - first + 1);
-      clean = std::min(clean, static_cast<Step>(std::max(-1.0, first - 1 - std::ceil(std::log(100.0) / rate))));
+      const double rate = static_cast<double>(episode.finding.events) /
+                          (static_cast<double>(verdict.last_step) - first + 1);
+      clean = std::min(
+          clean, static_cast<Step>(std::max(-1.0, first - 1 - std::ceil(std::log(100.0) / rate))));
     }
-    const bool checked = std::any_of(verdict.tallies.begin(), verdict.tallies.end(), [](const auto& t) { return t.second.checked != 0; });
+    const bool checked = std::any_of(verdict.tallies.begin(), verdict.tallies.end(),
+                                     [](const auto& t) { return t.second.checked != 0; });
     return checked && clean >= verdict.first_step ? clean : kNever;
   }
 

@@ -30,7 +30,8 @@ class Replicas {
     }
     fold_of_.clear();
     for (const auto& [facts, equal] : cases) {
-      if (facts[0]->is_fold()) fold_of_[mix(facts[0]->group, facts[0]->label.step)] = facts[0]->series();
+      if (facts[0]->is_fold())
+        fold_of_[mix(facts[0]->group, facts[0]->label.step)] = facts[0]->series();
     }
     for (const auto& [facts, equal] : cases) {
       tally_.add(facts.size(), facts.size() > 1, facts.size() > 1);
@@ -41,7 +42,9 @@ class Replicas {
   }
 
   /// Call it before `judge`, which then gives this figure in place of the estimate.
-  void note_exact_distance(const Fact& fact) { exact_[mix(fact.name, fact.group, fact.rank)] = fact.factor; }
+  void note_exact_distance(const Fact& fact) {
+    exact_[mix(fact.name, fact.group, fact.rank)] = fact.factor;
+  }
 
   /// The oldest of the replicas' last agreements. `kForever` if none was recorded.
   [[nodiscard]] Step cleared() const {
@@ -60,7 +63,7 @@ class Replicas {
     Step cleared = kNever;   ///< Among all members.
     std::uint64_t fold = 0;  ///< The fold that stands in for it between its turns.
     bool is_fold = false;
-    bool software = false;   ///< Already reported as differing by design or by a bug.
+    bool software = false;  ///< Already reported as differing by design or by a bug.
   };
 
   Series& series_of(const Fact& fact) {
@@ -96,8 +99,10 @@ class Replicas {
     const std::uint32_t sign_bit = a.is_fold() ? 7 : std::min(31U, 8 * size_of(a.label.dtype) - 1);
     return (a.totals.digest - b.totals.digest) % (std::uint64_t{1} << sign_bit) == 0 &&
            a.totals.zero_count == b.totals.zero_count && a.totals.nan_count == b.totals.nan_count &&
-           a.totals.inf_count == b.totals.inf_count && a.totals.moments.sum2 == b.totals.moments.sum2 &&
-           std::equal(a.totals.moments.sketch, a.totals.moments.sketch + kSketchSize, b.totals.moments.sketch);
+           a.totals.inf_count == b.totals.inf_count &&
+           a.totals.moments.sum2 == b.totals.moments.sum2 &&
+           std::equal(a.totals.moments.sketch, a.totals.moments.sketch + kSketchSize,
+                      b.totals.moments.sketch);
   }
 
   void differ(Case facts) {
@@ -158,16 +163,18 @@ class Replicas {
       series.software = true;
       if (first.is_fold()) return;
       return report_once(facts, Grade::kProof,
-                         since == kNever ? "the replicas have differed from the start, as after "
-                                           "different seeds or a missing reduction"
-                                         : "most replicas drifted apart at once, as after a missing "
-                                           "reduction or a non-deterministic update");
+                         since == kNever
+                             ? "the replicas have differed from the start, as after "
+                               "different seeds or a missing reduction"
+                             : "most replicas drifted apart at once, as after a missing "
+                               "reduction or a non-deterministic update");
     }
 
     Finding finding = finding_at(first, directory_.site(first), Check::kReplica, Grade::kProof,
                                  Component::kUnplaced);
     finding.sides = sides;
-    finding.detail = fmt::format("the replicas differ{}: {}", distance(facts, sides), describe(sides));
+    finding.detail =
+        fmt::format("the replicas differ{}: {}", distance(facts, sides), describe(sides));
     if (alone) {
       finding.rank = sides[1][0];
       if (since == kNever) {
@@ -179,15 +186,18 @@ class Replicas {
       }
     }
     const std::size_t known = episodes_.all().size();
-    const std::size_t index = episodes_.report(alone ? 0 : first.group, std::move(finding), std::min(floor(), first.step() - 1));
+    const std::size_t index = episodes_.report(alone ? 0 : first.group, std::move(finding),
+                                               std::min(floor(), first.step() - 1));
     if (index == known) episodes_[index].site_is_fold = first.is_fold();
     episodes_.taint({sides.begin() + 1, sides.end()}, index, first.step());
   }
 
   [[nodiscard]] bool received_the_same(Case facts, Step since) const {
-    return directory_.receipts_are_sound(facts[0]->group, since, static_cast<std::uint32_t>(feeds_.size())) &&
-           std::all_of(facts.begin(), facts.end(),
-                       [&](const Fact* fact) { return feeds_[fact->rank]->last_blind_step() < since; });
+    return directory_.receipts_are_sound(facts[0]->group, since,
+                                         static_cast<std::uint32_t>(feeds_.size())) &&
+           std::all_of(facts.begin(), facts.end(), [&](const Fact* fact) {
+             return feeds_[fact->rank]->last_blind_step() < since;
+           });
   }
 
   [[nodiscard]] std::string distance(Case facts, const Sides& sides) const {
@@ -198,7 +208,8 @@ class Replicas {
     // Both are distances from one reference, so they give the answer if either side is that.
     const auto from_a = exact_.find(mix(a.name, a.group, a.rank));
     const auto from_b = exact_.find(mix(b.name, b.group, b.rank));
-    if (from_a != exact_.end() && from_b != exact_.end() && (from_a->second == 0) != (from_b->second == 0)) {
+    if (from_a != exact_.end() && from_b != exact_.end() &&
+        (from_a->second == 0) != (from_b->second == 0)) {
       return fmt::format(" by an L2 distance of exactly {:.6g}", from_a->second + from_b->second);
     }
     const Distance d = sketch_distance(a.totals.moments, b.totals.moments);
@@ -209,8 +220,8 @@ class Replicas {
   /// One finding for each software cause, however many sites and steps show it.
   void report_once(Case facts, Grade grade, std::string_view cause) {
     if (!software_causes_.insert(cause).second) return;
-    Finding finding = finding_at(*facts[0], directory_.site(*facts[0]), Check::kReplica,
-                                 grade, Component::kSoftware);
+    Finding finding = finding_at(*facts[0], directory_.site(*facts[0]), Check::kReplica, grade,
+                                 Component::kSoftware);
     finding.sides = sides_by_digest(facts);
     finding.detail = fmt::format("{}: {}", cause, describe(finding.sides));
     episodes_.report(hash_text(cause), std::move(finding), std::min(floor(), facts[0]->step() - 1));
@@ -225,7 +236,9 @@ class Replicas {
   void prune() {
     std::set<std::uint64_t> in_use;
     for (const auto& [key, series] : series_) in_use.insert(series.fold);
-    std::erase_if(series_, [&](const auto& entry) { return entry.second.is_fold && !in_use.contains(entry.first); });
+    std::erase_if(series_, [&](const auto& entry) {
+      return entry.second.is_fold && !in_use.contains(entry.first);
+    });
     kept_ = series_.size();
   }
 

@@ -45,7 +45,8 @@ struct Routed {
   /// The checks that wait for late counterparts.
   void add_exact(const Fact& fact) {
     const Kind kind = fact.label.kind;
-    if (kind == Kind::kReplica && has(fact.parts, Parts::kDigest)) add_by_series(fact, Check::kReplica);
+    if (kind == Kind::kReplica && has(fact.parts, Parts::kDigest))
+      add_by_series(fact, Check::kReplica);
     if (kind == Kind::kOutput || (kind == Kind::kInput && !fact.is_fold())) {
       const std::uint64_t key = transfer_key(fact);
       add(key, key, fact, Check::kConservation);
@@ -78,7 +79,8 @@ class Shard {
       tickets_.insert(tickets_.end(), from.tickets[index].begin(), from.tickets[index].end());
     }
     // Readers deliver in the order of ranks, and only facts that waited are out of it.
-    std::stable_sort(tickets_.begin(), tickets_.end(), [](Ticket a, Ticket b) { return a.key < b.key; });
+    std::stable_sort(tickets_.begin(), tickets_.end(),
+                     [](Ticket a, Ticket b) { return a.key < b.key; });
     facts_.clear();
     for (const Ticket& ticket : tickets_) facts_.push_back(ticket.fact);
     alarms.clear();
@@ -90,8 +92,10 @@ class Shard {
       while (end < tickets_.size() && tickets_[end].key == tickets_[begin].key) ++end;
       const std::span<const Fact*> facts(facts_.data() + begin, end - begin);
       const auto by_rank = [](const Fact* a, const Fact* b) { return a->rank < b->rank; };
-      if (!std::is_sorted(facts.begin(), facts.end(), by_rank)) std::stable_sort(facts.begin(), facts.end(), by_rank);
-      judge(static_cast<Check>(tickets_[begin].key & 3), facts, directory.group(facts[0]->group), threshold, last);
+      if (!std::is_sorted(facts.begin(), facts.end(), by_rank))
+        std::stable_sort(facts.begin(), facts.end(), by_rank);
+      judge(static_cast<Check>(tickets_[begin].key & 3), facts, directory.group(facts[0]->group),
+            threshold, last);
     }
   }
 
@@ -102,8 +106,10 @@ class Shard {
   std::vector<Fact> waiting;
 
  private:
-  void judge(Check check, Case facts, const Directory::GroupInfo& group, double threshold, bool last) {
-    if (check == Check::kStatistics) return statistics.observe(facts, group.size, threshold, alarms);
+  void judge(Check check, Case facts, const Directory::GroupInfo& group, double threshold,
+             bool last) {
+    if (check == Check::kStatistics)
+      return statistics.observe(facts, group.size, threshold, alarms);
     if (check == Check::kConservation) {
       const Transfer transfer(facts, group.size);
       if (last || transfer.is_complete(group.writing) || !wait(facts)) {
@@ -111,16 +117,19 @@ class Shard {
       }
     } else if (last || facts.size() >= group.writing || !wait(facts)) {
       // If one rank has two tensors under a name, nobody knows which to compare.
-      const bool ambiguous = std::adjacent_find(facts.begin(), facts.end(), [](const Fact* a, const Fact* b) {
-                               return a->rank == b->rank;
-                             }) != facts.end();
+      const bool ambiguous =
+          std::adjacent_find(facts.begin(), facts.end(), [](const Fact* a, const Fact* b) {
+            return a->rank == b->rank;
+          }) != facts.end();
       if (ambiguous) facts = facts.first(1);
       replicas.emplace_back(facts, digests_agree(facts));
     }
   }
 
   bool wait(Case facts) {
-    if (std::any_of(facts.begin(), facts.end(), [](const Fact* f) { return f->waited >= kPatience; })) return false;
+    if (std::any_of(facts.begin(), facts.end(),
+                    [](const Fact* f) { return f->waited >= kPatience; }))
+      return false;
     for (const Fact* fact : facts) ++waiting.emplace_back(*fact).waited;
     return true;
   }

@@ -16,12 +16,12 @@
 namespace sdcwatch::detail {
 
 struct Alarm {
-  Fact fact;          ///< The observation that raised it.
-  Step onset;         ///< The first clearly odd observation.
-  Step last_usual;    ///< The last observation before the evidence began to mount.
+  Fact fact;        ///< The observation that raised it.
+  Step onset;       ///< The first clearly odd observation.
+  Step last_usual;  ///< The last observation before the evidence began to mount.
   std::uint32_t order;
   const char* feature;
-  double ratio;       ///< To what was expected.
+  double ratio;  ///< To what was expected.
 };
 
 class Statistics {
@@ -51,7 +51,8 @@ class Statistics {
     tally_.add(facts.size(), facts.size() >= 2, series != nullptr && series->seen >= kWarmUp);
     if (series == nullptr) return;
 
-    for (Sample& sample : samples_) sample.cell = &series->cells[sample.fact->member % series->cells.size()];
+    for (Sample& sample : samples_)
+      sample.cell = &series->cells[sample.fact->member % series->cells.size()];
     Features scale{};
     for (std::size_t f = 0; f < kFeatures; ++f) scale[f] = centre(*series, f);
     for (const Sample& sample : samples_) {
@@ -106,13 +107,18 @@ class Statistics {
   static Features features_of(const Fact& fact) noexcept {
     const Moments& m = fact.totals.moments;
     // Per element, since batches may be uneven.
-    const double mean_square = m.sum2 / static_cast<double>(std::max<std::uint64_t>(1, fact.totals.count));
-    const auto octaves = [](double x) { return static_cast<float>(std::log2(std::clamp(x, 0x1p-1022, 0x1p1023))); };
+    const double mean_square =
+        m.sum2 / static_cast<double>(std::max<std::uint64_t>(1, fact.totals.count));
+    const auto octaves = [](double x) {
+      return static_cast<float>(std::log2(std::clamp(x, 0x1p-1022, 0x1p1023)));
+    };
     return {octaves(mean_square) / 2 + static_cast<float>(m.unit()), octaves(m.abs_max),
             octaves(kurtosis(fact.totals)), fact.mean_octave};
   }
 
-  static std::int64_t cost_of(std::size_t cells) noexcept { return static_cast<std::int64_t>(cells) + 2; }
+  static std::int64_t cost_of(std::size_t cells) noexcept {
+    return static_cast<std::int64_t>(cells) + 2;
+  }
 
   Series* find_series(const Fact& fact, std::uint32_t group_size) {
     const std::uint64_t key = fact.series();
@@ -140,7 +146,8 @@ class Statistics {
     float level = median();
     if (samples_.size() == 2 && series.seen >= kWarmUp) {
       // Two ranks have no majority. The one that stayed nearer to the past sets the level.
-      const bool first = std::abs(scratch_[0] - series.level[f]) < std::abs(scratch_[1] - series.level[f]);
+      const bool first =
+          std::abs(scratch_[0] - series.level[f]) < std::abs(scratch_[1] - series.level[f]);
       level = scratch_[first ? 0 : 1];
     }
     series.level[f] += (level - series.level[f]) * (series.seen == 0 ? 1 : 0.25F);

@@ -1,7 +1,8 @@
 #pragma once
 
 // Turns statistical alarms into findings. One fault trips many sites, and the ranks that share the
-// model with it, in no fixed order. So alarms are held for some steps, and the earliest is reported.
+// model with it, in no fixed order. So alarms are held for some steps, and the earliest is
+// reported.
 
 #include <sdcwatch/judge/detail/directory.hpp>
 #include <sdcwatch/judge/detail/episodes.hpp>
@@ -14,7 +15,8 @@ class Suspicions {
  public:
   static constexpr Step kHoldSteps = 16;
 
-  Suspicions(const Directory& directory, Episodes& episodes) : directory_(directory), episodes_(episodes) {}
+  Suspicions(const Directory& directory, Episodes& episodes)
+      : directory_(directory), episodes_(episodes) {}
 
   void add(const Alarm& alarm) {
     // A rank whose state is proven different has a reason to look odd, and so have its partners.
@@ -25,7 +27,8 @@ class Suspicions {
       if (!cluster.published) cluster.consider(alarm);
       return;
     }
-    Cluster& cluster = clusters_.emplace_back(Cluster{alarm, {}, alarm.fact.step(), alarm.fact.step(), alarm.last_usual});
+    Cluster& cluster = clusters_.emplace_back(
+        Cluster{alarm, {}, alarm.fact.step(), alarm.fact.step(), alarm.last_usual});
     cluster.consider(alarm);
   }
 
@@ -37,13 +40,15 @@ class Suspicions {
         report(cluster, has_pipeline);
       }
     }
-    std::erase_if(clusters_, [&](const Cluster& c) { return c.published && step - 4096 > c.last_raised; });
+    std::erase_if(clusters_,
+                  [&](const Cluster& c) { return c.published && step - 4096 > c.last_raised; });
   }
 
  private:
   struct Cluster {
     Alarm origin;
-    std::map<int, std::uint32_t> earliest;  ///< The ranks that were odd at the onset, and when in it.
+    std::map<int, std::uint32_t>
+        earliest;  ///< The ranks that were odd at the onset, and when in it.
     Step first_raised;
     Step last_raised;
     Step last_usual;
@@ -60,7 +65,8 @@ class Suspicions {
       last_usual = std::min(last_usual, alarm.last_usual);
       if (alarm.onset > origin.onset) return;
       if (alarm.onset < origin.onset) earliest.clear();
-      std::uint32_t& order = earliest.try_emplace(static_cast<int>(alarm.fact.rank), alarm.order).first->second;
+      std::uint32_t& order =
+          earliest.try_emplace(static_cast<int>(alarm.fact.rank), alarm.order).first->second;
       order = std::min(order, alarm.order);
       if (std::tie(alarm.onset, alarm.order) < std::tie(origin.onset, origin.order)) origin = alarm;
     }
@@ -72,13 +78,15 @@ class Suspicions {
     for (const auto& [rank, order] : cluster.earliest) {
       if (has_pipeline || order == origin.order) ranks.push_back(rank);
     }
-    Finding finding = finding_at(origin.fact, directory_.site(origin.fact), Check::kStatistics, Grade::kSuspicion,
-                                 ranks.size() == 1 ? Component::kGpu : Component::kUnplaced);
+    Finding finding =
+        finding_at(origin.fact, directory_.site(origin.fact), Check::kStatistics, Grade::kSuspicion,
+                   ranks.size() == 1 ? Component::kGpu : Component::kUnplaced);
     finding.first_step = static_cast<std::uint64_t>(origin.onset);
     if (ranks.size() == 1) finding.rank = ranks[0];
-    finding.detail = fmt::format("on {} the {} stayed far from the peers' and from its own past, and was "
-                                 "{:.3g} times the usual at step {}",
-                                 describe(ranks), origin.feature, origin.ratio, origin.fact.label.step);
+    finding.detail = fmt::format(
+        "on {} the {} stayed far from the peers' and from its own past, and was "
+        "{:.3g} times the usual at step {}",
+        describe(ranks), origin.feature, origin.ratio, origin.fact.label.step);
     finding.sides = {std::move(ranks)};
     episodes_.report(hash_text("outlier"), std::move(finding), cluster.last_usual);
   }

@@ -16,7 +16,8 @@ class Transport {
     TransferResult outcome;
   };
 
-  Transport(Directory& directory, Episodes& episodes) : directory_(directory), episodes_(episodes) {}
+  Transport(Directory& directory, Episodes& episodes)
+      : directory_(directory), episodes_(episodes) {}
 
   /// Takes the results of a round. `floor()` gives the step up to which replicas are cleared.
   template <class Floor>
@@ -37,7 +38,9 @@ class Transport {
       }
     }
     std::sort(faults.begin(), faults.end(), [](const Result* a, const Result* b) {
-      const auto key = [](const Fact& f) { return std::tuple(f.label.step, f.is_fold(), f.label.order, f.rank); };
+      const auto key = [](const Fact& f) {
+        return std::tuple(f.label.step, f.is_fold(), f.label.order, f.rank);
+      };
       return key(*a->facts[0]) < key(*b->facts[0]);
     });
     std::set<std::uint64_t> seen_in_detail;
@@ -59,13 +62,15 @@ class Transport {
   void excuse_software() {
     for (const auto& [route, history] : history_) {
       if (history.failed < 4 || 2 * history.failed <= history.checked) continue;
-      if (history.episodes.size() == 1 && episodes_[*history.episodes.begin()].finding.rank) continue;
+      if (history.episodes.size() == 1 && episodes_[*history.episodes.begin()].finding.rank)
+        continue;
       for (const std::size_t index : history.episodes) {
         Finding& finding = episodes_[index].finding;
         finding.component = Component::kSoftware;
         finding.rank.reset();
-        finding.detail += "; most such calls fail, so check that no buffer changes while in flight, "
-                          "and that every call of the library is hooked";
+        finding.detail +=
+            "; most such calls fail, so check that no buffer changes while in flight, "
+            "and that every call of the library is hooked";
       }
     }
   }
@@ -81,7 +86,8 @@ class Transport {
   };
 
   static std::uint64_t route_of(const Fact& fact) noexcept {
-    return mix(fact.group, static_cast<std::uint64_t>(std::min(fact.label.operation, Operation::kSend)));
+    return mix(fact.group,
+               static_cast<std::uint64_t>(std::min(fact.label.operation, Operation::kSend)));
   }
 
   void report(const Result& result, Step floor) {
@@ -91,8 +97,9 @@ class Transport {
     for (const Fact* other : result.facts) {
       if (other->label.kind == Kind::kOutput) fact = other;
     }
-    Finding finding = finding_at(*fact, directory_.site(*fact), Check::kConservation, fault.grade,
-                                 fault.grade == Grade::kProof ? Component::kPath : Component::kUnplaced);
+    Finding finding =
+        finding_at(*fact, directory_.site(*fact), Check::kConservation, fault.grade,
+                   fault.grade == Grade::kProof ? Component::kPath : Component::kUnplaced);
     finding.rank = fault.receiver;
     finding.sides = fault.sides;
     finding.detail = fault.detail;

@@ -74,7 +74,8 @@ struct Boundary {
     const std::uint32_t count = pieces(side);
     if (count == 0 || parts_for(call.dtype, request.parts) == Parts::kNone) return;
     if (!is_piecewise(call.operation)) {
-      const Operation sharded = side == Kind::kInput ? Operation::kAllGather : Operation::kReduceScatter;
+      const Operation sharded =
+          side == Kind::kInput ? Operation::kAllGather : Operation::kReduceScatter;
       if (call.operation == sharded) request.tensor.offset = member * call.count;
       return emit(request);
     }

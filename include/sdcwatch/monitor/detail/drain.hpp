@@ -3,8 +3,8 @@
 // The background thread that moves records from the rings to the log. It does all the file I/O,
 // so a stalled disk stalls nothing else, and it makes no CUDA call, which could break a capture.
 
-#include <csignal>
 #include <condition_variable>
+#include <csignal>
 #include <sdcwatch/evidence/writer.hpp>
 #include <sdcwatch/monitor/detail/device.hpp>
 #include <sdcwatch/monitor/detail/folding.hpp>
@@ -19,7 +19,8 @@ struct Channel {
       : ring(settings.ring_records),
         config(std::move(settings)),
         device(std::move(gpu)),
-        identity(identify(config, device ? device->uuid() : "", device ? device->pci_address() : "")),
+        identity(
+            identify(config, device ? device->uuid() : "", device ? device->pci_address() : "")),
         losses(identity.rank),
         step(config.first_step) {}
 
@@ -60,7 +61,8 @@ class Drain {
     std::unique_lock lock(channel.mutex);
     channel.closing = true;
     channel.changed.notify_all();
-    if (!channel.changed.wait_for(lock, channel.config.close_timeout, [&] { return channel.finished; })) {
+    if (!channel.changed.wait_for(lock, channel.config.close_timeout,
+                                  [&] { return channel.finished; })) {
       channel.losses.warn_once(LossCause::kWriteFailed, "the evidence disk does not answer");
     }
   }
@@ -77,7 +79,9 @@ class Drain {
         writer_(
             channel.config.out, channel.identity, channel.config.max_log_bytes,
             [&channel](std::uint32_t index) { return channel.catalog.name(index); },
-            [&channel](const char* why) { channel.losses.warn_once(LossCause::kWriteFailed, why); }),
+            [&channel](const char* why) {
+              channel.losses.warn_once(LossCause::kWriteFailed, why);
+            }),
         step_(channel.config.first_step) {
     if (channel.device) device_.emplace(channel.device->ring());
   }
@@ -143,7 +147,8 @@ class Drain {
     const Clock::time_point deadline = Clock::now() + channel_.config.close_timeout / 2;
     while (channel_.device && channel_.device->unfinished() != 0) {
       if (Clock::now() >= deadline) {
-        return channel_.losses.add(LossCause::kNotRecorded, "scans were still queued on the GPU at close",
+        return channel_.losses.add(LossCause::kNotRecorded,
+                                   "scans were still queued on the GPU at close",
                                    channel_.device->unfinished());
       }
       pass();
@@ -172,7 +177,8 @@ class Drain {
     if (label.kind == Kind::kStep) step_ = label.step + 1;
     proof_ = proof_ || (label.kind == Kind::kDistance && record.result.totals.count != 0);
     non_finite_ = non_finite_ || record.result.totals.nan_count != 0;
-    folding_.add(record, group_ids_.at(label.group), [this](const Record& kept) { writer_.add(kept); });
+    folding_.add(record, group_ids_.at(label.group),
+                 [this](const Record& kept) { writer_.add(kept); });
   }
 
   void learn_groups() {
@@ -185,14 +191,16 @@ class Drain {
   /// What is new happened after the last look, and by the step that the host has now reached.
   void report_losses() {
     const std::uint64_t host_step = channel_.step;
-    for (const LossCause cause : {LossCause::kRingFull, LossCause::kNotRecorded, LossCause::kForkedChild}) {
+    for (const LossCause cause :
+         {LossCause::kRingFull, LossCause::kNotRecorded, LossCause::kForkedChild}) {
       const std::uint64_t total = cause == LossCause::kRingFull
                                       ? host_.dropped() + (device_ ? device_->dropped() : 0)
                                       : channel_.losses.count(cause);
       std::uint64_t& reported = reported_[static_cast<int>(cause)];
       if (total <= reported) continue;
       if (cause == LossCause::kRingFull) {
-        channel_.losses.warn_once(cause, "the ring is full, so records are dropped (see ring_records)");
+        channel_.losses.warn_once(cause,
+                                  "the ring is full, so records are dropped (see ring_records)");
       }
       // Where graphs count the steps, the host's count lags.
       const std::uint64_t last = std::max(channel_.step.load(), step_);

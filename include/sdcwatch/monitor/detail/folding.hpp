@@ -72,7 +72,8 @@ class Folding {
         record.label.reduction = Reduction::kSum;
         record.label.dtype = Dtype::kFloat32;
         record.label.flags = kFold;
-        record.result.parts = member.label.kind == Kind::kInput ? Parts::kMoments : member.result.parts;
+        record.result.parts =
+            member.label.kind == Kind::kInput ? Parts::kMoments : member.result.parts;
       }
       record.label.sequence += identity;
       record.label.order = std::max(record.label.order, member.label.order);
@@ -109,7 +110,8 @@ class Folding {
     if (label.kind == Kind::kOutput) {
       return label.operation == Operation::kAllReduce || label.operation == Operation::kAllGather;
     }
-    if (label.kind == Kind::kInput && (!reduces(label.operation) || label.reduction == Reduction::kOther)) {
+    if (label.kind == Kind::kInput &&
+        (!reduces(label.operation) || label.reduction == Reduction::kOther)) {
       return false;
     }
     return label.kind == Kind::kReplica || is_float(label.dtype);

@@ -1,24 +1,26 @@
 #pragma once
 
-#include <sdcwatch/detail/fmt.hpp>
 #include <pthread.h>
 #include <sys/mman.h>
 
 #include <atomic>
 #include <cstdio>
 #include <new>
+#include <sdcwatch/detail/fmt.hpp>
 #include <sdcwatch/evidence/entry.hpp>
 
 namespace sdcwatch::detail {
 
 inline void warn(std::string_view message) noexcept {
-  std::fprintf(stderr, "sdcwatch: warning: %.*s\n", static_cast<int>(message.size()), message.data());
+  std::fprintf(stderr, "sdcwatch: warning: %.*s\n", static_cast<int>(message.size()),
+               message.data());
 }
 
 /// Changes in the child of a fork. Reading it costs no system call, as `getpid` would.
 inline const std::atomic<std::uint32_t>& fork_generation() noexcept {
   static std::atomic<std::uint32_t> generation = 0;
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++generation; });
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(nullptr, nullptr, [] { ++generation; });
   return generation;
 }
 
@@ -29,7 +31,8 @@ class Losses {
   static constexpr int kCauses = static_cast<int>(LossCause::kWriteFailed) + 1;
 
   explicit Losses(std::uint32_t rank) : rank_(rank) {
-    void* page = mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    void* page =
+        mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (page == MAP_FAILED) throw std::bad_alloc();
     shared_ = new (page) Shared{};
   }
@@ -45,9 +48,9 @@ class Losses {
   void warn_once(LossCause cause, std::string_view why) noexcept {
     if (shared_->warned[static_cast<int>(cause)].exchange(true)) return;
     char line[1024];
-    const int size = std::snprintf(line, sizeof(line),
-                                   "rank %u: %.*s; training goes on, and the verdict will show a gap",
-                                   rank_, static_cast<int>(why.size()), why.data());
+    const int size = std::snprintf(
+        line, sizeof(line), "rank %u: %.*s; training goes on, and the verdict will show a gap",
+        rank_, static_cast<int>(why.size()), why.data());
     warn({line, std::min(static_cast<std::size_t>(size), sizeof(line) - 1)});
   }
 

@@ -43,8 +43,9 @@ class Recorder {
   void guarded(Work&& work) noexcept {
     if (closed_.load(std::memory_order_relaxed)) return;
     if (forked()) {
-      return channel_->losses.add(LossCause::kForkedChild,
-                                  "a forked child uses its parent's monitor, and needs one of its own");
+      return channel_->losses.add(
+          LossCause::kForkedChild,
+          "a forked child uses its parent's monitor, and needs one of its own");
     }
     try {
       work();
@@ -56,7 +57,8 @@ class Recorder {
   Group add_group(GroupEntry entry) {
     const std::lock_guard lock(mutex_);
     const std::uint16_t index = channel_->catalog.add(entry);
-    if (index == sampler_.groups().size()) sampler_.groups().emplace_back().entry = std::move(entry);
+    if (index == sampler_.groups().size())
+      sampler_.groups().emplace_back().entry = std::move(entry);
     return Group(index);
   }
 
@@ -80,7 +82,8 @@ class Recorder {
     std::vector<Request> for_device;
     std::unordered_map<std::uint32_t, bool> seen;
     for (const auto& [name, tensor] : tensors) {
-      Request request{tensor, parts_of(role), named_label(name, kind_of(role), tensor.dtype, group)};
+      Request request{tensor, parts_of(role),
+                      named_label(name, kind_of(role), tensor.dtype, group)};
       if (std::exchange(seen[request.label.site], true)) {
         throw ConfigError(fmt::format("the list has two tensors named '{}'", name));
       }
@@ -92,7 +95,8 @@ class Recorder {
   }
 
   void record(const PreparedList& list, Stream stream) {
-    if (list.owner != channel_.get()) throw ConfigError("the list was not prepared by this monitor");
+    if (list.owner != channel_.get())
+      throw ConfigError("the list was not prepared by this monitor");
     Label first{};
     {
       const std::lock_guard lock(mutex_);
@@ -109,7 +113,8 @@ class Recorder {
   }
 
   /// Numbers a collective. Every member must do so for every call, scanned or not.
-  PendingCollective admit(const Collective& call, Stream stream, const void* device_factor = nullptr) {
+  PendingCollective admit(const Collective& call, Stream stream,
+                          const void* device_factor = nullptr) {
     PendingCollective pending;
     pending.call_ = call;
     pending.device_factor_ = device_factor;
@@ -123,7 +128,8 @@ class Recorder {
     const std::lock_guard lock(mutex_);
     Sampler::GroupState& group = group_state(label.group);
     if (label.peer >= group.entry.size) {
-      throw ConfigError(fmt::format("peer {} is not in a group of {}", call.peer, group.entry.size));
+      throw ConfigError(
+          fmt::format("peer {} is not in a group of {}", call.peer, group.entry.size));
     }
     pending.size_ = group.entry.size;
     pending.member_ = group.entry.member;
@@ -137,7 +143,8 @@ class Recorder {
   /// Leaves a collective unscanned after all.
   void withdraw(PendingCollective& pending, Stream stream) {
     const std::lock_guard lock(mutex_);
-    if (std::exchange(pending.sampled_, false)) leave_out(group_state(pending.label_.group), stream);
+    if (std::exchange(pending.sampled_, false))
+      leave_out(group_state(pending.label_.group), stream);
   }
 
   static Boundary boundary(const PendingCollective& pending) noexcept {
@@ -230,7 +237,8 @@ class Recorder {
       throw ConfigError("pageable memory has no step once a CUDA graph ends the steps; pin it");
     }
     for (const Request& request : requests) {
-      channel_->ring.try_push({request.label, request.factor, scan_on_host(request.tensor, request.parts)});
+      channel_->ring.try_push(
+          {request.label, request.factor, scan_on_host(request.tensor, request.parts)});
     }
   }
 

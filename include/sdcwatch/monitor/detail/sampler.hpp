@@ -39,8 +39,9 @@ class Sampler {
   bool admit(GroupState& group, const Boundary& boundary, Label& label) {
     const Operation op = boundary.call.operation;
     const bool link = op == Operation::kSend || op == Operation::kReceive;
-    Series& series = link ? group.links[2 * std::uint64_t{label.peer} + (op == Operation::kSend ? 1 : 0)]
-                          : group.collectives;
+    Series& series =
+        link ? group.links[2 * std::uint64_t{label.peer} + (op == Operation::kSend ? 1 : 0)]
+             : group.collectives;
     label.sequence = series.sequence++;
     label.site = series.in_step++;
     // Two launches take about as long as reading this much.
@@ -69,7 +70,7 @@ class Sampler {
 
  private:
   double budget_;
-  double total_demand_ = 0;    ///< Of the last step. If it all fitted, nothing need be sampled.
+  double total_demand_ = 0;  ///< Of the last step. If it all fitted, nothing need be sampled.
   double running_demand_ = 0;
   double active_series_ = 1;
   std::vector<GroupState> groups_;

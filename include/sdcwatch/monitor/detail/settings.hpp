@@ -2,13 +2,13 @@
 
 // Completes a Config from the environment, and checks it.
 
-#include <sdcwatch/detail/fmt.hpp>
 #include <unistd.h>
 
 #include <charconv>
 #include <cstdlib>
 #include <initializer_list>
 #include <random>
+#include <sdcwatch/detail/fmt.hpp>
 #include <sdcwatch/error.hpp>
 #include <sdcwatch/evidence/entry.hpp>
 #include <sdcwatch/monitor/config.hpp>
@@ -107,9 +107,8 @@ inline std::string host_name() {
 
 inline Identity identify(const Config& config, const std::string& gpu_uuid,
                          std::string pci_address) {
-  const Placement launcher = config.rank && config.world_size
-                                 ? Placement{}
-                                 : launcher_placement().value_or(Placement{});
+  const Placement launcher =
+      config.rank && config.world_size ? Placement{} : launcher_placement().value_or(Placement{});
   const int rank = config.rank.value_or(launcher.rank);
   const int world_size = config.world_size.value_or(launcher.world_size);
   if (rank < 0 || rank >= world_size || world_size > static_cast<int>(kMaxRanks)) {

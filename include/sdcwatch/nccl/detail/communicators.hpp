@@ -39,11 +39,13 @@ struct Communicator {
   std::map<ncclRedOp_t, Factor> factors;
   std::vector<Watched> in_progress;
 
-  void add_factor(ncclRedOp_t op, const void* scalar, ncclDataType_t type, ncclScalarResidence_t residence) {
+  void add_factor(ncclRedOp_t op, const void* scalar, ncclDataType_t type,
+                  ncclScalarResidence_t residence) {
     const std::optional<Dtype> dtype = dtype_of(type);
     if (!dtype || !is_float(*dtype)) return;
     const std::lock_guard lock(mutex);
-    factors[op] = residence == ncclScalarDevice ? Factor{1, scalar} : Factor{value_at(scalar, *dtype)};
+    factors[op] =
+        residence == ncclScalarDevice ? Factor{1, scalar} : Factor{value_at(scalar, *dtype)};
   }
 
   void remove_factor(ncclRedOp_t op) {
@@ -68,14 +70,16 @@ class Communicators {
     ++roots_;
   }
 
-  /// NCCL fills `*child` only when the split is over, which in a group or without blocking is later.
+  /// NCCL fills `*child` only when the split is over, which in a group or without blocking is
+  /// later.
   void split(ncclComm_t parent, int color, ncclComm_t* child) {
     const std::shared_ptr<Communicator> from = find(parent);
     const std::lock_guard lock(mutex_);
     const std::uint32_t number = from->splits++;
     if (color == NCCL_SPLIT_NOCOLOR || !from->id) return;
     const std::string name = fmt::format("{}/split{}:{}", from->name, number, color);
-    unborn_.push_back({parent, child, mix(*from->id, number, color), name.substr(0, kMaxTextBytes)});
+    unborn_.push_back(
+        {parent, child, mix(*from->id, number, color), name.substr(0, kMaxTextBytes)});
     adopt_children();
   }
 
@@ -87,7 +91,8 @@ class Communicators {
   /// After an error no child will come, and the place for it may go away.
   void cancel_splits(ncclComm_t parent = nullptr) {
     const std::lock_guard lock(mutex_);
-    std::erase_if(unborn_, [&](const Unborn& split) { return parent == nullptr || split.parent == parent; });
+    std::erase_if(unborn_,
+                  [&](const Unborn& split) { return parent == nullptr || split.parent == parent; });
   }
 
   void destroyed(ncclComm_t comm) {

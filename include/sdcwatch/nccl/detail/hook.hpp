@@ -128,7 +128,8 @@ class NcclHook {
       return nullptr;
     }
     std::shared_ptr<Recorder> recorder = registry_.find(communicator.device);
-    if (Autopilot* pilot = autopilot; !recorder && pilot != nullptr && !registry_.ever_had(communicator.device)) {
+    if (Autopilot* pilot = autopilot;
+        !recorder && pilot != nullptr && !registry_.ever_had(communicator.device)) {
       pilot->start(communicator);
       recorder = registry_.find(communicator.device);
     }
@@ -138,13 +139,15 @@ class NcclHook {
   static void bind(Communicator& communicator, const std::shared_ptr<Recorder>& recorder) {
     if (communicator.recorder.lock() == recorder) return;
     if (!communicator.id) {
-      throw ConfigError("a communicator was not made by sdcwatch's wrappers, so its ranks cannot be matched");
+      throw ConfigError(
+          "a communicator was not made by sdcwatch's wrappers, so its ranks cannot be matched");
     }
     // Ranks that began to watch at different calls would number them differently. They get
     // different groups instead, and are reported as unchecked.
-    communicator.group = recorder->add_group({0, mix(*communicator.id, communicator.collectives),
-                                              static_cast<std::uint32_t>(communicator.size),
-                                              static_cast<std::uint32_t>(communicator.member), communicator.name});
+    communicator.group =
+        recorder->add_group({0, mix(*communicator.id, communicator.collectives),
+                             static_cast<std::uint32_t>(communicator.size),
+                             static_cast<std::uint32_t>(communicator.member), communicator.name});
     communicator.recorder = recorder;
   }
 
@@ -157,9 +160,10 @@ class NcclHook {
       recorder->guarded([&] {
         if (!communicator.in_progress.empty()) {
           // The job has gone on, so the buffers may have changed.
-          recorder->channel().losses.add(LossCause::kNotRecorded,
-                                         "a non-blocking call was not polled through sdcwatch's wrapper",
-                                         communicator.in_progress.size());
+          recorder->channel().losses.add(
+              LossCause::kNotRecorded,
+              "a non-blocking call was not polled through sdcwatch's wrapper",
+              communicator.in_progress.size());
           communicator.in_progress.clear();
         }
         bind(communicator, recorder);
@@ -169,13 +173,17 @@ class NcclHook {
     if (call.operation < Operation::kSend) ++communicator.collectives;
   }
 
-  static Watched watch(const NcclCall& call, const std::shared_ptr<Communicator>& shared, const std::shared_ptr<Recorder>& recorder) {
+  static Watched watch(const NcclCall& call, const std::shared_ptr<Communicator>& shared,
+                       const std::shared_ptr<Recorder>& recorder) {
     const Communicator& communicator = *shared;
     const std::optional<Dtype> dtype = dtype_of(call.type);
-    if (!dtype) throw ConfigError(fmt::format("NCCL's type {} is unknown", static_cast<int>(call.type)));
-    Collective collective{call.operation, call.input, call.output, call.count, *dtype, communicator.group, call.peer};
+    if (!dtype)
+      throw ConfigError(fmt::format("NCCL's type {} is unknown", static_cast<int>(call.type)));
+    Collective collective{call.operation, call.input,         call.output, call.count,
+                          *dtype,         communicator.group, call.peer};
     const void* device_factor = nullptr;
-    if (const auto found = communicator.factors.find(call.op); found != communicator.factors.end()) {
+    if (const auto found = communicator.factors.find(call.op);
+        found != communicator.factors.end()) {
       collective.reduction = Reduction::kPremultipliedSum;
       collective.factor = found->second.value;
       device_factor = found->second.on_device;
@@ -184,7 +192,8 @@ class NcclHook {
     }
     // NCCL means the legacy stream by 0, even if this code is built for per-thread streams.
     cudaStream_t stream = call.stream != nullptr ? call.stream : cudaStreamLegacy;
-    return {recorder, shared, recorder->admit(collective, stream, device_factor), stream, communicator.device};
+    return {recorder, shared, recorder->admit(collective, stream, device_factor), stream,
+            communicator.device};
   }
 
   void scan_inputs() {

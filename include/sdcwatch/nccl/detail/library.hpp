@@ -18,13 +18,16 @@ namespace sdcwatch::detail {
 /// Empty for a type that is newer than this code.
 inline std::optional<Dtype> dtype_of(ncclDataType_t type) noexcept {
   // By value, since the names of the later ones depend on the versions of NCCL and CUDA.
-  constexpr Dtype kTypes[] = {Dtype::kInt8,    Dtype::kInt8,     Dtype::kInt32,      Dtype::kInt32,
-                              Dtype::kInt64,   Dtype::kInt64,    Dtype::kFloat16,    Dtype::kFloat32,
-                              Dtype::kFloat64, Dtype::kBFloat16, Dtype::kFloat8E4M3, Dtype::kFloat8E5M2};
+  constexpr Dtype kTypes[] = {Dtype::kInt8,     Dtype::kInt8,       Dtype::kInt32,
+                              Dtype::kInt32,    Dtype::kInt64,      Dtype::kInt64,
+                              Dtype::kFloat16,  Dtype::kFloat32,    Dtype::kFloat64,
+                              Dtype::kBFloat16, Dtype::kFloat8E4M3, Dtype::kFloat8E5M2};
   const auto index = static_cast<std::size_t>(type);
   return index < std::size(kTypes) ? std::optional(kTypes[index]) : std::nullopt;
 }
 
-inline bool accepted(ncclResult_t result) noexcept { return result == ncclSuccess || result == ncclInProgress; }
+inline bool accepted(ncclResult_t result) noexcept {
+  return result == ncclSuccess || result == ncclInProgress;
+}
 
 }  // namespace sdcwatch::detail

@@ -16,10 +16,12 @@ class Overlaps {
       for (const Kind side : {Kind::kInput, Kind::kOutput}) {
         const Tensor buffer = Recorder::boundary(call.pending).buffer(side);
         const auto begin = reinterpret_cast<std::uintptr_t>(buffer.data);
-        if (buffer.count != 0) ranges_.push_back({begin, begin + buffer.size_bytes(), &call, side == Kind::kOutput});
+        if (buffer.count != 0)
+          ranges_.push_back({begin, begin + buffer.size_bytes(), &call, side == Kind::kOutput});
       }
     }
-    std::sort(ranges_.begin(), ranges_.end(), [](const Range& a, const Range& b) { return a.begin < b.begin; });
+    std::sort(ranges_.begin(), ranges_.end(),
+              [](const Range& a, const Range& b) { return a.begin < b.begin; });
     for (auto a = ranges_.begin(); a != ranges_.end(); ++a) {
       for (auto b = a + 1; b != ranges_.end() && b->begin < a->end; ++b) {
         if (a->call == b->call || !(a->written || b->written)) continue;

@@ -72,14 +72,16 @@ struct FloatLayout {
   SDCWATCH_HOST_DEVICE static double value(Bits bits) noexcept {
     if constexpr (sizeof(Bits) == 8) {
       return bit_cast<double>(bits);
+#ifndef __CUDA_ARCH__  // There, `--use_fast_math` would flush subnormals in this conversion.
     } else if constexpr (kExponentBits == 8) {
       return bit_cast<float>(std::uint32_t{bits} << (32 - 8 * sizeof(Bits)));
+#endif
     } else {
       const auto field = static_cast<int>((bits & kMagnitude) >> kMantissaBits);
       const int one = 1 << kMantissaBits;
       const int mantissa = static_cast<int>(bits & (one - 1)) + (field == 0 ? 0 : one);
       const double unit = power_of_two((field == 0 ? 1 : field) - kBias - kMantissaBits);
-      return (1 - 2 * (bits >> (8 * sizeof(Bits) - 1))) * mantissa * unit;
+      return (1 - 2 * static_cast<int>(bits >> (8 * sizeof(Bits) - 1))) * mantissa * unit;
     }
   }
 };

@@ -5,7 +5,8 @@
 
 class BinCounter {
  public:
-  /// One byte per element: its bin less one, so that zeros, in bin 0, wrap to 255 and match nothing.
+  /// One byte per element: its bin less one, so that zeros, in bin 0, wrap to 255 and match
+  /// nothing.
   SDCWATCH_SIMD static Ints to_indices(Ints magnitudes16_a, Ints magnitudes16_b) {
     const Ints rows = pack16_to8(high8_of16(magnitudes16_a), high8_of16(magnitudes16_b));
     const Ints bins = min8(sub8_saturating(rows, splat8(kFirstRow)), splat8(kHistogramBins - 1));

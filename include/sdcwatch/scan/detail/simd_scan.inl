@@ -178,7 +178,8 @@ SDCWATCH_SIMD void widen(const std::byte* from, std::byte* to) {
   }
   const Floats scale = splat(kDtype == Dtype::kFloat8E4M3 ? 256 : 1);
   for (std::size_t at = 0; at < kTileWords; at += kFloatLanes) {
-    store_floats(to + 4 * at, mul(load_fp16(static_cast<const std::byte*>(source) + 2 * at), scale));
+    store_floats(to + 4 * at,
+                 mul(load_fp16(static_cast<const std::byte*>(source) + 2 * at), scale));
   }
 }
 
@@ -203,8 +204,9 @@ class TileScanner {
     // The multipliers are the bottleneck, and ordinary magnitudes need no scaling.
     const auto largest = bit_cast<float>(found.largest);
     const bool ordinary = largest >= 0x1p-20F && largest <= 0x1p24F;
-    (ordinary ? add_moments<kBf16, false> : add_moments<kBf16, true>)(
-        tile, ahead + kTileBytes / 2, weights, found.largest, tile_weight, twist, totals.moments);
+    (ordinary ? add_moments<kBf16, false>
+              : add_moments<kBf16, true>)(tile, ahead + kTileBytes / 2, weights, found.largest,
+                                          tile_weight, twist, totals.moments);
     if (histogram && found.lowest_index != 255) {
       const std::uint32_t highest = bin_of_row(static_cast<int>(found.largest >> 24)) - 1;
       bins_.count(indices_, kCount, found.lowest_index, highest);
