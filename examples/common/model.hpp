@@ -30,9 +30,9 @@ struct Layer {
   int first;
   int size;
 };
-inline constexpr Layer kEmbedding{"embedding", 0, kVocabulary* kWidth};
-inline constexpr Layer kMiddle{"hidden", kEmbedding.size, kInputs* kHidden};
-inline constexpr Layer kOutput{"output", kMiddle.first + kMiddle.size, kHidden* kVocabulary};
+inline constexpr Layer kEmbedding{"embedding", 0, kVocabulary * kWidth};
+inline constexpr Layer kMiddle{"hidden", kEmbedding.size, kInputs * kHidden};
+inline constexpr Layer kOutput{"output", kMiddle.first + kMiddle.size, kHidden * kVocabulary};
 inline constexpr int kParameters = kOutput.first + kOutput.size;
 
 /// A matrix, as the strides of its two indices.
@@ -90,8 +90,7 @@ struct Model {
         });
     multiply({inputs, kInputs, 1}, {weights + kMiddle.first, kHidden, 1}, hidden, kBatch, kInputs,
              kHidden);
-    backend.for_each(
-        kBatch * kHidden, EXAMPLE_OP(int i) { m.hidden[i] = tanhf(m.hidden[i]); });
+    backend.for_each(kBatch * kHidden, EXAMPLE_OP(int i) { m.hidden[i] = tanhf(m.hidden[i]); });
     multiply({hidden, kHidden, 1}, {weights + kOutput.first, kVocabulary, 1}, logits, kBatch,
              kHidden, kVocabulary);
     backend.for_each(

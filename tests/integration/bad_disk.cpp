@@ -14,7 +14,7 @@
 extern "C" ssize_t write(int fd, const void* bytes, size_t size) {
   constexpr off_t kRoom = 20000;
   std::error_code ignored;
-  struct stat file {};
+  struct stat file{};
   const char* mode = std::getenv("BAD_DISK");
   if (mode != nullptr && fstat(fd, &file) == 0 &&
       std::filesystem::read_symlink("/proc/self/fd/" + std::to_string(fd), ignored).extension() ==

@@ -10,7 +10,9 @@ SAMPLES = ROOT / "tests/data/v1"
 SAMPLE = SAMPLES / "training"
 
 
-@pytest.mark.parametrize(("job", "findings"), [("training", [("proof", "gpu", 2, 2)]), ("collectives", [])])
+@pytest.mark.parametrize(
+    ("job", "findings"), [("training", [("proof", "gpu", 2, 2)]), ("collectives", [])]
+)
 def test_the_samples_of_format_1_still_read_whole(job, findings):
     verdict = analyze(SAMPLES / job)
     assert (blamed(verdict), verdict["gaps"]) == (findings, [])
@@ -22,7 +24,9 @@ def test_the_samples_of_format_1_still_read_whole(job, findings):
 
 @pytest.mark.parametrize("job", ["training", "collectives"])
 def test_csv_holds_all_that_json_lines_does(job):
-    table = list(csv.DictReader(io.StringIO(sdcwatch("dump", SAMPLES / job, "--format", "csv").stdout)))
+    table = list(
+        csv.DictReader(io.StringIO(sdcwatch("dump", SAMPLES / job, "--format", "csv").stdout))
+    )
     for cells, row in zip(table, dump(SAMPLES / job), strict=True):
         for key, value in row.items():
             assert (cells[key] if isinstance(value, str) else json.loads(cells[key])) == value
@@ -30,12 +34,18 @@ def test_csv_holds_all_that_json_lines_does(job):
 
 def test_dump_gives_the_figures_that_were_recorded(tmp_path):
     run(BIN / "odd_names", tmp_path, "w")
-    rows = [json.loads(line) for line in sdcwatch("dump", tmp_path, "--rank", "2").stdout.splitlines()]
+    rows = [
+        json.loads(line) for line in sdcwatch("dump", tmp_path, "--rank", "2").stdout.splitlines()
+    ]
     assert [row["type"] for row in rows] == ["rank", "group", "replica", "step", "closed"]
-    assert rows[2].items() >= {"rank": 2, "site": "w", "count": 2, "l2_norm": 5, "abs_max": 4}.items()
+    assert (
+        rows[2].items() >= {"rank": 2, "site": "w", "count": 2, "l2_norm": 5, "abs_max": 4}.items()
+    )
 
 
-@pytest.mark.parametrize("name", ['=SUM(A1),"x"\nline', "\x1b[2J\x9b{}%s\r", "../größe/重み", b"\xff\xfe"])
+@pytest.mark.parametrize(
+    "name", ['=SUM(A1),"x"\nline', "\x1b[2J\x9b{}%s\r", "../größe/重み", b"\xff\xfe"]
+)
 def test_names_stay_text(tmp_path, name):
     out = tmp_path / "out"
     run(BIN / "odd_names", out, name)

@@ -6,12 +6,32 @@ import shutil
 import sys
 
 import pytest
-from conftest import BIN, BUILD, CUDASIM, ROOT, analyze, blamed, dump, needs_cuda, needs_cudasim, run
+from conftest import (
+    BIN,
+    BUILD,
+    CUDASIM,
+    ROOT,
+    analyze,
+    blamed,
+    dump,
+    needs_cuda,
+    needs_cudasim,
+    run,
+)
 
 pytestmark = [needs_cuda, needs_cudasim]
 
 SHIM = BUILD / "lib/libsdcwatch_preload.so"
-MANNERS = ["plain", "in-place", "grouped", "split", "non-blocking", "non-blocking-grouped", "non-blocking-split", "graph"]
+MANNERS = [
+    "plain",
+    "in-place",
+    "grouped",
+    "split",
+    "non-blocking",
+    "non-blocking-grouped",
+    "non-blocking-split",
+    "graph",
+]
 # The program, and whether the shim is preloaded.
 HOOKS = {
     "wrappers": ("nccl_job_wrapped", False),
@@ -28,7 +48,9 @@ def simulate(*arguments, **options):
 def job(out, hook, manner, *options, per_step=11):
     program, preload = HOOKS[hook]
     env = {"SDCWATCH_OUT": str(out), "SDCWATCH_STEP_COLLECTIVES": str(per_step)}
-    return simulate(*options, *(["--preload", SHIM] if preload else []), BIN / program, manner, env=env)
+    return simulate(
+        *options, *(["--preload", SHIM] if preload else []), BIN / program, manner, env=env
+    )
 
 
 @functools.cache
@@ -62,9 +84,15 @@ def test_every_call_is_checked_once_and_changes_no_bit(tmp_path, hook, manner):
         ("ncclRecv", "recv #0", 2, 515),
     ],
 )
-@pytest.mark.parametrize(("hook", "manner"), [("wrappers", "graph"), ("shim", "non-blocking-grouped")])
-def test_one_flipped_bit_names_the_receiver_and_the_call(tmp_path, hook, manner, call, site, rank, elements_per_step):
-    fault = f"op=nccl,rank={rank},kernel={call},bit=0,rate=1,skip={2 * elements_per_step + 9},count=1"
+@pytest.mark.parametrize(
+    ("hook", "manner"), [("wrappers", "graph"), ("shim", "non-blocking-grouped")]
+)
+def test_one_flipped_bit_names_the_receiver_and_the_call(
+    tmp_path, hook, manner, call, site, rank, elements_per_step
+):
+    fault = (
+        f"op=nccl,rank={rank},kernel={call},bit=0,rate=1,skip={2 * elements_per_step + 9},count=1"
+    )
     job(tmp_path, hook, manner, "--fault", fault)
     verdict = analyze(tmp_path)
     assert blamed(verdict) == [("proof", "path", rank, 2)]
@@ -72,7 +100,13 @@ def test_one_flipped_bit_names_the_receiver_and_the_call(tmp_path, hook, manner,
 
 
 def test_a_gross_error_in_a_reduce_scatter_is_suspected(tmp_path):
-    job(tmp_path, "wrappers", "plain", "--fault", "op=nccl,rank=1,kernel=ncclReduceScatter,bit=31,rate=1,skip=515,count=50")
+    job(
+        tmp_path,
+        "wrappers",
+        "plain",
+        "--fault",
+        "op=nccl,rank=1,kernel=ncclReduceScatter,bit=31,rate=1,skip=515,count=50",
+    )
     assert blamed(analyze(tmp_path)) == [("suspicion", "unplaced", None, 1)]
 
 
@@ -84,7 +118,14 @@ def test_calls_that_share_a_buffer_in_a_group_are_left_out(tmp_path):
 
 
 def test_the_shim_watches_one_thread_with_four_gpus(tmp_path):
-    job(tmp_path, "shim", "one-process", "--fault", "op=nccl,rank=3,bit=1,rate=1,skip=600,count=1", per_step=1)
+    job(
+        tmp_path,
+        "shim",
+        "one-process",
+        "--fault",
+        "op=nccl,rank=3,bit=1,rate=1,skip=600,count=1",
+        per_step=1,
+    )
     verdict = analyze(tmp_path)
     assert blamed(verdict) == [("proof", "path", 3, 1)]
     assert verdict["findings"][0]["pci_address"] == "0000:13:00.0"
@@ -104,8 +145,19 @@ def test_the_shim_leaves_a_program_without_nccl_alone():
 def test_the_cuda_example_names_the_faulty_gpu_and_adds_no_blocking_call(tmp_path):
     def train(steps, watch):
         stats = tmp_path / f"stats-{steps}-{watch}"
-        options = ["--steps", str(steps), "--watch", str(watch), "--faulty-rank", "1", "--faulty-step", "3"]
-        result = simulate("--stats", stats, BIN / "train_cuda", "--out", tmp_path / str(steps), *options)
+        options = [
+            "--steps",
+            str(steps),
+            "--watch",
+            str(watch),
+            "--faulty-rank",
+            "1",
+            "--faulty-step",
+            "3",
+        ]
+        result = simulate(
+            "--stats", stats, BIN / "train_cuda", "--out", tmp_path / str(steps), *options
+        )
         rows = map(json.loads, stats.read_text().splitlines())
         return result.stdout, sum(sum(row.get("blocking_calls", {}).values()) for row in rows)
 
@@ -129,5 +181,7 @@ def test_every_byte_is_loaded_once_in_coalesced_16_byte_loads(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("cuobjdump"), reason="cuobjdump is not there")
 def test_the_hot_loop_takes_under_14_instructions_and_does_not_spill():
-    report = run(sys.executable, ROOT / "bench/hot_loop.py", BUILD / "tests/cuda/liball_kernels.a").stdout
+    report = run(
+        sys.executable, ROOT / "bench/hot_loop.py", BUILD / "tests/cuda/liball_kernels.a"
+    ).stdout
     assert [line.split(":")[0] for line in report.splitlines()] == ["sm_80", "sm_90", "sm_100"]

@@ -11,7 +11,9 @@ from conftest import BIN, BUILD, CUDASIM, ROOT, analyze, run
 def test_a_program_outside_the_checkout(tmp_path, installed):
     source, build, prefix = (tmp_path / name for name in ("source", "build", "prefix"))
     shutil.copytree(ROOT / "tests/integration/consumer", source)
-    (source / "readme.cpp").write_text(re.search(r"```cpp\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1])
+    (source / "readme.cpp").write_text(
+        re.search(r"```cpp\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    )
     with_cuda = installed and (BIN / "train_cuda").exists()
     options = [f"-DCHECKOUT={ROOT}"]
     if installed:
@@ -20,7 +22,11 @@ def test_a_program_outside_the_checkout(tmp_path, installed):
         assert run(prefix / "bin/sdcwatch", "--version").stdout.startswith("sdcwatch ")
         options = [f"-DCMAKE_PREFIX_PATH={prefix}"]
     if with_cuda:
-        options += ["-DWITH_CUDA=ON", "-DCMAKE_CUDA_ARCHITECTURES=80", "-DCMAKE_CUDA_RUNTIME_LIBRARY=Shared"]
+        options += [
+            "-DWITH_CUDA=ON",
+            "-DCMAKE_CUDA_ARCHITECTURES=80",
+            "-DCMAKE_CUDA_RUNTIME_LIBRARY=Shared",
+        ]
     run("cmake", "-S", source, "-B", build, *options)
     run("cmake", "--build", build, "-j2")
 

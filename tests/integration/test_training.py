@@ -59,9 +59,13 @@ def test_a_faulty_run_names_the_rank_and_the_step(tmp_path):
 
 @pytest.mark.parametrize("disk", ["full", "stalled"])
 def test_a_bad_disk_costs_each_rank_one_warning_and_no_training(tmp_path, unwatched, disk):
-    result = train(tmp_path, env={"LD_PRELOAD": str(BUILD / "lib/libbad_disk.so"), "BAD_DISK": disk})
+    result = train(
+        tmp_path, env={"LD_PRELOAD": str(BUILD / "lib/libbad_disk.so"), "BAD_DISK": disk}
+    )
     assert result.stdout == unwatched
-    assert sorted(line.split(":")[2] for line in result.stderr.splitlines()) == [f" rank {r}" for r in range(4)]
+    assert sorted(line.split(":")[2] for line in result.stderr.splitlines()) == [
+        f" rank {r}" for r in range(4)
+    ]
     verdict = analyze(tmp_path)
     assert verdict["verdict"] == "unknown"
     assert 0 < verdict["last_clean_step"] < 59

@@ -49,7 +49,7 @@ SDCWATCH_HOST_DEVICE constexpr std::uint32_t size_of(Dtype dtype) noexcept {
 
 template <class T>
 concept Element = std::same_as<T, float> || std::same_as<T, double> || std::same_as<T, std::byte> ||
-    (std::integral<T> && sizeof(T) <= 8);
+                  (std::integral<T> && sizeof(T) <= 8);
 
 template <Element T>
 constexpr Dtype dtype_of() noexcept {
@@ -78,7 +78,7 @@ struct Tensor {
 
   /// Views a span, vector or array of `float`, `double`, integers or bytes.
   template <std::ranges::contiguous_range Range>
-  requires detail::Element<std::ranges::range_value_t<Range>>
+    requires detail::Element<std::ranges::range_value_t<Range>>
   constexpr Tensor(const Range& values) noexcept
       : Tensor(std::ranges::data(values), std::ranges::size(values),
                detail::dtype_of<std::ranges::range_value_t<Range>>()) {}

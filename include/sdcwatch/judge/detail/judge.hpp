@@ -196,7 +196,7 @@ class Judge {
   }
 
   template <class T>
-  std::vector<T> gather(std::vector<T> Shard::*list) {
+  std::vector<T> gather(std::vector<T> Shard::* list) {
     std::vector<T> all;
     for (Shard& shard : shards_)
       std::move((shard.*list).begin(), (shard.*list).end(), std::back_inserter(all));

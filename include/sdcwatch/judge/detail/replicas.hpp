@@ -72,7 +72,7 @@ class Replicas {
     return series;
   }
 
-  [[nodiscard]] Step latest(const Series& series, Step Series::*which) const {
+  [[nodiscard]] Step latest(const Series& series, Step Series::* which) const {
     const auto fold = series_.find(series.fold);
     return std::max(series.*which, fold == series_.end() ? kNever : fold->second.*which);
   }

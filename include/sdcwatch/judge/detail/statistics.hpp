@@ -185,7 +185,7 @@ class Statistics {
     float largest = 0;
     std::size_t worst = 0;
     // A rank under suspicion must not talk its own baseline into accepting it.
-    const bool learn = cell.alarmed || cell.score < threshold / 4;
+    const bool learn = cell.alarmed || cell.score < threshold / 8;
     for (std::size_t f = 0; f < kFeatures; ++f) {
       const float scale = std::max(scales[f], 1.25F * cell.spread[f]);
       const float z = std::abs(sample.value[f]) / scale;
@@ -197,7 +197,7 @@ class Statistics {
     }
 
     // The cap demands persistence: no fewer than five observations reach the threshold.
-    const float evidence = std::min(std::log(0.5F + squares / (25 * kFeatures)), threshold / 4.5F);
+    const float evidence = std::min(std::log(0.5F + squares / (16 * kFeatures)), threshold / 4.5F);
     cell.score = std::clamp(cell.score + evidence, 0.0F, threshold);
     if (cell.score == 0) {
       cell.onset = kNever;

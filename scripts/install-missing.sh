@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+# Usage: install-missing.sh SET...   Sets: build, test, sanitize, python, cuda-tools.
+# System packages come from apt. The rest goes under build/.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+packages=()
+program() { command -v "$1" >/dev/null || packages+=("$2"); }
+header() { [[ -e /usr/include/$1 || -e /usr/local/include/$1 ]] || packages+=("$2"); }
+wants() { [[ " ${sets[*]} " == *" $1 "* ]]; }
+sets=("$@")
+
+if wants build; then
+  program c++ g++
+  program cmake cmake
+  header fmt/format.h libfmt-dev
+  header CLI/CLI.hpp libcli11-dev
+  header nlohmann/json.hpp nlohmann-json3-dev
+fi
+if wants test; then
+  header catch2 catch2
+  header simde libsimde-dev
+fi
+if wants sanitize; then
+  program clang++ clang
+  compgen -G "$(clang++ -print-runtime-dir 2>/dev/null)/libclang_rt.fuzzer*" >/dev/null ||
+    packages+=(libclang-rt-dev)
+fi
+if wants python; then
+  python3 -c 'import ensurepip' 2>/dev/null || packages+=(python3-venv)
+fi
+
+if ((${#packages[@]})); then
+  as_root=()
+  ((EUID == 0)) || as_root=(sudo)
+  echo "Installing with apt: ${packages[*]}"
+  if ! { command -v apt-get >/dev/null && "${as_root[@]}" apt-get update -qq &&
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y \
+      --no-install-recommends "${packages[@]}" >/dev/null; }; then
+    echo "Could not install them. CMake will download the libraries; install the rest by hand." >&2
+  fi
+fi
+
+if wants python && ! cmp -s scripts/requirements.txt build/venv/requirements.txt; then
+  echo "Installing into build/venv: $(xargs <scripts/requirements.txt)"
+  python3 -m venv build/venv
+  build/venv/bin/pip install -q --disable-pip-version-check -r scripts/requirements.txt
+  cp scripts/requirements.txt build/venv/
+fi
+
+# Some CUDA toolkits lack the disassembler that bench/hot_loop.py needs.
+if wants cuda-tools && command -v nvcc >/dev/null && ! command -v cuobjdump >/dev/null; then
+  echo "Installing into build/cuda-tools: cuobjdump and nvdisasm"
+  micromamba create -q -y -p "$PWD/build/cuda-tools" -c conda-forge \
+    cuda-cuobjdump=13.0 cuda-nvdisasm=13.0 >/dev/null ||
+    echo "Could not install them with micromamba, so instructions will not be counted." >&2
+fi

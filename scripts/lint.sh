@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Usage: lint.sh JOBS to check, or lint.sh --format to rewrite.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+sources() { find bench bindings examples include kernels tests tools -type f -regextype egrep -regex ".*\.($1)"; }
+
+if [[ $1 == --format ]]; then
+  sources 'hpp|cpp|inl|cuh|cu' | xargs clang-format -i
+  exec ruff format
+fi
+
+sources 'hpp|cpp|inl|cuh|cu' | xargs clang-format --dry-run -Werror
+ruff format --check
+ruff check
+mypy
+
+flags=(-std=c++20 -Iinclude -Ikernels '-DEXAMPLE_TEXT=""')
+[[ -e /usr/include/catch2/catch.hpp ]] && flags+=(-DSDCWATCH_CATCH2_V2)
+[[ $(uname -m) == x86_64 ]] && flags+=(-mavx2 -mfma -mf16c -Wno-psabi)
+if nvcc=$(command -v nvcc); then
+  cuda=$(dirname "$(dirname "$(readlink -f "$nvcc")")")
+  flags+=(-isystem "$cuda/include" -isystem "$cuda/include/cccl" "--cuda-path=$cuda" --cuda-host-only
+    -Wno-unknown-cuda-version -Wno-unused-command-line-argument)
+  files=$(sources 'cpp|cu')
+else
+  echo "clang-tidy: skipping the sources that need CUDA, since there is no nvcc"
+  files=$(sources cpp | grep -v -e bench/hook.cpp -e tests/cuda/)
+fi
+xargs -P "$1" -I FILE clang-tidy --quiet FILE -- "${flags[@]}" <<<"$files"
