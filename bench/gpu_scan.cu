@@ -101,7 +101,7 @@ void measure(std::size_t bytes) {
 
 }  // namespace
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   if (argc > 1 && std::string_view(argv[1]) == "--once") {
     const DeviceArray<std::uint16_t> data(std::vector<std::uint16_t>(2 << 20, 0x3f80));
     const DeviceArray<Summary> result(1);
@@ -116,4 +116,6 @@ int main(int argc, char** argv) {
   }
   fmt::print("{}\n", gpu.name);
   for (const std::size_t mebibytes : {256, 1024, 4096}) measure(mebibytes << 20);
+} catch (const std::exception& error) {
+  return bench::fail(error);
 }

@@ -38,6 +38,8 @@ struct StubGpu final : Device {
   void scan(const DeviceList&, const Label&, Stream) override {}
   void end_step(std::uint64_t, Stream) override {}
   [[nodiscard]] bool counts_steps() const noexcept override { return false; }
+  [[nodiscard]] bool has_graphs() const noexcept override { return false; }
+  [[nodiscard]] bool was_reset() const override { return false; }
   [[nodiscard]] std::uint64_t unfinished() const noexcept override { return 0; }
 
   HostRing unused{1};

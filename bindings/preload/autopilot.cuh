@@ -22,12 +22,10 @@ class Autopilot final : public detail::Autopilot {
   }
 
   /// At the first collective, so that a monitor of the program's own can come first.
-  void start(const detail::Communicator& communicator) override {
+  void start(const detail::Communicator::Place& place) override {
     const std::lock_guard lock(mutex_);
-    Rank& rank = ranks_
-                     .try_emplace(communicator.device,
-                                  detail::Placement{communicator.member, communicator.size})
-                     .first->second;
+    Rank& rank =
+        ranks_.try_emplace(place.device, detail::Placement{place.member, place.size}).first->second;
     if (std::exchange(rank.started, true)) return;
     try {
       rank.per_step =
@@ -41,7 +39,7 @@ class Autopilot final : public detail::Autopilot {
       Config config;
       config.rank = placement.rank;
       config.world_size = placement.world_size;
-      rank.monitor = std::make_unique<cuda::Monitor>(config, communicator.device);
+      rank.monitor = std::make_unique<cuda::Monitor>(config, place.device);
       // Registered after CUDA's own handlers, so it runs before them.
       std::atexit([] { get().close(); });
     } catch (const std::exception& error) {

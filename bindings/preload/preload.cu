@@ -90,6 +90,18 @@ SDCWATCH_INTERPOSE(ncclCommDestroy, comm_destroy, (ncclComm_t comm), (comm))
 SDCWATCH_INTERPOSE(ncclCommAbort, comm_abort, (ncclComm_t comm), (comm))
 SDCWATCH_INTERPOSE(ncclCommGetAsyncError, comm_get_async_error,
                    (ncclComm_t comm, ncclResult_t* state), (comm, state))
+#ifdef NCCL_REVOKE_DEFAULT
+SDCWATCH_INTERPOSE(ncclCommRevoke, comm_revoke, (ncclComm_t comm, int flags), (comm, flags))
+#endif
+#ifdef NCCL_SHRINK_ABORT
+SDCWATCH_INTERPOSE(ncclCommShrink, comm_shrink,
+                   (ncclComm_t comm, int* excluded, int count, ncclComm_t* child,
+                    ncclConfig_t* config, int flags),
+                   (comm, excluded, count, child, config, flags))
+#endif
+#ifdef NCCL_SIM_INFO_INITIALIZER
+SDCWATCH_INTERPOSE(ncclGroupSimulateEnd, group_simulate_end, (ncclSimInfo_t * info), (info))
+#endif
 SDCWATCH_INTERPOSE(ncclGroupStart, group_start, (), ())
 SDCWATCH_INTERPOSE(ncclGroupEnd, group_end, (), ())
 SDCWATCH_INTERPOSE(ncclRedOpCreatePreMulSum, red_op_create_pre_mul_sum,

@@ -4,18 +4,38 @@
 // links none, and finds the one in the process when first called. Include this before the wrappers.
 
 #include <dlfcn.h>
+#include <link.h>
 #include <nccl.h>
 
 #include <atomic>
 #include <cstdio>
+#include <string>
+#include <vector>
 
 namespace sdcwatch::preload {
 
 inline void* find_in_nccl(const char* name) noexcept {
   if (void* found = dlsym(RTLD_NEXT, name)) return found;
-  // A library that was opened with RTLD_LOCAL, as Python does, is not in the global scope.
-  void* library = dlopen("libnccl.so.2", RTLD_LAZY | RTLD_NOLOAD);
-  return library != nullptr ? dlsym(library, name) : nullptr;
+  // A library that was opened with RTLD_LOCAL, as Python does, is not in the global scope. It may
+  // have NCCL under another name, or linked in, so all that are loaded are asked.
+  std::vector<std::string> libraries;
+  const auto collect = [](dl_phdr_info* library, std::size_t /*size*/, void* list) {
+    static_cast<std::vector<std::string>*>(list)->emplace_back(library->dlpi_name);
+    return 0;
+  };
+  dl_iterate_phdr(collect, &libraries);
+  Dl_info shim{};
+  dladdr(reinterpret_cast<void*>(find_in_nccl), &shim);
+  for (const std::string& path : libraries) {
+    void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+    if (library == nullptr) continue;
+    void* found = dlsym(library, name);
+    Dl_info owner{};
+    if (found != nullptr && dladdr(found, &owner) != 0 && owner.dli_fbase != shim.dli_fbase)
+      return found;
+    dlclose(library);
+  }
+  return nullptr;
 }
 
 /// True while this thread is inside NCCL, which may call its own public functions.

@@ -32,8 +32,8 @@ struct Options {
                     : name == "--faulty-step" ? &faulty_step
                     : name == "--watch"       ? &watch
                                               : nullptr;
-      const char* end = value.data() + value.size();
-      if (number == nullptr || std::from_chars(value.data(), end, *number).ptr != end) usage(name);
+      const char* end = argv[i + 1] + value.size();
+      if (number == nullptr || std::from_chars(argv[i + 1], end, *number).ptr != end) usage(name);
     }
     if (ranks < 1 || ranks > 64) usage("--ranks");
     if (faulty_rank >= ranks) usage("--faulty-rank");

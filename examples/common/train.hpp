@@ -63,7 +63,9 @@ void train(Backend& backend, sdcwatch::Monitor* monitor, const Options& options,
     for (const Layer& layer : {kEmbedding, kMiddle, kOutput}) {
       tensors.push_back({std::string(layer.name) + suffix, floats(data + layer.first, layer.size)});
     }
-    return monitor != nullptr ? std::optional(monitor->prepare(tensors, role)) : std::nullopt;
+    return monitor != nullptr
+               ? std::make_unique<sdcwatch::TensorSet>(monitor->prepare(tensors, role))
+               : nullptr;
   };
   const auto gradients = per_layer(model.gradients, ".grad", Role::kGradient);
   const auto weights = per_layer(model.weights, ".weight", Role::kReplica);

@@ -21,6 +21,10 @@ foreach(job nccl_job_wrapped nccl_job_monitored)
 endforeach()
 target_compile_definitions(nccl_job_wrapped PRIVATE WITH_WRAPPERS)
 
+add_library(reentrant_nccl MODULE reentrant_nccl.cpp)
+sdcwatch_own_target(reentrant_nccl)
+target_include_directories(reentrant_nccl SYSTEM PRIVATE ${NCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
+
 # Tests run on real GPUs if there are enough, and else on the CPU through cudasim.
 execute_process(COMMAND nvidia-smi -L OUTPUT_VARIABLE gpu_list ERROR_QUIET)
 string(REGEX MATCHALL "GPU [0-9]+:" gpus "${gpu_list}")

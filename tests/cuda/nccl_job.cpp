@@ -5,8 +5,10 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <random>
 #include <string_view>
+#include <thread>
 
 #include "support.cuh"
 
@@ -146,6 +148,15 @@ struct Job {
     finish(NCCL(group_end, ncclGroupEnd)());
   }
 
+  /// Rank 3 never joins a broadcast, so the others' outputs keep their old bytes.
+  void abort() {
+    float* buffer = buffers[0]->get();
+    if (rank != 3)
+      check(NCCL(broadcast, ncclBroadcast)(buffer, buffer, kCount, ncclFloat, 0, comm, stream));
+    check(NCCL(comm_abort, ncclCommAbort)(comm));
+    check(cudaStreamSynchronize(stream));
+  }
+
   [[nodiscard]] std::size_t hash() const {
     std::size_t total = 0;
     for (const auto& buffer : buffers) {
@@ -158,12 +169,23 @@ struct Job {
 };
 
 void run_rank(std::string_view manner, int rank, const ncclUniqueId& id) {
-#ifdef WITH_MONITOR
-  sdcwatch::cuda::Monitor monitor({.rank = rank, .world_size = kRanks});
-#endif
   Job job{manner, nullptr, rank};
   job.connect(id);
   job.fill(0);
+  const bool late = manner == "late" && rank == 1;
+  if (late) job.communicate();
+#ifdef WITH_MONITOR
+  sdcwatch::cuda::Monitor monitor({.rank = rank, .world_size = kRanks});
+#endif
+  if (manner == "late" && !late) job.communicate();
+  // It polls as a framework's watchdog does, and may see "success" from before a call.
+  const auto watch = [&](const std::stop_token& stop) {
+    for (ncclResult_t state = ncclSuccess; manner.ends_with("watchdog") && !stop.stop_requested();
+         std::this_thread::yield()) {
+      check(NCCL(comm_get_async_error, ncclCommGetAsyncError)(job.comm, &state));
+    }
+  };
+  std::optional<std::jthread> watchdog(watch);
   std::unique_ptr<test::Graph> graph;
   std::size_t hash = 0;
   for (int step = 0; step < kSteps; ++step) {
@@ -179,6 +201,8 @@ void run_rank(std::string_view manner, int rank, const ncclUniqueId& id) {
   }
   if (rank == 0) std::printf("%zx\n", hash);
   graph.reset();
+  watchdog.reset();
+  if (manner == "abort") return job.abort();
   check(NCCL(comm_destroy, ncclCommDestroy)(job.comm));
 }
 
@@ -210,7 +234,12 @@ void run_in_one_process() {
 
 int main(int argc, char** argv) {
   const std::string_view manner = argc > 1 ? argv[1] : "plain";
-  if (manner == "one-process") return example::run_ranks(1, [](int) { run_in_one_process(); });
+  if (manner.starts_with("one-process")) {
+    return example::run_ranks(1, [&](int) {
+      run_in_one_process();
+      if (manner.ends_with("twice")) run_in_one_process();
+    });
+  }
   return example::run_gpu_ranks(
       kRanks, [&](int rank, const ncclUniqueId& id) { run_rank(manner, rank, id); });
 }

@@ -86,7 +86,7 @@ TEST_CASE("Scans on many streams and in graphs share no scratch memory, and give
           "[scan]") {
   const std::vector<float> values = normal_values(100'000, 2);
   const DeviceArray<float> on_device(values);
-  constexpr std::size_t kRounds = 18;  // With 4 streams each, more than the 64 workspaces.
+  constexpr std::size_t kRounds = 34;  // With 4 streams each, more than the 128 workspaces.
   const DeviceArray<Summary> results(kRounds * 8);
   Scanner scanner;
   const auto scan_into = [&](std::size_t slot, cudaStream_t stream) {

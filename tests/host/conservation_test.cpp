@@ -204,3 +204,42 @@ TEST_CASE(
   CHECK(verdict.last_clean_step.value_or(0) > 60);
   CHECK(verdict.last_clean_step.value_or(0) < verdict.findings[0].first_step - 10);
 }
+
+TEST_CASE("Wrong bytes that surface in the weights much later are still the path's", "[judge]") {
+  const Verdict verdict = Training{
+      .received = at(2, 10, [](Values& v) { flip_bit(&v[7], 0); }),
+      .weight = [](int rank, int step, Values& values) {
+        values[7] = rank == 2 && step % 15 == 14 ? 1 : 0.5F;
+      }}.verdict();
+  CHECK(findings_of(verdict) == "proof conservation path 2@10");
+}
+
+TEST_CASE("A copy that is not logged for lack of room never gets a GPU charged", "[judge]") {
+  const bool broadcast = GENERATE(true, false);
+  const TempFolder folder;
+  Ranks ranks(folder.path, 4, {.log_bytes_per_step = 256, .ring_records = 1 << 15});
+  for (int step = 0; step < 10; ++step) {
+    for (int rank = 0; rank < 4; ++rank) {
+      const Values sent(8, 1);
+      ranks[rank].after(ranks[rank].before({.input = sent.data(),
+                                            .output = sent.data(),
+                                            .count = 8,
+                                            .reduction = Reduction::kAverage}));
+      for (int call = 0; call < 100; ++call) {
+        const Values held(8, rank == 2 && step == 6 && call == 50 ? 2 : 1);
+        const Operation op = broadcast       ? Operation::kBroadcast
+                             : rank % 2 == 1 ? Operation::kSend
+                                             : Operation::kReceive;
+        ranks[rank].after(ranks[rank].before(
+            {op, held.data(), held.data(), 8, Dtype::kFloat32, {}, broadcast ? 0 : rank ^ 1}));
+      }
+      ranks[rank].record("weight", Values(8, rank == 2 && step >= 6 ? 2 : 1), Role::kReplica);
+    }
+    ranks.step();
+  }
+  ranks.close();
+  const Verdict verdict = judge(folder.path);
+  CHECK(findings_of(verdict) ==
+        (broadcast ? "proof conservation path nobody@6" : "proof replica unplaced 2@6"));
+  CHECK((verdict.coverage.at(Check::kConservation).checked < 0.5) == !broadcast);
+}

@@ -37,7 +37,8 @@ void judge(const std::filesystem::path& path) {
     for (const sdcwatch::Finding& finding : verdict.findings) {
       if (finding.rank.value_or(0) >= verdict.ranks) std::abort();
     }
-  } catch (const sdcwatch::EvidenceError&) {
+  } catch (const sdcwatch::EvidenceError& refusal) {
+    if (*refusal.what() == '\0') std::abort();
   }
 }
 

@@ -91,3 +91,42 @@ TEST_CASE("Steps may start anywhere, or never be ended", "[judge]") {
   CHECK(verdict.outcome() == Outcome::kClean);
   CHECK(verdict.last_clean_step == 1ULL << 50);
 }
+
+TEST_CASE("A rank whose hooks stop firing is a gap", "[judge]") {
+  const int silent_from = GENERATE(0, 30);
+  const TempFolder folder;
+  Ranks ranks(folder.path, 4);
+  for (int step = 0; step < 60; ++step) {
+    for (int rank = 0; rank < 4; ++rank) {
+      if (rank != 2 || step < silent_from)
+        ranks[rank].record("grad", normal_values(99, 4ULL * step + rank), Role::kGradient);
+    }
+    ranks.step();
+  }
+  ranks.close();
+  const Verdict verdict = judge(folder.path);
+  CHECK(gaps_of(verdict) == "silent");
+  CHECK(verdict.last_clean_step.value_or(-1) + 1 == static_cast<std::uint64_t>(silent_from));
+}
+
+TEST_CASE("A rank that ends one step too many is not charged for its replicas' age", "[judge]") {
+  const bool before_collective = GENERATE(true, false);
+  const TempFolder folder;
+  Ranks ranks(folder.path, 4);
+  for (int step = 0; step < 30; ++step) {
+    for (int rank = 0; rank < 4; ++rank) {
+      const Values values = normal_values(50, step);
+      if (rank == 0 && step == 20 && before_collective) ranks[rank].step();
+      ranks[rank].after(ranks[rank].before({.input = values.data(),
+                                            .output = values.data(),
+                                            .count = 50,
+                                            .reduction = Reduction::kAverage}));
+      if (rank == 0 && step == 20 && !before_collective) ranks[rank].step();
+      ranks[rank].record("weight", values, Role::kReplica);
+    }
+    ranks.step();
+  }
+  ranks.close();
+  CHECK(findings_of(judge(folder.path)) ==
+        (before_collective ? "proof replica software nobody@21" : "proof replica unplaced 0@21"));
+}

@@ -133,3 +133,80 @@ TEST_CASE("In a model-parallel job the origin is reported, and not the partner t
   REQUIRE(findings_of(verdict) == "suspicion statistics gpu 5@40");
   CHECK(verdict.findings[0].site == "partial");
 }
+
+TEST_CASE("Inf on all ranks, and then NaN, is reported from the first Inf", "[judge]") {
+  const Verdict verdict = Training{
+      .record_weights = GENERATE(false, true), .gradient = [](int, int step, Values& values) {
+        if (step >= 30) values[0] = step == 30 ? INFINITY : NAN;
+      }}.verdict();
+  CHECK(findings_of(verdict) == "suspicion statistics software nobody@30");
+  CHECK(verdict.last_clean_step == 29U);
+}
+
+TEST_CASE("Under a loss scaler, a rank that overflows alone step after step is suspected",
+          "[judge]") {
+  const Verdict verdict = Training{
+      .config = {.loss_scaling = true}, .gradient = [](int rank, int step, Values& values) {
+        if (rank == 2 && step >= 20) values[0] = NAN;
+      }}.verdict();
+  CHECK(findings_of(verdict) == "suspicion statistics gpu 2@20");
+}
+
+TEST_CASE("A NaN is not charged to a GPU if the evidence of where it came from is missing",
+          "[judge]") {
+  const TempFolder folder;
+  Training training{.steps = 11, .gradient = at(0, 10, [](Values& v) { v[0] = NAN; })};
+  SECTION("the others' logs are cut in that step") {
+    training.run(folder.path);
+    for (const std::size_t rank : {1, 2, 3}) {
+      const std::filesystem::path log = folder.segments().at(rank);
+      std::filesystem::resize_file(log, std::filesystem::file_size(log) - 400);
+    }
+    CHECK(findings_of(judge(folder.path)) == "suspicion statistics unplaced nobody@10");
+  }
+  SECTION("what it received was not scanned") {
+    training.config.scan_bytes_per_step = 1;
+    CHECK(findings_of(training.verdict()) == "suspicion statistics unplaced 0@10");
+  }
+}
+
+TEST_CASE("Activations that turn to zeros on one rank are suspected", "[judge]") {
+  const TempFolder folder;
+  Ranks ranks(folder.path, 4);
+  for (int step = 0; step < 60; ++step) {
+    for (int rank = 0; rank < 4; ++rank) {
+      ranks[rank].record("out",
+                         normal_values(200, 4ULL * step + rank, rank == 2 && step >= 30 ? 0 : 1),
+                         Role::kActivation);
+    }
+    ranks.step();
+  }
+  ranks.close();
+  CHECK(findings_of(judge(folder.path)) == "suspicion statistics gpu 2@30");
+}
+
+TEST_CASE("Odd numbers on another rank are the echo of a replica that is proven wrong", "[judge]") {
+  const Verdict verdict = Training{
+      .steps = 80,
+      .gradient = scaled([](int rank, int step) { return rank == 0 && step > 40 ? 100 : 1; }),
+      .weight = at(2, 40, [](Values& v) {
+        v[0] = 50;
+      })}.verdict();
+  CHECK(findings_of(verdict) == "proof replica gpu 2@40");
+}
+
+TEST_CASE("Collectives alone, folded for their number, still show an odd rank", "[judge]") {
+  const TempFolder folder;
+  Ranks ranks(folder.path, 4, {.log_bytes_per_step = 512, .ring_records = 1 << 15});
+  for (int step = 0; step < 50; ++step) {
+    for (int call = 0; call < 400; ++call) {
+      const int rank = call % 4;
+      const Values input =
+          normal_values(8, 400ULL * step + call, rank == 2 && step >= 30 ? 1000 : 1);
+      std::ignore = ranks[rank].before({.input = input.data(), .count = 8});
+    }
+    ranks.step();
+  }
+  ranks.close();
+  CHECK(findings_of(judge(folder.path)) == "suspicion statistics gpu 2@30");
+}

@@ -14,6 +14,7 @@ from conftest import (
     analyze,
     blamed,
     dump,
+    gaps,
     needs_cuda,
     needs_cudasim,
     run,
@@ -30,6 +31,7 @@ MANNERS = [
     "non-blocking",
     "non-blocking-grouped",
     "non-blocking-split",
+    "non-blocking-watchdog",
     "graph",
 ]
 # The program, and whether the shim is preloaded.
@@ -115,6 +117,43 @@ def test_calls_that_share_a_buffer_in_a_group_are_left_out(tmp_path):
     verdict = analyze(tmp_path)
     assert verdict["verdict"] == "clean"
     assert verdict["coverage"]["conservation"]["checked"] < 1
+
+
+@pytest.mark.parametrize("hook", ["wrappers", "shim"])
+def test_what_an_abort_leaves_behind_is_a_gap_and_no_finding(tmp_path, hook):
+    job(tmp_path, hook, "abort")
+    verdict = analyze(tmp_path)
+    assert blamed(verdict) == []
+    assert "not_recorded" in gaps(verdict)
+
+
+def test_a_rank_that_starts_watching_late_still_matches_its_peers(tmp_path):
+    job(tmp_path, "wrappers", "late")
+    verdict = analyze(tmp_path)
+    assert blamed(verdict) == []
+    assert verdict["coverage"]["conservation"]["checked"] > 0.75
+
+
+def test_after_a_device_reset_the_shim_stops_and_the_job_goes_on(tmp_path):
+    assert job(tmp_path, "shim", "one-process-twice").stderr.count("the GPU was reset") == 4
+    assert gaps(analyze(tmp_path)) == {"not_recorded"}
+
+
+@pytest.mark.parametrize("manner", ["plain", "non-blocking"])
+def test_nccl_may_call_back_through_the_shim(tmp_path, manner):
+    reentrant = BUILD / "lib/libreentrant_nccl.so"
+    job(tmp_path, "shim and wrappers", manner, "--preload", reentrant)
+    assert analyze(tmp_path)["verdict"] == "clean"
+
+
+def test_the_shim_finds_an_nccl_that_is_not_in_the_global_scope():
+    script = """if True:
+        import ctypes, sys
+        ctypes.CDLL(sys.argv[1], ctypes.RTLD_LOCAL)
+        print(ctypes.CDLL(None).ncclGroupSimulateEnd(None))
+    """
+    library = BUILD / "lib/libreentrant_nccl.so"
+    assert run(sys.executable, "-c", script, library, env={"LD_PRELOAD": str(SHIM)}).stdout == "6\n"
 
 
 def test_the_shim_watches_one_thread_with_four_gpus(tmp_path):

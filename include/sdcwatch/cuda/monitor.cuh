@@ -10,7 +10,7 @@ namespace sdcwatch::cuda {
 /// The monitor of a rank that runs on a GPU. The NCCL wrappers record into it.
 ///
 /// Its scans are stream-ordered and can be captured in graphs, whose replays each record under
-/// their own step. Its memory, about 15 MiB on the GPU and 7 MiB pinned, stays until the process
+/// their own step. Its memory, about 28 MiB on the GPU and 7 MiB pinned, stays until the process
 /// ends.
 class Monitor : public sdcwatch::Monitor {
  public:

@@ -12,7 +12,7 @@ template <class To, class From>
 SDCWATCH_HOST_DEVICE inline To bit_cast(const From& from) noexcept {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(&to, &from, sizeof(To));
+  memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof(To));
   return to;
 }
 

@@ -23,7 +23,7 @@ class Workers {
     try {
       while (threads_.size() + 1 < threads) threads_.emplace_back([this] { serve(); });
     } catch (const std::system_error&) {
-      // Fewer threads give the same results.
+      return;  // Fewer threads give the same results.
     }
   }
   Workers(const Workers&) = delete;

@@ -49,6 +49,7 @@ class PendingCollective {
   Collective call_;
   detail::Label label_{};
   const void* device_factor_ = nullptr;
+  bool on_device_ = false;
   std::uint32_t size_ = 0;
   std::uint32_t member_ = 0;
   bool sampled_ = false;

@@ -50,14 +50,42 @@ inline ncclResult_t comm_split(ncclComm_t comm, int color, int key, ncclComm_t* 
 }
 
 inline ncclResult_t comm_destroy(ncclComm_t comm) noexcept {
-  return detail::NcclHook::end(comm, [&] { return SDCWATCH_DETAIL_NCCL(ncclCommDestroy)(comm); });
+  // First, since NCCL may give the address to a new communicator at once.
+  detail::NcclHook::quietly([&](auto& hook) { hook.communicators.destroyed(comm); });
+  return SDCWATCH_DETAIL_NCCL(ncclCommDestroy)(comm);
 }
 
+/// Scans that are still queued would see what the abort leaves behind, so they become a gap.
 inline ncclResult_t comm_abort(ncclComm_t comm) noexcept {
-  return detail::NcclHook::end(comm, [&] { return SDCWATCH_DETAIL_NCCL(ncclCommAbort)(comm); });
+  detail::NcclHook::quietly([&](auto& hook) {
+    hook.interrupted(comm);
+    hook.communicators.destroyed(comm);
+  });
+  return SDCWATCH_DETAIL_NCCL(ncclCommAbort)(comm);
 }
 
-/// On a non-blocking communicator, the outputs are scanned when this first reports success.
+#ifdef NCCL_REVOKE_DEFAULT
+inline ncclResult_t comm_revoke(ncclComm_t comm, int flags) noexcept {
+  detail::NcclHook::quietly([&](auto& hook) { hook.interrupted(comm); });
+  return SDCWATCH_DETAIL_NCCL(ncclCommRevoke)(comm, flags);
+}
+#endif
+
+#ifdef NCCL_SHRINK_ABORT
+inline ncclResult_t comm_shrink(ncclComm_t comm, int* excluded, int count, ncclComm_t* child,
+                                ncclConfig_t* config, int flags) noexcept {
+  if ((flags & NCCL_SHRINK_ABORT) != 0)
+    detail::NcclHook::quietly([&](auto& hook) { hook.interrupted(comm); });
+  const ncclResult_t result =
+      SDCWATCH_DETAIL_NCCL(ncclCommShrink)(comm, excluded, count, child, config, flags);
+  return detail::NcclHook::note(result, [&](auto& hook) {
+    hook.communicators.shrink(comm, {excluded, static_cast<std::size_t>(count)}, child);
+  });
+}
+#endif
+
+/// On a non-blocking communicator, the outputs are scanned when this reports success to the thread
+/// that made the call.
 inline ncclResult_t comm_get_async_error(ncclComm_t comm, ncclResult_t* state) noexcept {
   const ncclResult_t result = SDCWATCH_DETAIL_NCCL(ncclCommGetAsyncError)(comm, state);
   return detail::NcclHook::note(result, [&](auto& hook) { hook.polled(comm, *state); });
@@ -84,6 +112,13 @@ inline ncclResult_t group_end() noexcept {
       detail::NcclHook::launch([] { return SDCWATCH_DETAIL_NCCL(ncclGroupEnd)(); });
   return detail::NcclHook::note(result, [](auto& hook) { hook.communicators.finish_splits(); });
 }
+
+#ifdef NCCL_SIM_INFO_INITIALIZER
+inline ncclResult_t group_simulate_end(ncclSimInfo_t* info) noexcept {
+  detail::NcclHook::quietly([](auto& hook) { hook.discard_group(); });
+  return SDCWATCH_DETAIL_NCCL(ncclGroupSimulateEnd)(info);
+}
+#endif
 
 inline ncclResult_t red_op_create_pre_mul_sum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
                                               ncclScalarResidence_t residence,

@@ -60,6 +60,8 @@ constexpr bool is_piecewise(Operation op) noexcept { return op >= Operation::kAl
 inline constexpr std::uint8_t kFold = 1;      ///< It stands for many records of one step.
 inline constexpr std::uint8_t kInFold = 2;    ///< A fold of this step includes it.
 inline constexpr std::uint8_t kCaptured = 4;  ///< A CUDA graph repeats it.
+inline constexpr std::uint8_t kUnlogged =
+    8;  ///< On kUnscanned: scanned, but not their turn in the log.
 
 /// What a record is about.
 struct Label {

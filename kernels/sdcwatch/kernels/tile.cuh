@@ -20,8 +20,8 @@ struct LaneTile {
   /// The tile starts at byte `at` of a tensor of `size` bytes. What lies outside reads as zeros.
   __device__ void load(const std::byte* data, std::int64_t size, std::int64_t at) {
     const std::int64_t mine = at + threadIdx.x % kTileLanes * kLaneBytes;
-    const auto address = reinterpret_cast<std::uintptr_t>(data) + static_cast<std::uintptr_t>(mine);
-    const bool aligned = address % kLaneBytes == 0;
+    const std::byte* address = data + mine;
+    const bool aligned = reinterpret_cast<std::uintptr_t>(address) % kLaneBytes == 0;
     if (aligned && at >= 0 && at + kTileBytes <= size) {
 #pragma unroll
       for (std::uint32_t row = 0; row < kTileRows; ++row) load_aligned(row, address);
@@ -53,7 +53,7 @@ struct LaneTile {
   }
 
  private:
-  __device__ void load_aligned(std::uint32_t row, std::uintptr_t address) {
+  __device__ void load_aligned(std::uint32_t row, const std::byte* address) {
     const uint4 loaded = __ldg(reinterpret_cast<const uint4*>(address) + row * kTileLanes);
     words[4 * row] = loaded.x;
     words[4 * row + 1] = loaded.y;
@@ -61,19 +61,19 @@ struct LaneTile {
     words[4 * row + 3] = loaded.w;
   }
 
-  __device__ void load_shifted(std::uint32_t row, std::uintptr_t address) {
-    const auto* from =
-        reinterpret_cast<const std::uint32_t*>(address / 4 * 4) + row * kRowBytes / 4;
+  __device__ void load_shifted(std::uint32_t row, const std::byte* address) {
+    const auto skew = static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(address) % 4);
+    const auto* from = reinterpret_cast<const std::uint32_t*>(address - skew) + row * kRowBytes / 4;
     std::uint32_t loaded[5];
 #pragma unroll
     for (std::uint32_t i = 0; i < 5; ++i) loaded[i] = __ldg(from + i);
 #pragma unroll
     for (std::uint32_t i = 0; i < 4; ++i) {
-      words[4 * row + i] = __funnelshift_r(loaded[i], loaded[i + 1], address % 4 * 8);
+      words[4 * row + i] = __funnelshift_r(loaded[i], loaded[i + 1], skew * 8);
     }
   }
 
-  __device__ void load_edge(std::uint32_t row, std::uintptr_t address, int begin, int end,
+  __device__ void load_edge(std::uint32_t row, const std::byte* address, int begin, int end,
                             bool aligned) {
     const auto first = static_cast<int>(row * kRowBytes);
     const auto last = static_cast<int>(first + kLaneBytes);

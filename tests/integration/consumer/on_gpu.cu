@@ -1,6 +1,6 @@
 #include <sdcwatch/cuda/scanner.cuh>
 
-int main() {
+int main() try {
   float* values = nullptr;
   sdcwatch::Summary* summary = nullptr;
   if (cudaMallocManaged(&values, 2 * sizeof(float)) != cudaSuccess) return 1;
@@ -11,4 +11,6 @@ int main() {
   sdcwatch::cuda::Scanner scanner;
   scanner.scan_async({values, 2, sdcwatch::Dtype::kFloat32}, summary, nullptr);
   return cudaDeviceSynchronize() == cudaSuccess && summary->l2_norm() == 5 ? 0 : 1;
+} catch (const std::exception&) {
+  return 1;
 }

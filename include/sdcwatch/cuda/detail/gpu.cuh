@@ -25,9 +25,7 @@ class Gpu final : public Device {
   }
 
   [[nodiscard]] bool reaches(const void* data) const override {
-    const DeviceGuard guard(launcher_.device());
-    cudaPointerAttributes where{};
-    checked("locate a tensor", [&] { return cudaPointerGetAttributes(&where, data); });
+    const cudaPointerAttributes where = locate(data);
     if (where.type == cudaMemoryTypeDevice && where.device != launcher_.device()) {
       throw Error(fmt::format("a tensor is on GPU {}, but the monitor watches GPU {}", where.device,
                               launcher_.device()));
@@ -77,6 +75,11 @@ class Gpu final : public Device {
   }
 
   [[nodiscard]] bool counts_steps() const noexcept override { return counts_steps_; }
+  [[nodiscard]] bool has_graphs() const noexcept override { return launcher_.has_captured(); }
+  /// A reset unpins the ring, whose address nothing else can take.
+  [[nodiscard]] bool was_reset() const override {
+    return locate(counters_.on_host()).type != cudaMemoryTypeHost;
+  }
   [[nodiscard]] std::uint64_t unfinished() const noexcept override {
     return launcher_.workspaces().unfinished();
   }
@@ -101,6 +104,13 @@ class Gpu final : public Device {
     }
     pci_address_ = fmt::format("{:04x}:{:02x}:{:02x}.0", properties.pciDomainID,
                                properties.pciBusID, properties.pciDeviceID);
+  }
+
+  [[nodiscard]] cudaPointerAttributes locate(const void* data) const {
+    const DeviceGuard guard(launcher_.device());
+    cudaPointerAttributes where{};
+    checked("locate a tensor", [&] { return cudaPointerGetAttributes(&where, data); });
+    return where;
   }
 
   [[nodiscard]] ScanLaunch into_ring() const noexcept {

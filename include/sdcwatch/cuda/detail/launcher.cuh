@@ -40,6 +40,7 @@ class Launcher {
         replays_(set_up.array<std::uint32_t>(kMaxCaptured)) {}
 
   [[nodiscard]] int device() const noexcept { return device_; }
+  [[nodiscard]] bool has_captured() const noexcept { return captured_ != 0; }
   [[nodiscard]] Workspaces& workspaces() noexcept { return workspaces_; }
   [[nodiscard]] const Workspaces& workspaces() const noexcept { return workspaces_; }
 

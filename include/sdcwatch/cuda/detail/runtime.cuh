@@ -3,6 +3,8 @@
 // Small guards around the CUDA runtime.
 
 #include <cuda_runtime.h>
+#include <dlfcn.h>
+#include <sys/mman.h>
 
 #include <memory>
 #include <sdcwatch/detail/fmt.hpp>
@@ -28,20 +30,45 @@ inline int current_device() {
   return device;
 }
 
+/// Selects a GPU for a scope. A thread that never chose one reports GPU 0, and selecting that
+/// again would create a context there, so such a thread is left without a context instead.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device) : saved_(current_device()), changed_(saved_ != device) {
-    if (changed_) checked("select the GPU", [&] { return cudaSetDevice(device); });
+    if (!changed_) return;
+    void* context = nullptr;
+    had_none_ = driver().get != nullptr && driver().get(&context) == 0 && context == nullptr;
+    checked("select the GPU", [&] { return cudaSetDevice(device); });
   }
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
   ~DeviceGuard() {
-    if (changed_) cudaSetDevice(saved_);
+    if (had_none_) {
+      driver().set(nullptr);
+    } else if (changed_) {
+      cudaSetDevice(saved_);
+    }
   }
 
  private:
+  /// From the driver that the runtime has loaded, so that nothing has to link it.
+  struct Driver {
+    void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    int (*get)(void**) = reinterpret_cast<int (*)(void**)>(find("cuCtxGetCurrent"));
+    int (*set)(void*) = reinterpret_cast<int (*)(void*)>(find("cuCtxSetCurrent"));
+
+    void* find(const char* name) const {
+      return library != nullptr ? dlsym(library, name) : nullptr;
+    }
+  };
+  static const Driver& driver() {
+    static const Driver functions;
+    return functions;
+  }
+
   int saved_;
   bool changed_;
+  bool had_none_ = false;
 };
 
 /// A scope for allocating and copying, which waits for none of the job's streams and breaks none
@@ -93,12 +120,13 @@ class SetUp {
 template <class T>
 class Mapped {
  public:
-  explicit Mapped(std::size_t count) {
-    constexpr std::size_t kPage = 64 << 10;
-    const std::size_t bytes = (count * sizeof(T) + kPage - 1) / kPage * kPage;
-    host_.reset(static_cast<T*>(std::aligned_alloc(kPage, bytes)));
-    if (!host_) throw std::bad_alloc();
-    std::memset(static_cast<void*>(host_.get()), 0, bytes);
+  explicit Mapped(std::size_t count) : host_(nullptr, Unmap{count * sizeof(T)}) {
+    const std::size_t bytes = count * sizeof(T);
+    void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) throw std::bad_alloc();
+    host_.reset(static_cast<T*>(memory));
+    // On kernels before 5.9, a write after a fork would copy the page away from the GPU.
+    madvise(memory, bytes, MADV_DONTFORK);
     checked("pin host memory",
             [&] { return cudaHostRegister(host_.get(), bytes, cudaHostRegisterMapped); });
     checked("map host memory", [&] { return cudaHostGetDevicePointer(&device_, host_.get(), 0); });
@@ -111,11 +139,12 @@ class Mapped {
   [[nodiscard]] T* on_device() const noexcept { return device_; }
 
  private:
-  struct Free {
-    void operator()(T* memory) const noexcept { std::free(memory); }
+  struct Unmap {
+    std::size_t bytes;
+    void operator()(T* memory) const noexcept { munmap(memory, bytes); }
   };
 
-  std::unique_ptr<T, Free> host_;
+  std::unique_ptr<T, Unmap> host_;
   T* device_ = nullptr;
 };
 

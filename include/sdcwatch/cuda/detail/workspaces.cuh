@@ -27,7 +27,8 @@ struct Capture {
 /// one until the graph is destroyed, since a replay may run beside anything. Thread-safe.
 class Workspaces {
  public:
-  static constexpr std::uint32_t kCount = 64;
+  static constexpr std::uint32_t kCount = 128;
+  static constexpr std::uint32_t kForGraphs = 96;  ///< The rest are kept for streams.
 
   Workspaces(const SetUp& set_up, std::uint32_t max_blocks)
       : max_blocks_(max_blocks),
@@ -72,22 +73,22 @@ class Workspaces {
   }
 
   template <class Matches>
-  std::uint32_t find(Matches&& matches) const {
-    for (std::uint32_t index = 0; index < kCount; ++index) {
+  std::uint32_t find(std::uint32_t first, Matches&& matches) const {
+    for (std::uint32_t index = first; index < kCount; ++index) {
       if (matches(loans_[index])) return index;
     }
-    for (std::uint32_t index = 0; index < kCount; ++index) {
+    for (std::uint32_t index = first; index < kCount; ++index) {
       if (loans_[index].graph.expired() && unfinished(index) == 0) return index;
     }
-    throw Error(
-        fmt::format("more than {} busy streams and live graphs hold scans at once", kCount));
+    throw Error(fmt::format("more than {} busy streams and live graphs hold scans at once",
+                            kCount - first));
   }
 
   std::uint32_t lend_to_stream(cudaStream_t stream) {
     unsigned long long id = 0;  // A handle can be reused while its old stream still runs.
     checked("query the stream", [&] { return cudaStreamGetId(stream, &id); });
     const std::lock_guard lock(mutex_);
-    const std::uint32_t index = find([&](const Loan& loan) { return loan.stream_id == id + 1; });
+    const std::uint32_t index = find(0, [&](const Loan& loan) { return loan.stream_id == id + 1; });
     loans_[index].stream_id = id + 1;
     ++loans_[index].launches;
     return index;
@@ -96,8 +97,9 @@ class Workspaces {
   std::uint32_t lend_to_graph(cudaStream_t stream, const Capture& capture) {
     const std::lock_guard lock(mutex_);
     const std::pair key(capture.id, stream);
-    const std::uint32_t index =
-        find([&](const Loan& loan) { return loan.captured == key && !loan.graph.expired(); });
+    const std::uint32_t index = find(kCount - kForGraphs, [&](const Loan& loan) {
+      return loan.captured == key && !loan.graph.expired();
+    });
     Loan& loan = loans_[index];
     if (!loan.graph.expired()) return index;
 

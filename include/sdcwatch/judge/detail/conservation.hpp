@@ -43,7 +43,7 @@ class Transfer {
   /// Whether all that can still come has come. `writing` members have logs that go on.
   [[nodiscard]] bool is_complete(std::uint32_t writing) const noexcept {
     if (is_piecewise(operation())) return !inputs_.empty() && !outputs_.empty();
-    if (operation() == Operation::kBroadcast) {
+    if (operation() == Operation::kBroadcast && !first_.is_fold()) {
       return !inputs_.empty() && inputs_.size() + outputs_.size() >= writing;
     }
     return operation() == Operation::kReduce ? !outputs_.empty() && inputs_.size() >= writing

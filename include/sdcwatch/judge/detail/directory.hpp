@@ -15,7 +15,9 @@ class Directory {
     std::uint32_t writing = 0;     ///< Members whose logs go on.
     std::uint64_t membership = 0;  ///< A hash of the ranks that have declared it.
     Step last_checked = kNever;    ///< When what its members received last proved sound.
-    Step last_unscanned = kNever;
+    Step last_unscanned = kNever;  ///< When something that they received went unchecked.
+    Step last_waiting = kNever;    ///< When its check was still outstanding.
+    bool sampled = false;          ///< Some of its collectives are left out.
   };
 
   /// `add` and `leave` may run on many threads at once, but not beside the other calls.
@@ -43,19 +45,22 @@ class Directory {
   [[nodiscard]] GroupInfo& group(std::uint64_t id) { return groups_.at(id); }
   [[nodiscard]] const GroupInfo& group(std::uint64_t id) const { return groups_.at(id); }
 
-  /// Whether all that the members of a group received from each other, from `since` on, was
+  /// Whether all that the members of a group received from each other, from `since` to `now`, was
   /// compared and found sound. Otherwise one replica may differ through no fault of its GPU.
-  [[nodiscard]] bool receipts_are_sound(std::uint64_t id, Step since,
+  [[nodiscard]] bool receipts_are_sound(std::uint64_t id, Step since, Step now,
                                         std::uint32_t world_size) const {
     const std::uint64_t membership = group(id).membership;
     bool checked = false;
     for (const auto& [key, other] : groups_) {
       if (other.membership != membership && other.size != world_size) continue;
-      if (other.last_unscanned != kNever && other.last_unscanned >= since) return false;
-      checked = checked || (other.last_checked != kNever && other.last_checked >= since);
+      if (other.last_unscanned >= since || other.last_waiting >= now) return false;
+      checked = checked || other.last_checked >= since;
     }
     return checked;
   }
+
+  /// When the members of a collective last gave it different steps.
+  Step last_skew = kNever;
 
   [[nodiscard]] std::string site(const Fact& fact) const {
     const Label& label = fact.label;

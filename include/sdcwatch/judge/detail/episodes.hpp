@@ -46,11 +46,25 @@ class Episodes {
     return episodes_.size() - 1;
   }
 
-  void taint(const Sides& sides, std::size_t episode, Step step) {
+  void taint(const Sides& sides, std::size_t episode, Step step, Step until) {
+    if (sides.empty()) return;
+    first_tainted_ = std::min(first_tainted_, step);
+    last_tainted_ = std::max(last_tainted_, until);
     for (const std::vector<int>& side : sides) {
       ++sides_;
-      for (const int rank : side) taints_[static_cast<std::size_t>(rank)] = {episode, sides_, step};
+      for (const int rank : side)
+        taints_[static_cast<std::size_t>(rank)] = {episode, sides_, until};
     }
+  }
+
+  void prolong(Taint& taint, Step step) noexcept {
+    taint.last_active = std::max(taint.last_active, step);
+    last_tainted_ = std::max(last_tainted_, step);
+  }
+
+  /// A rank whose state is proven wrong feeds others, so odd numbers on any rank may be its echo.
+  [[nodiscard]] bool explain_odd_numbers_at(Step step) const noexcept {
+    return first_tainted_ <= step && step - 1 <= last_tainted_;
   }
 
   /// The rank's taint, if it was active at or after `since`.
@@ -68,6 +82,8 @@ class Episodes {
   std::unordered_map<std::uint64_t, std::size_t> index_;
   std::vector<Taint> taints_;
   std::uint64_t sides_ = 0;
+  Step first_tainted_ = kForever;
+  Step last_tainted_ = kNever;
   std::uint64_t omitted_ = 0;
 };
 

@@ -42,6 +42,8 @@ struct Fact {
   /// The same for the records of one tensor, or one collective, in every step.
   [[nodiscard]] std::uint64_t series() const noexcept {
     const std::uint64_t what = mix(group, name, label.kind, label.operation);
+    // A fold of collectives has other members in every step.
+    if (is_fold() && is_transfer(label.kind)) return mix(what, totals.count);
     if (name != 0 || is_fold()) return mix(what, label.sequence);
     return mix(what, label.site, totals.count, label.dtype);
   }

@@ -57,6 +57,12 @@ class Feed {
   [[nodiscard]] Step first_step() const noexcept { return first_step_; }
   [[nodiscard]] Step last_step() const noexcept { return last_step_; }
   [[nodiscard]] Step last_ended_step() const noexcept { return marked_; }
+  [[nodiscard]] Step last_recorded_step() const noexcept { return last_recorded_; }
+  [[nodiscard]] Step last_unscanned_step() const noexcept { return unscanned_; }
+  /// Whether all that the rank recorded in `step` has been read.
+  [[nodiscard]] bool has_whole(Step step) const noexcept {
+    return (marked_ >= step || closed_) && last_step_ >= step && blind_ < step;
+  }
   /// The last step of which any record was lost.
   [[nodiscard]] Step last_blind_step() const noexcept { return blind_; }
 
@@ -76,6 +82,10 @@ class Feed {
     if (label.kind == Kind::kStep) {
       marked_ = std::max(marked_, step);
       return;
+    }
+    last_recorded_ = std::max(last_recorded_, step);
+    if (label.kind == Kind::kUnscanned && (label.flags & kUnlogged) == 0) {
+      unscanned_ = std::max(unscanned_, (label.flags & kCaptured) != 0 ? kForever : step);
     }
     const auto group = groups_.find(label.group);
     const std::uint64_t name =
@@ -130,6 +140,8 @@ class Feed {
   Step first_step_ = kForever;
   Step last_step_ = kNever;
   Step marked_ = kNever;
+  Step last_recorded_ = kNever;
+  Step unscanned_ = kNever;
   Step blind_ = kNever;
   Step fell_behind_ = kForever;
   bool ended_ = false;

@@ -19,8 +19,17 @@ inline std::string explain(const Loss& loss) {
   return fmt::format(fmt::runtime(kTexts[static_cast<int>(loss.cause)]), loss.count);
 }
 
+/// The first step from which a rank went on without recording what others did. Else `kForever`.
+inline Step fell_silent(const Feed& feed, Step last_recorded_by_any) noexcept {
+  constexpr Step kGrace = 16;
+  const Step own = feed.last_recorded_step();
+  const Step others = std::min(last_recorded_by_any, feed.last_ended_step());
+  return others > own && (own == kNever || others - own > kGrace) ? own + 1 : kForever;
+}
+
 /// `feeds` is indexed by rank, with null for ranks that left no log. There is one gap of each kind.
-inline std::vector<Gap> find_gaps(const std::vector<const Feed*>& feeds, Step last_step) {
+inline std::vector<Gap> find_gaps(const std::vector<const Feed*>& feeds, Step last_step,
+                                  Step last_recorded) {
   std::map<std::string_view, Gap> gaps;
   const auto add = [&](std::string_view kind, int rank, std::string detail, Step first, Step last) {
     Gap& gap = gaps[kind];
@@ -53,6 +62,10 @@ inline std::vector<Gap> find_gaps(const std::vector<const Feed*>& feeds, Step la
     } else if (feed->last_step() < last_step) {
       add("left_early", rank, "the log ends before the others'", unseen, last_step);
     }
+    if (const Step step = fell_silent(*feed, last_recorded); step != kForever) {
+      add("silent", rank, "steps went by with nothing recorded: the hooks do not fire", step,
+          feed->last_step());
+    }
     if (feed->fell_behind() != kForever) {
       add("fell_behind", rank,
           "the others were judged before this log had arrived; judge the folder again",
@@ -60,6 +73,7 @@ inline std::vector<Gap> find_gaps(const std::vector<const Feed*>& feeds, Step la
     }
   }
   std::vector<Gap> list;
+  list.reserve(gaps.size());
   for (auto& [kind, gap] : gaps) list.push_back(std::move(gap));
   return list;
 }

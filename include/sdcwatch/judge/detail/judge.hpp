@@ -20,6 +20,7 @@ struct RankLog {
 struct AttemptVerdict {
   Step first_step = kForever;
   Step last_step = kNever;
+  Step last_recorded = kNever;
   Step last_clean = kNever;
   std::vector<Finding> findings;
   std::vector<Gap> gaps;
@@ -38,7 +39,6 @@ class Judge {
         std::clamp<std::size_t>(kFactsInMemory / logs.size(), 128, 1 << 16);
     feeds_.reserve(logs.size());
     for (RankLog& log : logs) {
-      loss_scaling_ = loss_scaling_ || log.identity.loss_scaling;
       const Feed& feed =
           feeds_.emplace_back(std::move(log.identity), std::move(log.source), max_facts);
       by_rank_.at(feed.identity().rank) = &feed;
@@ -129,9 +129,10 @@ class Judge {
     for (const Feed& feed : feeds_) {
       verdict.first_step = std::min(verdict.first_step, feed.first_step());
       verdict.last_step = std::max(verdict.last_step, feed.last_step());
+      verdict.last_recorded = std::max(verdict.last_recorded, feed.last_recorded_step());
     }
     verdict.findings = findings();
-    verdict.gaps = find_gaps(by_rank_, verdict.last_step);
+    verdict.gaps = find_gaps(by_rank_, verdict.last_step, verdict.last_recorded);
     if (episodes_.omitted() != 0) {
       verdict.gaps.push_back({"too_many_findings",
                               {},
@@ -163,11 +164,11 @@ class Judge {
     for (const Fact& fact : waited_) routed_.back().add_exact(fact);
 
     round_facts_ = 0;
-    std::size_t witnesses = 0;
+
     std::vector<const Fact*> non_finite;
     for (const Routed& routed : routed_) {
       round_facts_ += routed.facts;
-      witnesses += routed.witnesses;
+
       for (const Fact* fact : routed.notable) {
         if (fact->label.kind == Kind::kUnscanned) transport_.note_unscanned(*fact);
         if (fact->label.kind == Kind::kDistance) replicas_.note_exact_distance(*fact);
@@ -189,8 +190,11 @@ class Judge {
 
     // Causes before effects: a bad transfer explains a replica, and either explains odd numbers.
     transport_.judge(gather(&Shard::transfers), [this] { return replicas_.cleared(); });
+    for (const Shard& shard : shards_) {
+      for (const Fact& fact : shard.waiting) transport_.note_waiting(fact, step_);
+    }
     replicas_.judge(gather(&Shard::replicas));
-    if (!non_finite.empty()) non_finite_.judge(std::move(non_finite), witnesses, loss_scaling_);
+    if (!non_finite.empty()) non_finite_.judge(std::move(non_finite));
     for (const Alarm& alarm : gather(&Shard::alarms)) suspicions_.add(alarm);
     suspicions_.publish(step_, transport_.has_pipeline());
   }
@@ -206,11 +210,12 @@ class Judge {
   [[nodiscard]] Step last_clean(const AttemptVerdict& verdict) const {
     if (feeds_.size() < by_rank_.size()) return kNever;
     const Step replicas = replicas_.cleared();
-    Step clean = replicas;
+    Step clean = std::min(replicas, verdict.last_recorded);
     for (const Feed& feed : feeds_) {
       clean = std::min(clean, feed.closed() && feed.last_ended_step() == kNever
                                   ? feed.last_step()
                                   : feed.last_ended_step());
+      clean = std::min(clean, fell_silent(feed, verdict.last_recorded) - 1);
       // Replicas that agree later vouch for the steps of a gap. Nothing else does.
       for (const auto& [cause, loss] : feed.losses()) {
         if (replicas == kForever && cause != LossCause::kSizeCap)
@@ -239,7 +244,7 @@ class Judge {
   Episodes episodes_;
   Transport transport_{directory_, episodes_};
   Replicas replicas_{directory_, episodes_, by_rank_};
-  NonFinite non_finite_{directory_, episodes_};
+  NonFinite non_finite_{directory_, episodes_, by_rank_};
   Suspicions suspicions_{directory_, episodes_};
 
   std::atomic<std::int64_t> cells_left_ = kCellsInMemory;
@@ -250,7 +255,6 @@ class Judge {
   std::uint64_t rounds_ = 0;
   std::size_t round_facts_ = 0;
   std::size_t most_facts_ = 0;
-  bool loss_scaling_ = false;
 };
 
 }  // namespace sdcwatch::detail

@@ -4,17 +4,19 @@
 
 #include <sdcwatch/judge/detail/directory.hpp>
 #include <sdcwatch/judge/detail/episodes.hpp>
+#include <sdcwatch/judge/detail/feed.hpp>
 #include <set>
 
 namespace sdcwatch::detail {
 
 class NonFinite {
  public:
-  NonFinite(const Directory& directory, Episodes& episodes)
-      : directory_(directory), episodes_(episodes) {}
+  /// `feeds` is indexed by rank.
+  NonFinite(const Directory& directory, Episodes& episodes, const std::vector<const Feed*>& feeds)
+      : directory_(directory), episodes_(episodes), feeds_(feeds) {}
 
-  /// `facts` are a round's non-finite ones. `witnesses` ranks recorded work of their own in it.
-  void judge(std::vector<const Fact*> facts, std::size_t witnesses, bool loss_scaling) {
+  /// Takes the non-finite facts of a round.
+  void judge(std::vector<const Fact*> facts) {
     std::sort(facts.begin(), facts.end(), [](const Fact* a, const Fact* b) {
       return std::tie(a->label.step, a->label.order, a->rank) <
              std::tie(b->label.step, b->label.order, b->rank);
@@ -22,49 +24,82 @@ class NonFinite {
     learn_masks(facts);
     std::set<std::uint32_t> explained;
     std::vector<const Fact*> origins;
+    std::vector<const Fact*> overflows;
     const Fact* first_nan = nullptr;
     for (const Fact* fact : facts) {
       if (fact->is_fold() || (fact->totals.nan_count == 0 && masks_.contains(fact->series())))
         continue;
       const Kind kind = fact->label.kind;
-      const bool overflow = loss_scaling && kind != Kind::kActivation && kind != Kind::kReplica;
-      const bool counts = !overflow && (fact->is_own_work() || kind == Kind::kReplica);
-      if (counts && fact->totals.nan_count != 0 && first_nan == nullptr) first_nan = fact;
-      if (explained.insert(fact->rank).second && counts && fact->is_own_work())
-        origins.push_back(fact);
+      const bool routine = feeds_[fact->rank]->identity().loss_scaling &&
+                           kind != Kind::kActivation && kind != Kind::kReplica;
+      const bool made_here = fact->is_own_work() || kind == Kind::kReplica;
+      if (!routine && made_here && fact->totals.nan_count != 0 && first_nan == nullptr)
+        first_nan = fact;
+      if (explained.insert(fact->rank).second && fact->is_own_work())
+        (routine ? overflows : origins).push_back(fact);
     }
+    if (overflows.size() == 1) count_overflow(*overflows[0]);
+
     const Fact* first = origins.empty() ? first_nan : origins[0];
     if (first == nullptr) return;
-    const bool goes_on = last_seen_ != kNever && first->step() <= last_seen_ + 1;
-    last_seen_ = std::max(last_seen_, first->step());
-    if (goes_on || std::any_of(facts.begin(), facts.end(), [&](const Fact* fact) {
-          return episodes_.taint_of(fact->rank, first->step() - 1) != nullptr;
-        })) {
-      reported_ = reported_ || !goes_on;
+    if (run_start_ == kNever || first->step() > run_end_ + 1) {
+      run_start_ = first->step();
+      run_explained_ = episodes_.explain_odd_numbers_at(run_start_);
+      if (!run_explained_ && origins.size() == 1 && feeds_.size() > 1)
+        report_origin(*first, "made NaN or Inf before it had received any");
+    }
+    run_end_ = std::max(run_end_, first->step());
+    // Inf on many ranks is an overflow that may pass. NaN on many says little the second time.
+    if (first_nan == nullptr || std::exchange(run_explained_, true) ||
+        std::exchange(reported_, true))
       return;
-    }
-
-    const bool alone = origins.size() == 1 && witnesses > 1;
-    // Inf on many ranks at once is an overflow or a mask. NaN on many says little the second time.
-    if (!alone && (first_nan == nullptr || reported_)) return;
-    reported_ = true;
-    if (!alone) first = first_nan;
-    Finding finding = finding_at(*first, directory_.site(*first), Check::kStatistics,
-                                 Grade::kSuspicion, alone ? Component::kGpu : Component::kSoftware);
-    if (alone) {
-      finding.rank = static_cast<int>(first->rank);
-      finding.sides = {{*finding.rank}};
-      finding.detail =
-          fmt::format("rank {} alone made {} NaN and {} Inf, before it had received any",
-                      first->rank, first->totals.nan_count, first->totals.inf_count);
-    } else {
-      finding.detail =
-          "NaNs appeared, and on no rank before its peers; look at the data and the model";
-    }
-    episodes_.report(hash_text("non-finite"), std::move(finding), first->step() - 1);
+    Finding finding = finding_for(*first_nan, Component::kSoftware);
+    finding.first_step = static_cast<std::uint64_t>(run_start_);
+    finding.detail =
+        "NaNs appeared, and on no rank before its peers; look at the data and the model";
+    episodes_.report(kKey, std::move(finding), run_start_ - 1);
   }
 
  private:
+  static constexpr std::uint64_t kKey = hash_text("non-finite");
+
+  [[nodiscard]] Finding finding_for(const Fact& fact, Component component) const {
+    return finding_at(fact, directory_.site(fact), Check::kStatistics, Grade::kSuspicion,
+                      component);
+  }
+
+  /// A rank is alone only if most of the others' evidence of that step is whole, and its own too.
+  void report_origin(const Fact& fact, std::string_view what) {
+    const Feed& own = *feeds_[fact.rank];
+    const auto witnesses =
+        static_cast<std::size_t>(std::count_if(feeds_.begin(), feeds_.end(), [&](const Feed* feed) {
+          return feed != nullptr && feed != &own && feed->has_whole(fact.step()) &&
+                 feed->last_recorded_step() >= fact.step();
+        }));
+    const bool alone = 2 * witnesses >= feeds_.size() && own.last_blind_step() < fact.step();
+    const bool saw_all = own.last_unscanned_step() < fact.step();
+    Finding finding = finding_for(fact, alone && saw_all ? Component::kGpu : Component::kUnplaced);
+    if (alone) finding.rank = static_cast<int>(fact.rank);
+    finding.sides = {{static_cast<int>(fact.rank)}};
+    finding.detail = fmt::format("rank {} {}{}", fact.rank, what,
+                                 !alone     ? "; evidence is missing, so others may have too"
+                                 : !saw_all ? "; not all that it received was scanned"
+                                            : ", and no other rank did");
+    episodes_.report(kKey, std::move(finding), fact.step() - 1);
+    run_explained_ = reported_ = true;
+  }
+
+  /// A loss scaler halves its scale at each overflow, so a healthy rank is not alone for long.
+  void count_overflow(const Fact& fact) {
+    constexpr Step kInARow = 8;
+    if (!streak_ || streak_->rank != fact.rank || fact.step() > streak_end_ + 1) streak_ = fact;
+    const bool is_news = std::exchange(streak_end_, fact.step()) != fact.step();
+    if (is_news && fact.step() + 1 - streak_->step() == kInARow &&
+        !episodes_.explain_odd_numbers_at(streak_->step())) {
+      report_origin(*streak_, "overflowed in 8 steps in a row");
+    }
+  }
+
   /// A site where several ranks hold Inf at once holds it by design.
   void learn_masks(const std::vector<const Fact*>& facts) {
     std::map<std::uint64_t, std::uint32_t> first_rank;
@@ -79,9 +114,14 @@ class NonFinite {
 
   const Directory& directory_;
   Episodes& episodes_;
+  const std::vector<const Feed*>& feeds_;
   std::set<std::uint64_t> masks_;
-  Step last_seen_ = kNever;
+  Step run_start_ = kNever;  ///< The latest run of steps with something non-finite in each.
+  Step run_end_ = kNever;
+  bool run_explained_ = false;
   bool reported_ = false;
+  std::optional<Fact> streak_;  ///< The first of one rank's overflows in a row.
+  Step streak_end_ = kNever;
 };
 
 }  // namespace sdcwatch::detail

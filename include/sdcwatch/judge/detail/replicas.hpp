@@ -59,9 +59,10 @@ class Replicas {
 
  private:
   struct Series {
-    Step agreed = kNever;    ///< Among the members that reported.
-    Step cleared = kNever;   ///< Among all members.
-    std::uint64_t fold = 0;  ///< The fold that stands in for it between its turns.
+    Step agreed = kNever;                    ///< Among the members that reported.
+    Step cleared = kNever;                   ///< Among all members.
+    std::uint64_t fold = 0;                  ///< The fold that stands in for it between its turns.
+    std::uint64_t infs = ~std::uint64_t{0};  ///< The fewest so far, which a mask holds by design.
     bool is_fold = false;
     bool software = false;  ///< Already reported as differing by design or by a bug.
   };
@@ -85,8 +86,10 @@ class Replicas {
     if (facts.size() < 2) return;
     series.agreed = std::max(series.agreed, first.step());
     series.software = false;
-    // Replicas that all hold a NaN agree, but nobody should resume from them.
-    if (facts.size() == size && first.totals.nan_count == 0) {
+    // Replicas that all went NaN or Inf agree, but nobody should resume from them.
+    series.infs = std::min(series.infs, first.totals.inf_count);
+    if (facts.size() == size && first.totals.nan_count == 0 &&
+        first.totals.inf_count == series.infs) {
       series.cleared = std::max(series.cleared, first.step());
     }
     const auto fold = fold_of_.find(mix(first.group, first.label.step));
@@ -145,7 +148,7 @@ class Replicas {
     for (const Fact* fact : members) {
       if (reference_is_sound && fact->totals.digest == reference->totals.digest) continue;
       Episodes::Taint& taint = *episodes_.taint_of(fact->rank, kNever);
-      taint.last_active = std::max(taint.last_active, fact->step());
+      episodes_.prolong(taint, fact->step());
       Episodes::Episode& episode = episodes_[taint.episode];
       if (!fact->is_fold() && std::exchange(episode.site_is_fold, false)) {
         episode.finding.site = directory_.site(*fact);
@@ -159,6 +162,11 @@ class Replicas {
     const bool alone = one_stands_alone(sides, directory_.group(first.group).size);
     const bool most_differ = sides.size() > 2 && 2 * sides[0].size() < facts.size();
     const bool every_pair = two_way_splits_.contains(first.name) && two_way_splits_[first.name] > 1;
+    if (directory_.last_skew != kNever && directory_.last_skew >= since) {
+      series.software = true;
+      return report_once(facts, Grade::kProof,
+                         "the ranks disagree on the step, so their replicas are of different ages");
+    }
     if (!alone && (since == kNever || most_differ || every_pair)) {
       series.software = true;
       if (first.is_fold()) return;
@@ -189,11 +197,11 @@ class Replicas {
     const std::size_t index = episodes_.report(alone ? 0 : first.group, std::move(finding),
                                                std::min(floor(), first.step() - 1));
     if (index == known) episodes_[index].site_is_fold = first.is_fold();
-    episodes_.taint({sides.begin() + 1, sides.end()}, index, first.step());
+    episodes_.taint({sides.begin() + 1, sides.end()}, index, first.step(), first.step());
   }
 
   [[nodiscard]] bool received_the_same(Case facts, Step since) const {
-    return directory_.receipts_are_sound(facts[0]->group, since,
+    return directory_.receipts_are_sound(facts[0]->group, since, facts[0]->step(),
                                          static_cast<std::uint32_t>(feeds_.size())) &&
            std::all_of(facts.begin(), facts.end(), [&](const Fact* fact) {
              return feeds_[fact->rank]->last_blind_step() < since;

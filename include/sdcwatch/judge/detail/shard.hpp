@@ -20,26 +20,24 @@ struct Ticket {
 struct Routed {
   std::array<std::vector<Ticket>, kShards> tickets;
   std::vector<const Fact*> notable;  ///< Non-finite facts, and notes that no case takes.
-  std::size_t witnesses = 0;         ///< Ranks that recorded work of their own.
+
   std::size_t facts = 0;
 
   void clear() noexcept {
     for (std::vector<Ticket>& list : tickets) list.clear();
     notable.clear();
-    witnesses = facts = 0;
+    facts = 0;
   }
 
   void add_all(const std::vector<Fact>& of_one_rank, Step step) {
-    bool witness = false;
     for (const Fact& fact : of_one_rank) {
       if (fact.step() > step) continue;
       ++facts;
-      witness = witness || fact.is_own_work();
+
       if (fact.label.kind > Kind::kOutput || !fact.is_finite()) notable.push_back(&fact);
       if (fact.is_own_work()) add_by_series(fact, Check::kStatistics);
       add_exact(fact);
     }
-    witnesses += witness ? 1 : 0;
   }
 
   /// The checks that wait for late counterparts.
@@ -92,8 +90,7 @@ class Shard {
       while (end < tickets_.size() && tickets_[end].key == tickets_[begin].key) ++end;
       const std::span<const Fact*> facts(facts_.data() + begin, end - begin);
       const auto by_rank = [](const Fact* a, const Fact* b) { return a->rank < b->rank; };
-      if (!std::is_sorted(facts.begin(), facts.end(), by_rank))
-        std::stable_sort(facts.begin(), facts.end(), by_rank);
+      if (!std::ranges::is_sorted(facts, by_rank)) std::ranges::stable_sort(facts, by_rank);
       judge(static_cast<Check>(tickets_[begin].key & 3), facts, directory.group(facts[0]->group),
             threshold, last);
     }

@@ -41,14 +41,18 @@ class Statistics {
   void observe(Case facts, std::uint32_t group_size, double threshold, std::vector<Alarm>& alarms) {
     samples_.clear();
     for (const Fact* fact : facts) {
-      // An expert without tokens has nothing to compare. NaNs have a check of their own.
-      if (fact->totals.moments.sum2 == 0 || !fact->is_finite()) continue;
+      // NaNs have a check of their own. An expert without tokens has no activations and zero
+      // gradients, but activations that turn to zeros are as odd as can be.
+      const bool zeros = fact->totals.moments.sum2 == 0;
+      const bool has_activations = fact->label.kind == Kind::kActivation && fact->totals.count != 0;
+      if (!fact->is_finite() || (zeros && !has_activations)) continue;
       if (samples_.empty() || samples_.back().fact->rank != fact->rank) {
         samples_.push_back({fact, nullptr, features_of(*fact)});
       }
     }
     Series* series = samples_.size() < 2 ? nullptr : find_series(*facts[0], group_size);
-    tally_.add(facts.size(), facts.size() >= 2, series != nullptr && series->seen >= kWarmUp);
+    tally_.add(facts.size() - samples_.size(), facts.size() >= 2, false);
+    tally_.add(samples_.size(), facts.size() >= 2, series != nullptr && series->seen >= kWarmUp);
     if (series == nullptr) return;
 
     for (Sample& sample : samples_)
@@ -106,6 +110,7 @@ class Statistics {
 
   static Features features_of(const Fact& fact) noexcept {
     const Moments& m = fact.totals.moments;
+    if (m.sum2 == 0) return {-64, -64, 0, 0};
     // Per element, since batches may be uneven.
     const double mean_square =
         m.sum2 / static_cast<double>(std::max<std::uint64_t>(1, fact.totals.count));
@@ -192,7 +197,7 @@ class Statistics {
       squares += z * z;
       if (z > largest) largest = z, worst = f;
       const float clipped = std::clamp(sample.value[f], -3 * scale, 3 * scale);
-      cell.offset[f] += clipped / (learn ? 32 : 256);
+      cell.offset[f] += clipped / (learn ? 32.0F : 256.0F);
       if (learn) cell.spread[f] += (std::abs(clipped) - cell.spread[f]) / 64;
     }
 

@@ -19,8 +19,6 @@ class Suspicions {
       : directory_(directory), episodes_(episodes) {}
 
   void add(const Alarm& alarm) {
-    // A rank whose state is proven different has a reason to look odd, and so have its partners.
-    if (episodes_.taint_of(alarm.fact.rank, alarm.onset - 1) != nullptr) return;
     for (Cluster& cluster : clusters_) {
       if (!cluster.explains(alarm)) continue;
       cluster.last_raised = alarm.fact.step();
@@ -47,8 +45,8 @@ class Suspicions {
  private:
   struct Cluster {
     Alarm origin;
-    std::map<int, std::uint32_t>
-        earliest;  ///< The ranks that were odd at the onset, and when in it.
+    /// The ranks that were odd at the onset, and when in it.
+    std::map<int, std::uint32_t> earliest;
     Step first_raised;
     Step last_raised;
     Step last_usual;
@@ -74,6 +72,7 @@ class Suspicions {
 
   void report(const Cluster& cluster, bool has_pipeline) {
     const Alarm& origin = cluster.origin;
+    if (episodes_.explain_odd_numbers_at(origin.onset)) return;
     std::vector<int> ranks;
     for (const auto& [rank, order] : cluster.earliest) {
       if (has_pipeline || order == origin.order) ranks.push_back(rank);

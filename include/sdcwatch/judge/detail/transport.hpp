@@ -28,8 +28,14 @@ class Transport {
       tally_.add(result.facts.size(), result.outcome.reachable, result.outcome.checked);
       const Operation op = fact.label.operation;
       has_pipeline_ = has_pipeline_ || op == Operation::kSend;
+      for (const Fact* other : result.facts) {
+        if (is_piecewise(op) || other->step() == fact.step()) continue;
+        directory_.last_skew = std::max({directory_.last_skew, fact.step(), other->step()});
+      }
       if (!result.outcome.checked) continue;
-      ++history_[route_of(fact)].checked;
+      History& history = history_[route_of(fact)];
+      ++history.checked;
+      if (fact.is_fold()) history.last_fold = std::max(history.last_fold, fact.step());
       if (result.outcome.fault) {
         faults.push_back(&result);
       } else if (!is_piecewise(op)) {
@@ -52,9 +58,24 @@ class Transport {
   }
 
   void note_unscanned(const Fact& fact) {
-    Step& last = directory_.group(fact.group).last_unscanned;
-    last = (fact.label.flags & kCaptured) != 0 ? kForever : std::max(last, fact.step());
+    Directory::GroupInfo& group = directory_.group(fact.group);
+    group.sampled = true;
+    // Of what takes turns in the log, only messages can carry bytes that replicas share.
+    if ((fact.label.flags & kUnlogged) == 0 || fact.label.operation == Operation::kReceive) {
+      const Step step = (fact.label.flags & kCaptured) != 0 ? kForever : fact.step();
+      group.last_unscanned = std::max(group.last_unscanned, step);
+    }
     tally_.add(2 * fact.totals.count, true, false);
+  }
+
+  /// An output that still waits for its counterparts has not been checked in `step`.
+  void note_waiting(const Fact& fact, Step step) {
+    const bool in_checked_fold =
+        (fact.label.flags & kInFold) != 0 && history_[route_of(fact)].last_fold >= fact.step();
+    const bool covered = fact.is_fold() || in_checked_fold || is_piecewise(fact.label.operation);
+    if (fact.label.kind == Kind::kOutput && has(fact.parts, Parts::kDigest) && !covered) {
+      directory_.group(fact.group).last_waiting = step;
+    }
   }
 
   /// What fails most of the time, and not on one rank alone, is a program that touches its buffers
@@ -82,6 +103,7 @@ class Transport {
   struct History {
     std::uint64_t checked = 0;
     std::uint64_t failed = 0;
+    Step last_fold = kNever;
     std::set<std::size_t> episodes;
   };
 
@@ -105,8 +127,9 @@ class Transport {
     finding.detail = fault.detail;
     const std::size_t index = episodes_.report(fault.receiver ? 0 : fact->group, std::move(finding),
                                                std::min(floor, fact->step() - 1));
-    if (directory_.group(fact->group).last_unscanned != kNever) episodes_[index].sampled = true;
-    episodes_.taint(fault.wrong, index, fact->step());
+    if (directory_.group(fact->group).sampled) episodes_[index].sampled = true;
+    // Wrong bytes can hide in a master copy or an optimizer's state, and surface at any later step.
+    episodes_.taint(fault.wrong, index, fact->step(), kForever);
     History& history = history_[route_of(*fact)];
     ++history.failed;
     history.episodes.insert(index);

@@ -51,6 +51,8 @@ class Device {
 
   /// A graph that ends steps has been captured, so only the GPU knows the step.
   [[nodiscard]] virtual bool counts_steps() const noexcept = 0;
+  [[nodiscard]] virtual bool has_graphs() const noexcept = 0;
+  [[nodiscard]] virtual bool was_reset() const = 0;
   /// Launches that have not finished, apart from graphs'. It makes no CUDA call.
   [[nodiscard]] virtual std::uint64_t unfinished() const noexcept = 0;
 };

@@ -33,6 +33,8 @@ struct Channel {
   std::atomic<std::uint64_t> step;
   std::atomic<std::uint64_t> passes = 0;  ///< Stands still while the drain is stalled or dead.
   std::atomic<bool> flush_wanted = false;
+  std::atomic<std::uint64_t> void_before =
+      0;  ///< Scans of earlier steps are no evidence from now on.
 
   std::mutex mutex;
   std::condition_variable changed;
@@ -173,18 +175,22 @@ class Drain {
 
   void accept(const Record& record) {
     const Label& label = record.label;
-    if (label.group >= group_ids_.size() || label.kind == Kind::kStep) learn_groups();
+    if (label.kind <= Kind::kOutput && label.step < channel_.void_before) {
+      return channel_.losses.add(LossCause::kNotRecorded,
+                                 "a communicator was aborted with scans queued");
+    }
+    if (label.group >= groups_.size() || label.kind == Kind::kStep) learn_groups();
     if (label.kind == Kind::kStep) step_ = label.step + 1;
     proof_ = proof_ || (label.kind == Kind::kDistance && record.result.totals.count != 0);
     non_finite_ = non_finite_ || record.result.totals.nan_count != 0;
-    folding_.add(record, group_ids_.at(label.group),
+    folding_.add(record, groups_.at(label.group),
                  [this](const Record& kept) { writer_.add(kept); });
   }
 
   void learn_groups() {
-    for (const GroupEntry& group : channel_.catalog.groups_from(group_ids_.size())) {
+    for (const GroupEntry& group : channel_.catalog.groups_from(groups_.size())) {
       writer_.add(group);
-      group_ids_.push_back(group.id);
+      groups_.push_back(group);
     }
   }
 
@@ -215,7 +221,7 @@ class Drain {
   std::optional<RingReader> device_;
   Folding folding_;
   LogWriter writer_;
-  std::vector<std::uint64_t> group_ids_;
+  std::vector<GroupEntry> groups_;
   std::uint64_t reported_[Losses::kCauses] = {};
   std::uint64_t step_;
   std::uint64_t looked_at_ = step_;

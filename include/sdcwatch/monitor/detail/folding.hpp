@@ -17,9 +17,9 @@ class Folding {
   Folding(const Catalog& catalog, std::uint64_t bytes_per_step)
       : catalog_(catalog), budget_(static_cast<double>(bytes_per_step)) {}
 
-  /// Calls `write(const Record&)` for what goes into the log. `group_id` is the record's group's.
+  /// Calls `write(const Record&)` for what goes into the log. `group` is the record's.
   template <class Write>
-  void add(const Record& record, std::uint64_t group_id, Write&& write) {
+  void add(const Record& record, const GroupEntry& group, Write&& write) {
     const Label& label = record.label;
     if (label.kind == Kind::kStep) end_step(label.step, write);
     if (label.kind > Kind::kOutput) return write(record);
@@ -27,17 +27,20 @@ class Folding {
     demand_ += static_cast<double>(stored_bytes(record));
     const bool first_sight = is_named(label) && learn_name(label.site);
     const std::uint64_t identity = is_named(label) ? mix(name_hashes_[label.site], label.sequence)
-                                                   : mix(group_id, label.sequence, label.replay);
-    Fold& fold = folds_[key_of(label)];
-    const bool foldable = can_fold(label);
-    if (foldable) fold.add(record, identity);
+                                                   : mix(group.id, label.sequence, label.replay);
+    // The root of a broadcast takes part in the fold of the outputs with what it sent.
+    const bool root = label.operation == Operation::kBroadcast && label.peer == group.member;
+    const Kind kind = root ? Kind::kOutput : label.kind;
+    const bool foldable = root ? label.kind == Kind::kInput : can_fold(label);
+    Fold& fold = folds_[{label.step, label.group, kind, label.operation, foldable}];
+    if (foldable) fold.add(record, kind, identity);
 
     // Every rank draws the same number. Periods are powers of two, so ranks whose periods differ
     // still have the records of the longer one in common.
     const std::uint64_t draw = is_named(label) ? mix(identity, label.step) : identity;
     const bool non_finite = fold.is_early_non_finite(record.result.totals);
     if (draw % period() != 0 && !first_sight && !non_finite) {
-      fold.needed = fold.needed || foldable;
+      fold.left_out += foldable || label.kind == Kind::kOutput ? 1 : 0;
       return;
     }
     Record kept;
@@ -50,9 +53,13 @@ class Folding {
   template <class Write>
   void flush(std::uint64_t step, Write&& write) {
     while (!folds_.empty() && std::get<0>(folds_.begin()->first) <= step) {
-      const Fold& fold = folds_.begin()->second;
+      const auto& [key, fold] = *folds_.begin();
       // While records take turns, folds are written even if none was left out, to match the peers'.
-      if (fold.needed || (fold.members > 1 && period() > 1)) write(fold.record);
+      if (fold.members == 0 && fold.left_out != 0) {
+        write(note_of(key, fold.left_out));
+      } else if (fold.left_out != 0 || (fold.members > 1 && period() > 1)) {
+        write(fold.record);
+      }
       folds_.erase(folds_.begin());
     }
   }
@@ -63,17 +70,20 @@ class Folding {
     std::uint32_t members = 0;
     std::uint32_t with_nan = 0;
     std::uint32_t with_inf = 0;
-    bool needed = false;
+    std::uint32_t left_out = 0;
 
-    void add(const Record& member, std::uint64_t identity) noexcept {
+    void add(const Record& member, Kind kind, std::uint64_t identity) noexcept {
       if (members++ == 0) {
         record.label = member.label;
+        record.label.kind = kind;
         record.label.sequence = record.label.site = record.label.replay = record.label.peer = 0;
         record.label.reduction = Reduction::kSum;
         record.label.dtype = Dtype::kFloat32;
         record.label.flags = kFold;
-        record.result.parts =
-            member.label.kind == Kind::kInput ? Parts::kMoments : member.result.parts;
+        record.result.parts = kind == Kind::kInput ? Parts::kMoments
+                              : member.label.operation == Operation::kBroadcast
+                                  ? Parts::kDigest
+                                  : member.result.parts;
       }
       record.label.sequence += identity;
       record.label.order = std::max(record.label.order, member.label.order);
@@ -101,14 +111,22 @@ class Folding {
 
   using Key = std::tuple<std::uint64_t, std::uint16_t, Kind, Operation, bool>;
 
-  static Key key_of(const Label& label) noexcept {
-    return {label.step, label.group, label.kind, label.operation, can_fold(label)};
+  /// Outputs that no fold stands in for count as unchecked.
+  static Record note_of(const Key& key, std::uint32_t left_out) noexcept {
+    Record note{};
+    std::tie(note.label.step, note.label.group, std::ignore, note.label.operation, std::ignore) =
+        key;
+    note.label.kind = Kind::kUnscanned;
+    note.label.flags = kUnlogged;
+    note.result.totals.count = left_out;
+    return note;
   }
 
   /// Only what peers can compare as a whole: statistics, and bytes that all members hold.
   static bool can_fold(const Label& label) noexcept {
     if (label.kind == Kind::kOutput) {
-      return label.operation == Operation::kAllReduce || label.operation == Operation::kAllGather;
+      return label.operation == Operation::kAllReduce || label.operation == Operation::kAllGather ||
+             label.operation == Operation::kBroadcast;
     }
     if (label.kind == Kind::kInput &&
         (!reduces(label.operation) || label.reduction == Reduction::kOther)) {

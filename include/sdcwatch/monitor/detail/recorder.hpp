@@ -23,6 +23,12 @@ struct PreparedList {
   std::uint32_t counter = 0;
 };
 
+/// A collective of a GPU library, whose buffers the GPU can reach whatever kind of memory they are.
+struct DeviceCall {
+  std::uint64_t sequence = 0;
+  const void* factor = nullptr;
+};
+
 /// Thread-safe. Its methods throw; `guarded` turns that into a gap.
 class Recorder {
  public:
@@ -114,10 +120,11 @@ class Recorder {
 
   /// Numbers a collective. Every member must do so for every call, scanned or not.
   PendingCollective admit(const Collective& call, Stream stream,
-                          const void* device_factor = nullptr) {
+                          std::optional<DeviceCall> on_gpu = {}) {
     PendingCollective pending;
     pending.call_ = call;
-    pending.device_factor_ = device_factor;
+    pending.on_device_ = on_gpu.has_value();
+    pending.device_factor_ = on_gpu ? on_gpu->factor : nullptr;
     Label& label = pending.label_;
     label.group = call.group.index_;
     label.operation = call.operation;
@@ -135,7 +142,8 @@ class Recorder {
     pending.member_ = group.entry.member;
     if (call.count == 0 || group.entry.size == 1) return pending;
     label.step = channel_->step;
-    pending.sampled_ = sampler_.admit(group, boundary(pending), label);
+    pending.sampled_ = sampler_.admit(group, boundary(pending), label,
+                                      on_gpu ? std::optional(on_gpu->sequence) : std::nullopt);
     if (!pending.sampled_) leave_out(group, stream);
     return pending;
   }
@@ -153,7 +161,7 @@ class Recorder {
 
   void scan(const PendingCollective& pending, Kind side, Stream stream) {
     if (!pending.sampled_ || boundary(pending).pieces(side) == 0) return;
-    const bool device = on_device(boundary(pending).buffer(side));
+    const bool device = on_device(boundary(pending).buffer(side), pending.on_device_);
     Label label = pending.label_;
     label.order = order_++;
     std::array<Request, 16> batch;
@@ -178,6 +186,22 @@ class Recorder {
     }
     if (channel_->device) return channel_->device->end_step(mark.label.step, stream);
     channel_->ring.try_push(mark);
+  }
+
+  /// What the GPU has still to scan will be garbage, such as the output of an aborted collective.
+  void disown_queued_scans() noexcept {
+    const Device* device = channel_->device.get();
+    if (device == nullptr || (device->unfinished() == 0 && !device->has_graphs())) return;
+    channel_->void_before = device->counts_steps() ? kMaxStep : channel_->step + 1;
+  }
+
+  /// After a `cudaDeviceReset`, a launch would write to memory that may now be the job's.
+  void require_device() {
+    if (!channel_->device || !channel_->device->was_reset()) return;
+    constexpr const char* kWhy = "the GPU was reset, so its monitor has closed";
+    channel_->losses.add(LossCause::kNotRecorded, kWhy);
+    close();
+    throw Error(kWhy);
   }
 
   void close() noexcept {
@@ -224,11 +248,11 @@ class Recorder {
     return seen.count++;
   }
 
-  [[nodiscard]] bool on_device(const Tensor& tensor) const {
+  [[nodiscard]] bool on_device(const Tensor& tensor, bool known_to_be = false) const {
     if (tensor.dtype > Dtype::kInt64) throw ConfigError("a tensor's type is not a Dtype");
     if (tensor.count == 0) return channel_->device != nullptr;
     if (tensor.data == nullptr) throw ConfigError("a tensor has elements, but no address");
-    return channel_->device && channel_->device->reaches(tensor.data);
+    return channel_->device && (known_to_be || channel_->device->reaches(tensor.data));
   }
 
   void submit(std::span<const Request> requests, bool device, Stream stream) {

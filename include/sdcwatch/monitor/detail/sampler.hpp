@@ -3,6 +3,7 @@
 // Numbers the collectives of a rank, and picks those that fit the scan budget.
 
 #include <algorithm>
+#include <optional>
 #include <sdcwatch/evidence/entry.hpp>
 #include <sdcwatch/monitor/detail/boundary.hpp>
 #include <unordered_map>
@@ -36,13 +37,14 @@ class Sampler {
   /// Fills in the call's numbers, and says whether to scan it. Members draw the same number, from
   /// the group and the sequence alone. So even if their shares of the budget differ, what the
   /// poorest one scans, all do.
-  bool admit(GroupState& group, const Boundary& boundary, Label& label) {
+  bool admit(GroupState& group, const Boundary& boundary, Label& label,
+             std::optional<std::uint64_t> sequence) {
     const Operation op = boundary.call.operation;
     const bool link = op == Operation::kSend || op == Operation::kReceive;
     Series& series =
         link ? group.links[2 * std::uint64_t{label.peer} + (op == Operation::kSend ? 1 : 0)]
              : group.collectives;
-    label.sequence = series.sequence++;
+    label.sequence = sequence.value_or(series.sequence++);
     label.site = series.in_step++;
     // Two launches take about as long as reading this much.
     constexpr std::uint64_t kLeastCost = 16 << 20;

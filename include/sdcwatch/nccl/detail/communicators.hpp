@@ -3,56 +3,9 @@
 // Gives each communicator an id that is the same on all its ranks, without any communication: from
 // the unique id that it was made with, or from its parent's and the colour of the split.
 
-#include <sdcwatch/monitor/detail/recorder.hpp>
-#include <sdcwatch/nccl/detail/library.hpp>
+#include <sdcwatch/nccl/detail/communicator.hpp>
 
 namespace sdcwatch::detail {
-
-struct Communicator;
-
-/// A call whose scans are still to come.
-struct Watched {
-  std::shared_ptr<Recorder> recorder;
-  std::shared_ptr<Communicator> communicator;  ///< Null while it is in that one's own list.
-  PendingCollective pending;
-  cudaStream_t stream = nullptr;
-  int device = 0;
-};
-
-struct Communicator {
-  struct Factor {
-    double value = 1;
-    const void* on_device = nullptr;
-  };
-
-  std::optional<std::uint64_t> id;  ///< Empty if it was made past the hook.
-  std::string name;
-
-  std::mutex mutex;
-  int size = 0;  ///< 0 until its first use, since a non-blocking one cannot be asked at once.
-  int member = 0;
-  int device = 0;
-  std::uint32_t splits = 0;
-  std::uint64_t collectives = 0;
-  std::weak_ptr<Recorder> recorder;  ///< The one that `group` belongs to.
-  Group group;
-  std::map<ncclRedOp_t, Factor> factors;
-  std::vector<Watched> in_progress;
-
-  void add_factor(ncclRedOp_t op, const void* scalar, ncclDataType_t type,
-                  ncclScalarResidence_t residence) {
-    const std::optional<Dtype> dtype = dtype_of(type);
-    if (!dtype || !is_float(*dtype)) return;
-    const std::lock_guard lock(mutex);
-    factors[op] =
-        residence == ncclScalarDevice ? Factor{1, scalar} : Factor{value_at(scalar, *dtype)};
-  }
-
-  void remove_factor(ncclRedOp_t op) {
-    const std::lock_guard lock(mutex);
-    factors.erase(op);
-  }
-};
 
 /// Thread-safe. Entries are shared, since a watchdog may abort a communicator that is in use.
 class Communicators {
@@ -73,14 +26,16 @@ class Communicators {
   /// NCCL fills `*child` only when the split is over, which in a group or without blocking is
   /// later.
   void split(ncclComm_t parent, int color, ncclComm_t* child) {
-    const std::shared_ptr<Communicator> from = find(parent);
-    const std::lock_guard lock(mutex_);
-    const std::uint32_t number = from->splits++;
-    if (color == NCCL_SPLIT_NOCOLOR || !from->id) return;
-    const std::string name = fmt::format("{}/split{}:{}", from->name, number, color);
-    unborn_.push_back(
-        {parent, child, mix(*from->id, number, color), name.substr(0, kMaxTextBytes)});
-    adopt_children();
+    const std::uint32_t number = find(parent)->splits++;
+    if (color == NCCL_SPLIT_NOCOLOR) return;
+    expect(parent, child, mix(number, color), fmt::format("split{}:{}", number, color));
+  }
+
+  /// The excluded ranks make no call, so this cannot be numbered as a split is.
+  void shrink(ncclComm_t parent, std::span<const int> excluded, ncclComm_t* child) {
+    std::uint64_t key = 0;
+    for (const int rank : excluded) key += mix(static_cast<std::uint64_t>(rank));
+    expect(parent, child, key, "shrunk");
   }
 
   void finish_splits() {
@@ -117,10 +72,18 @@ class Communicators {
     std::string name;
   };
 
+  void expect(ncclComm_t parent, ncclComm_t* child, std::uint64_t key, const std::string& label) {
+    const std::shared_ptr<Communicator> from = find(parent);
+    const std::optional<std::uint64_t> id = from->id;
+    if (!id) return;
+    const std::lock_guard lock(mutex_);
+    unborn_.push_back(
+        {parent, child, mix(*id, key), (from->name + '/' + label).substr(0, kMaxTextBytes)});
+    adopt_children();
+  }
+
   void add(ncclComm_t comm, std::uint64_t id, std::string name) {
-    Communicator& entry = *(known_[comm] = std::make_shared<Communicator>());
-    entry.id = id;
-    entry.name = std::move(name);
+    known_[comm] = std::make_shared<Communicator>(id, std::move(name));
   }
 
   void adopt_children() {

@@ -4,6 +4,8 @@
 //
 // NCCL queues nothing until the outermost group ends, and on a non-blocking communicator not until
 // it stops saying ncclInProgress. The scans follow suit. Nothing here changes a call or its result.
+// No lock is held while NCCL is called, which calls back through the shim, or during a launch,
+// which can block: a watchdog must always be able to poll and to abort.
 
 #include <sdcwatch/detail/process_wide.hpp>
 #include <sdcwatch/monitor/detail/registry.hpp>
@@ -15,21 +17,9 @@ namespace sdcwatch::detail {
 struct Autopilot {
   virtual ~Autopilot() = default;
   /// Called before each use of a communicator whose GPU has never had a monitor.
-  virtual void start(const Communicator& communicator) = 0;
+  virtual void start(const Communicator::Place& place) = 0;
   /// Called for each collective, once its scans are in `stream`. Sends and receives do not count.
   virtual void passed(int device, cudaStream_t stream) = 0;
-};
-
-struct NcclCall {
-  Operation operation;
-  const void* input;
-  const void* output;
-  std::size_t count;
-  ncclDataType_t type;
-  ncclComm_t comm;
-  cudaStream_t stream;
-  int peer = 0;
-  ncclRedOp_t op = ncclSum;
 };
 
 class NcclHook {
@@ -39,8 +29,7 @@ class NcclHook {
   static NcclHook& get() { return process_wide<NcclHook>(); }
   virtual ~NcclHook() = default;
 
-  /// Runs bookkeeping that can fail only for want of memory. The communicator is then unknown, and
-  /// its calls are reported as not recorded.
+  /// Runs bookkeeping that can fail only for want of memory.
   template <class Work>
   static void quietly(Work&& work) noexcept {
     try {
@@ -57,16 +46,9 @@ class NcclHook {
     return result;
   }
 
-  /// The entry goes first, since NCCL may give the address to a new communicator at once.
-  template <class Real>
-  static ncclResult_t end(ncclComm_t comm, Real&& real) noexcept {
-    quietly([&](NcclHook& hook) { hook.communicators.destroyed(comm); });
-    return real();
-  }
-
   template <class Real>
   static ncclResult_t collective(const NcclCall& call, Real&& real) noexcept {
-    quietly([&](NcclHook& hook) { hook.admit(call); });
+    quietly([&](NcclHook& hook) { hook.enqueue(call); });
     return launch(real);
   }
 
@@ -81,126 +63,128 @@ class NcclHook {
 
   void enter_group() { ++thread().depth; }
   void leave_group() { thread().depth = std::max(thread().depth - 1, 0); }
+  void discard_group() {
+    leave_group();
+    if (thread().depth == 0) thread().queued.clear();
+  }
 
-  /// Any thread may poll. The lock keeps the others from going on before the scans are queued.
+  /// Only the thread that made a call scans its output. Another's "success" may be from before it.
   void polled(ncclComm_t comm, ncclResult_t state) {
     if (state == ncclInProgress) return;
-    state == ncclSuccess ? communicators.finish_splits() : communicators.cancel_splits(comm);
-    const std::shared_ptr<Communicator> shared = communicators.find(comm);
-    Communicator& communicator = *shared;
-    const std::lock_guard lock(communicator.mutex);
-    if (state == ncclSuccess) scan_outputs(communicator.in_progress);
-    communicator.in_progress.clear();
+    if (state == ncclSuccess) {
+      communicators.finish_splits();
+    } else {
+      interrupted(comm);
+    }
+    if (thread().in_progress.empty()) return;
+    const std::shared_ptr<Communicator> communicator = communicators.find(comm);
+    std::erase_if(thread().in_progress, [&](const Watched& watched) {
+      if (watched.communicator != communicator) return false;
+      if (state == ncclSuccess && watched.is_latest()) scan_outputs({&watched, 1});
+      return true;
+    });
+  }
+
+  /// Call it before NCCL cuts running collectives short. What follows them would scan garbage.
+  void interrupted(ncclComm_t comm) {
+    communicators.cancel_splits(comm);
+    if (const auto recorder = communicators.find(comm)->recorder()) recorder->disown_queued_scans();
   }
 
   /// The open monitor of the communicator's GPU, and the communicator's group in it.
   std::pair<std::shared_ptr<Recorder>, Group> group_of(ncclComm_t comm) {
-    const std::shared_ptr<Communicator> shared = communicators.find(comm);
-    Communicator& communicator = *shared;
-    const std::lock_guard lock(communicator.mutex);
-    std::shared_ptr<Recorder> recorder = recorder_of(comm, communicator);
-    if (recorder) bind(communicator, recorder);
-    return {recorder, communicator.group};
+    const std::shared_ptr<Communicator> communicator = communicators.find(comm);
+    const std::shared_ptr<Recorder> recorder = recorder_at(communicator->place(comm));
+    return {recorder, recorder ? communicator->group_in(recorder) : Group()};
   }
 
   Communicators communicators;
   std::atomic<Autopilot*> autopilot = nullptr;
 
  private:
+  static constexpr std::size_t kMaxInGroup = 1 << 16;
+
   struct ThreadState {
     int depth = 0;
     std::vector<Watched> queued;
+    std::vector<Watched> in_progress;
     Overlaps overlaps;
   };
 
-  /// Virtual, so that a program and the shim use the same one of their two copies.
+  /// Virtual, so that a program and the shim use the same one of their two copies. The state is
+  /// made anew if NCCL is called from an exit handler, after thread-local objects have gone.
   virtual ThreadState& thread() {
-    static thread_local ThreadState state;
-    return state;
+    static thread_local ThreadState* state = nullptr;
+    struct Owner {
+      ~Owner() { delete std::exchange(state, nullptr); }
+    };
+    static thread_local const Owner owner;
+    if (state == nullptr) state = new ThreadState();
+    return *state;
   }
 
-  /// The caller holds the communicator's lock.
-  std::shared_ptr<Recorder> recorder_of(ncclComm_t comm, Communicator& communicator) {
-    if (communicator.size == 0 &&
-        (SDCWATCH_DETAIL_NCCL(ncclCommCuDevice)(comm, &communicator.device) != ncclSuccess ||
-         SDCWATCH_DETAIL_NCCL(ncclCommUserRank)(comm, &communicator.member) != ncclSuccess ||
-         SDCWATCH_DETAIL_NCCL(ncclCommCount)(comm, &communicator.size) != ncclSuccess)) {
-      return nullptr;
-    }
-    std::shared_ptr<Recorder> recorder = registry_.find(communicator.device);
-    if (Autopilot* pilot = autopilot;
-        !recorder && pilot != nullptr && !registry_.ever_had(communicator.device)) {
-      pilot->start(communicator);
-      recorder = registry_.find(communicator.device);
-    }
-    return recorder;
+  std::shared_ptr<Recorder> recorder_at(const Communicator::Place& place) {
+    if (place.size == 0) return nullptr;
+    std::shared_ptr<Recorder> recorder = registry_.find(place.device);
+    Autopilot* pilot = autopilot;
+    if (recorder || pilot == nullptr || registry_.ever_had(place.device)) return recorder;
+    pilot->start(place);
+    return registry_.find(place.device);
   }
 
-  static void bind(Communicator& communicator, const std::shared_ptr<Recorder>& recorder) {
-    if (communicator.recorder.lock() == recorder) return;
-    if (!communicator.id) {
-      throw ConfigError(
-          "a communicator was not made by sdcwatch's wrappers, so its ranks cannot be matched");
-    }
-    // Ranks that began to watch at different calls would number them differently. They get
-    // different groups instead, and are reported as unchecked.
-    communicator.group =
-        recorder->add_group({0, mix(*communicator.id, communicator.collectives),
-                             static_cast<std::uint32_t>(communicator.size),
-                             static_cast<std::uint32_t>(communicator.member), communicator.name});
-    communicator.recorder = recorder;
+  static void lose(const Watched& watched, const char* why) noexcept {
+    if (watched.recorder)
+      watched.recorder->guarded(
+          [&] { watched.recorder->channel().losses.add(LossCause::kNotRecorded, why); });
   }
 
-  void admit(const NcclCall& call) {
+  void enqueue(const NcclCall& call) {
     if (call.comm == nullptr) return;
-    const std::shared_ptr<Communicator> shared = communicators.find(call.comm);
-    Communicator& communicator = *shared;
-    const std::lock_guard lock(communicator.mutex);
-    if (const std::shared_ptr<Recorder> recorder = recorder_of(call.comm, communicator)) {
-      recorder->guarded([&] {
-        if (!communicator.in_progress.empty()) {
-          // The job has gone on, so the buffers may have changed.
-          recorder->channel().losses.add(
-              LossCause::kNotRecorded,
-              "a non-blocking call was not polled through sdcwatch's wrapper",
-              communicator.in_progress.size());
-          communicator.in_progress.clear();
-        }
-        bind(communicator, recorder);
-        thread().queued.push_back(watch(call, shared, recorder));
-      });
-    }
-    if (call.operation < Operation::kSend) ++communicator.collectives;
+    Watched watched{call, communicators.find(call.comm)};
+    const Communicator::Place place = watched.communicator->place(call.comm);
+    watched.device = place.device;
+    watched.recorder = recorder_at(place);
+    watched.factor = watched.communicator->factor_of(call.op);  // It may be destroyed in the group.
+    // NCCL means the legacy stream by 0, even if this code is built for per-thread streams.
+    if (call.stream == nullptr) watched.call.stream = cudaStreamLegacy;
+
+    ThreadState& state = thread();
+    std::erase_if(state.in_progress, [&](const Watched& earlier) {
+      if (earlier.communicator != watched.communicator) return false;
+      lose(earlier, "a non-blocking call was not polled by its thread, through sdcwatch's wrapper");
+      return true;
+    });
+    if (state.queued.size() < kMaxInGroup) return state.queued.push_back(std::move(watched));
+    lose(watched, "an NCCL group has over 65,536 calls, or was ended past sdcwatch's wrapper");
   }
 
-  static Watched watch(const NcclCall& call, const std::shared_ptr<Communicator>& shared,
-                       const std::shared_ptr<Recorder>& recorder) {
-    const Communicator& communicator = *shared;
-    const std::optional<Dtype> dtype = dtype_of(call.type);
-    if (!dtype)
-      throw ConfigError(fmt::format("NCCL's type {} is unknown", static_cast<int>(call.type)));
-    Collective collective{call.operation, call.input,         call.output, call.count,
-                          *dtype,         communicator.group, call.peer};
-    const void* device_factor = nullptr;
-    if (const auto found = communicator.factors.find(call.op);
-        found != communicator.factors.end()) {
-      collective.reduction = Reduction::kPremultipliedSum;
-      collective.factor = found->second.value;
-      device_factor = found->second.on_device;
-    } else if (call.op != ncclSum) {
-      collective.reduction = call.op == ncclAvg ? Reduction::kAverage : Reduction::kOther;
-    }
-    // NCCL means the legacy stream by 0, even if this code is built for per-thread streams.
-    cudaStream_t stream = call.stream != nullptr ? call.stream : cudaStreamLegacy;
-    return {recorder, shared, recorder->admit(collective, stream, device_factor), stream,
-            communicator.device};
+  static void admit(Watched& watched) {
+    const NcclCall& call = watched.call;
+    const std::uint64_t sequence = watched.communicator->number(call);
+    if (!watched.recorder) return;
+    watched.recorder->guarded([&] {
+      const std::optional<Dtype> dtype = dtype_of(call.type);
+      if (!dtype)
+        throw ConfigError(fmt::format("NCCL's type {} is unknown", static_cast<int>(call.type)));
+      const Reduction reduction = watched.factor       ? Reduction::kPremultipliedSum
+                                  : call.op == ncclSum ? Reduction::kSum
+                                  : call.op == ncclAvg ? Reduction::kAverage
+                                                       : Reduction::kOther;
+      const Communicator::Factor factor = watched.factor.value_or(Communicator::Factor{});
+      watched.pending = watched.recorder->admit(
+          {call.operation, call.input, call.output, call.count, *dtype,
+           watched.communicator->group_in(watched.recorder), call.peer, reduction, factor.value},
+          call.stream, DeviceCall{sequence, factor.on_device});
+    });
   }
 
   void scan_inputs() {
     ThreadState& state = thread();
     if (state.depth != 0) return;
-    state.overlaps.for_each(state.queued, [](Watched& call) {
-      call.recorder->guarded([&] { call.recorder->withdraw(call.pending, call.stream); });
+    for (Watched& watched : state.queued) admit(watched);
+    state.overlaps.for_each(state.queued, [](Watched& watched) {
+      watched.recorder->guarded(
+          [&] { watched.recorder->withdraw(watched.pending, watched.call.stream); });
     });
     scan(state.queued, Kind::kInput);
   }
@@ -215,28 +199,28 @@ class NcclHook {
     if (result == ncclSuccess) {
       scan_outputs(state.queued);
     } else {
-      for (Watched& call : state.queued) {
-        const std::shared_ptr<Communicator> communicator = std::move(call.communicator);
-        const std::lock_guard lock(communicator->mutex);
-        communicator->in_progress.push_back(std::move(call));
+      for (Watched& watched : state.queued) {
+        watched.calls_so_far = watched.communicator->calls();
+        state.in_progress.push_back(std::move(watched));
       }
     }
     state.queued.clear();
   }
 
   static void scan(std::span<const Watched> calls, Kind side) noexcept {
-    for (const Watched& call : calls) {
-      call.recorder->guarded([&] { call.recorder->scan(call.pending, side, call.stream); });
+    for (const Watched& watched : calls) {
+      Recorder* recorder = watched.recorder.get();
+      if (recorder != nullptr)
+        recorder->guarded([&] { recorder->scan(watched.pending, side, watched.call.stream); });
     }
   }
 
   void scan_outputs(std::span<const Watched> calls) {
     scan(calls, Kind::kOutput);
     Autopilot* pilot = autopilot;
-    for (const Watched& call : calls) {
-      if (pilot != nullptr && Recorder::boundary(call.pending).call.operation < Operation::kSend) {
-        pilot->passed(call.device, call.stream);
-      }
+    for (const Watched& watched : calls) {
+      if (pilot != nullptr && watched.call.operation < Operation::kSend)
+        pilot->passed(watched.device, watched.call.stream);
     }
   }
 
