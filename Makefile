@@ -1,5 +1,6 @@
 # Each target first installs what it lacks, and says so.
 
+MAKEFLAGS += --no-print-directory
 JOBS ?= $(shell nproc)
 PRESET ?= $(if $(shell command -v nvcc),cuda,dev)
 export PATH := $(CURDIR)/build/venv/bin:$(PATH):$(CURDIR)/build/cuda-tools/bin

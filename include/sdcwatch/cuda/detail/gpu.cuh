@@ -76,9 +76,11 @@ class Gpu final : public Device {
 
   [[nodiscard]] bool counts_steps() const noexcept override { return counts_steps_; }
   [[nodiscard]] bool has_graphs() const noexcept override { return launcher_.has_captured(); }
-  /// A reset unpins the ring, whose address nothing else can take.
+  /// A reset frees device memory, whose address the job may get next, and unpins the ring, whose
+  /// address it cannot.
   [[nodiscard]] bool was_reset() const override {
-    return locate(counters_.on_host()).type != cudaMemoryTypeHost;
+    return locate(step_.get()).type != cudaMemoryTypeDevice ||
+           locate(counters_.on_host()).type != cudaMemoryTypeHost;
   }
   [[nodiscard]] std::uint64_t unfinished() const noexcept override {
     return launcher_.workspaces().unfinished();
