@@ -28,7 +28,8 @@ std::uint64_t events_in(const AttemptVerdict& verdict) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const std::uint64_t seed = argc > 1 ? std::stoull(argv[1]) : 2;
+  const std::uint64_t seed =
+      argc > 1 ? std::stoull(argv[1]) : 3;  // The thresholds were set on 1 and 2.
   Workers workers(0);
   std::uint64_t rank_steps = 0;
   std::uint64_t suspicions = 0;

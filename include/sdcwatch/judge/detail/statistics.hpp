@@ -201,8 +201,8 @@ class Statistics {
       if (learn) cell.spread[f] += (std::abs(clipped) - cell.spread[f]) / 64;
     }
 
-    // The cap demands persistence: no fewer than five observations reach the threshold.
-    const float evidence = std::min(std::log(0.5F + squares / (16 * kFeatures)), threshold / 4.5F);
+    // The cap demands persistence: no fewer than seven observations reach the threshold.
+    const float evidence = std::min(std::log(0.5F + squares / (20 * kFeatures)), threshold / 6.5F);
     cell.score = std::clamp(cell.score + evidence, 0.0F, threshold);
     if (cell.score == 0) {
       cell.onset = kNever;
