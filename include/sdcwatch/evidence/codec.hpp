@@ -1,0 +1,230 @@
+#pragma once
+
+// Entries to and from payload bytes. Each layout is written once, as a function of an `Io` that is
+// either the encoder or the decoder.
+
+#include <algorithm>
+#include <cmath>
+#include <sdcwatch/evidence/entry.hpp>
+#include <sdcwatch/evidence/frame.hpp>
+
+namespace sdcwatch::detail {
+
+class Encoder {
+ public:
+  template <class T>
+  void number(const T& value, std::uint64_t /*largest*/ = 0) noexcept {
+    auto rest = static_cast<std::uint64_t>(value);
+    for (; rest >= 128; rest >>= 7) bytes_[size_++] = static_cast<char>(rest | 128);
+    bytes_[size_++] = static_cast<char>(rest);
+  }
+  template <class T>
+  void fixed(const T& value) noexcept {
+    std::memcpy(bytes_ + size_, &value, sizeof(T));
+    size_ += sizeof(T);
+  }
+  /// `value / unit`, as a float.
+  void ratio(const double& value, double unit) noexcept {
+    fixed(static_cast<float>(unit == 0 ? 0 : value / unit));
+  }
+  void text(const std::string& value) noexcept {
+    const std::size_t size = std::min(value.size(), kMaxTextBytes);
+    number(size);
+    size_ += value.copy(bytes_ + size_, size);
+  }
+  void require(bool /*condition*/) noexcept {}
+
+  [[nodiscard]] std::string_view payload() const noexcept { return {bytes_, size_}; }
+
+ private:
+  char bytes_[kMaxPayload];
+  std::size_t size_ = 0;
+};
+
+class Decoder {
+ public:
+  explicit Decoder(std::string_view payload) noexcept : rest_(payload) {}
+
+  template <class T>
+  void number(T& value,
+              std::uint64_t largest = ~std::uint64_t{0} >> (64 - 8 * sizeof(T))) noexcept {
+    std::uint64_t result = 0;
+    unsigned char byte = 128;
+    for (int shift = 0; byte >= 128 && shift < 64; shift += 7) {
+      fixed(byte);
+      result |= static_cast<std::uint64_t>(byte & 127) << shift;
+    }
+    require(byte < 128 && result <= largest);
+    value = static_cast<T>(valid_ ? result : 0);
+  }
+  template <class T>
+  void fixed(T& value) noexcept {
+    value = {};
+    if (rest_.size() < sizeof(T)) return require(false);
+    rest_.copy(reinterpret_cast<char*>(&value), sizeof(T));
+    rest_.remove_prefix(sizeof(T));
+  }
+  void ratio(double& value, double unit) noexcept {
+    float stored = 0;
+    fixed(stored);
+    value = stored * unit;
+    require(std::isfinite(value));
+  }
+  void text(std::string& value) {
+    std::size_t size = 0;
+    number(size, std::min(kMaxTextBytes, rest_.size()));
+    require(size <= rest_.size());
+    value = rest_.substr(0, size);
+    rest_.remove_prefix(value.size());
+  }
+  void require(bool condition) noexcept { valid_ = valid_ && condition; }
+
+  [[nodiscard]] bool valid() const noexcept { return valid_; }
+
+ private:
+  std::string_view rest_;
+  bool valid_ = true;
+};
+
+template <class Enum>
+constexpr std::uint64_t up_to(Enum last) noexcept {
+  return static_cast<std::uint64_t>(last);
+}
+
+template <class Self, class Type>
+concept EntryOf = std::same_as<std::remove_const_t<Self>, Type>;
+
+template <class Io, EntryOf<ScanResult> Self>
+void layout(Io& io, Self& result) {
+  auto& totals = result.totals;
+  auto& moments = totals.moments;
+  io.number(result.parts, up_to(Parts::kAll));
+  io.number(totals.count, kMaxStep);
+  if (has(result.parts, Parts::kDigest)) io.fixed(totals.digest);
+  if (!has(result.parts, Parts::kMoments)) return;
+
+  io.number(totals.nan_count, totals.count);
+  io.number(totals.inf_count, totals.count - totals.nan_count);
+  io.number(totals.zero_count, totals.finite_count());
+  io.fixed(moments.abs_max);
+  io.fixed(moments.sum2);
+  io.require(std::isfinite(moments.abs_max) && moments.abs_max >= 0 && moments.sum2 >= 0);
+  io.ratio(moments.sum4, moments.sum2 * moments.sum2);
+  if (has(result.parts, Parts::kSketch)) {
+    const double norm = std::sqrt(moments.sum2);
+    for (auto& entry : moments.sketch) io.ratio(entry, norm);
+  }
+  if (has(result.parts, Parts::kHistogram)) {
+    std::uint32_t in_use = 0;
+    for (std::uint32_t bin = 0; bin < kHistogramBins; ++bin) {
+      in_use |= (result.histogram[bin] != 0 ? 1U : 0U) << bin;
+    }
+    io.fixed(in_use);
+    for (std::uint32_t bin = 0; bin < kHistogramBins; ++bin) {
+      if ((in_use >> bin & 1) != 0) io.number(result.histogram[bin]);
+    }
+  }
+}
+
+template <class Io, EntryOf<Record> Self>
+void layout(Io& io, Self& record) {
+  auto& label = record.label;
+  io.number(label.kind, up_to(Kind::kDistance));
+  io.number(label.step, kMaxStep);
+  if (label.kind == Kind::kStep) return;
+  io.number(label.flags, kFold | kInFold | kCaptured | kUnlogged);
+  io.number(label.group);
+  io.number(label.site);
+  io.number(label.sequence);
+  io.number(label.order);
+  io.number(label.dtype, up_to(Dtype::kInt64));
+  if ((label.flags & kCaptured) != 0) io.number(label.replay);
+  if (is_transfer(label.kind) || (label.flags & kUnlogged) != 0) {
+    io.number(label.operation, up_to(Operation::kReceive));
+    io.number(label.reduction, up_to(Reduction::kOther));
+  }
+  if (is_transfer(label.kind) || label.kind == Kind::kDistance) io.number(label.peer, kMaxRanks);
+  if (label.kind == Kind::kDistance ||
+      (label.kind == Kind::kInput && label.reduction == Reduction::kPremultipliedSum)) {
+    io.fixed(record.factor);
+  }
+  layout(io, record.result);
+}
+
+template <class Io, EntryOf<Header> Self>
+void layout(Io& io, Self& header) {
+  io.number(header.version);
+  if (header.version != kFormatVersion) return;
+  auto& who = header.identity;
+  io.number(header.segment, kMaxStep);
+  io.number(who.world_size, kMaxRanks);
+  io.number(who.rank);
+  io.require(who.rank < who.world_size);
+  io.fixed(who.run);
+  io.fixed(who.attempt);
+  io.fixed(who.started_ns);
+  io.number(who.loss_scaling, 1);
+  for (auto* text : {&who.job_id, &who.node_id, &who.gpu_uuid, &who.pci_address}) io.text(*text);
+}
+
+template <class Io, EntryOf<NameEntry> Self>
+void layout(Io& io, Self& name) {
+  io.number(name.index, kMaxNames - 1);
+  io.text(name.name);
+}
+
+template <class Io, EntryOf<GroupEntry> Self>
+void layout(Io& io, Self& group) {
+  io.number(group.index, kMaxNames - 1);
+  io.fixed(group.id);
+  io.number(group.size, kMaxRanks);
+  io.number(group.member);
+  io.require(group.member < group.size);
+  io.text(group.name);
+}
+
+template <class Io, EntryOf<Loss> Self>
+void layout(Io& io, Self& loss) {
+  io.number(loss.cause, up_to(LossCause::kSizeCap));
+  io.number(loss.count);
+  io.number(loss.first_step, kMaxStep);
+  io.number(loss.last_step, kMaxStep);
+}
+
+template <class Io, EntryOf<Trailer> Self>
+void layout(Io& io, Self& trailer) {
+  io.number(trailer.closed, 1);
+}
+
+/// A payload's first byte: the type's index in `Entry`.
+template <class Type, std::size_t kIndex = 0>
+constexpr std::uint8_t type_code() noexcept {
+  if constexpr (std::same_as<Type, std::variant_alternative_t<kIndex, Entry>>) {
+    return kIndex;
+  } else {
+    return type_code<Type, kIndex + 1>();
+  }
+}
+
+template <class Type>
+void encode(std::string& out, const Type& entry) {
+  Encoder encoder;
+  encoder.fixed(type_code<Type>());
+  layout(encoder, entry);
+  append_frame(out, encoder.payload());
+}
+
+/// False if the payload is not a valid entry.
+template <std::size_t kIndex = 0>
+bool decode(std::string_view payload, Entry& entry) {
+  if constexpr (kIndex == std::variant_size_v<Entry>) {
+    return false;
+  } else {
+    if (payload.empty() || payload[0] != kIndex) return decode<kIndex + 1>(payload, entry);
+    Decoder decoder(payload.substr(1));
+    layout(decoder, entry.emplace<kIndex>());
+    return decoder.valid();
+  }
+}
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,122 @@
+#pragma once
+
+// What an evidence log holds. docs/evidence.md has the bytes.
+
+#include <algorithm>
+#include <cstdint>
+#include <sdcwatch/ring/record.hpp>
+#include <string>
+#include <string_view>
+#include <variant>
+
+namespace sdcwatch::detail {
+
+inline constexpr std::uint64_t kFormatVersion = 1;
+inline constexpr std::size_t kMaxTextBytes = 255;
+inline constexpr std::uint32_t kMaxNames = 1 << 16;  ///< Of tensors, and of groups, on one rank.
+inline constexpr std::uint32_t kMaxRanks = 1 << 20;
+inline constexpr std::uint64_t kMaxStep = std::uint64_t{1} << 62;
+
+/// Who wrote a log.
+struct Identity {
+  std::string job_id;
+  std::string node_id;
+  std::string gpu_uuid;
+  std::string pci_address;
+  std::uint32_t rank = 0;
+  std::uint32_t world_size = 1;
+  std::uint64_t run = 0;         ///< Random, for each monitor.
+  std::uint64_t attempt = 0;     ///< A hash of what the launcher says about restarts.
+  std::uint64_t started_ns = 0;  ///< Since the Unix epoch.
+  bool loss_scaling = false;     ///< Gradients overflow as a matter of routine.
+};
+
+struct Header {
+  std::uint64_t version = kFormatVersion;
+  std::uint64_t segment = 0;
+  Identity identity;
+};
+
+struct NameEntry {
+  std::uint32_t index = 0;
+  std::string name;
+};
+
+struct GroupEntry {
+  std::uint32_t index = 0;
+  std::uint64_t id = 0;  ///< The same on every member.
+  std::uint32_t size = 1;
+  std::uint32_t member = 0;
+  std::string name;
+};
+
+/// The values are stored in evidence logs.
+enum class LossCause : std::uint8_t {
+  kRingFull,
+  kNotRecorded,  ///< A hook could not do its work, and warned why.
+  kForkedChild,
+  kWriteFailed,
+  kSizeCap,
+  // The reader finds these. They are never written.
+  kDamaged,
+  kMissingSegment,
+};
+
+constexpr std::string_view name_of(LossCause cause) noexcept {
+  constexpr std::string_view kNames[] = {"ring_full",      "not_recorded", "forked_child",
+                                         "write_failed",   "size_cap",     "damaged",
+                                         "missing_segment"};
+  return kNames[static_cast<int>(cause)];
+}
+
+struct Loss {
+  LossCause cause = LossCause::kRingFull;
+  std::uint64_t count = 0;  ///< Records; bytes if damaged; segments if missing.
+  std::uint64_t first_step = 0;
+  std::uint64_t last_step = 0;
+
+  /// Takes in another loss. One with nothing in it yet has no steps of its own.
+  void widen(const Loss& more) noexcept {
+    first_step = count == 0 ? more.first_step : std::min(first_step, more.first_step);
+    last_step = std::max(last_step, more.last_step);
+    count += more.count;
+  }
+};
+
+/// The last entry of a segment.
+struct Trailer {
+  bool closed = false;  ///< The log ends here. Otherwise another segment follows.
+};
+
+using Entry = std::variant<Record, Header, NameEntry, GroupEntry, Loss, Trailer>;
+
+/// One rank's entries, in the order of writing.
+class EntrySource {
+ public:
+  enum class Status { kEntry, kNotYet, kEnd };
+
+  virtual ~EntrySource() = default;
+  /// While `live`, the writer may go on, so running out of entries is `kNotYet`.
+  virtual Status next(Entry& entry, bool live) = 0;
+};
+
+constexpr std::string_view name_of(Operation op) noexcept {
+  constexpr std::string_view kNames[] = {
+      "all_reduce", "reduce_scatter", "reduce",  "all_gather", "broadcast",
+      "all_to_all", "gather",         "scatter", "send",       "recv"};
+  return kNames[static_cast<int>(op)];
+}
+
+constexpr std::string_view name_of(Kind kind) noexcept {
+  constexpr std::string_view kNames[] = {"gradient", "activation", "replica",   "input",
+                                         "output",   "step",       "unscanned", "distance"};
+  return kNames[static_cast<int>(kind)];
+}
+
+/// Whether a record's `site` is the index of a name.
+constexpr bool is_named(const Label& label) noexcept {
+  return (label.flags & kFold) == 0 &&
+         (label.kind <= Kind::kReplica || label.kind == Kind::kDistance);
+}
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <filesystem>
+#include <sdcwatch/detail/fmt.hpp>
+#include <sdcwatch/evidence/entry.hpp>
+
+namespace sdcwatch::detail {
+
+inline constexpr std::string_view kSegmentExtension = ".sdcw";
+
+/// A node id is the user's text, and must not lead out of the evidence folder.
+inline std::string folder_name(std::string node_id) {
+  for (char& c : node_id) {
+    const bool letter = (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z');
+    if (!letter && (c < '0' || c > '9') && c != '-' && c != '.') c = '_';
+  }
+  if (node_id.empty() || node_id[0] == '.') node_id.replace(0, 1, "_");
+  return node_id;
+}
+
+/// The random run id keeps a restarted rank from meeting its own earlier files.
+inline std::string segment_name(const Identity& who, std::uint64_t segment) {
+  return fmt::format("rank{:05}-{:016x}-{:06}{}", who.rank, who.run, segment, kSegmentExtension);
+}
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,182 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <optional>
+#include <sdcwatch/evidence/codec.hpp>
+#include <sdcwatch/evidence/file.hpp>
+#include <sdcwatch/evidence/paths.hpp>
+#include <vector>
+
+namespace sdcwatch::detail {
+
+/// Writes one rank's log in batches. A failed write costs its batch, which the next segment
+/// reports. Not thread-safe.
+class LogWriter {
+ public:
+  using NameLookup = std::function<std::string(std::uint32_t)>;
+  using ErrorHandler = std::function<void(const char*)>;
+
+  static constexpr std::size_t kBatchBytes = 256 << 10;
+
+  LogWriter(const std::filesystem::path& out, Identity identity, std::uint64_t max_bytes,
+            NameLookup name_of, ErrorHandler on_error)
+      : folder_(out / folder_name(identity.node_id)),
+        header_{kFormatVersion, 0, std::move(identity)},
+        max_bytes_(max_bytes),
+        name_of_(std::move(name_of)),
+        on_error_(std::move(on_error)) {
+    begin_segment();
+  }
+
+  void add(const GroupEntry& group) {
+    groups_.push_back(group);
+    define(group);
+  }
+
+  void add(const Loss& loss) {
+    encode(batch_, loss);
+    widen(unwritten_, loss);
+    added();
+  }
+
+  void add(const Record& record) {
+    const Label& label = record.label;
+    if (is_named(label)) {
+      if (label.site >= named_.size()) named_.resize(std::size_t{label.site} + 1);
+      if (!named_[label.site]) define(NameEntry{label.site, name_of_(label.site)});
+      named_[label.site] = true;
+    }
+    encode(batch_, record);
+    widen(unwritten_, {LossCause::kWriteFailed, 1, label.step, label.step});
+    added();
+  }
+
+  /// `durable` also waits until the disk has it.
+  void flush(bool durable = false) {
+    if (batch_.empty() && !(durable && file_)) return;
+    try {
+      if (!file_) {
+        std::filesystem::create_directories(folder_);
+        file_.emplace(File::create(path_of(header_.segment)));
+      }
+      file_->append(batch_);
+      if (durable) file_->sync();
+    } catch (const std::system_error& error) {
+      on_error_(error.what());
+      return abandon_segment();
+    }
+    current_.bytes += batch_.size();
+    widen(written_, unwritten_);
+    unwritten_ = failed_ = {LossCause::kWriteFailed};
+    batch_.clear();
+  }
+
+  void close() { end_segment(true); }
+
+ private:
+  struct Segment {
+    std::uint64_t index = 0;
+    std::uint64_t bytes = 0;
+  };
+
+  /// Definitions are written a second time this far on, so that no one bad disk block loses them.
+  static constexpr std::uint64_t kRepeatDistance = 8 << 10;
+
+  static void widen(Loss& total, const Loss& more) noexcept {
+    if (more.count != 0) total.widen(more);
+  }
+
+  [[nodiscard]] std::filesystem::path path_of(std::uint64_t segment) const {
+    return folder_ / segment_name(header_.identity, segment);
+  }
+  [[nodiscard]] std::uint64_t position() const noexcept { return current_.bytes + batch_.size(); }
+  [[nodiscard]] std::uint64_t segment_bytes() const noexcept { return max_bytes_ / 8; }
+
+  template <class Definition>
+  void define(const Definition& definition) {
+    const std::size_t start = batch_.size();
+    encode(batch_, definition);
+    to_repeat_.append(batch_, start);
+    repeat_at_ = position() + kRepeatDistance;
+  }
+
+  void added() {
+    if (!to_repeat_.empty() && position() >= repeat_at_) batch_ += std::exchange(to_repeat_, {});
+    if (position() + to_repeat_.size() + kMaxFrame >= segment_bytes()) {
+      end_segment(false);
+    } else if (batch_.size() >= kBatchBytes) {
+      flush();
+    }
+  }
+
+  /// A segment can be read without the others, which the size cap may have removed.
+  void begin_segment() {
+    current_ = {header_.segment, 0};
+    batch_ = kFileMagic;
+    to_repeat_.clear();
+    named_.clear();
+    define(header_);
+    for (const GroupEntry& group : groups_) define(group);
+    for (const Loss& loss : {written_, failed_}) {
+      if (loss.count != 0) encode(batch_, loss);
+    }
+  }
+
+  void end_segment(bool closed) {
+    batch_ += std::exchange(to_repeat_, {});
+    encode(batch_, Trailer{closed});
+    flush(closed);
+    if (file_ && !closed) next_segment();
+  }
+
+  void next_segment() {
+    file_.reset();
+    kept_.push_back(current_);
+    kept_bytes_ += current_.bytes;
+    while (!kept_.empty() && kept_bytes_ + segment_bytes() > max_bytes_) {
+      remove(kept_.front().index);
+      kept_bytes_ -= kept_.front().bytes;
+      kept_.pop_front();
+    }
+    ++header_.segment;
+    begin_segment();
+  }
+
+  /// The file may end in a torn batch, so nothing more is added to it.
+  void abandon_segment() {
+    widen(failed_, std::exchange(unwritten_, {LossCause::kWriteFailed}));
+    if (current_.bytes != 0) return next_segment();
+    if (file_) remove(header_.segment);  // A disk that stays full must not collect empty files.
+    file_.reset();
+    begin_segment();
+  }
+
+  void remove(std::uint64_t segment) const {
+    std::error_code ignored;
+    std::filesystem::remove(path_of(segment), ignored);
+  }
+
+  std::filesystem::path folder_;
+  Header header_;
+  std::uint64_t max_bytes_;
+  NameLookup name_of_;
+  ErrorHandler on_error_;
+  std::vector<GroupEntry> groups_;
+
+  std::optional<File> file_;
+  Segment current_;
+  std::string batch_;
+  std::vector<bool> named_;
+  std::string to_repeat_;
+  std::uint64_t repeat_at_ = 0;
+
+  std::deque<Segment> kept_;
+  std::uint64_t kept_bytes_ = 0;
+  Loss unwritten_{LossCause::kWriteFailed};  ///< What `batch_` holds.
+  Loss failed_{LossCause::kWriteFailed};     ///< Lost, and not yet reported on disk.
+  /// All that is on disk so far. A segment starts with it, to say what is gone if it is the oldest.
+  Loss written_{LossCause::kSizeCap};
+};
+
+}  // namespace sdcwatch::detail
