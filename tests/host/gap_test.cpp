@@ -57,6 +57,7 @@ TEST_CASE("A restart adds to the evidence, and is clean only if it resumed from 
   const std::filesystem::path first_log = folder.segments().at(0);
   const std::string first_bytes = read_file(first_log);
   const std::uint64_t resumed_at = GENERATE(0, 15, 20, 21);
+  std::this_thread::sleep_for(std::chrono::seconds(1));  // The restart.
 
   Training{.ranks = GENERATE(3, 4), .config = {.first_step = resumed_at}}.run(folder.path);
 

@@ -80,7 +80,7 @@ def test_an_unwritable_folder_costs_no_training(tmp_path, unwatched):
 
 def test_a_job_killed_and_restarted_keeps_both_attempts(tmp_path):
     with endless_job(tmp_path, *FAULT):
-        while "proof" not in sdcwatch("analyze", tmp_path, status=None).stdout:
+        while sum(log.stat().st_size > 20000 for log in tmp_path.rglob("*.sdcw")) < 4:
             time.sleep(0.2)
     killed = analyze(tmp_path)
     assert blamed(killed) == [("proof", "gpu", 2, 12)]

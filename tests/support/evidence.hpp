@@ -12,8 +12,7 @@ namespace test {
 sdcwatch::Verdict judge(const std::filesystem::path& folder, const std::string& job = "",
                         unsigned threads = 1);
 
-/// The kinds of the gaps, and the findings as "grade check component rank@step", each joined by ";
-/// ".
+/// Lists of the kinds of the gaps, and of the findings as "grade check component rank@step".
 std::string gaps_of(const sdcwatch::Verdict& verdict);
 std::string findings_of(const sdcwatch::Verdict& verdict);
 

@@ -164,11 +164,9 @@ class Judge {
     for (const Fact& fact : waited_) routed_.back().add_exact(fact);
 
     round_facts_ = 0;
-
     std::vector<const Fact*> non_finite;
     for (const Routed& routed : routed_) {
       round_facts_ += routed.facts;
-
       for (const Fact* fact : routed.notable) {
         if (fact->label.kind == Kind::kUnscanned) transport_.note_unscanned(*fact);
         if (fact->label.kind == Kind::kDistance) replicas_.note_exact_distance(*fact);

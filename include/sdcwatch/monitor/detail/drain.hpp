@@ -128,7 +128,7 @@ class Drain {
         flushed = now;
         proof_ = non_finite_ = false;
       }
-      const bool busy = records >= channel_.config.ring_records / 8;
+      const bool busy = records > channel_.config.ring_records / 8;
       sleep = busy           ? std::chrono::milliseconds(0)
               : records != 0 ? kShortestSleep
                              : std::clamp(2 * sleep, kShortestSleep, kLongestSleep);
