@@ -1,0 +1,135 @@
+"""Megatron-Core, with data, tensor and pipeline parallelism.
+
+torchrun --nproc-per-node 4 examples/torch/train_megatron.py --tensor-parallel 2
+"""
+
+from collections.abc import Callable, Iterator
+
+import common
+import megatron_on_cpu
+import torch
+from megatron.core import parallel_state
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
+from torch import Tensor, nn
+
+import sdcwatch
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+CONTEXT = 32
+MICROBATCHES = 2
+MICROBATCH_SIZE = 4
+
+
+def mean_loss(token_losses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    loss = token_losses.float().mean()
+    return loss, {"loss": loss.detach().clone()}  # Megatron divides `loss` in place.
+
+
+def forward_step(
+    data: Iterator[tuple[Tensor, Tensor]], chunk: nn.Module
+) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, dict[str, Tensor]]]]:
+    tokens, targets = next(data)
+    positions = torch.arange(CONTEXT, device=tokens.device).expand_as(tokens)
+    future = torch.ones(1, 1, CONTEXT, CONTEXT, dtype=torch.bool, device=tokens.device).triu(1)
+    return chunk(tokens, positions, future, labels=targets), mean_loss
+
+
+options = common.parser(__doc__)
+options.add_argument("--tensor-parallel", type=int, default=1, metavar="N")
+options.add_argument("--pipeline-parallel", type=int, default=1, metavar="N")
+options.add_argument("--distributed-optimizer", action="store_true")
+options.add_argument("--dtype", choices=DTYPES, default="fp32")
+options.add_argument("--overlap", action="store_true", help="communicate while computing")
+arguments = options.parse_args()
+
+device = common.join_job()
+parallel_state.initialize_model_parallel(arguments.tensor_parallel, arguments.pipeline_parallel)
+if device.type == "cpu":
+    megatron_on_cpu.patch()
+else:
+    model_parallel_cuda_manual_seed(0)
+
+dtype = DTYPES[arguments.dtype]
+precision = {"params_dtype": dtype, "bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
+config = TransformerConfig(
+    num_layers=2,
+    hidden_size=32,
+    num_attention_heads=4,
+    hidden_dropout=0.0,
+    attention_dropout=0.0,
+    tensor_model_parallel_size=arguments.tensor_parallel,
+    pipeline_model_parallel_size=arguments.pipeline_parallel,
+    pipeline_dtype=dtype,
+    use_cpu_initialization=True,
+    batch_p2p_sync=False,  # A device-wide wait that only old versions of torch need.
+    finalize_model_grads_func=finalize_model_grads,
+    **precision,
+)
+gpt = GPTModel(
+    config,
+    get_gpt_layer_local_spec(),
+    vocab_size=common.VOCABULARY,
+    max_sequence_length=CONTEXT,
+    pre_process=parallel_state.is_pipeline_first_stage(),
+    post_process=parallel_state.is_pipeline_last_stage(),
+).to(device)
+if dtype != torch.float32:
+    gpt = Float16Module(config, gpt)
+
+overlap_gather = arguments.overlap and arguments.distributed_optimizer
+sharding = {
+    "use_distributed_optimizer": arguments.distributed_optimizer,
+    "overlap_param_gather": overlap_gather,
+}
+ddp_config = DistributedDataParallelConfig(
+    grad_reduce_in_fp32=config.bf16,
+    overlap_grad_reduce=arguments.overlap,
+    bucket_size=10_000,  # Small enough that this model has several buckets to overlap.
+    **sharding,
+)
+chunk = DistributedDataParallel(config, ddp_config, gpt)
+model = [chunk]
+optimizer = get_megatron_optimizer(
+    # The default scale, 2**32, would spend the first steps of an fp16 run overflowing.
+    OptimizerConfig(lr=3e-3, initial_loss_scale=2**16, **precision, **sharding),
+    model,
+)
+config.grad_scale_func = optimizer.scale_loss
+if arguments.overlap:
+    config.no_sync_func = chunk.no_sync  # Only the last microbatch starts a reduction.
+batches = common.Batches(arguments.text, parallel_state.get_data_parallel_rank(), device, CONTEXT)
+forward_backward = get_forward_backward_func()
+
+sdcwatch.watch(model, optimizer)
+
+for _ in range(arguments.steps):
+    chunk.zero_grad_buffer()
+    optimizer.zero_grad()
+    results = forward_backward(
+        forward_step_func=forward_step,
+        data_iterator=(batches.next(MICROBATCH_SIZE) for _ in range(MICROBATCHES)),
+        model=model,
+        num_microbatches=MICROBATCHES,
+        seq_length=CONTEXT,
+        micro_batch_size=MICROBATCH_SIZE,
+        forward_only=False,
+    )
+    optimizer.step()
+
+if overlap_gather:
+    chunk.start_param_sync(force_sync=True)  # No forward pass follows to gather the last update.
+# Only the last pipeline stage computes the loss.
+loss = results[-1]["loss"] if results else torch.zeros((), device=device)
+torch.distributed.all_reduce(loss, group=parallel_state.get_pipeline_model_parallel_group())
+common.leave_job(chunk.parameters(), loss.item())
