@@ -26,7 +26,7 @@ class Autopilot final : public detail::Autopilot {
     const std::lock_guard lock(mutex_);
     Rank& rank =
         ranks_.try_emplace(place.device, detail::Placement{place.member, place.size}).first->second;
-    if (std::exchange(rank.started, true)) return;
+    if (std::exchange(rank.started, true) || detail::is_disabled()) return;
     try {
       rank.per_step =
           detail::environment_number<std::uint64_t>("SDCWATCH_STEP_COLLECTIVES").value_or(16);

@@ -129,10 +129,10 @@ void layout(Io& io, Self& result) {
 template <class Io, EntryOf<Record> Self>
 void layout(Io& io, Self& record) {
   auto& label = record.label;
-  io.number(label.kind, up_to(Kind::kDistance));
+  io.number(label.kind, up_to(Kind::kUnwatched));
   io.number(label.step, kMaxStep);
   if (label.kind == Kind::kStep) return;
-  io.number(label.flags, kFold | kInFold | kCaptured | kUnlogged);
+  io.number(label.flags, kAllFlags);
   io.number(label.group);
   io.number(label.site);
   io.number(label.sequence);
@@ -144,7 +144,7 @@ void layout(Io& io, Self& record) {
     io.number(label.reduction, up_to(Reduction::kOther));
   }
   if (is_transfer(label.kind) || label.kind == Kind::kDistance) io.number(label.peer, kMaxRanks);
-  if (label.kind == Kind::kDistance ||
+  if (label.kind == Kind::kDistance || label.kind == Kind::kLoss ||
       (label.kind == Kind::kInput && label.reduction == Reduction::kPremultipliedSum)) {
     io.fixed(record.factor);
   }

@@ -109,14 +109,14 @@ constexpr std::string_view name_of(Operation op) noexcept {
 
 constexpr std::string_view name_of(Kind kind) noexcept {
   constexpr std::string_view kNames[] = {"gradient", "activation", "replica",   "input",
-                                         "output",   "step",       "unscanned", "distance"};
+                                         "output",   "step",       "unscanned", "distance", "training_loss", "unwatched"};
   return kNames[static_cast<int>(kind)];
 }
 
 /// Whether a record's `site` is the index of a name.
 constexpr bool is_named(const Label& label) noexcept {
   return (label.flags & kFold) == 0 &&
-         (label.kind <= Kind::kReplica || label.kind == Kind::kDistance);
+         (label.kind <= Kind::kReplica || label.kind >= Kind::kDistance);
 }
 
 }  // namespace sdcwatch::detail

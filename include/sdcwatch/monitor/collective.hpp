@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <sdcwatch/ring/record.hpp>
 
 namespace sdcwatch {
@@ -49,7 +50,7 @@ class PendingCollective {
   Collective call_;
   detail::Label label_{};
   const void* device_factor_ = nullptr;
-  bool on_device_ = false;
+  std::optional<bool> on_device_;  ///< Empty if the buffers' addresses must tell.
   std::uint32_t size_ = 0;
   std::uint32_t member_ = 0;
   bool sampled_ = false;

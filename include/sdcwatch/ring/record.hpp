@@ -46,6 +46,8 @@ enum class Kind : std::uint8_t {
   kStep,       ///< The step has ended.
   kUnscanned,  ///< `count` collectives of the group were left out in this step.
   kDistance,   ///< The exact distance of a replica from that of member `peer`, in `factor`.
+  kLoss,       ///< The job's loss, in `factor`. It is kept for people, and never judged.
+  kUnwatched,  ///< Something that was asked for is not recorded. Its name says what, and why.
 };
 
 constexpr Kind kind_of(Role role) noexcept { return static_cast<Kind>(role); }
@@ -62,6 +64,13 @@ inline constexpr std::uint8_t kInFold = 2;    ///< A fold of this step includes 
 inline constexpr std::uint8_t kCaptured = 4;  ///< A CUDA graph repeats it.
 inline constexpr std::uint8_t kUnlogged =
     8;  ///< On kUnscanned: scanned, but not their turn in the log.
+/// On kGradient: a loss scaler multiplied it by `factor`, which the log has divided out again.
+inline constexpr std::uint8_t kScaled = 16;
+/// On kReplica: the job may stop recording it, so its last agreement holds no step back.
+inline constexpr std::uint8_t kTransient = 32;
+/// On kReplica: a setting such as the learning rate, which no GPU computes.
+inline constexpr std::uint8_t kSetting = 64;
+inline constexpr std::uint8_t kAllFlags = 127;
 
 /// What a record is about.
 struct Label {

@@ -52,8 +52,8 @@ struct ScanLaunch {
   std::uint64_t units_per_block;
   Workspace workspace;
 
-  Summary* results;  ///< One for each item. Null if they go to the ring.
-  DeviceRing ring;
+  Summary* results;  ///< One for each item, or null.
+  DeviceRing ring;   ///< Unused if it has no `claims`.
   Label first;  ///< For a table: the step and sequence of all items, and the base of their order.
 
   // A graph repeats its arguments, so what changes between replays is in device memory.

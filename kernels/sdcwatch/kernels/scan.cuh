@@ -178,11 +178,11 @@ class BlockScanner {
     if (warp() != 0) return;
     if (lane() == 0) {
       result().finish(item.tensor.count, item.parts);
-      if (launch_.results == nullptr) label(item);
+      if (launch_.ring.claims != nullptr) label(item);
     }
     __syncwarp();
-    if (launch_.results != nullptr) return copy_by_warp(launch_.results[index], result());
-    launch_.ring.push_by_warp(shared().record);
+    if (launch_.results != nullptr) copy_by_warp(launch_.results[index], result());
+    if (launch_.ring.claims != nullptr) launch_.ring.push_by_warp(shared().record);
   }
 
   __device__ void label(const ScanItem& item) const {
@@ -197,9 +197,9 @@ class BlockScanner {
       label.replay = *launch_.replays;
       label.flags |= kCaptured;
     }
-    shared().record.factor = item.device_factor == nullptr
-                                 ? item.factor
-                                 : value_at(item.device_factor, item.tensor.dtype);
+    const Dtype factor_type = label.kind == Kind::kGradient ? Dtype::kFloat32 : item.tensor.dtype;
+    shared().record.factor =
+        item.device_factor == nullptr ? item.factor : value_at(item.device_factor, factor_type);
   }
 
   __device__ void leave() const {

@@ -38,13 +38,10 @@ class Gpu final : public Device {
     return Capture(stream).active;
   }
 
-  void scan(std::span<const Request> requests, Stream stream) override {
-    while (!requests.empty()) {
-      const std::size_t count = std::min<std::size_t>(requests.size(), ScanLaunch::kInlineItems);
-      ScanLaunch launch = into_ring();
-      launcher_.scan(launch, requests.first(count), stream, step_.get());
-      requests = requests.subspan(count);
-    }
+  void scan(std::span<const Request> requests, Stream stream, Summary* copies) override {
+    ScanLaunch launch = into_ring();
+    launch.results = copies;
+    launcher_.scan(launch, requests, stream, step_.get());
   }
 
   /// The list is kept for the same reasons as the GPU's own memory.

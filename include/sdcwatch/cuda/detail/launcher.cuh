@@ -61,8 +61,14 @@ class Launcher {
   /// `launch` says where the results go. `graph_step` is where a graph's replays find their step.
   void scan(ScanLaunch& launch, std::span<const Request> requests, cudaStream_t stream,
             const std::uint64_t* graph_step = nullptr) {
-    launch.item_count = static_cast<std::uint32_t>(requests.size());
-    run(launch, lay_out(requests, launch.inline_items), stream, graph_step);
+    while (!requests.empty()) {
+      const auto batch =
+          requests.first(std::min<std::size_t>(requests.size(), ScanLaunch::kInlineItems));
+      launch.item_count = static_cast<std::uint32_t>(batch.size());
+      run(launch, lay_out(batch, launch.inline_items), stream, graph_step);
+      requests = requests.subspan(batch.size());
+      if (launch.results != nullptr) launch.results += batch.size();
+    }
   }
 
   void scan(ScanLaunch& launch, const ItemTable& table, cudaStream_t stream,
@@ -101,7 +107,7 @@ class Launcher {
     if (capture.active) {
       const std::uint64_t index = captured_++;
       // Results that go to memory carry no label, so they can share a counter.
-      if (index >= kMaxCaptured && launch.results == nullptr) {
+      if (index >= kMaxCaptured && launch.ring.claims != nullptr) {
         throw Error(fmt::format("more than {} scans have been captured in graphs", kMaxCaptured));
       }
       launch.replays = replays_.get() + index % kMaxCaptured;

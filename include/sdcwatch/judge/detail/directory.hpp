@@ -2,6 +2,7 @@
 
 #include <mutex>
 #include <sdcwatch/judge/detail/fact.hpp>
+#include <set>
 #include <unordered_map>
 
 namespace sdcwatch::detail {
@@ -13,14 +14,14 @@ class Directory {
     std::string name;
     std::uint32_t size = 0;
     std::uint32_t writing = 0;     ///< Members whose logs go on.
-    std::uint64_t membership = 0;  ///< A hash of the ranks that have declared it.
+    std::set<std::uint32_t> ranks;  ///< Those that have declared it.
     Step last_checked = kNever;    ///< When what its members received last proved sound.
     Step last_unscanned = kNever;  ///< When something that they received went unchecked.
     Step last_waiting = kNever;    ///< When its check was still outstanding.
     bool sampled = false;          ///< Some of its collectives are left out.
   };
 
-  /// `add` and `leave` may run on many threads at once, but not beside the other calls.
+  /// `add`, `name` and `leave` may run on many threads at once, but not beside the other calls.
   std::uint64_t add(const NameEntry& entry) {
     const std::uint64_t id = hash_text(entry.name) | 1;
     const std::lock_guard lock(mutex_);
@@ -34,7 +35,12 @@ class Directory {
     if (group.size == 0) group.name = entry.name;
     group.size = std::max(group.size, entry.size);
     ++group.writing;
-    group.membership += mix(rank);
+    group.ranks.insert(rank);
+  }
+
+  [[nodiscard]] std::string name(std::uint64_t id) {
+    const std::lock_guard lock(mutex_);
+    return names_.at(id);
   }
 
   void leave(std::uint64_t id) {
@@ -45,14 +51,17 @@ class Directory {
   [[nodiscard]] GroupInfo& group(std::uint64_t id) { return groups_.at(id); }
   [[nodiscard]] const GroupInfo& group(std::uint64_t id) const { return groups_.at(id); }
 
-  /// Whether all that the members of a group received from each other, from `since` to `now`, was
-  /// compared and found sound. Otherwise one replica may differ through no fault of its GPU.
-  [[nodiscard]] bool receipts_are_sound(std::uint64_t id, Step since, Step now,
-                                        std::uint32_t world_size) const {
-    const std::uint64_t membership = group(id).membership;
+  /// Whether all that `rank` received from the other members of a group, from `since` to `now`, was
+  /// compared and found sound. Otherwise its replica may differ through no fault of its GPU.
+  [[nodiscard]] bool receipts_are_sound(std::uint64_t id, std::uint32_t rank, Step since,
+                                        Step now) const {
+    const std::set<std::uint32_t>& members = group(id).ranks;
+    const auto is_fellow = [&](std::uint32_t other) {
+      return other != rank && members.contains(other);
+    };
     bool checked = false;
     for (const auto& [key, other] : groups_) {
-      if (other.membership != membership && other.size != world_size) continue;
+      if (!other.ranks.contains(rank) || std::ranges::none_of(other.ranks, is_fellow)) continue;
       if (other.last_unscanned >= since || other.last_waiting >= now) return false;
       checked = checked || other.last_checked >= since;
     }

@@ -15,6 +15,12 @@ using Step = std::int64_t;
 inline constexpr Step kNever = -1;
 inline constexpr Step kForever = std::numeric_limits<Step>::max();
 
+/// The last step in which a kUnscanned record means that something went unchecked. A graph repeats
+/// its omissions in every replay.
+inline Step unscanned_until(const Label& label) noexcept {
+  return (label.flags & kCaptured) != 0 ? kForever : static_cast<Step>(label.step);
+}
+
 /// A record, with the rank's own indices replaced by ids that all ranks share.
 struct Fact {
   Label label;
@@ -32,11 +38,13 @@ struct Fact {
   [[nodiscard]] bool is_fold() const noexcept { return (label.flags & kFold) != 0; }
   [[nodiscard]] bool is_finite() const noexcept { return totals.finite_count() == totals.count; }
 
-  /// The rank computed it by itself. The input of a copy is not: its padding may be garbage.
+  /// The rank's device computed it by itself. The input of a copy is not: its padding may be
+  /// garbage. Nor is a tiny input of a reduction, which is a metric, a flag or a time.
   [[nodiscard]] bool is_own_work() const noexcept {
+    constexpr std::uint64_t kLeastInput = 32;
     return has(parts, Parts::kMoments) &&
-           (label.kind < Kind::kReplica ||
-            (label.kind == Kind::kInput && reduces(label.operation)));
+           (label.kind < Kind::kReplica || (label.kind == Kind::kInput && reduces(label.operation) &&
+                                            totals.count >= kLeastInput));
   }
 
   /// The same for the records of one tensor, or one collective, in every step.

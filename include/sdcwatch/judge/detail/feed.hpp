@@ -50,6 +50,8 @@ class Feed {
   [[nodiscard]] const Identity& identity() const noexcept { return identity_; }
   [[nodiscard]] const std::vector<Fact>& facts() const noexcept { return facts_; }
   [[nodiscard]] const std::map<LossCause, Loss>& losses() const noexcept { return losses_; }
+  /// What the rank said that it does not record, and since which step.
+  [[nodiscard]] const std::map<std::string, Step>& unwatched() const noexcept { return unwatched_; }
   [[nodiscard]] bool ended() const noexcept { return ended_; }
   [[nodiscard]] bool closed() const noexcept { return closed_; }
   [[nodiscard]] bool lagging() const noexcept { return lagging_; }
@@ -67,6 +69,8 @@ class Feed {
   [[nodiscard]] Step last_blind_step() const noexcept { return blind_; }
 
  private:
+  static constexpr std::size_t kMaxNotes = 16;
+
   struct Membership {
     std::uint64_t id;
     std::uint32_t member;
@@ -74,7 +78,7 @@ class Feed {
 
   [[nodiscard]] bool full() const noexcept { return facts_.size() >= max_facts_; }
 
-  void accept(const Record& record, Directory& /*directory*/) {
+  void accept(const Record& record, Directory& directory) {
     const Label& label = record.label;
     const auto step = static_cast<Step>(label.step);
     first_step_ = std::min(first_step_, step);
@@ -83,15 +87,21 @@ class Feed {
       marked_ = std::max(marked_, step);
       return;
     }
-    last_recorded_ = std::max(last_recorded_, step);
+    if (label.kind == Kind::kLoss) return;
+    if (label.kind != Kind::kUnwatched) last_recorded_ = std::max(last_recorded_, step);
+    if ((label.flags & kScaled) != 0) identity_.loss_scaling = true;
     if (label.kind == Kind::kUnscanned && (label.flags & kUnlogged) == 0) {
-      unscanned_ = std::max(unscanned_, (label.flags & kCaptured) != 0 ? kForever : step);
+      unscanned_ = std::max(unscanned_, unscanned_until(label));
     }
     const auto group = groups_.find(label.group);
     const std::uint64_t name =
         is_named(label) && label.site < names_.size() ? names_[label.site] : 0;
     if (group == groups_.end() || (is_named(label) && name == 0)) {
       return lose({LossCause::kDamaged, 0, label.step, label.step});  // Its definition was lost.
+    }
+    if (label.kind == Kind::kUnwatched) {
+      if (unwatched_.size() < kMaxNotes) unwatched_.try_emplace(directory.name(name), step);
+      return;
     }
     facts_.push_back({label, record.result.totals, record.factor, group->second.id, name,
                       identity_.rank, group->second.member, mean_octave(record.result),
@@ -137,6 +147,7 @@ class Feed {
   std::map<std::uint32_t, Membership> groups_;
   std::vector<Fact> facts_;
   std::map<LossCause, Loss> losses_;
+  std::map<std::string, Step> unwatched_;
   Step first_step_ = kForever;
   Step last_step_ = kNever;
   Step marked_ = kNever;

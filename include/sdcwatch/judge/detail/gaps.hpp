@@ -27,12 +27,13 @@ inline Step fell_silent(const Feed& feed, Step last_recorded_by_any) noexcept {
   return others > own && (own == kNever || others - own > kGrace) ? own + 1 : kForever;
 }
 
-/// `feeds` is indexed by rank, with null for ranks that left no log. There is one gap of each kind.
+/// `feeds` is indexed by rank, with null for ranks that left no log. There is one gap of each kind,
+/// and of `unwatched` one for each text.
 inline std::vector<Gap> find_gaps(const std::vector<const Feed*>& feeds, Step last_step,
                                   Step last_recorded) {
-  std::map<std::string_view, Gap> gaps;
+  std::map<std::pair<std::string_view, std::string>, Gap> gaps;
   const auto add = [&](std::string_view kind, int rank, std::string detail, Step first, Step last) {
-    Gap& gap = gaps[kind];
+    Gap& gap = gaps[{kind, kind == "unwatched" ? detail : ""}];
     gap.kind = kind;
     gap.ranks.push_back(rank);
     gap.detail = std::move(detail);
@@ -54,6 +55,7 @@ inline std::vector<Gap> find_gaps(const std::vector<const Feed*>& feeds, Step la
       add(name_of(cause), rank, explain(total), static_cast<Step>(loss.first_step),
           static_cast<Step>(loss.last_step));
     }
+    for (const auto& [what, step] : feed->unwatched()) add("unwatched", rank, what, step, kNever);
     const Step unseen = feed->last_ended_step() + 1;
     if (!feed->closed()) {
       add("not_closed", rank,

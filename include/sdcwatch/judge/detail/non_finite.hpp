@@ -30,8 +30,8 @@ class NonFinite {
       if (fact->is_fold() || (fact->totals.nan_count == 0 && masks_.contains(fact->series())))
         continue;
       const Kind kind = fact->label.kind;
-      const bool routine = feeds_[fact->rank]->identity().loss_scaling &&
-                           kind != Kind::kActivation && kind != Kind::kReplica;
+      // In fp16 a forward pass overflows on some batches too, and the scaler skips that step.
+      const bool routine = feeds_[fact->rank]->identity().loss_scaling && kind != Kind::kReplica;
       const bool made_here = fact->is_own_work() || kind == Kind::kReplica;
       if (!routine && made_here && fact->totals.nan_count != 0 && first_nan == nullptr)
         first_nan = fact;

@@ -22,10 +22,13 @@ class Replicas {
       if (!equal && facts.size() == 2 && !facts[0]->is_fold()) ++two_way_splits_[facts[0]->name];
     }
     floor_.reset();
+    for (const auto& [facts, equal] : cases) {
+      if (!equal && is_setting(facts)) settings_differ(facts);
+    }
     // Differences come first, so that they are weighed against what was known before this step.
     for (const bool folds : {false, true}) {
       for (const auto& [facts, equal] : cases) {
-        if (!equal && facts[0]->is_fold() == folds) differ(facts);
+        if (!equal && facts[0]->is_fold() == folds && !is_setting(facts)) differ(facts);
       }
     }
     fold_of_.clear();
@@ -34,6 +37,7 @@ class Replicas {
         fold_of_[mix(facts[0]->group, facts[0]->label.step)] = facts[0]->series();
     }
     for (const auto& [facts, equal] : cases) {
+      if (is_setting(facts)) continue;
       tally_.add(facts.size(), facts.size() > 1, facts.size() > 1);
       if (equal) agree(facts);
     }
@@ -50,7 +54,7 @@ class Replicas {
   [[nodiscard]] Step cleared() const {
     Step oldest = kForever;
     for (const auto& [key, series] : series_) {
-      if (!series.is_fold) oldest = std::min(oldest, latest(series, &Series::cleared));
+      if (!series.is_fold && !series.is_transient) oldest = std::min(oldest, latest(series, &Series::cleared));
     }
     return oldest;
   }
@@ -64,12 +68,14 @@ class Replicas {
     std::uint64_t fold = 0;                  ///< The fold that stands in for it between its turns.
     std::uint64_t infs = ~std::uint64_t{0};  ///< The fewest so far, which a mask holds by design.
     bool is_fold = false;
+    bool is_transient = false;
     bool software = false;  ///< Already reported as differing by design or by a bug.
   };
 
   Series& series_of(const Fact& fact) {
     Series& series = series_[fact.series()];
     series.is_fold = fact.is_fold();
+    series.is_transient = (fact.label.flags & kTransient) != 0;
     return series;
   }
 
@@ -94,6 +100,16 @@ class Replicas {
     }
     const auto fold = fold_of_.find(mix(first.group, first.label.step));
     if ((first.label.flags & kInFold) != 0 && fold != fold_of_.end()) series.fold = fold->second;
+  }
+
+  static bool is_setting(Case facts) noexcept { return (facts[0]->label.flags & kSetting) != 0; }
+
+  /// Replicas that are updated by different rules part for good, through no fault of a GPU.
+  void settings_differ(Case facts) {
+    const std::size_t index =
+        report_once(facts, Grade::kProof, "the ranks update their replicas with other settings");
+    const Sides sides = sides_by_digest(facts);
+    episodes_.taint({sides.begin() + 1, sides.end()}, index, facts[0]->step(), kForever);
   }
 
   /// Flipping a zero's sign changes no sum, and only the digest's upper bits.
@@ -126,7 +142,8 @@ class Replicas {
           return f->totals.count == first.totals.count && f->label.dtype == first.label.dtype;
         })) {
       series.software = true;
-      return report_once(facts, Grade::kProof, "the replicas differ in size or type");
+      report_once(facts, Grade::kProof, "the replicas differ in size or type");
+ return;
     }
     // Once every replica holds NaNs, their bits tell nothing more.
     if (all([](const Fact* f) { return f->totals.nan_count != 0; })) return;
@@ -164,18 +181,20 @@ class Replicas {
     const bool every_pair = two_way_splits_.contains(first.name) && two_way_splits_[first.name] > 1;
     if (directory_.last_skew != kNever && directory_.last_skew >= since) {
       series.software = true;
-      return report_once(facts, Grade::kProof,
+      report_once(facts, Grade::kProof,
                          "the ranks disagree on the step, so their replicas are of different ages");
+ return;
     }
     if (!alone && (since == kNever || most_differ || every_pair)) {
       series.software = true;
       if (first.is_fold()) return;
-      return report_once(facts, Grade::kProof,
+      report_once(facts, Grade::kProof,
                          since == kNever
                              ? "the replicas have differed from the start, as after "
                                "different seeds or a missing reduction"
                              : "most replicas drifted apart at once, as after a missing "
                                "reduction or a non-deterministic update");
+ return;
     }
 
     Finding finding = finding_at(first, directory_.site(first), Check::kReplica, Grade::kProof,
@@ -187,7 +206,7 @@ class Replicas {
       finding.rank = sides[1][0];
       if (since == kNever) {
         finding.detail += "; they never agreed, so it may have been set up differently";
-      } else if (!received_the_same(facts, since)) {
+      } else if (!received_the_same(facts, sides[1][0], since)) {
         finding.detail += "; not all that it received was checked, so its GPU is not charged";
       } else {
         finding.component = Component::kGpu;
@@ -200,9 +219,9 @@ class Replicas {
     episodes_.taint({sides.begin() + 1, sides.end()}, index, first.step(), first.step());
   }
 
-  [[nodiscard]] bool received_the_same(Case facts, Step since) const {
-    return directory_.receipts_are_sound(facts[0]->group, since, facts[0]->step(),
-                                         static_cast<std::uint32_t>(feeds_.size())) &&
+  [[nodiscard]] bool received_the_same(Case facts, int rank, Step since) const {
+    return directory_.receipts_are_sound(facts[0]->group, static_cast<std::uint32_t>(rank), since,
+                                         facts[0]->step()) &&
            std::all_of(facts.begin(), facts.end(), [&](const Fact* fact) {
              return feeds_[fact->rank]->last_blind_step() < since;
            });
@@ -226,13 +245,14 @@ class Replicas {
   }
 
   /// One finding for each software cause, however many sites and steps show it.
-  void report_once(Case facts, Grade grade, std::string_view cause) {
-    if (!software_causes_.insert(cause).second) return;
+  std::size_t report_once(Case facts, Grade grade, std::string_view cause) {
+    if (const auto found = software_causes_.find(cause); found != software_causes_.end())
+      return found->second;
     Finding finding = finding_at(*facts[0], directory_.site(*facts[0]), Check::kReplica, grade,
                                  Component::kSoftware);
     finding.sides = sides_by_digest(facts);
     finding.detail = fmt::format("{}: {}", cause, describe(finding.sides));
-    episodes_.report(hash_text(cause), std::move(finding), std::min(floor(), facts[0]->step() - 1));
+    return software_causes_[cause] = episodes_.report(hash_text(cause), std::move(finding), std::min(floor(), facts[0]->step() - 1));
   }
 
   Step floor() {
@@ -257,7 +277,7 @@ class Replicas {
   std::unordered_map<std::uint64_t, std::uint64_t> fold_of_;
   std::unordered_map<std::uint64_t, int> two_way_splits_;
   std::unordered_map<std::uint64_t, double> exact_;
-  std::set<std::string_view> software_causes_;
+  std::map<std::string_view, std::size_t> software_causes_;
   std::optional<Step> floor_;
   std::size_t kept_ = 0;
   Tally tally_;

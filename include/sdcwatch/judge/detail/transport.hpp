@@ -62,8 +62,7 @@ class Transport {
     group.sampled = true;
     // Of what takes turns in the log, only messages can carry bytes that replicas share.
     if ((fact.label.flags & kUnlogged) == 0 || fact.label.operation == Operation::kReceive) {
-      const Step step = (fact.label.flags & kCaptured) != 0 ? kForever : fact.step();
-      group.last_unscanned = std::max(group.last_unscanned, step);
+      group.last_unscanned = std::max(group.last_unscanned, unscanned_until(fact.label));
     }
     tally_.add(2 * fact.totals.count, true, false);
   }

@@ -66,9 +66,11 @@ struct Boundary {
     }
   }
 
-  /// Calls `emit(const Request&)` for each scan of one side.
+  /// Calls `emit(const Request&)` for each scan of one side. `scattered`, unless it is empty, has
+  /// the pieces of an operation whose messages are not equal parts of one buffer.
   template <class Emit>
-  void requests(Kind side, Label label, const void* device_factor, Emit&& emit) const {
+  void requests(Kind side, Label label, const void* device_factor,
+                std::span<const Tensor> scattered, Emit&& emit) const {
     label.kind = side;
     Request request{buffer(side), parts(side), label, call.factor, device_factor};
     const std::uint32_t count = pieces(side);
@@ -81,7 +83,8 @@ struct Boundary {
     }
     const Tensor whole = request.tensor;
     for (std::uint32_t piece = 0; piece < count; ++piece) {
-      request.tensor = whole.shard(piece * call.count, call.count);
+      request.tensor =
+          scattered.empty() ? whole.shard(piece * call.count, call.count) : scattered[piece];
       request.tensor.offset = 0;
       if (count > 1) request.label.peer = piece;
       emit(request);

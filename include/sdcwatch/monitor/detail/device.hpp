@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <sdcwatch/ring/ring.hpp>
+#include <sdcwatch/scan/summary.hpp>
 #include <span>
 #include <string>
 
@@ -20,7 +21,8 @@ struct Request {
   Parts parts = Parts::kAll;
   Label label{};
   double factor = 1;
-  const void* device_factor = nullptr;  ///< If set, read in stream order, as the tensor's type.
+  /// If set, read in stream order: a gradient's as a float, any other as the tensor's type.
+  const void* device_factor = nullptr;
 };
 
 /// Requests that are kept on a GPU.
@@ -42,7 +44,8 @@ class Device {
   [[nodiscard]] virtual bool reaches(const void* data) const = 0;
   [[nodiscard]] virtual bool capturing(Stream stream) const = 0;
 
-  virtual void scan(std::span<const Request> requests, Stream stream) = 0;
+  /// `copies`, if set, is device memory that gets a summary of each request as well.
+  virtual void scan(std::span<const Request> requests, Stream stream, Summary* copies) = 0;
   /// Set-up: it allocates and copies. The device owns the list.
   virtual const DeviceList* upload(std::span<const Request> requests) = 0;
   /// Adds `first.order` to each request's, and gives them all its step and sequence.

@@ -9,6 +9,7 @@
 #include <sdcwatch/monitor/detail/device.hpp>
 #include <sdcwatch/monitor/detail/folding.hpp>
 #include <sdcwatch/monitor/detail/losses.hpp>
+#include <sdcwatch/monitor/detail/run_marker.hpp>
 #include <thread>
 
 namespace sdcwatch::detail {
@@ -116,6 +117,7 @@ class Drain {
   void run() {
     learn_groups();
     writer_.flush();  // A rank that hangs in its first step has still said who it is.
+    announce_to_run(channel_.config.out, channel_.identity);
     Clock::time_point flushed = Clock::now();
     for (auto sleep = kShortestSleep; !closing_within(sleep);) {
       const bool asked = channel_.flush_wanted.exchange(false);
@@ -183,8 +185,12 @@ class Drain {
     if (label.kind == Kind::kStep) step_ = label.step + 1;
     proof_ = proof_ || (label.kind == Kind::kDistance && record.result.totals.count != 0);
     non_finite_ = non_finite_ || record.result.totals.nan_count != 0;
-    folding_.add(record, groups_.at(label.group),
-                 [this](const Record& kept) { writer_.add(kept); });
+    const auto write = [this](const Record& kept) { writer_.add(kept); };
+    if ((label.flags & kScaled) == 0) return folding_.add(record, groups_.at(label.group), write);
+    Record unscaled;
+    std::memcpy(&unscaled, &record, record.bytes_in_use());
+    unscaled.result.totals.moments.divide(record.factor);
+    folding_.add(unscaled, groups_.at(label.group), write);
   }
 
   void learn_groups() {

@@ -22,7 +22,7 @@ class Folding {
   void add(const Record& record, const GroupEntry& group, Write&& write) {
     const Label& label = record.label;
     if (label.kind == Kind::kStep) end_step(label.step, write);
-    if (label.kind > Kind::kOutput) return write(record);
+    if (label.kind > Kind::kOutput || (label.flags & kSetting) != 0) return write(record);
 
     demand_ += static_cast<double>(stored_bytes(record));
     const bool first_sight = is_named(label) && learn_name(label.site);

@@ -23,10 +23,11 @@ struct PreparedList {
   std::uint32_t counter = 0;
 };
 
-/// A collective of a GPU library, whose buffers the GPU can reach whatever kind of memory they are.
-struct DeviceCall {
+/// A collective of a library whose hook numbers the calls, and knows where the buffers are.
+struct LibraryCall {
   std::uint64_t sequence = 0;
-  const void* factor = nullptr;
+  const void* device_factor = nullptr;
+  bool on_device = true;
 };
 
 /// Thread-safe. Its methods throw; `guarded` turns that into a gap.
@@ -82,6 +83,40 @@ class Recorder {
     submit({&request, 1}, on_device(tensor), stream);
   }
 
+  /// The part of a label that is the same in every step.
+  Label named_label(std::string_view name, Kind kind, Dtype dtype, Group group) {
+    Label label{};
+    label.site = channel_->catalog.index_of(name);
+    label.group = group.index_;
+    label.kind = kind;
+    label.dtype = dtype;
+    const std::lock_guard lock(mutex_);
+    group_state(label.group);
+    return label;
+  }
+
+  /// Records tensors whose addresses may change from step to step. Their labels come from
+  /// `named_label`. `copies`, if set, gets their summaries too, and is where the tensors are.
+  void record(std::span<Request> requests, bool device, Stream stream, Summary* copies = nullptr) {
+    {
+      const std::lock_guard lock(mutex_);
+      for (Request& request : requests) {
+        Label& label = request.label;
+        place(label, 1);
+        label.sequence = occurrence(mix(label.site, label.group, label.kind));
+        label.dtype = request.tensor.dtype;
+      }
+    }
+    submit(requests, device, stream, copies);
+  }
+
+  /// Has the verdict show a gap, with the first 255 bytes of `what` as its text.
+  void note_unwatched(std::string_view what) {
+    Record note{};
+    note.label = label(what.substr(0, kMaxTextBytes), Kind::kUnwatched, Dtype::kFloat32, {});
+    channel_->ring.try_push(note);
+  }
+
   template <class NamedTensors>
   PreparedList prepare(const NamedTensors& tensors, Role role, Group group) {
     PreparedList list{channel_.get(), {}, nullptr, 0, lists_++};
@@ -120,11 +155,13 @@ class Recorder {
 
   /// Numbers a collective. Every member must do so for every call, scanned or not.
   PendingCollective admit(const Collective& call, Stream stream,
-                          std::optional<DeviceCall> on_gpu = {}) {
+                          std::optional<LibraryCall> hooked = {}) {
     PendingCollective pending;
     pending.call_ = call;
-    pending.on_device_ = on_gpu.has_value();
-    pending.device_factor_ = on_gpu ? on_gpu->factor : nullptr;
+    if (hooked) {
+      pending.on_device_ = hooked->on_device;
+      pending.device_factor_ = hooked->device_factor;
+    }
     Label& label = pending.label_;
     label.group = call.group.index_;
     label.operation = call.operation;
@@ -143,7 +180,7 @@ class Recorder {
     if (call.count == 0 || group.entry.size == 1) return pending;
     label.step = channel_->step;
     pending.sampled_ = sampler_.admit(group, boundary(pending), label,
-                                      on_gpu ? std::optional(on_gpu->sequence) : std::nullopt);
+                                      hooked ? std::optional(hooked->sequence) : std::nullopt);
     if (!pending.sampled_) leave_out(group, stream);
     return pending;
   }
@@ -159,14 +196,18 @@ class Recorder {
     return {pending.call_, pending.size_, pending.member_};
   }
 
-  void scan(const PendingCollective& pending, Kind side, Stream stream) {
+  /// `scattered` is as in `Boundary::requests`.
+  void scan(const PendingCollective& pending, Kind side, Stream stream,
+            std::span<const Tensor> scattered = {}) {
     if (!pending.sampled_ || boundary(pending).pieces(side) == 0) return;
-    const bool device = on_device(boundary(pending).buffer(side), pending.on_device_);
+    const bool device = scattered.empty()
+                            ? on_device(boundary(pending).buffer(side), pending.on_device_)
+                            : pending.on_device_.value_or(false);
     Label label = pending.label_;
     label.order = order_++;
     std::array<Request, 16> batch;
     std::size_t size = 0;
-    boundary(pending).requests(side, label, pending.device_factor_, [&](const Request& request) {
+    boundary(pending).requests(side, label, pending.device_factor_, scattered, [&](const Request& request) {
       batch[size++] = request;
       if (size == batch.size()) submit({batch.data(), std::exchange(size, 0)}, device, stream);
     });
@@ -219,17 +260,6 @@ class Recorder {
     std::uint64_t count = 0;
   };
 
-  Label named_label(std::string_view name, Kind kind, Dtype dtype, Group group) {
-    Label label{};
-    label.site = channel_->catalog.index_of(name);
-    label.group = group.index_;
-    label.kind = kind;
-    label.dtype = dtype;
-    const std::lock_guard lock(mutex_);
-    group_state(label.group);
-    return label;
-  }
-
   Sampler::GroupState& group_state(std::uint16_t index) {
     if (index >= sampler_.groups().size()) throw ConfigError("the group is another monitor's");
     return sampler_.groups()[index];
@@ -248,21 +278,24 @@ class Recorder {
     return seen.count++;
   }
 
-  [[nodiscard]] bool on_device(const Tensor& tensor, bool known_to_be = false) const {
+  [[nodiscard]] bool on_device(const Tensor& tensor, std::optional<bool> known = {}) const {
     if (tensor.dtype > Dtype::kInt64) throw ConfigError("a tensor's type is not a Dtype");
     if (tensor.count == 0) return channel_->device != nullptr;
     if (tensor.data == nullptr) throw ConfigError("a tensor has elements, but no address");
-    return channel_->device && (known_to_be || channel_->device->reaches(tensor.data));
+    return channel_->device && (known ? *known : channel_->device->reaches(tensor.data));
   }
 
-  void submit(std::span<const Request> requests, bool device, Stream stream) {
-    if (device) return channel_->device->scan(requests, stream);
+  void submit(std::span<const Request> requests, bool device, Stream stream,
+              Summary* copies = nullptr) {
+    if (device) return channel_->device->scan(requests, stream, copies);
     if (channel_->device && channel_->device->counts_steps()) {
       throw ConfigError("pageable memory has no step once a CUDA graph ends the steps; pin it");
     }
     for (const Request& request : requests) {
-      channel_->ring.try_push(
-          {request.label, request.factor, scan_on_host(request.tensor, request.parts)});
+      const Record record{request.label, request.factor,
+                          scan_on_host(request.tensor, request.parts)};
+      if (copies != nullptr) *copies++ = Summary(record.result);
+      channel_->ring.try_push(record);
     }
   }
 

@@ -28,6 +28,10 @@ class Registry {
     return recorders_.contains(device);
   }
 
+  /// A framework's own collectives are hooked, so the NCCL calls beneath them are not recorded,
+  /// and the shim starts no monitor.
+  std::atomic<bool> hooked_above = false;
+
  private:
   mutable std::mutex mutex_;
   std::map<int, std::weak_ptr<Recorder>> recorders_;

@@ -37,6 +37,12 @@ std::optional<T> environment_number(const char* name) {
   return value;
 }
 
+/// Whether a site has turned off all watching that a program did not start by itself.
+inline bool is_disabled() {
+  const std::string value = environment("SDCWATCH_DISABLE");
+  return !value.empty() && value != "0";
+}
+
 inline std::string first_of(std::initializer_list<std::string> candidates) {
   for (const std::string& candidate : candidates) {
     if (!candidate.empty()) return candidate;

@@ -124,7 +124,7 @@ class NcclHook {
   }
 
   std::shared_ptr<Recorder> recorder_at(const Communicator::Place& place) {
-    if (place.size == 0) return nullptr;
+    if (place.size == 0 || registry_.hooked_above) return nullptr;
     std::shared_ptr<Recorder> recorder = registry_.find(place.device);
     Autopilot* pilot = autopilot;
     if (recorder || pilot == nullptr || registry_.ever_had(place.device)) return recorder;
@@ -174,7 +174,7 @@ class NcclHook {
       watched.pending = watched.recorder->admit(
           {call.operation, call.input, call.output, call.count, *dtype,
            watched.communicator->group_in(watched.recorder), call.peer, reduction, factor.value},
-          call.stream, DeviceCall{sequence, factor.on_device});
+          call.stream, LibraryCall{sequence, factor.on_device});
     });
   }
 

@@ -66,18 +66,21 @@ inline ScanResult scan_piece(const Tensor& tensor, Parts parts, [[maybe_unused]]
   return result;
 }
 
+/// Large tensors are scanned in pieces of this many elements.
+constexpr std::uint64_t piece_count(Dtype dtype) noexcept { return (4 << 20) / size_of(dtype); }
+
 /// The pieces, and the order in which they merge, do not depend on the number of threads, so
 /// neither does any bit of the result. With one thread it allocates nothing and cannot throw.
 inline ScanResult scan_on_host(const Tensor& tensor, Parts wanted, unsigned threads = 1,
                                Isa isa = best_isa()) {
   const Parts parts = parts_for(tensor.dtype, wanted);
-  const std::uint64_t piece_count = (std::uint64_t{4} << 20) / size_of(tensor.dtype);
-  if (tensor.count <= piece_count) return scan_piece(tensor, parts, isa);
+  const std::uint64_t most = piece_count(tensor.dtype);
+  if (tensor.count <= most) return scan_piece(tensor, parts, isa);
 
-  const std::uint64_t pieces = ceil_div(tensor.count, piece_count);
+  const std::uint64_t pieces = ceil_div(tensor.count, most);
   const auto piece = [&](std::uint64_t index) {
-    const std::uint64_t first = index * piece_count;
-    return scan_piece(tensor.shard(first, std::min(piece_count, tensor.count - first)), parts, isa);
+    const std::uint64_t first = index * most;
+    return scan_piece(tensor.shard(first, std::min(most, tensor.count - first)), parts, isa);
   };
   std::vector<ScanResult> done;
   if (threads != 1) {

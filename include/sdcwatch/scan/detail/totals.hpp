@@ -25,6 +25,15 @@ struct Moments {
   }
   [[nodiscard]] SDCWATCH_HOST_DEVICE int unit() const noexcept { return unit_for(abs_max); }
 
+  /// As if each element had been divided. It does nothing where that would change the unit.
+  void divide(double divisor) noexcept {
+    if (!(divisor > 0) || unit() != 0 || unit_for(abs_max / divisor) != 0) return;
+    abs_max /= divisor;
+    sum2 = sum2 / divisor / divisor;
+    sum4 = sum4 / divisor / divisor / divisor / divisor;
+    for (double& entry : sketch) entry /= divisor;
+  }
+
   SDCWATCH_HOST_DEVICE void merge(const Moments& other) noexcept {
     const double largest = other.abs_max > abs_max ? other.abs_max : abs_max;
     const double mine = power_of_two(unit() - unit_for(largest));
