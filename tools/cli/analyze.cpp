@@ -11,6 +11,7 @@ using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
 volatile std::sig_atomic_t interrupted = 0;
+volatile std::sig_atomic_t job_exited = 0;
 
 /// The first signal asks for the verdict so far. A second one ends the program as usual.
 void on_signal(int number) {
@@ -28,6 +29,7 @@ class Follower {
   void run() {
     std::signal(SIGINT, on_signal);
     std::signal(SIGTERM, on_signal);
+    if (arguments_.supervised) accept_supervision();
     const Seconds patience(arguments_.patience_seconds);
     Clock::time_point moved = Clock::now();
     Clock::time_point listed = moved;
@@ -39,9 +41,11 @@ class Follower {
         started = true;
         moved = Clock::now();
       }
-      const bool over = analysis_.all_ended() && (tired || analysis_.has_all_ranks());
+      // A supervised job whose logs are all closed may yet restart.
+      const bool over = analysis_.all_ended() && (tired || analysis_.has_all_ranks()) &&
+                        (!arguments_.supervised || job_exited != 0);
       if (!over) pause();
-      if (over || !analysis_.has_all_ranks() || Clock::now() - listed >= patience) {
+      if (analysis_.all_ended() || !analysis_.has_all_ranks() || Clock::now() - listed >= patience) {
         listed = Clock::now();
         if (analysis_.refresh()) {
           started = false;
@@ -55,6 +59,14 @@ class Follower {
   }
 
  private:
+  /// The supervisor starts the judge with signals blocked, so that none comes before its handler.
+  static void accept_supervision() {
+    std::signal(kJobExitedSignal, [](int /*number*/) { job_exited = 1; });
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, nullptr);
+  }
+
   bool catch_up() {
     std::uint64_t steps = 0;
     while (interrupted == 0 && analysis_.advance()) {
@@ -74,8 +86,9 @@ class Follower {
   }
 
   void pause() const {
-    const auto until = Clock::now() + Seconds(arguments_.interval_seconds);
-    while (interrupted == 0 && Clock::now() < until) {
+    const std::sig_atomic_t exited = job_exited;
+    const auto until = Clock::now() + Seconds(exited != 0 ? 0.1 : arguments_.interval_seconds);
+    while (interrupted == 0 && job_exited == exited && Clock::now() < until) {
       std::this_thread::sleep_for(std::min<Seconds>(until - Clock::now(), Seconds(0.1)));
     }
   }

@@ -17,7 +17,7 @@ constexpr const char* kCsvColumns[] = {
     "member",     "operation", "reduction",  "factor", "peer",      "sequence",    "replay",
     "fold",       "dtype",     "count",      "digest", "l2_norm",   "abs_max",     "kurtosis",
     "nan_count",  "inf_count", "zero_count", "sketch", "histogram", "l2_distance", "cause",
-    "first_step", "last_step"};
+    "first_step", "last_step", "value"};
 
 std::string hex(std::uint64_t value) { return fmt::format("0x{:016x}", value); }
 
@@ -62,6 +62,11 @@ class Dumper {
     row["step"] = label.step;
     if (label.kind == Kind::kStep) return print(row);
 
+    if (label.kind == Kind::kUnwatched || label.kind == Kind::kLoss) {
+      if (label.kind == Kind::kUnwatched) row["cause"] = look_up(names_, label.site);
+      if (label.kind == Kind::kLoss) row["value"] = record.factor;
+      return print(row);
+    }
     if (is_named(label)) row["site"] = look_up(names_, label.site);
     row["group"] = look_up(groups_, label.group);
     if (label.kind == Kind::kUnscanned || label.kind == Kind::kDistance) {

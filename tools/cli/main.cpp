@@ -20,6 +20,20 @@ int run(int argc, char** argv) {
                                            : "must be from 0.01 to 86400 seconds, but is " + text;
   };
 
+  RunArguments job;
+  CLI::App* start = app.add_subcommand("run", "Watch an unchanged PyTorch job, and judge it live");
+  start->add_option("--out", job.out, "The evidence folder (default: SDCWATCH_OUT, or evidence)");
+  start->allow_extras();
+  start->footer(
+      "The job's command follows --.\nExample: sdcwatch run --out evidence -- torchrun --nproc-per-node 8 train.py\nExit status: "
+      "the command's.");
+
+  UnwatchedArguments unwatched;
+  CLI::App* excuse = app.add_subcommand("_unwatched")->group("");  // For the Python package.
+  excuse->add_option("--why", unwatched.why)->required();
+  excuse->add_option("--rank", unwatched.rank);
+  excuse->add_option("--world-size", unwatched.world_size);
+
   AnalyzeArguments analyze;
   CLI::App* judge = app.add_subcommand("analyze", "Judge a job's evidence");
   judge->add_option("DIR", analyze.folder, "The evidence folder")->required();
@@ -55,11 +69,23 @@ int run(int argc, char** argv) {
       "Example: sdcwatch dump evidence --rank 2 --format csv > rank2.csv\nExit status: 0 printed, "
       "2 cannot read.");
 
+  // The job's own arguments never reach the parser, which would rewrite some, such as "[a,b]".
+  char** const end = argv + argc;
+  const bool runs = argc > 1 && std::string_view(argv[1]) == "run";
+  char** const dashes = runs ? std::find(argv, end, std::string_view("--")) : end;
   try {
-    app.parse(argc, argv);
+    app.parse(static_cast<int>(dashes - argv), argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kCannotJudge;
   }
+  if (*start) {
+    if (dashes + 1 >= end || !start->remaining().empty()) {
+      throw std::runtime_error("run takes --out DIR, and then -- and the job's command");
+    }
+    job.command.assign(dashes + 1, end);
+    return run_command(job);
+  }
+  if (*excuse) return unwatched_command(unwatched);
   if (*judge) return analyze_command(analyze);
   if (*print) return dump_command(dump);
   std::fputs(app.help().c_str(), stderr);

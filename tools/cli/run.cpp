@@ -1,0 +1,180 @@
+// Starts a job with watching turned on, and stands in for it: signals go to the job, and its exit
+// status is ours. The judge is a process apart, so nothing that befalls it reaches the job.
+
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+#include <chrono>
+#include <cstring>
+#include <sdcwatch/monitor/detail/run_marker.hpp>
+#include <thread>
+
+#include "commands.hpp"
+#include "text.hpp"
+
+namespace sdcwatch::cli {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+void say(const std::string& text) {
+  std::fprintf(stderr, "sdcwatch: %s\n", for_terminal(text).c_str());
+}
+
+/// With a shell's statuses if the command cannot be started.
+[[noreturn]] void become(const std::vector<std::string>& command) {
+  std::vector<char*> words;
+  words.reserve(command.size() + 1);
+  for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
+  words.push_back(nullptr);
+  execvp(words[0], words.data());
+  const int error = errno;
+  say(fmt::format("cannot run {}: {}", command[0], std::strerror(error)));
+  _exit(error == ENOENT ? 127 : 126);
+}
+
+/// Forks a child that SIGKILL, which cannot be passed on, ends along with this process.
+pid_t fork_bound() {
+  const pid_t parent = getpid();
+  const pid_t child = fork();
+  if (child == 0 && (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent)) _exit(1);
+  return child;
+}
+
+/// Empty until rank 0 has written all of it.
+std::optional<std::string> announced_job(const detail::RunMarkers& markers) {
+  std::ifstream file(markers.job);
+  std::string id;
+  return std::getline(file, id, '\0') && !file.eof() ? std::optional(id) : std::nullopt;
+}
+
+/// All the reading of the evidence folder is here, since its disk may stall.
+[[noreturn]] void judge(const std::filesystem::path& out, const detail::RunMarkers& markers) {
+  setpgid(0, 0);  // Out of reach of Ctrl-C, which is meant for the job.
+  std::signal(SIGTTOU, SIG_IGN);
+  dup2(STDERR_FILENO, STDOUT_FILENO);  // The standard output is the job's.
+  try {
+    std::optional<std::string> job;
+    for (bool last = false; !job && !last;) {
+      sigset_t pending;
+      sigpending(&pending);
+      last = sigismember(&pending, kJobExitedSignal) == 1;
+      job = announced_job(markers);
+      if (!job && !last) std::this_thread::sleep_for(200ms);
+    }
+    std::error_code ignored;
+    if (job) {
+      AnalyzeArguments arguments{.folder = out.string(), .job = *job, .threads = 1};
+      arguments.follow = arguments.supervised = true;
+      analyze_command(arguments);
+    } else if (!exists(markers.rank, ignored)) {
+      say(fmt::format(
+          "no evidence reached {}: the command made no torch optimizer, cannot write there, or "
+          "uses a Python in which sdcwatch is not installed",
+          out.string()));
+    }
+    remove(markers.job, ignored);
+    remove(markers.rank, ignored);
+  } catch (const std::exception& error) {
+    say(fmt::format("warning: the judge has stopped ({}); the job goes on", error.what()));
+  }
+  std::fflush(stdout);
+  _exit(0);
+}
+
+class Supervisor {
+ public:
+  Supervisor() {
+    sigemptyset(&handled_);
+    for (const int number : {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM,
+                             SIGXCPU, SIGURG, SIGPIPE}) {
+      sigaddset(&handled_, number);
+    }
+    sigprocmask(SIG_BLOCK, &handled_, &inherited_);
+    on_child_ = std::signal(SIGCHLD, SIG_DFL);  // If it is ignored, a child's status is lost.
+  }
+
+  /// Returns the job's status as `waitpid` gives it.
+  int run(const std::vector<std::string>& command, const std::filesystem::path& out,
+          const detail::RunMarkers& markers) {
+    const pid_t job = fork_bound();
+    if (job <= 0) {
+      if (job < 0) say("warning: cannot start a judge; judge the evidence with sdcwatch analyze");
+      std::signal(SIGCHLD, on_child_);
+      sigprocmask(SIG_SETMASK, &inherited_, nullptr);
+      become(command);
+    }
+    const pid_t judging = fork_bound();
+    if (judging == 0) judge(out, markers);
+
+    int status = 0;
+    while (waitpid(job, &status, WNOHANG) == 0) {
+      siginfo_t info{};
+      const int number = sigwaitinfo(&handled_, &info);
+      // A terminal sends its keys to the whole process group, so the job has those already.
+      const bool typed = info.si_code == SI_KERNEL && (number == SIGINT || number == SIGQUIT);
+      if (number > 0 && number != SIGCHLD && !typed) kill(job, number);
+    }
+    if (judging > 0) await_verdict(judging, status == 0 ? 10s : 1s);
+    return status;
+  }
+
+ private:
+  /// Ranks on other nodes get `grace` to close their logs. The job's status must not wait for long
+  /// on a judge that is far behind or stuck, nor on any once someone asks us to end.
+  void await_verdict(pid_t judging, std::chrono::seconds grace) {
+    kill(judging, kJobExitedSignal);
+    if (ends_within(judging, grace)) return;
+    kill(judging, SIGTERM);
+    if (ends_within(judging, 60s)) return;
+    kill(judging, SIGKILL);
+    say("the judge has not finished; judge the evidence with sdcwatch analyze");
+  }
+
+  bool ends_within(pid_t child, std::chrono::seconds time) {
+    const Clock::time_point deadline = Clock::now() + time;
+    while (waitpid(child, nullptr, WNOHANG) == 0) {
+      const timespec moment{0, 100'000'000};
+      const int number = sigtimedwait(&handled_, nullptr, &moment);
+      if (number == SIGINT || number == SIGTERM || Clock::now() >= deadline) return false;
+    }
+    return true;
+  }
+
+  sigset_t handled_{};
+  sigset_t inherited_{};
+  void (*on_child_)(int) = SIG_DFL;
+};
+
+/// Ends this process by the signal that ended the job. The job has left the core that matters.
+int pass_on(int status) {
+  if (WIFEXITED(status)) return WEXITSTATUS(status);
+  const int number = WTERMSIG(status);
+  const rlimit no_core{};
+  setrlimit(RLIMIT_CORE, &no_core);
+  std::signal(number, SIG_DFL);
+  sigset_t only;
+  sigemptyset(&only);
+  sigaddset(&only, number);
+  sigprocmask(SIG_UNBLOCK, &only, nullptr);
+  raise(number);
+  return 128 + number;
+}
+
+}  // namespace
+
+int run_command(const RunArguments& arguments) {
+  if (detail::is_disabled()) become(arguments.command);
+  const std::filesystem::path out = std::filesystem::absolute(detail::first_of(
+      {arguments.out, detail::environment("SDCWATCH_OUT"), Config{}.out.string()}));
+  std::random_device random;
+  const std::string run_id = fmt::format("{:08x}{:08x}", random(), random());
+  setenv("SDCWATCH_AUTO", "1", 1);
+  setenv("SDCWATCH_OUT", out.c_str(), 1);
+  setenv(detail::kRunVariable, run_id.c_str(), 1);
+  return pass_on(Supervisor().run(arguments.command, out, detail::RunMarkers(out, run_id)));
+}
+
+}  // namespace sdcwatch::cli
