@@ -14,7 +14,7 @@ macro(sdcwatch_require name)
   if(NOT TARGET ${name}::${name})
     list(GET SDCWATCH_PIN_${name} 0 repository)
     list(GET SDCWATCH_PIN_${name} 1 tag)
-    message(STATUS "${name} is not installed; downloading ${repository} ${tag}")
+    message(NOTICE "${name} is not installed, so ${repository} ${tag} is downloaded. To build offline, install it first.")
     set(FMT_INSTALL ${SDCWATCH_INSTALL}) # The installed package needs it.
     set(CMAKE_POSITION_INDEPENDENT_CODE ON)
     FetchContent_Declare(${name} GIT_REPOSITORY https://github.com/${repository}.git GIT_TAG ${tag}

@@ -1,0 +1,126 @@
+"""Starts watching in a process that does not ask for it. sdcwatch.pth imports it if SDCWATCH_AUTO is set.
+
+Every Python process of the job runs this, launchers and workers too, so it imports next to nothing
+until an optimizer is made. It lies outside the package because it must outlive a failed import of it.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+
+def _is_set(name: str) -> bool:
+    return os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+class _AfterImport:
+    """A finder that finds nothing itself, and calls back once a module has run."""
+
+    def __init__(self, callbacks: dict[str, Callable[[ModuleType], None]]) -> None:
+        self._callbacks = callbacks
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        callback = self._callbacks.pop(name, None)
+        if callback is None:
+            return None
+        from importlib.util import find_spec
+
+        try:
+            spec = find_spec(name)
+        finally:
+            self._callbacks[name] = callback  # Looking for a module is not yet importing it.
+        loader: Any = spec and spec.loader
+        if not hasattr(loader, "exec_module") or not hasattr(loader, "__dict__"):
+            return spec
+        run = loader.exec_module
+
+        def run_and_call_back(module: ModuleType) -> None:
+            run(module)
+            if module.__name__ == name:
+                try:
+                    callback(module)
+                except Exception as error:
+                    print(f"sdcwatch: warning: cannot hook {name}: {error!r}", file=sys.stderr)
+
+        loader.exec_module = run_and_call_back
+        return spec
+
+
+def _hook_optimizers(module: ModuleType) -> None:
+    import functools
+
+    construct = module.Optimizer.__init__
+    failed = False
+
+    @functools.wraps(construct)
+    def construct_and_watch(self: Any, *args: Any, **kwargs: Any) -> None:
+        nonlocal failed
+        construct(self, *args, **kwargs)
+        if failed or _is_set("SDCWATCH_DISABLE") or _is_helper():
+            return
+        try:
+            from sdcwatch._auto import optimizer_made
+
+            optimizer_made(self)
+        except Exception as error:
+            failed = True
+            _give_up(error)
+
+    module.Optimizer.__init__ = construct_and_watch
+
+
+def _is_helper() -> bool:
+    """A data-loader worker, or a program that a watched rank has started."""
+    from torch.utils.data import get_worker_info
+
+    owner = os.environ.get("_SDCWATCH_OWNER", str(os.getpid()))
+    return owner != str(os.getpid()) or get_worker_info() is not None
+
+
+def _give_up(error: Exception) -> None:
+    """Warns, and has the program, which needs no torch, write this rank's log with the reason."""
+    import contextlib
+    import subprocess
+    from importlib.util import find_spec
+
+    import torch.distributed as dist
+
+    why = f"not watched: {error}"
+    line = f"sdcwatch: warning: {why}; training goes on, and the verdict will show a gap\n"
+    print(line, end="", file=sys.stderr, flush=True)
+    with contextlib.suppress(Exception):
+        spec: Any = find_spec("sdcwatch")
+        command = [os.path.join(os.path.dirname(spec.origin), "bin", "sdcwatch"), "_unwatched"]
+        command.append(f"--why={why}")
+        if dist.is_available() and dist.is_initialized():
+            command += [f"--rank={dist.get_rank()}", f"--world-size={dist.get_world_size()}"]
+        quiet = subprocess.DEVNULL
+        # Not for long, since the disk may be stalled.
+        subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet).wait(timeout=5)
+
+
+def _export_to_other_nodes(runner: ModuleType) -> None:
+    """DeepSpeed's launcher passes on only the variables with these prefixes."""
+    runner.EXPORT_ENVS.append("SDCWATCH")
+
+
+if _is_set("SDCWATCH_AUTO") and not _is_set("SDCWATCH_DISABLE"):
+    sys.meta_path.insert(
+        0,
+        _AfterImport(
+            {
+                "torch.optim.optimizer": _hook_optimizers,
+                "deepspeed.launcher.runner": _export_to_other_nodes,
+            }
+        ),
+    )

@@ -1,0 +1,28 @@
+"""Names the GPU that silently corrupts a training job. docs/pytorch.md is the manual."""
+
+# isort: off
+from . import _torch_version  # noqa: F401  It must come before the extension.
+
+# isort: on
+from . import _C
+from ._C import ConfigError, Error, Summary
+from ._clip import clip_grad_norm_
+from ._divergence import replica_divergence
+from ._scan import scan
+from ._table import to_numpy, to_pandas, to_tensorboard
+from ._watcher import Watcher, watch
+
+__version__: str = _C.version
+__all__ = [
+    "ConfigError",
+    "Error",
+    "Summary",
+    "Watcher",
+    "clip_grad_norm_",
+    "replica_divergence",
+    "scan",
+    "to_numpy",
+    "to_pandas",
+    "to_tensorboard",
+    "watch",
+]

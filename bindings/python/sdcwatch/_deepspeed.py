@@ -1,0 +1,47 @@
+"""Where DeepSpeed keeps what, and when it steps."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ._imported import Patches, imported, is_a
+from ._ranks import ALONE, of_group
+from ._weight import Rule, Weight
+
+if TYPE_CHECKING:
+    from ._steps import Steps
+
+_ENGINE = ("deepspeed.runtime.engine", "DeepSpeedEngine")
+
+
+def is_engine(module: object) -> bool:
+    return is_a(module, *_ENGINE)
+
+
+def rule(engine: Any) -> Rule:
+    ranks = of_group(engine.seq_data_parallel_group)
+    experts = engine.expert_data_parallel_group or {}
+    partitioned = engine.zero_optimization_stage() == 3
+    # Its own optimizers keep flat master copies, which ZeRO shards.
+    rewritten = type(engine.optimizer).__module__.startswith("deepspeed.runtime")
+
+    def describe(weight: Weight, parameter: Any) -> Weight:
+        is_expert = getattr(parameter, "allreduce", True) is False
+        peers = of_group(experts.get(parameter.group_name)) if is_expert else ranks
+        # The 1-bit optimizers let replicas part between exchanges.
+        apart = partitioned or "onebit" in type(engine.basic_optimizer).__module__
+        return replace(weight, peers=peers, copies=ALONE if apart else peers, rewritten=rewritten and parameter.requires_grad)
+
+    return describe
+
+
+def hook(patches: Patches, steps: "Steps") -> None:
+    def take_step(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+        return steps.run_framework_step(engine, original, engine, *args, **kwargs)
+
+    def backward(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+        steps.note_scale(lambda: engine._get_optimizer_loss_scale() if engine.fp16_enabled() else None)
+        return original(engine, *args, **kwargs)
+
+    patches.wrap(imported(*_ENGINE), "_take_model_step", take_step)
+    patches.wrap(imported(*_ENGINE), "backward", backward)

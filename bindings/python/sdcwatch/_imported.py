@@ -1,0 +1,44 @@
+"""Reaches into other libraries without importing any that the job has not."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def imported(module: str, name: str) -> Any:
+    """A module's attribute, or None."""
+    return getattr(sys.modules.get(module), name, None)
+
+
+def is_a(value: object, module: str, name: str) -> bool:
+    kind = imported(module, name)
+    return isinstance(kind, type) and isinstance(value, kind)
+
+
+class Patches:
+    """Methods that are wrapped while a watcher is open. Instances stay as they are."""
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[type, str], tuple[Any, Any]] = {}
+
+    def wrap(self, kind: type | None, name: str, wrapper: Callable[..., Any]) -> None:
+        """Has `wrapper(original, self, ...)` run in place of a method that `kind` itself defines."""
+        if kind is None or name not in vars(kind) or (kind, name) in self._made:
+            return
+        stored, original = vars(kind)[name], getattr(kind, name)
+
+        @functools.wraps(original)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if (kind, name) not in self._made:  # Someone has kept it, or wrapped it in turn.
+                return original(*args, **kwargs)
+            return wrapper(original, *args, **kwargs)
+
+        self._made[kind, name] = stored, method
+        setattr(kind, name, method)
+
+    def undo(self) -> None:
+        for (kind, name), (stored, method) in self._made.items():
+            if vars(kind).get(name) is method:
+                setattr(kind, name, stored)
+        self._made.clear()

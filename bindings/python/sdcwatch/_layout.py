@@ -1,0 +1,200 @@
+"""Works out a model's names, and which ranks hold what, from the wrappers and tensors in it."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from . import _deepspeed, _megatron
+from ._C import Source
+from ._imported import is_a
+from ._ranks import ALONE, Ranks, of_grid, of_group, of_mesh
+from ._weight import FlatGradient, Rule, Weight
+
+# The attributes under which wrappers keep a model. They are no part of its names.
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+@dataclass
+class Layout:
+    modules: dict[str, weakref.ref[nn.Module]] = field(default_factory=dict)  # The outermost of each name.
+    layers: list[str] = field(default_factory=list)
+    weights: list[Weight] = field(default_factory=list)
+    flat_gradients: list[FlatGradient] = field(default_factory=list)
+    is_bare: bool = False  # Some weights are under no wrapper that says where they are.
+
+    def peers_of(self, module: str) -> Ranks:
+        """The ranks that run the same module."""
+        prefix = f"{module}." if module else ""
+        shared = [w for w in (*self.flat_gradients, *self.weights) if not w.peers.is_alone]
+        inside = (w for w in shared if w.name.startswith(prefix))
+        return next(inside, shared[0]).peers if shared else ALONE
+
+
+def lay_out(model: nn.Module, bare: Ranks, prefix: str = "") -> Layout:
+    """`bare` is taken to hold the weights of which nothing else says where they are."""
+    survey = _Survey(model, bare)
+    survey.visit(model, prefix.rstrip("."), survey.unwrapped)
+    survey.layout.layers = [prefix + name for name in _layers(model)]
+    return survey.layout
+
+
+def _inner_key(module: nn.Module) -> str | None:
+    if isinstance(module, DistributedDataParallel | nn.DataParallel):
+        return "module"
+    if _deepspeed.is_engine(module) or _megatron.is_wrapper(module):
+        return "module"
+    return next((key for key in _WRAPPED if key in module._modules), None)
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    while (key := _inner_key(module)) and (inner := module._modules.get(key)) is not None:
+        module = inner
+    return module
+
+
+def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return ((key, child) for key, child in module._modules.items() if child is not None)
+
+
+def _is_stack(module: nn.Module) -> bool:
+    return isinstance(unwrap(module), nn.ModuleList | nn.ModuleDict | nn.Sequential)
+
+
+def _layers(module: nn.Module) -> Iterator[str]:
+    """The members of the outermost stacks, and the modules with weights that stand beside those."""
+    for key, child in _children(unwrap(module)):
+        if isinstance(child, nn.ModuleList | nn.ModuleDict) or (
+            not _is_stack(module) and any(map(_is_stack, child.modules()))
+        ):
+            yield from (f"{key}.{name}" for name in _layers(child))
+        elif any(m._parameters for m in child.modules()):
+            yield key
+
+
+class _Survey:
+    def __init__(self, model: nn.Module, bare: Ranks) -> None:
+        self.layout = Layout()
+        self._bare = bare
+        self._seen: set[int] = set()
+        self._of_mesh: Callable[..., Ranks] = functools.cache(of_mesh)
+        self._fully_sharded = {
+            (id(p._module_info.module), p._module_info.param_name): p
+            for module in model.modules()
+            for p in _fsdp2_parameters(module)
+        }
+        self._tensor_parallel_mesh = next(
+            (p.device_mesh for p in model.parameters() if _is_dtensor(p)), None  # type: ignore[attr-defined]
+        )
+
+    def visit(self, module: nn.Module, name: str, rule: Rule) -> None:
+        if id(module) in self._seen:
+            return
+        self._seen.add(id(module))
+        self.layout.modules.setdefault(name, weakref.ref(module))
+        prefix = f"{name}." if name else ""
+        rule = self._rule_inside(module, prefix, rule)
+        for key, parameter in module._parameters.items():
+            if parameter is not None and id(parameter) not in self._seen:
+                self._seen.add(id(parameter))
+                source = Source(module, "_parameters", key)
+                weight = Weight(prefix + key, source, gradient=source)
+                if sharded := self._fully_sharded.get((id(module), key)):
+                    weight = self._fsdp2(weight, sharded)
+                elif _is_dtensor(parameter):
+                    weight = self._dtensor(weight, parameter)
+                else:
+                    weight = rule(weight, parameter)
+                self.layout.weights.append(weight)
+        inner = _inner_key(module)
+        for key, child in _children(module):
+            self.visit(child, name if key == inner else prefix + key, rule)
+
+    def _rule_inside(self, module: Any, prefix: str, outer: Rule) -> Rule:
+        if isinstance(module, DistributedDataParallel):
+            return _ddp(module)
+        if is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+            return self._fsdp1(module, prefix)
+        if _deepspeed.is_engine(module):
+            return _deepspeed.rule(module)
+        if outer == self.unwrapped and _megatron.is_model(module):
+            return _megatron.rule(module)
+        return outer
+
+    def unwrapped(self, weight: Weight, _parameter: nn.Parameter) -> Weight:
+        if self._fully_sharded:  # FSDP was told to leave it alone.
+            return weight
+        if self._tensor_parallel_mesh is not None:
+            ranks = self._of_mesh(self._tensor_parallel_mesh)
+            return replace(weight, peers=ranks, copies=ranks)
+        self.layout.is_bare = True
+        return replace(weight, peers=self._bare, copies=self._bare)
+
+    def _dtensor(self, weight: Weight, tensor: Any) -> Weight:
+        dims = tuple(i for i, placement in enumerate(tensor.placements) if placement.is_replicate())
+        copies = self._of_mesh(tensor.device_mesh, dims)
+        return replace(weight, peers=copies, copies=copies)
+
+    def _fsdp2(self, weight: Weight, managed: Any) -> Weight:
+        """The module holds the shard and the gathered parameter by turns."""
+        return replace(
+            self._dtensor(weight, managed.sharded_param),
+            source=Source(managed, "sharded_param"),
+            gradient=Source(managed, "_unsharded_param"),
+            peers=self._of_mesh(managed.mesh_info.mesh),
+        )
+
+    def _fsdp1(self, module: Any, prefix: str) -> Rule:
+        shards, across = module.process_group, getattr(module, "_inter_node_pg", None)
+        peers = of_group(shards) if across is None else of_grid(shards, across)
+        copies = peers if module.sharding_strategy.name == "NO_SHARD" else of_group(across)
+        if (handle := module._handle) is not None:
+            flat = handle.flat_param
+            names = (_without_wrappers(prefix + name) for name in flat._fqns)
+            padding = zip(flat._is_padding_mask, flat._numels_with_padding, strict=True)
+            stretches = [("" if is_padding else next(names), size) for is_padding, size in padding]
+            self.layout.flat_gradients.append(
+                FlatGradient(prefix + "_flat_param", Source(handle, "flat_param"), stretches, peers)
+            )
+        ignored = {id(parameter) for parameter in module._ignored_params}
+
+        def rule(weight: Weight, parameter: nn.Parameter) -> Weight:
+            if id(parameter) in ignored:
+                return weight
+            return replace(weight, gradient=None, peers=peers, copies=copies)
+
+        return rule
+
+
+def _ddp(module: DistributedDataParallel) -> Rule:
+    ranks = of_group(module.process_group)
+    ignored = {id(p) for name, p in module.module.named_parameters() if name in module.parameters_to_ignore}
+    # Post-local SGD, for one, lets the replicas part between averagings.
+    hooks = [getattr(hook, "__name__", "") for hook, _ in getattr(module, "_comm_hooks", ())]
+    copies = ALONE if "post_localSGD_hook" in hooks else ranks
+
+    def rule(weight: Weight, parameter: nn.Parameter) -> Weight:
+        if id(parameter) in ignored:
+            return weight
+        return replace(weight, peers=ranks, copies=copies, same_gradient=True)
+
+    return rule
+
+
+def _is_dtensor(value: object) -> bool:
+    return is_a(value, "torch.distributed.tensor", "DTensor")
+
+
+def _fsdp2_parameters(module: Any) -> Iterator[Any]:
+    if is_a(module, "torch.distributed.fsdp", "FSDPModule"):
+        state = vars(module._get_fsdp_state())
+        for group in state.get("_fsdp_param_groups") or [state.get("_fsdp_param_group")]:
+            yield from group.fsdp_params if group else ()
+
+
+def _without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)

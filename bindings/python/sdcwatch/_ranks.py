@@ -1,0 +1,57 @@
+"""Sets of ranks, from process groups and device meshes."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed as dist
+
+from ._settings import in_job
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Global ranks that include this one. `members` is None for the whole job."""
+
+    members: tuple[int, ...] | None
+    # Going through these one after another reaches all the members.
+    groups: tuple[Any, ...] = field(default=(), compare=False)
+
+    @property
+    def is_alone(self) -> bool:
+        return self.members is not None and len(self.members) <= 1
+
+
+ALONE = Ranks(())
+
+
+def world() -> Ranks:
+    return Ranks(None, (dist.group.WORLD,) if in_job() else ())
+
+
+def of_group(group: Any) -> Ranks:
+    if group is None:
+        return ALONE
+    return Ranks(tuple(sorted(dist.get_process_group_ranks(group))), (group,))
+
+
+def of_grid(first: Any, second: Any) -> Ranks:
+    """The product of two process groups that are axes of one regular grid of ranks."""
+    rows, columns = (dist.get_process_group_ranks(group) for group in (first, second))
+    me = dist.get_rank()
+    members = {row + column - me for row in rows for column in columns}
+    inside = min(members) >= 0 and max(members) < dist.get_world_size()
+    if not inside or len(members) != len(rows) * len(columns):
+        return of_group(first)
+    return Ranks(tuple(sorted(members)), (first, second))
+
+
+def of_mesh(mesh: Any, dims: Iterable[int] | None = None) -> Ranks:
+    """The ranks whose coordinates differ from this one's only in `dims`, by default in any."""
+    free = list(range(mesh.ndim) if dims is None else dims)
+    here = mesh.get_coordinate()
+    if here is None or math.prod(mesh.size(dim) for dim in free) == 1:
+        return ALONE
+    ranks = mesh.mesh[tuple(slice(None) if dim in free else at for dim, at in enumerate(here))]
+    return Ranks(tuple(sorted(ranks.flatten().tolist())), tuple(map(mesh.get_group, free)))

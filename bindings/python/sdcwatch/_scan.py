@@ -1,0 +1,59 @@
+from collections.abc import Sequence
+from typing import overload
+
+import torch
+from torch import Tensor
+
+from . import _C
+from ._C import Summary
+from ._imported import is_a
+
+_REALS = 3
+_COUNTS = 5 + 32
+
+
+@overload
+def scan(tensors: Tensor) -> Summary: ...
+@overload
+def scan(tensors: Sequence[Tensor]) -> list[Summary]: ...
+def scan(tensors: Tensor | Sequence[Tensor]) -> Summary | list[Summary]:
+    """Summarises a tensor, or each of several, in one pass on its own device.
+
+    The digest follows the logical order of the elements, so it does not depend on strides, layout
+    or device. It waits for the result; `torch.ops.sdcwatch.scan` does not. A DTensor is gathered,
+    so all its ranks must call this. To scan one rank's shard, pass `to_local()`.
+    """
+    if isinstance(tensors, Tensor):
+        return _C.scan([_whole(tensors)])[0]
+    given = list(tensors)
+    summaries: dict[int, Summary] = {}
+    by_device: dict[torch.device, list[int]] = {}
+    for index, tensor in enumerate(given):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"scan takes tensors, but item {index} is a {type(tensor).__name__}")
+        if type(tensor) in (Tensor, torch.nn.Parameter):
+            by_device.setdefault(tensor.device, []).append(index)
+        else:
+            summaries[index] = scan(tensor)  # One at a time, since each may be gathered.
+    for indices in by_device.values():
+        summaries.update(zip(indices, _C.scan([given[i] for i in indices]), strict=True))
+    return [summaries[index] for index in range(len(given))]
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    if is_a(tensor, "torch.distributed.tensor", "DTensor"):
+        tensor = tensor.detach().full_tensor()  # type: ignore[attr-defined]
+    if is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+        tensor = tensor.wait()  # type: ignore[attr-defined]
+    return tensor
+
+
+def _empty_results(like: Tensor, *rows: int) -> tuple[Tensor, Tensor]:
+    return (
+        torch.empty(*rows, _REALS, dtype=torch.float64, device=like.device),
+        torch.empty(*rows, _COUNTS, dtype=torch.int64, device=like.device),
+    )
+
+
+torch.library.register_fake("sdcwatch::scan", _empty_results)
+torch.library.register_fake("sdcwatch::scan.list", lambda ts: _empty_results(ts[0], len(ts)))

@@ -1,0 +1,144 @@
+"""Reads a watcher's settings from its arguments and the environment. A variable wins."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import torch.distributed as dist
+
+from . import _C
+from ._C import ConfigError
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `watch`. docs/pytorch.md describes them."""
+
+    out: str | os.PathLike[str]
+    verify: float
+    activations: bool | str | list[str]
+    replicas: bool
+    state_bytes_per_step: int
+    first_step: int
+    job_id: str
+    node_id: str
+    device_id: str
+    loss_scaling: bool
+    scan_bytes_per_step: int
+    log_bytes_per_step: int
+    max_log_bytes: int
+    ring_records: int
+
+
+_OPTIONS = list(Options.__annotations__)
+_OWN = ("verify", "activations", "replicas", "state_bytes_per_step")
+_VARIABLES = [
+    f"SDCWATCH_{name.upper()}"
+    for name in (*_OPTIONS, "auto", "disable", "attempt", "run_id", "step_collectives")
+]
+# Kubernetes sets these in every pod, for each service whose name starts with sdcwatch.
+_SERVICE_LINK = re.compile(r"SDCWATCH_(\w+_)?(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_\w+)?)")
+_SWITCH = {"1": True, "true": True, "yes": True, "on": True}
+_SWITCH |= {"0": False, "false": False, "no": False, "off": False}
+
+
+def is_disabled() -> bool:
+    return _SWITCH.get(_variable("disable").lower() or "0", True)
+
+
+def in_job() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+@dataclass(frozen=True)
+class Settings:
+    config: _C.Config
+    first_step_given: bool
+    verify: float
+    activations: bool | list[str]  # True for the layers that a model is found to have.
+    replicas: bool
+    state_bytes_per_step: int
+
+    @staticmethod
+    def read(options: Mapping[str, Any]) -> "Settings":
+        _require_known("setting", options, _OPTIONS)
+        ours = (name for name in os.environ if name.startswith("SDCWATCH_"))
+        _require_known("variable", (n for n in ours if not _SERVICE_LINK.fullmatch(n)), _VARIABLES)
+
+        config = _C.Config()
+        for name, value in options.items():
+            if name not in _OWN:
+                _assign(config, name, value)
+        if in_job():
+            config.rank, config.world_size = dist.get_rank(), dist.get_world_size()
+        own = {name: _variable(name) or options.get(name) for name in _OWN}
+        return Settings(
+            config=config.completed(),
+            first_step_given="first_step" in options or bool(_variable("first_step")),
+            verify=_share("verify", own["verify"]),
+            activations=_patterns(own["activations"]),
+            replicas=_switch("replicas", own["replicas"]),
+            state_bytes_per_step=_bytes("state_bytes_per_step", own["state_bytes_per_step"]),
+        )
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(f"SDCWATCH_{name.upper()}", "").strip()
+
+
+def _require_known(what: str, names: Iterable[str], known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            # Their common prefix would make all variables look alike.
+            short = {k.removeprefix("SDCWATCH_").lower(): k for k in known}
+            near = difflib.get_close_matches(name.removeprefix("SDCWATCH_").lower(), short, n=1, cutoff=0.5)
+            hint = f"did you mean {short[near[0]]}?" if near else f"there are {', '.join(known)}"
+            raise ConfigError(f"unknown {what} {name}; {hint}")
+
+
+def _refuse(name: str, wanted: str, value: object) -> ConfigError:
+    source = f"SDCWATCH_{name.upper()}" if _variable(name) else name
+    return ConfigError(f"{source} must be {wanted}, but is {value!r}")
+
+
+def _assign(config: _C.Config, name: str, value: Any) -> None:
+    try:
+        setattr(config, name, os.fsencode(value) if name == "out" else value)
+    except TypeError:
+        kinds = {bytes: "a path", str: "text", bool: "True or False", int: "a whole number from 0 up"}
+        raise ConfigError(f"{name} must be {kinds[type(getattr(config, name))]}, but is {value!r}") from None
+
+
+def _switch(name: str, value: object) -> bool:
+    switch = True if value is None else _SWITCH.get(str(value).lower())
+    if switch is None:
+        raise _refuse(name, "1 or 0", value)
+    return switch
+
+
+def _share(name: str, value: Any) -> float:
+    try:
+        if 0 <= (share := float(value or 0)) <= 1:
+            return share
+    except (TypeError, ValueError):
+        pass
+    raise _refuse(name, "a share from 0 to 1", value)
+
+
+def _bytes(name: str, value: object) -> int:
+    if value is None:
+        return 64 << 20
+    if not re.fullmatch(r"[0-9]{1,18}", str(value)) or int(str(value)) == 0:
+        raise _refuse(name, "a whole number from 1 up", value)
+    return int(str(value))
+
+
+def _patterns(value: object) -> bool | list[str]:
+    if value is None or str(value).lower() in _SWITCH:
+        return _switch("activations", value)
+    patterns = value.split(",") if isinstance(value, str) else value
+    if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
+        raise _refuse("activations", "1, 0 or patterns of module names", value)
+    return [pattern.strip() for pattern in patterns if pattern.strip()] or False

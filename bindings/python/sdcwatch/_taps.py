@@ -1,0 +1,124 @@
+"""Sees modules being called, with nothing stored in them.
+
+A forward hook would be pickled with its module, refused by `make_graphed_callables`, and traced
+into compiled graphs, where a scan changes what is fused and so the job's bits. But
+`Module.__call__` first looks at `_compiled_call_impl`, and calls that if it is set. While a watcher
+is open that attribute is a descriptor, which answers with a tap for the modules that are watched.
+The compiler gets the module's own value, so it builds the graphs that it would have built.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, TypeVar
+
+from torch import nn
+from torch._C._dynamo import eval_frame
+from torch.compiler import is_dynamo_compiling
+
+from . import _C
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_NAME = "_compiled_call_impl"
+_CALL = nn.Module._wrapped_call_impl.__code__
+
+
+def _not_compiled(*, nor_its_callees: bool) -> Callable[[_Function], _Function]:
+    """For a function that runs between compiled graphs. Unlike `disable`, it costs nothing."""
+
+    def mark(function: _Function) -> _Function:
+        action = eval_frame._FrameAction
+        inside = action.SKIP if nor_its_callees else action.DEFAULT
+        eval_frame.set_code_exec_strategy(
+            function.__code__, eval_frame._FrameExecStrategy(action.SKIP, inside)
+        )
+        return function
+
+    return mark
+
+
+class _Taps:
+    def __init__(self) -> None:
+        self.by_id: dict[int, Callable[..., Any] | None] = {}
+        self.alive: dict[int, weakref.ref[nn.Module]] = {}
+        self.meet: Callable[[nn.Module], None] = lambda module: None
+
+    @_not_compiled(nor_its_callees=True)
+    def __get__(self, module: Any, kind: type | None = None) -> Any:
+        if module is None:
+            return None
+        if not is_dynamo_compiling():
+            tap = self.by_id.get(id(module), self)
+            # Others look at the attribute to learn whether the module is compiled.
+            if tap is not None and sys._getframe(1).f_code is _CALL:
+                if tap is self and _C.in_training_forward():
+                    self.meet(module)
+                    tap = self.by_id.get(id(module))
+                if tap is not None and tap is not self:
+                    return MethodType(tap, module)  # type: ignore[arg-type]
+        return module.__dict__.get(_NAME)
+
+    def __set__(self, module: Any, value: Any) -> None:
+        module.__dict__[_NAME] = value
+
+    def __delete__(self, module: Any) -> None:
+        module.__dict__.pop(_NAME, None)
+
+
+_taps = _Taps()
+
+
+def install(meet: Callable[[nn.Module], None]) -> None:
+    """`meet(module)` hears of each module that runs in training and has not been `assign`ed."""
+    _taps.meet = meet
+    setattr(nn.Module, _NAME, _taps)
+
+
+def remove() -> None:
+    setattr(nn.Module, _NAME, None)
+    _taps.meet = lambda module: None
+    _taps.by_id.clear()
+    _taps.alive.clear()
+
+
+def assign(module: nn.Module, tap: Callable[..., Any] | None) -> None:
+    key = id(module)
+
+    @_not_compiled(nor_its_callees=True)
+    def forget(_dead: object, by_id: Any = _taps.by_id, alive: Any = _taps.alive) -> None:
+        by_id.pop(key, None)
+        alive.pop(key, None)
+
+    _taps.by_id[key] = tap
+    _taps.alive[key] = weakref.ref(module, forget)
+
+
+def layer_tap(site: _C.ActivationSite) -> Callable[..., Any]:
+    record = site.record
+
+    @_not_compiled(nor_its_callees=False)
+    def tap(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        output = (module.__dict__.get(_NAME) or module._call_impl)(*args, **kwargs)
+        record(output)
+        return output
+
+    return tap
+
+
+def model_tap(
+    recording: _C.Recording, site: _C.ActivationSite, gradients: _C.Gradients, wanted: bool
+) -> Callable[..., Any]:
+    """It records the model's output only where no layer's could be, as in a compiled model."""
+
+    @_not_compiled(nor_its_callees=False)
+    def tap(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        before = recording.activations
+        output = (module.__dict__.get(_NAME) or module._call_impl)(*args, **kwargs)
+        if wanted and recording.activations == before:
+            site.record(output)
+        site.record_loss_in(output)
+        gradients.attach()  # FSDP makes its gathered parameters during the first call.
+        return output
+
+    return tap

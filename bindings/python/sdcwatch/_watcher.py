@@ -1,0 +1,96 @@
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from . import _megatron
+from ._C import ConfigError
+from ._optimizers import torch_optimizers
+from ._session import Session
+from ._settings import Options, Settings, is_disabled
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+
+class Watcher:
+    """What `watch` returns. It goes on without a reference to it, and closes at exit."""
+
+    def __init__(self, _session: Session | None) -> None:
+        self._session = _session
+
+    def record_loss(self, loss: torch.Tensor | float) -> None:
+        """Keeps the loss in the evidence, without waiting for the GPU. It is never judged."""
+        if torch.compiler.is_compiling() or (session := self._open_session()) is None:
+            return
+        with session.guard:
+            if not isinstance(loss, torch.Tensor):
+                loss = torch.tensor(float(loss), dtype=torch.float64, device="cpu")
+            session.record_loss(loss)
+
+    def step(self) -> None:
+        """Ends a step. Only a loop that has no optimizer needs it."""
+        if (session := self._open_session()) is not None:
+            with session.guard:
+                session.end_step()
+
+    def close(self) -> None:
+        """Takes the hooks off, and ends the log."""
+        if self._session is not None:
+            self._session.close()
+
+    def __enter__(self) -> "Self":
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[type["Watcher"], tuple[None]]:
+        """A trainer that holds its watcher can be copied. The copy's does nothing."""
+        return Watcher, (None,)
+
+    def _open_session(self) -> Session | None:
+        return self._session if self._session is Session.current else None
+
+
+def watch(
+    model: nn.Module | Sequence[nn.Module], optimizer: Any = None, **options: "Unpack[Options]"
+) -> Watcher:
+    """Records evidence of this rank's training, for `sdcwatch analyze` to judge.
+
+    Every rank calls it, at the same point of the program. `model` and `optimizer` may be lists, and
+    may be wrapped before or after. Steps follow `optimizer`, or without one, whichever trains the
+    model. Raises `ConfigError` for a bad setting. Once it has returned, nothing raises.
+    """
+    models = list(model) if isinstance(model, list | tuple) else [model]
+    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    if optimizer is None:
+        optimizers = []
+    if not models or not all(isinstance(each, nn.Module) for each in models):
+        raise TypeError(f"watch takes a module or a list of them, but got {_describe(model)}")
+    for each in optimizers:
+        if not any(torch_optimizers(each)) and not _megatron.is_optimizer(each):
+            raise TypeError(f"watch takes an optimizer or a list of them, but got {_describe(each)}")
+    if is_disabled():
+        return Watcher(None)
+
+    settings = Settings.read(options)
+    if (earlier := Session.current) is not None:
+        if not earlier.is_automatic:
+            raise ConfigError(
+                "this process has an open watcher; close it, or pass all models to one call"
+            )
+        if earlier.recording is not None:
+            note = "this job is watched already, so the arguments of watch() have no effect"
+            print(f"sdcwatch: warning: {note}", file=sys.stderr)
+            return Watcher(earlier)
+        earlier.close()
+    return Watcher(Session(models, optimizers, settings))  # type: ignore[arg-type]
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(type(item).__name__ for item in value)}]"
+    return f"a {type(value).__name__}"

@@ -1,0 +1,51 @@
+# The extension sdcwatch._C, and the rest of the wheel. pip runs this through pyproject.toml.
+
+if(DEFINED CMAKE_CUDA_ARCHITECTURES OR DEFINED ENV{CUDAARCHS})
+  set(architectures_given ON)
+endif()
+include(CheckLanguage)
+check_language(CUDA)
+if(TORCH_CUDA_VERSION AND CMAKE_CUDA_COMPILER)
+  enable_language(CUDA)
+  if(NOT architectures_given)
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+      set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100)
+    endif()
+  endif()
+  string(REGEX MATCH "^[0-9]+" torch_cuda_major ${TORCH_CUDA_VERSION})
+  if(NOT CMAKE_CUDA_COMPILER_VERSION MATCHES "^${torch_cuda_major}\\.")
+    message(WARNING "torch uses CUDA ${TORCH_CUDA_VERSION}, but nvcc is ${CMAKE_CUDA_COMPILER_VERSION}. "
+                    "The driver must support both.")
+  endif()
+  set(gpu_source gpu.cu)
+else()
+  message(NOTICE "sdcwatch: building without CUDA, which takes both nvcc and a CUDA build of torch")
+  set(gpu_source no_gpu.cpp)
+endif()
+
+Python_add_library(_C MODULE WITH_SOABI module.cpp ${gpu_source})
+sdcwatch_own_target(_C)
+# A static runtime, so that one build loads with or without a driver.
+set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden
+                                    CUDA_RUNTIME_LIBRARY Static)
+target_include_directories(_C SYSTEM PRIVATE ${TORCH_INCLUDE_DIRS})
+target_compile_definitions(_C PRIVATE ${TORCH_DEFINITIONS})
+foreach(name c10 torch_cpu torch_python)
+  find_library(TORCH_LIBRARY_${name} ${name} PATHS ${TORCH_LIBRARY_DIRS} NO_DEFAULT_PATH NO_CACHE REQUIRED)
+  target_link_libraries(_C PRIVATE ${TORCH_LIBRARY_${name}})
+endforeach()
+target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
+# at::parallel_for is inline, and runs on torch's threads only with the flag that torch was built with.
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
+endif()
+
+file(CONFIGURE OUTPUT torch_version.txt CONTENT "${TORCH_VERSION}\n")
+install(TARGETS _C DESTINATION sdcwatch)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/torch_version.txt DESTINATION sdcwatch)
+install(DIRECTORY ../python/ DESTINATION . PATTERN __pycache__ EXCLUDE)
+# Once for the shell, and once where the package finds it whatever the PATH is.
+install(TARGETS sdcwatch_cli DESTINATION ${SKBUILD_SCRIPTS_DIR})
+install(TARGETS sdcwatch_cli DESTINATION sdcwatch/bin)

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <c10/core/AutogradState.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "python_values.hpp"
+#include "recording.hpp"
+
+namespace sdcwatch::pytorch {
+
+/// Whether a module that runs now is part of a training step's forward pass: not evaluation, and
+/// not checkpointing's second run. Reentrant checkpointing makes its first run inside an autograd
+/// function, which turns off both kinds of gradient.
+inline bool in_training_forward() {
+  const c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  return (state.get_grad_mode() || !(state.get_fw_grad_mode() || state.get_inference_mode())) &&
+         torch::autograd::get_current_graph_task_id() == -1;
+}
+
+/// Records what one module returns. Its calls need the GIL.
+class ActivationSite {
+ public:
+  ActivationSite(std::shared_ptr<Recording> recording, std::string_view name, Group peers)
+      : recording_(std::move(recording)), label_(recording_->site(name, Kind::kActivation, peers)) {}
+
+  void record(py::handle output) {
+    if (!in_training_forward()) return;
+    recording_->guarded([&] {
+      const at::Tensor tensor = first_activation(output, kMaxDepth);
+      if (!tensor.defined()) return;
+      Batch batch;
+      recording_->add(batch, tensor, label_, Parts::kHistogram);
+      ++recording_->activations;
+      const py::gil_scoped_release others_may_run;
+      recording_->submit(batch);
+    });
+  }
+
+  /// Hugging Face's models, among others, return their loss under that key.
+  void record_loss_in(py::handle output) {
+    if (!PyDict_Check(output.ptr()) || !in_training_forward()) return;
+    recording_->guarded([&] {
+      const at::Tensor loss = local_part(as_tensor(PyDict_GetItemString(output.ptr(), "loss")));
+      if (is_readable(loss) && loss.is_floating_point() && loss.numel() == 1)
+        recording_->record_loss(loss);
+    });
+  }
+
+ private:
+  static constexpr int kMaxDepth = 3;
+  static constexpr Py_ssize_t kMaxItems = 16;
+
+  /// A single number is a loss or a metric, which the data alone can make odd or NaN.
+  static at::Tensor first_activation(py::handle value, int depth) {
+    if (const at::Tensor tensor = local_part(as_tensor(value)); tensor.defined()) {
+      const bool wanted = is_readable(tensor) && tensor.is_floating_point() && tensor.numel() != 1;
+      return wanted ? tensor : at::Tensor();
+    }
+    if (depth == 0) return {};
+    if (PyDict_Check(value.ptr()))
+      return first_activation(py::reinterpret_steal<py::object>(PyDict_Values(value.ptr())), depth);
+    if (!value || !(PyTuple_Check(value.ptr()) || PyList_Check(value.ptr()))) return {};
+    for (Py_ssize_t i = 0; i < std::min(PySequence_Fast_GET_SIZE(value.ptr()), kMaxItems); ++i) {
+      at::Tensor found = first_activation(PySequence_Fast_GET_ITEM(value.ptr(), i), depth - 1);
+      if (found.defined()) return found;
+    }
+    return {};
+  }
+
+  std::shared_ptr<Recording> recording_;
+  Label label_;
+};
+
+}  // namespace sdcwatch::pytorch

@@ -1,0 +1,98 @@
+#pragma once
+
+#include "recording.hpp"
+#include "transfers.hpp"
+
+namespace sdcwatch::pytorch {
+
+/// The transfers of one c10d call, between the scans of their inputs and of their outputs.
+///
+/// Whenever it is in doubt whether an output still holds what was received, the call is left
+/// unscanned. That lowers the coverage, where a wrong scan would blame a healthy path. Thread-safe.
+class Call {
+ public:
+  Call(std::shared_ptr<Recording> recording, Transfers transfers, c10::Device device)
+      : recording_(std::move(recording)), transfers_(std::move(transfers)), device_(device) {}
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  ~Call() { abandon(); }
+
+  /// In the stream that the collective is about to wait for.
+  void scan_inputs() noexcept {
+    const std::lock_guard lock(mutex_);
+    if (settled_) return;
+    recording_->guarded([&] {
+      captured_ = device_.is_cuda() && recording_->capturing();
+      for (Transfer& transfer : transfers_) scan(transfer, Kind::kInput);
+    });
+  }
+
+  /// Scans the outputs. The current stream, or for the CPU this thread, is ordered after the
+  /// collective. Later calls wait for the first one's scans, and do nothing.
+  void finish() noexcept {
+    const std::lock_guard lock(mutex_);
+    finished_ = true;
+    if (std::exchange(settled_, true)) return;
+    recording_->guarded([&] {
+      const bool in_order = captured_ == (device_.is_cuda() && recording_->capturing());
+      for (Transfer& transfer : transfers_)
+        in_order ? scan(transfer, Kind::kOutput) : withdraw(transfer);
+    });
+  }
+
+  void abandon() noexcept {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(settled_, true)) return;
+    recording_->guarded([&] {
+      for (Transfer& transfer : transfers_) withdraw(transfer);
+    });
+  }
+
+  /// An abandoned call may still be running.
+  [[nodiscard]] bool finished() const noexcept { return finished_; }
+  [[nodiscard]] bool captured() const noexcept { return captured_; }
+
+  /// Whether `other` reads or writes memory that this call writes.
+  [[nodiscard]] bool feeds(const Call& other) const noexcept {
+    const auto is_written = [&](const Region& region) {
+      return std::ranges::any_of(transfers_, [&](const Transfer& transfer) {
+        return std::ranges::any_of(transfer.outputs,
+                                   [&](const Region& output) { return output.overlaps(region); });
+      });
+    };
+    return std::ranges::any_of(other.transfers_, [&](const Transfer& transfer) {
+      return std::ranges::any_of(transfer.inputs, is_written) ||
+             std::ranges::any_of(transfer.outputs, is_written);
+    });
+  }
+
+ private:
+  void scan(Transfer& transfer, Kind side) {
+    std::vector<c10::intrusive_ptr<c10::StorageImpl>> pinned;
+    std::vector<Tensor> pieces;
+    for (const Region& region : transfer.side(side)) {
+      if (!pinned.emplace_back(region.pin())) return withdraw(transfer);
+      if (detail::is_piecewise(transfer.operation)) pieces.push_back(region.view);
+    }
+    recording_->recorder().scan(transfer.pending, side, current_stream(device_), pieces);
+  }
+
+  /// What nobody holds any longer can have harmed nothing.
+  void withdraw(Transfer& transfer) {
+    const auto is_gone = [](const Region& r) { return r.storage && r.storage->expired(); };
+    if (std::ranges::all_of(transfer.outputs, is_gone)) return;
+    recording_->recorder().withdraw(transfer.pending, current_stream(device_));
+  }
+
+  const std::shared_ptr<Recording> recording_;
+  Transfers transfers_;
+  const c10::Device device_;
+  std::mutex mutex_;
+  bool settled_ = false;  ///< Its outputs are scanned, or never will be.
+  std::atomic<bool> finished_ = false;
+  std::atomic<bool> captured_ = false;
+};
+
+using Calls = std::vector<std::shared_ptr<Call>>;
+
+}  // namespace sdcwatch::pytorch

@@ -1,0 +1,195 @@
+// sdcwatch._C. Its stubs are in bindings/python/sdcwatch/_C.pyi.
+
+#include <pybind11/stl.h>
+
+#include "activations.hpp"
+#include "collectives.hpp"
+#include "gradients.hpp"
+#include "replicas.hpp"
+#include "scan.hpp"
+
+namespace sdcwatch::pytorch {
+namespace {
+
+using namespace pybind11::literals;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+std::vector<Summary> scan_to_host(const std::vector<at::Tensor>& tensors) {
+  const at::Tensor results = scan_tensors(tensors, Parts::kAll).cpu();
+  return {summaries_in(results), summaries_in(results) + tensors.size()};
+}
+
+void bind_scan(py::module_& module) {
+  const auto bytes_of = [](const Summary& summary) {
+    return py::bytes(reinterpret_cast<const char*>(&summary), sizeof(summary));
+  };
+  py::class_<Summary>(module, "Summary", "What one pass over a tensor yields.")
+      .def_property_readonly("count", &Summary::count)
+      .def_property_readonly("digest", &Summary::digest)
+      .def_property_readonly("l2_norm", &Summary::l2_norm)
+      .def_property_readonly("abs_max", &Summary::abs_max)
+      .def_property_readonly("kurtosis", &Summary::kurtosis)
+      .def_property_readonly("nan_count", &Summary::nan_count)
+      .def_property_readonly("inf_count", &Summary::inf_count)
+      .def_property_readonly("zero_count", &Summary::zero_count)
+      .def_property_readonly("histogram",
+                             [](const Summary& s) {
+                               return std::vector(s.histogram().begin(), s.histogram().end());
+                             })
+      .def_static("bin_edges",
+                  [] {
+                    std::vector<double> edges(Summary::kHistogramBins + 1);
+                    for (std::size_t i = 0; i < edges.size(); ++i) edges[i] = Summary::bin_edge(i);
+                    return edges;
+                  })
+      .def(py::pickle(bytes_of,  // For `all_gather_object`, and not for keeping.
+                      [](const py::bytes& state) {
+                        const std::string_view bytes = state;
+                        if (bytes.size() != sizeof(Summary))
+                          throw ConfigError("the summary was pickled by another sdcwatch");
+                        return detail::load<Summary>(reinterpret_cast<const std::byte*>(bytes.data()));
+                      }))
+      .def("__repr__", [](const Summary& s) {
+        return fmt::format(
+            "Summary(count={}, l2_norm={:.6g}, abs_max={:.6g}, digest={:#018x}, nan_count={}, "
+            "inf_count={}, zero_count={})",
+            s.count(), s.l2_norm(), s.abs_max(), s.digest(), s.nan_count(), s.inf_count(),
+            s.zero_count());
+      });
+  module.def("scan", torch::wrap_pybind_function_no_gil(scan_to_host));
+  module.def(
+      "scan_moments",
+      [](const std::vector<at::Tensor>& tensors) {
+        return unpack_all(scan_tensors(tensors, Parts::kMoments));
+      },
+      WithoutGil());
+}
+
+void bind_recording(py::module_& module) {
+  py::class_<Config>(module, "Config")
+      .def(py::init<>())
+      .def_property(
+          "out", [](const Config& c) { return py::bytes(c.out.string()); },
+          [](Config& c, const std::string& out) { c.out = out; })
+      .def_readwrite("rank", &Config::rank)
+      .def_readwrite("world_size", &Config::world_size)
+      .def_readwrite("job_id", &Config::job_id)
+      .def_readwrite("node_id", &Config::node_id)
+      .def_readwrite("device_id", &Config::device_id)
+      .def_readwrite("first_step", &Config::first_step)
+      .def_readwrite("loss_scaling", &Config::loss_scaling)
+      .def_readwrite("scan_bytes_per_step", &Config::scan_bytes_per_step)
+      .def_readwrite("log_bytes_per_step", &Config::log_bytes_per_step)
+      .def_readwrite("max_log_bytes", &Config::max_log_bytes)
+      .def_readwrite("ring_records", &Config::ring_records)
+      .def("completed", [](const Config& given) {
+        Config config = detail::with_environment(given);
+        detail::checked_capacity(config.ring_records);
+        detail::identify(config, "", "");
+        return config;
+      });
+  const py::class_<Group> group(module, "Group");
+
+  py::class_<Recording, std::shared_ptr<Recording>>(module, "Recording")
+      .def(py::init<const Config&, int>(), WithoutGil())
+      .def_property_readonly("rank", [](const Recording& r) { return r.recorder().channel().identity.rank; })
+      .def_property_readonly("world_size", [](const Recording& r) { return r.recorder().channel().identity.world_size; })
+      .def_property_readonly("activations", [](const Recording& r) { return r.activations.load(); })
+      .def_property_readonly("gradients", [](const Recording& r) { return r.gradients.load(); })
+      .def("world", [](const Recording& /*recording*/) { return Group(); })
+      .def("group", [](Recording& r, std::string_view name,
+                       const std::vector<int>& ranks) { return r.group(name, ranks); })
+      .def("set_loss_scale", [](Recording& r, double scale) { r.set_loss_scale(scale, {}); })
+      .def("set_loss_scale_tensor",
+           [](Recording& r, const at::Tensor& scale) {
+             const bool usable = is_readable(scale) && scale.scalar_type() == at::kFloat && scale.numel() == 1;
+             r.set_loss_scale(1, usable ? scale : at::Tensor());
+           })
+      .def("record_loss",
+           [](Recording& r, const at::Tensor& loss) {
+             r.guarded([&] {
+               const at::Tensor local = local_part(loss);
+               if (!is_readable(local) || !local.is_floating_point() || local.numel() != 1)
+                 throw Error("record_loss takes one floating-point number");
+               r.record_loss(local);
+             });
+           })
+      .def("record_setting",
+           [](Recording& r, std::string_view name, const std::vector<double>& values, Group copies) {
+             r.guarded([&] { r.record_setting(name, values, copies); });
+           })
+      .def("note_unwatched",
+           [](Recording& r, const std::string& what) { r.guarded([&] { r.note_unwatched(what); }); })
+      .def("end_step",
+           [](Recording& r) {
+             r.guarded([&] {
+               CollectiveHook::get().end_step();
+               r.step(r.stream());
+             });
+           })
+      .def("close", &Recording::close, WithoutGil());
+}
+
+void bind_sites(py::module_& module) {
+  py::class_<Source>(module, "Source")
+      .def(py::init<const py::object&, py::str, std::optional<py::str>>(), "owner"_a, "attribute"_a,
+           "key"_a = py::none())
+      .def("get", [](const Source& source) -> py::object {
+        py::object value = source.get();
+        return value ? value : py::none();
+      });
+  py::class_<ActivationSite>(module, "ActivationSite")
+      .def(py::init<std::shared_ptr<Recording>, std::string_view, Group>())
+      .def("record", &ActivationSite::record)
+      .def("record_loss_in", &ActivationSite::record_loss_in);
+  py::class_<GradientSite, std::shared_ptr<GradientSite>>(module, "GradientSite")
+      .def(py::init<std::shared_ptr<Recording>, const std::vector<GradientSite::Stretch>&, Group>())
+      .def("record", &GradientSite::record);
+  py::class_<Gradients>(module, "Gradients")
+      .def(py::init<>())
+      .def("add", &Gradients::add)
+      .def("attach", &Gradients::attach);
+  py::class_<Replicas>(module, "Replicas")
+      .def(py::init<std::shared_ptr<Recording>, std::uint64_t>())
+      .def("add", &Replicas::add, "source"_a, "name"_a, "group"_a, "rewritten"_a, "master"_a,
+           "same_gradient"_a)
+      .def("record_rewritten", &Replicas::record_rewritten)
+      .def("record_lasting", &Replicas::record_lasting)
+      .def("record_reduced", &Replicas::record_reduced);
+  module.def("in_training_forward", in_training_forward);
+}
+
+void bind_collectives(py::module_& module) {
+  using Hook = CollectiveHook;
+  module.def("hook_collectives", [] { Hook::get().install(); });
+  module.def("unhook_in_child", [] { Hook::get().turn_off(); });
+  module.def("record_collectives_into",
+             [](std::shared_ptr<Recording> recording) { Hook::get().record_into(std::move(recording)); });
+  module.def("take_traffic", [] {
+    Hook::Traffic traffic = Hook::get().take_traffic();
+    return std::pair(std::move(traffic.all_reduced), traffic.messages);
+  });
+  module.def("pause_collectives", Hook::pause);
+  module.def("start_coalescing", Hook::start_coalescing);
+  module.def("end_coalescing", [](std::optional<c10::intrusive_ptr<c10d::Work>> work, bool launched) {
+    return Hook::end_coalescing(std::move(work).value_or(nullptr), launched);
+  });
+}
+
+}  // namespace
+
+TORCH_LIBRARY(sdcwatch, library) { define_scan_op(library); }
+
+PYBIND11_MODULE(_C, module) {
+  const auto& error = py::register_local_exception<Error>(module, "Error", PyExc_RuntimeError);
+  py::register_local_exception<ConfigError>(module, "ConfigError",
+                                            py::make_tuple(error, py::handle(PyExc_ValueError)));
+  module.attr("version") = kVersion;
+  module.attr("built_with_cuda") = built_with_cuda();
+  bind_scan(module);
+  bind_recording(module);
+  bind_sites(module);
+  bind_collectives(module);
+}
+
+}  // namespace sdcwatch::pytorch

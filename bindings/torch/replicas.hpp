@@ -1,0 +1,162 @@
+#pragma once
+
+// Records the weights and the optimizer state that several ranks must hold alike.
+
+#include <bit>
+
+#include "python_values.hpp"
+#include "recording.hpp"
+#include "scan.hpp"
+
+namespace sdcwatch::pytorch {
+
+/// Its calls need the GIL.
+class Replicas {
+ public:
+  Replicas(std::shared_ptr<Recording> recording, std::uint64_t bytes_per_step)
+      : recording_(std::move(recording)), bytes_per_step_(bytes_per_step) {}
+
+  /// A `rewritten` weight is replaced in each step, from a master copy or by an all-gather.
+  /// `master` names the attribute that holds a replicated master copy. If `same_gradient`, the
+  /// group's gradients are equal once they are reduced.
+  void add(Source source, std::string name, Group group, bool rewritten,
+           std::optional<py::str> master, bool same_gradient) {
+    const at::Tensor tensor = local_part(as_tensor(source.get()));
+    if (is_readable(tensor) && (master || !rewritten)) {
+      // With Adam's two moments. It need only be the same on all ranks.
+      const auto count = static_cast<std::uint64_t>(tensor.numel());
+      lasting_bytes_ += tensor.requires_grad() || master ? 12 * count : tensor.nbytes();
+    }
+    const std::uint64_t turn = detail::mix(detail::hash_text(name));
+    weights_.push_back({std::move(source), std::move(master), std::move(name), {}, turn, group,
+                        rewritten, same_gradient});
+  }
+
+  /// Before the update, which would wipe out what has happened to them since the last one.
+  void record_rewritten() {
+    record([&](Batch& batch) {
+      for (Weight& weight : weights_) {
+        if (weight.rewritten) add_to(batch, weight, "", as_tensor(weight.source.get()));
+      }
+    });
+  }
+
+  /// After the update. What has drifted stays so, and large models take turns. `states` has the
+  /// `state` of each optimizer.
+  void record_lasting(const py::list& states) {
+    record([&](Batch& batch) {
+      const std::uint64_t turns = std::bit_ceil(
+          std::clamp<std::uint64_t>(detail::ceil_div(lasting_bytes_, bytes_per_step_), 1, kMaxTurns));
+      owners_.clear();
+      for (Weight& weight : weights_) {
+        if ((recording_->current_step() + weight.turn) % turns != 0) continue;
+        py::object updated = weight.source.get();
+        if (!weight.rewritten) add_to(batch, weight, "", as_tensor(updated));
+        if (weight.master) {
+          updated = own_attribute(updated, *weight.master);
+          add_to(batch, weight, "master", as_tensor(updated));
+        }
+        if (updated) owners_[updated.ptr()] = &weight;
+      }
+      for (const py::handle state : states) add_state(batch, state);
+    });
+  }
+
+  /// Scans the gradients of `parameters`, which are on one device, for their norms. Where all are
+  /// replicas, the same pass records them. Else it returns nothing, and has done nothing.
+  std::optional<Unpacked> record_reduced(const py::list& parameters) {
+    std::optional<Unpacked> result;
+    recording_->guarded([&] {
+      owners_.clear();
+      for (Weight& weight : weights_) {
+        if (weight.same_gradient) owners_[weight.source.get().ptr()] = &weight;
+      }
+      Batch batch;
+      for (const py::handle parameter : parameters) {
+        const auto owner = owners_.find(parameter.ptr());
+        if (owner == owners_.end()) return;
+        const at::Tensor gradient = local_part(as_tensor(parameter).grad());
+        if (!is_readable(gradient)) return;
+        Label label = label_of(*owner->second, "grad");
+        label.flags = detail::kTransient;
+        recording_->add(batch, gradient, label, kParts);
+      }
+      const c10::Device device = batch.held.at(0).device();
+      const at::Tensor summaries = new_summaries(batch.held.size(), device);
+      recording_->recorder().record(batch.requests[device.is_cuda() ? 1 : 0], device.is_cuda(),
+                                    recording_->stream(), summaries_in(summaries));
+      result = unpack_all(summaries);
+    });
+    return result;
+  }
+
+ private:
+  static constexpr std::uint64_t kMaxTurns = 16;
+  static constexpr Parts kParts = detail::parts_of(Role::kReplica);
+
+  struct Weight {
+    Source source;
+    std::optional<py::str> master;
+    std::string name;
+    std::vector<std::pair<std::string, Label>> labels;  ///< Its own, and its state's, by key.
+    std::uint64_t turn;
+    Group group;
+    bool rewritten;
+    bool same_gradient;
+  };
+
+  template <class Fill>
+  void record(Fill&& fill) {
+    recording_->guarded([&] {
+      Batch batch;
+      fill(batch);
+      const py::gil_scoped_release others_may_run;
+      recording_->submit(batch);
+    });
+  }
+
+  Label label_of(Weight& weight, std::string_view key) {
+    for (const auto& [known, label] : weight.labels) {
+      if (known == key) return label;
+    }
+    const std::string name = key.empty() ? weight.name : fmt::format("{}:{}", weight.name, key);
+    return weight.labels.emplace_back(key, recording_->site(name, Kind::kReplica, weight.group))
+        .second;
+  }
+
+  void add_to(Batch& batch, Weight& weight, std::string_view key, const at::Tensor& whole) {
+    const at::Tensor tensor = local_part(whole);
+    if (!tensor.defined() || tensor.numel() == 0) return;
+    if (!is_readable(tensor)) {
+      return recording_->note_unwatched(
+          "weights or optimizer state of a kind of tensor that cannot be read are not compared");
+    }
+    recording_->add(batch, tensor, label_of(weight, key), kParts);
+  }
+
+  /// Only state of its weight's shape is sure to be laid out, and so replicated, as that is.
+  void add_state(Batch& batch, py::handle state) {
+    if (!PyDict_Check(state.ptr())) return;
+    for (const auto& [parameter, fields] : py::reinterpret_borrow<py::dict>(state)) {
+      const auto owner = owners_.find(parameter.ptr());
+      if (owner == owners_.end() || !PyDict_Check(fields.ptr())) continue;
+      const at::Tensor weight = as_tensor(parameter);
+      for (const auto& [key, value] : py::reinterpret_borrow<py::dict>(fields)) {
+        const at::Tensor tensor = as_tensor(value);
+        if (!tensor.defined() || !PyUnicode_Check(key.ptr()) || tensor.layout() != at::kStrided ||
+            tensor.sizes() != weight.sizes()) {
+          continue;
+        }
+        add_to(batch, *owner->second, key.cast<std::string_view>(), tensor);
+      }
+    }
+  }
+
+  std::shared_ptr<Recording> recording_;
+  std::uint64_t bytes_per_step_;
+  std::uint64_t lasting_bytes_ = 0;
+  std::deque<Weight> weights_;
+  std::unordered_map<const PyObject*, Weight*> owners_;  ///< Valid within one call.
+};
+
+}  // namespace sdcwatch::pytorch

@@ -1,0 +1,30 @@
+"""Makes one rank's device compute wrongly, inside a backend's kernel, where no hook can see why."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
+
+
+def flip_last_bit(values: Tensor) -> None:
+    """Of the first element. It leaves the tensor's version as it is, as a real fault would."""
+    first = values.data[(0,) * values.dim()]
+    first.view({2: torch.int16, 4: torch.int32}[values.element_size()]).bitwise_xor_(1)
+
+
+def after_kernel(op: str, device: torch.device, strike: Callable[..., None]) -> None:
+    """Calls `strike(result, *arguments)` at the end of each run of an op, such as "aten::mm"."""
+    backend = device.type.upper()
+    kernel = torch.library.get_kernel(op, backend)
+
+    def defective(keys: Any, *arguments: Any, **keywords: Any) -> Any:
+        result = kernel.call_boxed(keys, *arguments, **keywords)
+        strike(result, *arguments)
+        return result
+
+    namespace, name = op.split("::")
+    _libraries.append(torch.library.Library(namespace, "IMPL"))
+    _libraries[-1].impl(name, defective, backend, with_keyset=True, allow_override=True)
