@@ -5,9 +5,13 @@ JOBS ?= $(shell nproc)
 PRESET ?= $(if $(shell command -v nvcc),cuda,dev)
 export PATH := $(CURDIR)/build/venv/bin:$(PATH):$(CURDIR)/build/cuda-tools/bin
 
+# Python's processes start several times faster from bytecode, which uv does not write.
+export PYTHONPYCACHEPREFIX ?= $(CURDIR)/build/pycache
+unexport PYTHONDONTWRITEBYTECODE
+
 build = cmake --preset $(1) --log-level=NOTICE && cmake --build --preset $(1) -j $(JOBS)
 
-.PHONY: all demo test sanitize integration lint format bench clean
+.PHONY: all wheel demo demo-torch test sanitize integration lint format bench clean
 
 all:
 	@scripts/install-missing.sh build
@@ -16,10 +20,21 @@ all:
 demo: all
 	@scripts/demo.sh build/release/bin build/demo
 
-test:
-	@scripts/install-missing.sh build test
+wheel:
+	@scripts/install-missing.sh build torch
+	rm -rf build/wheel
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) python -m pip wheel -q --no-build-isolation --no-deps -w build/wheel \
+	  --config-settings build-dir=build/python --config-settings cmake.define.SDCWATCH_WERROR=$(CI) .
+	python -m pip install -q --no-deps --force-reinstall build/wheel/*.whl
+
+demo-torch: wheel
+	@scripts/demo-torch.sh build/demo-torch
+
+test: wheel
+	@scripts/install-missing.sh test python frameworks
 	$(call build,$(PRESET))
 	ctest --preset $(PRESET) -j $(JOBS)
+	pytest -q tests/python -n $(JOBS) --dist loadfile
 
 sanitize:
 	@scripts/install-missing.sh build test sanitize
@@ -31,21 +46,25 @@ sanitize:
 integration:
 	@scripts/install-missing.sh build test python cuda-tools
 	$(call build,$(PRESET))
-	SDCWATCH_BUILD_DIR=build/$(PRESET) pytest -q
+	BUILD_DIR=build/$(PRESET) pytest -q tests/integration
 
 lint:
-	@scripts/install-missing.sh build test python
+	@scripts/install-missing.sh build test python torch frameworks
 	scripts/lint.sh $(JOBS)
 
 format:
 	@scripts/install-missing.sh python
 	scripts/lint.sh --format
 
-bench:
-	@scripts/install-missing.sh build test cuda-tools
+bench: wheel
+	@scripts/install-missing.sh test frameworks cuda-tools
 	$(call build,$(PRESET))
 	@for program in build/$(PRESET)/bin/bench_*; do echo "== $$program"; $$program || exit; done
 	@[ $(PRESET) != cuda ] || python3 bench/hot_loop.py build/cuda/tests/cuda/liball_kernels.a
+	python bench/torch_scan.py
+	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 3 bench/torch_megatron.py
+	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_host.py
+	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_overhead.py
 
 clean:
 	rm -rf build

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Usage: install-missing.sh SET...   Sets: build, test, sanitize, python, cuda-tools.
+# Usage: install-missing.sh SET...   Sets: build, test, sanitize, python, torch, frameworks,
+# cuda-tools.
 # System packages come from apt. The rest goes under build/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -26,8 +27,12 @@ if wants sanitize; then
   compgen -G "$(clang++ -print-runtime-dir 2>/dev/null)/libclang_rt.fuzzer*" >/dev/null ||
     packages+=(libclang-rt-dev)
 fi
-if wants python; then
+if wants python || wants torch; then
   python3 -c 'import ensurepip' 2>/dev/null || packages+=(python3-venv)
+fi
+if wants torch; then
+  [[ -e $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
+    packages+=(python3-dev)
 fi
 
 if ((${#packages[@]})); then
@@ -41,12 +46,28 @@ if ((${#packages[@]})); then
   fi
 fi
 
-if wants python && ! cmp -s scripts/requirements.txt build/venv/requirements.txt; then
-  echo "Installing into build/venv: $(xargs <scripts/requirements.txt)"
-  python3 -m venv build/venv
-  build/venv/bin/pip install -q --disable-pip-version-check -r scripts/requirements.txt
-  cp scripts/requirements.txt build/venv/
-fi
+# A torch that the system has, as in an NGC image, is used and never replaced. uv would not see it,
+# but is otherwise much the faster, and pip remains for indexes that only it is set up for.
+install_python() {
+  if [[ ! -d build/venv ]]; then
+    python3 -m venv $(python3 -c 'import torch' 2>/dev/null && echo --system-site-packages) build/venv
+  fi
+  local pip=(build/venv/bin/pip install -q --disable-pip-version-check)
+  if grep -q 'system-site-packages = true' build/venv/pyvenv.cfg; then
+    "${pip[@]}" -r <(grep -v '^torch==' "$1")
+  else
+    { "${pip[@]}" uv && build/venv/bin/uv pip install -q --python build/venv -r "$1"; } ||
+      "${pip[@]}" -r "$1"
+  fi
+}
+for set in python torch frameworks; do
+  list=scripts/requirements/$set.txt
+  if wants $set && ! cmp -s $list build/venv/$set.txt; then
+    echo "Installing into build/venv: $(xargs <$list)"
+    install_python $list
+    cp $list build/venv/
+  fi
+done
 
 # Some CUDA toolkits lack the disassembler that bench/hot_loop.py needs.
 if wants cuda-tools && command -v nvcc >/dev/null && ! command -v cuobjdump >/dev/null; then

@@ -26,4 +26,14 @@ else
   echo "clang-tidy: skipping the sources that need CUDA, since there is no nvcc"
   files=$(sources cpp | grep -v -e bench/hook.cpp -e tests/cuda/)
 fi
-xargs -P "$1" -I FILE clang-tidy --quiet FILE -- "${flags[@]}" <<<"$files"
+# The extension takes torch's headers, with torch's fmt. It is the longest, so it starts first.
+torch_flags=$(python bindings/build_backend/find_torch.py | python -c '
+import json, sys, sysconfig
+torch = json.load(sys.stdin)
+folders = [*torch["INCLUDE_DIRS"].split(";"), sysconfig.get_path("include")]
+print(*(f"-isystem{folder}" for folder in folders), *(f"-D{d}" for d in torch["DEFINITIONS"].split(";")))')
+extension=bindings/torch/module.cpp
+{
+  echo "$extension -- $torch_flags ${flags[*]@Q}"
+  grep -v $extension <<<"$files" | while read -r file; do echo "$file -- ${flags[*]@Q}"; done
+} | xargs -P "$1" -L 1 clang-tidy --quiet

@@ -41,7 +41,12 @@ def find() -> str | None:
     attempts = [(sys.executable, dict(os.environ)), (sys.executable, unhidden)]
     for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
         if name in os.environ:
-            attempts.append((f"{os.environ[name]}/bin/python{sys.version_info[0]}.{sys.version_info[1]}", unhidden))
+            attempts.append(
+                (
+                    f"{os.environ[name]}/bin/python{sys.version_info[0]}.{sys.version_info[1]}",
+                    unhidden,
+                )
+            )
     for python, environment in attempts:
         if os.path.exists(python):
             command = [python, __file__, "--here"]

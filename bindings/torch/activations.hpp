@@ -8,12 +8,19 @@
 
 namespace sdcwatch::pytorch {
 
+/// Set while a model that this thread called for evaluation runs.
+inline bool& evaluating() noexcept {
+  static thread_local bool value = false;
+  return value;
+}
+
 /// Whether a module that runs now is part of a training step's forward pass: not evaluation, and
 /// not checkpointing's second run. Reentrant checkpointing makes its first run inside an autograd
 /// function, which turns off both kinds of gradient.
 inline bool in_training_forward() {
   const c10::AutogradState& state = c10::AutogradState::get_tls_state();
-  return (state.get_grad_mode() || !(state.get_fw_grad_mode() || state.get_inference_mode())) &&
+  return !evaluating() &&
+         (state.get_grad_mode() || !(state.get_fw_grad_mode() || state.get_inference_mode())) &&
          torch::autograd::get_current_graph_task_id() == -1;
 }
 
@@ -21,7 +28,8 @@ inline bool in_training_forward() {
 class ActivationSite {
  public:
   ActivationSite(std::shared_ptr<Recording> recording, std::string_view name, Group peers)
-      : recording_(std::move(recording)), label_(recording_->site(name, Kind::kActivation, peers)) {}
+      : recording_(std::move(recording)),
+        label_(recording_->site(name, Kind::kActivation, peers)) {}
 
   void record(py::handle output) {
     if (!in_training_forward()) return;

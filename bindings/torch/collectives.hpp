@@ -33,7 +33,8 @@ class CollectiveHook {
     library_.emplace(torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect, __FILE__,
                      __LINE__);
     for (const HookedOp& op : kHookedOps) {
-      const auto handle = c10::Dispatcher::singleton().findSchema({std::string("c10d::") + op.name, ""});
+      const auto handle =
+          c10::Dispatcher::singleton().findSchema({std::string("c10d::") + op.name, ""});
       if (!handle) continue;
       library_->impl(op.name, torch::CppFunction::makeFromBoxedFunctor(
                                   std::make_unique<Kernel>(op, handle->schema())));
@@ -51,7 +52,8 @@ class CollectiveHook {
   /// Lets go of calls whose Work the job has dropped without waiting.
   void end_step() {
     const std::lock_guard lock(mutex_);
-    std::erase_if(in_flight_, [](const auto& call) { return call->finished() || call.use_count() == 1; });
+    std::erase_if(in_flight_,
+                  [](const auto& call) { return call->finished() || call.use_count() == 1; });
   }
 
   /// In the forked child of a watched process, which may have inherited the lock in any state.
@@ -72,7 +74,8 @@ class CollectiveHook {
     ThreadState& state = thread();
     if (state.coalescing == 0 || --state.coalescing != 0) return work;
     Calls calls = std::exchange(state.coalesced, {});
-    if (work && launched) return c10::make_intrusive<WatchedWork>(std::move(work), std::move(calls));
+    if (work && launched)
+      return c10::make_intrusive<WatchedWork>(std::move(work), std::move(calls));
     // Without a Work, nothing says that the stream is ordered after them.
     for (const auto& call : calls) call->abandon();
     return work;
@@ -105,13 +108,14 @@ class CollectiveHook {
   class Kernel final : public c10::OperatorKernel {
    public:
     Kernel(const HookedOp& op, const c10::FunctionSchema& schema)
-        : signature_{op,
-                     schema.arguments().size(),
-                     static_cast<std::size_t>(schema.argumentIndexWithName("process_group").value()),
-                     schema.argumentIndexWithName("reduce_op"),
-                     schema.argumentIndexWithName("async_op"),
-                     {},
-                     schema.argumentIndexWithName("tag")} {
+        : signature_{
+              op,
+              schema.arguments().size(),
+              static_cast<std::size_t>(schema.argumentIndexWithName("process_group").value()),
+              schema.argumentIndexWithName("reduce_op"),
+              schema.argumentIndexWithName("async_op"),
+              {},
+              schema.argumentIndexWithName("tag")} {
       for (const char* name : {"root_rank", "dst", "src"}) {
         if (!signature_.peer) signature_.peer = schema.argumentIndexWithName(name);
       }
@@ -158,13 +162,19 @@ class CollectiveHook {
     const auto group = arguments[signature.group].toCustomClass<c10d::ProcessGroup>();
     const int peer = signature.peer ? static_cast<int>(argument(*signature.peer).toInt()) : 0;
     if (group->getSize() < 2 || peer < 0 || peer >= group->getSize()) return {};
-    Transfers transfers = signature.op.describe({arguments, group->getSize(), group->getRank(), peer});
-    if (transfers.empty() || (transfers[0].inputs.empty() && transfers[0].outputs.empty())) return {};
-    const c10::Device device = transfers[0].side(transfers[0].inputs.empty() ? Kind::kOutput : Kind::kInput)[0].device;
+    Transfers transfers =
+        signature.op.describe({arguments, group->getSize(), group->getRank(), peer});
+    if (transfers.empty() || (transfers[0].inputs.empty() && transfers[0].outputs.empty()))
+      return {};
+    const c10::Device device =
+        transfers[0].side(transfers[0].inputs.empty() ? Kind::kOutput : Kind::kInput)[0].device;
     if (device.is_meta()) return {};  // Tracing.
-    const Factor factor = signature.reduction ? factor_of(argument(*signature.reduction), transfers[0], device) : Factor{};
+    const Factor factor = signature.reduction
+                              ? factor_of(argument(*signature.reduction), transfers[0], device)
+                              : Factor{};
     // NCCL takes no notice of tags.
-    const std::int64_t tag = signature.tag && device.is_cpu() ? argument(*signature.tag).toInt() : 0;
+    const std::int64_t tag =
+        signature.tag && device.is_cpu() ? argument(*signature.tag).toInt() : 0;
 
     Seen seen{.is_async = !signature.is_async || argument(*signature.is_async).toBool()};
     std::unique_lock lock(mutex_);
@@ -215,7 +225,8 @@ class CollectiveHook {
     const void* on_gpu = nullptr;
   };
 
-  static Factor factor_of(const c10::IValue& argument, const Transfer& transfer, c10::Device device) {
+  static Factor factor_of(const c10::IValue& argument, const Transfer& transfer,
+                          c10::Device device) {
     const auto op = argument.toCustomClass<c10d::ReduceOp>();
     if (op->op_ == c10d::ReduceOp::SUM) return {};
     if (op->op_ == c10d::ReduceOp::AVG) return {Reduction::kAverage};
@@ -231,7 +242,8 @@ class CollectiveHook {
 
   void note_traffic(const c10d::ProcessGroup& group, const Transfer& transfer) {
     traffic_.messages = traffic_.messages || transfer.operation >= Operation::kSend;
-    if (transfer.operation == Operation::kAllReduce && detail::is_float(transfer.inputs[0].view.dtype))
+    if (transfer.operation == Operation::kAllReduce &&
+        detail::is_float(transfer.inputs[0].view.dtype))
       traffic_.all_reduced[group.getGroupName()] += transfer.inputs[0].view.count;
   }
 

@@ -39,7 +39,8 @@ class GradientSite {
       }
       if (tensor.is_sparse()) tensor = tensor._values();
       if (!is_readable(tensor) || (flat_ && view_of(tensor).count < count_)) {
-        return recording_->note_unwatched("gradients of a kind of tensor that cannot be read are not recorded");
+        return recording_->note_unwatched(
+            "gradients of a kind of tensor that cannot be read are not recorded");
       }
       Batch batch;
       for (const Slice& slice : slices_) {

@@ -32,10 +32,9 @@ void bind_scan(py::module_& module) {
       .def_property_readonly("nan_count", &Summary::nan_count)
       .def_property_readonly("inf_count", &Summary::inf_count)
       .def_property_readonly("zero_count", &Summary::zero_count)
-      .def_property_readonly("histogram",
-                             [](const Summary& s) {
-                               return std::vector(s.histogram().begin(), s.histogram().end());
-                             })
+      .def_property_readonly(
+          "histogram",
+          [](const Summary& s) { return std::vector(s.histogram().begin(), s.histogram().end()); })
       .def_static("bin_edges",
                   [] {
                     std::vector<double> edges(Summary::kHistogramBins + 1);
@@ -47,7 +46,8 @@ void bind_scan(py::module_& module) {
                         const std::string_view bytes = state;
                         if (bytes.size() != sizeof(Summary))
                           throw ConfigError("the summary was pickled by another sdcwatch");
-                        return detail::load<Summary>(reinterpret_cast<const std::byte*>(bytes.data()));
+                        return detail::load<Summary>(
+                            reinterpret_cast<const std::byte*>(bytes.data()));
                       }))
       .def("__repr__", [](const Summary& s) {
         return fmt::format(
@@ -92,8 +92,11 @@ void bind_recording(py::module_& module) {
 
   py::class_<Recording, std::shared_ptr<Recording>>(module, "Recording")
       .def(py::init<const Config&, int>(), WithoutGil())
-      .def_property_readonly("rank", [](const Recording& r) { return r.recorder().channel().identity.rank; })
-      .def_property_readonly("world_size", [](const Recording& r) { return r.recorder().channel().identity.world_size; })
+      .def_property_readonly(
+          "rank", [](const Recording& r) { return r.recorder().channel().identity.rank; })
+      .def_property_readonly(
+          "world_size",
+          [](const Recording& r) { return r.recorder().channel().identity.world_size; })
       .def_property_readonly("activations", [](const Recording& r) { return r.activations.load(); })
       .def_property_readonly("gradients", [](const Recording& r) { return r.gradients.load(); })
       .def("world", [](const Recording& /*recording*/) { return Group(); })
@@ -102,7 +105,8 @@ void bind_recording(py::module_& module) {
       .def("set_loss_scale", [](Recording& r, double scale) { r.set_loss_scale(scale, {}); })
       .def("set_loss_scale_tensor",
            [](Recording& r, const at::Tensor& scale) {
-             const bool usable = is_readable(scale) && scale.scalar_type() == at::kFloat && scale.numel() == 1;
+             const bool usable =
+                 is_readable(scale) && scale.scalar_type() == at::kFloat && scale.numel() == 1;
              r.set_loss_scale(1, usable ? scale : at::Tensor());
            })
       .def("record_loss",
@@ -115,11 +119,11 @@ void bind_recording(py::module_& module) {
              });
            })
       .def("record_setting",
-           [](Recording& r, std::string_view name, const std::vector<double>& values, Group copies) {
-             r.guarded([&] { r.record_setting(name, values, copies); });
-           })
-      .def("note_unwatched",
-           [](Recording& r, const std::string& what) { r.guarded([&] { r.note_unwatched(what); }); })
+           [](Recording& r, std::string_view name, const std::vector<double>& values,
+              Group copies) { r.guarded([&] { r.record_setting(name, values, copies); }); })
+      .def(
+          "note_unwatched",
+          [](Recording& r, const std::string& what) { r.guarded([&] { r.note_unwatched(what); }); })
       .def("end_step",
            [](Recording& r) {
              r.guarded([&] {
@@ -157,23 +161,26 @@ void bind_sites(py::module_& module) {
       .def("record_lasting", &Replicas::record_lasting)
       .def("record_reduced", &Replicas::record_reduced);
   module.def("in_training_forward", in_training_forward);
+  module.def("set_evaluating", [](bool value) { return std::exchange(evaluating(), value); });
 }
 
 void bind_collectives(py::module_& module) {
   using Hook = CollectiveHook;
   module.def("hook_collectives", [] { Hook::get().install(); });
   module.def("unhook_in_child", [] { Hook::get().turn_off(); });
-  module.def("record_collectives_into",
-             [](std::shared_ptr<Recording> recording) { Hook::get().record_into(std::move(recording)); });
+  module.def("record_collectives_into", [](std::shared_ptr<Recording> recording) {
+    Hook::get().record_into(std::move(recording));
+  });
   module.def("take_traffic", [] {
     Hook::Traffic traffic = Hook::get().take_traffic();
     return std::pair(std::move(traffic.all_reduced), traffic.messages);
   });
   module.def("pause_collectives", Hook::pause);
   module.def("start_coalescing", Hook::start_coalescing);
-  module.def("end_coalescing", [](std::optional<c10::intrusive_ptr<c10d::Work>> work, bool launched) {
-    return Hook::end_coalescing(std::move(work).value_or(nullptr), launched);
-  });
+  module.def("end_coalescing",
+             [](std::optional<c10::intrusive_ptr<c10d::Work>> work, bool launched) {
+               return Hook::end_coalescing(std::move(work).value_or(nullptr), launched);
+             });
 }
 
 }  // namespace

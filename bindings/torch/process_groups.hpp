@@ -55,11 +55,13 @@ class ProcessGroups {
     const std::string& role = group.getGroupDesc();
     std::string name = role.empty() || role == "undefined" ? "pg" + group.getGroupName() : role;
     name.resize(std::min(name.size(), detail::kMaxTextBytes));
-    detail::GroupEntry entry{0, detail::mix(detail::hash_text(group.getGroupName()), group.getSize()),
+    detail::GroupEntry entry{0,
+                             detail::mix(detail::hash_text(group.getGroupName()), group.getSize()),
                              static_cast<std::uint32_t>(group.getSize()),
                              static_cast<std::uint32_t>(group.getRank()), std::move(name)};
     try {
-      for (const std::uint64_t rank : group.getBackend(type)->getBackendOptions()->global_ranks_in_group)
+      for (const std::uint64_t rank :
+           group.getBackend(type)->getBackendOptions()->global_ranks_in_group)
         entry.id = detail::mix(entry.id, rank);
     } catch (const c10::Error&) {
       return entry;  // A backend without options cannot be split either.

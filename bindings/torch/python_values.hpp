@@ -22,7 +22,8 @@ inline py::object item_of(py::handle owner, py::handle key) {
 /// An instance's own attribute, or null. It runs none of the job's code, as `getattr` could.
 inline py::object own_attribute(py::handle owner, py::handle name) {
   if (!owner) return {};
-  const auto fields = py::reinterpret_steal<py::object>(PyObject_GenericGetDict(owner.ptr(), nullptr));
+  const auto fields =
+      py::reinterpret_steal<py::object>(PyObject_GenericGetDict(owner.ptr(), nullptr));
   if (!fields) PyErr_Clear();
   return item_of(fields, name);
 }

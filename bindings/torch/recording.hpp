@@ -24,7 +24,8 @@ struct Batch {
 class Recording : public Monitor {
  public:
   /// `gpu` is a device's index, or -1.
-  Recording(const Config& completed, int gpu) : Monitor(completed, open(completed, gpu)), gpu_(gpu) {
+  Recording(const Config& completed, int gpu)
+      : Monitor(completed, open(completed, gpu)), gpu_(gpu) {
     if (gpu >= 0) detail::process_wide<detail::Registry>().set(gpu, recorder_);
   }
 
@@ -54,8 +55,7 @@ class Recording : public Monitor {
   }
 
   [[nodiscard]] Stream stream() const {
-    return gpu_ < 0 ? nullptr
-                    : current_stream({c10::kCUDA, static_cast<c10::DeviceIndex>(gpu_)});
+    return gpu_ < 0 ? nullptr : current_stream({c10::kCUDA, static_cast<c10::DeviceIndex>(gpu_)});
   }
 
   /// Whether the current stream is being captured in a CUDA graph.
@@ -66,11 +66,11 @@ class Recording : public Monitor {
   [[nodiscard]] Label site(std::string_view name, Kind kind, Group group = {}) {
     // The end of a long name is what tells it from its neighbours.
     constexpr std::size_t kKept = detail::kMaxTextBytes - 19;
-    const std::string fitted =
-        name.size() <= detail::kMaxTextBytes
-            ? std::string(name)
-            : fmt::format("{:016x}...{}", detail::hash_text(name), name.substr(name.size() - kKept));
-    return recorder_->named_label(fitted, kind, Dtype::kFloat32, group);
+    if (name.size() <= detail::kMaxTextBytes)
+      return recorder_->named_label(name, kind, Dtype::kFloat32, group);
+    std::string_view end = name.substr(name.size() - kKept);
+    while (!end.empty() && (end[0] & 0xc0) == 0x80) end.remove_prefix(1);  // Half a character.
+    return site(fmt::format("{:016x}...{}", detail::hash_text(name), end), kind, group);
   }
 
   /// `tensor` is readable. Its elements are taken in the order of memory, which peers share.

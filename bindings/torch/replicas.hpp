@@ -28,8 +28,14 @@ class Replicas {
       lasting_bytes_ += tensor.requires_grad() || master ? 12 * count : tensor.nbytes();
     }
     const std::uint64_t turn = detail::mix(detail::hash_text(name));
-    weights_.push_back({std::move(source), std::move(master), std::move(name), {}, turn, group,
-                        rewritten, same_gradient});
+    weights_.push_back({std::move(source),
+                        std::move(master),
+                        std::move(name),
+                        {},
+                        turn,
+                        group,
+                        rewritten,
+                        same_gradient});
   }
 
   /// Before the update, which would wipe out what has happened to them since the last one.
@@ -45,8 +51,8 @@ class Replicas {
   /// `state` of each optimizer.
   void record_lasting(const py::list& states) {
     record([&](Batch& batch) {
-      const std::uint64_t turns = std::bit_ceil(
-          std::clamp<std::uint64_t>(detail::ceil_div(lasting_bytes_, bytes_per_step_), 1, kMaxTurns));
+      const std::uint64_t turns = std::bit_ceil(std::clamp<std::uint64_t>(
+          detail::ceil_div(lasting_bytes_, bytes_per_step_), 1, kMaxTurns));
       owners_.clear();
       for (Weight& weight : weights_) {
         if ((recording_->current_step() + weight.turn) % turns != 0) continue;

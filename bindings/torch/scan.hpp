@@ -83,8 +83,9 @@ inline at::Tensor scan_tensors(at::TensorList tensors, Parts parts) {
   std::vector<detail::Request> requests;
   std::vector<std::int64_t> sparse;
   for (const at::Tensor& tensor : tensors) {
-    TORCH_CHECK_VALUE(tensor.device() == device, "sdcwatch::scan takes tensors of one device, but got ",
-                      device, " and ", tensor.device());
+    TORCH_CHECK_VALUE(tensor.device() == device,
+                      "sdcwatch::scan takes tensors of one device, but got ", device, " and ",
+                      tensor.device());
     if (tensor.is_sparse() || at::sparse_csr::is_sparse_compressed(tensor)) {
       sparse.push_back(static_cast<std::int64_t>(requests.size()));
       requests.emplace_back();
@@ -92,7 +93,8 @@ inline at::Tensor scan_tensors(at::TensorList tensors, Parts parts) {
     }
     TORCH_CHECK_TYPE(is_readable(tensor),
                      "sdcwatch.scan reads dense or sparse tensors whose elements are on the CPU or "
-                     "a CUDA GPU, but got a ", tensor.is_nested() ? "nested " : "", tensor.toString(), " on ", device,
+                     "a CUDA GPU, but got a ",
+                     tensor.is_nested() ? "nested " : "", tensor.toString(), " on ", device,
                      " that has none to read");
     in_order.push_back(tensor.resolve_conj().resolve_neg().contiguous());
     requests.push_back({view_of(in_order.back()), parts});
@@ -119,8 +121,9 @@ inline Unpacked unpack_all(const at::Tensor& summaries) {
   auto* real = reals.mutable_data_ptr<double>();
   auto* counted = counts.mutable_data_ptr<std::int64_t>();
   if (summaries.is_cuda()) {
-    unpack_on_gpu(summaries.get_device(), summaries_in(summaries), static_cast<std::uint64_t>(count),
-                  real, counted, current_stream(summaries.device()));
+    unpack_on_gpu(summaries.get_device(), summaries_in(summaries),
+                  static_cast<std::uint64_t>(count), real, counted,
+                  current_stream(summaries.device()));
   } else {
     for (std::int64_t i = 0; i < count; ++i)
       unpack(summaries_in(summaries)[i], real + i * kReals, counted + i * kCounts);

@@ -82,7 +82,8 @@ struct Transfer {
       const bool piecewise = detail::is_piecewise(operation);
       if (regions.size() != (piecewise ? pieces : 1)) return false;
       for (const Region& region : regions) {
-        if (!region.storage || region.device != device || region.view.dtype != boundary.call.dtype ||
+        if (!region.storage || region.device != device ||
+            region.view.dtype != boundary.call.dtype ||
             (!piecewise && region.view.count != boundary.buffer(kind).count)) {
           return false;
         }
@@ -107,12 +108,14 @@ struct Operands {
   }
 
   /// Cuts a tensor into one region for each member: by `rows`, or else into equal ones.
-  [[nodiscard]] std::vector<Region> split(std::size_t index, std::vector<std::int64_t> rows = {}) const {
+  [[nodiscard]] std::vector<Region> split(std::size_t index,
+                                          std::vector<std::int64_t> rows = {}) const {
     const at::Tensor& tensor = arguments[index].toTensor();
     const Region whole(tensor);
     const std::int64_t height = rows.empty() ? size : tensor.dim() == 0 ? 1 : tensor.size(0);
     if (rows.empty()) rows.assign(static_cast<std::size_t>(size), 1);
-    const std::uint64_t row = height == 0 ? 0 : whole.view.count / static_cast<std::uint64_t>(height);
+    const std::uint64_t row =
+        height == 0 ? 0 : whole.view.count / static_cast<std::uint64_t>(height);
     std::vector<Region> pieces;
     std::uint64_t first = 0;
     for (const std::int64_t taken : rows) {

@@ -54,7 +54,9 @@ class GPT(nn.Module):
         self.head = nn.Linear(width, VOCABULARY, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x = self.embedding(tokens) + self.position(torch.arange(tokens.size(1), device=tokens.device))
+        x = self.embedding(tokens) + self.position(
+            torch.arange(tokens.size(1), device=tokens.device)
+        )
         for block in self.blocks:
             x = block(x)
         return cast(Tensor, self.head(self.norm(x)))

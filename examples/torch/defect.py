@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
+libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
 
 
 def flip_last_bit(values: Tensor) -> None:
@@ -26,5 +26,5 @@ def after_kernel(op: str, device: torch.device, strike: Callable[..., None]) -> 
         return result
 
     namespace, name = op.split("::")
-    _libraries.append(torch.library.Library(namespace, "IMPL"))
-    _libraries[-1].impl(name, defective, backend, with_keyset=True, allow_override=True)
+    libraries.append(torch.library.Library(namespace, "IMPL"))
+    libraries[-1].impl(name, defective, backend, with_keyset=True, allow_override=True)

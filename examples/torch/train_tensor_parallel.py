@@ -29,7 +29,9 @@ mesh = init_device_mesh(
 )
 
 model = common.GPT().to(device)
-plan: dict[str, ParallelStyle] = {name: ColwiseParallel() for name in ("query", "key", "value", "up")}
+plan: dict[str, ParallelStyle] = {
+    name: ColwiseParallel() for name in ("query", "key", "value", "up")
+}
 plan |= {name: RowwiseParallel() for name in ("project", "down")}
 for block in model.blocks:
     parallelize_module(block, mesh["tensor"], plan)

@@ -131,3 +131,21 @@ TEST_CASE("A rank that ends one step too many is not charged for its replicas' a
   CHECK(findings_of(judge(folder.path)) ==
         (before_collective ? "proof replica software nobody@21" : "proof replica unplaced 0@21"));
 }
+
+TEST_CASE("Collectives after the last step are no step, even if only some ranks make them",
+          "[judge]") {
+  const TempFolder folder;
+  Ranks ranks(folder.path, 3);
+  const Values values(64, 1.0F);
+  for (int rank = 0; rank < 3; ++rank) ranks[rank].record("weight", values, Role::kReplica);
+  ranks.step();
+  ranks[0].after(
+      ranks[0].before({Operation::kSend, values.data(), nullptr, 64, Dtype::kFloat32, {}, 1}));
+  ranks[1].after(ranks[1].before({Operation::kReceive, nullptr, values.data(), 64}));
+  ranks.close();
+
+  const Verdict verdict = judge(folder.path);
+  CHECK(verdict.outcome() == Outcome::kClean);
+  CHECK(verdict.steps == 1);
+  CHECK(verdict.coverage.at(Check::kConservation).checked == 1);
+}

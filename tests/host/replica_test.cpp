@@ -179,3 +179,36 @@ TEST_CASE("Replicas are compared within their own groups", "[judge]") {
   REQUIRE(findings_of(verdict) == "proof replica gpu 3@4");
   CHECK(verdict.findings[0].sides == Sides{{1, 5}, {3}});
 }
+
+TEST_CASE("What a faulty rank passes to its own data-parallel group is an echo", "[judge]") {
+  // Ranks 0 and 2 sum their gradients, and so do 1 and 3. All four hold the weights.
+  const TempFolder folder;
+  Ranks ranks(folder.path, 4);
+  std::vector<Group> groups;
+  groups.reserve(4);
+  for (int rank = 0; rank < 4; ++rank)
+    groups.push_back(ranks[rank].group("data", std::vector{rank % 2, rank % 2 + 2}));
+  for (int step = 0; step < 12; ++step) {
+    for (int rank = 0; rank < 4; ++rank) {
+      const Values own(64, step > 5 && rank == 2 ? 1.5F : 1.0F);
+      const Values sum(64, step > 5 && rank % 2 == 0 ? 2.5F : 2.0F);
+      ranks[rank].after(ranks[rank].before(
+          {.input = own.data(), .output = sum.data(), .count = 64, .group = groups[rank]}));
+      ranks[rank].record("bias", Values(8, step >= 5 && rank == 2 ? 3.0F : 1.0F), Role::kReplica);
+      ranks[rank].record("norm", sum, Role::kReplica);
+    }
+    ranks.step();
+  }
+  ranks.close();
+
+  const Verdict verdict = judge(folder.path);
+  CHECK(findings_of(verdict) == "proof replica gpu 2@5");
+  CHECK(verdict.last_clean_step == 4U);
+}
+
+TEST_CASE("A fold clears its replicas from the first step on, before their next turn", "[judge]") {
+  const std::uint64_t budget = GENERATE(3000, 4000, 5000, 6000);
+  const Verdict verdict =
+      Training{.steps = 4, .layers = 16, .config = {.log_bytes_per_step = budget}}.verdict();
+  CHECK(verdict.last_clean_step == 3U);
+}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-BUILD = Path(os.environ.get("SDCWATCH_BUILD_DIR", ROOT / "build/dev")).resolve()
+BUILD = Path(os.environ.get("BUILD_DIR", ROOT / "build/dev")).resolve()
 BIN = BUILD / "bin"
 CUDASIM = ROOT.parent / "shared/cudasim/run"
 

@@ -45,7 +45,8 @@ class Follower {
       const bool over = analysis_.all_ended() && (tired || analysis_.has_all_ranks()) &&
                         (!arguments_.supervised || job_exited != 0);
       if (!over) pause();
-      if (analysis_.all_ended() || !analysis_.has_all_ranks() || Clock::now() - listed >= patience) {
+      if (analysis_.all_ended() || !analysis_.has_all_ranks() ||
+          Clock::now() - listed >= patience) {
         listed = Clock::now();
         if (analysis_.refresh()) {
           started = false;

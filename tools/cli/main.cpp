@@ -25,7 +25,8 @@ int run(int argc, char** argv) {
   start->add_option("--out", job.out, "The evidence folder (default: SDCWATCH_OUT, or evidence)");
   start->allow_extras();
   start->footer(
-      "The job's command follows --.\nExample: sdcwatch run --out evidence -- torchrun --nproc-per-node 8 train.py\nExit status: "
+      "The job's command follows --.\nExample: sdcwatch run --out evidence -- torchrun "
+      "--nproc-per-node 8 train.py\nExit status: "
       "the command's.");
 
   UnwatchedArguments unwatched;

@@ -27,7 +27,9 @@ def clip_grad_norm_(
     given = [parameters] if isinstance(parameters, Tensor) else parameters
     trained = [p for p in given if p.grad is not None]
     if float(norm_type) != 2 or not trained:
-        return torch.nn.utils.clip_grad_norm_(trained, max_norm, norm_type, error_if_nonfinite, foreach)
+        return torch.nn.utils.clip_grad_norm_(
+            trained, max_norm, norm_type, error_if_nonfinite, foreach
+        )
 
     kinds: dict[tuple[Any, ...], list[Tensor]] = {}
     for parameter in trained:
@@ -59,7 +61,10 @@ def _sum_of_squares(parameters: list[Any]) -> Tensor:
 
     mesh = gradients[0].device_mesh
     whole = [Replicate() if p.is_partial() else p for p in gradients[0].placements]
-    shards = [g.redistribute(mesh, whole).to_local() + 0 if whole != list(g.placements) else g.to_local() for g in gradients]
+    shards = [
+        g.redistribute(mesh, whole).to_local() + 0 if whole != list(g.placements) else g.to_local()
+        for g in gradients
+    ]
     summed = [p if p.is_replicate() else Partial() for p in whole]
     return DTensor.from_local(_add_up(*_C.scan_moments(shards)), mesh, summed).full_tensor()
 

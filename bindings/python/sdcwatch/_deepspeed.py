@@ -30,7 +30,12 @@ def rule(engine: Any) -> Rule:
         peers = of_group(experts.get(parameter.group_name)) if is_expert else ranks
         # The 1-bit optimizers let replicas part between exchanges.
         apart = partitioned or "onebit" in type(engine.basic_optimizer).__module__
-        return replace(weight, peers=peers, copies=ALONE if apart else peers, rewritten=rewritten and parameter.requires_grad)
+        return replace(
+            weight,
+            peers=peers,
+            copies=ALONE if apart else peers,
+            rewritten=rewritten and parameter.requires_grad,
+        )
 
     return describe
 
@@ -40,7 +45,9 @@ def hook(patches: Patches, steps: "Steps") -> None:
         return steps.run_framework_step(engine, original, engine, *args, **kwargs)
 
     def backward(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
-        steps.note_scale(lambda: engine._get_optimizer_loss_scale() if engine.fp16_enabled() else None)
+        steps.note_scale(
+            lambda: engine._get_optimizer_loss_scale() if engine.fp16_enabled() else None
+        )
         return original(engine, *args, **kwargs)
 
     patches.wrap(imported(*_ENGINE), "_take_model_step", take_step)

@@ -21,7 +21,9 @@ _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 @dataclass
 class Layout:
-    modules: dict[str, weakref.ref[nn.Module]] = field(default_factory=dict)  # The outermost of each name.
+    modules: dict[str, weakref.ref[nn.Module]] = field(
+        default_factory=dict
+    )  # The outermost of each name.
     layers: list[str] = field(default_factory=list)
     weights: list[Weight] = field(default_factory=list)
     flat_gradients: list[FlatGradient] = field(default_factory=list)
@@ -72,7 +74,7 @@ def _layers(module: nn.Module) -> Iterator[str]:
             not _is_stack(module) and any(map(_is_stack, child.modules()))
         ):
             yield from (f"{key}.{name}" for name in _layers(child))
-        elif any(m._parameters for m in child.modules()):
+        elif any(m._parameters or "weight" in vars(m) for m in child.modules()):  # Or FSDP1's view.
             yield key
 
 
@@ -88,7 +90,8 @@ class _Survey:
             for p in _fsdp2_parameters(module)
         }
         self._tensor_parallel_mesh = next(
-            (p.device_mesh for p in model.parameters() if _is_dtensor(p)), None  # type: ignore[attr-defined]
+            (p.device_mesh for p in model.parameters() if _is_dtensor(p)),
+            None,  # type: ignore[attr-defined]
         )
 
     def visit(self, module: nn.Module, name: str, rule: Rule) -> None:
@@ -172,7 +175,9 @@ class _Survey:
 
 def _ddp(module: DistributedDataParallel) -> Rule:
     ranks = of_group(module.process_group)
-    ignored = {id(p) for name, p in module.module.named_parameters() if name in module.parameters_to_ignore}
+    ignored = {
+        id(p) for name, p in module.module.named_parameters() if name in module.parameters_to_ignore
+    }
     # Post-local SGD, for one, lets the replicas part between averagings.
     hooks = [getattr(hook, "__name__", "") for hook, _ in getattr(module, "_comm_hooks", ())]
     copies = ALONE if "post_localSGD_hook" in hooks else ranks

@@ -73,7 +73,9 @@ def hook(patches: Patches, steps: "Steps", before_reduction: Callable[[Any], Non
         steps.note_scale(lambda: scale if optimizer.config.fp16 else None)
         return scale
 
-    def start_grad_sync(original: Callable[..., Any], buckets: Any, *args: Any, **kwargs: Any) -> Any:
+    def start_grad_sync(
+        original: Callable[..., Any], buckets: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         if getattr(buckets, "grad_reduce_handle", None) is None:  # Else it has started already.
             before_reduction(p for bucket in buckets.buckets for p in bucket.params_list)
         return original(buckets, *args, **kwargs)

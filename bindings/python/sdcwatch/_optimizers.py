@@ -20,7 +20,9 @@ _REPLICATING = (
 
 def torch_optimizers(optimizer: Any) -> Iterator[Optimizer]:
     """Those that do the work, inside the wrappers of Accelerate, Megatron and DeepSpeed."""
-    chained = vars(optimizer).get("chained_optimizers") if _megatron.is_optimizer(optimizer) else None
+    chained = (
+        vars(optimizer).get("chained_optimizers") if _megatron.is_optimizer(optimizer) else None
+    )
     if chained is not None:
         for link in chained:
             yield from torch_optimizers(link)
@@ -39,7 +41,9 @@ def steps_taken(optimizer: Optimizer) -> int:
     """As the optimizer's own state says after a checkpoint is loaded. It may wait for the GPU."""
     holders = (*optimizer.state.values(), *optimizer.param_groups)
     counts = [h["step"] for h in holders if isinstance(h, dict) and "step" in h]
-    numbers = (c for c in counts if isinstance(c, int | float) or torch.is_tensor(c) and c.numel() == 1)
+    numbers = (
+        c for c in counts if isinstance(c, int | float) or torch.is_tensor(c) and c.numel() == 1
+    )
     return max(map(int, numbers), default=0)
 
 

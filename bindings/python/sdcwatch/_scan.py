@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import overload
 
 import torch
@@ -13,10 +13,10 @@ _COUNTS = 5 + 32
 
 
 @overload
-def scan(tensors: Tensor) -> Summary: ...
+def scan(tensors: Tensor) -> Summary: ...  # type: ignore[overload-overlap]
 @overload
-def scan(tensors: Sequence[Tensor]) -> list[Summary]: ...
-def scan(tensors: Tensor | Sequence[Tensor]) -> Summary | list[Summary]:
+def scan(tensors: Iterable[Tensor]) -> list[Summary]: ...
+def scan(tensors: Tensor | Iterable[Tensor]) -> Summary | list[Summary]:
     """Summarises a tensor, or each of several, in one pass on its own device.
 
     The digest follows the logical order of the elements, so it does not depend on strides, layout
@@ -25,6 +25,10 @@ def scan(tensors: Tensor | Sequence[Tensor]) -> Summary | list[Summary]:
     """
     if isinstance(tensors, Tensor):
         return _C.scan([_whole(tensors)])[0]
+    if not isinstance(tensors, Iterable) or hasattr(tensors, "__array__"):
+        raise TypeError(
+            f"scan takes a tensor or a list of them, but got a {type(tensors).__name__}"
+        )
     given = list(tensors)
     summaries: dict[int, Summary] = {}
     by_device: dict[torch.device, list[int]] = {}

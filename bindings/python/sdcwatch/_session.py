@@ -80,7 +80,11 @@ class Session:
         self._steps_ended = 0
         self._replayed = False
         self._compares_state = True
-        self._silences = {"gradients": _Silence("gradients are not recorded: their hooks never fire, as under compiled autograd")}
+        self._silences = {
+            "gradients": _Silence(
+                "gradients are not recorded: their hooks never fire, as under compiled autograd"
+            )
+        }
         if settings.activations:
             self._silences["activations"] = _Silence(
                 "activations are not recorded: their hooks never fire, since torch.compile has "
@@ -107,10 +111,14 @@ class Session:
 
     def trains_watched_model(self, owner: Any) -> bool:
         """Whether to follow an optimizer, or a framework's engine, that nobody has named."""
-        if self.is_automatic or (self._follows_any and not isinstance(owner, torch.optim.Optimizer)):
+        if self.is_automatic or (
+            self._follows_any and not isinstance(owner, torch.optim.Optimizer)
+        ):
             return True
         ours = {id(p) for model in self._given_models() for p in model.parameters()}
-        return self._follows_any and any(id(p) in ours for g in owner.param_groups for p in g["params"])
+        return self._follows_any and any(
+            id(p) in ours for g in owner.param_groups for p in g["params"]
+        )
 
     def set_loss_scale(self, scale: float | torch.Tensor) -> None:
         if recording := self._start():
@@ -126,7 +134,9 @@ class Session:
     def record_reduced(self, parameters: list[Any]) -> tuple[torch.Tensor, torch.Tensor] | None:
         if not self._compares_state:
             return None
-        return next(filter(None, (m.replicas.record_reduced(parameters) for m in self._models)), None)
+        return next(
+            filter(None, (m.replicas.record_reduced(parameters) for m in self._models)), None
+        )
 
     def before_update(self) -> None:
         with self.guard:

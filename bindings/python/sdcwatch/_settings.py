@@ -93,7 +93,9 @@ def _require_known(what: str, names: Iterable[str], known: list[str]) -> None:
         if name not in known:
             # Their common prefix would make all variables look alike.
             short = {k.removeprefix("SDCWATCH_").lower(): k for k in known}
-            near = difflib.get_close_matches(name.removeprefix("SDCWATCH_").lower(), short, n=1, cutoff=0.5)
+            near = difflib.get_close_matches(
+                name.removeprefix("SDCWATCH_").lower(), short, n=1, cutoff=0.5
+            )
             hint = f"did you mean {short[near[0]]}?" if near else f"there are {', '.join(known)}"
             raise ConfigError(f"unknown {what} {name}; {hint}")
 
@@ -107,8 +109,15 @@ def _assign(config: _C.Config, name: str, value: Any) -> None:
     try:
         setattr(config, name, os.fsencode(value) if name == "out" else value)
     except TypeError:
-        kinds = {bytes: "a path", str: "text", bool: "True or False", int: "a whole number from 0 up"}
-        raise ConfigError(f"{name} must be {kinds[type(getattr(config, name))]}, but is {value!r}") from None
+        kinds = {
+            bytes: "a path",
+            str: "text",
+            bool: "True or False",
+            int: "a whole number from 0 up",
+        }
+        raise ConfigError(
+            f"{name} must be {kinds[type(getattr(config, name))]}, but is {value!r}"
+        ) from None
 
 
 def _switch(name: str, value: object) -> bool:

@@ -29,7 +29,9 @@ class Steps:
         self._stepped: set[int] = set()
         self._depth = 0
         self._captured: list[weakref.ref[Any]] | None = None
-        self._graphs: weakref.WeakKeyDictionary[Any, list[weakref.ref[Any]]] = weakref.WeakKeyDictionary()
+        self._graphs: weakref.WeakKeyDictionary[Any, list[weakref.ref[Any]]] = (
+            weakref.WeakKeyDictionary()
+        )
 
         self._hook = register_optimizer_step_post_hook(torch.compiler.disable(self._after_step))
         patches.wrap(torch.amp.GradScaler, "scale", self._scale)
@@ -58,7 +60,9 @@ class Steps:
             if (value := scale()) is not None:
                 self._session.set_loss_scale(value)
 
-    def run_framework_step(self, owner: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run_framework_step(
+        self, owner: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         """For a step that may skip its optimizers, and goes on after them."""
         if self._depth == 0 and not self.capturing:
             self._session.before_update()
@@ -100,7 +104,9 @@ class Steps:
 
     def _count(self, key: int, is_plain: bool) -> None:
         if self._expected is None:
-            self._expected = {id(o) for o in self.optimizers if o.param_groups} if is_plain else set()
+            self._expected = (
+                {id(o) for o in self.optimizers if o.param_groups} if is_plain else set()
+            )
             self._expected -= {id(vars(o).get("optim")) for o in self.optimizers}  # ZeRO's own.
         if key in self._stepped:  # Some have sat this step out, and the next one is over too.
             self._end(state_is_current=False)
@@ -118,7 +124,9 @@ class Steps:
             self.note_scale(lambda: scaler._scale)  # `get_scale` would wait for the GPU.
         return scaled
 
-    def _scaler_step(self, original: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _scaler_step(
+        self, original: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         optimizer = args[0] if args else kwargs.get("optimizer")
         owner = next(torch_optimizers(optimizer), optimizer)
         return self.run_framework_step(owner, original, scaler, *args, **kwargs)

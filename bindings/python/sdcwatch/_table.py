@@ -18,12 +18,19 @@ if TYPE_CHECKING:
 _Path = str | os.PathLike[str]
 _PROGRAM = Path(__file__).with_name("bin") / "sdcwatch"
 _BINS = len(Summary.bin_edges()) - 1
-_KINDS = {"gradient": "gradient", "activation": "activation", "replica": "replica", "training_loss": "loss"}
+_KINDS = {
+    "gradient": "gradient",
+    "activation": "activation",
+    "replica": "replica",
+    "training_loss": "loss",
+}
 _COUNTS = ("count", "nan_count", "inf_count", "zero_count")
 _REALS = ("l2_norm", "abs_max", "kurtosis", "value")
 
 
-def to_numpy(folder: _Path, *, rank: int | None = None, job: str | None = None) -> "np.ndarray[Any, Any]":
+def to_numpy(
+    folder: _Path, *, rank: int | None = None, job: str | None = None
+) -> "np.ndarray[Any, Any]":
     """A structured array with a row for each named tensor or loss that was logged.
 
     Its fields are attempt, rank, step, kind, site, occurrence, count, nan_count, inf_count,
@@ -100,7 +107,9 @@ def _rows(folder: _Path, rank: int | None, job: str | None) -> Iterator[dict[str
             for line in dump.stdout or ():
                 entry = json.loads(line)
                 is_loss = entry["type"] == "training_loss"
-                if entry["type"] in _KINDS and (is_loss or ("site" in entry and "l2_norm" in entry)):
+                if entry["type"] in _KINDS and (
+                    is_loss or ("site" in entry and "l2_norm" in entry)
+                ):
                     yield _row(entry)
         if dump.returncode != 0:
             errors.seek(0)

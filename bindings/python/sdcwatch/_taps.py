@@ -114,7 +114,12 @@ def model_tap(
     @_not_compiled(nor_its_callees=False)
     def tap(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         before = recording.activations
-        output = (module.__dict__.get(_NAME) or module._call_impl)(*args, **kwargs)
+        # Inside reentrant checkpointing, a layer could not tell by itself.
+        was_evaluating = _C.set_evaluating(not _C.in_training_forward())
+        try:
+            output = (module.__dict__.get(_NAME) or module._call_impl)(*args, **kwargs)
+        finally:
+            _C.set_evaluating(was_evaluating)
         if wanted and recording.activations == before:
             site.record(output)
         site.record_loss_in(output)

@@ -72,7 +72,9 @@ def watch(
         raise TypeError(f"watch takes a module or a list of them, but got {_describe(model)}")
     for each in optimizers:
         if not any(torch_optimizers(each)) and not _megatron.is_optimizer(each):
-            raise TypeError(f"watch takes an optimizer or a list of them, but got {_describe(each)}")
+            raise TypeError(
+                f"watch takes an optimizer or a list of them, but got {_describe(each)}"
+            )
     if is_disabled():
         return Watcher(None)
 

@@ -108,8 +108,9 @@ constexpr std::string_view name_of(Operation op) noexcept {
 }
 
 constexpr std::string_view name_of(Kind kind) noexcept {
-  constexpr std::string_view kNames[] = {"gradient", "activation", "replica",   "input",
-                                         "output",   "step",       "unscanned", "distance", "training_loss", "unwatched"};
+  constexpr std::string_view kNames[] = {"gradient",      "activation", "replica",   "input",
+                                         "output",        "step",       "unscanned", "distance",
+                                         "training_loss", "unwatched"};
   return kNames[static_cast<int>(kind)];
 }
 

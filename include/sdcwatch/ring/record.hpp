@@ -58,6 +58,9 @@ constexpr bool reduces(Operation op) noexcept { return op <= Operation::kReduce;
 /// Recorded as one message for each pair of ranks, so that a fault names both ends.
 constexpr bool is_piecewise(Operation op) noexcept { return op >= Operation::kAllToAll; }
 
+/// An input of a reduction with fewer elements is a metric, a flag or a time, and no GPU's work.
+inline constexpr std::uint64_t kLeastJudgedInput = 32;
+
 /// Flags of a Label.
 inline constexpr std::uint8_t kFold = 1;      ///< It stands for many records of one step.
 inline constexpr std::uint8_t kInFold = 2;    ///< A fold of this step includes it.

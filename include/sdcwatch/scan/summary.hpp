@@ -21,7 +21,9 @@ namespace detail {
 /// Rounding in the sketch, as a share of the tensor's norm. docs/scan.md has the measurement.
 inline constexpr double kSketchFloor = 0x1p-20;
 
-SDCWATCH_HOST_DEVICE inline double l2_norm(const Moments& m) noexcept { return std::ldexp(std::sqrt(m.sum2), m.unit()); }
+SDCWATCH_HOST_DEVICE inline double l2_norm(const Moments& m) noexcept {
+  return std::ldexp(std::sqrt(m.sum2), m.unit());
+}
 
 SDCWATCH_HOST_DEVICE inline double kurtosis(const Totals& t) noexcept {
   if (t.moments.sum2 == 0) return 0;

@@ -50,6 +50,18 @@ class Transfer {
                                              : outputs_.size() >= writing;
   }
 
+  /// The two ends of a message may rightly be in different steps.
+  [[nodiscard]] Step skew() const noexcept {
+    Step last = kNever;
+    if (is_piecewise(operation())) return last;
+    for (const std::vector<const Fact*>* side : {&inputs_, &outputs_}) {
+      for (const Fact* fact : *side) {
+        if (fact->step() != first_.step()) last = std::max({last, fact->step(), first_.step()});
+      }
+    }
+    return last;
+  }
+
   [[nodiscard]] TransferResult check() const {
     if (!consistent_ || outputs_.empty()) return {};
     if (first_.is_fold()) return vote();

@@ -13,12 +13,13 @@ class Directory {
   struct GroupInfo {
     std::string name;
     std::uint32_t size = 0;
-    std::uint32_t writing = 0;     ///< Members whose logs go on.
+    std::uint32_t writing = 0;      ///< Members whose logs go on.
     std::set<std::uint32_t> ranks;  ///< Those that have declared it.
-    Step last_checked = kNever;    ///< When what its members received last proved sound.
-    Step last_unscanned = kNever;  ///< When something that they received went unchecked.
-    Step last_waiting = kNever;    ///< When its check was still outstanding.
-    bool sampled = false;          ///< Some of its collectives are left out.
+    Step last_checked = kNever;     ///< When what its members received last proved sound.
+    Step last_unscanned = kNever;   ///< When something that they received went unchecked.
+    Step last_waiting = kNever;     ///< When its check was still outstanding.
+    bool communicates = false;
+    bool sampled = false;  ///< Some of its collectives are left out.
   };
 
   /// `add`, `name` and `leave` may run on many threads at once, but not beside the other calls.
@@ -68,6 +69,20 @@ class Directory {
     return checked;
   }
 
+  /// Calls `visit(rank)` for the ranks that send to some of these replicas' holders, and not to the
+  /// others. What is wrong on such a rank can make healthy replicas differ. It stops at a true.
+  template <class Visit>
+  bool any_uneven_sender(Case replicas, Visit&& visit) const {
+    return std::ranges::any_of(groups_, [&](const auto& entry) {
+      const GroupInfo& group = entry.second;
+      const auto is_member = [&](const Fact* fact) { return group.ranks.contains(fact->rank); };
+      return group.communicates && std::ranges::any_of(replicas, is_member) &&
+             !std::ranges::all_of(replicas, is_member) && std::ranges::any_of(group.ranks, visit);
+    });
+  }
+
+  /// When a rank's own work last had NaN or Inf in it.
+  Step last_non_finite = kNever;
   /// When the members of a collective last gave it different steps.
   Step last_skew = kNever;
 

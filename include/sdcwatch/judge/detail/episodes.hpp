@@ -67,6 +67,10 @@ class Episodes {
     return first_tainted_ <= step && step - 1 <= last_tainted_;
   }
 
+  [[nodiscard]] bool has_taints_since(Step since) const noexcept {
+    return last_tainted_ != kNever && last_tainted_ >= since;
+  }
+
   /// The rank's taint, if it was active at or after `since`.
   [[nodiscard]] Taint* taint_of(std::uint32_t rank, Step since) noexcept {
     Taint& taint = taints_[rank];

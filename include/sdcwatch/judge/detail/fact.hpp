@@ -39,12 +39,12 @@ struct Fact {
   [[nodiscard]] bool is_finite() const noexcept { return totals.finite_count() == totals.count; }
 
   /// The rank's device computed it by itself. The input of a copy is not: its padding may be
-  /// garbage. Nor is a tiny input of a reduction, which is a metric, a flag or a time.
+  /// garbage.
   [[nodiscard]] bool is_own_work() const noexcept {
-    constexpr std::uint64_t kLeastInput = 32;
     return has(parts, Parts::kMoments) &&
-           (label.kind < Kind::kReplica || (label.kind == Kind::kInput && reduces(label.operation) &&
-                                            totals.count >= kLeastInput));
+           (label.kind < Kind::kReplica ||
+            (label.kind == Kind::kInput && reduces(label.operation) &&
+             totals.count >= kLeastJudgedInput));
   }
 
   /// The same for the records of one tensor, or one collective, in every step.

@@ -57,7 +57,10 @@ class Feed {
   [[nodiscard]] bool lagging() const noexcept { return lagging_; }
   [[nodiscard]] Step fell_behind() const noexcept { return fell_behind_; }
   [[nodiscard]] Step first_step() const noexcept { return first_step_; }
-  [[nodiscard]] Step last_step() const noexcept { return last_step_; }
+  /// Collectives that follow a finished job's last step, such as a checkpoint's, begin no new one.
+  [[nodiscard]] Step last_step() const noexcept {
+    return closed_ && marked_ != kNever ? std::max(marked_, last_trained_) : last_step_;
+  }
   [[nodiscard]] Step last_ended_step() const noexcept { return marked_; }
   [[nodiscard]] Step last_recorded_step() const noexcept { return last_recorded_; }
   [[nodiscard]] Step last_unscanned_step() const noexcept { return unscanned_; }
@@ -88,6 +91,7 @@ class Feed {
       return;
     }
     if (label.kind == Kind::kLoss) return;
+    if (label.kind <= Kind::kReplica) last_trained_ = std::max(last_trained_, step);
     if (label.kind != Kind::kUnwatched) last_recorded_ = std::max(last_recorded_, step);
     if ((label.flags & kScaled) != 0) identity_.loss_scaling = true;
     if (label.kind == Kind::kUnscanned && (label.flags & kUnlogged) == 0) {
@@ -152,6 +156,7 @@ class Feed {
   Step last_step_ = kNever;
   Step marked_ = kNever;
   Step last_recorded_ = kNever;
+  Step last_trained_ = kNever;
   Step unscanned_ = kNever;
   Step blind_ = kNever;
   Step fell_behind_ = kForever;

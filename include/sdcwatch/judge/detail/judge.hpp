@@ -171,6 +171,8 @@ class Judge {
         if (fact->label.kind == Kind::kUnscanned) transport_.note_unscanned(*fact);
         if (fact->label.kind == Kind::kDistance) replicas_.note_exact_distance(*fact);
         if (fact->label.kind <= Kind::kOutput) non_finite.push_back(fact);
+        if (fact->is_own_work())
+          directory_.last_non_finite = std::max(directory_.last_non_finite, fact->step());
       }
     }
     const auto ranks = static_cast<double>(feeds_.size());
@@ -226,7 +228,7 @@ class Judge {
       // Far enough back that a fault at the rate observed would have been seen 99 times in 100.
       const auto first = static_cast<double>(episode.finding.first_step);
       const double rate = static_cast<double>(episode.finding.events) /
-                          (static_cast<double>(verdict.last_step) - first + 1);
+                          std::max(1.0, static_cast<double>(verdict.last_step) - first + 1);
       clean = std::min(
           clean, static_cast<Step>(std::max(-1.0, first - 1 - std::ceil(std::log(100.0) / rate))));
     }

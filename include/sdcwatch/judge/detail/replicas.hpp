@@ -54,7 +54,8 @@ class Replicas {
   [[nodiscard]] Step cleared() const {
     Step oldest = kForever;
     for (const auto& [key, series] : series_) {
-      if (!series.is_fold && !series.is_transient) oldest = std::min(oldest, latest(series, &Series::cleared));
+      if (!series.is_fold && !series.is_transient)
+        oldest = std::min(oldest, latest(series, &Series::cleared));
     }
     return oldest;
   }
@@ -135,6 +136,8 @@ class Replicas {
     if (all([&](const Fact* f) {
           return f->totals.digest == first.totals.digest || differ_in_signs_of_zeros(first, *f);
         })) {
+      // A fold mixes types, so a tiny error can look the same. Its members will tell.
+      if (first.is_fold()) return;
       report_once(facts, Grade::kSuspicion, "the replicas seem equal but for the signs of zeros");
       return agree(facts);
     }
@@ -143,7 +146,7 @@ class Replicas {
         })) {
       series.software = true;
       report_once(facts, Grade::kProof, "the replicas differ in size or type");
- return;
+      return;
     }
     // Once every replica holds NaNs, their bits tell nothing more.
     if (all([](const Fact* f) { return f->totals.nan_count != 0; })) return;
@@ -182,19 +185,24 @@ class Replicas {
     if (directory_.last_skew != kNever && directory_.last_skew >= since) {
       series.software = true;
       report_once(facts, Grade::kProof,
-                         "the ranks disagree on the step, so their replicas are of different ages");
- return;
+                  "the ranks disagree on the step, so their replicas are of different ages");
+      return;
+    }
+    if (follows_from_another(facts, sides, since)) return;
+    // NaN that was computed reaches replicas unevenly, and has a finding of its own.
+    if (!alone && directory_.last_non_finite >= std::max<Step>(since, 0) &&
+        !std::ranges::all_of(facts, &Fact::is_finite)) {
+      return;
     }
     if (!alone && (since == kNever || most_differ || every_pair)) {
       series.software = true;
       if (first.is_fold()) return;
       report_once(facts, Grade::kProof,
-                         since == kNever
-                             ? "the replicas have differed from the start, as after "
-                               "different seeds or a missing reduction"
-                             : "most replicas drifted apart at once, as after a missing "
-                               "reduction or a non-deterministic update");
- return;
+                  since == kNever ? "the replicas have differed from the start, as after "
+                                    "different seeds or a missing reduction"
+                                  : "most replicas drifted apart at once, as after a missing "
+                                    "reduction or a non-deterministic update");
+      return;
     }
 
     Finding finding = finding_at(first, directory_.site(first), Check::kReplica, Grade::kProof,
@@ -217,6 +225,20 @@ class Replicas {
                                                std::min(floor(), first.step() - 1));
     if (index == known) episodes_[index].site_is_fold = first.is_fold();
     episodes_.taint({sides.begin() + 1, sides.end()}, index, first.step(), first.step());
+  }
+
+  /// A rank that is known to be wrong passes that on, as a tensor-parallel rank does to its own
+  /// data-parallel group alone. The sides then join its episode.
+  bool follows_from_another(Case facts, const Sides& sides, Step since) {
+    if (!episodes_.has_taints_since(since)) return false;
+    return directory_.any_uneven_sender(facts, [&](std::uint32_t rank) {
+      const Episodes::Taint* cause = episodes_.taint_of(rank, since);
+      if (cause == nullptr) return false;
+      const Step step = facts[0]->step();
+      episodes_.taint({sides.begin() + 1, sides.end()}, cause->episode, step,
+                      std::max(step, cause->last_active));
+      return true;
+    });
   }
 
   [[nodiscard]] bool received_the_same(Case facts, int rank, Step since) const {
@@ -252,7 +274,8 @@ class Replicas {
                                  Component::kSoftware);
     finding.sides = sides_by_digest(facts);
     finding.detail = fmt::format("{}: {}", cause, describe(finding.sides));
-    return software_causes_[cause] = episodes_.report(hash_text(cause), std::move(finding), std::min(floor(), facts[0]->step() - 1));
+    return software_causes_[cause] = episodes_.report(hash_text(cause), std::move(finding),
+                                                      std::min(floor(), facts[0]->step() - 1));
   }
 
   Step floor() {

@@ -110,7 +110,7 @@ class Shard {
     if (check == Check::kConservation) {
       const Transfer transfer(facts, group.size);
       if (last || transfer.is_complete(group.writing) || !wait(facts)) {
-        transfers.push_back({facts, transfer.check()});
+        transfers.push_back({facts, transfer.check(), transfer.skew()});
       }
     } else if (last || facts.size() >= group.writing || !wait(facts)) {
       // If one rank has two tensors under a name, nobody knows which to compare.

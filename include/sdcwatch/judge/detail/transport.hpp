@@ -14,6 +14,7 @@ class Transport {
   struct Result {
     Case facts;
     TransferResult outcome;
+    Step skew;  ///< The last of the members' steps if those differ, and else `kNever`.
   };
 
   Transport(Directory& directory, Episodes& episodes)
@@ -27,11 +28,9 @@ class Transport {
       const Fact& fact = *result.facts[0];
       tally_.add(result.facts.size(), result.outcome.reachable, result.outcome.checked);
       const Operation op = fact.label.operation;
+      directory_.group(fact.group).communicates = true;
       has_pipeline_ = has_pipeline_ || op == Operation::kSend;
-      for (const Fact* other : result.facts) {
-        if (is_piecewise(op) || other->step() == fact.step()) continue;
-        directory_.last_skew = std::max({directory_.last_skew, fact.step(), other->step()});
-      }
+      directory_.last_skew = std::max(directory_.last_skew, result.skew);
       if (!result.outcome.checked) continue;
       History& history = history_[route_of(fact)];
       ++history.checked;
@@ -59,7 +58,7 @@ class Transport {
 
   void note_unscanned(const Fact& fact) {
     Directory::GroupInfo& group = directory_.group(fact.group);
-    group.sampled = true;
+    group.communicates = group.sampled = true;
     // Of what takes turns in the log, only messages can carry bytes that replicas share.
     if ((fact.label.flags & kUnlogged) == 0 || fact.label.operation == Operation::kReceive) {
       group.last_unscanned = std::max(group.last_unscanned, unscanned_until(fact.label));

@@ -31,9 +31,10 @@ class Folding {
     // The root of a broadcast takes part in the fold of the outputs with what it sent.
     const bool root = label.operation == Operation::kBroadcast && label.peer == group.member;
     const Kind kind = root ? Kind::kOutput : label.kind;
-    const bool foldable = root ? label.kind == Kind::kInput : can_fold(label);
+    const bool foldable = root ? label.kind == Kind::kInput : can_fold(record);
     Fold& fold = folds_[{label.step, label.group, kind, label.operation, foldable}];
     if (foldable) fold.add(record, kind, identity);
+    fold.has_new_replica = fold.has_new_replica || (first_sight && kind == Kind::kReplica);
 
     // Every rank draws the same number. Periods are powers of two, so ranks whose periods differ
     // still have the records of the longer one in common.
@@ -57,7 +58,8 @@ class Folding {
       // While records take turns, folds are written even if none was left out, to match the peers'.
       if (fold.members == 0 && fold.left_out != 0) {
         write(note_of(key, fold.left_out));
-      } else if (fold.left_out != 0 || (fold.members > 1 && period() > 1)) {
+      } else if (fold.left_out != 0 ||
+                 (fold.members > 1 && (period() > 1 || fold.has_new_replica))) {
         write(fold.record);
       }
       folds_.erase(folds_.begin());
@@ -71,6 +73,8 @@ class Folding {
     std::uint32_t with_nan = 0;
     std::uint32_t with_inf = 0;
     std::uint32_t left_out = 0;
+    /// The judge learns which fold stands in for a replica by seeing both in one step.
+    bool has_new_replica = false;
 
     void add(const Record& member, Kind kind, std::uint64_t identity) noexcept {
       if (members++ == 0) {
@@ -123,13 +127,15 @@ class Folding {
   }
 
   /// Only what peers can compare as a whole: statistics, and bytes that all members hold.
-  static bool can_fold(const Label& label) noexcept {
+  static bool can_fold(const Record& record) noexcept {
+    const Label& label = record.label;
     if (label.kind == Kind::kOutput) {
       return label.operation == Operation::kAllReduce || label.operation == Operation::kAllGather ||
              label.operation == Operation::kBroadcast;
     }
     if (label.kind == Kind::kInput &&
-        (!reduces(label.operation) || label.reduction == Reduction::kOther)) {
+        (!reduces(label.operation) || label.reduction == Reduction::kOther ||
+         record.result.totals.count < kLeastJudgedInput)) {
       return false;
     }
     return label.kind == Kind::kReplica || is_float(label.dtype);

@@ -207,10 +207,12 @@ class Recorder {
     label.order = order_++;
     std::array<Request, 16> batch;
     std::size_t size = 0;
-    boundary(pending).requests(side, label, pending.device_factor_, scattered, [&](const Request& request) {
-      batch[size++] = request;
-      if (size == batch.size()) submit({batch.data(), std::exchange(size, 0)}, device, stream);
-    });
+    boundary(pending).requests(side, label, pending.device_factor_, scattered,
+                               [&](const Request& request) {
+                                 batch[size++] = request;
+                                 if (size == batch.size())
+                                   submit({batch.data(), std::exchange(size, 0)}, device, stream);
+                               });
     if (size != 0) submit({batch.data(), size}, device, stream);
   }
 

@@ -1,0 +1,27 @@
+"""Shared by the PyTorch benchmarks. Importing it puts the examples' model on the path."""
+
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples/torch"))
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def best_seconds(rivals: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """They take turns, so that a noisy neighbour hits all alike."""
+    times = [[seconds(rival) for rival in rivals] for _ in range(rounds)]
+    return [min(column) for column in zip(*times, strict=True)]
+
+
+def mean_and_margin(values: Sequence[float]) -> tuple[float, float]:
+    """With half of the 95% interval of the mean, which takes 20 values or more."""
+    return statistics.fmean(values), 2.09 * statistics.stdev(values) / math.sqrt(len(values))

@@ -1,0 +1,37 @@
+"""What must hold in every framework."""
+
+from jobs import assert_clean, blamed, dump, example, weights_in
+
+STEPS = 24
+FAULTY_RANK = 2
+FAULTY_STEP = 9
+
+
+def changes_no_bit_and_is_clean(launch, out, script, arguments, automatic=False):
+    arguments = [*arguments, "--steps", STEPS]
+    launch(4, example, script, arguments, env={"SDCWATCH_DISABLE": 1, "SDCWATCH_OUT": out})
+    unwatched = weights_in(launch.output)
+    assert len(unwatched) == 4 and not out.exists()
+
+    launch(4, example, script, arguments, None, automatic, env={"SDCWATCH_OUT": out})
+
+    assert weights_in(launch.output) == unwatched
+    assert "sdcwatch:" not in launch.output
+    verdict = assert_clean(out, STEPS)
+    assert verdict["coverage"]["statistics"]["checked"] > 0
+    assert verdict["coverage"]["conservation"]["checked"] > 0.5
+    return verdict
+
+
+def sites(out, kind, rank=0):
+    return {row["site"] for row in dump(out, kind, rank=rank) if "site" in row}
+
+
+def names_the_fault(launch, out, script, arguments, fault, expected, automatic=False):
+    """`expected` has the finding's grade, component and site."""
+    fault = (fault[0], FAULTY_RANK, FAULTY_STEP, *fault[1:])
+    arguments = [*arguments, "--steps", STEPS]
+    launch(4, example, script, arguments, fault, automatic, env={"SDCWATCH_OUT": out})
+
+    grade, component, site = expected
+    assert blamed(out) == [(grade, component, FAULTY_RANK, FAULTY_STEP, site)]

@@ -1,0 +1,164 @@
+"""Fresh interpreters under real launchers, which know of sdcwatch only from the environment."""
+
+import importlib.util
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from jobs import EXAMPLES, PROGRAM, analyze, assert_clean, dump, run, weights_in
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]
+
+# Its workers and its child all make optimizers and train, and must leave no log.
+WITH_HELPERS = """
+import subprocess, sys, torch
+
+def train(steps):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in steps:
+        model(torch.ones(2, 4)).sum().backward()
+        optimizer.step()
+
+class Data(list):
+    def __getitem__(self, index):
+        train(range(1))
+        return index
+
+def steps():
+    for context in ("fork", "spawn"):
+        yield from torch.utils.data.DataLoader(Data([0]), num_workers=1, multiprocessing_context=context)
+    subprocess.run([sys.executable, __file__, "child"], check=True)
+
+if __name__ == "__main__":
+    train(range(1) if sys.argv[1:] else steps())
+    print("trained")
+"""
+TINY = """
+import torch
+model = torch.nn.Linear(4, 4)
+for _ in range(2):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model(torch.ones(2, 4)).sum().backward()
+    optimizer.step()
+print("trained")
+"""
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def test_distilgpt2_is_fine_tuned_under_sdcwatch_run(out, tmp_path):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except Exception as error:
+        pytest.skip(f"cannot download the model: {error}")
+
+    script = [EXAMPLES / "finetune_trainer.py", "--steps", 4]
+    result = run(PROGRAM, "run", "--out", out, "--", *TORCHRUN, 2, *script, cwd=tmp_path)
+
+    assert result.stderr.count("verdict: clean") == 1 and "sdcwatch: warning" not in result.stderr
+    assert assert_clean(out, 4)["coverage"]["replica"]["checked"] == 1
+    assert len(dump(out, "training_loss")) == 4
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="no DeepSpeed")
+def test_the_deepspeed_launcher_and_a_script_that_also_calls_watch(out):
+    launcher = [Path(sys.executable).with_name("deepspeed"), "--num_gpus", 2]
+    launcher += ["--master_addr", "127.0.0.1", "--master_port", free_port()]
+
+    result = run(
+        PROGRAM, "run", "--out", out, "--", *launcher, EXAMPLES / "train_deepspeed.py", "--steps", 3
+    )
+
+    assert "verdict: clean" in result.stderr and assert_clean(out, 3)["attempts"] == 1
+
+
+def test_with_one_command_on_each_node_only_one_judges(out):
+    job = {
+        "WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "LOCAL_RANK": "0",
+    }
+    command = [
+        PROGRAM,
+        "run",
+        "--out",
+        out,
+        "--",
+        sys.executable,
+        EXAMPLES / "demo.py",
+        "--steps",
+        "3",
+    ]
+    nodes = [
+        subprocess.Popen(
+            ["env", *(f"{k}={v}" for k, v in job.items()), f"RANK={rank}", *command],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+
+    outputs = [node.communicate()[0] for node in nodes]
+
+    assert [output.count("verdict: clean") for output in outputs] == [1, 0], outputs
+    assert len(weights_in("".join(outputs))) == 2 and "sdcwatch:" not in "".join(outputs)
+
+
+def test_a_site_turns_it_on_and_it_stays_out_of_workers_and_children(out, tmp_path):
+    (tmp_path / "train.py").write_text(WITH_HELPERS)
+
+    result = run(
+        sys.executable, tmp_path / "train.py", env={"SDCWATCH_AUTO": 1, "SDCWATCH_OUT": out}
+    )
+
+    assert "sdcwatch" not in result.stderr and len(list(out.glob("*/*.sdcw"))) == 1
+    assert [row["step"] for row in dump(out, "gradient") if row.get("site") == "0.weight"] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "variables", [{}, {"SDCWATCH_AUTO": 0}, {"SDCWATCH_AUTO": 1, "SDCWATCH_DISABLE": 1}]
+)
+def test_unless_it_is_on_nothing_is_hooked(variables):
+    script = "import sys; print([f for f in sys.meta_path if 'sdcwatch' in type(f).__module__])"
+
+    assert run(sys.executable, "-c", script, env=variables).stdout == "[]\n"
+
+
+@pytest.fixture
+def for_another_torch(tmp_path):
+    package = Path(importlib.util.find_spec("sdcwatch").origin).parent
+    shutil.copytree(package, tmp_path / "site/sdcwatch")
+    (tmp_path / "site/sdcwatch/torch_version.txt").write_text("2.11.0a0+1234abc.nv26.01\n")
+    return {"PYTHONPATH": tmp_path / "site"}
+
+
+def test_an_extension_for_another_torch_says_how_to_mend_it(for_another_torch):
+    errors = run(sys.executable, "-c", "import sdcwatch", env=for_another_torch, status=1).stderr
+
+    assert "ImportError: sdcwatch was built for torch 2.11.0a0+1234abc.nv26.01, but" in errors
+    assert "-m pip install --force-reinstall --no-deps" in errors
+
+
+@pytest.mark.parametrize("cause", ["built for torch 2.11", "did you mean SDCWATCH_JOB_ID?"])
+def test_an_error_at_start_up_costs_one_warning_and_a_gap(out, for_another_torch, cause):
+    env = for_another_torch if "torch" in cause else {"SDCWATCH_JOBID": "7"}
+
+    result = run(PROGRAM, "run", "--out", out, "--", sys.executable, "-c", TINY, env=env)
+
+    [warning] = [line for line in result.stderr.splitlines() if "sdcwatch: warning" in line]
+    verdict = analyze(out)
+    assert result.stdout == "trained\n" and cause in warning and "verdict: unknown" in result.stderr
+    assert [cause in gap["detail"] for gap in verdict["gaps"] if gap["kind"] == "unwatched"] == [
+        True
+    ]
