@@ -35,7 +35,7 @@ def job(
     tokens = torch.randint(common.VOCABULARY, (1, 4), device=device)
 
     def step() -> None:
-        ddp(tokens).square().mean().backward()  # type: ignore[no-untyped-call]
+        ddp(tokens).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
 

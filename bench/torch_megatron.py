@@ -71,16 +71,13 @@ def main() -> None:
         command = [str(Path(sys.executable).with_name("sdcwatch")), "analyze", folder[0], "--json"]
         judging = timing.seconds(lambda: subprocess.run(command, capture_output=True))
         finding = json.loads(subprocess.run(command, capture_output=True).stdout)["findings"][0]
-        print(
-            f"{sum(p.numel() for p in model.parameters()):,} parameters, {dist.get_world_size()} ranks"
-        )
+        size = sum(p.numel() for p in model.parameters())
+        ratio = megatron_seconds / our_seconds
+        print(f"{size:,} parameters, {dist.get_world_size()} ranks")
         print(f"Megatron {1e3 * megatron_seconds:.1f} ms; with rank 0 wrong it returns {all_match}")
-        print(
-            f"sdcwatch {1e3 * our_seconds:.1f} ms, {megatron_seconds / our_seconds:.1f} times faster;"
-        )
-        print(
-            f"  it names rank {finding['rank']} and {finding['site']}, and judges {ROUNDS + 1} steps in {1e3 * judging:.0f} ms"
-        )
+        print(f"sdcwatch {1e3 * our_seconds:.1f} ms, {ratio:.1f} times faster")
+        print(f"  it names rank {finding['rank']} and {finding['site']}")
+        print(f"  its judge takes {1e3 * judging:.0f} ms for all {ROUNDS + 1} checks")
         shutil.rmtree(folder[0])
     dist.destroy_process_group()
 

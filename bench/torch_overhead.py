@@ -59,9 +59,7 @@ def main() -> None:
     if dist.get_rank() == 0:
         size = sum(p.numel() for p in model.parameters())
         step = sum(run[False] for run in runs) / pairs
-        print(
-            f"{size:,} parameters, {CONTEXT * BATCH} tokens a rank, {step:.3f} s a step on {device.type}"
-        )
+        print(f"{size:,} parameters, {CONTEXT * BATCH} tokens, {step:.3f} s a step ({device.type})")
         print(f"watching adds {added:+.2%} ± {margin:.2%} (95%, {pairs} pairs)")
     dist.destroy_process_group()
 

@@ -33,7 +33,8 @@ def main() -> None:
                 theirs, ours = best_seconds(rivals, rounds=max(5, (1 << 24) // count))
                 name = str(dtype).removeprefix("torch.")
                 print(
-                    f"{name:8} {count:9} {threads:8} {1e3 * theirs:9.3f} {1e3 * ours:12.3f} {theirs / ours:13.1f}"
+                    f"{name:8} {count:9} {threads:8} {1e3 * theirs:9.3f} "
+                    f"{1e3 * ours:12.3f} {theirs / ours:13.1f}"
                 )
 
 

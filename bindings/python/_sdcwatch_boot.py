@@ -1,7 +1,7 @@
-"""Starts watching in a process that does not ask for it. sdcwatch.pth imports it if SDCWATCH_AUTO is set.
+"""Starts watching where the environment asks for it. sdcwatch.pth imports it under SDCWATCH_AUTO.
 
 Every Python process of the job runs this, launchers and workers too, so it imports next to nothing
-until an optimizer is made. It lies outside the package because it must outlive a failed import of it.
+until an optimizer is made. It lies outside the package, since it must outlive a failed import.
 """
 
 from __future__ import annotations
@@ -81,10 +81,13 @@ def _hook_optimizers(module: ModuleType) -> None:
 
 def _is_helper() -> bool:
     """A data-loader worker, or a program that a watched rank has started."""
+    import torch.distributed as dist
     from torch.utils.data import get_worker_info
 
-    owner = os.environ.get("_SDCWATCH_OWNER", str(os.getpid()))
-    return owner != str(os.getpid()) or get_worker_info() is not None
+    owner, _, world_size = os.environ.get("_SDCWATCH_OWNER", str(os.getpid())).partition(" ")
+    # A lone process may train a little, and then start the ranks of a job.
+    is_rank = world_size == "1" and dist.is_available() and dist.is_initialized()
+    return (owner != str(os.getpid()) and not is_rank) or get_worker_info() is not None
 
 
 def _give_up(error: Exception) -> None:

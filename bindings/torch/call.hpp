@@ -1,6 +1,9 @@
 #pragma once
 
+#include <c10/core/Event.h>
+
 #include "recording.hpp"
+#include "side_stream.hpp"
 #include "transfers.hpp"
 
 namespace sdcwatch::pytorch {
@@ -11,8 +14,13 @@ namespace sdcwatch::pytorch {
 /// unscanned. That lowers the coverage, where a wrong scan would blame a healthy path. Thread-safe.
 class Call {
  public:
-  Call(std::shared_ptr<Recording> recording, Transfers transfers, c10::Device device)
-      : recording_(std::move(recording)), transfers_(std::move(transfers)), device_(device) {}
+  Call(std::shared_ptr<Recording> recording, Transfers transfers, c10::Device device,
+       std::shared_ptr<SideStream> side_stream)
+      : recording_(std::move(recording)),
+        transfers_(std::move(transfers)),
+        device_(device),
+        side_stream_(std::move(side_stream)),
+        captured_(device.is_cuda() && recording_->capturing()) {}
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   ~Call() { abandon(); }
@@ -22,7 +30,6 @@ class Call {
     const std::lock_guard lock(mutex_);
     if (settled_) return;
     recording_->guarded([&] {
-      captured_ = device_.is_cuda() && recording_->capturing();
       for (Transfer& transfer : transfers_) scan(transfer, Kind::kInput);
     });
   }
@@ -30,14 +37,35 @@ class Call {
   /// Scans the outputs. The current stream, or for the CPU this thread, is ordered after the
   /// collective. Later calls wait for the first one's scans, and do nothing.
   void finish() noexcept {
+    if (follow()) return;
     const std::lock_guard lock(mutex_);
     finished_ = true;
-    if (std::exchange(settled_, true)) return;
+    scan_outputs();
+  }
+
+  /// The same, in a stream that the job does not know of.
+  void finish_aside() noexcept {
+    if (!device_.is_cuda()) return finish();
+    const std::lock_guard lock(mutex_);
+    if (settled_) return;
+    scan_outputs();
+    recording_->guarded([&] { scanned_.emplace(c10::kCUDA).record(torch_stream()); });
+  }
+
+  /// If the outputs were scanned aside, puts the current stream behind that, and returns true.
+  bool follow() noexcept {
+    const std::lock_guard lock(mutex_);
+    if (!scanned_) return false;
     recording_->guarded([&] {
-      const bool in_order = captured_ == (device_.is_cuda() && recording_->capturing());
-      for (Transfer& transfer : transfers_)
-        in_order ? scan(transfer, Kind::kOutput) : withdraw(transfer);
+      if (!recording_->capturing()) scanned_->block(torch_stream());
     });
+    return finished_ = true;
+  }
+
+  /// The collective is being cut short, so the scans that are queued behind it would read garbage.
+  void interrupt() noexcept {
+    abandon();
+    if (device_.is_cuda()) recording_->recorder().disown_queued_scans();
   }
 
   void abandon() noexcept {
@@ -51,6 +79,14 @@ class Call {
   /// An abandoned call may still be running.
   [[nodiscard]] bool finished() const noexcept { return finished_; }
   [[nodiscard]] bool captured() const noexcept { return captured_; }
+
+  /// Empty for the CPU, and for messages, which may wait on each other in any order.
+  [[nodiscard]] std::optional<c10::Stream> side_stream() const noexcept {
+    std::optional<c10::Stream> stream;
+    if (device_.is_cuda() && transfers_[0].operation < Operation::kSend)
+      recording_->guarded([&] { stream = side_stream_->on(device_); });
+    return stream;
+  }
 
   /// Whether `other` reads or writes memory that this call writes.
   [[nodiscard]] bool feeds(const Call& other) const noexcept {
@@ -67,6 +103,19 @@ class Call {
   }
 
  private:
+  [[nodiscard]] c10::Stream torch_stream() const {
+    return c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
+  }
+
+  void scan_outputs() noexcept {
+    if (std::exchange(settled_, true)) return;
+    recording_->guarded([&] {
+      const bool in_order = captured_ == (device_.is_cuda() && recording_->capturing());
+      for (Transfer& transfer : transfers_)
+        in_order ? scan(transfer, Kind::kOutput) : withdraw(transfer);
+    });
+  }
+
   void scan(Transfer& transfer, Kind side) {
     std::vector<c10::intrusive_ptr<c10::StorageImpl>> pinned;
     std::vector<Tensor> pieces;
@@ -77,20 +126,20 @@ class Call {
     recording_->recorder().scan(transfer.pending, side, current_stream(device_), pieces);
   }
 
-  /// What nobody holds any longer can have harmed nothing.
   void withdraw(Transfer& transfer) {
-    const auto is_gone = [](const Region& r) { return r.storage && r.storage->expired(); };
-    if (std::ranges::all_of(transfer.outputs, is_gone)) return;
+    if (transfer.outputs.empty()) return;  // It received nothing.
     recording_->recorder().withdraw(transfer.pending, current_stream(device_));
   }
 
   const std::shared_ptr<Recording> recording_;
   Transfers transfers_;
   const c10::Device device_;
+  const std::shared_ptr<SideStream> side_stream_;
+  const bool captured_;
   std::mutex mutex_;
   bool settled_ = false;  ///< Its outputs are scanned, or never will be.
   std::atomic<bool> finished_ = false;
-  std::atomic<bool> captured_ = false;
+  std::optional<c10::Event> scanned_;
 };
 
 using Calls = std::vector<std::shared_ptr<Call>>;

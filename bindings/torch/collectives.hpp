@@ -7,61 +7,56 @@
 #include <torch/library.h>
 
 #include "process_groups.hpp"
+#include "traffic.hpp"
 #include "work.hpp"
 
 namespace sdcwatch::pytorch {
 
 class CollectiveHook {
  public:
-  /// What has passed since the last look. It tells which ranks average their gradients.
-  struct Traffic {
-    std::map<std::string, std::uint64_t> all_reduced;  ///< Elements, by the group's name in torch.
-    bool messages = false;
-  };
+  static CollectiveHook& get() { return *instance(); }
 
-  /// It is never destroyed, since other threads may be in a collective during exit.
-  static CollectiveHook& get() {
-    static auto* hook = new CollectiveHook();
-    return *hook;
-  }
+  /// In a forked child, which may have inherited the lock in any state.
+  static void start_afresh() { instance() = new CollectiveHook(); }
 
   /// All ranks call it at the same point of the program. It stays, since removing a kernel is not
   /// safe while another thread may be in it.
-  void install() {
-    if (library_) return;
+  static void install() {
+    static torch::Library* library = nullptr;
+    if (library != nullptr) return;
     detail::process_wide<detail::Registry>().hooked_above = true;
-    library_.emplace(torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect, __FILE__,
-                     __LINE__);
+    library = new torch::Library(torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect,
+                                 __FILE__, __LINE__);
     for (const HookedOp& op : kHookedOps) {
       const auto handle =
           c10::Dispatcher::singleton().findSchema({std::string("c10d::") + op.name, ""});
       if (!handle) continue;
-      library_->impl(op.name, torch::CppFunction::makeFromBoxedFunctor(
-                                  std::make_unique<Kernel>(op, handle->schema())));
+      library->impl(op.name, torch::CppFunction::makeFromBoxedFunctor(
+                                 std::make_unique<Kernel>(op, handle->schema())));
     }
   }
 
+  // These three are called without the GIL, which a Python backend takes under the lock.
+
   void record_into(std::shared_ptr<Recording> recording) {
-    if (off_) return;
     Calls unfinished;
     const std::lock_guard lock(mutex_);
     recording_ = std::move(recording);
     unfinished.swap(in_flight_);
   }
 
-  /// Lets go of calls whose Work the job has dropped without waiting.
+  /// Lets go of calls whose Work the job has dropped.
   void end_step() {
     const std::lock_guard lock(mutex_);
     std::erase_if(in_flight_,
                   [](const auto& call) { return call->finished() || call.use_count() == 1; });
+    traffic_ = {};
   }
 
-  /// In the forked child of a watched process, which may have inherited the lock in any state.
-  void turn_off() noexcept { off_ = true; }
-
-  Traffic take_traffic() {
+  Traffic traffic() {
     const std::lock_guard lock(mutex_);
-    return std::exchange(traffic_, {});
+    traffic_.catch_up(gradients());
+    return traffic_;
   }
 
   /// For the library's own collectives, which all members pass over alike. For this thread.
@@ -100,8 +95,8 @@ class CollectiveHook {
 
   /// A call that is about to reach the backend.
   struct Seen {
-    std::shared_ptr<Call> call;
-    std::function<void(int)> on_source;
+    std::shared_ptr<Call> call{};
+    std::function<void(int)> on_source{};
     bool is_async = true;
   };
 
@@ -139,13 +134,19 @@ class CollectiveHook {
     Signature signature_;
   };
 
+  /// It is never destroyed, since other threads may be in a collective during exit.
+  static CollectiveHook*& instance() {
+    static auto* hook = new CollectiveHook();
+    return hook;
+  }
+
   static ThreadState& thread() noexcept {
     static thread_local ThreadState state;
     return state;
   }
 
   Seen before(const Signature& signature, c10::ArrayRef<c10::IValue> arguments) noexcept {
-    if (thread().paused || off_) return {};
+    if (thread().paused) return {};
     try {
       return admit(signature, arguments);
     } catch (const std::exception& error) {
@@ -166,8 +167,7 @@ class CollectiveHook {
         signature.op.describe({arguments, group->getSize(), group->getRank(), peer});
     if (transfers.empty() || (transfers[0].inputs.empty() && transfers[0].outputs.empty()))
       return {};
-    const c10::Device device =
-        transfers[0].side(transfers[0].inputs.empty() ? Kind::kOutput : Kind::kInput)[0].device;
+    const c10::Device device = transfers[0].first_region().device;
     if (device.is_meta()) return {};  // Tracing.
     const Factor factor = signature.reduction
                               ? factor_of(argument(*signature.reduction), transfers[0], device)
@@ -178,23 +178,23 @@ class CollectiveHook {
 
     Seen seen{.is_async = !signature.is_async || argument(*signature.is_async).toBool()};
     std::unique_lock lock(mutex_);
-    ProcessGroups::State& state = groups_.state_of(group, device.type());
-    if (state.is_fake) return {};
+    const auto state = groups_.state_of(*group, device.type());
+    if (state->is_fake) return {};
     if (signature.tag && !signature.peer) {
-      seen.on_source = [this, &state, tag](int source) {
+      seen.on_source = [this, state, tag](int source) {
         const std::lock_guard again(mutex_);
-        state.number(Operation::kReceive, source, tag);
+        state->number(Operation::kReceive, source, tag);
       };
       return seen;
     }
     std::vector<std::uint64_t> sequences;
     for (const Transfer& transfer : transfers) {
-      sequences.push_back(state.number(transfer.operation, transfer.peer, tag));
-      note_traffic(*group, transfer);
+      sequences.push_back(state->number(transfer.operation, transfer.peer, tag));
+      traffic_.add(state->torch_name, transfer, gradients());
     }
     const std::shared_ptr<Recording> recording = recording_;
     if (!recording) return {};
-    const Group declared = state.group_in(recording);
+    const Group declared = state->group_in(recording);
     lock.unlock();
 
     recording->guarded([&] {
@@ -211,7 +211,8 @@ class CollectiveHook {
         if (!transfers[i].fits(detail::Recorder::boundary(pending), device))
           recorder.withdraw(pending, current_stream(device));
       }
-      seen.call = std::make_shared<Call>(recording, std::move(transfers), device);
+      seen.call =
+          std::make_shared<Call>(recording, std::move(transfers), device, state->side_stream);
     });
     if (!seen.call) return {};
     enlist(seen.call);
@@ -240,11 +241,8 @@ class CollectiveHook {
                   : Factor{Reduction::kOther};
   }
 
-  void note_traffic(const c10d::ProcessGroup& group, const Transfer& transfer) {
-    traffic_.messages = traffic_.messages || transfer.operation >= Operation::kSend;
-    if (transfer.operation == Operation::kAllReduce &&
-        detail::is_float(transfer.inputs[0].view.dtype))
-      traffic_.all_reduced[group.getGroupName()] += transfer.inputs[0].view.count;
+  [[nodiscard]] std::uint64_t gradients() const noexcept {
+    return recording_ ? recording_->gradients.load() : 0;
   }
 
   /// A job may chain calls on one buffer and wait only for the last, since NCCL runs them in order.
@@ -260,6 +258,7 @@ class CollectiveHook {
       if (in_flight_.size() == kMaxInFlight) in_flight_.erase(in_flight_.begin());
       in_flight_.push_back(call);
     }
+    std::erase_if(chained, [](const auto& earlier) { return earlier->follow(); });
     if (!chained.empty()) chained.push_back(call);
     for (const auto& doubtful : chained) doubtful->abandon();
   }
@@ -281,8 +280,6 @@ class CollectiveHook {
     }
   }
 
-  std::optional<torch::Library> library_;
-  std::atomic<bool> off_ = false;
   std::mutex mutex_;
   ProcessGroups groups_;
   Traffic traffic_;

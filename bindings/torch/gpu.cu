@@ -32,6 +32,14 @@ std::shared_ptr<detail::Device> open_gpu(int device, std::uint64_t ring_records,
   return detail::Gpu::open(device, ring_records, first_step);
 }
 
+Stream new_stream(int device) {
+  const detail::DeviceGuard guard(device);
+  cudaStream_t stream = nullptr;
+  detail::checked("create a stream",
+                  [&] { return cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking); });
+  return stream;
+}
+
 void scan_on_gpu(int device, std::span<const detail::Request> requests, Summary* results,
                  Stream stream) {
   detail::ScanLaunch launch{};

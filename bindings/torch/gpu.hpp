@@ -12,6 +12,9 @@ bool built_with_cuda() noexcept;
 std::shared_ptr<detail::Device> open_gpu(int device, std::uint64_t ring_records,
                                          std::uint64_t first_step);
 
+/// It does not wait for the default stream, and is never destroyed.
+Stream new_stream(int device);
+
 /// These two are ordered in `stream`, and all that they are given is in the memory of `device`.
 void scan_on_gpu(int device, std::span<const detail::Request> requests, Summary* results,
                  Stream stream);

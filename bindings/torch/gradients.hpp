@@ -70,6 +70,9 @@ class GradientSite {
 /// whose stream would then break a CUDA graph's capture. Pickles and copies leave it behind.
 class GradientHook final : public torch::autograd::FunctionPreHook {
  public:
+  /// Set while `torch.autograd.grad` stands in for a backward pass, as in zero-bubble pipelines.
+  static inline std::atomic<bool> grad_accumulates = false;
+
   /// Registering a Python hook on a tensor removes all others, so this is repeated in every step.
   static void attach(const at::Tensor& parameter, const std::shared_ptr<GradientSite>& site) {
     if (!parameter.defined() || !parameter.requires_grad() || !parameter.is_leaf()) return;
@@ -102,7 +105,7 @@ class GradientHook final : public torch::autograd::FunctionPreHook {
   /// False under `torch.autograd.grad`, which gradient penalties and per-layer CUDA graphs call.
   static bool is_accumulating() {
     const auto* plan = torch::autograd::get_current_graph_task_exec_info();
-    return plan == nullptr || std::ranges::none_of(*plan, [](const auto& node) {
+    return grad_accumulates || plan == nullptr || std::ranges::none_of(*plan, [](const auto& node) {
              return node.second.captures_ != nullptr;
            });
   }

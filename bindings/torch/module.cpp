@@ -60,7 +60,7 @@ void bind_scan(py::module_& module) {
   module.def(
       "scan_moments",
       [](const std::vector<at::Tensor>& tensors) {
-        return unpack_all(scan_tensors(tensors, Parts::kMoments));
+        return unpack_all(scan_tensors(tensors, Parts::kMoments, Order::kMemory));
       },
       WithoutGil());
 }
@@ -124,13 +124,16 @@ void bind_recording(py::module_& module) {
       .def(
           "note_unwatched",
           [](Recording& r, const std::string& what) { r.guarded([&] { r.note_unwatched(what); }); })
-      .def("end_step",
-           [](Recording& r) {
-             r.guarded([&] {
-               CollectiveHook::get().end_step();
-               r.step(r.stream());
-             });
-           })
+      .def(
+          "end_step",
+          [](Recording& r) {
+            r.guarded([&] {
+              CollectiveHook::get().end_step();
+              r.step(r.stream());
+            });
+          },
+          WithoutGil())
+      .def("note_abort", [](Recording& r) { r.recorder().disown_queued_scans(); })
       .def("close", &Recording::close, WithoutGil());
 }
 
@@ -160,21 +163,24 @@ void bind_sites(py::module_& module) {
       .def("record_rewritten", &Replicas::record_rewritten)
       .def("record_lasting", &Replicas::record_lasting)
       .def("record_reduced", &Replicas::record_reduced);
+  module.def("set_grad_accumulates", [](bool value) { GradientHook::grad_accumulates = value; });
   module.def("in_training_forward", in_training_forward);
   module.def("set_evaluating", [](bool value) { return std::exchange(evaluating(), value); });
 }
 
 void bind_collectives(py::module_& module) {
   using Hook = CollectiveHook;
-  module.def("hook_collectives", [] { Hook::get().install(); });
-  module.def("unhook_in_child", [] { Hook::get().turn_off(); });
-  module.def("record_collectives_into", [](std::shared_ptr<Recording> recording) {
-    Hook::get().record_into(std::move(recording));
-  });
-  module.def("take_traffic", [] {
-    Hook::Traffic traffic = Hook::get().take_traffic();
-    return std::pair(std::move(traffic.all_reduced), traffic.messages);
-  });
+  py::class_<Traffic>(module, "Traffic")
+      .def_readonly("moved", &Traffic::moved)
+      .def_readonly("all_reduced_in_backward", &Traffic::all_reduced_in_backward)
+      .def_readonly("all_reduced_after", &Traffic::all_reduced_after);
+  module.def("hook_collectives", Hook::install);
+  module.def("forget_collectives", Hook::start_afresh);
+  module.def(
+      "record_collectives_into",
+      [](std::shared_ptr<Recording> recording) { Hook::get().record_into(std::move(recording)); },
+      WithoutGil());
+  module.def("traffic", [] { return Hook::get().traffic(); }, WithoutGil());
   module.def("pause_collectives", Hook::pause);
   module.def("start_coalescing", Hook::start_coalescing);
   module.def("end_coalescing",

@@ -20,6 +20,8 @@ std::shared_ptr<detail::Device> open_gpu(int /*device*/, std::uint64_t /*ring_re
   refuse();
 }
 
+Stream new_stream(int /*device*/) { refuse(); }
+
 void scan_on_gpu(int /*device*/, std::span<const detail::Request> /*requests*/,
                  Summary* /*results*/, Stream /*stream*/) {
   refuse();

@@ -87,9 +87,12 @@ class Recording : public Monitor {
 
   /// What gradients are multiplied by from now on: a number, or a float32 tensor of one element.
   void set_loss_scale(double value, at::Tensor tensor) {
-    const std::lock_guard lock(mutex_);
-    scale_ = value;
+    std::unique_lock lock(mutex_);
+    const bool is_first = !std::exchange(scale_, value);
     std::swap(scale_tensor_, tensor);  // The old one goes after the lock: that may take the GIL.
+    lock.unlock();
+    // This step's gradients may be past, and the judge must still hear that overflow is routine.
+    if (is_first) guarded([&] { record_setting("loss scaling", {}, {}, detail::kScaled); });
   }
 
   /// Marks the gradients in a batch as scaled, if they are.
@@ -123,9 +126,10 @@ class Recording : public Monitor {
     submit(batch);
   }
 
-  void record_setting(std::string_view name, std::span<const double> values, Group group) {
+  void record_setting(std::string_view name, std::span<const double> values, Group group,
+                      std::uint8_t flags = 0) {
     Request request{values, Parts::kDigest, site(name, Kind::kReplica, group)};
-    request.label.flags = detail::kSetting;
+    request.label.flags = detail::kSetting | flags;
     recorder_->record({&request, 1}, false, nullptr);
   }
 

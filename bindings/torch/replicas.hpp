@@ -140,7 +140,11 @@ class Replicas {
     recording_->add(batch, tensor, label_of(weight, key), kParts);
   }
 
-  /// Only state of its weight's shape is sure to be laid out, and so replicated, as that is.
+  static py::object placements(py::handle tensor) {
+    return py::getattr(tensor, "placements", py::none());
+  }
+
+  /// Only state with its weight's shape and placements is sure to be replicated as that is.
   void add_state(Batch& batch, py::handle state) {
     if (!PyDict_Check(state.ptr())) return;
     for (const auto& [parameter, fields] : py::reinterpret_borrow<py::dict>(state)) {
@@ -150,7 +154,8 @@ class Replicas {
       for (const auto& [key, value] : py::reinterpret_borrow<py::dict>(fields)) {
         const at::Tensor tensor = as_tensor(value);
         if (!tensor.defined() || !PyUnicode_Check(key.ptr()) || tensor.layout() != at::kStrided ||
-            tensor.sizes() != weight.sizes()) {
+            tensor.sizes() != weight.sizes() ||
+            (is_subclass(tensor) && !placements(value).equal(placements(parameter)))) {
           continue;
         }
         add_to(batch, *owner->second, key.cast<std::string_view>(), tensor);

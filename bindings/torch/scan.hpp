@@ -72,9 +72,12 @@ inline Summary* summaries_in(const at::Tensor& bytes) {
   return static_cast<Summary*>(bytes.mutable_data_ptr());
 }
 
+/// Rounding depends on the order, and the watcher's scans take that of memory.
+enum class Order { kLogical, kMemory };
+
 /// Takes tensors of one device, and leaves their summaries there, in the order of its current
 /// stream. Only a sparse tensor makes it wait.
-inline at::Tensor scan_tensors(at::TensorList tensors, Parts parts) {
+inline at::Tensor scan_tensors(at::TensorList tensors, Parts parts, Order order = Order::kLogical) {
   TORCH_CHECK_VALUE(!tensors.empty(), "sdcwatch::scan needs at least one tensor");
   const c10::Device device = tensors[0].device();
   const c10::AutoGradMode no_grad(false);
@@ -96,7 +99,8 @@ inline at::Tensor scan_tensors(at::TensorList tensors, Parts parts) {
                      "a CUDA GPU, but got a ",
                      tensor.is_nested() ? "nested " : "", tensor.toString(), " on ", device,
                      " that has none to read");
-    in_order.push_back(tensor.resolve_conj().resolve_neg().contiguous());
+    in_order.push_back(order == Order::kMemory ? without_holes(tensor)
+                                               : tensor.resolve_conj().resolve_neg().contiguous());
     requests.push_back({view_of(in_order.back()), parts});
   }
   if (device.is_cuda()) {

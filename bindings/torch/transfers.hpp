@@ -57,6 +57,10 @@ struct Transfer {
     return kind == detail::Kind::kInput ? inputs : outputs;
   }
 
+  [[nodiscard]] const Region& first_region() const {
+    return (inputs.empty() ? outputs : inputs).at(0);
+  }
+
   /// Never with a count of 0 where members' counts differ, since all must number the call alike.
   [[nodiscard]] Collective as_collective(std::uint64_t size) const {
     const bool by_output = inputs.empty() || operation == Operation::kReduceScatter;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/core/StreamGuard.h>
+
 #include <functional>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
@@ -38,7 +40,7 @@ class WatchedWork final : public c10d::Work {
   }
 
   void abort() override {
-    give_up();
+    for (const auto& call : calls_) call->interrupt();
     inner_->abort();
   }
 
@@ -55,17 +57,16 @@ class WatchedWork final : public c10d::Work {
   Future getFuture() override {
     Future parent = inner_->getFuture();
     const auto captured = [](const auto& call) { return call->captured(); };
-    if (!parent || std::ranges::any_of(calls_, captured)) {
+    if (!parent || calls_.empty() || std::ranges::any_of(calls_, captured)) {
       give_up();
       return parent;
     }
-    const std::lock_guard lock(future_mutex_);
-    if (future_) return future_;
+    if (!parent->devices().empty() && parent->completed()) return after_side_scans(parent);
     const auto scan = [calls = calls_](c10::ivalue::Future& done) {
-      for (const auto& call : calls) done.hasError() ? call->abandon() : call->finish();
+      for (const auto& call : calls) done.hasError() ? call->abandon() : call->finish_aside();
       return done.value();
     };
-    return future_ = parent->then(scan, parent->elementType());
+    return parent->then(scan, parent->elementType());
   }
 
   Future getFutureResult() override { return inner_->getFutureResult(); }
@@ -91,7 +92,7 @@ class WatchedWork final : public c10d::Work {
     try {
       return wait();
     } catch (...) {
-      give_up();
+      for (const auto& call : calls_) call->interrupt();
       throw;
     }
   }
@@ -99,25 +100,31 @@ class WatchedWork final : public c10d::Work {
   void finish() {
     if (on_source_ && !source_told_.exchange(true)) on_source_(inner_->sourceRank());
     for (const auto& call : calls_) call->finish();
-    // If the future's callback came first, its stream has the scans.
-    if (const Future child = future(); child && !child->devices().empty()) child->wait();
+  }
+
+  /// NCCL's future is complete from the start, and waiting for it only orders the current stream.
+  Future after_side_scans(const Future& parent) {
+    const std::optional<c10::Stream> side = calls_[0]->side_stream();
+    if (!side || parent->hasError()) {
+      give_up();
+      return parent;
+    }
+    const c10::StreamGuard guard(*side);
+    parent->wait();
+    for (const auto& call : calls_) call->finish_aside();
+    Future child = parent->createInstance(parent->elementType());
+    child->markCompleted(parent->value());
+    return child;
   }
 
   void give_up() noexcept {
     for (const auto& call : calls_) call->abandon();
   }
 
-  Future future() {
-    const std::lock_guard lock(future_mutex_);
-    return future_;
-  }
-
   const c10::intrusive_ptr<c10d::Work> inner_;
   const Calls calls_;
   const std::function<void(int)> on_source_;
   std::atomic<bool> source_told_ = false;
-  std::mutex future_mutex_;
-  Future future_;
 };
 
 }  // namespace sdcwatch::pytorch

@@ -54,5 +54,5 @@ for _ in range(arguments.steps * ACCUMULATION_STEPS):
     engine.backward(loss)
     engine.step()  # Updates the weights only after the last microbatch of a step.
 
-weights = (p.ds_tensor if arguments.stage == 3 else p for p in model.parameters())
+weights = (getattr(p, "ds_tensor", p) for p in model.parameters())
 common.leave_job(weights, loss.item())

@@ -68,7 +68,7 @@ TEST_CASE("A graph's replays read the loss and its scale from the GPU, and copy 
                          1,
                          scale.get()}};
   requests[0].label.flags = detail::kScaled;
-  const OwnedStream stream;
+  const Stream stream = pytorch::new_stream(0);
   const Graph graph(stream, [&] { recorder.record(requests, true, stream, copies.get()); });
 
   for (const float value : {1024.0F, 512.0F}) {

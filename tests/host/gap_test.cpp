@@ -149,3 +149,23 @@ TEST_CASE("Collectives after the last step are no step, even if only some ranks 
   CHECK(verdict.steps == 1);
   CHECK(verdict.coverage.at(Check::kConservation).checked == 1);
 }
+
+TEST_CASE("What an abort leaves half made, after a rank has hung, blames no path", "[judge]") {
+  const TempFolder folder;
+  Ranks ranks(folder.path, 4);
+  const Values own(64, 1.0F);
+  for (int step = 0; step < 6; ++step) {
+    for (int rank = step == 5 ? 1 : 0; rank < 4; ++rank) {
+      const Values sum(64, step == 5 && rank == 2 ? 3.0F : 4.0F);
+      ranks[rank].after(
+          ranks[rank].before({.input = own.data(), .output = sum.data(), .count = 64}));
+      ranks[rank].record("weight", sum, Role::kReplica);
+      ranks[rank].step();
+    }
+  }
+  ranks.close();
+
+  const Verdict verdict = judge(folder.path);
+  CHECK(findings_of(verdict) == "proof conservation software nobody@5");
+  CHECK(verdict.last_clean_step == 4U);
+}

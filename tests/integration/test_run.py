@@ -72,6 +72,18 @@ def test_signals_reach_the_job(tmp_path):
         assert job.wait() == 7
 
 
+def test_a_signal_to_the_whole_group_reaches_the_job_once(tmp_path):
+    with start(tmp_path, sys.executable, "-c", ECHO_SIGNALS, start_new_session=True) as job:
+        assert job.stdout.readline() == "ready\n"
+        for _ in range(3):
+            os.killpg(job.pid, signal.SIGUSR1)
+            assert int(job.stdout.readline()) == signal.SIGUSR1
+            job.send_signal(signal.SIGUSR2)
+            assert int(job.stdout.readline()) == signal.SIGUSR2
+        job.terminate()
+        assert (job.stdout.read(), job.wait()) == ("", 7)
+
+
 def test_ctrl_c_reaches_the_job_once(tmp_path):
     keyboard, terminal = pty.openpty()
 
@@ -105,8 +117,8 @@ def test_the_job_outlives_its_judge(tmp_path):
         shell = job.stdout.readline().strip()
         job.stderr.readline()
         with open(f"/proc/{job.pid}/task/{job.pid}/children") as children:
-            [judge] = set(children.read().split()) - {shell}
-        os.kill(int(judge), signal.SIGKILL)
+            for helper in set(children.read().split()) - {shell}:
+                os.kill(int(helper), signal.SIGKILL)
         job.communicate("\n")
 
     assert job.returncode == 5

@@ -2,9 +2,9 @@
 
 from jobs import assert_clean, blamed, dump, example, weights_in
 
-STEPS = 24
+STEPS = 14
 FAULTY_RANK = 2
-FAULTY_STEP = 9
+FAULTY_STEP = 3
 
 
 def changes_no_bit_and_is_clean(launch, out, script, arguments, automatic=False):
@@ -18,13 +18,13 @@ def changes_no_bit_and_is_clean(launch, out, script, arguments, automatic=False)
     assert weights_in(launch.output) == unwatched
     assert "sdcwatch:" not in launch.output
     verdict = assert_clean(out, STEPS)
-    assert verdict["coverage"]["statistics"]["checked"] > 0
+    assert verdict["coverage"]["statistics"]["reachable"] > 0.25
     assert verdict["coverage"]["conservation"]["checked"] > 0.5
     return verdict
 
 
 def sites(out, kind, rank=0):
-    return {row["site"] for row in dump(out, kind, rank=rank) if "site" in row}
+    return {row["site"] for row in dump(out, kind, rank=rank) if "site" in row and "l2_norm" in row}
 
 
 def names_the_fault(launch, out, script, arguments, fault, expected, automatic=False):

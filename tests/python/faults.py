@@ -1,4 +1,4 @@
-"""Faults inside one rank's CPU kernels. They count steps by themselves, and tell sdcwatch nothing."""
+"""Faults inside one rank's CPU kernels. They count steps themselves, and tell sdcwatch nothing."""
 
 import os
 

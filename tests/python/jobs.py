@@ -110,12 +110,16 @@ def _wait(running):
             time.sleep(0.02)
 
 
+def watch_automatically():
+    """As SDCWATCH_AUTO does, but for a torch that was imported before the fork."""
+    os.environ["SDCWATCH_AUTO"] = "1"
+    importlib.import_module("_sdcwatch_boot")._hook_optimizers(sys.modules["torch.optim.optimizer"])
+
+
 def example(script, arguments, fault=None, automatic=False):
     """Runs an example as a rank. `fault` is a function of faults.py, and its arguments."""
     if automatic:
-        os.environ["SDCWATCH_AUTO"] = "1"
-        boot = importlib.import_module("_sdcwatch_boot")
-        boot._hook_optimizers(sys.modules["torch.optim.optimizer"])  # Imported before the fork.
+        watch_automatically()
     if fault:
         fault[0](*fault[1:])
     sys.argv = [script, *map(str, arguments)]

@@ -196,41 +196,70 @@ def test_an_output_that_may_have_changed_is_left_unchecked_and_blames_nobody(lau
     assert 0 < assert_clean(out, 1)["coverage"]["conservation"]["checked"] < 1
 
 
-def as_nccl_does(coalescing):
-    """A sync call returns no Work. In a coalescing block, only the block's Work means anything."""
-    watcher, _ = watch()
-    group = dist.group.WORLD
-    real = torch.library.get_kernel("c10d::allreduce_", "CPU")
-    no_work = sdcwatch._C.end_coalescing(None, True)
-    assert no_work is None
-    late = []
+class Together(dist.Work):
+    def __init__(self, works):
+        super().__init__()
+        self.works = works
 
-    def kernel(keys, tensors, *arguments):
-        if coalescing:
-            late.append(lambda: real.call_boxed(keys, tensors, *arguments))
-            return tensors, real.call_boxed(keys, [torch.zeros(1)], *arguments)[1]
-        dist.Work.unbox(real.call_boxed(keys, tensors, *arguments)[1]).wait()
-        return tensors, None
+    def wait(self, timeout=None):
+        return all([work.wait() for work in self.works])
 
-    library = torch.library.Library("c10d", "IMPL")
-    library.impl("allreduce_", kernel, "CPU", with_keyset=True, allow_override=True)
-    tensor = values(40)
-    if coalescing:
-        sdcwatch._C.start_coalescing()
-        group.allreduce([tensor]).wait()
-        sdcwatch._C.end_coalescing(dist.Work.unbox(late[0]()[1]), True).wait()
-    else:
-        dist.all_reduce(tensor)
+
+def like_nccl(store, rank, size, timeout):
+    gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+
+    class LikeNccl(torch._C._distributed_c10d.Backend):
+        """A sync call returns no Work, and a coalescing block launches nothing before its end."""
+
+        supports_coalescing = True
+
+        def getBackendName(self):
+            return "like_nccl"
+
+        def allreduce(self, tensors, options):
+            gloo.allreduce(tensors, options).wait()
+
+        def start_coalescing(self):
+            self.queued = []
+
+        def send(self, *arguments):
+            self.queued.append(lambda: gloo.send(*arguments))
+
+        def recv(self, *arguments):
+            self.queued.append(lambda: gloo.recv(*arguments))
+
+        def end_coalescing(self):
+            self.work = Together([launch() for launch in self.queued])
+            return self.work
+
+    like_nccl.backend = LikeNccl(rank, size)
+    return like_nccl.backend
+
+
+def as_nccl_does():
+    watcher, rank = watch()
+    dist.Backend.register_backend("like_nccl", like_nccl, devices=["cpu"])
+    group = dist.new_group(backend="like_nccl")
+    total, received = values(40), garbage(40)
+    dist.all_reduce(total, group=group)
+    ops = [
+        dist.P2POp(dist.isend, values(40), (rank + 1) % RANKS, group),
+        dist.P2POp(dist.irecv, received, (rank - 1) % RANKS, group),
+    ]
+    [work] = dist.batch_isend_irecv(ops)
+    work.wait()
     watcher.step()
-    return sdcwatch.scan(tensor).digest
+    dist.barrier()
+    assert received.equal(values(40, (rank - 1) % RANKS))
+    return [summary.digest for summary in sdcwatch.scan([total, received])]
 
 
-@pytest.mark.parametrize("coalescing", [False, True])
-def test_the_output_is_scanned_when_nccl_would_have_written_it(launch, out, coalescing):
-    digests = launch(RANKS, as_nccl_does, coalescing, env={"SDCWATCH_OUT": out})
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="a backend cannot be written in Python")
+def test_outputs_are_scanned_when_nccl_would_have_written_them(launch, out):
+    digests = launch(RANKS, as_nccl_does, env={"SDCWATCH_OUT": out})
 
-    assert [int(row["digest"], 16) for row in dump(out, "output")] == digests[:1]
-    assert_clean(out, 1)
+    assert [int(row["digest"], 16) for row in dump(out, "output")] == digests[0]
+    assert assert_clean(out, 1)["coverage"]["conservation"]["checked"] == 1
 
 
 def one_rank_leaves():

@@ -22,7 +22,7 @@ def test_watching_changes_no_bit_and_a_healthy_run_is_clean(launch, out, stage, 
 
     assert sites(out, "gradient") == NAMES
     assert "blocks.1" in sites(out, "activation")
-    assert sites(out, "replica") - {"learning rates"} == (set() if stage == 3 else NAMES)
+    assert sites(out, "replica") == (set() if stage == 3 else NAMES)
     assert verdict["last_clean_step"] == claims.STEPS - 1
     # The loss scale of fp16 is 65,536.
     assert all(row["l2_norm"] < 100 for row in dump(out, "gradient") if "site" in row)

@@ -180,6 +180,25 @@ def test_clipping_gives_the_same_bits_with_and_without_a_watcher(launch, out, la
     assert ("head.weight:grad" in sites(out, "replica")) == (layout == "ddp")
 
 
+def norms_of_channels_last():
+    start()
+    model = nn.parallel.DistributedDataParallel(
+        nn.Conv2d(32, 32, 3).to(memory_format=torch.channels_last)
+    )
+    sdcwatch.watch(model)
+    norms = []
+    for _ in range(40):
+        model(torch.randn(1, 32, 4, 4)).square().sum().backward()
+        norms.append(sdcwatch.clip_grad_norm_(model.parameters(), 1).item())
+    return norms
+
+
+def test_clipping_sums_in_one_order_whatever_the_memory_format(launch, out):
+    unwatched = launch(2, norms_of_channels_last, env={"SDCWATCH_DISABLE": 1})
+
+    assert launch(2, norms_of_channels_last, env={"SDCWATCH_OUT": out}) == unwatched
+
+
 def test_the_clipping_pass_proves_a_reduced_gradient_wrong(launch, out):
     launch(4, clipped, "ddp", True, env={"SDCWATCH_OUT": out})
 

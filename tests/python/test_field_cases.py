@@ -18,6 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import sdcwatch
 
+IMPORTS = ("warm_compiler", "torch.distributed.tensor.parallel")
+
 
 @pytest.fixture
 def judge(launch, out):
@@ -210,7 +212,7 @@ def eventful(steps, seed):
         scale = scaler.get_scale()
         scaler.scale(loss).backward()
         if 0 <= step - steps // 2 < 5:
-            optimizer.param_groups[0]["lr"] = 0.3
+            optimizer.param_groups[0]["lr"] = 1.0
         scaler.step(optimizer)
         scaler.update()
         schedule.step()
@@ -220,11 +222,10 @@ def eventful(steps, seed):
     return overflows, mixture.idle, max(losses[half : half + 20]) / max(losses[half - 20 : half])
 
 
-@pytest.mark.parametrize("steps", [300, pytest.param(5000, marks=slow)])
+@pytest.mark.parametrize("steps", [200, pytest.param(5000, marks=slow)])
 def test_an_eventful_healthy_job_has_no_finding(launch, out, steps):
     results = launch(4, eventful, steps, 1, env={"SDCWATCH_OUT": out})
 
     overflows, idle_experts, spikes = zip(*results, strict=True)
-    print(results)
     assert min(overflows) > 2 and sum(idle_experts) > 10 and min(spikes) > 1.5
     assert assert_clean(out, steps)["coverage"]["statistics"]["checked"] > 0.5

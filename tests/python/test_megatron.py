@@ -37,10 +37,13 @@ def test_watching_changes_no_bit_and_a_healthy_run_is_clean(launch, out, layout)
     assert all(row["l2_norm"] < 100 for row in dump(out, "gradient") if "site" in row)
 
 
-BIAS = "decoder.layers.0.self_attention.linear_proj.bias"
 FAULTS = [
     (LAYOUTS["dp"], (optimizer_bit, 128 * 32), ("proof", "gpu", f"{FC1}:master")),
-    (LAYOUTS["tp"], (optimizer_bit, 32), ("proof", "gpu", BIAS)),
+    (
+        LAYOUTS["tp"],
+        (optimizer_bit, 32 * 32),
+        ("proof", "gpu", "embedding.position_embeddings.weight"),
+    ),
     (LAYOUTS["pp"], (gemm_nan, (256, 32)), ("suspicion", "gpu", "output_layer.weight")),
     (LAYOUTS["pp"], (message_bit,), ("proof", "path", "recv #0 on PIPELINE_MODEL_PARALLEL_GROUP")),
     (SHARDED, (weight_at_rest, (128, 32)), ("proof", "gpu", FC1)),

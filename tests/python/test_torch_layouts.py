@@ -41,7 +41,7 @@ def test_watching_changes_no_bit_and_a_healthy_run_is_clean(launch, out, layout)
     expected = {
         name + state for name in REPLICATED[layout] for state in ("", ":exp_avg", ":exp_avg_sq")
     }
-    assert sites(out, "replica") - {"learning rates"} == expected
+    assert sites(out, "replica") == expected
     assert verdict["last_clean_step"] == claims.STEPS - 1
 
 

@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from jobs import EXAMPLES, PROGRAM, analyze, assert_clean, dump, run, weights_in
+from jobs import EXAMPLES, PROGRAM, ROOT, analyze, assert_clean, dump, run, slow, weights_in
 
+WITH_SLURM = ROOT.parent / "shared/with-slurm"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]
 
 # Its workers and its child all make optimizers and train, and must leave no log.
@@ -30,7 +31,8 @@ class Data(list):
 
 def steps():
     for context in ("fork", "spawn"):
-        yield from torch.utils.data.DataLoader(Data([0]), num_workers=1, multiprocessing_context=context)
+        loader = torch.utils.data.DataLoader
+        yield from loader(Data([0]), num_workers=1, multiprocessing_context=context)
     subprocess.run([sys.executable, __file__, "child"], check=True)
 
 if __name__ == "__main__":
@@ -113,6 +115,30 @@ def test_with_one_command_on_each_node_only_one_judges(out):
 
     assert [output.count("verdict: clean") for output in outputs] == [1, 0], outputs
     assert len(weights_in("".join(outputs))) == 2 and "sdcwatch:" not in "".join(outputs)
+
+
+@slow
+@pytest.mark.skipif(not WITH_SLURM.exists(), reason="nothing here starts a Slurm cluster")
+@pytest.mark.parametrize("outside", [True, False])
+def test_under_srun_one_judge_names_the_rank_and_its_node(out, outside):
+    watch, srun = [PROGRAM, "run", "--out", out, "--"], ["srun", "--nodes", 3]
+    task = ["sh", "-c", 'RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS exec "$@"', "sh"]
+    task += [
+        sys.executable,
+        EXAMPLES / "demo.py",
+        "--steps",
+        9,
+        "--faulty-rank",
+        1,
+        "--faulty-step",
+        4,
+    ]
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+
+    result = run(WITH_SLURM, *(watch + srun if outside else srun + watch), *task, env=env)
+
+    assert result.stderr.count("verdict: corrupt (job 1, 3 ranks, 9 steps)") == 1, result.stderr
+    assert "proof at step 4: rank 1 on node gpu-2" in result.stderr
 
 
 def test_a_site_turns_it_on_and_it_stays_out_of_workers_and_children(out, tmp_path):

@@ -2,5 +2,6 @@
 
 import torch
 
-torch.compile(torch.nn.Linear(2, 2), backend="aot_eager")(torch.ones(2)).sum().backward()
+with torch.no_grad():  # Autograd's threads would rule out forking.
+    torch.compile(torch.nn.Linear(2, 2), backend="aot_eager")(torch.ones(2))
 torch._dynamo.reset()

@@ -84,6 +84,45 @@ std::optional<std::string> announced_job(const detail::RunMarkers& markers) {
   _exit(0);
 }
 
+/// Tells whether a signal went to the job too, as those of a terminal, `timeout` and Slurm do. It
+/// is an idle process beside the job, under another name, in which they stay pending.
+class Witness {
+ public:
+  Witness() { start(); }
+  Witness(const Witness&) = delete;
+  Witness& operator=(const Witness&) = delete;
+  ~Witness() { stop(); }
+
+  /// Call it some time after the signal, since a sender may go from process to process.
+  bool saw(int number) {
+    std::ifstream status(fmt::format("/proc/{}/status", pid_));
+    for (std::string field; status >> field && field != "ShdPnd:";) {
+    }
+    std::uint64_t pending = 0;
+    if (status >> std::hex >> pending && pending != 0) {
+      seen_ |= pending;
+      stop();  // Nothing else clears them.
+      start();
+    }
+    const std::uint64_t bit = std::uint64_t{1} << (number - 1);
+    return (std::exchange(seen_, seen_ & ~bit) & bit) != 0;
+  }
+
+ private:
+  void start() {
+    if ((pid_ = fork_bound()) != 0) return;
+    execlp("sleep", "sleep", "infinity", nullptr);
+    for (;;) pause();
+  }
+
+  void stop() const {
+    if (pid_ > 0 && kill(pid_, SIGKILL) == 0) waitpid(pid_, nullptr, 0);
+  }
+
+  pid_t pid_ = 0;
+  std::uint64_t seen_ = 0;
+};
+
 class Supervisor {
  public:
   Supervisor() {
@@ -99,6 +138,7 @@ class Supervisor {
   /// Returns the job's status as `waitpid` gives it.
   int run(const std::vector<std::string>& command, const std::filesystem::path& out,
           const detail::RunMarkers& markers) {
+    Witness witness;
     const pid_t job = fork_bound();
     if (job <= 0) {
       if (job < 0) say("warning: cannot start a judge; judge the evidence with sdcwatch analyze");
@@ -111,11 +151,10 @@ class Supervisor {
 
     int status = 0;
     while (waitpid(job, &status, WNOHANG) == 0) {
-      siginfo_t info{};
-      const int number = sigwaitinfo(&handled_, &info);
-      // A terminal sends its keys to the whole process group, so the job has those already.
-      const bool typed = info.si_code == SI_KERNEL && (number == SIGINT || number == SIGQUIT);
-      if (number > 0 && number != SIGCHLD && !typed) kill(job, number);
+      const int number = sigwaitinfo(&handled_, nullptr);
+      if (number <= 0 || number == SIGCHLD) continue;
+      std::this_thread::sleep_for(50ms);
+      if (!witness.saw(number)) kill(job, number);
     }
     if (judging > 0) await_verdict(judging, status == 0 ? 10s : 1s);
     return status;

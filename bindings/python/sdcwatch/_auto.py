@@ -1,18 +1,21 @@
 """Watching that the environment has asked for. `_sdcwatch_boot` calls it."""
 
+import os
+
 from torch.optim import Optimizer
 
 from ._session import Session
 from ._settings import Settings
 
-_started = False
+_started_in: int | None = None
 
 
 def optimizer_made(optimizer: Optimizer) -> None:
     """Every rank makes its first optimizer at the same point, so collectives count from there."""
-    global _started
-    if Session.current is None and not _started:
+    global _started_in
+    if Session.current is None and _started_in != os.getpid():
         Session([], [], Settings.read({}))
-    _started = True  # A watcher that the script has closed stays closed.
+    _started_in = os.getpid()  # A watcher that the script has closed stays closed.
     if Session.current is not None and Session.current.is_automatic:
-        Session.current.follow(optimizer)
+        Session.current.steps.known.add(optimizer)
+        Session.current.models.look_again()

@@ -54,7 +54,8 @@ def _kind_of(gradient: Any) -> tuple[Any, ...]:
 def _sum_of_squares(parameters: list[Any]) -> Tensor:
     gradients = [parameter.grad for parameter in parameters]
     if not is_a(gradients[0], "torch.distributed.tensor", "DTensor"):
-        recorded = Session.current and Session.current.record_reduced(parameters)
+        models = Session.current.models if Session.current is not None else ()
+        recorded = next(filter(None, (model.record_reduced(parameters) for model in models)), None)
         return _add_up(*(recorded or _C.scan_moments(gradients)))
 
     from torch.distributed.tensor import DTensor, Partial, Replicate

@@ -18,6 +18,10 @@ def is_engine(module: object) -> bool:
     return is_a(module, *_ENGINE)
 
 
+def steps_taken(module: Any) -> int:
+    return int(module.global_steps) if is_engine(module) else 0
+
+
 def rule(engine: Any) -> Rule:
     ranks = of_group(engine.seq_data_parallel_group)
     experts = engine.expert_data_parallel_group or {}

@@ -5,6 +5,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
+from ._dynamo import transparent
+
 
 def imported(module: str, name: str) -> Any:
     """A module's attribute, or None."""
@@ -23,14 +27,21 @@ class Patches:
         self._made: dict[tuple[type, str], tuple[Any, Any]] = {}
 
     def wrap(self, kind: type | None, name: str, wrapper: Callable[..., Any]) -> None:
-        """Has `wrapper(original, self, ...)` run in place of a method that `kind` itself defines."""
+        """Has `wrapper(original, self, ...)` stand in for a method that `kind` itself defines.
+
+        The compiler traces the method as it was.
+        """
         if kind is None or name not in vars(kind) or (kind, name) in self._made:
             return
         stored, original = vars(kind)[name], getattr(kind, name)
 
+        transparent(wrapper)
+
         @functools.wraps(original)
+        @transparent
         def method(*args: Any, **kwargs: Any) -> Any:
-            if (kind, name) not in self._made:  # Someone has kept it, or wrapped it in turn.
+            # Someone may have kept it past `undo`, or wrapped it in turn.
+            if is_dynamo_compiling() or (kind, name) not in self._made:
                 return original(*args, **kwargs)
             return wrapper(original, *args, **kwargs)
 

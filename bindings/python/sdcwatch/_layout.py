@@ -27,12 +27,14 @@ class Layout:
     layers: list[str] = field(default_factory=list)
     weights: list[Weight] = field(default_factory=list)
     flat_gradients: list[FlatGradient] = field(default_factory=list)
+    ddps: list[weakref.ref[DistributedDataParallel]] = field(default_factory=list)
     is_bare: bool = False  # Some weights are under no wrapper that says where they are.
 
     def peers_of(self, module: str) -> Ranks:
         """The ranks that run the same module."""
         prefix = f"{module}." if module else ""
-        shared = [w for w in (*self.flat_gradients, *self.weights) if not w.peers.is_alone]
+        parts: list[FlatGradient | Weight] = [*self.flat_gradients, *self.weights]
+        shared = [w for w in parts if not w.peers.is_alone]
         inside = (w for w in shared if w.name.startswith(prefix))
         return next(inside, shared[0]).peers if shared else ALONE
 
@@ -89,10 +91,8 @@ class _Survey:
             for module in model.modules()
             for p in _fsdp2_parameters(module)
         }
-        self._tensor_parallel_mesh = next(
-            (p.device_mesh for p in model.parameters() if _is_dtensor(p)),
-            None,  # type: ignore[attr-defined]
-        )
+        weights: Iterator[Any] = model.parameters()
+        self._tensor_parallel_mesh = next((p.device_mesh for p in weights if _is_dtensor(p)), None)
 
     def visit(self, module: nn.Module, name: str, rule: Rule) -> None:
         if id(module) in self._seen:
@@ -119,6 +119,7 @@ class _Survey:
 
     def _rule_inside(self, module: Any, prefix: str, outer: Rule) -> Rule:
         if isinstance(module, DistributedDataParallel):
+            self.layout.ddps.append(weakref.ref(module))
             return _ddp(module)
         if is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
             return self._fsdp1(module, prefix)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 _MODULES = "megatron.core.transformer.module"
 _DDP = ("megatron.core.distributed.distributed_data_parallel", "DistributedDataParallel")
 _OPTIMIZER = ("megatron.core.optimizer.optimizer", "MegatronOptimizer")
+_SPLIT = ("ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding")
+_LAYER_WISE = ("megatron.core.optimizer.layer_wise_optimizer", "LayerWiseDistributedOptimizer")
 _BUCKETS = ("megatron.core.distributed.param_and_grad_buffer", "_ParamAndGradBucketGroup")
 
 
@@ -43,10 +45,17 @@ def rule(model: Any) -> Rule:
     distributed = bucketed and model.ddp_config.use_distributed_optimizer
     dense, everywhere, sparse = of_group(data), of_grid(data, tensor), of_group(experts)
 
+    # Its own layers mark a weight as split only as they initialise it, which a job may skip.
+    split = {id(getattr(m, "weight", None)) for m in model.modules() if type(m).__name__ in _SPLIT}
+
     def describe(weight: Weight, parameter: Any) -> Weight:
         is_expert = not getattr(parameter, "allreduce", True)
         peers = sparse if is_expert else dense
-        is_split = is_expert or getattr(parameter, "tensor_model_parallel", False)
+        is_split = (
+            is_expert
+            or id(parameter) in split
+            or getattr(parameter, "tensor_model_parallel", False)
+        )
         has_master = getattr(parameter, "main_param", None) is not None
         return replace(
             weight,
@@ -65,6 +74,8 @@ def hook(patches: Patches, steps: "Steps", before_reduction: Callable[[Any], Non
     """`before_reduction(parameters)` is called when their `main_grad` is complete."""
 
     def take_step(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_a(optimizer, *_LAYER_WISE):
+            steps.stop_comparing("the layer-wise optimizer updates each master copy on one rank")
         return steps.run_framework_step(optimizer, original, optimizer, *args, **kwargs)
 
     def get_loss_scale(original: Callable[..., Any], optimizer: Any) -> Any:
@@ -86,7 +97,7 @@ def hook(patches: Patches, steps: "Steps", before_reduction: Callable[[Any], Non
     patches.wrap(imported(*_BUCKETS), "start_grad_sync", start_grad_sync)
 
 
-def _family(kind: type | None) -> Iterator[type]:
+def _family(kind: Any) -> Iterator[type]:
     if kind is not None:
         yield kind
         for child in kind.__subclasses__():

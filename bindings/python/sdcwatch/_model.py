@@ -2,13 +2,16 @@
 
 import fnmatch
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from . import _C, _taps
-from ._layout import Layout, lay_out
+from ._layout import Layout, lay_out, unwrap
+from ._log import Log
+from ._optimizers import has_replicated_state, learning_rates
 from ._ranks import Ranks
 from ._settings import Settings
 
@@ -17,29 +20,54 @@ class WatchedModel:
     """It keeps neither the model nor any of its tensors alive."""
 
     def __init__(
-        self,
-        root: nn.Module,
-        prefix: str,
-        bare: Ranks,
-        recording: _C.Recording,
-        group_of: Callable[[Ranks], _C.Group],
-        settings: Settings,
+        self, root: nn.Module, prefix: str, bare: Ranks, log: Log, settings: Settings
     ) -> None:
+        assert log.recording is not None
         self.root = weakref.ref(root)
         self.prefix = prefix
         self.gradients = _C.Gradients()
-        self.replicas = _C.Replicas(recording, settings.state_bytes_per_step)
-        self.closest_copies: Ranks | None = None
+        self._log = log
+        self._recording = log.recording
+        self._replicas: _C.Replicas | None = None
         self._main_grads: dict[int, _C.GradientSite] = {}
-        self._recording = recording
-        self._group_of = group_of
 
         layout = lay_out(root, bare, prefix)
+        self._weights = [weight.source for weight in layout.weights]
+        self._ddps = layout.ddps
         self.is_bare = layout.is_bare
+        self.is_distributed = not layout.peers_of(prefix.rstrip(".")).is_alone
         self._attach_gradients(layout)
         if settings.replicas:
-            self._list_replicas(layout)
+            self._list_replicas(layout, settings.state_bytes_per_step)
         self._tap(root, layout, settings.activations)
+
+    def has_any(self, tensor_ids: set[int]) -> bool:
+        weights = (source.get() for source in self._weights)
+        return any(
+            id(w) in tensor_ids or id(getattr(w, "main_param", None)) in tensor_ids for w in weights
+        )
+
+    def record_rewritten(self) -> None:
+        if self._replicas is not None:
+            self._replicas.record_rewritten()
+
+    def record_lasting(self, optimizers: list[Optimizer]) -> None:
+        if any(
+            (ddp := reference()) and not ddp.require_backward_grad_sync for reference in self._ddps
+        ):
+            self.stop_comparing("the optimizer steps under no_sync, as in local SGD")
+        if self._replicas is not None:
+            self._replicas.record_lasting([o.state for o in optimizers if has_replicated_state(o)])
+            rates = sorted({rate for optimizer in optimizers for rate in learning_rates(optimizer)})
+            self._recording.record_setting(f"{self.prefix}learning rates", rates, self._closest)
+
+    def record_reduced(self, parameters: list[Any]) -> tuple[Tensor, Tensor] | None:
+        return self._replicas.record_reduced(parameters) if self._replicas is not None else None
+
+    def stop_comparing(self, why: str) -> None:
+        if self._replicas is not None:
+            self._replicas = None
+            self._log.note_gap(f"replicas are no longer compared: {why}")
 
     def record_main_grads(self, parameters: Iterable[Any]) -> None:
         for parameter in parameters:
@@ -48,7 +76,7 @@ class WatchedModel:
 
     def _attach_gradients(self, layout: Layout) -> None:
         def site(stretches: list[tuple[str, int]], peers: Ranks) -> _C.GradientSite:
-            return _C.GradientSite(self._recording, stretches, self._group_of(peers))
+            return _C.GradientSite(self._recording, stretches, self._log.group_of(peers))
 
         for flat in layout.flat_gradients:
             self.gradients.add(flat.source, site(flat.stretches, flat.peers))
@@ -59,18 +87,23 @@ class WatchedModel:
                 self._main_grads[id(parameter)] = site([(weight.name, 0)], weight.peers)
         self.gradients.attach()
 
-    def _list_replicas(self, layout: Layout) -> None:
+    def _list_replicas(self, layout: Layout, bytes_per_step: int) -> None:
         copied = [weight for weight in layout.weights if not weight.copies.is_alone]
+        if not copied:
+            return
+        self._replicas = _C.Replicas(self._recording, bytes_per_step)
         for w in copied:
-            group = self._group_of(w.copies)
-            self.replicas.add(w.source, w.name, group, w.rewritten, w.master, w.same_gradient)
-        everyone = self._recording.world_size
-        sizes = {w.copies: len(w.copies.members or range(everyone)) for w in copied}
-        self.closest_copies = min(sizes, key=sizes.__getitem__, default=None)
+            group = self._log.group_of(w.copies)
+            self._replicas.add(w.source, w.name, group, w.rewritten, w.master, w.same_gradient)
+        everyone = range(self._recording.world_size)
+        closest = min((w.copies for w in copied), key=lambda ranks: len(ranks.members or everyone))
+        self._closest = self._log.group_of(closest)
 
     def _tap(self, root: nn.Module, layout: Layout, wanted: bool | list[str]) -> None:
         def site(name: str, module: str) -> _C.ActivationSite:
-            return _C.ActivationSite(self._recording, name, self._group_of(layout.peers_of(module)))
+            return _C.ActivationSite(
+                self._recording, name, self._log.group_of(layout.peers_of(module))
+            )
 
         if isinstance(wanted, bool):
             names = layout.layers if wanted else []
@@ -78,6 +111,7 @@ class WatchedModel:
             names = [n for n in layout.modules if any(fnmatch.fnmatchcase(n, p) for p in wanted)]
         for module in root.modules():
             _taps.assign(module, None)
+        _taps.assign(unwrap(root), _taps.inner_tap)
         for name in names:
             if name in layout.modules and (layer := layout.modules[name]()) is not None:
                 _taps.assign(layer, _taps.layer_tap(site(name, name)))

@@ -32,6 +32,10 @@ def torch_optimizers(optimizer: Any) -> Iterator[Optimizer]:
         yield optimizer
 
 
+def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
 def has_replicated_state(optimizer: Optimizer) -> bool:
     family = type(optimizer).__mro__
     return any(kind.__module__.startswith(_REPLICATING) for kind in family if kind is not Optimizer)

@@ -13,7 +13,7 @@ _COUNTS = 5 + 32
 
 
 @overload
-def scan(tensors: Tensor) -> Summary: ...  # type: ignore[overload-overlap]
+def scan(tensors: Tensor) -> Summary: ...
 @overload
 def scan(tensors: Iterable[Tensor]) -> list[Summary]: ...
 def scan(tensors: Tensor | Iterable[Tensor]) -> Summary | list[Summary]:

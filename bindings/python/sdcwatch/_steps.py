@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ._dynamo import hidden, transparent
 from ._imported import Patches, imported
 from ._optimizers import torch_optimizers
 
@@ -19,15 +20,20 @@ _STEP_CODE = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 class Steps:
-    """A step ends when all the optimizers that stepped in the last one have stepped again."""
+    """A step ends when all the optimizers that stepped in the last one have stepped again.
+
+    An *owner* is what steps: a torch optimizer, or a framework's object around some.
+    """
 
     def __init__(self, session: "Session", patches: Patches) -> None:
         self._session = session
-        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._followed: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+        self.known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._followed: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._nested: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._expected: set[int] | None = None
         self._stepped: set[int] = set()
         self._depth = 0
+        self._replayed = False
         self._captured: list[weakref.ref[Any]] | None = None
         self._graphs: weakref.WeakKeyDictionary[Any, list[weakref.ref[Any]]] = (
             weakref.WeakKeyDictionary()
@@ -50,21 +56,34 @@ class Steps:
     def capturing(self) -> bool:
         return self._captured is not None
 
-    def follow(self, optimizer: Any) -> None:
-        for inner in torch_optimizers(optimizer):
-            self.optimizers.add(inner)
-            self._followed[inner] = True
+    def follow(self, owner: Any) -> None:
+        inner = list(torch_optimizers(owner))
+        self.known.update(inner)
+        self._followed.update([owner, *inner])
 
+    def updaters(self) -> list[Optimizer]:
+        """Without those that run inside another, whose state that one may have sharded."""
+        return [o for o in self.known if o in self._followed and o not in self._nested]
+
+    def stop_comparing(self, why: str) -> None:
+        for model in self._session.models:
+            model.stop_comparing(why)
+
+    @hidden
     def note_scale(self, scale: Callable[[], float | torch.Tensor | None]) -> None:
-        with self._session.guard:
-            if (value := scale()) is not None:
-                self._session.set_loss_scale(value)
+        with self._session.log:
+            if (value := scale()) is not None and (recording := self._session.start()):
+                if isinstance(value, torch.Tensor):
+                    recording.set_loss_scale_tensor(value)
+                else:
+                    recording.set_loss_scale(value)
 
+    @transparent
     def run_framework_step(
         self, owner: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """For a step that may skip its optimizers, and goes on after them."""
-        if self._depth == 0 and not self.capturing:
+        if self._depth == 0 and self._captured is None:
             self._session.before_update()
         self._depth += 1
         try:
@@ -78,58 +97,74 @@ class Steps:
         # One that runs inside another's step is that one's business. Counting in hooks would go
         # wrong for good once a step had raised.
         frame: Any = sys._getframe()
-        steps = 0
+        running = []
         while frame := frame.f_back:
-            steps += frame.f_code is _STEP_CODE
-        if steps <= 1:
+            if frame.f_code is _STEP_CODE:
+                running.append(frame)
+        if len(running) <= 1:
             self._report(optimizer)
+        elif optimizer not in self._nested and running[-1].f_locals.get("self") is not optimizer:
+            self._nested.add(optimizer)
 
+    @hidden
     def _report(self, owner: Any) -> None:
         if self._depth != 0:
             return
-        with self._session.guard:
+        with self._session.log:
+            if isinstance(owner, Optimizer):  # Accelerate's is one, around the one that steps.
+                owner = next(torch_optimizers(owner), owner)
             if self._captured is not None:
                 self._captured.append(weakref.ref(owner))
-            elif self._is_followed(owner):
-                self._count(id(owner), isinstance(owner, Optimizer))
+                return
+            self._session.start(torch_optimizers(owner))
+            if self._follows(owner):
+                self._count(owner)
 
-    def _is_followed(self, owner: Any) -> bool:
+    def _follows(self, owner: Any) -> bool:
         if owner not in self._followed:
-            inner = list(torch_optimizers(owner))
-            known = any(self._followed.get(optimizer) for optimizer in inner)
-            self._followed[owner] = known or self._session.trains_watched_model(owner)
-            if self._followed[owner]:
+            # The first may hold master copies of the model's weights, and none of those themselves.
+            is_first = self._session.is_automatic and self._expected is None
+            if (
+                is_first
+                or not isinstance(owner, Optimizer)
+                or self._session.models.train_with(owner)
+            ):
                 self.follow(owner)
-        return self._followed[owner]
+        return owner in self._followed
 
-    def _count(self, key: int, is_plain: bool) -> None:
+    def _count(self, owner: Any) -> None:
         if self._expected is None:
-            self._expected = (
-                {id(o) for o in self.optimizers if o.param_groups} if is_plain else set()
-            )
-            self._expected -= {id(vars(o).get("optim")) for o in self.optimizers}  # ZeRO's own.
-        if key in self._stepped:  # Some have sat this step out, and the next one is over too.
+            others = [
+                o for o in self.known if isinstance(owner, Optimizer) and o not in self._nested
+            ]
+            trains = self._session.models.train_with
+            self._expected = {id(o) for o in others if o in self._followed or trains(o)}
+        if id(owner) in self._stepped:  # Some have sat this step out, and the next one is over too.
             self._end(state_is_current=False)
-        self._stepped.add(key)
+        self._stepped.add(id(owner))
         if self._stepped >= self._expected:
             self._end(state_is_current=True)
 
     def _end(self, state_is_current: bool) -> None:
         self._expected, self._stepped = self._stepped, set()
-        self._session.end_step(state_is_current)
+        replayed, self._replayed = self._replayed, False
+        self._session.end_step(state_is_current, replayed)
+
+    @hidden
+    def _note_scaler(self, scaler: Any) -> None:
+        self.note_scale(lambda: getattr(scaler, "_scale", None))  # `get_scale` waits for the GPU.
 
     def _scale(self, original: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
         scaled = original(scaler, *args, **kwargs)
-        if not torch.compiler.is_compiling():
-            self.note_scale(lambda: scaler._scale)  # `get_scale` would wait for the GPU.
+        self._note_scaler(scaler)
         return scaled
 
     def _scaler_step(
         self, original: Callable[..., Any], scaler: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
+        self._note_scaler(scaler)  # A compiled call of `scale` passes sdcwatch by.
         optimizer = args[0] if args else kwargs.get("optimizer")
-        owner = next(torch_optimizers(optimizer), optimizer)
-        return self.run_framework_step(owner, original, scaler, *args, **kwargs)
+        return self.run_framework_step(optimizer, original, scaler, *args, **kwargs)
 
     def _capture_begin(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
@@ -143,7 +178,7 @@ class Steps:
     def _replay(self, original: Callable[..., Any], graph: Any, /) -> Any:
         """A captured optimizer steps when its graph is replayed, and the step ends outside that."""
         result = original(graph)
-        self._session.note_replay()
+        self._replayed = True
         for reference in self._graphs.get(graph, ()):
             if (owner := reference()) is not None:
                 self._report(owner)
@@ -153,6 +188,8 @@ class Steps:
         """Under `Join`, a rank that is out of data answers the others' collectives for a step."""
         result = original(hook)
         if hook.ddp.require_forward_param_sync:
-            with self._session.guard:
-                self._session.sit_out_step()
+            with self._session.log:
+                if any(any(optimizer.state.values()) for optimizer in self.known):
+                    self.stop_comparing("this rank's optimizer sat out steps under Join")
+                self._session.end_step(state_is_current=False)
         return result

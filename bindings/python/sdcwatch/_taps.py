@@ -11,31 +11,16 @@ import sys
 import weakref
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
-from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
 from . import _C
+from ._dynamo import hidden, transparent
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _NAME = "_compiled_call_impl"
 _CALL = nn.Module._wrapped_call_impl.__code__
-
-
-def _not_compiled(*, nor_its_callees: bool) -> Callable[[_Function], _Function]:
-    """For a function that runs between compiled graphs. Unlike `disable`, it costs nothing."""
-
-    def mark(function: _Function) -> _Function:
-        action = eval_frame._FrameAction
-        inside = action.SKIP if nor_its_callees else action.DEFAULT
-        eval_frame.set_code_exec_strategy(
-            function.__code__, eval_frame._FrameExecStrategy(action.SKIP, inside)
-        )
-        return function
-
-    return mark
 
 
 class _Taps:
@@ -44,7 +29,7 @@ class _Taps:
         self.alive: dict[int, weakref.ref[nn.Module]] = {}
         self.meet: Callable[[nn.Module], None] = lambda module: None
 
-    @_not_compiled(nor_its_callees=True)
+    @hidden
     def __get__(self, module: Any, kind: type | None = None) -> Any:
         if module is None:
             return None
@@ -85,19 +70,32 @@ def remove() -> None:
 def assign(module: nn.Module, tap: Callable[..., Any] | None) -> None:
     key = id(module)
 
-    @_not_compiled(nor_its_callees=True)
-    def forget(_dead: object, by_id: Any = _taps.by_id, alive: Any = _taps.alive) -> None:
+    @hidden
+    def drop(_dead: object, by_id: Any = _taps.by_id, alive: Any = _taps.alive) -> None:
         by_id.pop(key, None)
         alive.pop(key, None)
 
     _taps.by_id[key] = tap
-    _taps.alive[key] = weakref.ref(module, forget)
+    _taps.alive[key] = weakref.ref(module, drop)
+
+
+def pass_over(module: nn.Module) -> None:
+    """Neither it nor its parts are met again. Those that have taps keep them."""
+    for part in module.modules():
+        if id(part) not in _taps.by_id:
+            assign(part, None)
+
+
+def forget(module: nn.Module) -> None:
+    """Undoes `pass_over` for the module itself."""
+    if _taps.by_id.get(id(module)) is None:
+        _taps.by_id.pop(id(module), None)
 
 
 def layer_tap(site: _C.ActivationSite) -> Callable[..., Any]:
     record = site.record
 
-    @_not_compiled(nor_its_callees=False)
+    @transparent
     def tap(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         output = (module.__dict__.get(_NAME) or module._call_impl)(*args, **kwargs)
         record(output)
@@ -106,20 +104,25 @@ def layer_tap(site: _C.ActivationSite) -> Callable[..., Any]:
     return tap
 
 
+@transparent
+def inner_tap(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Tells a model's layers if it is being evaluated, which reentrant checkpointing would hide."""
+    was_evaluating = _C.set_evaluating(not _C.in_training_forward())
+    try:
+        return (module.__dict__.get(_NAME) or module._call_impl)(*args, **kwargs)
+    finally:
+        _C.set_evaluating(was_evaluating)
+
+
 def model_tap(
     recording: _C.Recording, site: _C.ActivationSite, gradients: _C.Gradients, wanted: bool
 ) -> Callable[..., Any]:
     """It records the model's output only where no layer's could be, as in a compiled model."""
 
-    @_not_compiled(nor_its_callees=False)
+    @transparent
     def tap(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         before = recording.activations
-        # Inside reentrant checkpointing, a layer could not tell by itself.
-        was_evaluating = _C.set_evaluating(not _C.in_training_forward())
-        try:
-            output = (module.__dict__.get(_NAME) or module._call_impl)(*args, **kwargs)
-        finally:
-            _C.set_evaluating(was_evaluating)
+        output = inner_tap(module, *args, **kwargs)
         if wanted and recording.activations == before:
             site.record(output)
         site.record_loss_in(output)

@@ -25,15 +25,16 @@ class Watcher:
         """Keeps the loss in the evidence, without waiting for the GPU. It is never judged."""
         if torch.compiler.is_compiling() or (session := self._open_session()) is None:
             return
-        with session.guard:
+        with session.log:
             if not isinstance(loss, torch.Tensor):
                 loss = torch.tensor(float(loss), dtype=torch.float64, device="cpu")
-            session.record_loss(loss)
+            if recording := session.start():
+                recording.record_loss(loss)
 
     def step(self) -> None:
         """Ends a step. Only a loop that has no optimizer needs it."""
         if (session := self._open_session()) is not None:
-            with session.guard:
+            with session.log:
                 session.end_step()
 
     def close(self) -> None:
@@ -84,7 +85,7 @@ def watch(
             raise ConfigError(
                 "this process has an open watcher; close it, or pass all models to one call"
             )
-        if earlier.recording is not None:
+        if earlier.log.recording is not None:
             note = "this job is watched already, so the arguments of watch() have no effect"
             print(f"sdcwatch: warning: {note}", file=sys.stderr)
             return Watcher(earlier)

@@ -131,6 +131,7 @@ class Judge {
       verdict.last_step = std::max(verdict.last_step, feed.last_step());
       verdict.last_recorded = std::max(verdict.last_recorded, feed.last_recorded_step());
     }
+    excuse_aborts(verdict.last_step);
     verdict.findings = findings();
     verdict.gaps = find_gaps(by_rank_, verdict.last_step, verdict.last_recorded);
     if (episodes_.omitted() != 0) {
@@ -205,6 +206,25 @@ class Judge {
     for (Shard& shard : shards_)
       std::move((shard.*list).begin(), (shard.*list).end(), std::back_inserter(all));
     return all;
+  }
+
+  /// When a rank hangs or dies, a watchdog aborts its peers' collectives. They then scan half-made
+  /// results, and update their weights with them, for the step or two that they had queued.
+  void excuse_aborts(Step last_step) {
+    Step unfinished = kForever;
+    for (const Feed& feed : feeds_) {
+      if (feed.last_step() < last_step || !feed.closed())
+        unfinished = std::min(unfinished, feed.last_ended_step() + 1);
+    }
+    for (std::size_t index = 0; index < episodes_.all().size(); ++index) {
+      Finding& finding = episodes_[index].finding;
+      const auto step = static_cast<Step>(finding.first_step);
+      if (finding.check == Check::kStatistics || step < std::max(unfinished, last_step - 2))
+        continue;
+      finding.component = Component::kSoftware;
+      finding.rank.reset();
+      finding.detail += "; a rank never finished this step, so an abort may have cut it short";
+    }
   }
 
   [[nodiscard]] Step last_clean(const AttemptVerdict& verdict) const {

@@ -25,8 +25,8 @@ class Folding {
     if (label.kind > Kind::kOutput || (label.flags & kSetting) != 0) return write(record);
 
     demand_ += static_cast<double>(stored_bytes(record));
-    const bool first_sight = is_named(label) && learn_name(label.site);
-    const std::uint64_t identity = is_named(label) ? mix(name_hashes_[label.site], label.sequence)
+    const bool first_sight = is_named(label) && learn_name(label);
+    const std::uint64_t identity = is_named(label) ? mix(names_[label.site].hash, label.sequence)
                                                    : mix(group.id, label.sequence, label.replay);
     // The root of a broadcast takes part in the fold of the outputs with what it sent.
     const bool root = label.operation == Operation::kBroadcast && label.peer == group.member;
@@ -113,6 +113,11 @@ class Folding {
     }
   };
 
+  struct Name {
+    std::uint64_t hash = 0;
+    unsigned kinds = 0;
+  };
+
   using Key = std::tuple<std::uint64_t, std::uint16_t, Kind, Operation, bool>;
 
   /// Outputs that no fold stands in for count as unchecked.
@@ -147,11 +152,13 @@ class Folding {
     return kFrameHead + 1 + encoder.payload().size() + 4;
   }
 
-  bool learn_name(std::uint32_t index) {
-    if (index >= name_hashes_.size()) name_hashes_.resize(std::size_t{index} + 1);
-    if (name_hashes_[index] != 0) return false;
-    name_hashes_[index] = hash_text(catalog_.name(index)) | 1;
-    return true;
+  /// True the first time that a name is used for this kind of record.
+  bool learn_name(const Label& label) {
+    if (label.site >= names_.size()) names_.resize(std::size_t{label.site} + 1);
+    Name& name = names_[label.site];
+    if (name.hash == 0) name.hash = hash_text(catalog_.name(label.site)) | 1;
+    const unsigned kind = 1U << static_cast<unsigned>(label.kind);
+    return (std::exchange(name.kinds, name.kinds | kind) & kind) == 0;
   }
 
   /// One record in this many is written. A quarter of the budget is left for the folds.
@@ -172,7 +179,7 @@ class Folding {
   double budget_;
   double demand_ = 0;  ///< The bytes that this step's records would take so far.
   double usual_demand_ = 0;
-  std::vector<std::uint64_t> name_hashes_;
+  std::vector<Name> names_;
   std::map<Key, Fold> folds_;
 };
 

@@ -1,0 +1,87 @@
+"""This rank's log. It opens late: the device and the first step are known only in training."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import _C
+from ._dynamo import hidden
+from ._ranks import Ranks
+from ._settings import Settings, in_job
+
+# Holds the watched process's id and world size, so that programs which it starts stay out.
+_OWNER = "_SDCWATCH_OWNER"
+
+
+class Log(contextlib.AbstractContextManager[None]):
+    """As a context manager, it turns what goes wrong in a hook into a gap."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.recording: _C.Recording | None = None
+        self._settings = settings
+        self._groups: dict[tuple[int, ...], _C.Group] = {}
+        self._early_gap: str | None = None
+
+    @hidden
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
+        if isinstance(error, Exception):
+            self.note_gap(f"a hook has failed ({kind.__name__}: {error})")
+        return isinstance(error, Exception)
+
+    def open(self, weights: Iterable[torch.Tensor], steps_taken: int) -> bool:
+        """False if the GPU cannot be used. The log is then open for saying so alone."""
+        config = self._settings.config
+        if in_job():
+            config.rank, config.world_size = dist.get_rank(), dist.get_world_size()
+        if not self._settings.first_step_given:
+            config.first_step = steps_taken
+        try:
+            self.recording = _C.Recording(config, _gpu_of(weights))
+        except _C.Error as error:
+            self.recording = _C.Recording(config, -1)
+            self.note_gap(f"not watched: {error}")
+            return False
+        _C.record_collectives_into(self.recording)
+        os.environ[_OWNER] = f"{os.getpid()} {self.recording.world_size}"
+        if self._settings.verify > 0:
+            self.note_gap("verify is above 0, but this release recomputes nothing")
+        if self._early_gap is not None:
+            self.note_gap(self._early_gap)
+        return True
+
+    def close(self) -> None:
+        if self.recording is not None:
+            _C.record_collectives_into(None)
+            self.recording.close()
+            os.environ.pop(_OWNER, None)
+
+    def note_gap(self, what: str) -> None:
+        what = what.encode(errors="replace").decode()
+        if self.recording is not None:
+            self.recording.note_unwatched(what)
+        elif self._early_gap is None:
+            self._early_gap = what
+            print(f"sdcwatch: warning: {what}", file=sys.stderr)
+
+    def group_of(self, ranks: Ranks) -> _C.Group:
+        assert self.recording is not None
+        if ranks.members is None or len(ranks.members) == self.recording.world_size:
+            return self.recording.world()
+        members = ranks.members or (self.recording.rank,)
+        if members not in self._groups:
+            name = f"{len(members)} ranks from {members[0]} to {members[-1]}"
+            self._groups[members] = self.recording.group(name, members)
+        return self._groups[members]
+
+
+def _gpu_of(weights: Iterable[torch.Tensor]) -> int:
+    """Offloaded weights are on the CPU, though the job computes on a GPU."""
+    if (on_gpu := next((weight for weight in weights if weight.is_cuda), None)) is not None:
+        return on_gpu.get_device()
+    in_use = torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 0
+    return torch.cuda.current_device() if in_use else -1

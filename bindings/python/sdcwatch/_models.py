@@ -1,0 +1,142 @@
+"""Finds the models that a process trains, as they are called."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from . import _C, _ranks, _taps
+from ._layout import unwrap
+from ._log import Log
+from ._model import WatchedModel
+from ._optimizers import parameters_of
+from ._ranks import ALONE, Ranks
+from ._settings import Settings, in_job
+
+_MAX_MODELS = 256
+
+
+class Models:
+    """With none `given`, it takes all that are trained."""
+
+    def __init__(self, given: list[nn.Module], log: Log, settings: Settings) -> None:
+        self._given = [weakref.ref(model) for model in given]
+        self._log = log
+        self._settings = settings
+        self._watched: list[WatchedModel] = []
+        self._unsettled: list[WatchedModel] = []
+        self._passed_over: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._stand_ins: weakref.WeakKeyDictionary[Optimizer, nn.Module] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._names: Counter[str] = Counter()
+
+    def __iter__(self) -> Iterator[WatchedModel]:
+        return iter(self._watched)
+
+    def __len__(self) -> int:
+        return len(self._watched)
+
+    def clear(self) -> None:
+        self._watched.clear()
+        self._unsettled.clear()
+
+    def given(self) -> list[nn.Module]:
+        return [model for reference in self._given if (model := reference()) is not None]
+
+    def root_of(self, module: nn.Module, optimizers: Iterable[Optimizer]) -> nn.Module | None:
+        """The model to watch, if any, for a module that is called for the first time.
+
+        Modules are called from the outside in, so the first one has all the wrappers.
+        """
+        _taps.assign(module, None)
+        if isinstance(module, torch.fx.GraphModule) and self._watched:
+            return None  # A compiler's piece of a model.
+        if self._given:
+            inside = {id(inner) for inner in module.modules()}
+            for given in self.given():
+                if id(given) in inside:
+                    return module
+                if any(module is inner for inner in given.modules()):
+                    return given  # The job calls its parts, or its `forward`, directly.
+            return None
+        weights = list(module.parameters())
+        if not weights or torch.utils.data.get_worker_info() is not None:
+            return None
+        if any(weight.requires_grad for weight in weights):
+            return module
+        # A GAN freezes each of its models by turns.
+        if not set(map(id, weights)).isdisjoint(
+            id(p) for o in optimizers for p in parameters_of(o)
+        ):
+            return module
+        _taps.pass_over(module)
+        self._passed_over.add(module)
+        return None
+
+    def look_again(self) -> None:
+        """At frozen modules, which the job may have begun to train."""
+        while self._passed_over:
+            _taps.forget(self._passed_over.pop())
+
+    def stand_in_for(self, optimizer: Optimizer) -> nn.Module:
+        """For weights whose module is only ever called inside a compiled function."""
+        module = nn.Module()
+        for index, weight in enumerate(parameters_of(optimizer)):
+            module._parameters[f"parameter{index}"] = weight  # type: ignore[assignment]
+        return self._stand_ins.setdefault(optimizer, module)
+
+    def watch(self, root: nn.Module, bare: Ranks | None = None) -> None:
+        inside = {id(module) for module in root.modules()}
+        wrapped = [model for model in self._watched if id(model.root()) in inside]
+        self._watched = [m for m in self._watched if m not in wrapped and m.root() is not None]
+        prefix = wrapped[0].prefix if len(wrapped) == 1 else self._new_prefix(root)
+        if prefix is None:
+            return
+        until_settled = _ranks.world() if self._given else ALONE
+        model = WatchedModel(root, prefix, bare or until_settled, self._log, self._settings)
+        self._watched.append(model)
+        if model.is_bare and bare is None:
+            self._unsettled.append(model)
+
+    def settle(self) -> None:
+        """At a step's end, finds the replicas of new models that are under no wrapper."""
+        while self._unsettled:
+            model = self._unsettled.pop(0)
+            root = model.root()
+            if model in self._watched and root is not None:
+                self.watch(root, self._replicas_of(root))
+
+    def train_with(self, optimizer: Optimizer) -> bool:
+        """A side model that one rank trains by itself must not shift that rank's steps."""
+        main = [model for model in self._watched if model.is_distributed] or self._watched
+        held = set(map(id, parameters_of(optimizer)))
+        return any(model.has_any(held) for model in main)
+
+    def _replicas_of(self, root: nn.Module) -> Ranks:
+        traffic = _C.traffic()
+        size = max(1, sum(p.numel() for p in root.parameters() if p.requires_grad))
+        # Hand-written tensor parallelism and DDP's buckets reduce within the backward pass too.
+        groups = [name for name, count in traffic.all_reduced_after.items() if 2 * count >= size]
+        groups += [
+            name for name, n in traffic.all_reduced_in_backward.items() if n and n % size == 0
+        ]
+        if groups and in_job():
+            return _ranks.of_group(dist.distributed_c10d._resolve_process_group(groups[0]))  # type: ignore[arg-type]
+        # Whoever asks to watch a model that the ranks share in no way means them to hold it alike.
+        assert self._log.recording is not None
+        is_shared = bool(self._given) and traffic.moved < 32 and self._log.recording.world_size > 1
+        return _ranks.world() if is_shared else ALONE
+
+    def _new_prefix(self, root: nn.Module) -> str | None:
+        """The first model's names stand alone. Others' start with their class and a number."""
+        if self._names.total() == _MAX_MODELS:
+            self._log.note_gap(f"only the first {_MAX_MODELS} models of a process are watched")
+            return None
+        kind = type(unwrap(root)).__name__ if self._names else ""
+        self._names[kind] += 1
+        return f"{kind}#{self._names[kind]}." if kind else ""

@@ -1,0 +1,39 @@
+"""Notices hooks that do not fire, so that missing evidence is not taken for health."""
+
+from . import _C
+from ._log import Log
+
+_PATIENCE_STEPS = 3
+_COMPLAINTS = {
+    "gradients": "gradients are not recorded: their hooks never fire, as under compiled autograd",
+    "activations": "activations are not recorded: their hooks never fire, since torch.compile has "
+    "swallowed them or no module matches; compile the module and not a function around it, or set "
+    "activations=False",
+}
+
+
+class Silence:
+    def __init__(self, log: Log, with_activations: bool) -> None:
+        self._log = log
+        self._counts = {kind: 0 for kind in _COMPLAINTS if with_activations or kind == "gradients"}
+        self._quiet_steps = dict.fromkeys(self._counts, 0)
+        self._gradients_per_step = 0
+
+    def end_step(self, recording: _C.Recording, replayed: bool) -> None:
+        """A graph that was `replayed` repeats the scans that were captured in it, uncounted."""
+        in_this_step = recording.gradients - self._counts["gradients"]
+        self._gradients_per_step = max(self._gradients_per_step, in_this_step)
+        for kind, before in self._counts.items():
+            count = self._counts[kind] = getattr(recording, kind)
+            has_fired = count != before or (replayed and count != 0)
+            self._quiet_steps[kind] = 0 if has_fired else self._quiet_steps[kind] + 1
+            if self._quiet_steps[kind] == _PATIENCE_STEPS:
+                self._log.note_gap(_COMPLAINTS[kind])
+
+    def close(self, recording: _C.Recording) -> None:
+        for kind, count in self._counts.items():
+            if count == 0 and self._quiet_steps[kind] > 1:
+                self._log.note_gap(_COMPLAINTS[kind])
+        unstepped = recording.gradients - self._counts["gradients"]
+        if 0 < _PATIENCE_STEPS * self._gradients_per_step <= unstepped:
+            self._log.note_gap("training went on, but no optimizer of the model stepped any more")
