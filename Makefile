@@ -63,7 +63,8 @@ bench: wheel
 	@[ $(PRESET) != cuda ] || python3 bench/hot_loop.py build/cuda/tests/cuda/liball_kernels.a
 	python bench/torch_scan.py
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 3 bench/torch_megatron.py
-	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_host.py
+	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_host.py time
+	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_host.py memory
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_overhead.py
 
 clean:

@@ -1,21 +1,18 @@
 """What watching costs the host at 1,000 parameters, and its memory over 100,000 steps.
 
-torchrun --standalone --nproc-per-node 2 bench/torch_host.py
+torchrun --standalone --nproc-per-node 2 bench/torch_host.py time|memory
 
 The tensors are tiny, so that the time is that of the hooks and not of the scans.
 """
 
-import gc
+import argparse
 import os
-import sys
+import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
-from types import FrameType
-from typing import Any
 
-import timing  # noqa: F401  For its path.
+import timing
 
 # isort: split
 import common
@@ -25,6 +22,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import sdcwatch
+from sdcwatch._session import Session
 
 
 def job(
@@ -42,51 +40,45 @@ def job(
     return ddp, optimizer, step
 
 
-class PythonClock:
-    """Adds up the time during which one of the package's frames is the innermost.
+class Hollow(nn.Module):
+    """It calls its parts and computes nothing, so that the hooks stand out from the noise."""
 
-    That leaves out its calls into C++, and takes in much of this clock's own cost.
-    """
-
-    def __init__(self) -> None:
-        self.seconds = 0.0
-        self._package = str(Path(sdcwatch.__file__).parent)
-        self._since: float | None = None
-
-    def __call__(self, frame: FrameType, event: str, _argument: Any) -> None:
-        now = time.perf_counter()
-        if self._since is not None:
-            self.seconds += now - self._since
-        running = frame.f_back if event == "return" else frame
-        ours = running is not None and running.f_code.co_filename.startswith(self._package)
-        self._since = time.perf_counter() if ours and event != "c_call" else None
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for part in self.children():
+            for layer in part if isinstance(part, nn.ModuleList) else [part]:
+                layer(x)
+        return x
 
 
 def host_time(device: torch.device, out: str) -> str:
-    model, optimizer, step = job(common.GPT(width=8, depth=67, context=4, heads=1), device)
+    gpt = common.GPT(width=8, depth=67, context=4, heads=1)
+    model, optimizer, step = job(gpt, device)
+    x = torch.ones(2, device=device)
 
-    def fastest(steps: int = 25) -> float:
-        times = []
-        for _ in range(steps):
-            start = time.thread_time()
-            step()
-            times.append(time.thread_time() - start)
-        return min(times)
+    def hollow_step() -> None:
+        gpt(x)
+        optimizer.step()
 
-    added, python = [], []
-    gc.disable()
-    for _ in range(8):
-        unwatched = fastest()
-        with sdcwatch.watch(model, optimizer, out=out):
-            added.append(fastest() - unwatched)
-            sys.setprofile(clock := PythonClock())
-            step()
-            sys.setprofile(None)
-            python.append(clock.seconds)
-    gc.enable()
+    def added_ms(work: Callable[[], None], steps: int, scans: bool) -> float:
+        added = []
+        for _ in range(5):
+            [unwatched] = timing.best_seconds([work], steps)
+            with sdcwatch.watch(model, optimizer, out=out):
+                work()
+                if not scans:  # Every hook still runs, and the extension returns at once.
+                    assert Session.current and Session.current.log.recording
+                    Session.current.log.recording.close()
+                added.append(timing.best_seconds([work], steps)[0] - unwatched)
+        return 1e3 * statistics.median(added)
+
+    in_all = added_ms(step, 10, scans=True)
+    for module in gpt.modules():
+        if not isinstance(module, nn.ModuleList):
+            module.__class__ = Hollow
+    in_python = added_ms(hollow_step, 200, scans=False)
     return (
-        f"{len(list(model.parameters())):,} parameters: {1e3 * sorted(python)[4]:.2f} ms a step in "
-        f"Python, and {1e3 * sorted(added)[4]:.1f} ms in all, with 4,000 scans on the {device.type}"
+        f"{len(list(model.parameters())):,} parameters: {in_python:.2f} ms a step in Python, and "
+        f"{in_all:.1f} ms in all, with 4,000 scans on the {device.type}"
     )
 
 
@@ -103,12 +95,15 @@ def memory(device: torch.device, out: str) -> str:
 
 
 def main() -> None:
+    measures = {"time": host_time, "memory": memory}
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("measure", choices=measures)
+    measure = measures[options.parse_args().measure]
     device = common.join_job()
-    for measure in (host_time, memory):
-        with tempfile.TemporaryDirectory() as out:
-            result = measure(device, out)
-        if dist.get_rank() == 0:
-            print(result, flush=True)
+    with tempfile.TemporaryDirectory() as out:
+        result = measure(device, out)
+    if dist.get_rank() == 0:
+        print(result, flush=True)
     dist.destroy_process_group()
 
 

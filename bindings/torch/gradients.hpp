@@ -126,7 +126,18 @@ class Gradients {
       GradientHook::attach(as_tensor(parameter.get()), site);
   }
 
+  /// After a step's first forward pass.
+  void refresh() {
+    if (!std::exchange(is_fresh_, true)) attach();
+  }
+
+  /// For a model whose forward passes are not seen.
+  void end_step() {
+    if (!std::exchange(is_fresh_, false)) attach();
+  }
+
  private:
+  bool is_fresh_ = false;
   std::vector<std::pair<Source, std::shared_ptr<GradientSite>>> sites_;
 };
 

@@ -155,7 +155,9 @@ void bind_sites(py::module_& module) {
   py::class_<Gradients>(module, "Gradients")
       .def(py::init<>())
       .def("add", &Gradients::add)
-      .def("attach", &Gradients::attach);
+      .def("attach", &Gradients::attach)
+      .def("refresh", &Gradients::refresh)
+      .def("end_step", &Gradients::end_step);
   py::class_<Replicas>(module, "Replicas")
       .def(py::init<std::shared_ptr<Recording>, std::uint64_t>())
       .def("add", &Replicas::add, "source"_a, "name"_a, "group"_a, "rewritten"_a, "master"_a,

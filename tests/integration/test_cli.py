@@ -4,25 +4,27 @@ import json
 import subprocess
 
 import pytest
-from conftest import BIN, ROOT, analyze, blamed, dump, run, sdcwatch
+from conftest import BIN, ROOT, analyze, blamed, dump, gaps, run, sdcwatch
 
 SAMPLES = ROOT / "tests/data/v1"
 SAMPLE = SAMPLES / "training"
 
 
 @pytest.mark.parametrize(
-    ("job", "findings"), [("training", [("proof", "gpu", 2, 2)]), ("collectives", [])]
+    ("job", "findings"),
+    [("training", [("proof", "gpu", 2, 2)]), ("collectives", []), ("pytorch", [])],
 )
 def test_the_samples_of_format_1_still_read_whole(job, findings):
     verdict = analyze(SAMPLES / job)
-    assert (blamed(verdict), verdict["gaps"]) == (findings, [])
+    assert blamed(verdict) == findings
+    assert gaps(verdict) == ({"unwatched"} if job == "pytorch" else set())
     kept = (SAMPLES / f"{job}.jsonl").read_text().splitlines()
     rows = [row for row in dump(SAMPLES / job) if row["rank"] == 2]
     for row, line in zip(rows, kept, strict=True):
         assert row.items() >= json.loads(line).items()
 
 
-@pytest.mark.parametrize("job", ["training", "collectives"])
+@pytest.mark.parametrize("job", ["training", "collectives", "pytorch"])
 def test_csv_holds_all_that_json_lines_does(job):
     table = list(
         csv.DictReader(io.StringIO(sdcwatch("dump", SAMPLES / job, "--format", "csv").stdout))

@@ -10,8 +10,6 @@ from pathlib import Path
 import pytest
 from jobs import EXAMPLES, ROOT, run, slow
 
-import sdcwatch
-
 SITE = Path(importlib.util.find_spec("torch").origin).parents[1]
 
 
@@ -90,6 +88,8 @@ def test_a_git_url_builds_against_the_installed_torch(tmp_path, offline):
 
 
 def test_the_stubs_match_the_extension():
+    import sdcwatch  # The other tests need none installed.
+
     def names(body):
         for node in body:
             if isinstance(node, ast.ClassDef | ast.FunctionDef):

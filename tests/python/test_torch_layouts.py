@@ -3,6 +3,7 @@ import common
 import pytest
 from claims import sites
 from faults import gemm_nan, optimizer_bit, received_bit
+from jobs import slow
 
 IMPORTS = ("torch.distributed.fsdp", "torch.distributed.tensor.parallel", "sdcwatch")
 
@@ -32,7 +33,9 @@ REPLICATED = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", [pytest.param(k, marks=[slow] * (k == "fsdp2-tp")) for k in LAYOUTS]
+)
 def test_watching_changes_no_bit_and_a_healthy_run_is_clean(launch, out, layout):
     verdict = claims.changes_no_bit_and_is_clean(launch, out, *LAYOUTS[layout])
 

@@ -232,10 +232,10 @@ def compiled(how, backend="aot_eager"):
     [
         ("whole", "output"),
         ("watched late", "output"),
-        ("around ddp", "output"),
+        pytest.param("around ddp", "output", marks=slow),
         ("per block", "blocks.0"),
         ("with breaks", None),
-        ("optimizer too", "output"),
+        pytest.param("optimizer too", "output", marks=slow),
     ],
 )
 def test_the_compiler_makes_the_same_graphs(compare, out, how, site):

@@ -71,6 +71,7 @@ def test_distilgpt2_is_fine_tuned_under_sdcwatch_run(out, tmp_path):
     assert len(dump(out, "training_loss")) == 4
 
 
+@slow
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="no DeepSpeed")
 def test_the_deepspeed_launcher_and_a_script_that_also_calls_watch(out):
     launcher = [Path(sys.executable).with_name("deepspeed"), "--num_gpus", 2]

@@ -24,7 +24,7 @@ def scan(tensors: Tensor | Iterable[Tensor]) -> Summary | list[Summary]:
     so all its ranks must call this. To scan one rank's shard, pass `to_local()`.
     """
     if isinstance(tensors, Tensor):
-        return _C.scan([_whole(tensors)])[0]
+        return _C.scan([tensors if type(tensors) is Tensor else _whole(tensors)])[0]
     if not isinstance(tensors, Iterable) or hasattr(tensors, "__array__"):
         raise TypeError(
             f"scan takes a tensor or a list of them, but got a {type(tensors).__name__}"

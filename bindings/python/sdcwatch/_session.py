@@ -69,7 +69,7 @@ class Session:
             for model in self.models:
                 if state_is_current:
                     model.record_lasting(self.steps.updaters())
-                model.gradients.attach()
+                model.gradients.end_step()
             if state_is_current:
                 self._silence.end_step(recording, replayed)
             if self._steps_ended % _STEPS_BETWEEN_LOOKS == 0:

@@ -126,7 +126,7 @@ def model_tap(
         if wanted and recording.activations == before:
             site.record(output)
         site.record_loss_in(output)
-        gradients.attach()  # FSDP makes its gathered parameters during the first call.
+        gradients.refresh()  # FSDP makes its gathered parameters during the first call.
         return output
 
     return tap
