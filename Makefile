@@ -24,7 +24,7 @@ wheel:
 	@scripts/install-missing.sh build torch
 	rm -rf build/wheel
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) python -m pip wheel -q --no-build-isolation --no-deps -w build/wheel \
-	  --config-settings build-dir=build/python --config-settings cmake.define.SDCWATCH_WERROR=$(CI) .
+	  --config-settings build-dir=build/python --config-settings cmake.define.SDCWATCH_WERROR=$(or $(CI),OFF) .
 	python -m pip install -q --no-deps --force-reinstall build/wheel/*.whl
 
 demo-torch: wheel
@@ -46,7 +46,7 @@ sanitize:
 integration:
 	@scripts/install-missing.sh build test python cuda-tools
 	$(call build,$(PRESET))
-	BUILD_DIR=build/$(PRESET) pytest -q tests/integration
+	BUILD_DIR=build/$(PRESET) pytest -q tests/integration -n $(JOBS)
 
 lint:
 	@scripts/install-missing.sh build test python torch frameworks

@@ -67,7 +67,8 @@ class CollectiveHook {
   static c10::intrusive_ptr<c10d::Work> end_coalescing(c10::intrusive_ptr<c10d::Work> work,
                                                        bool launched) {
     ThreadState& state = thread();
-    if (state.coalescing == 0 || --state.coalescing != 0) return work;
+    if (state.coalescing == 0) return work;
+    if (--state.coalescing != 0) return work;
     Calls calls = std::exchange(state.coalesced, {});
     if (work && launched)
       return c10::make_intrusive<WatchedWork>(std::move(work), std::move(calls));
@@ -106,7 +107,7 @@ class CollectiveHook {
         : signature_{
               op,
               schema.arguments().size(),
-              static_cast<std::size_t>(schema.argumentIndexWithName("process_group").value()),
+              static_cast<std::size_t>(schema.argumentIndexWithName("process_group").value_or(0)),
               schema.argumentIndexWithName("reduce_op"),
               schema.argumentIndexWithName("async_op"),
               {},

@@ -45,7 +45,7 @@ _SWITCH |= {"0": False, "false": False, "no": False, "off": False}
 
 
 def is_disabled() -> bool:
-    return _SWITCH.get(_variable("disable").lower() or "0", True)
+    return _variable("disable") not in ("", "0")
 
 
 def in_job() -> bool:
