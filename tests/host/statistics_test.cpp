@@ -202,8 +202,8 @@ TEST_CASE("Collectives alone, folded for their number, still show an odd rank", 
     for (int call = 0; call < 400; ++call) {
       const int rank = call % 4;
       const Values input =
-          normal_values(8, 400ULL * step + call, rank == 2 && step >= 30 ? 1000 : 1);
-      std::ignore = ranks[rank].before({.input = input.data(), .count = 8});
+          normal_values(32, 400ULL * step + call, rank == 2 && step >= 30 ? 1000 : 1);
+      std::ignore = ranks[rank].before({.input = input.data(), .count = 32});
     }
     ranks.step();
   }

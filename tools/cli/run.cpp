@@ -110,7 +110,8 @@ class Witness {
 
  private:
   void start() {
-    if ((pid_ = fork_bound()) != 0) return;
+    pid_ = fork_bound();
+    if (pid_ != 0) return;
     execlp("sleep", "sleep", "infinity", nullptr);
     for (;;) pause();
   }
