@@ -1,21 +1,17 @@
-"""Where DeepSpeed keeps what, and when it steps."""
+"""Where DeepSpeed keeps what."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ._imported import Patches, imported, is_a
+from ._imported import is_a
 from ._ranks import ALONE, of_group
 from ._weight import Rule, Weight
 
-if TYPE_CHECKING:
-    from ._steps import Steps
-
-_ENGINE = ("deepspeed.runtime.engine", "DeepSpeedEngine")
+ENGINE = ("deepspeed.runtime.engine", "DeepSpeedEngine")
 
 
 def is_engine(module: object) -> bool:
-    return is_a(module, *_ENGINE)
+    return is_a(module, *ENGINE)
 
 
 def steps_taken(module: Any) -> int:
@@ -42,17 +38,3 @@ def rule(engine: Any) -> Rule:
         )
 
     return describe
-
-
-def hook(patches: Patches, steps: "Steps") -> None:
-    def take_step(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
-        return steps.run_framework_step(engine, original, engine, *args, **kwargs)
-
-    def backward(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
-        steps.note_scale(
-            lambda: engine._get_optimizer_loss_scale() if engine.fp16_enabled() else None
-        )
-        return original(engine, *args, **kwargs)
-
-    patches.wrap(imported(*_ENGINE), "_take_model_step", take_step)
-    patches.wrap(imported(*_ENGINE), "backward", backward)

@@ -1,23 +1,17 @@
-"""Where Megatron-Core keeps what, and when it steps."""
+"""Where Megatron-Core keeps what."""
 
 import sys
-from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ._imported import Patches, imported, is_a
+from ._imported import is_a
 from ._ranks import of_grid, of_group
 from ._weight import Rule, Weight
 
-if TYPE_CHECKING:
-    from ._steps import Steps
-
 _MODULES = "megatron.core.transformer.module"
 _DDP = ("megatron.core.distributed.distributed_data_parallel", "DistributedDataParallel")
-_OPTIMIZER = ("megatron.core.optimizer.optimizer", "MegatronOptimizer")
+OPTIMIZER = ("megatron.core.optimizer.optimizer", "MegatronOptimizer")
 _SPLIT = ("ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding")
-_LAYER_WISE = ("megatron.core.optimizer.layer_wise_optimizer", "LayerWiseDistributedOptimizer")
-_BUCKETS = ("megatron.core.distributed.param_and_grad_buffer", "_ParamAndGradBucketGroup")
 
 
 def is_wrapper(module: object) -> bool:
@@ -31,7 +25,7 @@ def is_model(module: object) -> bool:
 
 
 def is_optimizer(optimizer: object) -> bool:
-    return is_a(optimizer, *_OPTIMIZER)
+    return is_a(optimizer, *OPTIMIZER)
 
 
 def rule(model: Any) -> Rule:
@@ -59,7 +53,7 @@ def rule(model: Any) -> Rule:
         has_master = getattr(parameter, "main_param", None) is not None
         return replace(
             weight,
-            # With fused accumulation autograd sees only a stand-in, so `hook` reads `main_grad`.
+            # With fused accumulation autograd sees only a stand-in, so `main_grad` is read.
             gradient=None if bucketed else weight.gradient,
             peers=peers,
             copies=peers if is_split else everywhere,
@@ -68,37 +62,3 @@ def rule(model: Any) -> Rule:
         )
 
     return describe
-
-
-def hook(patches: Patches, steps: "Steps", before_reduction: Callable[[Any], None]) -> None:
-    """`before_reduction(parameters)` is called when their `main_grad` is complete."""
-
-    def take_step(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_a(optimizer, *_LAYER_WISE):
-            steps.stop_comparing("the layer-wise optimizer updates each master copy on one rank")
-        return steps.run_framework_step(optimizer, original, optimizer, *args, **kwargs)
-
-    def get_loss_scale(original: Callable[..., Any], optimizer: Any) -> Any:
-        # `scale_loss` asks for it. That method itself is bound early, and so past any patch.
-        scale = original(optimizer)
-        steps.note_scale(lambda: scale if optimizer.config.fp16 else None)
-        return scale
-
-    def start_grad_sync(
-        original: Callable[..., Any], buckets: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if getattr(buckets, "grad_reduce_handle", None) is None:  # Else it has started already.
-            before_reduction(p for bucket in buckets.buckets for p in bucket.params_list)
-        return original(buckets, *args, **kwargs)
-
-    for kind in _family(imported(*_OPTIMIZER)):
-        patches.wrap(kind, "step", take_step)
-        patches.wrap(kind, "get_loss_scale", get_loss_scale)
-    patches.wrap(imported(*_BUCKETS), "start_grad_sync", start_grad_sync)
-
-
-def _family(kind: Any) -> Iterator[type]:
-    if kind is not None:
-        yield kind
-        for child in kind.__subclasses__():
-            yield from _family(child)

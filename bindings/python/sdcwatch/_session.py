@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from multiprocessing.util import Finalize
 from typing import Any, ClassVar
 
@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from . import _C, _collectives, _deepspeed, _megatron, _optimizers, _taps
+from . import _C, _collectives, _deepspeed, _framework_steps, _optimizers, _taps
 from ._dynamo import hidden
-from ._imported import Patches, imported
+from ._imported import Patches
 from ._log import Log
 from ._models import Models
 from ._settings import Settings
@@ -122,10 +122,7 @@ class Session:
         return Session.current is self
 
     def _hook_frameworks(self) -> None:
-        _deepspeed.hook(self._patches, self.steps)
-        _megatron.hook(self._patches, self.steps, self._before_reduction)
-        stage = imported("torch.distributed.pipelining.stage", "_PipelineStageBase")
-        self._patches.wrap(stage, "backward_weight_one_chunk", _weights_backward)
+        _framework_steps.hook(self._patches, self.steps, self._before_reduction)
 
     @hidden
     def _before_reduction(self, parameters: Iterable[Any]) -> None:
@@ -133,15 +130,6 @@ class Session:
             listed = list(parameters)
             for model in self.models:
                 model.record_main_grads(listed)
-
-
-def _weights_backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Zero-bubble pipelines get the weights' gradients from `torch.autograd.grad`."""
-    _C.set_grad_accumulates(True)
-    try:
-        return original(*args, **kwargs)
-    finally:
-        _C.set_grad_accumulates(False)
 
 
 @atexit.register

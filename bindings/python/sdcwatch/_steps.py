@@ -2,21 +2,33 @@
 
 import sys
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from . import _C
 from ._dynamo import hidden, transparent
 from ._imported import Patches, imported
+from ._log import Log
+from ._models import Models
 from ._optimizers import torch_optimizers
 
-if TYPE_CHECKING:
-    from ._session import Session
-
 _STEP_CODE = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+class Stepped(Protocol):
+    """The session, as far as its steps need it."""
+
+    is_automatic: bool
+    log: Log
+    models: Models
+
+    def start(self, optimizers: Iterable[Optimizer] = ()) -> _C.Recording | None: ...
+    def before_update(self) -> None: ...
+    def end_step(self, state_is_current: bool = True, replayed: bool = False) -> None: ...
 
 
 class Steps:
@@ -25,7 +37,7 @@ class Steps:
     An *owner* is what steps: a torch optimizer, or a framework's object around some.
     """
 
-    def __init__(self, session: "Session", patches: Patches) -> None:
+    def __init__(self, session: Stepped, patches: Patches) -> None:
         self._session = session
         self.known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._followed: weakref.WeakSet[Any] = weakref.WeakSet()
