@@ -3,6 +3,7 @@
 MAKEFLAGS += --no-print-directory
 JOBS ?= $(shell nproc)
 PRESET ?= $(if $(shell command -v nvcc),cuda,dev)
+DEMO_PRESET ?= release
 export PATH := $(CURDIR)/build/venv/bin:$(PATH):$(CURDIR)/build/cuda-tools/bin
 
 # Python's processes start several times faster from bytecode, which uv does not write.
@@ -17,8 +18,10 @@ all:
 	@scripts/install-missing.sh build
 	$(call build,release)
 
-demo: all
-	@scripts/demo.sh build/release/bin build/demo
+demo:
+	@scripts/install-missing.sh build
+	$(call build,$(DEMO_PRESET))
+	@scripts/demo.sh build/$(DEMO_PRESET)/bin build/demo
 
 wheel:
 	@scripts/install-missing.sh build torch

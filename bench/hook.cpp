@@ -33,7 +33,9 @@ struct StubGpu final : Device {
   [[nodiscard]] RingView ring() const override { return unused.view(); }
   [[nodiscard]] bool reaches(const void*) const override { return true; }
   [[nodiscard]] bool capturing(Stream) const override { return false; }
-  void scan(std::span<const Request> requests, Stream) override { scans += requests.size(); }
+  void scan(std::span<const Request> requests, Stream, sdcwatch::Summary*) override {
+    scans += requests.size();
+  }
   const DeviceList* upload(std::span<const Request>) override { return nullptr; }
   void scan(const DeviceList&, const Label&, Stream) override {}
   void end_step(std::uint64_t, Stream) override {}

@@ -100,7 +100,9 @@ TEST_CASE("Device, pinned and pageable memory are recorded alike, under the GPU'
   }
   check(cudaFreeHost(pinned));
 
-  const Log log = read_log(folder.path);
+  Log log = read_log(folder.path);
+  std::erase_if(log.records,
+                [](const Record& r) { return (r.label.flags & sdcwatch::detail::kFold) != 0; });
   REQUIRE(log.records.size() == 6);
   CHECK(log.ended_steps == std::vector<std::uint64_t>{7, 8});
   for (const Record& record : log.records) {

@@ -31,7 +31,12 @@ def names_the_fault(launch, out, script, arguments, fault, expected, automatic=F
     """`expected` has the finding's grade, component and site."""
     fault = (fault[0], FAULTY_RANK, FAULTY_STEP, *fault[1:])
     arguments = [*arguments, "--steps", STEPS]
-    launch(4, example, script, arguments, fault, automatic, env={"SDCWATCH_OUT": out})
-
     grade, component, site = expected
+    env = {"SDCWATCH_OUT": out}
+    # A call that is not logged by itself has no number, and a fault that spreads has many sites.
+    if component == "path" or "--tensor-parallel" in arguments:
+        env["SDCWATCH_LOG_BYTES_PER_STEP"] = 1 << 20
+
+    launch(4, example, script, arguments, fault, automatic, env=env)
+
     assert blamed(out) == [(grade, component, FAULTY_RANK, FAULTY_STEP, site)]

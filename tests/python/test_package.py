@@ -14,7 +14,7 @@ SITE = Path(importlib.util.find_spec("torch").origin).parents[1]
 
 
 def new_environment(folder):
-    venv.create(folder / "env", with_pip=True)
+    venv.create(folder / "env")
     [site] = (folder / "env").glob("lib/python*/site-packages")
     (folder / "borrowed").mkdir()
     for entry in SITE.iterdir():
@@ -58,7 +58,7 @@ def test_the_wheel_runs_the_main_job(tmp_path):
         pytest.skip("make wheel has not built one for this Python")
     bin = new_environment(tmp_path)
 
-    run(bin / "pip", "install", "--no-index", *wheels)
+    run(bin / "python", "-m", "pip", "install", "--no-index", *wheels)
 
     assert_main_job_runs(bin, tmp_path)
     [package] = bin.parent.glob("lib/python*/site-packages/sdcwatch")
@@ -82,7 +82,7 @@ def test_a_git_url_builds_against_the_installed_torch(tmp_path, offline):
         (tmp_path / "constraints.txt").write_text(f"torch=={version}\n")
         options = ["--no-index", "--no-build-isolation", "-c", tmp_path / "constraints.txt"]
 
-    run(bin / "pip", "install", *options, f"git+file://{ROOT}", cwd=tmp_path)
+    run(bin / "python", "-m", "pip", "install", *options, f"git+file://{ROOT}", cwd=tmp_path)
 
     assert_main_job_runs(bin, tmp_path)
 

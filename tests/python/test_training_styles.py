@@ -231,9 +231,9 @@ def compiled(how, backend="aot_eager"):
     ("how", "site"),
     [
         ("whole", "output"),
-        ("watched late", "output"),
+        pytest.param("watched late", "output", marks=slow),
         pytest.param("around ddp", "output", marks=slow),
-        ("per block", "blocks.0"),
+        pytest.param("per block", "blocks.0", marks=slow),
         ("with breaks", None),
         pytest.param("optimizer too", "output", marks=slow),
     ],

@@ -56,6 +56,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@slow
 def test_distilgpt2_is_fine_tuned_under_sdcwatch_run(out, tmp_path):
     hub = pytest.importorskip("huggingface_hub")
     try:

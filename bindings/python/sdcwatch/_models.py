@@ -65,7 +65,7 @@ class Models:
                     return given  # The job calls its parts, or its `forward`, directly.
             return None
         weights = list(module.parameters())
-        if not weights or torch.utils.data.get_worker_info() is not None:
+        if not weights:
             return None
         if any(weight.requires_grad for weight in weights):
             return module

@@ -109,6 +109,8 @@ class Session:
             self.models.watch(root)
 
     def _open(self, roots: list[nn.Module]) -> bool:
+        if Session.current is self and torch.utils.data.get_worker_info() is not None:
+            self.detach()  # It was forked before training began.
         if self.log.recording is None and Session.current is self:
             weights: list[torch.Tensor] = [p for root in roots for p in root.parameters()]
             weights += [p for o in self.steps.known for p in _optimizers.parameters_of(o)]
