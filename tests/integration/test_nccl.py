@@ -66,9 +66,7 @@ def test_every_call_is_checked_once_and_changes_no_bit(tmp_path, hook, manner):
     result = job(tmp_path, hook, manner)
     assert (result.stdout, result.stderr) == (unwatched(manner), "")
     verdict = analyze(tmp_path)
-    # The shim ends a step with its last collective, and the message after that opens a fifth.
-    steps = 5 if hook == "shim" and "grouped" not in manner else 4
-    assert (verdict["verdict"], verdict["ranks"], verdict["steps"]) == ("clean", 4, steps)
+    assert (verdict["verdict"], verdict["ranks"], verdict["steps"]) == ("clean", 4, 4)
     assert verdict["coverage"]["conservation"] == {"reachable": 1, "checked": 1}
     outputs = [row for row in dump(tmp_path) if row["type"] == "output"]
     assert sum(row["operation"] == "all_reduce" for row in outputs) == 4 * 4 * 4
