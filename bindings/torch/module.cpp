@@ -134,7 +134,8 @@ void bind_recording(py::module_& module) {
           },
           WithoutGil())
       .def("note_abort", [](Recording& r) { r.recorder().disown_queued_scans(); })
-      .def("close", &Recording::close, WithoutGil());
+      // The pybind11 of torch 2.11 cannot bind a noexcept method of a base class.
+      .def("close", [](Recording& r) { r.close(); }, WithoutGil());
 }
 
 void bind_sites(py::module_& module) {

@@ -48,7 +48,7 @@ def assert_main_job_runs(bin, folder):
 
     result = run(bin / "sdcwatch", "run", "--out", "evidence", "--", *torchrun, *job, cwd=folder)
 
-    assert "proof at step 4: rank 1 on" in result.stderr
+    assert "proof at step 4: rank 1 on" in result.stderr and "gap:" not in result.stderr
     assert not list(bin.parent.glob("lib/python*/site-packages/torch"))
 
 
