@@ -8,56 +8,65 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
+
+_WORK_HEADER = "torch/csrc/distributed/c10d/Work.hpp"
 
 
 def _describe() -> dict[str, str]:
     import torch
 
     root = Path(torch.__file__).parent
-    # conda keeps them in the environment's own folders, and links to some from the package.
-    includes = [root / "include", root / "include/torch/csrc/api/include"]
-    if not (root / "include/fmt").exists():
-        includes.append(Path(sys.prefix) / "include")
-    work = (root / "include/torch/csrc/distributed/c10d/Work.hpp").read_text()
+    # conda keeps the headers in the environment's own folder.
+    places = [root / "include", Path(sys.prefix) / "include", Path(sys.base_prefix) / "include"]
+    headers = next((place for place in places if (place / _WORK_HEADER).exists()), None)
+    if headers is None:
+        sys.exit(f"{_WORK_HEADER} is in none of {', '.join(map(str, places))}")
+    includes = [headers, headers / "torch/csrc/api/include", *places]
+    work = (headers / _WORK_HEADER).read_text()
     definitions = [
         "FMT_HEADER_ONLY=1",
         f"SDCWATCH_WORK_HAS_TIMEOUT={int('getTimeout' in work)}",
         f"SDCWATCH_WORK_HAS_FUTURE_RESULT={int('hasFutureResult' in work)}",
     ]
+    if (headers / "fmt").exists():
+        includes = includes[:2]
     return {
         "VERSION": str(torch.__version__),
         "CUDA_VERSION": torch.version.cuda or "",
-        "INCLUDE_DIRS": ";".join(map(str, includes)),
-        "LIBRARY_DIRS": f"{root / 'lib'};{Path(sys.prefix) / 'lib'}",
+        "INCLUDE_DIRS": ";".join(str(folder) for folder in includes if folder.exists()),
+        "LIBRARY_DIRS": f"{root / 'lib'};{headers.parent / 'lib'}",
         "DEFINITIONS": ";".join(definitions),
     }
 
 
 def find() -> str | None:
-    """The JSON of the first torch that can be imported."""
+    """The JSON of the first torch that is installed.
+
+    One that cannot be built against ends the build, since no other torch would serve the job.
+    """
     # pip hides the environment through these. Other installers build in a second one.
     unhidden = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
     attempts = [(sys.executable, dict(os.environ)), (sys.executable, unhidden)]
+    program = f"python{sys.version_info[0]}.{sys.version_info[1]}"
     for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
         if name in os.environ:
-            attempts.append(
-                (
-                    f"{os.environ[name]}/bin/python{sys.version_info[0]}.{sys.version_info[1]}",
-                    unhidden,
-                )
-            )
+            attempts.append((f"{os.environ[name]}/bin/{program}", unhidden))
     for python, environment in attempts:
-        if os.path.exists(python):
-            command = [python, __file__, "--here"]
-            result = subprocess.run(command, env=environment, capture_output=True, text=True)
-            if result.returncode == 0:
-                return result.stdout.splitlines()[-1]
+        if not os.path.exists(python):
+            continue
+        command = [python, __file__, "--here"]
+        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if result.returncode != 0:
+            sys.exit(f"cannot build against the torch of {python}:\n{result.stderr}")
+        if (described := result.stdout.splitlines()[-1]) != "null":
+            return described
     return None
 
 
 if __name__ == "__main__":
-    found = json.dumps(_describe()) if sys.argv[1:] == ["--here"] else find()
-    if found is None:
-        sys.exit(f"{sys.executable} cannot import torch; install torch first")
-    print(found)
+    if sys.argv[1:] == ["--here"]:
+        print(json.dumps(_describe() if find_spec("torch") else None))
+    else:
+        print(find() or sys.exit(f"{sys.executable} has no torch; install torch first"))
