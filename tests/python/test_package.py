@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import json
 import shutil
 import sys
 import venv
@@ -85,6 +86,23 @@ def test_a_git_url_builds_against_the_installed_torch(tmp_path, offline):
     run(bin / "python", "-m", "pip", "install", *options, f"git+file://{ROOT}", cwd=tmp_path)
 
     assert_main_job_runs(bin, tmp_path)
+
+
+def test_the_build_finds_headers_where_conda_keeps_them_and_takes_no_other_torch(tmp_path):
+    venv.create(tmp_path)
+    [site] = tmp_path.glob("lib/python*/site-packages")
+    (site / "torch.py").write_text('__version__ = "2.12.0"\nclass version: cuda = None\n')
+    find = [tmp_path / "bin/python", ROOT / "bindings/build_backend/find_torch.py"]
+
+    refused = run(*find, status=1, env={"VIRTUAL_ENV": sys.prefix})
+    header = tmp_path / "include/torch/csrc/distributed/c10d/Work.hpp"
+    header.parent.mkdir(parents=True)
+    header.touch()
+    found = json.loads(run(*find).stdout)
+
+    assert "Work.hpp is in none of" in refused.stderr
+    assert found["VERSION"] == "2.12.0"
+    assert found["INCLUDE_DIRS"].split(";")[0] == str(tmp_path / "include")
 
 
 def test_the_stubs_match_the_extension():
