@@ -31,7 +31,7 @@ sdcwatch_executable(odd_names integration/odd_names.cpp)
 
 # Each public header must compile alone, and all must link into one program.
 file(GLOB_RECURSE headers RELATIVE ${PROJECT_SOURCE_DIR}/include CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/*.hpp)
-list(FILTER headers EXCLUDE REGEX "/(detail|nccl|evidence|ring)/")
+list(FILTER headers EXCLUDE REGEX "/(detail|nccl|cublas|evidence|ring)/")
 foreach(header ${headers})
   file(CONFIGURE OUTPUT headers/${header}.cpp CONTENT "#include <${header}>\n")
   list(APPEND header_sources ${CMAKE_CURRENT_BINARY_DIR}/headers/${header}.cpp)

@@ -7,6 +7,8 @@
 #include <cmath>
 #include <cstdint>
 #include <random>
+#include <sdcwatch/faults/faults.hpp>
+#include <sdcwatch/verify/verifier.hpp>
 #include <span>
 #include <vector>
 
@@ -37,16 +39,25 @@ inline constexpr int kParameters = kOutput.first + kOutput.size;
 
 /// A matrix, as the strides of its two indices.
 struct Matrix {
-  float* data;
+  const float* data;
   int row;
   int column;
 
   [[nodiscard]] Matrix transposed() const { return {data, column, row}; }
+  [[nodiscard]] Matrix at(const void* other) const {
+    return {static_cast<const float*>(other), row, column};
+  }
+  [[nodiscard]] sdcwatch::Matrix view(std::uint64_t rows, std::uint64_t columns) const {
+    return {data,    sdcwatch::Dtype::kFloat32,       rows,
+            columns, static_cast<std::uint64_t>(row), static_cast<std::uint64_t>(column)};
+  }
 };
 
 template <class Backend>
 struct Model {
   Backend& backend;
+  sdcwatch::Verifier* verifier = nullptr;
+  sdcwatch::faults::Defect* defect = nullptr;
   float* weights = backend.template array<float>(kParameters);
   float* gradients = backend.template array<float>(kParameters);
   float* momentum = backend.template array<float>(kParameters);
@@ -70,6 +81,19 @@ struct Model {
   }
 
   void multiply(Matrix a, Matrix b, float* product, int rows, int inner, int columns) {
+    if (verifier == nullptr) return compute(a, b, product, rows, inner, columns);
+    const sdcwatch::Gemm gemm{.a = a.view(rows, inner),
+                              .b = b.view(inner, columns),
+                              .d = Matrix{product, columns, 1}.view(rows, columns),
+                              .accumulation = sdcwatch::Accumulation::kFloat32};
+    const auto on = [&](const void* left, const void* right, void* result) {
+      compute(a.at(left), b.at(right), static_cast<float*>(result), rows, inner, columns);
+    };
+    verifier->gemm("multiply", gemm, on, backend.stream);
+  }
+
+  /// A `defect` is part of the device, and so strikes any run.
+  void compute(Matrix a, Matrix b, float* product, int rows, int inner, int columns) {
     backend.for_each(
         rows * columns, EXAMPLE_OP(int i) {
           const float* left = a.data + std::ptrdiff_t{i / columns} * a.row;
@@ -78,6 +102,12 @@ struct Model {
           for (int k = 0; k < inner; ++k, left += a.column, right += b.row) sum += *left * *right;
           product[i] = sum;
         });
+    if (defect == nullptr) return;
+    const sdcwatch::faults::Strike strike =
+        defect->next(sdcwatch::faults::kFloat32, std::uint64_t{1} * rows * columns, columns);
+    if (strike.size() != 0)
+      backend.for_each(
+          static_cast<int>(strike.size()), EXAMPLE_OP(int i) { strike.apply(product, i); });
   }
 
   /// Leaves the loss's gradient in `logits`.

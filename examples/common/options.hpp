@@ -11,6 +11,7 @@ namespace example {
 struct Options {
   std::string text = EXAMPLE_TEXT;
   std::string out = "evidence";
+  std::string fault = "gemm";
   int ranks = 4;
   int steps = 200;
   int faulty_rank = -1;
@@ -22,8 +23,8 @@ struct Options {
       const std::string_view name = argv[i];
       if (i + 1 == argc) usage(name);
       const std::string_view value = argv[i + 1];
-      if (name == "--text" || name == "--out") {
-        (name == "--text" ? text : out) = value;
+      if (name == "--text" || name == "--out" || name == "--fault") {
+        (name == "--text" ? text : name == "--out" ? out : fault) = value;
         continue;
       }
       int* number = name == "--ranks"         ? &ranks
@@ -36,6 +37,7 @@ struct Options {
       if (number == nullptr || std::from_chars(argv[i + 1], end, *number).ptr != end) usage(name);
     }
     if (ranks < 1 || ranks > 64) usage("--ranks");
+    if (fault != "gemm" && fault != "optimizer") usage("--fault");
     if (faulty_rank >= ranks) usage("--faulty-rank");
   }
 
@@ -45,7 +47,7 @@ struct Options {
       std::fprintf(stderr, "bad option or value: %s\n", std::string(bad).c_str());
     std::fputs(
         "options: --out DIR  --text FILE  --ranks 1..64  --steps N  --faulty-rank R  --faulty-step "
-        "S  --watch 0|1\n",
+        "S  --fault gemm|optimizer  --watch 0|1\n",
         stderr);
     std::exit(bad == "--help" ? 0 : 2);
   }

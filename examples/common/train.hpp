@@ -1,7 +1,7 @@
 #pragma once
 
-// The data-parallel training loop of both examples. The lines that mention `monitor` are all that
-// watching it takes.
+// The data-parallel training loop of both examples. The lines that mention `monitor` or `verifier`
+// are all that watching it takes.
 
 #include <unistd.h>
 
@@ -46,16 +46,19 @@ inline sdcwatch::Config config_of(const Options& options, int rank) {
   return {.out = options.out, .rank = rank, .world_size = options.ranks, .job_id = "demo"};
 }
 
-/// `monitor` is null for an unwatched run.
+/// `monitor` and `verifier` are null for an unwatched run.
 template <class Backend>
-void train(Backend& backend, sdcwatch::Monitor* monitor, const Options& options, int rank) {
+void train(Backend& backend, sdcwatch::Monitor* monitor, sdcwatch::Verifier* verifier,
+           const Options& options, int rank) {
   using sdcwatch::Role;
   const auto floats = [](const float* data, int size) {
     return sdcwatch::Tensor(data, static_cast<std::uint64_t>(size), sdcwatch::Dtype::kFloat32);
   };
   const std::string text = read_text(options.text);
   std::mt19937 random(static_cast<unsigned>(100 + rank));
-  Model<Backend> model{backend};
+  Model<Backend> model{backend, verifier};
+  sdcwatch::faults::Defect defect(
+      {.effect = sdcwatch::faults::Effect::kLowMantissaBit, .rate = 0.1});
   model.initialise();
 
   const auto per_layer = [&](const float* data, const char* suffix, Role role) {
@@ -73,6 +76,8 @@ void train(Backend& backend, sdcwatch::Monitor* monitor, const Options& options,
   for (int step = 0; step < options.steps; ++step) {
     const std::vector<int> batch = draw_batch(text, random);
     backend.upload(model.tokens, std::span(batch));
+    const bool breaks = rank == options.faulty_rank && step == options.faulty_step;
+    if (breaks && options.fault == "gemm") model.defect = &defect;
     model.forward();
     model.backward();
     if (monitor != nullptr) {
@@ -81,12 +86,16 @@ void train(Backend& backend, sdcwatch::Monitor* monitor, const Options& options,
       monitor->record(*gradients, backend.stream);
     }
     backend.average(model.gradients, kParameters);
-    model.update(step, rank == options.faulty_rank && step == options.faulty_step);
+    model.update(step, breaks && options.fault == "optimizer");
     if (monitor != nullptr) {
       monitor->record(*weights, backend.stream);
       monitor->step(backend.stream);
     }
     if (rank == 0) show_progress(step, options.steps, backend.download(model.losses, kBatch));
+    if (monitor != nullptr && monitor->should_stop()) {
+      std::printf("  rank %d stops after step %d\n", rank, step);
+      break;
+    }
   }
 
   const std::vector<float> final_weights = backend.download(model.weights, kParameters);

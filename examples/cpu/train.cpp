@@ -84,9 +84,12 @@ int main(int argc, char** argv) {
   const CpuBackend::Exchange exchange(options.ranks);
   return example::run_ranks(options.ranks, [&](int rank) {
     std::unique_ptr<sdcwatch::Monitor> monitor;
-    if (options.watch != 0)
+    std::unique_ptr<sdcwatch::Verifier> verifier;
+    if (options.watch != 0) {
       monitor = std::make_unique<sdcwatch::Monitor>(example::config_of(options, rank));
+      verifier = std::make_unique<sdcwatch::Verifier>(*monitor);
+    }
     CpuBackend backend(exchange, rank, monitor.get());
-    example::train(backend, monitor.get(), options, rank);
+    example::train(backend, monitor.get(), verifier.get(), options, rank);
   });
 }

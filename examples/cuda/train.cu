@@ -1,6 +1,6 @@
 // The same training on CUDA and NCCL, one GPU per rank.
 
-#include <sdcwatch/cuda/monitor.cuh>
+#include <sdcwatch/cuda/verifier.cuh>
 #include <sdcwatch/nccl/nccl.hpp>
 
 #include "../common/cuda_ranks.cuh"
@@ -70,10 +70,13 @@ class GpuBackend {
 int main(int argc, char** argv) {
   const example::Options options(argc, argv);
   return example::run_gpu_ranks(options.ranks, [&](int rank, const ncclUniqueId& id) {
-    std::unique_ptr<sdcwatch::Monitor> monitor;
-    if (options.watch != 0)
+    std::unique_ptr<sdcwatch::cuda::Monitor> monitor;
+    std::unique_ptr<sdcwatch::Verifier> verifier;
+    if (options.watch != 0) {
       monitor = std::make_unique<sdcwatch::cuda::Monitor>(example::config_of(options, rank));
+      verifier = std::make_unique<sdcwatch::cuda::Verifier>(*monitor);
+    }
     example::GpuBackend backend(id, rank, options.ranks);
-    example::train(backend, monitor.get(), options, rank);
+    example::train(backend, monitor.get(), verifier.get(), options, rank);
   });
 }

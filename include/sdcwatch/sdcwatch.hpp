@@ -13,4 +13,5 @@
 #include <sdcwatch/error.hpp>
 #include <sdcwatch/monitor/monitor.hpp>
 #include <sdcwatch/scan/scan.hpp>
+#include <sdcwatch/verify/verifier.hpp>
 #include <sdcwatch/version.hpp>

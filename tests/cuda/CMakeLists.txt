@@ -3,8 +3,11 @@ if(NOT SDCWATCH_CUDA)
   return()
 endif()
 
-sdcwatch_executable(cuda_tests scan_test.cu monitor_test.cu divergence_test.cu torch_test.cu)
+sdcwatch_executable(cuda_tests scan_test.cu monitor_test.cu divergence_test.cu torch_test.cu verify_test.cu)
 target_link_libraries(cuda_tests PRIVATE test_support catch_main sdcwatch_nccl)
+# The shim must come before cuBLAS.
+target_link_libraries(cuda_tests PRIVATE sdcwatch_gemm CUDA::cublas CUDA::cublasLt)
+target_compile_definitions(cuda_tests PRIVATE SDCWATCH_WITH_GEMM_SHIM)
 # The kernels must not depend on the flags of the program that includes them.
 target_compile_options(cuda_tests PRIVATE --use_fast_math)
 
@@ -46,4 +49,12 @@ add_cuda_test(large 1)
 add_cuda_test(ring 1)
 add_cuda_test(monitor 1)
 add_cuda_test(torch 1)
+add_cuda_test(verify 1)
 add_cuda_test(nccl 3)
+
+if(EXISTS ${SDCWATCH_CUDASIM})
+  add_test(NAME cuda_faulty_gemm_simulated
+           COMMAND ${SDCWATCH_CUDASIM} --fault op=gemm,bit=0,rate=0.00004 $<TARGET_FILE:cuda_tests> "[faulty_gemm]")
+else()
+  sdcwatch_skip(cuda_faulty_gemm "needs cudasim")
+endif()

@@ -1,13 +1,19 @@
-// Every kernel, compiled for every architecture, for bench/hot_loop.py to read.
+// Every kind of kernel, compiled for every architecture, for bench/hot_loop.py to read.
 
 #include <sdcwatch/kernels/difference.cuh>
+#include <sdcwatch/kernels/pass.cuh>
 #include <sdcwatch/kernels/scan.cuh>
 #include <sdcwatch/kernels/step.cuh>
+#include <sdcwatch/verify/detail/bounds.hpp>
+#include <sdcwatch/verify/detail/exact_passes.hpp>
 
 namespace sdcwatch::detail {
 
 const void* all_kernels[] = {reinterpret_cast<const void*>(scan_kernel<ScanPolicy>),
                              reinterpret_cast<const void*>(step_kernel<>),
+                             reinterpret_cast<const void*>(board_kernel<>),
+                             reinterpret_cast<const void*>(pass_kernel<ComparePass>),
+                             reinterpret_cast<const void*>(pass_kernel<BoundPass>),
                              reinterpret_cast<const void*>(difference_kernel<256>)};
 
 }  // namespace sdcwatch::detail

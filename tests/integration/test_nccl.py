@@ -189,6 +189,8 @@ def test_the_cuda_example_names_the_faulty_gpu_and_adds_no_blocking_call(tmp_pat
             str(watch),
             "--faulty-rank",
             "1",
+            "--fault",
+            "optimizer",
             "--faulty-step",
             "3",
         ]

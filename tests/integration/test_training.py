@@ -10,7 +10,7 @@ import time
 import pytest
 from conftest import BIN, BUILD, analyze, blamed, dump, gaps, run, sdcwatch
 
-FAULT = ["--faulty-rank", "2", "--faulty-step", "12"]
+FAULT = ["--fault", "optimizer", "--faulty-rank", "2", "--faulty-step", "12"]
 
 
 def train(out, *options, **keywords):

@@ -50,6 +50,7 @@ Log read_log(const std::filesystem::path& folder, std::uint32_t rank) {
       if (const auto* loss = std::get_if<Loss>(&entry)) log.losses.push_back(*loss);
       if (const auto* name = std::get_if<NameEntry>(&entry)) log.names[name->index] = name->name;
       if (const auto* group = std::get_if<GroupEntry>(&entry)) log.groups[group->index] = *group;
+      if (const auto* effort = std::get_if<EffortEntry>(&entry)) log.operations += effort->seen;
       log.closed = std::holds_alternative<Trailer>(entry);
     }
   }

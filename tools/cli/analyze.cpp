@@ -1,4 +1,5 @@
 #include <csignal>
+#include <sdcwatch/evidence/control.hpp>
 #include <sdcwatch/judge/detail/analysis.hpp>
 
 #include "commands.hpp"
@@ -83,6 +84,21 @@ class Follower {
       fmt::print("{}", arguments_.json ? serialise({{"finding", as_json(finding)}}) + '\n'
                                        : as_text(finding));
       std::fflush(stdout);
+      if (arguments_.supervised && job_exited == 0) tell_job(finding);
+    }
+  }
+
+  /// A finding raises the job's budget for a while. A proof stops it, if it has asked for that.
+  void tell_job(const Finding& finding) const {
+    // An earlier attempt's fault may have gone with its node.
+    if (finding.component == Component::kSoftware || finding.attempt != analysis_.last_attempt())
+      return;
+    try {
+      const detail::ControlFile file(arguments_.folder, arguments_.job);
+      file.append(finding.grade == Grade::kProof ? "proof" : "suspicion");
+    } catch (const std::system_error& error) {
+      fmt::print(stderr, "sdcwatch: warning: cannot tell the job: {}\n",
+                 for_terminal(error.what()));
     }
   }
 

@@ -33,6 +33,13 @@ struct DumpArguments {
   int rank = -1;
 };
 
+struct ControlArguments {
+  std::string folder;
+  std::string job;
+  std::optional<double> verify;
+  bool stop = false;
+};
+
 struct RunArguments {
   std::string out;
   std::vector<std::string> command;
@@ -47,6 +54,7 @@ struct UnwatchedArguments {
 int run_command(const RunArguments& arguments);
 int unwatched_command(const UnwatchedArguments& arguments);
 int analyze_command(const AnalyzeArguments& arguments);
+int control_command(const ControlArguments& arguments);
 int dump_command(const DumpArguments& arguments);
 
 }  // namespace sdcwatch::cli

@@ -12,12 +12,15 @@ namespace {
 using namespace detail;
 
 constexpr const char* kCsvColumns[] = {
-    "type",       "job_id",    "attempt",    "rank",   "node_id",   "gpu_uuid",    "pci_address",
-    "world_size", "step",      "order",      "site",   "group",     "group_id",    "group_size",
-    "member",     "operation", "reduction",  "factor", "peer",      "sequence",    "replay",
-    "fold",       "dtype",     "count",      "digest", "l2_norm",   "abs_max",     "kurtosis",
-    "nan_count",  "inf_count", "zero_count", "sketch", "histogram", "l2_distance", "cause",
-    "first_step", "last_step", "value"};
+    "type",        "job_id",     "attempt",   "rank",          "node_id",   "gpu_uuid",
+    "pci_address", "world_size", "step",      "order",         "site",      "group",
+    "group_id",    "group_size", "member",    "operation",     "reduction", "factor",
+    "peer",        "sequence",   "replay",    "fold",          "dtype",     "count",
+    "digest",      "l2_norm",    "abs_max",   "kurtosis",      "nan_count", "inf_count",
+    "zero_count",  "sketch",     "histogram", "l2_distance",   "cause",     "first_step",
+    "last_step",   "value",      "kind",      "method",        "changes",   "seed",
+    "ruling",      "shape",      "elements",  "first_element", "bits",      "largest",
+    "seen",        "graphed",    "picked",    "checked",       "seconds"};
 
 std::string hex(std::uint64_t value) { return fmt::format("0x{:016x}", value); }
 
@@ -54,8 +57,6 @@ class Dumper {
   }
 
   void operator()(const Record& record) {
-    constexpr const char* kDtypes[] = {"fp32", "bf16", "fp16",  "e4m3",  "e5m2",
-                                       "fp64", "int8", "int16", "int32", "int64"};
     constexpr const char* kReductions[] = {"sum", "avg", "premul_sum", "other"};
     const Label& label = record.label;
     Json row = start(name_of(label.kind));
@@ -88,7 +89,7 @@ class Dumper {
       row["fold"] = hex(label.sequence);
     } else {
       row["sequence"] = label.sequence;
-      row["dtype"] = kDtypes[static_cast<int>(label.dtype)];
+      row["dtype"] = name_of(label.dtype);
     }
     if ((label.flags & kCaptured) != 0) row["replay"] = label.replay;
     add_summary(row, record.result);
@@ -111,6 +112,37 @@ class Dumper {
                 {"count", loss.count},
                 {"first_step", loss.first_step},
                 {"last_step", loss.last_step}});
+    print(row);
+  }
+
+  void operator()(const TrialEntry& trial) {
+    Json row = start("trial");
+    row.update({{"step", trial.step},
+                {"kind", hex(trial.kind)},
+                {"method", name_of(trial.method)},
+                {"changes", trial.changes},
+                {"seed", trial.seed},
+                {"ruling", name_of(trial.ruling)},
+                {"count", trial.trials}});
+    if (trial.ruling != Ruling::kAgreed) {
+      row.update({{"site", trial.site},
+                  {"shape", trial.shape},
+                  {"elements", trial.elements},
+                  {"first_element", trial.first_element},
+                  {"bits", hex(trial.bits)},
+                  {"largest", trial.largest}});
+    }
+    print(row);
+  }
+
+  void operator()(const EffortEntry& effort) {
+    Json row = start(effort.checkpointing ? "checkpointing" : "effort");
+    row.update({{"step", effort.step},
+                {"seen", effort.seen},
+                {"graphed", effort.graphed},
+                {"picked", effort.picked},
+                {"checked", effort.checked},
+                {"seconds", static_cast<double>(effort.nanoseconds) / 1e9}});
     print(row);
   }
 

@@ -70,6 +70,21 @@ int run(int argc, char** argv) {
       "Example: sdcwatch dump evidence --rank 2 --format csv > rank2.csv\nExit status: 0 printed, "
       "2 cannot read.");
 
+  ControlArguments control;
+  CLI::App* ask = app.add_subcommand("control", "Raise a running job's budget, or stop it");
+  ask->add_option("DIR", control.folder, "The evidence folder")->required();
+  ask->add_option("--job", control.job, "The job to ask, if DIR holds several");
+  CLI::Option_group* orders = ask->add_option_group("orders", "What to ask for");
+  orders->add_option("--verify", control.verify, "The share of operations to run again")
+      ->check([](const std::string& text) -> std::string {
+        const double value = std::strtod(text.c_str(), nullptr);
+        return value >= 0 && value <= 1 ? "" : "must be a share from 0 to 1, but is " + text;
+      });
+  orders->add_flag("--stop", control.stop, "End all ranks after the same step");
+  orders->require_option(1, 2);
+  ask->footer(
+      "Example: sdcwatch control evidence --verify 0.05\nExit status: 0 asked, 2 cannot ask.");
+
   // The job's own arguments never reach the parser, which would rewrite some, such as "[a,b]".
   char** const end = argv + argc;
   const bool runs = argc > 1 && std::string_view(argv[1]) == "run";
@@ -88,6 +103,7 @@ int run(int argc, char** argv) {
   }
   if (*excuse) return unwatched_command(unwatched);
   if (*judge) return analyze_command(analyze);
+  if (*ask) return control_command(control);
   if (*print) return dump_command(dump);
   std::fputs(app.help().c_str(), stderr);
   return kCannotJudge;

@@ -118,8 +118,9 @@ std::string as_text(const Verdict& verdict) {
                       verdict.last_clean_step ? std::to_string(*verdict.last_clean_step) : "none");
   std::string checked;
   for (const auto& [check, share] : verdict.coverage) {
-    checked += fmt::format("{}{} {:.0f}%", checked.empty() ? "checked: " : ", ", to_string(check),
-                           std::floor(100 * share.checked));
+    const double percent = 100 * share.checked;
+    checked += fmt::format("{}{} {:g}%", checked.empty() ? "checked: " : ", ", to_string(check),
+                           percent < 1 ? std::floor(100 * percent) / 100 : std::floor(percent));
   }
   return checked.empty() ? text : text + checked + '\n';
 }

@@ -7,6 +7,8 @@
 
 namespace sdcwatch::cuda {
 
+class Verifier;
+
 /// The monitor of a rank that runs on a GPU. The NCCL wrappers record into it.
 ///
 /// Its scans are stream-ordered and can be captured in graphs, whose replays each record under
@@ -20,8 +22,10 @@ class Monitor : public sdcwatch::Monitor {
       : Monitor(device, detail::with_environment(config)) {}
 
  private:
+  friend class Verifier;
+
   Monitor(int device, const Config& completed)
-      : sdcwatch::Monitor(completed, open(device, completed)) {
+      : sdcwatch::Monitor(completed, open(device, completed)), device_(device) {
     detail::process_wide<detail::Registry>().set(device, recorder_);
   }
 
@@ -31,6 +35,8 @@ class Monitor : public sdcwatch::Monitor {
     }
     return detail::Gpu::open(device, config.ring_records, config.first_step);
   }
+
+  int device_;
 };
 
 }  // namespace sdcwatch::cuda

@@ -196,6 +196,36 @@ void layout(Io& io, Self& trailer) {
   io.number(trailer.closed, 1);
 }
 
+template <class Io, EntryOf<TrialEntry> Self>
+void layout(Io& io, Self& trial) {
+  io.number(trial.step, kMaxStep);
+  io.fixed(trial.kind);
+  io.fixed(trial.family);
+  io.number(trial.method, up_to(Method::kCheckpoint));
+  io.number(trial.changes);
+  io.number(trial.seed);
+  io.number(trial.ruling, up_to(Ruling::kUnconfirmed));
+  io.number(trial.trials, kMaxCount);
+  if (trial.ruling == Ruling::kAgreed) return;
+  io.number(trial.rigorous, 1);
+  io.number(trial.reached_job, 1);
+  io.number(trial.elements);
+  io.number(trial.first_element);
+  io.number(trial.bits);
+  io.fixed(trial.largest);
+  io.text(trial.site);
+  io.text(trial.shape);
+}
+
+template <class Io, EntryOf<EffortEntry> Self>
+void layout(Io& io, Self& effort) {
+  io.number(effort.step, kMaxStep);
+  io.number(effort.checkpointing, 1);
+  for (auto* count : {&effort.seen, &effort.graphed, &effort.picked, &effort.checked})
+    io.number(*count, kMaxCount);
+  io.number(effort.nanoseconds);
+}
+
 /// A payload's first byte: the type's index in `Entry`.
 template <class Type, std::size_t kIndex = 0>
 constexpr std::uint8_t type_code() noexcept {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <sdcwatch/evidence/trial.hpp>
 #include <sdcwatch/ring/record.hpp>
 #include <string>
 #include <string_view>
@@ -16,6 +17,7 @@ inline constexpr std::size_t kMaxTextBytes = 255;
 inline constexpr std::uint32_t kMaxNames = 1 << 16;  ///< Of tensors, and of groups, on one rank.
 inline constexpr std::uint32_t kMaxRanks = 1 << 20;
 inline constexpr std::uint64_t kMaxStep = std::uint64_t{1} << 62;
+inline constexpr std::uint64_t kMaxCount = std::uint64_t{1} << 40;  ///< Of one rank's operations.
 
 /// Who wrote a log.
 struct Identity {
@@ -88,7 +90,8 @@ struct Trailer {
   bool closed = false;  ///< The log ends here. Otherwise another segment follows.
 };
 
-using Entry = std::variant<Record, Header, NameEntry, GroupEntry, Loss, Trailer>;
+using Entry =
+    std::variant<Record, Header, NameEntry, GroupEntry, Loss, Trailer, TrialEntry, EffortEntry>;
 
 /// One rank's entries, in the order of writing.
 class EntrySource {
@@ -105,6 +108,12 @@ constexpr std::string_view name_of(Operation op) noexcept {
       "all_reduce", "reduce_scatter", "reduce",  "all_gather", "broadcast",
       "all_to_all", "gather",         "scatter", "send",       "recv"};
   return kNames[static_cast<int>(op)];
+}
+
+constexpr std::string_view name_of(Dtype dtype) noexcept {
+  constexpr std::string_view kNames[] = {"fp32", "bf16", "fp16",  "e4m3",  "e5m2",
+                                         "fp64", "int8", "int16", "int32", "int64"};
+  return kNames[static_cast<int>(dtype)];
 }
 
 constexpr std::string_view name_of(Kind kind) noexcept {

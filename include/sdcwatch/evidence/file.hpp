@@ -16,8 +16,8 @@ namespace sdcwatch::detail {
 class File {
  public:
   /// Never replaces a file that exists.
-  static File create(const std::filesystem::path& path) {
-    return {path, O_WRONLY | O_CREAT | O_EXCL | O_APPEND};
+  static File create(const std::filesystem::path& path, mode_t mode = 0666) {
+    return {path, O_WRONLY | O_CREAT | O_EXCL | O_APPEND, mode};
   }
   /// Does not wait for the writer of a pipe that stands in for the file.
   static File open(const std::filesystem::path& path) { return {path, O_RDONLY | O_NONBLOCK}; }
@@ -54,8 +54,8 @@ class File {
   }
 
  private:
-  File(std::filesystem::path path, int flags)
-      : path_(std::move(path)), fd_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+  File(std::filesystem::path path, int flags, mode_t mode = 0)
+      : path_(std::move(path)), fd_(::open(path_.c_str(), flags | O_CLOEXEC, mode)) {
     if (fd_ < 0) fail("open");
   }
 

@@ -47,10 +47,11 @@ class LogWriter {
       if (!named_[label.site]) define(NameEntry{label.site, name_of_(label.site)});
       named_[label.site] = true;
     }
-    encode(batch_, record);
-    widen(unwritten_, {LossCause::kWriteFailed, 1, label.step, label.step});
-    added();
+    add_of_step(record, label.step);
   }
+
+  void add(const TrialEntry& trial) { add_of_step(trial, trial.step); }
+  void add(const EffortEntry& effort) { add_of_step(effort, effort.step); }
 
   /// `durable` also waits until the disk has it.
   void flush(bool durable = false) {
@@ -99,6 +100,13 @@ class LogWriter {
     encode(batch_, definition);
     to_repeat_.append(batch_, start);
     repeat_at_ = position() + kRepeatDistance;
+  }
+
+  template <class Type>
+  void add_of_step(const Type& entry, std::uint64_t step) {
+    encode(batch_, entry);
+    widen(unwritten_, {LossCause::kWriteFailed, 1, step, step});
+    added();
   }
 
   void added() {

@@ -22,7 +22,13 @@ enum class Component : std::uint8_t {
   kUnplaced,
 };
 
-enum class Check : std::uint8_t { kStatistics, kReplica, kConservation };
+enum class Check : std::uint8_t {
+  kStatistics,
+  kReplica,
+  kConservation,
+  kRecompute,
+  kCheckpointing
+};
 
 /// One episode: a fault, with all that followed from it.
 struct Finding {
@@ -53,7 +59,7 @@ struct Gap {
   std::string detail;
 };
 
-/// Shares of the records that were meant for a check.
+/// Shares of the records, or the operations, that were meant for a check.
 struct Coverage {
   double reachable = 0;  ///< They had something to be compared with.
   double checked = 0;    ///< The comparison could have exposed a fault.
@@ -93,7 +99,8 @@ constexpr std::string_view to_string(Component component) noexcept {
 }
 
 constexpr std::string_view to_string(Check check) noexcept {
-  constexpr std::string_view kNames[] = {"statistics", "replica", "conservation"};
+  constexpr std::string_view kNames[] = {"statistics", "replica", "conservation", "recompute",
+                                         "checkpointing"};
   return kNames[static_cast<int>(check)];
 }
 

@@ -3,10 +3,24 @@
 #include <chrono>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 
 namespace sdcwatch {
+
+/// What a job does about a proof, besides logging it.
+enum class OnFault : std::uint8_t {
+  kLog,
+  kStop,  ///< `Monitor::should_stop` turns true on all ranks, after the same step.
+};
+
+/// A fault that a rank has proven by itself.
+struct Proof {
+  std::uint64_t step = 0;
+  std::string site;
+  std::string detail;
+};
 
 /// The settings of a monitor. An `SDCWATCH_*` variable overrides its field, so that an operator
 /// can change a program that is already built. docs/monitor.md lists them.
@@ -39,6 +53,19 @@ struct Config {
   std::chrono::milliseconds flush_interval{5000};
   /// The longest that closing waits for the disk and the GPU.
   std::chrono::milliseconds close_timeout{10000};
+
+  /// The share of a `Verifier`'s operations that it runs again. 0 adds no arithmetic at all.
+  double verify = 0.002;
+  /// The part of that budget which goes to checksums, and so to four times as many GEMMs.
+  double checksums = 0;
+  /// The most memory that verifying takes. Operations that need more are out of reach.
+  std::uint64_t verify_bytes = std::uint64_t{1} << 30;
+  /// The most that a rank stores of the operands of mismatches. They are training data.
+  std::uint64_t max_capture_bytes = std::uint64_t{1} << 30;
+
+  OnFault on_fault = OnFault::kLog;
+  /// Called from `Monitor::step`, on the rank that has the proof.
+  std::function<void(const Proof&)> on_proof{};
 };
 
 }  // namespace sdcwatch

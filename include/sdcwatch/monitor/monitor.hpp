@@ -90,8 +90,24 @@ class Monitor {
 
   /// Ends the step. `stream` must be ordered after the step's graphs, and before the next one's.
   void step(Stream stream = nullptr) noexcept {
-    recorder_->guarded([&] { recorder_->end_step(stream); });
+    recorder_->guarded([&] {
+      recorder_->end_step(stream);
+      detail::Channel& channel = recorder_->channel();
+      if (!channel.config.on_proof) return;
+      for (const Proof& proof : channel.control.take_proofs()) channel.config.on_proof(proof);
+    });
   }
+
+  /// Ask after each `step`. It turns true after the same step on all ranks, under
+  /// `OnFault::kStop` or at an operator's request.
+  [[nodiscard]] bool should_stop() const noexcept {
+    const detail::Channel& channel = recorder_->channel();
+    return channel.step != 0 && channel.control.stops_after(channel.step - 1);
+  }
+
+  /// Ask before writing a checkpoint. It is false under `OnFault::kStop` once any rank has a
+  /// proof, which is some steps before the stop. It reads a file, and so may wait for the disk.
+  [[nodiscard]] bool may_checkpoint() const { return !recorder_->channel().control.is_condemned(); }
 
   /// Has what is recorded so far written soon, without waiting for it.
   void flush_async() noexcept { recorder_->channel().flush_wanted = true; }
@@ -100,6 +116,8 @@ class Monitor {
   void close() noexcept { recorder_->close(); }
 
  protected:
+  friend class Verifier;
+
   Monitor(const Config& completed, std::shared_ptr<detail::Device> device)
       : recorder_(std::make_shared<detail::Recorder>(completed, std::move(device))) {}
 

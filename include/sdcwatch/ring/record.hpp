@@ -48,6 +48,7 @@ enum class Kind : std::uint8_t {
   kDistance,   ///< The exact distance of a replica from that of member `peer`, in `factor`.
   kLoss,       ///< The job's loss, in `factor`. It is kept for people, and never judged.
   kUnwatched,  ///< Something that was asked for is not recorded. Its name says what, and why.
+  kTwin,       ///< A digest for `Twins`. It is never logged.
 };
 
 constexpr Kind kind_of(Role role) noexcept { return static_cast<Kind>(role); }
@@ -70,7 +71,7 @@ inline constexpr std::uint8_t kUnlogged =
 /// On kGradient: a loss scaler multiplied it by `factor`, which the log has divided out again.
 inline constexpr std::uint8_t kScaled = 16;
 /// On kReplica: the job may stop recording it, so its last agreement holds no step back.
-inline constexpr std::uint8_t kTransient = 32;
+inline constexpr std::uint8_t kRewritten = 32;
 /// On kReplica: a setting such as the learning rate, which no GPU computes.
 inline constexpr std::uint8_t kSetting = 64;
 inline constexpr std::uint8_t kAllFlags = 127;

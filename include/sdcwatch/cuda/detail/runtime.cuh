@@ -109,6 +109,12 @@ class SetUp {
     return owned;
   }
 
+  void download(const void* from, void* to, std::size_t bytes) const {
+    checked("read GPU memory",
+            [&] { return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream_); });
+    checked("read GPU memory", [&] { return cudaStreamSynchronize(stream_); });
+  }
+
  private:
   DeviceGuard guard_;
   cudaStream_t stream_ = nullptr;

@@ -8,7 +8,7 @@
 namespace sdcwatch::detail {
 
 /// Joins the verdicts on a job's attempts, oldest first.
-inline Verdict combine(const std::vector<AttemptVerdict>& attempts) {
+inline Verdict combine(const std::vector<AttemptVerdict>& attempts, bool has_peers = true) {
   Verdict verdict;
   std::map<Check, Tally> tallies;
   Step clean = kNever;
@@ -46,7 +46,13 @@ inline Verdict combine(const std::vector<AttemptVerdict>& attempts) {
                             static_cast<double>(tally.checked) / seen};
     verdict.coverage[check] = coverage;
     any_checked = any_checked || tally.checked != 0;
-    if (coverage.reachable < 0.01) {
+    if (coverage.reachable >= 0.01 || check == Check::kCheckpointing) continue;
+    if (check != Check::kRecompute && !has_peers && tallies.contains(Check::kRecompute)) continue;
+    if (check == Check::kRecompute) {
+      add_gap(
+          "next to nothing could be recomputed: the operations run in CUDA graphs, need more "
+          "than verify_bytes, or are of kinds that are out of reach");
+    } else {
       add_gap(
           fmt::format("the {} check found next to nothing to compare: ranks must record the same "
                       "names in the same groups",
@@ -54,10 +60,10 @@ inline Verdict combine(const std::vector<AttemptVerdict>& attempts) {
     }
   }
   if (!any_checked) {
-    add_gap(
-        fmt::format("nothing was checked: that takes two ranks, with replicas, collectives, or "
-                    "over {} steps of statistics",
-                    Statistics::kWarmUp));
+    add_gap(fmt::format(
+        "nothing was checked: that takes a verifier, or two ranks with replicas, collectives, or "
+        "over {} steps of statistics",
+        Statistics::kWarmUp));
   }
   return verdict;
 }
@@ -99,6 +105,7 @@ class Analysis {
     return !attempts_.empty() &&
            attempts_.back().size() == attempts_.back()[0]->identity.world_size;
   }
+  [[nodiscard]] int last_attempt() const noexcept { return static_cast<int>(attempts_.size()) - 1; }
   /// Every log found so far has been closed and read.
   [[nodiscard]] bool all_ended() const {
     return judge_ && done_.size() + 1 == attempts_.size() && judge_->all_ended();
@@ -114,7 +121,7 @@ class Analysis {
   Verdict finish() {
     if (attempts_.empty()) attempts_ = folder_.attempts();
     while (done_.size() < attempts_.size()) finish_attempt();
-    Verdict verdict = combine(done_);
+    Verdict verdict = combine(done_, attempts_.back()[0]->identity.world_size > 1);
     const Identity& latest = attempts_.back()[0]->identity;
     verdict.job_id = latest.job_id;
     verdict.ranks = static_cast<int>(latest.world_size);

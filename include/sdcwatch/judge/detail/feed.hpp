@@ -47,6 +47,21 @@ class Feed {
     return next;
   }
 
+  [[nodiscard]] std::vector<TrialEntry> take_trials() noexcept {
+    return std::exchange(trials_, {});
+  }
+  /// The share of what was picked that could be checked stands for the share within reach.
+  [[nodiscard]] Tally effort(bool checkpointing) const noexcept {
+    const EffortEntry& all = efforts_[checkpointing ? 1 : 0];
+    const std::uint64_t hooked = all.seen - std::min(all.seen, all.graphed);
+    const std::uint64_t checked = std::min({all.checked, all.picked, hooked});
+    const double share =
+        all.picked == 0 ? 1 : static_cast<double>(checked) / static_cast<double>(all.picked);
+    return {all.seen,
+            std::max(checked, static_cast<std::uint64_t>(share * static_cast<double>(hooked))),
+            checked};
+  }
+
   [[nodiscard]] const Identity& identity() const noexcept { return identity_; }
   [[nodiscard]] const std::vector<Fact>& facts() const noexcept { return facts_; }
   [[nodiscard]] const std::map<LossCause, Loss>& losses() const noexcept { return losses_; }
@@ -79,7 +94,9 @@ class Feed {
     std::uint32_t member;
   };
 
-  [[nodiscard]] bool full() const noexcept { return facts_.size() >= max_facts_; }
+  [[nodiscard]] bool full() const noexcept {
+    return facts_.size() >= max_facts_ || trials_.size() >= max_facts_;
+  }
 
   void accept(const Record& record, Directory& directory) {
     const Label& label = record.label;
@@ -123,6 +140,17 @@ class Feed {
     }
   }
 
+  void accept(const TrialEntry& trial, Directory& /*directory*/) { trials_.push_back(trial); }
+
+  void accept(const EffortEntry& effort, Directory& /*directory*/) {
+    EffortEntry& all = efforts_[effort.checkpointing ? 1 : 0];
+    for (const auto count :
+         {&EffortEntry::seen, &EffortEntry::graphed, &EffortEntry::picked, &EffortEntry::checked})
+      all.*count = std::min(all.*count + effort.*count, kMaxCount);
+    if (effort.checked != 0)
+      last_recorded_ = std::max(last_recorded_, static_cast<Step>(effort.step));
+  }
+
   void accept(const Loss& loss, Directory& /*directory*/) { lose(loss); }
   void accept(const Trailer& trailer, Directory& /*directory*/) { closed_ = trailer.closed; }
   static void accept(const Header& /*header*/, Directory& /*directory*/) {}
@@ -150,6 +178,8 @@ class Feed {
   std::vector<std::uint64_t> names_;
   std::map<std::uint32_t, Membership> groups_;
   std::vector<Fact> facts_;
+  std::vector<TrialEntry> trials_;
+  EffortEntry efforts_[2];
   std::map<LossCause, Loss> losses_;
   std::map<std::string, Step> unwatched_;
   Step first_step_ = kForever;

@@ -6,6 +6,7 @@
 #include <sdcwatch/detail/parallel.hpp>
 #include <sdcwatch/judge/detail/gaps.hpp>
 #include <sdcwatch/judge/detail/non_finite.hpp>
+#include <sdcwatch/judge/detail/recomputes.hpp>
 #include <sdcwatch/judge/detail/replicas.hpp>
 #include <sdcwatch/judge/detail/shard.hpp>
 #include <sdcwatch/judge/detail/suspicions.hpp>
@@ -100,12 +101,14 @@ class Judge {
 
   [[nodiscard]] std::vector<Finding> findings() const {
     std::vector<Finding> list;
-    for (const Episodes::Episode& episode : episodes_.all()) {
+    for (const Episodes::Episode& episode : episodes()) {
       Finding& finding = list.emplace_back(episode.finding);
       const Identity& first = feeds_[0].identity();
       const Identity& who =
           finding.rank ? by_rank_[static_cast<std::size_t>(*finding.rank)]->identity() : first;
-      finding.id = fmt::format("{:016x}", mix(episode.key, who.run, finding.first_step));
+      // Later evidence may show that a mismatch was not a rank's first.
+      const std::uint64_t since = finding.check < Check::kRecompute ? finding.first_step : 0;
+      finding.id = fmt::format("{:016x}", mix(episode.key, who.run, since));
       if (!finding.rank) continue;
       finding.node_id = who.node_id;
       finding.gpu_uuid = who.gpu_uuid;
@@ -146,6 +149,10 @@ class Judge {
       verdict.tallies[Check::kStatistics].merge(shard.statistics.tally());
     verdict.tallies[Check::kReplica] = replicas_.tally();
     verdict.tallies[Check::kConservation] = transport_.tally();
+    for (const Feed& feed : feeds_) {
+      verdict.tallies[Check::kRecompute].merge(feed.effort(false));
+      verdict.tallies[Check::kCheckpointing].merge(feed.effort(true));
+    }
     verdict.last_clean = last_clean(verdict);
     return verdict;
   }
@@ -156,7 +163,31 @@ class Judge {
 
   [[nodiscard]] bool is_large() const noexcept { return round_facts_ + feeds_.size() >= 2048; }
 
+  [[nodiscard]] std::vector<Episodes::Episode> episodes() const {
+    // Sharded weights are gathered anew for the second forward pass, and may arrive damaged.
+    const auto excuse = [this](std::uint32_t rank, Step step) {
+      return step >= aborted_from_ ||
+             std::ranges::any_of(episodes_.all(), [&](const auto& episode) {
+               const Finding& other = episode.finding;
+               return other.check == Check::kConservation && other.grade == Grade::kProof &&
+                      static_cast<Step>(other.first_step) <= step &&
+                      other.rank.value_or(rank) == static_cast<int>(rank);
+             });
+    };
+    std::vector<Episodes::Episode> all = episodes_.all();
+    const std::uint64_t settled =
+        finished_ ? rounds_ : rounds_ - std::min<std::uint64_t>(rounds_, 2);
+    std::ranges::move(recomputes_.episodes(settled, excuse), std::back_inserter(all));
+    return all;
+  }
+
   void judge_round(bool last) {
+    finished_ = last;
+    for (Feed& feed : feeds_) {
+      for (const TrialEntry& trial : feed.take_trials())
+        recomputes_.add(feed.identity().rank, trial, rounds_ + 1);
+    }
+
     // Facts that waited are judged from a list of their own, while the shards fill the next one.
     waited_.clear();
     for (const Shard& shard : shards_)
@@ -216,11 +247,11 @@ class Judge {
       if (feed.last_step() < last_step || !feed.closed())
         unfinished = std::min(unfinished, feed.last_ended_step() + 1);
     }
+    aborted_from_ = std::max(unfinished, last_step - 2);
     for (std::size_t index = 0; index < episodes_.all().size(); ++index) {
       Finding& finding = episodes_[index].finding;
       const auto step = static_cast<Step>(finding.first_step);
-      if (finding.check == Check::kStatistics || step < std::max(unfinished, last_step - 2))
-        continue;
+      if (finding.check == Check::kStatistics || step < aborted_from_) continue;
       finding.component = Component::kSoftware;
       finding.rank.reset();
       finding.detail += "; a rank never finished this step, so an abort may have cut it short";
@@ -242,7 +273,7 @@ class Judge {
           clean = std::min(clean, static_cast<Step>(loss.first_step) - 1);
       }
     }
-    for (const Episodes::Episode& episode : episodes_.all()) {
+    for (const Episodes::Episode& episode : episodes()) {
       clean = std::min(clean, episode.last_clean);
       if (!episode.sampled) continue;
       // Far enough back that a fault at the rate observed would have been seen 99 times in 100.
@@ -266,12 +297,15 @@ class Judge {
   Replicas replicas_{directory_, episodes_, by_rank_};
   NonFinite non_finite_{directory_, episodes_, by_rank_};
   Suspicions suspicions_{directory_, episodes_};
+  Recomputes recomputes_;
 
   std::atomic<std::int64_t> cells_left_ = kCellsInMemory;
   std::vector<Shard> shards_;
   std::vector<Routed> routed_;  ///< One for each reader, and the last for the facts that waited.
   std::vector<Fact> waited_;
   Step step_ = 0;
+  Step aborted_from_ = kForever;
+  bool finished_ = false;
   std::uint64_t rounds_ = 0;
   std::size_t round_facts_ = 0;
   std::size_t most_facts_ = 0;

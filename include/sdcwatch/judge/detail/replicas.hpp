@@ -76,7 +76,7 @@ class Replicas {
   Series& series_of(const Fact& fact) {
     Series& series = series_[fact.series()];
     series.is_fold = fact.is_fold();
-    series.is_transient = (fact.label.flags & kTransient) != 0;
+    series.is_transient = (fact.label.flags & kRewritten) != 0;
     return series;
   }
 

@@ -3,45 +3,17 @@
 // The background thread that moves records from the rings to the log. It does all the file I/O,
 // so a stalled disk stalls nothing else, and it makes no CUDA call, which could break a capture.
 
-#include <condition_variable>
 #include <csignal>
+#include <future>
 #include <sdcwatch/evidence/writer.hpp>
-#include <sdcwatch/monitor/detail/device.hpp>
+#include <sdcwatch/monitor/detail/channel.hpp>
 #include <sdcwatch/monitor/detail/folding.hpp>
-#include <sdcwatch/monitor/detail/losses.hpp>
 #include <sdcwatch/monitor/detail/run_marker.hpp>
+#include <sdcwatch/monitor/detail/scent.hpp>
+#include <sdcwatch/monitor/detail/twins.hpp>
 #include <thread>
 
 namespace sdcwatch::detail {
-
-/// What the hooks and the drain share. The drain keeps it alive if closing gives up on the disk.
-struct Channel {
-  Channel(Config settings, std::shared_ptr<Device> gpu)
-      : ring(settings.ring_records),
-        config(std::move(settings)),
-        device(std::move(gpu)),
-        identity(
-            identify(config, device ? device->uuid() : "", device ? device->pci_address() : "")),
-        losses(identity.rank),
-        step(config.first_step) {}
-
-  HostRing ring;
-  const Config config;
-  const std::shared_ptr<Device> device;
-  const Identity identity;
-  Catalog catalog;
-  Losses losses;
-  std::atomic<std::uint64_t> step;
-  std::atomic<std::uint64_t> passes = 0;  ///< Stands still while the drain is stalled or dead.
-  std::atomic<bool> flush_wanted = false;
-  std::atomic<std::uint64_t> void_before =
-      0;  ///< Scans of earlier steps are no evidence from now on.
-
-  std::mutex mutex;
-  std::condition_variable changed;
-  bool closing = false;
-  bool finished = false;
-};
 
 class Drain {
  public:
@@ -85,6 +57,7 @@ class Drain {
             [&channel](const char* why) {
               channel.losses.warn_once(LossCause::kWriteFailed, why);
             }),
+        twins_(channel.catalog, channel.trials),
         step_(channel.config.first_step) {
     if (channel.device) device_.emplace(channel.device->ring());
   }
@@ -117,18 +90,20 @@ class Drain {
   void run() {
     learn_groups();
     writer_.flush();  // A rank that hangs in its first step has still said who it is.
+    channel_.control.start();
     announce_to_run(channel_.config.out, channel_.identity);
     Clock::time_point flushed = Clock::now();
     for (auto sleep = kShortestSleep; !closing_within(sleep);) {
       const bool asked = channel_.flush_wanted.exchange(false);
       const std::uint64_t records = pass();
+      channel_.control.poll(std::max(channel_.step.load(), step_));
       const Clock::time_point now = Clock::now();
-      // A job that is all NaN must not turn every pass into a write.
-      const bool alarming = non_finite_ && now - flushed >= channel_.config.flush_interval / 16;
+      // A job that is all NaN, or all mismatches, must not turn every pass into a write.
+      const bool alarming = unusual_ && now - flushed >= channel_.config.flush_interval / 16;
       if (asked || proof_ || alarming || now - flushed >= channel_.config.flush_interval) {
         writer_.flush(asked || proof_);
         flushed = now;
-        proof_ = non_finite_ = false;
+        proof_ = unusual_ = false;
       }
       const bool busy = records > channel_.config.ring_records / 8;
       sleep = busy           ? std::chrono::milliseconds(0)
@@ -139,6 +114,7 @@ class Drain {
     pass();
     folding_.flush(kMaxStep, [this](const Record& record) { writer_.add(record); });
     writer_.close();
+    for (const std::future<void>& chore : chores_) chore.wait();
   }
 
   bool closing_within(std::chrono::milliseconds time) {
@@ -171,26 +147,61 @@ class Drain {
         accept(record);
       });
     }
+    write_trials();
     report_losses();
+    do_chores();
     return records;
+  }
+
+  void write_trials() {
+    for (const TrialLog::Item& item : channel_.trials.take()) {
+      std::visit([this](const auto& entry) { writer_.add(entry); }, item);
+      const auto* trial = std::get_if<TrialEntry>(&item);
+      unusual_ = unusual_ || (trial != nullptr && trial->ruling != Ruling::kAgreed);
+    }
+  }
+
+  /// At a step's end, so that a mismatch is weighed along with the trials around it.
+  void act_on_proofs() {
+    for (Proof& proof : channel_.trials.take_proofs()) channel_.control.add(std::move(proof));
+  }
+
+  void do_chores() {
+    std::unique_lock lock(channel_.mutex);
+    const auto chores = std::exchange(channel_.chores, {});
+    lock.unlock();
+    // Each on a thread, since this one must not be late in reading of a stop.
+    for (const auto& chore : chores) chores_.push_back(std::async(chore));
   }
 
   void accept(const Record& record) {
     const Label& label = record.label;
-    if (label.kind <= Kind::kOutput && label.step < channel_.void_before) {
+    if ((label.kind <= Kind::kOutput || label.kind == Kind::kTwin) &&
+        label.step < channel_.void_before) {
       return channel_.losses.add(LossCause::kNotRecorded,
                                  "a communicator was aborted with scans queued");
     }
+    if (label.kind == Kind::kTwin) return twins_.add(record);
     if (label.group >= groups_.size() || label.kind == Kind::kStep) learn_groups();
-    if (label.kind == Kind::kStep) step_ = label.step + 1;
+    if (label.kind == Kind::kStep) {
+      step_ = label.step + 1;
+      twins_.end_step(label.step);
+      write_trials();
+      act_on_proofs();
+    }
     proof_ = proof_ || (label.kind == Kind::kDistance && record.result.totals.count != 0);
-    non_finite_ = non_finite_ || record.result.totals.nan_count != 0;
-    const auto write = [this](const Record& kept) { writer_.add(kept); };
-    if ((label.flags & kScaled) == 0) return folding_.add(record, groups_.at(label.group), write);
+    unusual_ = unusual_ || record.result.totals.nan_count != 0;
+    if ((label.flags & kScaled) == 0) return keep(record);
     Record unscaled;
     std::memcpy(&unscaled, &record, record.bytes_in_use());
     unscaled.result.totals.moments.divide(record.factor);
-    folding_.add(unscaled, groups_.at(label.group), write);
+    keep(unscaled);
+  }
+
+  void keep(const Record& record) {
+    if (const auto order = scent_.observe(record)) channel_.scent = *order + 1;
+    folding_.add(record, groups_.at(record.label.group),
+                 [this](const Record& kept) { writer_.add(kept); });
   }
 
   void learn_groups() {
@@ -205,9 +216,10 @@ class Drain {
     const std::uint64_t host_step = channel_.step;
     for (const LossCause cause :
          {LossCause::kRingFull, LossCause::kNotRecorded, LossCause::kForkedChild}) {
-      const std::uint64_t total = cause == LossCause::kRingFull
-                                      ? host_.dropped() + (device_ ? device_->dropped() : 0)
-                                      : channel_.losses.count(cause);
+      const std::uint64_t total =
+          cause == LossCause::kRingFull
+              ? host_.dropped() + channel_.trials.dropped() + (device_ ? device_->dropped() : 0)
+              : channel_.losses.count(cause);
       std::uint64_t& reported = reported_[static_cast<int>(cause)];
       if (total <= reported) continue;
       if (cause == LossCause::kRingFull) {
@@ -227,12 +239,15 @@ class Drain {
   std::optional<RingReader> device_;
   Folding folding_;
   LogWriter writer_;
+  std::vector<std::future<void>> chores_;
+  Twins twins_;
+  Scent scent_;
   std::vector<GroupEntry> groups_;
   std::uint64_t reported_[Losses::kCauses] = {};
   std::uint64_t step_;
   std::uint64_t looked_at_ = step_;
   bool proof_ = false;
-  bool non_finite_ = false;
+  bool unusual_ = false;
 };
 
 }  // namespace sdcwatch::detail

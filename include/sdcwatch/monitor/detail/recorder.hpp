@@ -30,6 +30,14 @@ struct LibraryCall {
   bool on_device = true;
 };
 
+/// What works on top of a recorder, and goes by its steps.
+class StepFollower {
+ public:
+  virtual ~StepFollower() = default;
+  virtual void end_step(Stream stream) = 0;
+  virtual void close() = 0;
+};
+
 /// Thread-safe. Its methods throw; `guarded` turns that into a gap.
 class Recorder {
  public:
@@ -44,6 +52,20 @@ class Recorder {
   [[nodiscard]] Channel& channel() const noexcept { return *channel_; }
   [[nodiscard]] bool closed() const noexcept { return closed_; }
   [[nodiscard]] bool forked() const noexcept { return forks_ != generation_; }
+
+  /// The `order` that the next record will have.
+  [[nodiscard]] std::uint32_t order() const noexcept { return order_; }
+
+  /// Throws if there is one already.
+  void set_follower(const std::shared_ptr<StepFollower>& follower) {
+    const std::lock_guard lock(mutex_);
+    if (!follower_.expired()) throw ConfigError("a monitor may have one verifier");
+    follower_ = follower;
+  }
+  [[nodiscard]] std::shared_ptr<StepFollower> follower() {
+    const std::lock_guard lock(mutex_);
+    return follower_.lock();
+  }
 
   /// Runs a hook's work, unless the monitor is closed or belongs to the parent of this process.
   template <class Work>
@@ -216,7 +238,18 @@ class Recorder {
     if (size != 0) submit({batch.data(), size}, device, stream);
   }
 
+  /// `point` tells apart the places in a layer at which an output may be taken.
+  void record_twin(Request request, TwinPart part, std::uint64_t run, std::uint32_t point,
+                   bool device, Stream stream) {
+    request.label.step = channel_->step;
+    request.label.peer = part;
+    request.label.sequence = run;
+    request.label.order = point;
+    submit({&request, 1}, device, stream);
+  }
+
   void end_step(Stream stream) {
+    if (const auto above = follower()) guarded([&] { above->end_step(stream); });
     Record mark{};
     mark.label.kind = Kind::kStep;
     {
@@ -225,7 +258,7 @@ class Recorder {
       sampler_.end_step();
       order_ = 0;
       mark.label.step = channel_->step++;
-      check_drain();
+      keep_time();
     }
     if (channel_->device) return channel_->device->end_step(mark.label.step, stream);
     channel_->ring.try_push(mark);
@@ -249,6 +282,9 @@ class Recorder {
 
   void close() noexcept {
     if (forked()) return;
+    guarded([&] {
+      if (const auto above = follower()) above->close();
+    });
     guarded([&] {
       const std::lock_guard lock(mutex_);
       report_unscanned();
@@ -323,9 +359,10 @@ class Recorder {
     }
   }
 
-  /// A stalled drain cannot warn by itself.
-  void check_drain() noexcept {
+  /// Times the step, and warns for a stalled drain, which cannot.
+  void keep_time() noexcept {
     const auto now = std::chrono::steady_clock::now();
+    channel_->control.note_step(now - std::exchange(step_began_, now));
     const std::uint64_t passes = channel_->passes;
     if (std::exchange(seen_passes_, passes) != passes) seen_at_ = now;
     if (now - seen_at_ > 3 * channel_->config.close_timeout) {
@@ -345,6 +382,8 @@ class Recorder {
   std::unordered_map<std::uint64_t, Occurrences> occurrences_;
   std::uint64_t seen_passes_ = 0;
   std::chrono::steady_clock::time_point seen_at_ = std::chrono::steady_clock::now();
+  std::chrono::steady_clock::time_point step_began_ = seen_at_;
+  std::weak_ptr<StepFollower> follower_;
 };
 
 }  // namespace sdcwatch::detail

@@ -12,6 +12,7 @@
 #include <sdcwatch/error.hpp>
 #include <sdcwatch/evidence/entry.hpp>
 #include <sdcwatch/monitor/config.hpp>
+#include <sstream>
 
 namespace sdcwatch::detail {
 
@@ -84,6 +85,17 @@ inline void require_short(const char* what, std::string_view text) {
   }
 }
 
+inline void complete_share(const char* variable, const char* name, double& share) {
+  const std::string text = environment(variable);
+  std::istringstream digits(text);
+  digits.imbue(std::locale::classic());
+  const bool parsed = text.empty() || (digits >> share && digits.eof());
+  if (parsed && share >= 0 && share <= 1) return;
+  throw ConfigError(fmt::format("{} must be a share from 0 to 1, but is {}",
+                                text.empty() ? name : variable,
+                                text.empty() ? fmt::format("{}", share) : "'" + text + "'"));
+}
+
 inline Config with_environment(Config config) {
   const auto replace = [](const char* name, auto& field) {
     field = environment_number<std::remove_reference_t<decltype(field)>>(name).value_or(field);
@@ -93,6 +105,16 @@ inline Config with_environment(Config config) {
   replace("SDCWATCH_LOG_BYTES_PER_STEP", config.log_bytes_per_step);
   replace("SDCWATCH_MAX_LOG_BYTES", config.max_log_bytes);
   replace("SDCWATCH_RING_RECORDS", config.ring_records);
+  replace("SDCWATCH_VERIFY_BYTES", config.verify_bytes);
+  replace("SDCWATCH_MAX_CAPTURE_BYTES", config.max_capture_bytes);
+  complete_share("SDCWATCH_VERIFY", "verify", config.verify);
+  complete_share("SDCWATCH_CHECKSUMS", "checksums", config.checksums);
+  if (const std::string action = environment("SDCWATCH_ON_FAULT"); !action.empty()) {
+    if (action != "log" && action != "stop")
+      throw ConfigError(fmt::format("SDCWATCH_ON_FAULT must be log or stop, but is '{}'", action));
+    config.on_fault = action == "stop" ? OnFault::kStop : OnFault::kLog;
+  }
+  require_range("verify_bytes", config.verify_bytes, 1 << 16, std::uint64_t{1} << 40);
   if (const auto scaling = environment_number<std::uint64_t>("SDCWATCH_LOSS_SCALING")) {
     require_range("SDCWATCH_LOSS_SCALING", *scaling, 0, 1);
     config.loss_scaling = *scaling == 1;

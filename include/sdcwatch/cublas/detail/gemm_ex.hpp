@@ -1,0 +1,183 @@
+#pragma once
+
+// A call of cublasGemmEx, or of its strided and batched form.
+
+#include <sdcwatch/cublas/detail/types.hpp>
+
+namespace sdcwatch::detail {
+
+/// cuBLAS's functions. The shim, which links no cuBLAS, looks them up.
+struct Blas {
+  using GemmEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int,
+                                const void*, const void*, cudaDataType, int, const void*,
+                                cudaDataType, int, const void*, void*, cudaDataType, int,
+                                cublasComputeType_t, cublasGemmAlgo_t);
+  using Batched = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int,
+                                 int, const void*, const void*, cudaDataType, int, long long,
+                                 const void*, cudaDataType, int, long long, const void*, void*,
+                                 cudaDataType, int, long long, int, cublasComputeType_t,
+                                 cublasGemmAlgo_t);
+
+  GemmEx* gemm;
+  Batched* batched;
+  decltype(&cublasCreate_v2) create;
+  decltype(&cublasGetStream_v2) get_stream;
+  decltype(&cublasSetStream_v2) set_stream;
+  decltype(&cublasGetMathMode) get_math;
+  decltype(&cublasSetMathMode) set_math;
+  decltype(&cublasGetPointerMode_v2) get_pointer_mode;
+  decltype(&cublasGetAtomicsMode) get_atomics;
+};
+
+struct GemmExArguments {
+  struct Side {
+    const void* data;
+    cudaDataType_t type;
+    int leading;
+    long long stride = 0;
+    cublasOperation_t operation = CUBLAS_OP_N;
+  };
+
+  cublasHandle_t handle;
+  int m, n, k;
+  const void* alpha;
+  const void* beta;
+  Side a, b, c;
+  cublasComputeType_t compute;
+  cublasGemmAlgo_t algorithm;
+  std::optional<int> batches{};
+};
+
+class GemmExCall final : public Rerun {
+ public:
+  GemmExCall(const Blas& blas, const GemmExArguments& arguments) noexcept
+      : blas_(blas), given_(arguments) {}
+
+  cublasStatus_t watch() noexcept {
+    const Addresses own{const_cast<void*>(given_.a.data), const_cast<void*>(given_.b.data),
+                        const_cast<void*>(given_.c.data)};
+    const std::shared_ptr<Engine> engine = engine_of_current_gpu();
+    cudaStream_t stream = nullptr;
+    if (!engine || blas_.get_stream(given_.handle, &stream) != CUBLAS_STATUS_SUCCESS)
+      return launch(own);
+    cublasStatus_t status = CUBLAS_STATUS_SUCCESS;
+    engine->watch(
+        true, stream, *this, [&](Call& call) { return describe(call); },
+        [&](Call* /*call*/) { return (status = launch(own)) == CUBLAS_STATUS_SUCCESS; });
+    return status;
+  }
+
+  void run(Addresses& addresses, Stream stream) override {
+    if (stands_in_) {
+      given_.handle = own_handle<cublasHandle_t>(blas_.create);
+      given_.alpha = &factors_.alpha;
+      given_.beta = &factors_.beta;
+      require_success(blas_.set_stream(given_.handle, stream));
+      require_success(blas_.set_math(given_.handle, math_));
+    }
+    require_success(launch(addresses));
+  }
+
+  /// The job may destroy its handle.
+  [[nodiscard]] std::shared_ptr<Rerun> stand_in() const override {
+    auto copy = std::make_shared<GemmExCall>(*this);
+    copy->stands_in_ = true;
+    return copy;
+  }
+
+  [[nodiscard]] std::string arguments() const override {
+    return fmt::format(R"({{"compute_type":{},"math_mode":{},"algorithm":{}}})",
+                       static_cast<int>(given_.compute), static_cast<int>(math_),
+                       static_cast<int>(given_.algorithm));
+  }
+
+ private:
+  [[nodiscard]] cublasStatus_t launch(const Addresses& at) const noexcept {
+    const auto& [handle, m, n, k, alpha, beta, a, b, c, compute, algorithm, batches] = given_;
+    if (batches) {
+      return blas_.batched(handle, a.operation, b.operation, m, n, k, alpha, at[0], a.type,
+                           a.leading, a.stride, at[1], b.type, b.leading, b.stride, beta, at[2],
+                           c.type, c.leading, c.stride, *batches, compute, algorithm);
+    }
+    return blas_.gemm(handle, a.operation, b.operation, m, n, k, alpha, at[0], a.type, a.leading,
+                      at[1], b.type, b.leading, beta, at[2], c.type, c.leading, compute, algorithm);
+  }
+
+  /// Empty for what cuBLAS will refuse, since operands are read before it has had its say.
+  [[nodiscard]] std::optional<Matrix> matrix_of(const GemmExArguments::Side& side, int rows,
+                                                int columns) const noexcept {
+    const bool flips = side.operation != CUBLAS_OP_N;
+    if (flips) std::swap(rows, columns);
+    const std::optional<Dtype> dtype = dtype_of(side.type);
+    const int batches = given_.batches.value_or(1);
+    if (!dtype || side.data == nullptr || std::min({rows, columns, batches}) <= 0 ||
+        side.leading < rows || side.stride < 0)
+      return std::nullopt;
+    const auto count = [](long long value) { return static_cast<std::uint64_t>(value); };
+    const Matrix stored{side.data,           *dtype,         count(rows),       count(columns), 1,
+                        count(side.leading), count(batches), count(side.stride)};
+    return flips ? transposed(stored) : stored;
+  }
+
+  [[nodiscard]] Dtype factor_type() const noexcept {
+    const auto is = [&](auto... types) { return ((given_.compute == types) || ...); };
+    if (is(CUBLAS_COMPUTE_16F, CUBLAS_COMPUTE_16F_PEDANTIC)) return Dtype::kFloat16;
+    if (is(CUBLAS_COMPUTE_32I, CUBLAS_COMPUTE_32I_PEDANTIC)) return Dtype::kInt32;
+    return given_.c.type == CUDA_R_64F ? Dtype::kFloat64 : Dtype::kFloat32;
+  }
+
+  bool describe(Call& call) {
+    cublasPointerMode_t pointers{};
+    cublasAtomicsMode_t atomics{};
+    require_success(blas_.get_pointer_mode(given_.handle, &pointers));
+    require_success(blas_.get_atomics(given_.handle, &atomics));
+    require_success(blas_.get_math(given_.handle, &math_));
+    constexpr int kAutotune = 999;  // It picks by timing, so peers may get other kernels.
+    if (given_.algorithm == kAutotune) return false;
+    const auto a = matrix_of(given_.a, given_.m, given_.k);
+    const auto b = matrix_of(given_.b, given_.k, given_.n);
+    const auto c = matrix_of(given_.c, given_.m, given_.n);
+    if (!a || !b || !c || given_.alpha == nullptr || given_.beta == nullptr ||
+        atomics != CUBLAS_ATOMICS_NOT_ALLOWED)
+      return false;
+
+    std::optional<Factors> factors;
+    if (pointers == CUBLAS_POINTER_MODE_HOST)
+      factors = factors_ = Factors::read(given_.alpha, given_.beta, factor_type());
+    constexpr int kWhole = CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+    const int mode = math_ & ~kWhole;
+    cublasComputeType_t compute = given_.compute;
+    if (compute == CUBLAS_COMPUTE_32F && a->dtype == Dtype::kFloat32 &&
+        mode != CUBLAS_PEDANTIC_MATH) {
+      // These let the library narrow the factors.
+      if (mode == CUBLAS_TF32_TENSOR_OP_MATH)
+        compute = CUBLAS_COMPUTE_32F_FAST_TF32;
+      else if (mode != CUBLAS_DEFAULT_MATH)
+        compute = CUBLAS_COMPUTE_32F_FAST_16F;
+      if (given_.algorithm >= CUBLAS_GEMM_DEFAULT_TENSOR_OP) compute = CUBLAS_COMPUTE_32F_FAST_16F;
+    }
+    call.name = given_.batches ? "cublasGemmStridedBatchedEx" : "cublasGemmEx";
+    GemmForm& form =
+        call.gemm.emplace(form_of(factors, compute, a->dtype, c->dtype, (math_ & kWhole) != 0));
+    if (a->dtype == Dtype::kFloat64 && mode > CUBLAS_TF32_TENSOR_OP_MATH)  // It may be emulated.
+      form.formula = std::max(form.formula, GemmForm::kScaled);
+    call.setting = mix(given_.compute, math_, given_.algorithm, factors_.alpha, factors_.beta);
+    call.add(*a, Access::kRead);
+    call.add(*b, Access::kRead);
+    call.add(*c, form.beta != 0 ? Access::kUpdate : Access::kWrite);
+    if (!factors) {
+      call.is_portable = false;
+      for (const void* factor : {given_.alpha, given_.beta})
+        call.add({factor, factor_type(), 1, 1}, Access::kRead);
+    }
+    return true;
+  }
+
+  Blas blas_;
+  GemmExArguments given_;
+  Factors factors_;
+  cublasMath_t math_ = CUBLAS_DEFAULT_MATH;
+  bool stands_in_ = false;
+};
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,248 @@
+#pragma once
+
+// A call of cublasLtMatmul.
+
+#include <sdcwatch/cublas/detail/lt_descriptors.hpp>
+
+namespace sdcwatch::detail {
+
+/// In the order of cublasLtMatmul's.
+struct LtArguments {
+  cublasLtHandle_t handle;
+  cublasLtMatmulDesc_t operation;
+  const void* alpha;
+  const void* a;
+  cublasLtMatrixLayout_t a_layout;
+  const void* b;
+  cublasLtMatrixLayout_t b_layout;
+  const void* beta;
+  const void* c;
+  cublasLtMatrixLayout_t c_layout;
+  void* d;
+  cublasLtMatrixLayout_t d_layout;
+  const cublasLtMatmulAlgo_t* algorithm;
+  void* workspace;
+  std::size_t workspace_bytes;
+  cudaStream_t stream;
+
+  [[nodiscard]] cublasStatus_t launch(const Lt& lt) const noexcept {
+    return lt.matmul(handle, operation, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d,
+                     d_layout, algorithm, workspace, workspace_bytes, stream);
+  }
+};
+
+/// A plain product, as values that outlive the job's descriptors, handle and workspace.
+struct LtProduct final : Rerun {
+  Lt lt{};
+  cublasComputeType_t compute = CUBLAS_COMPUTE_32F;
+  cudaDataType_t scale_type{};
+  cublasOperation_t a_operation{}, b_operation{};
+  LtShape a{}, b{}, c{}, d{};
+  Factors factors;
+  bool has_addend = false;  ///< Apart from the result.
+
+  void run(Addresses& at, Stream stream) override {
+    const LtOperation operation = new_operation(lt, compute, scale_type);
+    lt.set(operation.get(), CUBLASLT_MATMUL_DESC_TRANSA, a_operation);
+    lt.set(operation.get(), CUBLASLT_MATMUL_DESC_TRANSB, b_operation);
+    const LtLayout layouts[] = {a.make(lt), b.make(lt), (has_addend ? c : d).make(lt), d.make(lt)};
+    require_success(lt.matmul(own_handle<cublasLtHandle_t>(lt.create), operation.get(),
+                              &factors.alpha, at[0], layouts[0].get(), at[1], layouts[1].get(),
+                              &factors.beta, at[has_addend ? 3 : 2], layouts[2].get(), at[2],
+                              layouts[3].get(), nullptr, nullptr, 0, stream));
+  }
+};
+
+/// Further runs use the job's workspace, in the job's stream, and so get the same kernel.
+class LtCall final : public Rerun {
+ public:
+  LtCall(const Lt& lt, const LtArguments& arguments) noexcept : lt_(lt), given_(arguments) {}
+
+  cublasStatus_t watch() noexcept {
+    const std::shared_ptr<Engine> engine = engine_of_current_gpu();
+    if (!engine) return given_.launch(lt_);
+    cublasStatus_t status = CUBLAS_STATUS_SUCCESS;
+    engine->watch(
+        true, given_.stream, *this, [&](Call& call) { return describe(call); },
+        [&](Call* /*call*/) { return (status = given_.launch(lt_)) == CUBLAS_STATUS_SUCCESS; });
+    return status;
+  }
+
+  void run(Addresses& at, Stream /*stream*/) override {
+    LtArguments again = given_;
+    again.a = at[GemmForm::kLeft];
+    again.b = at[GemmForm::kRight];
+    again.d = at[GemmForm::kResult];
+    if (product_.has_addend)
+      again.c = at[GemmForm::kAddend];
+    else if (given_.c == given_.d)
+      again.c = again.d;
+    const LtOperation copy =
+        outputs_.empty() ? LtOperation(nullptr, nullptr) : copy_of(lt_, given_.operation);
+    for (const auto& [attribute, slot] : outputs_) lt_.set(copy.get(), attribute, at[slot]);
+    if (copy) again.operation = copy.get();
+    require_success(again.launch(lt_));
+  }
+
+  [[nodiscard]] std::shared_ptr<Rerun> stand_in() const override {
+    return std::make_shared<LtProduct>(product_);
+  }
+
+  [[nodiscard]] std::string arguments() const override {
+    return fmt::format(R"({{"compute_type":{},"epilogue":{}}})", static_cast<int>(product_.compute),
+                       epilogue_);
+  }
+
+ private:
+  using Attribute = cublasLtMatmulDescAttributes_t;
+
+  template <class T>
+  [[nodiscard]] T get(int attribute) const noexcept {
+    return lt_.get<T>(given_.operation, attribute);
+  }
+
+  bool describe(Call& call) {
+    for (const void* needed : std::initializer_list<const void*>{
+             given_.operation, given_.a_layout, given_.b_layout, given_.c_layout, given_.d_layout,
+             given_.alpha, given_.beta}) {
+      if (needed == nullptr) return false;
+    }
+    // An atomic GEMM of CUDA 12 waits for a collective, and signals it, through these.
+    for (const int counters : kLtAtomicCounterPointers) {
+      if (lt_.version() < 130000 && get<void*>(counters) != nullptr) return false;
+    }
+    LtProduct& p = product_;
+    p.lt = lt_;
+    p.compute = get<cublasComputeType_t>(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE);
+    p.scale_type = get<cudaDataType_t>(CUBLASLT_MATMUL_DESC_SCALE_TYPE);
+    p.a_operation = get<cublasOperation_t>(CUBLASLT_MATMUL_DESC_TRANSA);
+    p.b_operation = get<cublasOperation_t>(CUBLASLT_MATMUL_DESC_TRANSB);
+    p.a = LtShape::read(lt_, given_.a_layout);
+    p.b = LtShape::read(lt_, given_.b_layout);
+    p.c = LtShape::read(lt_, given_.c_layout);
+    p.d = LtShape::read(lt_, given_.d_layout);
+    epilogue_ = get<std::uint32_t>(CUBLASLT_MATMUL_DESC_EPILOGUE);
+    const auto pointers = get<std::int32_t>(CUBLASLT_MATMUL_DESC_POINTER_MODE);
+    const auto a = p.a.matrix(given_.a, p.a_operation);
+    const auto b = p.b.matrix(given_.b, p.b_operation);
+    const auto d = p.d.matrix(given_.d);
+    const auto factor_type = dtype_of(p.scale_type);
+    if (!a || !b || !d || !factor_type || pointers > CUBLASLT_POINTER_MODE_DEVICE ||
+        !fit_together(*a, *b, *d))
+      return false;
+
+    std::optional<Factors> factors;
+    if (pointers == CUBLASLT_POINTER_MODE_HOST)
+      factors = p.factors = Factors::read(given_.alpha, given_.beta, *factor_type);
+    GemmForm& form = call.gemm.emplace(form_of(factors, p.compute, a->dtype, d->dtype, false));
+    const bool is_in_place = given_.c == given_.d && p.c == p.d;
+    p.has_addend = form.beta != 0 && !is_in_place;
+    call.name = "cublasLtMatmul";
+    call.add(*a, Access::kRead);
+    call.add(*b, Access::kRead);
+    call.add(*d, form.beta != 0 && is_in_place ? Access::kUpdate : Access::kWrite);
+    if (p.has_addend) {
+      const auto c = p.c.matrix(given_.c);
+      if (!c || !fit_together(*a, *b, *c)) return false;
+      call.add(*c, Access::kRead);
+    }
+    if (!factors) {
+      for (const void* factor : {given_.alpha, given_.beta})
+        add_fixed(call, {factor, *factor_type, 1, 1});
+    }
+    call.setting = mix(p.compute, epilogue_, p.factors.alpha, p.factors.beta,
+                       given_.workspace_bytes, get<std::int8_t>(CUBLASLT_MATMUL_DESC_FAST_ACCUM),
+                       get<std::int32_t>(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET));
+    if (given_.algorithm != nullptr) {
+      for (const std::uint64_t word : given_.algorithm->data)
+        call.setting = mix(call.setting, word);
+    }
+    return add_scales(call, form, *d) && add_epilogue(call, form, *d);
+  }
+
+  /// What the descriptor points to, and is only read, stays where it is.
+  static void add_fixed(Call& call, const Matrix& matrix) {
+    call.is_portable = false;
+    call.add(matrix, Access::kRead);
+  }
+
+  /// Further runs write it elsewhere, through a descriptor of their own.
+  void add_output(Call& call, Attribute attribute, Matrix matrix, Access access) {
+    matrix.data = get<void*>(attribute);
+    if (matrix.data == nullptr) return;
+    call.is_portable = false;
+    outputs_.emplace_back(attribute, call.count);
+    call.add(matrix, access);
+    // Those that are updated are amaxes, which the chunks of an overlapped GEMM share.
+    call.slots[call.count - 1].is_shared = access == Access::kUpdate;
+  }
+
+  bool add_scales(Call& call, GemmForm& form, const Matrix& d) {
+    for (const Attribute scale :
+         {CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
+          CUBLASLT_MATMUL_DESC_C_SCALE_POINTER, CUBLASLT_MATMUL_DESC_D_SCALE_POINTER}) {
+      if (const void* factor = get<void*>(scale))
+        add_fixed(call, {factor, Dtype::kInt8, 1, sizeof(float)});
+    }
+    add_output(call, CUBLASLT_MATMUL_DESC_AMAX_D_POINTER, {.rows = 1, .columns = 1},
+               Access::kUpdate);
+    if (!call.is_portable) form.formula = std::max(form.formula, GemmForm::kScaled);
+    return size_of(d.dtype) != 1 || get<void*>(kLtOutputScalePointer) == nullptr;
+  }
+
+  /// False for one that is not known here, since it may write what no check could redirect.
+  bool add_epilogue(Call& call, GemmForm& form, const Matrix& d) {
+    const auto is = [&](auto... kinds) { return ((epilogue_ == kinds) || ...); };
+    if (is(CUBLASLT_EPILOGUE_DEFAULT)) return true;
+    form.formula = GemmForm::kOpaque;
+    const bool reads_bias = is(CUBLASLT_EPILOGUE_BIAS, CUBLASLT_EPILOGUE_RELU_BIAS,
+                               CUBLASLT_EPILOGUE_GELU_BIAS, CUBLASLT_EPILOGUE_GELU_AUX_BIAS);
+    const bool writes_bias =
+        is(CUBLASLT_EPILOGUE_BGRADA, CUBLASLT_EPILOGUE_BGRADB, CUBLASLT_EPILOGUE_DGELU_BGRAD);
+    const bool reads_aux = is(CUBLASLT_EPILOGUE_DGELU, CUBLASLT_EPILOGUE_DGELU_BGRAD);
+    const bool writes_aux = is(CUBLASLT_EPILOGUE_GELU_AUX, CUBLASLT_EPILOGUE_GELU_AUX_BIAS);
+    if (!reads_bias && !writes_bias && !reads_aux && !writes_aux)
+      return is(CUBLASLT_EPILOGUE_RELU, CUBLASLT_EPILOGUE_GELU);
+    if (d.batches != 1 || d.row_stride != 1) return false;
+
+    if (reads_bias || writes_bias) {
+      const auto dtype = type_of(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, call);
+      if (!dtype) return false;
+      const Matrix bias{get<void*>(CUBLASLT_MATMUL_DESC_BIAS_POINTER), *dtype, 1,
+                        is(CUBLASLT_EPILOGUE_BGRADB) ? d.columns : d.rows};
+      if (bias.data == nullptr) return false;
+      reads_bias ? add_fixed(call, bias)
+                 : add_output(call, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias, Access::kWrite);
+    }
+    if (reads_aux || writes_aux) {
+      const auto dtype = type_of(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_DATA_TYPE, call);
+      const auto leading = get<std::int64_t>(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD);
+      const void* data = get<void*>(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER);
+      if (!dtype || data == nullptr || std::cmp_less(leading, d.rows)) return false;
+      const Matrix aux{data, *dtype, d.rows, d.columns, 1, static_cast<std::uint64_t>(leading)};
+      reads_aux ? add_fixed(call, aux)
+                : add_output(call, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, aux, Access::kWrite);
+      add_output(call, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_AMAX_POINTER, {.rows = 1, .columns = 1},
+                 Access::kUpdate);
+    }
+    return true;
+  }
+
+  /// Left unset, it is that of d, except for 8-bit factors, where the rule depends on the version.
+  [[nodiscard]] std::optional<Dtype> type_of(Attribute attribute, const Call& call) const noexcept {
+    const auto type = get<std::int32_t>(attribute);
+    if (type != -1) return dtype_of(static_cast<cudaDataType_t>(type));
+    const Dtype result = call.slots[GemmForm::kResult].matrix.dtype;
+    const bool is_plain =
+        size_of(call.slots[GemmForm::kLeft].matrix.dtype) != 1 || size_of(result) == 2;
+    return is_plain ? std::optional(result) : std::nullopt;
+  }
+
+  Lt lt_;
+  LtArguments given_;
+  LtProduct product_;
+  std::uint32_t epilogue_ = 0;
+  std::vector<std::pair<Attribute, std::size_t>> outputs_;
+};
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,101 @@
+#pragma once
+
+// From cuBLAS's types to those of verification.
+
+#include <cublas_v2.h>
+
+#include <sdcwatch/detail/process_wide.hpp>
+#include <sdcwatch/monitor/detail/registry.hpp>
+#include <sdcwatch/verify/detail/engine.hpp>
+
+namespace sdcwatch::detail {
+
+/// Null unless the current GPU has a verifier.
+inline std::shared_ptr<Engine> engine_of_current_gpu() noexcept {
+  int device = 0;
+  if (Nesting::inside() || cudaGetDevice(&device) != cudaSuccess) return nullptr;
+  try {
+    const auto recorder = process_wide<Registry>().find(device);
+    auto engine = recorder ? std::static_pointer_cast<Engine>(recorder->follower()) : nullptr;
+    return engine && engine->is_on_gpu() ? engine : nullptr;
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}
+
+inline void require_success(cublasStatus_t status) {
+  if (status != CUBLAS_STATUS_SUCCESS)
+    throw Error(
+        fmt::format("cuBLAS has refused a check, with status {}", static_cast<int>(status)));
+}
+
+/// Empty for complex and packed types.
+inline std::optional<Dtype> dtype_of(cudaDataType_t type) noexcept {
+  constexpr std::pair<cudaDataType_t, Dtype> kTypes[] = {{CUDA_R_32F, Dtype::kFloat32},
+                                                         {CUDA_R_16BF, Dtype::kBFloat16},
+                                                         {CUDA_R_16F, Dtype::kFloat16},
+                                                         {CUDA_R_8F_E4M3, Dtype::kFloat8E4M3},
+                                                         {CUDA_R_8F_E5M2, Dtype::kFloat8E5M2},
+                                                         {CUDA_R_64F, Dtype::kFloat64},
+                                                         {CUDA_R_8I, Dtype::kInt8},
+                                                         {CUDA_R_32I, Dtype::kInt32}};
+  for (const auto& [theirs, ours] : kTypes) {
+    if (theirs == type) return ours;
+  }
+  return std::nullopt;
+}
+
+inline Matrix transposed(Matrix m) noexcept {
+  std::swap(m.rows, m.columns);
+  std::swap(m.row_stride, m.column_stride);
+  return m;
+}
+
+/// alpha and beta, copied from the host as the bytes of their type.
+struct Factors {
+  std::uint64_t alpha = 0;
+  std::uint64_t beta = 0;
+  Dtype dtype = Dtype::kFloat32;
+
+  static Factors read(const void* alpha, const void* beta, Dtype dtype) noexcept {
+    Factors factors{.dtype = dtype};
+    std::memcpy(&factors.alpha, alpha, size_of(dtype));
+    std::memcpy(&factors.beta, beta, size_of(dtype));
+    return factors;
+  }
+};
+
+/// `factors` is empty if they are in the GPU's memory. `sums_whole` says that no partial sum is
+/// rounded to the output's type.
+inline GemmForm form_of(const std::optional<Factors>& factors, cublasComputeType_t compute,
+                        Dtype input, Dtype output, bool sums_whole) noexcept {
+  if (!factors || !is_float(factors->dtype)) return {.beta = 1, .formula = GemmForm::kOpaque};
+  GemmForm form{value_of(factors->alpha, factors->dtype), value_of(factors->beta, factors->dtype)};
+  const bool is_single = compute == CUBLAS_COMPUTE_32F || compute == CUBLAS_COMPUTE_32F_PEDANTIC;
+  if (compute == CUBLAS_COMPUTE_64F || compute == CUBLAS_COMPUTE_64F_PEDANTIC) {
+    form.accumulation = Accumulation::kFloat64;
+  } else if (size_of(input) == 1 || (!is_single && compute != CUBLAS_COMPUTE_32F_FAST_TF32)) {
+    form.formula = GemmForm::kScaled;
+  } else if (sums_whole || output == Dtype::kFloat32) {
+    form.accumulation = is_single ? Accumulation::kFloat32 : Accumulation::kTensorFloat32;
+  }
+  if (is_precision_overridden()) form.formula = GemmForm::kScaled;
+  return form;
+}
+
+/// One handle for each GPU and thread, which stays, since destroying it would wait for the GPU.
+template <class Handle, class Create>
+Handle own_handle(Create create) {
+  static thread_local std::map<int, Handle> handles;
+  int device = 0;
+  if (cudaGetDevice(&device) != cudaSuccess) throw Error("cannot find the current GPU");
+  if (handles[device] != nullptr) return handles[device];
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;  // Another thread may be capturing.
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  const cublasStatus_t status = create(&handles[device]);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  require_success(status);
+  return handles[device];
+}
+
+}  // namespace sdcwatch::detail

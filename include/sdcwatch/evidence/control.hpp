@@ -1,0 +1,89 @@
+#pragma once
+
+// The one way back into a running job: lines that are appended to a file which its ranks poll.
+// docs/evidence.md has the format.
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <charconv>
+#include <optional>
+#include <sdcwatch/evidence/paths.hpp>
+#include <sstream>
+#include <system_error>
+
+namespace sdcwatch::detail {
+
+/// What the lines ask for, taken together.
+struct Orders {
+  std::optional<std::uint64_t> stop_after;  ///< The first such line holds, so that all agree.
+  bool halt = false;                        ///< Someone who does not know the step wants a stop.
+  bool proof = false;
+  std::uint32_t suspicions = 0;
+  std::optional<double> verify;
+};
+
+class ControlFile {
+ public:
+  static constexpr std::uint64_t kParts = 1'000'000;  ///< A share is written in millionths.
+
+  ControlFile(const std::filesystem::path& out, const std::string& job_id)
+      : path_(out / fmt::format(".control-{:016x}", hash_text(job_id))) {}
+
+  /// Makes the file, since NFS remembers for a minute that one is absent, and passes over what an
+  /// earlier attempt of the job was told.
+  void start() noexcept {
+    const int file = ::open(path_.c_str(), O_RDONLY | O_CREAT | O_CLOEXEC, 0666);
+    if (file < 0) return;
+    start_ = std::max<off_t>(0, ::lseek(file, 0, SEEK_END));
+    ::close(file);
+  }
+
+  /// Lines of another version, and damaged ones, are passed over.
+  [[nodiscard]] Orders read() const {
+    Orders orders;
+    const int file = ::open(path_.c_str(), O_RDONLY | O_CLOEXEC);
+    if (file < 0) return orders;
+    const off_t size = std::clamp<off_t>(::lseek(file, 0, SEEK_END) - start_, 0, kMaxBytes);
+    std::string text(static_cast<std::size_t>(size), '\0');
+    const ssize_t got = ::pread(file, text.data(), text.size(), start_);
+    ::close(file);
+    text.resize(static_cast<std::size_t>(std::max<ssize_t>(got, 0)));
+    std::istringstream lines(text);
+    for (std::string line; std::getline(lines, line) && !lines.eof();) take(line, orders);
+    return orders;
+  }
+
+  /// Throws `std::system_error`.
+  void append(std::string_view order, std::uint64_t value = 0) const {
+    const std::string line = fmt::format("1 {} {}\n", order, value);
+    const int file = ::open(path_.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
+    bool done = file >= 0 && ::write(file, line.data(), line.size()) == std::ssize(line);
+    done = file >= 0 && ::close(file) == 0 && done;
+    if (!done) throw std::system_error(errno, std::generic_category(), path_.string());
+  }
+
+ private:
+  static constexpr off_t kMaxBytes = 1 << 20;
+
+  static void take(const std::string& line, Orders& orders) {
+    std::istringstream words(line);
+    std::string version;
+    std::string order;
+    std::string number;
+    words >> version >> order >> number;
+    std::uint64_t value = 0;
+    const auto [end, error] = std::from_chars(number.data(), number.data() + number.size(), value);
+    if (version != "1" || error != std::errc() || *end != '\0') return;
+    if (order == "stop" && !orders.stop_after) orders.stop_after = value;
+    if (order == "verify" && value <= kParts) orders.verify = static_cast<double>(value) / kParts;
+    orders.halt = orders.halt || order == "halt";
+    orders.proof = orders.proof || order == "proof";
+    orders.suspicions += order == "suspicion" ? 1 : 0;
+  }
+
+  std::filesystem::path path_;
+  off_t start_ = 0;
+};
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,121 @@
+#pragma once
+
+// What a rank found by computing something twice. The values of the enumerations are stored in
+// evidence logs.
+
+#include <cstdint>
+#include <sdcwatch/detail/bits.hpp>
+#include <sdcwatch/detail/fmt.hpp>
+#include <string>
+#include <string_view>
+
+namespace sdcwatch::detail {
+
+/// What a result was compared with.
+enum class Method : std::uint8_t {
+  kRepeat,       ///< The same again.
+  kRescaled,     ///< A run with one operand negated, or scaled by a power of two.
+  kRolled,       ///< A run with the rows moved.
+  kProbe,        ///< On made-up operands, a run with such changes. It shows whether they are exact.
+  kKnownAnswer,  ///< On made-up operands, the exact product.
+  kBound,        ///< Sampled outputs in a wider precision.
+  kChecksum,     ///< The sums of the rows.
+  kCheckpoint,   ///< The second forward pass of activation checkpointing.
+};
+
+/// What further runs made of a mismatch.
+enum class Ruling : std::uint8_t {
+  kAgreed,      ///< There was none.
+  kTransient,   ///< They side with one of the two results.
+  kRepeatable,  ///< They give both results again.
+  kScattered,   ///< They disagree among themselves.
+  kUnconfirmed,
+};
+
+struct TrialEntry {
+  std::uint64_t step = 0;
+  /// The same on ranks that ran one operation alike: its shapes, strides, types and platform.
+  std::uint64_t kind = 0;
+  std::uint64_t family = 0;  ///< The same without the shapes.
+  Method method = Method::kRepeat;
+  std::uint8_t changes = 0;
+  std::uint8_t seed = 0;  ///< Of made-up operands.
+  Ruling ruling = Ruling::kAgreed;
+  std::uint64_t trials = 1;  ///< How many like it this entry stands for.
+
+  // The rest is for a mismatch alone.
+  /// A healthy result is known to pass, whatever other ranks find. Or the layer had long agreed.
+  bool rigorous = false;
+  bool reached_job = false;    ///< The job went on with the wrong result.
+  std::uint64_t elements = 0;  ///< That differ. 0 if only digests were compared.
+  std::uint64_t first_element = 0;
+  std::uint64_t bits = 0;  ///< Those that differ in any element.
+  double largest = 0;      ///< Of the finite differences.
+  std::string site{};
+  std::string shape{};
+
+  /// The same for trials that must all come out alike.
+  [[nodiscard]] std::uint64_t setup() const noexcept { return mix(kind, method, changes, seed); }
+  [[nodiscard]] bool compares_two_runs() const noexcept {
+    return method <= Method::kProbe || method == Method::kCheckpoint;
+  }
+  /// Whether the same operands gave two results.
+  [[nodiscard]] bool is_unsteady() const noexcept {
+    return ruling == Ruling::kTransient || ruling == Ruling::kScattered ||
+           (ruling == Ruling::kUnconfirmed &&
+            (method == Method::kRepeat || method == Method::kCheckpoint));
+  }
+};
+
+/// What verifying covered and cost, since the last such entry. The counts are of operations.
+struct EffortEntry {
+  std::uint64_t step = 0;
+  bool checkpointing = false;  ///< It counts the layers that checkpointing ran again.
+  std::uint64_t seen = 0;
+  std::uint64_t graphed = 0;  ///< Of those, the ones that a CUDA graph replays.
+  std::uint64_t picked = 0;
+  std::uint64_t checked = 0;  ///< Of those, the ones that could be.
+  std::uint64_t nanoseconds = 0;
+};
+
+constexpr std::string_view name_of(Method method) noexcept {
+  constexpr std::string_view kNames[] = {"repeat",       "scaled", "rolled",   "probe",
+                                         "known_answer", "bound",  "checksum", "checkpoint"};
+  return kNames[static_cast<int>(method)];
+}
+
+constexpr std::string_view name_of(Ruling ruling) noexcept {
+  constexpr std::string_view kNames[] = {"agreed", "transient", "repeatable", "scattered",
+                                         "unconfirmed"};
+  return kNames[static_cast<int>(ruling)];
+}
+
+/// A mismatch, in words.
+inline std::string describe(const TrialEntry& trial) {
+  if (trial.method == Method::kCheckpoint)
+    return "activation checkpointing got two results from the same input";
+  constexpr std::string_view kAgainst[] = {"a second run",
+                                           "a run with an operand negated or scaled",
+                                           "a run with the rows moved",
+                                           "a second run on made-up operands",
+                                           "the exact answer for made-up operands",
+                                           "its value in double precision, beyond rounding",
+                                           "its row sums, beyond rounding"};
+  std::string text = fmt::format("the result ({}) differs from {} in {} place{}, by up to {:.3g}",
+                                 trial.shape, kAgainst[static_cast<int>(trial.method)],
+                                 trial.elements, trial.elements == 1 ? "" : "s", trial.largest);
+  if (trial.bits != 0) text += fmt::format(" (bits {:#x})", trial.bits);
+  switch (trial.ruling) {
+    case Ruling::kTransient:
+      return text + (trial.reached_job ? "; further runs show that the job's result was wrong"
+                                       : "; further runs show that a run of the check was wrong");
+    case Ruling::kRepeatable:
+      return text + "; further runs repeat the error";
+    case Ruling::kScattered:
+      return text + "; further runs all differ, as they do on no peer";
+    default:
+      return text + "; further runs could not confirm it";
+  }
+}
+
+}  // namespace sdcwatch::detail

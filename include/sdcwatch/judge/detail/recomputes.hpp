@@ -1,0 +1,209 @@
+#pragma once
+
+// Judges what ranks found by computing twice. A rank cannot tell a faulty card from an operation
+// that is not exact, but its peers ran the same operations. Findings are worked out when asked for,
+// so one is withdrawn if the same later happens on most ranks.
+
+#include <functional>
+#include <sdcwatch/judge/detail/episodes.hpp>
+#include <set>
+
+namespace sdcwatch::detail {
+
+class Recomputes {
+ public:
+  /// Whether something else accounts for a rank's two forward passes differing in a step.
+  using Excuse = std::function<bool(std::uint32_t rank, Step step)>;
+
+  void add(std::uint32_t rank, const TrialEntry& trial, std::uint64_t round) {
+    const bool agreed = trial.ruling == Ruling::kAgreed;
+    if (records_.size() < kMaxRecords || !agreed) {
+      if (trial.compares_two_runs() || !agreed) {
+        note(trial.kind, rank, trial);
+        note(trial.family, rank, trial);
+      }
+      note(trial.setup(), rank, trial);
+    }
+    if (agreed) {
+      const auto earlier = claims_.find({trial.family, trial.kind, rank, Ruling::kUnconfirmed});
+      if (earlier != claims_.end()) earlier->second.has_recovered = true;
+      return;
+    }
+    const std::uint64_t key = trial.is_unsteady() ? trial.kind : trial.setup();
+    const std::tuple place(trial.family, key, rank, trial.ruling);
+    if (claims_.size() == kMaxClaims && !claims_.contains(place)) return;
+    Claim& claim = claims_.try_emplace(place, Claim{trial, key, rank, 0, round}).first->second;
+    claim.events += trial.trials;
+  }
+
+  /// Peers may log the same trial a little later, so claims after `last_round` are held back.
+  [[nodiscard]] std::vector<Episodes::Episode> episodes(std::uint64_t last_round,
+                                                        const Excuse& excuse) const {
+    std::map<std::uint64_t, std::set<std::uint32_t>> claimants;
+    std::map<std::uint64_t, std::set<std::uint32_t>> onsets;
+    for (const auto& [place, claim] : claims_) {
+      claimants[claim.key].insert(claim.rank);
+      if (claim.is_twin()) onsets[claim.first.step].insert(claim.rank);
+    }
+
+    // What is usual for an operation says nothing about its family.
+    std::vector<const Claim*> unusual;
+    std::map<std::uint64_t, std::map<std::uint32_t, std::uint64_t>> families;
+    for (const auto& [place, claim] : claims_) {
+      if (is_usual(claim, claimants[claim.key].size())) continue;
+      if (claim.is_twin()) {
+        // The job's code has changed, or the layer never was repeatable.
+        if (onsets[claim.first.step].size() > 1 || (!claim.first.rigorous && !claim.has_recovered))
+          continue;
+        if (excuse(claim.rank, static_cast<Step>(claim.first.step))) continue;
+      }
+      if (claim.is_doubtful() && (claim.is_made_up() || claim.events < kRecurring)) continue;
+      unusual.push_back(&claim);
+      families[claim.first.family][claim.rank] += claim.events;
+    }
+
+    std::map<std::tuple<std::uint32_t, Check, Grade>, Episodes::Episode> found;
+    for (const Claim* claim : unusual) {
+      const auto grade = grade_of(*claim, claimants[claim->key], families[claim->first.family]);
+      if (!grade || claim->round > last_round) continue;
+      const Check check = claim->is_twin() ? Check::kCheckpointing : Check::kRecompute;
+      const auto [entry, is_new] = found.try_emplace({claim->rank, check, *grade});
+      Episodes::Episode& episode = entry->second;
+      const std::uint64_t events = claim->events + (is_new ? 0 : episode.finding.events);
+      if (is_new || claim->first.step < episode.finding.first_step)
+        episode = episode_of(*claim, check, *grade);
+      episode.finding.events = events;
+    }
+    std::vector<Episodes::Episode> list;
+    for (const auto& [place, episode] : found) {
+      const auto& [rank, check, grade] = place;
+      const auto proof = found.find({rank, check, Grade::kProof});
+      // A suspicion adds nothing to a proof, unless it shows the fault earlier.
+      if (grade == Grade::kProof || proof == found.end() ||
+          episode.finding.first_step < proof->second.finding.first_step) {
+        list.push_back(episode);
+      }
+    }
+    return list;
+  }
+
+ private:
+  static constexpr std::size_t kMaxRecords = 1 << 18;
+  static constexpr std::size_t kMaxClaims = 1 << 16;
+  static constexpr std::size_t kMaxRanksKept = 64;
+  static constexpr std::uint64_t kSteady = 16;  // Trials that agreed.
+  static constexpr std::uint64_t kRecurring = 3;
+
+  /// Of a kind, a family or a setup.
+  struct Record {
+    std::vector<std::uint32_t> ranks;
+    std::uint64_t agreed = 0;
+    std::uint64_t unsteady = 0;
+    std::uint64_t scattered = 0;
+  };
+
+  /// One rank's mismatches of one sort.
+  struct Claim {
+    TrialEntry first;
+    std::uint64_t key;  ///< Of the trials that it is compared with.
+    std::uint32_t rank;
+    std::uint64_t events;
+    std::uint64_t round;
+    bool has_recovered = false;  ///< The same has agreed on this rank since.
+
+    /// A change that is not exact may be the cause, and no further run has told.
+    [[nodiscard]] bool is_doubtful() const noexcept {
+      return first.ruling == Ruling::kUnconfirmed && !first.is_unsteady();
+    }
+    [[nodiscard]] bool is_made_up() const noexcept {
+      return first.method == Method::kProbe || first.method == Method::kKnownAnswer;
+    }
+    [[nodiscard]] bool is_twin() const noexcept { return first.method == Method::kCheckpoint; }
+  };
+
+  void note(std::uint64_t key, std::uint32_t rank, const TrialEntry& trial) {
+    if (records_.size() >= 2 * kMaxRecords && !records_.contains(key)) return;
+    Record& record = records_[key];
+    if (record.ranks.size() < kMaxRanksKept && std::ranges::count(record.ranks, rank) == 0)
+      record.ranks.push_back(rank);
+    record.agreed += trial.ruling == Ruling::kAgreed ? trial.trials : 0;
+    record.unsteady += trial.is_unsteady() ? trial.trials : 0;
+    record.scattered += trial.ruling == Ruling::kScattered ? trial.trials : 0;
+  }
+
+  [[nodiscard]] const Record& record_of(std::uint64_t key) const {
+    static const Record none;
+    const auto found = records_.find(key);
+    return found != records_.end() ? found->second : none;
+  }
+
+  /// A bound is tested in every trial of its kind, and only a failure is logged.
+  [[nodiscard]] const Record& record_of(const Claim& claim) const {
+    if (claim.first.method == Method::kChecksum) return record_of(claim.first.setup());
+    const bool is_bound = claim.first.method == Method::kBound;
+    return record_of(is_bound ? claim.first.kind : claim.key);
+  }
+
+  [[nodiscard]] bool is_usual(const Claim& claim, std::size_t claimants) const {
+    const Record& record = record_of(claim);
+    if (record.ranks.size() >= 2) return 2 * claimants > record.ranks.size();
+    // No peer ran it, so the rank's own past must speak.
+    if (claim.first.ruling == Ruling::kRepeatable) return !claim.first.rigorous;
+    // Now and then a sticky fault strikes most of the further runs too.
+    if (kSteady * record.scattered > record.agreed) return true;
+    return claim.first.ruling == Ruling::kTransient ? record.unsteady > record.agreed + 1
+                                                    : 2 * record.unsteady > record.agreed;
+  }
+
+  [[nodiscard]] std::optional<Grade> grade_of(
+      const Claim& claim, const std::set<std::uint32_t>& claimants,
+      const std::map<std::uint32_t, std::uint64_t>& family) const {
+    const TrialEntry& trial = claim.first;
+    const std::uint64_t events = family.at(claim.rank);
+    if (family.size() > 1) {
+      // An operation that is seldom inexact spreads a few mismatches over many ranks.
+      const bool stands_out = std::ranges::all_of(family, [&](const auto& other) {
+        return other.first == claim.rank || events >= 8 * other.second;
+      });
+      if (!stands_out && 2 * family.size() > record_of(trial.family).ranks.size())
+        return std::nullopt;
+      if (events < kRecurring) return Grade::kSuspicion;
+    }
+    const Record& record = record_of(claim);
+    const auto clean_peers = std::ranges::count_if(
+        record.ranks, [&](std::uint32_t rank) { return !claimants.contains(rank); });
+    bool proven = false;
+    if (claim.is_twin()) {
+      proven = trial.rigorous && claim.has_recovered && clean_peers >= 1;
+    } else if (trial.ruling == Ruling::kTransient) {
+      proven = clean_peers >= 2 || record_of(trial.family).agreed >= kSteady;
+    } else if (trial.ruling == Ruling::kScattered) {
+      proven = events >= kRecurring && (clean_peers >= 2 || record.agreed >= kRecurring);
+    } else if (trial.ruling == Ruling::kRepeatable) {
+      // Peers had the very same made-up operands, but each has its own for a bound.
+      proven = trial.rigorous || (claim.is_made_up() && clean_peers >= 2);
+    }
+    return proven ? Grade::kProof : Grade::kSuspicion;
+  }
+
+  static Episodes::Episode episode_of(const Claim& claim, Check check, Grade grade) {
+    Episodes::Episode episode;
+    episode.key = mix(claim.rank, check, grade);
+    episode.last_clean = static_cast<Step>(claim.first.step) - 1;
+    episode.sampled = true;
+    Finding& finding = episode.finding;
+    finding.grade = grade;
+    finding.component = Component::kGpu;
+    finding.check = check;
+    finding.rank = static_cast<int>(claim.rank);
+    finding.site = claim.first.site;
+    finding.first_step = claim.first.step;
+    finding.detail = describe(claim.first);
+    return episode;
+  }
+
+  std::unordered_map<std::uint64_t, Record> records_;
+  std::map<std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, Ruling>, Claim> claims_;
+};
+
+}  // namespace sdcwatch::detail

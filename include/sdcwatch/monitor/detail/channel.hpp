@@ -1,0 +1,46 @@
+#pragma once
+
+#include <condition_variable>
+#include <sdcwatch/monitor/detail/catalog.hpp>
+#include <sdcwatch/monitor/detail/control.hpp>
+#include <sdcwatch/monitor/detail/device.hpp>
+#include <sdcwatch/monitor/detail/trial_log.hpp>
+
+namespace sdcwatch::detail {
+
+/// What the hooks and the drain share. The drain keeps it alive if closing gives up on the disk.
+struct Channel {
+  Channel(Config settings, std::shared_ptr<Device> gpu)
+      : ring(settings.ring_records),
+        config(std::move(settings)),
+        device(std::move(gpu)),
+        identity(
+            identify(config, device ? device->uuid() : "", device ? device->pci_address() : "")),
+        losses(identity.rank),
+        control(config, identity),
+        step(config.first_step) {}
+
+  HostRing ring;
+  const Config config;
+  const std::shared_ptr<Device> device;
+  const Identity identity;
+  Catalog catalog;
+  Losses losses;
+  TrialLog trials;
+  Control control;
+  std::atomic<std::uint64_t> step;
+  std::atomic<std::uint64_t> passes = 0;  ///< Stands still while the drain is stalled or dead.
+  std::atomic<bool> flush_wanted = false;
+  std::atomic<std::uint64_t> void_before =
+      0;  ///< Scans of earlier steps are no evidence from now on.
+  /// One more than the `order` of a record that was odd. Whoever follows it up sets it to 0.
+  std::atomic<std::uint32_t> scent = 0;
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::vector<std::function<void()>> chores;  ///< File I/O for the drain to do.
+  bool closing = false;
+  bool finished = false;
+};
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,359 @@
+#pragma once
+
+// Verifies the operations that hooks tell it of: it picks them, and chooses their experiments.
+
+#include <sdcwatch/monitor/detail/recorder.hpp>
+#include <sdcwatch/verify/detail/lab.hpp>
+#include <sdcwatch/verify/detail/schedule.hpp>
+#include <thread>
+
+namespace sdcwatch::detail {
+
+/// Marks this thread as inside an operation, so that a hook beneath does not count it again.
+class Nesting {
+ public:
+  Nesting() noexcept : is_outermost(!std::exchange(inside(), true)) {}
+  Nesting(const Nesting&) = delete;
+  Nesting& operator=(const Nesting&) = delete;
+  ~Nesting() { inside() = !is_outermost; }
+
+  static bool& inside() noexcept {
+    static thread_local bool value = false;
+    return value;
+  }
+
+  const bool is_outermost;
+};
+
+/// Thread-safe. No thread waits for another: what finds the engine busy goes unchecked.
+class Engine final : public StepFollower {
+ public:
+  /// When the arena is allocated, and so how much of the free memory it may take.
+  enum class Timing : std::uint8_t { kAtOnce, kAfterFirstStep };
+
+  static std::shared_ptr<Engine> start(const std::shared_ptr<Recorder>& recorder,
+                                       std::unique_ptr<Executor> executor, Timing timing) {
+    std::shared_ptr<Engine> engine(new Engine(recorder, std::move(executor), timing));
+    recorder->set_follower(engine);
+    const Config& config = recorder->channel().config;
+    if (timing == Timing::kAtOnce && config.verify > 0) engine->allocate();
+    engine->begin_step(recorder->channel().step);
+    return engine;
+  }
+
+  [[nodiscard]] Recorder& recorder() const noexcept { return *recorder_; }
+
+  [[nodiscard]] bool is_on_gpu() const noexcept { return lab_.executor().is_on_gpu(); }
+
+  /// Counts an operation, and verifies it if it is due. Only then is `describe(call)` called, which
+  /// returns false for one that is out of reach.
+  ///
+  /// `first(call)` is the job's own run, and is called exactly once. Its exceptions pass through.
+  /// Unless `call` is null, it may add the results that it allocates, and returns false if there is
+  /// nothing to verify after all.
+  template <class Describe, class First>
+  void watch(bool is_gemm, Stream stream, Rerun& rerun, Describe&& describe, First&& first) {
+    const Nesting nesting;
+    if (const Pick picked = nesting.is_outermost ? pick(is_gemm, stream) : Pick{}) {
+      Call call;
+      call.stream = stream;
+      bool described = false;
+      recorder_->guarded([&] { described = describe(call); });
+      if (described) return verify(picked, call, rerun, [&] { return first(&call); });
+    }
+    first(static_cast<Call*>(nullptr));
+  }
+
+  void end_step(Stream stream) override {
+    const Nesting nesting;
+    const Turn turn(busy_);
+    const std::uint64_t step = recorder_->channel().step;
+    if (!turn) return;
+    const bool was_active = active_;
+    lab_.effort.seen += begin_step(step + 1);
+    if (!was_active || lab_.executor().capturing(stream)) return;
+    // A job may capture its graphs anew, so their operations do not add up over the steps.
+    in_graphs_ = std::max(in_graphs_, captured_.exchange(0));
+    if (!allocated_) allocate();
+    if (has_arena_) drill(step, stream);
+    lab_.end_step(stream);
+    awaits_a_call_ = lab_.awaits_a_call();
+    count_graphed();
+    if (picked_ != 0 || lab_.effort.nanoseconds != 0 || step % 64 == 0) report(step);
+  }
+
+  /// It queues nothing more, and waits a while for what is queued.
+  void close() override {
+    const Turn turn(busy_);
+    if (!turn || !active_.exchange(false)) return;
+    const Channel& channel = recorder_->channel();
+    const auto deadline = std::chrono::steady_clock::now() + channel.config.close_timeout / 4;
+    for (lab_.collect(); !lab_.is_idle() && std::chrono::steady_clock::now() < deadline;
+         lab_.collect())
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    lab_.give_up();
+    graphed_.clear();
+    lab_.effort.seen += schedule_.begin_step(0, 0, 0, 0);
+    count_graphed();
+    report(std::max(channel.step.load(), channel.config.first_step + 1) - 1);
+  }
+
+ private:
+  static constexpr std::uint64_t kTrialsPerAnswer = 4;
+  static constexpr std::size_t kMaxHabits = 1 << 14;
+  static constexpr std::size_t kMaxGraphed = 256;
+
+  class Turn {
+   public:
+    explicit Turn(std::atomic<bool>& busy) noexcept
+        : busy_(busy.exchange(true) ? nullptr : &busy) {}
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() {
+      if (busy_ != nullptr) *busy_ = false;
+    }
+    explicit operator bool() const noexcept { return busy_ != nullptr; }
+
+   private:
+    std::atomic<bool>* busy_;
+  };
+
+  Engine(std::shared_ptr<Recorder> recorder, std::unique_ptr<Executor> executor, Timing timing)
+      : recorder_(std::move(recorder)),
+        timing_(timing),
+        platform_(executor->platform()),
+        lab_(recorder_->channel(), std::move(executor)) {}
+
+  Pick pick(bool is_gemm, Stream stream) noexcept {
+    Pick pick;
+    if (!active_.load(std::memory_order_relaxed)) return pick;
+    recorder_->guarded([&] {
+      if (lab_.executor().capturing(stream)) {
+        ++captured_;
+        pick.task = is_gemm ? Pick::kAttend : Pick::kNothing;
+        return;
+      }
+      pick = schedule_.pick(is_gemm, recorder_->order());
+      if (!has_arena_) pick.task = Pick::kNothing;
+      picked_ += pick ? 1 : 0;
+      if (!pick && awaits_a_call_) pick.task = Pick::kAttend;
+    });
+    return pick;
+  }
+
+  template <class First>
+  void verify(Pick pick, Call& call, Rerun& rerun, First&& first) {
+    const Turn turn(busy_);
+    std::optional<Lab::Experiment> experiment;
+    bool captured = false;
+    bool hunted = false;
+    const bool ready =
+        turn && attempt(call, [&] {
+          captured = lab_.executor().capturing(call.stream);
+          if (captured) return;
+          lab_.collect();
+          hunted = lab_.hunts(call);
+          picked_ += hunted && pick.task == Pick::kAttend ? 1 : 0;
+          if (hunted) pick.task = Pick::kTrial;
+          if (pick.task == Pick::kAttend || !call.is_separable() || !lab_.has_boards()) return;
+          experiment.emplace(lab_, call.stream).preserve(call);
+          experiment->toggle_clock();
+        });
+    if (!first() || !ready) return;
+    attempt(call, [&] {
+      if (captured) return remember(call, rerun);
+      const std::uint64_t kind = call.kind(platform_);
+      std::optional<Subject> tried;
+      if (experiment && call.is_separable())
+        tried = complete(*experiment, pick, call, rerun, hunted);
+      experiment.reset();
+      const auto follow_up = [&] {
+        lab_.collect();
+        lab_.offer(call, kind, rerun);
+      };
+      follow_up();
+      if (tried && probe(*tried, rerun)) follow_up();
+      if (tried && ++gemm_trials_ % kTrialsPerAnswer == 0 && ask(*tried, rerun)) follow_up();
+    });
+    awaits_a_call_ = lab_.awaits_a_call();
+  }
+
+  void allocate() {
+    allocated_ = true;
+    // After a step the job has had its peak, and the arena may take more of what is left.
+    lab_.allocate(timing_ == Timing::kAtOnce ? 16 : 2);
+    has_arena_ = lab_.has_arena();
+    if (has_arena_) return;
+    constexpr std::string_view kWhy = "nothing is verified: the job leaves no memory for it";
+    warn(fmt::format("rank {}: {}", recorder_->channel().identity.rank, kWhy));
+    recorder_->note_unwatched(kWhy);
+  }
+
+  std::uint64_t begin_step(std::uint64_t step) {
+    Channel& channel = recorder_->channel();
+    const double share = channel.control.verify(step);
+    if (share > 0 && !recorder_->closed()) active_ = true;
+    return schedule_.begin_step(step, share, channel.config.checksums, channel.scent.exchange(0));
+  }
+
+  /// False if the work was cut short.
+  template <class Work>
+  bool attempt(const Call& call, Work&& work) noexcept {
+    bool done = false;
+    recorder_->guarded([&] {
+      try {
+        work();
+        done = true;
+      } catch (const NoRoom& why) {
+        if (std::exchange(warned_, true)) return;
+        warn(
+            fmt::format("rank {}: a check of {} ({}) is skipped, since {}; the verdict's coverage "
+                        "counts such cases",
+                        recorder_->channel().identity.rank, call.name, call.shape(), why.what()));
+      }
+    });
+    return done;
+  }
+
+  Subject subject_of(const Call& call, const Rerun& rerun, std::string site) {
+    const std::uint64_t kind = call.kind(platform_);
+    if (habits_.size() == kMaxHabits) habits_.clear();
+    std::shared_ptr<Habit>& habit = habits_[kind];
+    if (!habit) habit = std::make_shared<Habit>(call);
+    if (site.size() > kMaxTextBytes) site.erase(0, site.size() - kMaxTextBytes);
+    return {{.step = recorder_->channel().step,
+             .kind = kind,
+             .family = call.family(platform_),
+             .site = std::move(site)},
+            call,
+            habit,
+            rerun.keep()};
+  }
+
+  /// Gives the subject if it was a trial of a GEMM, which made-up operands may follow.
+  std::optional<Subject> complete(Lab::Experiment& experiment, Pick pick, const Call& call,
+                                  Rerun& rerun, bool hunted) {
+    experiment.toggle_clock();
+    Subject subject = subject_of(call, rerun,
+                                 fmt::format("{} #{}{}{}", call.name, pick.number,
+                                             call.place.empty() ? "" : " in ", call.place));
+    Habit& habit = *subject.habit;
+    if (!habit.take_sample()) return std::nullopt;
+    const bool has_bound = call.gemm && habit.has_formula();
+    if (pick.task == Pick::kChecksum) {
+      if (!has_bound) return std::nullopt;
+      subject.trial.method = Method::kChecksum;
+      experiment.check_sums(call);
+      experiment.submit(std::move(subject));
+      return std::nullopt;
+    }
+    const Changes changes = subject.trial.changes = habit.changes();
+    subject.trial.method = changes == 0       ? Method::kRepeat
+                           : changes == kRoll ? Method::kRolled
+                                              : Method::kRescaled;
+    experiment.run_again(call, rerun, changes);
+    if (has_bound && (call.gemm->accumulation != Accumulation::kUnknown || habit.sums_widely()))
+      experiment.check_bound(call, mix(subject.trial.step, pick.number));
+    hunted ? experiment.submit_with_inquiry(subject, rerun) : experiment.submit(subject);
+    return call.gemm ? std::optional(std::move(subject)) : std::nullopt;
+  }
+
+  /// Where shapes never come back, few are worth it.
+  bool probe(Subject subject, Rerun& rerun) {
+    if (probes_ >= 64 + gemm_trials_ / 8) return false;
+    const Changes changes = subject.habit->take_probe();
+    if (changes == 0) return false;
+    ++probes_;
+    try_made_up(std::move(subject), rerun, changes);
+    return true;
+  }
+
+  bool ask(Subject subject, Rerun& rerun) {
+    if (!subject.habit->has_answer()) return false;
+    subject.trial.seed = subject.habit->next_seed();
+    try_made_up(std::move(subject), rerun, std::nullopt);
+    return true;
+  }
+
+  /// Without `changes`, it asks for a known answer.
+  void try_made_up(Subject subject, Rerun& rerun, std::optional<Changes> changes) {
+    Lab::Experiment experiment(lab_, subject.call.stream);
+    subject.call = experiment.make_up(subject.call, rerun, !changes, subject.trial.seed);
+    subject.trial.method = changes ? Method::kProbe : Method::kKnownAnswer;
+    subject.trial.changes = changes.value_or(0);
+    changes ? experiment.run_again(subject.call, rerun, *changes)
+            : experiment.check_answer(subject.call);
+    experiment.submit(std::move(subject));
+  }
+
+  void remember(const Call& call, const Rerun& rerun) {
+    if (!call.is_plain_gemm() || !call.is_separable() || graphed_.size() == kMaxGraphed) return;
+    // A stand-in may run another kernel, so what is exact for it says nothing of the job's calls.
+    Call model = call;
+    model.setting = ~call.setting;
+    Subject subject = subject_of(model, rerun, call.name + " of a CUDA graph");
+    subject.kept = rerun.stand_in();
+    const auto is_alike = [&](const Subject& other) {
+      return other.trial.kind == subject.trial.kind;
+    };
+    if (subject.kept && subject.habit->has_formula() && std::ranges::none_of(graphed_, is_alike))
+      graphed_.push_back(std::move(subject));
+  }
+
+  /// Tests the card on the shapes of the GEMMs that graphs replay. Their buffers may have been
+  /// freed, and reading those would end the job, so the operands are made up.
+  void drill(std::uint64_t step, Stream stream) {
+    if (graphed_.empty()) return;
+    const double share = recorder_->channel().control.verify(step);
+    for (auto due = Schedule::due_of(in_graphs_, step, share); due != 0 && lab_.has_boards();
+         --due) {
+      Subject subject = graphed_[drills_ % graphed_.size()];
+      const bool answers = drills_++ / graphed_.size() % 2 != 0;
+      subject.trial.step = step;
+      subject.call.stream = stream;
+      attempt(subject.call, [&] {
+        if (!subject.habit->take_sample() || probe(subject, *subject.kept)) return;
+        if (!answers || !ask(subject, *subject.kept))
+          try_made_up(subject, *subject.kept, subject.habit->changes());
+      });
+      lab_.end_step(stream);
+      subject.kept->release();
+    }
+  }
+
+  /// No hook sees a replay, so each captured operation is taken to run once in a step.
+  void count_graphed() noexcept {
+    lab_.effort.seen += in_graphs_;
+    lab_.effort.graphed += in_graphs_;
+  }
+
+  void report(std::uint64_t step) {
+    lab_.effort.step = step;
+    lab_.effort.picked = picked_.exchange(0);
+    recorder_->channel().trials.add(std::exchange(lab_.effort, {}));
+  }
+
+  const std::shared_ptr<Recorder> recorder_;
+  const Timing timing_;
+  const std::uint64_t platform_;
+  Schedule schedule_;
+  std::atomic<bool> active_ = false;
+  std::atomic<bool> has_arena_ = false;
+  std::atomic<bool> awaits_a_call_ = false;
+  std::atomic<std::uint64_t> picked_ = 0;
+  std::atomic<std::uint64_t> captured_ = 0;
+
+  std::atomic<bool> busy_ = false;  // It guards the rest.
+  Lab lab_;
+  std::unordered_map<std::uint64_t, std::shared_ptr<Habit>> habits_;
+  std::vector<Subject> graphed_;
+  std::uint64_t gemm_trials_ = 0;
+  std::uint64_t probes_ = 0;
+
+  std::uint64_t in_graphs_ = 0;
+  std::uint64_t drills_ = 0;
+  bool allocated_ = false;
+  bool warned_ = false;
+};
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,123 @@
+#pragma once
+
+// The operands of a mismatch, as a safetensors file. docs/verify.md has the format.
+
+#include <sdcwatch/evidence/file.hpp>
+#include <sdcwatch/monitor/detail/channel.hpp>
+#include <sdcwatch/verify/detail/call.hpp>
+#include <sdcwatch/verify/detail/executor.hpp>
+
+namespace sdcwatch::detail {
+
+/// Bytes past ASCII stand for themselves, as code points: a name need not be UTF-8.
+inline std::string json_string(std::string_view text) {
+  std::string quoted = "\"";
+  for (const char c : text) {
+    const auto byte = static_cast<unsigned char>(c);
+    const bool is_plain = byte >= 0x20 && byte < 0x7f && c != '"' && c != '\\';
+    quoted += is_plain ? std::string(1, c) : fmt::format("\\u{:04x}", byte);
+  }
+  return quoted + '"';
+}
+
+class OperandFiles {
+ public:
+  explicit OperandFiles(Channel& channel) noexcept : channel_(channel) {}
+
+  /// Copies the operands to the host, and leaves the writing to the drain.
+  void save(const TrialEntry& trial, const Call& call, std::string_view arguments,
+            const Addresses& vault, Executor& executor) {
+    std::string bytes = header(trial, call, arguments);
+    std::uint64_t size = bytes.size();
+    for (const Operand& operand : call.operands())
+      size += operand.is_read() ? extent_bytes(operand.matrix) : 0;
+    if (files_ == kMaxFiles || size > channel_.config.max_capture_bytes - bytes_) return;
+    bytes_ += size;
+    bytes.reserve(size);
+    for (std::size_t i = 0; i < call.count; ++i) {
+      if (!call.slots[i].is_read()) continue;
+      const std::size_t begin = bytes.size();
+      bytes.resize(begin + extent_bytes(call.slots[i].matrix));
+      executor.download(vault[i], bytes.data() + begin, bytes.size() - begin);
+    }
+    const Identity& who = channel_.identity;
+    std::filesystem::path path = channel_.config.out / "captures" /
+                                 fmt::format("rank{:05}-{:016x}-step{}-{}.safetensors", who.rank,
+                                             who.run, trial.step, files_++);
+    const std::lock_guard lock(channel_.mutex);
+    channel_.chores.emplace_back(
+        [path = std::move(path), bytes = std::move(bytes)] { write(path, bytes); });
+  }
+
+ private:
+  static constexpr int kMaxFiles = 4;
+
+  [[nodiscard]] std::string header(const TrialEntry& trial, const Call& call,
+                                   std::string_view arguments) const {
+    constexpr std::string_view kTypes[] = {"F32", "BF16", "F16", "F8_E4M3", "F8_E5M2",
+                                           "F64", "I8",   "I16", "I32",     "I64"};
+    constexpr std::string_view kAccesses[] = {"read", "write", "update"};
+    std::string tensors;
+    std::string operands;
+    std::uint64_t offset = 0;
+    for (std::size_t i = 0; i < call.count; ++i) {
+      const Matrix& m = call.slots[i].matrix;
+      operands += fmt::format(
+          R"({}{{"access":"{}","dtype":"{}","sizes":[{},{},{}],"strides":[{},{},{}],"alignment":{}}})",
+          i == 0 ? "" : ",", kAccesses[static_cast<int>(call.slots[i].access)], name_of(m.dtype),
+          m.batches, m.rows, m.columns, m.batch_stride, m.row_stride, m.column_stride,
+          reinterpret_cast<std::uintptr_t>(m.data) % 256);
+      if (!call.slots[i].is_read()) continue;
+      const std::uint64_t begin = std::exchange(offset, offset + extent_bytes(m));
+      tensors += fmt::format(R"(,"{}":{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", i,
+                             kTypes[static_cast<int>(m.dtype)], extent_bytes(m) / size_of(m.dtype),
+                             begin, offset);
+    }
+    const Identity& who = channel_.identity;
+    std::string fields = R"("format":"sdcwatch-operands","version":"1")";
+    const auto add = [&](std::string_view key, const auto& value) {
+      fields += fmt::format(R"(,"{}":{})", key, json_string(fmt::format("{}", value)));
+    };
+    add("job_id", who.job_id);
+    add("rank", who.rank);
+    add("node_id", who.node_id);
+    add("gpu_uuid", who.gpu_uuid);
+    add("step", trial.step);
+    add("site", trial.site);
+    add("method", name_of(trial.method));
+    add("changes", int{trial.changes});
+    add("operation", call.name);
+    add("arguments", arguments);
+    add("operands", '[' + operands + ']');
+    if (call.gemm) {
+      add("alpha", call.gemm->alpha);
+      add("beta", call.gemm->beta);
+    }
+    std::string json = fmt::format(R"({{"__metadata__":{{{}}}{}}})", fields, tensors);
+    json.resize(ceil_div(json.size(), 8) * 8, ' ');
+    const std::uint64_t length = json.size();
+    return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + json;
+  }
+
+  static void write(const std::filesystem::path& path, std::string_view bytes) {
+    std::filesystem::path unfinished = path;
+    unfinished += ".part";
+    try {
+      create_directories(path.parent_path());
+      const File file = File::create(unfinished, 0600);
+      file.append(bytes);
+      file.sync();
+      rename(unfinished, path);
+    } catch (const std::system_error& error) {
+      warn(fmt::format("the operands of a mismatch are not kept: {}", error.what()));
+      std::error_code ignored;
+      remove(unfinished, ignored);
+    }
+  }
+
+  Channel& channel_;
+  int files_ = 0;
+  std::uint64_t bytes_ = 0;
+};
+
+}  // namespace sdcwatch::detail

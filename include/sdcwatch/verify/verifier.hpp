@@ -1,0 +1,91 @@
+#pragma once
+
+#include <initializer_list>
+#include <sdcwatch/monitor/monitor.hpp>
+#include <sdcwatch/verify/detail/engine.hpp>
+
+namespace sdcwatch {
+
+/// Runs a job's operations, and a sample of them again, within its monitor's `Config::verify`.
+/// This one works in host memory; `cuda::Verifier` works in a GPU's. docs/verify.md is the manual.
+///
+/// The callable of an operation may be called many times, always before the call returns. It must
+/// read and write only the addresses that it is given, and queue its work in `stream`. What its
+/// first call throws passes through. Any thread may use a verifier.
+class Verifier {
+ public:
+  /// Throws `ConfigError` if the monitor has one already.
+  explicit Verifier(Monitor& monitor)
+      : Verifier(monitor, std::make_unique<detail::HostExecutor>()) {}
+  Verifier(const Verifier&) = delete;
+  Verifier& operator=(const Verifier&) = delete;
+  virtual ~Verifier() {
+    engine_->recorder().guarded([&] { engine_->close(); });
+  }
+
+  /// `multiply(a, b, d)` computes `gemm` on the matrices at those addresses. Calls with the same
+  /// name and shapes must give the same bits for the same operands.
+  template <std::invocable<const void*, const void*, void*> Multiply>
+  void gemm(std::string_view name, const Gemm& gemm, Multiply&& multiply, Stream stream = nullptr) {
+    watch(
+        name, true, stream,
+        {const_cast<void*>(gemm.a.data), const_cast<void*>(gemm.b.data),
+         const_cast<void*>(gemm.d.data)},
+        [&](detail::Call& call) { detail::describe_gemm(call, gemm); },
+        [&](const detail::Addresses& at) { multiply(at[0], at[1], at[2]); });
+  }
+
+  /// `operation(addresses)` works on at most 16 buffers, whose addresses come in their order.
+  template <std::invocable<std::span<void* const>> Operation>
+  void run(std::string_view name, std::initializer_list<Buffer> buffers, Operation&& operation,
+           Stream stream = nullptr) {
+    if (buffers.size() > detail::kMaxOperands)
+      throw ConfigError(
+          fmt::format("'{}' may have {} buffers at most", name, detail::kMaxOperands));
+    detail::Addresses own{};
+    std::ranges::transform(buffers, own.begin(),
+                           [](const Buffer& b) { return const_cast<void*>(b.tensor.data); });
+    const auto describe = [&](detail::Call& call) {
+      for (const Buffer& buffer : buffers)
+        call.add(detail::as_matrix(buffer.tensor), buffer.access);
+    };
+    watch(name, false, stream, own, describe,
+          [&](const detail::Addresses& at) { operation(std::span(at).first(buffers.size())); });
+  }
+
+ protected:
+  Verifier(Monitor& monitor, std::unique_ptr<detail::Executor> executor)
+      : engine_(detail::Engine::start(recorder_of(monitor), std::move(executor),
+                                      detail::Engine::Timing::kAtOnce)) {}
+
+  static const std::shared_ptr<detail::Recorder>& recorder_of(const Monitor& monitor) {
+    monitor.require_own_process();
+    return monitor.recorder_;
+  }
+
+ private:
+  template <class Describe, class Run>
+  void watch(std::string_view name, bool is_gemm, Stream stream, const detail::Addresses& own,
+             const Describe& describe, const Run& run) {
+    struct Again final : detail::Rerun {
+      explicit Again(const Run& callable) noexcept : work(callable) {}
+      void run(detail::Addresses& addresses, Stream /*stream*/) override { work(addresses); }
+      const Run& work;
+    } again(run);
+    engine_->watch(
+        is_gemm, stream, again,
+        [&](detail::Call& call) {
+          call.name = name;
+          describe(call);
+          return call.count != 0;
+        },
+        [&](detail::Call* /*call*/) {
+          run(own);
+          return true;
+        });
+  }
+
+  std::shared_ptr<detail::Engine> engine_;
+};
+
+}  // namespace sdcwatch

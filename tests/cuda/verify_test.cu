@@ -1,0 +1,370 @@
+#include <cuda_bf16.h>
+#include <cuda_fp8.h>
+
+#include <sdcwatch/cublas/cublas.hpp>
+#include <sdcwatch/cublas/cublas_lt.hpp>
+#include <sdcwatch/cuda/verifier.cuh>
+#include <sdcwatch/faults/faults.hpp>
+#include <sdcwatch/sdcwatch.hpp>
+
+#include "../../bindings/torch/gpu.hpp"
+#include "../support/catch.hpp"
+#include "../support/evidence.hpp"
+#include "../support/folder.hpp"
+#include "../support/reference.hpp"
+#include "support.cuh"
+
+using namespace sdcwatch;
+using namespace test;
+
+namespace {
+
+constexpr int kM = 48, kN = 32, kK = 64;
+
+void succeed(cublasStatus_t status) { REQUIRE(status == CUBLAS_STATUS_SUCCESS); }
+
+template <class T>
+std::vector<T> drawn(std::size_t count, std::uint64_t seed) {
+  const std::vector<float> values = normal_values(count, seed);
+  return {values.begin(), values.end()};
+}
+
+/// The GEMMs of one layer, as cuBLAS and Transformer Engine's kind of calls make them.
+class Gemms {
+ public:
+  enum Kind : std::uint8_t { kPlain, kBatched, kLtAccumulating, kLtBias, kLtFp8, kKinds };
+
+  explicit Gemms(bool wrapped = true) : wrapped_(wrapped) {
+    succeed(cublasCreate(&blas_));
+    succeed(cublasSetStream(blas_, stream));
+    succeed(cublasLtCreate(&lt_));
+  }
+  Gemms(const Gemms&) = delete;
+  Gemms& operator=(const Gemms&) = delete;
+  ~Gemms() {
+    cudaDeviceSynchronize();
+    cublasLtDestroy(lt_);
+    cublasDestroy(blas_);
+  }
+
+  void run(Kind kind) {
+    const float one = 1;
+    const float zero = 0;
+    if (kind == kPlain) {
+      return succeed((wrapped_ ? cublas::gemm_ex : detail::linked_blas().gemm)(
+          blas_, CUBLAS_OP_T, CUBLAS_OP_N, kM, kN, kK, &one, a_.get(), CUDA_R_16BF, kK, b_.get(),
+          CUDA_R_16BF, kK, &zero, narrow_.get(), CUDA_R_16BF, kM, CUBLAS_COMPUTE_32F,
+          CUBLAS_GEMM_DEFAULT));
+    }
+    if (kind == kBatched) {
+      return succeed(cublas::gemm_strided_batched_ex(
+          blas_, CUBLAS_OP_N, CUBLAS_OP_N, kM / 2, kN, kK, &one, a_.get(), CUDA_R_16BF, kM, kM / 2,
+          b_.get(), CUDA_R_16BF, kK, 0, &one, wide_.get(), CUDA_R_32F, kM / 2, kM / 2 * kN, 2,
+          CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
+    }
+    const detail::Lt lt = detail::linked_lt();
+    const detail::LtOperation operation = detail::new_operation(lt, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+    lt.set(operation.get(), CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+    if (kind == kLtBias) {
+      lt.set(operation.get(), CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_RELU_BIAS);
+      lt.set(operation.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, b_.get());
+    }
+    if (kind == kLtFp8) {
+      lt.set(operation.get(), CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, scales_.get());
+      lt.set(operation.get(), CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, scales_.get() + 4);
+    }
+    const auto layout = [&](cudaDataType_t type, std::uint64_t rows, std::uint64_t columns) {
+      return detail::LtShape{
+          type, CUBLASLT_ORDER_COL, rows, columns, static_cast<std::int64_t>(rows), 1, 0, true}
+          .make(lt);
+    };
+    const bool adds = kind == kLtAccumulating;
+    const cudaDataType_t input = kind == kLtFp8 ? CUDA_R_8F_E4M3 : CUDA_R_16BF;
+    const void* a = kind == kLtFp8 ? static_cast<void*>(tiny_.get()) : a_.get();
+    const void* b =
+        kind == kLtFp8 ? static_cast<void*>(tiny_.get() + std::ptrdiff_t{kM} * kK) : b_.get();
+    void* d = adds ? static_cast<void*>(wide_.get()) : narrow_.get();
+    const detail::LtLayout result = layout(adds ? CUDA_R_32F : CUDA_R_16BF, kM, kN);
+    succeed((wrapped_ ? cublas::lt_matmul : lt.matmul)(
+        lt_, operation.get(), &one, a, layout(input, kK, kM).get(), b, layout(input, kK, kN).get(),
+        adds ? &one : &zero, d, result.get(), d, result.get(), nullptr, nullptr, 0, stream));
+  }
+
+  /// Of all the job's buffers.
+  [[nodiscard]] std::uint64_t digest() const {
+    const auto of = [](const auto& array) {
+      const auto values = array.read();
+      return scan(Tensor(values.data(), values.size() * sizeof(values[0]), Dtype::kInt8)).digest();
+    };
+    return detail::mix(of(a_), of(b_), of(tiny_), of(narrow_), of(wide_), of(scales_));
+  }
+
+  const OwnedStream stream;
+
+ private:
+  bool wrapped_;
+  cublasHandle_t blas_ = nullptr;
+  cublasLtHandle_t lt_ = nullptr;
+  DeviceArray<__nv_bfloat16> a_{drawn<__nv_bfloat16>(std::size_t{kM} * kK, 1)};
+  DeviceArray<__nv_bfloat16> b_{drawn<__nv_bfloat16>(std::size_t{kK} * kN, 2)};
+  DeviceArray<__nv_fp8_e4m3> tiny_{[] {
+    std::vector<__nv_fp8_e4m3> values;
+    for (const float value : normal_values(std::size_t{kM + kN} * kK, 3))
+      values.emplace_back(value);
+    return values;
+  }()};
+  DeviceArray<__nv_bfloat16> narrow_{drawn<__nv_bfloat16>(std::size_t{kM} * kN, 4)};
+  DeviceArray<float> wide_{drawn<float>(std::size_t{kM} * kN, 5)};
+  DeviceArray<float> scales_{std::vector<float>(8, 0.3F)};
+};
+
+struct Watched {
+  explicit Watched(double verify = 1)
+      : monitor({.out = folder.path, .verify = verify, .verify_bytes = 1 << 20}) {}
+
+  /// As a job does when it reads its loss.
+  void step(cudaStream_t stream) {
+    monitor.step(stream);
+    check(cudaStreamSynchronize(stream));
+  }
+
+  Verdict verdict() {
+    check(cudaDeviceSynchronize());
+    monitor.close();
+    return judge(folder.path);
+  }
+
+  TempFolder folder;
+  sdcwatch::cuda::Monitor monitor;
+  sdcwatch::cuda::Verifier verifier{monitor};
+};
+
+__global__ void update_kernel(float* weights) {
+  weights[threadIdx.x] = 0.9F * weights[threadIdx.x] + 1;
+}
+
+/// amax counts the runs that have written it.
+__global__ void epilogue_kernel(float* d, float* aux, float* amax, float leading, int wrong) {
+  d[threadIdx.x] = wrong == 0 ? 2 : 1;
+  aux[threadIdx.x] = wrong == 1 ? 2 : leading;
+  if (threadIdx.x == 0) *amax += wrong == 2 ? 2 : 1;
+}
+
+/// A cuBLASLt with the outputs that cudasim's lacks.
+struct MockEpilogue {
+  using Attributes = std::map<int, std::string>;
+  static inline int next_wrong = -1;
+
+  static Attributes& of(cublasLtMatmulDesc_t operation) {
+    return *reinterpret_cast<Attributes*>(operation);
+  }
+
+  static detail::Lt library() {
+    detail::Lt lt = detail::linked_lt();
+    lt.create_operation = [](cublasLtMatmulDesc_t* made, cublasComputeType_t /*compute*/,
+                             cudaDataType_t /*scale*/) {
+      const std::string pointer(8, '\0');
+      *made = reinterpret_cast<cublasLtMatmulDesc_t>(
+          new Attributes{{CUBLASLT_MATMUL_DESC_EPILOGUE, std::string(4, '\0')},
+                         {CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, pointer},
+                         {CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, pointer},
+                         {CUBLASLT_MATMUL_DESC_AMAX_D_POINTER, pointer}});
+      return CUBLAS_STATUS_SUCCESS;
+    };
+    lt.destroy_operation = [](cublasLtMatmulDesc_t operation) {
+      delete &of(operation);
+      return CUBLAS_STATUS_SUCCESS;
+    };
+    lt.set_operation = [](cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t name,
+                          const void* from, std::size_t size) {
+      of(operation).at(name).assign(static_cast<const char*>(from), size);
+      return CUBLAS_STATUS_SUCCESS;
+    };
+    lt.get_operation = [](cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t name,
+                          void* to, std::size_t size, std::size_t* written) {
+      if (!of(operation).contains(name)) return CUBLAS_STATUS_INVALID_VALUE;
+      *written = of(operation)[name].size();
+      if (size != 0) of(operation)[name].copy(static_cast<char*>(to), size);
+      return CUBLAS_STATUS_SUCCESS;
+    };
+    lt.matmul = matmul;
+    return lt;
+  }
+
+  static cublasStatus_t matmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t operation,
+                               const void* /*alpha*/, const void* /*a*/,
+                               cublasLtMatrixLayout_t /*a_layout*/, const void* /*b*/,
+                               cublasLtMatrixLayout_t /*b_layout*/, const void* /*beta*/,
+                               const void* /*c*/, cublasLtMatrixLayout_t /*c_layout*/, void* d,
+                               cublasLtMatrixLayout_t /*d_layout*/,
+                               const cublasLtMatmulAlgo_t* /*algorithm*/, void* /*workspace*/,
+                               std::size_t /*bytes*/, cudaStream_t stream) {
+    const detail::Lt lt = library();
+    epilogue_kernel<<<1, 64, 0, stream>>>(
+        static_cast<float*>(d),
+        lt.get<float*>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER),
+        lt.get<float*>(operation, CUBLASLT_MATMUL_DESC_AMAX_D_POINTER),
+        static_cast<float>(lt.get<std::int64_t>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD)),
+        std::exchange(next_wrong, -1));
+    return CUBLAS_STATUS_SUCCESS;
+  }
+};
+
+}  // namespace
+
+TEST_CASE("Verified GEMMs in two streams are clean, and write nothing more to the job's buffers",
+          "[verify]") {
+  const auto train = [](Watched* watched) {
+    Gemms layers[2];
+    for (int step = 0; step < 4; ++step) {
+      for (int i = 0; i < 2 * Gemms::kKinds; ++i)
+        layers[i % 2].run(static_cast<Gemms::Kind>(i / 2));
+      if (watched != nullptr) watched->monitor.step(layers[0].stream);
+    }
+    return std::pair(layers[0].digest(), layers[1].digest());
+  };
+  const auto unwatched = train(nullptr);
+  Watched watched;
+
+  CHECK(train(&watched) == unwatched);
+
+  const Verdict verdict = watched.verdict();
+  CHECK(verdict.outcome() == Outcome::kClean);
+  CHECK(verdict.coverage.at(Check::kRecompute).checked > 0.5);
+}
+
+TEST_CASE("The device saves the operands of a mismatch before the job overwrites them",
+          "[verify]") {
+  Watched watched;
+  const OwnedStream stream;
+  const DeviceArray<float> weights(std::vector<float>(64, 1.0F));
+  faults::Defect defect({.skipped_calls = 40, .max_strikes = 1});
+  const auto update = [&](std::span<void* const> at) {
+    update_kernel<<<1, 64, 0, stream>>>(static_cast<float*>(at[0]));
+    pytorch::strike_on_gpu(0, defect.next(faults::kFloat32, 64, 64), at[0], stream);
+  };
+
+  for (int step = 0; step < 4; ++step) {
+    for (int i = 0; i < 12; ++i)
+      watched.verifier.run("update", {{{weights.get(), 64, Dtype::kFloat32}, Access::kUpdate}},
+                           update, stream);
+    watched.step(stream);
+  }
+
+  CHECK(findings_of(watched.verdict()) == "proof recompute gpu 0@1");
+  const std::string kept =
+      read_file(*std::filesystem::directory_iterator(watched.folder.path / "captures"));
+  const float first =
+      detail::load<float>(reinterpret_cast<const std::byte*>(&kept[kept.size() - 256]));
+  CHECK(std::abs(first - (10 - 9 * std::pow(0.9, 20))) < 1e-4);
+}
+
+TEST_CASE("A capture holds the job's GEMMs alone, and they count as out of reach", "[verify]") {
+  Gemms layer;
+  const auto work = [&] {
+    layer.run(Gemms::kPlain);
+    layer.run(Gemms::kLtAccumulating);
+  };
+  const std::size_t nodes = Graph(layer.stream, work).nodes;
+  Watched watched;
+
+  const Graph graph(layer.stream, work);
+  for (int step = 0; step < 6; ++step) {
+    graph.launch(layer.stream);
+    watched.step(layer.stream);
+  }
+
+  CHECK(graph.nodes == nodes);
+  const Verdict verdict = watched.verdict();
+  CHECK(findings_of(verdict).empty());
+  CHECK(verdict.coverage.at(Check::kRecompute).reachable == 0);
+  CHECK(verdict.outcome() == Outcome::kUnknown);
+}
+
+TEST_CASE("The shim hands over a library's own calls, and none counts twice", "[verify]") {
+  Watched watched;
+  Gemms wrapped;
+  Gemms direct(false);
+  REQUIRE(pytorch::hook_shim());
+
+  for (Gemms* layer : {&wrapped, &direct}) {
+    for (const Gemms::Kind kind : {Gemms::kPlain, Gemms::kLtFp8, Gemms::kLtAccumulating})
+      layer->run(kind);
+    watched.step(layer->stream);
+  }
+
+  CHECK(watched.verdict().outcome() == Outcome::kClean);
+  CHECK(read_log(watched.folder.path).operations == 6);
+}
+
+TEST_CASE("Further runs write an epilogue's outputs elsewhere, and compare them", "[verify]") {
+  using Mock = MockEpilogue;
+  const int struck = GENERATE(-1, 0, 1, 2);
+  CAPTURE(struck);
+  Watched watched;
+  const OwnedStream stream;
+  const DeviceArray<float> memory(std::vector<float>(8 * 64, 0.0F));
+  const auto part = [&](std::ptrdiff_t i) { return memory.get() + 64 * i; };
+  const detail::Lt lt = Mock::library();
+  const detail::LtOperation operation = detail::new_operation(lt, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+  lt.set(operation.get(), CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_GELU_AUX);
+  lt.set(operation.get(), CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, std::int64_t{8});
+  lt.set(operation.get(), CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, part(3));
+  lt.set(operation.get(), CUBLASLT_MATMUL_DESC_AMAX_D_POINTER, part(4));
+  const detail::LtLayout layout =
+      detail::LtShape{CUDA_R_32F, CUBLASLT_ORDER_COL, 8, 8, 8, 1, 0, true}.make(lt);
+  const float factors[] = {1, 0};
+
+  for (int step = 0; step < 30; ++step) {
+    Mock::next_wrong = step == 20 || step == 22 ? struck : -1;
+    succeed(detail::LtCall(lt, {nullptr, operation.get(), &factors[0], part(0), layout.get(),
+                                part(1), layout.get(), &factors[1], part(2), layout.get(), part(2),
+                                layout.get(), nullptr, nullptr, 0, stream})
+                .watch());
+    watched.step(stream);
+  }
+
+  // Nothing could save the first mismatch's operands, so the calls after it get further runs at
+  // once.
+  // Other streams may update an amax, so it proves nothing.
+  CHECK(
+      findings_of(watched.verdict()) ==
+      (struck < 0 || struck == 2 ? "" : "suspicion recompute gpu 0@20; proof recompute gpu 0@22"));
+  const std::vector<float> after = memory.read();
+  CHECK(after[3UL * 64] == 8);
+  CHECK(after[4UL * 64] == (struck == 2 ? 32 : 30));
+}
+
+// These need a card that is wrong, and so cudasim's `--fault`.
+
+TEST_CASE("Each path proves a faulty GEMM unit", "[.faulty_gemm]") {
+  const auto kind = static_cast<Gemms::Kind>(GENERATE(range(0, int{Gemms::kKinds})));
+  const bool wrapped = kind == Gemms::kBatched || GENERATE(true, false);
+  CAPTURE(int{kind}, wrapped);
+  REQUIRE((wrapped || pytorch::hook_shim()));
+  Watched watched;
+  Gemms layer(wrapped);
+
+  for (int step = 0; step < 100; ++step) {
+    layer.run(kind);
+    watched.step(layer.stream);
+  }
+
+  CHECK_THAT(findings_of(watched.verdict()), contains("proof recompute gpu 0@"));
+}
+
+TEST_CASE("Between replays, the shapes of a graph's GEMMs prove a faulty unit", "[.faulty_gemm]") {
+  const Gemms::Kind kind = GENERATE(Gemms::kPlain, Gemms::kLtAccumulating);
+  Watched watched;
+  Gemms layer;
+  const Graph graph(layer.stream, [&] { layer.run(kind); });
+
+  for (int step = 0; step < 100; ++step) {
+    graph.launch(layer.stream);
+    watched.step(layer.stream);
+  }
+
+  const Verdict verdict = watched.verdict();
+  REQUIRE(verdict.outcome() == Outcome::kCorrupt);
+  CHECK_THAT(verdict.findings[0].site, contains("of a CUDA graph"));
+}

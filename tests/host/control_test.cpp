@@ -1,0 +1,109 @@
+#include <barrier>
+
+#include "../support/catch.hpp"
+#include "../support/gemm_job.hpp"
+
+using namespace sdcwatch;
+using namespace test;
+
+namespace {
+
+/// Ranks on threads of their own, which meet in each step, as in an all-reduce.
+struct StoppableJob {
+  static constexpr int kRanks = 8;
+  static constexpr int kFaulty = 5;
+
+  std::vector<int> last_steps = std::vector<int>(kRanks);
+  std::vector<int> refused_checkpoints = std::vector<int>(kRanks);
+
+  void run(const std::filesystem::path& out, const Config& config,
+           const std::function<bool()>& is_over) {
+    Ranks monitors(out, kRanks, config);
+    std::atomic<bool> over = false;
+    std::barrier meeting(kRanks, [&]() noexcept { over = is_over(); });
+    std::vector<std::jthread> threads(kRanks);
+    for (int rank = 0; rank < kRanks; ++rank) {
+      threads[rank] = std::jthread([&, rank] {
+        Verifier verifier(monitors[rank]);
+        faults::Defect defect({.skipped_calls = 80, .max_strikes = rank == kFaulty ? 1U : 0U});
+        Values values(16);
+        for (int& step = last_steps[rank]; !over && step < 3000; ++step) {
+          verifier.run("fill", {{values, Access::kWrite}}, [&](std::span<void* const> at) {
+            std::fill_n(static_cast<float*>(at[0]), 16, 1.0F);
+            defect.next(faults::kFloat32, 16, 16).apply(at[0]);
+          });
+          std::this_thread::sleep_for(std::chrono::milliseconds(20));
+          meeting.arrive_and_wait();
+          monitors[rank].step();
+          refused_checkpoints[rank] += monitors[rank].may_checkpoint() ? 0 : 1;
+          if (monitors[rank].should_stop()) return meeting.arrive_and_drop();
+        }
+      });
+    }
+  }
+};
+
+}  // namespace
+
+TEST_CASE("Eight ranks stop after the same step on one rank's proof", "[control]") {
+  const TempFolder folder;
+  const Warnings quiet;
+  StoppableJob job;
+
+  job.run(folder.path, {.verify = 1, .on_fault = OnFault::kStop}, [] { return false; });
+
+  CHECK(job.last_steps[0] < 3000);
+  CHECK(job.last_steps == std::vector<int>(8, job.last_steps[0]));
+  for (const int refused : job.refused_checkpoints) CHECK(refused > 0);
+  const Verdict verdict = judge(folder.path);
+  CHECK(findings_of(verdict) == "proof recompute gpu 5@40");
+  CHECK(gaps_of(verdict).empty());
+
+  // What the last attempt was told does not stop the next.
+  StoppableJob next;
+  int steps = 0;
+  next.run(folder.path, {.verify = 0, .on_fault = OnFault::kStop},
+           [&] { return ++steps > job.last_steps[0] + 2; });
+  CHECK(next.last_steps[0] > job.last_steps[0] + 1);
+  CHECK(next.refused_checkpoints == std::vector<int>(8));
+}
+
+TEST_CASE("Otherwise a proof is called back on its rank, and stops nothing", "[control]") {
+  const TempFolder folder;
+  const Warnings warnings;
+  std::vector<Proof> proofs;
+  StoppableJob job;
+
+  job.run(folder.path,
+          {.verify = 1, .on_proof = [&](const Proof& proof) { proofs.push_back(proof); }},
+          [&] { return !proofs.empty(); });
+
+  REQUIRE(proofs.size() == 1);
+  CHECK(proofs[0].step == 40);
+  CHECK(proofs[0].site == "fill #0");
+  CHECK(job.refused_checkpoints == std::vector<int>(8));
+  CHECK_THAT(warnings.text(), contains("rank 5 has confirmed a mismatch at step 40"));
+}
+
+TEST_CASE("The control file raises the budget of a passive job, whatever else it holds",
+          "[control]") {
+  const TempFolder folder;
+  Monitor monitor({.out = folder.path, .job_id = "job", .verify = 0});
+  Verifier verifier(monitor);
+  Values values(4);
+  const detail::ControlFile file(folder.path, "job");
+
+  CHECK(eventually([&] {
+    for (const auto& entry : std::filesystem::directory_iterator(folder.path)) {
+      if (entry.is_regular_file())
+        std::ofstream(entry.path(), std::ios::app)
+            << "2 stop 0\n1 stop -1\n\xff\n1 verify 1000001\n";
+    }
+    file.append("verify", 1'000'000);
+    int runs = 0;
+    verifier.run("count", {{values, Access::kUpdate}}, [&](auto /*addresses*/) { ++runs; });
+    monitor.step();
+    return runs == 2;
+  }));
+  CHECK(!monitor.should_stop());
+}
