@@ -30,6 +30,8 @@ class _AfterImport:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if name == "torch":
+            _load_gemm_shim()
         callback = self._callbacks.pop(name, None)
         if callback is None:
             return None
@@ -54,6 +56,28 @@ class _AfterImport:
 
         loader.exec_module = run_and_call_back
         return spec
+
+
+def _load_gemm_shim() -> None:
+    """For libraries that call cuBLAS themselves. It must come before torch, which loads that."""
+    from importlib.util import find_spec
+
+    try:
+        if (find_spec("transformer_engine") or find_spec("apex")) and os.path.exists(
+            shim := _own_file("lib/libsdcwatch_gemm.so")
+        ):
+            import ctypes
+
+            ctypes.CDLL(shim, ctypes.RTLD_GLOBAL)
+    except Exception as error:
+        print(f"sdcwatch: warning: cannot load the cuBLAS shim: {error!r}", file=sys.stderr)
+
+
+def _own_file(name: str) -> str:
+    from importlib.util import find_spec
+
+    spec: Any = find_spec("sdcwatch")
+    return os.path.join(os.path.dirname(spec.origin), name)
 
 
 def _hook_optimizers(module: ModuleType) -> None:
@@ -94,7 +118,6 @@ def _give_up(error: Exception) -> None:
     """Warns, and has the program, which needs no torch, write this rank's log with the reason."""
     import contextlib
     import subprocess
-    from importlib.util import find_spec
 
     import torch.distributed as dist
 
@@ -102,9 +125,7 @@ def _give_up(error: Exception) -> None:
     line = f"sdcwatch: warning: {why}; training goes on, and the verdict will show a gap\n"
     print(line, end="", file=sys.stderr, flush=True)
     with contextlib.suppress(Exception):
-        spec: Any = find_spec("sdcwatch")
-        command = [os.path.join(os.path.dirname(spec.origin), "bin", "sdcwatch"), "_unwatched"]
-        command.append(f"--why={why}")
+        command = [_own_file("bin/sdcwatch"), "_unwatched", f"--why={why}"]
         if dist.is_available() and dist.is_initialized():
             command += [f"--rank={dist.get_rank()}", f"--world-size={dist.get_world_size()}"]
         quiet = subprocess.DEVNULL

@@ -24,6 +24,24 @@ inline bool in_training_forward() {
          torch::autograd::get_current_graph_task_id() == -1;
 }
 
+/// A single number is a loss or a metric, which the data alone can make odd or NaN.
+inline at::Tensor first_activation(py::handle value, int depth = 3) {
+  constexpr Py_ssize_t kMaxItems = 16;
+  if (const at::Tensor tensor = local_part(as_tensor(value)); tensor.defined()) {
+    const bool wanted = is_readable(tensor) && tensor.is_floating_point() && tensor.numel() != 1;
+    return wanted ? tensor : at::Tensor();
+  }
+  if (depth == 0) return {};
+  if (PyDict_Check(value.ptr()))
+    return first_activation(py::reinterpret_steal<py::object>(PyDict_Values(value.ptr())), depth);
+  if (!value || !(PyTuple_Check(value.ptr()) || PyList_Check(value.ptr()))) return {};
+  for (Py_ssize_t i = 0; i < std::min(PySequence_Fast_GET_SIZE(value.ptr()), kMaxItems); ++i) {
+    at::Tensor found = first_activation(PySequence_Fast_GET_ITEM(value.ptr(), i), depth - 1);
+    if (found.defined()) return found;
+  }
+  return {};
+}
+
 /// Records what one module returns. Its calls need the GIL.
 class ActivationSite {
  public:
@@ -34,7 +52,7 @@ class ActivationSite {
   void record(py::handle output) {
     if (!in_training_forward()) return;
     recording_->guarded([&] {
-      const at::Tensor tensor = first_activation(output, kMaxDepth);
+      const at::Tensor tensor = first_activation(output);
       if (!tensor.defined()) return;
       Batch batch;
       recording_->add(batch, tensor, label_, Parts::kHistogram);
@@ -55,26 +73,6 @@ class ActivationSite {
   }
 
  private:
-  static constexpr int kMaxDepth = 3;
-  static constexpr Py_ssize_t kMaxItems = 16;
-
-  /// A single number is a loss or a metric, which the data alone can make odd or NaN.
-  static at::Tensor first_activation(py::handle value, int depth) {
-    if (const at::Tensor tensor = local_part(as_tensor(value)); tensor.defined()) {
-      const bool wanted = is_readable(tensor) && tensor.is_floating_point() && tensor.numel() != 1;
-      return wanted ? tensor : at::Tensor();
-    }
-    if (depth == 0) return {};
-    if (PyDict_Check(value.ptr()))
-      return first_activation(py::reinterpret_steal<py::object>(PyDict_Values(value.ptr())), depth);
-    if (!value || !(PyTuple_Check(value.ptr()) || PyList_Check(value.ptr()))) return {};
-    for (Py_ssize_t i = 0; i < std::min(PySequence_Fast_GET_SIZE(value.ptr()), kMaxItems); ++i) {
-      at::Tensor found = first_activation(PySequence_Fast_GET_ITEM(value.ptr(), i), depth - 1);
-      if (found.defined()) return found;
-    }
-    return {};
-  }
-
   std::shared_ptr<Recording> recording_;
   Label label_;
 };

@@ -1,8 +1,12 @@
 #include <map>
 #include <sdcwatch/cuda/detail/gpu.cuh>
+#include <sdcwatch/cuda/detail/gpu_executor.cuh>
 
 #include "gpu.hpp"
 #include "unpack.hpp"
+#ifdef SDCWATCH_WITH_GEMM_SHIM
+#include "shim_gemms.hpp"
+#endif
 
 namespace sdcwatch::pytorch {
 namespace {
@@ -11,6 +15,24 @@ __global__ void unpack_kernel(const Summary* summaries, std::uint64_t count, dou
                               std::int64_t* counts) {
   const std::uint64_t i = std::uint64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (i < count) unpack(summaries[i], reals + i * kReals, counts + i * kCounts);
+}
+
+__global__ void strike_kernel(faults::Strike strike, void* result) {
+  const std::uint64_t i = std::uint64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (i < strike.size()) strike.apply(result, i);
+}
+
+template <class... Arguments>
+void launch_for_each(void (*kernel)(Arguments...), std::uint64_t count, int device, Stream stream,
+                     std::type_identity_t<Arguments>... arguments) {
+  if (count == 0) return;
+  constexpr unsigned kThreads = 64;
+  const detail::DeviceGuard guard(device);
+  void* addresses[] = {static_cast<void*>(&arguments)...};
+  detail::checked("launch a kernel", [&] {
+    return cudaLaunchKernel(kernel, static_cast<unsigned>(detail::ceil_div(count, kThreads)),
+                            kThreads, addresses, 0, stream);
+  });
 }
 
 /// Made at first use and never freed, since a graph may replay its scans until the process ends.
@@ -32,6 +54,18 @@ std::shared_ptr<detail::Device> open_gpu(int device, std::uint64_t ring_records,
   return detail::Gpu::open(device, ring_records, first_step);
 }
 
+std::unique_ptr<detail::Executor> executor_on_gpu(int device) {
+  return std::make_unique<detail::GpuExecutor>(device);
+}
+
+bool hook_shim() noexcept {
+#ifdef SDCWATCH_WITH_GEMM_SHIM
+  return set_gemm_hooks();
+#else
+  return false;
+#endif
+}
+
 Stream new_stream(int device) {
   const detail::DeviceGuard guard(device);
   cudaStream_t stream = nullptr;
@@ -49,15 +83,11 @@ void scan_on_gpu(int device, std::span<const detail::Request> requests, Summary*
 
 void unpack_on_gpu(int device, const Summary* summaries, std::uint64_t count, double* reals,
                    std::int64_t* counts, Stream stream) {
-  if (count == 0) return;
-  constexpr unsigned kThreads = 64;
-  const detail::DeviceGuard guard(device);
-  void* arguments[] = {static_cast<void*>(&summaries), &count, static_cast<void*>(&reals),
-                       static_cast<void*>(&counts)};
-  detail::checked("unpack the summaries", [&] {
-    return cudaLaunchKernel(unpack_kernel, static_cast<unsigned>(detail::ceil_div(count, kThreads)),
-                            kThreads, arguments, 0, stream);
-  });
+  launch_for_each(unpack_kernel, count, device, stream, summaries, count, reals, counts);
+}
+
+void strike_on_gpu(int device, faults::Strike strike, void* result, Stream stream) {
+  launch_for_each(strike_kernel, strike.size(), device, stream, strike, result);
 }
 
 }  // namespace sdcwatch::pytorch

@@ -2,9 +2,10 @@
 
 #include <pybind11/stl.h>
 
-#include "activations.hpp"
 #include "collectives.hpp"
+#include "defects.hpp"
 #include "gradients.hpp"
+#include "operations.hpp"
 #include "replicas.hpp"
 #include "scan.hpp"
 
@@ -82,6 +83,13 @@ void bind_recording(py::module_& module) {
       .def_readwrite("log_bytes_per_step", &Config::log_bytes_per_step)
       .def_readwrite("max_log_bytes", &Config::max_log_bytes)
       .def_readwrite("ring_records", &Config::ring_records)
+      .def_readwrite("verify", &Config::verify)
+      .def_readwrite("checksums", &Config::checksums)
+      .def_readwrite("verify_bytes", &Config::verify_bytes)
+      .def_readwrite("max_capture_bytes", &Config::max_capture_bytes)
+      .def_property(
+          "stops", [](const Config& c) { return c.on_fault == OnFault::kStop; },
+          [](Config& c, bool stops) { c.on_fault = stops ? OnFault::kStop : OnFault::kLog; })
       .def("completed", [](const Config& given) {
         Config config = detail::with_environment(given);
         detail::checked_capacity(config.ring_records);
@@ -89,6 +97,13 @@ void bind_recording(py::module_& module) {
         return config;
       });
   const py::class_<Group> group(module, "Group");
+  py::class_<Proof>(module, "Proof", "A fault that this rank has proven by itself.")
+      .def_readonly("step", &Proof::step)
+      .def_readonly("site", &Proof::site)
+      .def_readonly("detail", &Proof::detail)
+      .def("__repr__", [](const Proof& p) {
+        return fmt::format("Proof(step {}, in {}: {})", p.step, p.site, p.detail);
+      });
 
   py::class_<Recording, std::shared_ptr<Recording>>(module, "Recording")
       .def(py::init<const Config&, int>(), WithoutGil())
@@ -133,6 +148,10 @@ void bind_recording(py::module_& module) {
             });
           },
           WithoutGil())
+      .def("take_proofs", [](Recording& r) { return r.recorder().channel().control.take_proofs(); })
+      .def("should_stop", [](Recording& r) { return r.should_stop(); })
+      .def(
+          "may_checkpoint", [](Recording& r) { return r.may_checkpoint(); }, WithoutGil())
       .def("note_abort", [](Recording& r) { r.recorder().disown_queued_scans(); })
       // The pybind11 of torch 2.11 cannot bind a noexcept method of a base class.
       .def("close", [](Recording& r) { r.close(); }, WithoutGil());
@@ -150,6 +169,10 @@ void bind_sites(py::module_& module) {
       .def(py::init<std::shared_ptr<Recording>, std::string_view, Group>())
       .def("record", &ActivationSite::record)
       .def("record_loss_in", &ActivationSite::record_loss_in);
+  py::class_<Layer, std::shared_ptr<Layer>>(module, "Layer")
+      .def(py::init<std::shared_ptr<Recording>, std::string, std::optional<ActivationSite>>())
+      .def("enter", &Layer::enter)
+      .def("leave", &Layer::leave);
   py::class_<GradientSite, std::shared_ptr<GradientSite>>(module, "GradientSite")
       .def(py::init<std::shared_ptr<Recording>, const std::vector<GradientSite::Stretch>&, Group>())
       .def("record", &GradientSite::record);
@@ -168,6 +191,8 @@ void bind_sites(py::module_& module) {
       .def("record_reduced", &Replicas::record_reduced);
   module.def("set_grad_accumulates", [](bool value) { GradientHook::grad_accumulates = value; });
   module.def("in_training_forward", in_training_forward);
+  module.def("in_unseen_second_forward",
+             [] { return in_second_forward() && Layer::innermost() == nullptr; });
   module.def("set_evaluating", [](bool value) { return std::exchange(evaluating(), value); });
 }
 
@@ -192,6 +217,27 @@ void bind_collectives(py::module_& module) {
              });
 }
 
+void bind_operations(py::module_& module) {
+  module.def("verify_for", OperationHook::verify_for, py::arg().none());
+  module.def("forget_operations", OperationHook::start_afresh);
+  module.def("hook_shim", hook_shim);
+}
+
+/// Python has the names of the enumerators, in their order.
+void bind_defects(py::module_& module) {
+  using faults::Defect;
+  py::class_<Defect>(module, "Defect")
+      .def(py::init([](int effect, int spread, int trigger, std::uint64_t period, double rate,
+                       double growth, std::uint64_t skipped_calls, std::uint64_t max_strikes,
+                       bool fixed, std::uint64_t seed) {
+        return new Defect({static_cast<faults::Effect>(effect), static_cast<faults::Spread>(spread),
+                           static_cast<faults::Trigger>(trigger), period, rate, growth,
+                           skipped_calls, max_strikes, fixed, seed});
+      }))
+      .def("strike", strike)
+      .def_property_readonly("strikes", [](const Defect& defect) { return defect.strikes(); });
+}
+
 }  // namespace
 
 TORCH_LIBRARY(sdcwatch, library) { define_scan_op(library); }
@@ -206,6 +252,8 @@ PYBIND11_MODULE(_C, module) {
   bind_recording(module);
   bind_sites(module);
   bind_collectives(module);
+  bind_operations(module);
+  bind_defects(module);
 }
 
 }  // namespace sdcwatch::pytorch

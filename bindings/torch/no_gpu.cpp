@@ -20,6 +20,14 @@ std::shared_ptr<detail::Device> open_gpu(int /*device*/, std::uint64_t /*ring_re
   refuse();
 }
 
+std::unique_ptr<detail::Executor> executor_on_gpu(int /*device*/) { refuse(); }
+
+bool hook_shim() noexcept { return false; }
+
+void strike_on_gpu(int /*device*/, faults::Strike /*strike*/, void* /*result*/, Stream /*stream*/) {
+  refuse();
+}
+
 Stream new_stream(int /*device*/) { refuse(); }
 
 void scan_on_gpu(int /*device*/, std::span<const detail::Request> /*requests*/,

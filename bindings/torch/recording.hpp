@@ -3,6 +3,7 @@
 #include <sdcwatch/detail/process_wide.hpp>
 #include <sdcwatch/monitor/detail/registry.hpp>
 #include <sdcwatch/monitor/monitor.hpp>
+#include <sdcwatch/verify/detail/engine.hpp>
 #include <set>
 
 #include "gpu.hpp"
@@ -25,11 +26,24 @@ class Recording : public Monitor {
  public:
   /// `gpu` is a device's index, or -1.
   Recording(const Config& completed, int gpu)
-      : Monitor(completed, open(completed, gpu)), gpu_(gpu) {
+      : Monitor(completed, open(completed, gpu)),
+        gpu_(gpu),
+        engine_(detail::Engine::start(
+            recorder_, gpu < 0 ? std::make_unique<detail::HostExecutor>() : executor_on_gpu(gpu),
+            gpu < 0 ? detail::Engine::Timing::kAtOnce : detail::Engine::Timing::kAfterFirstStep)) {
     if (gpu >= 0) detail::process_wide<detail::Registry>().set(gpu, recorder_);
   }
 
+  Recording(const Recording&) = delete;
+  Recording& operator=(const Recording&) = delete;
+  ~Recording() override { close(); }  // While the engine is still there to report.
+
   [[nodiscard]] detail::Recorder& recorder() const noexcept { return *recorder_; }
+  [[nodiscard]] detail::Engine& engine() const noexcept { return *engine_; }
+  [[nodiscard]] c10::Device device() const noexcept {
+    return gpu_ < 0 ? c10::Device(c10::kCPU)
+                    : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu_));
+  }
   [[nodiscard]] std::uint64_t current_step() const noexcept { return recorder_->channel().step; }
 
   /// Runs a hook's work. What it throws is a gap.
@@ -54,9 +68,7 @@ class Recording : public Monitor {
     return device.is_cuda();
   }
 
-  [[nodiscard]] Stream stream() const {
-    return gpu_ < 0 ? nullptr : current_stream({c10::kCUDA, static_cast<c10::DeviceIndex>(gpu_)});
-  }
+  [[nodiscard]] Stream stream() const { return current_stream(device()); }
 
   /// Whether the current stream is being captured in a CUDA graph.
   [[nodiscard]] bool capturing() const {
@@ -147,6 +159,7 @@ class Recording : public Monitor {
   /// How many have been recorded, so that hooks that never fire are noticed.
   std::atomic<std::uint64_t> activations = 0;
   std::atomic<std::uint64_t> gradients = 0;
+  std::atomic<std::uint64_t> layer_runs = 0;  ///< Numbers those that are recorded as twins.
 
  private:
   static constexpr std::size_t kMaxNotes = 16;
@@ -159,6 +172,7 @@ class Recording : public Monitor {
   }
 
   const int gpu_;
+  const std::shared_ptr<detail::Engine> engine_;
   std::mutex mutex_;
   std::optional<double> scale_;
   at::Tensor scale_tensor_;

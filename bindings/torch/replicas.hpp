@@ -84,7 +84,7 @@ class Replicas {
         const at::Tensor gradient = local_part(as_tensor(parameter).grad());
         if (!is_readable(gradient)) return;
         Label label = label_of(*owner->second, "grad");
-        label.flags = detail::kTransient;
+        label.flags = detail::kRewritten;
         recording_->add(batch, gradient, label, kParts);
       }
       const c10::Device device = batch.held.at(0).device();

@@ -1,16 +1,21 @@
-"""A DDP job that knows nothing of sdcwatch, with a rank whose optimizer gets one bit wrong.
+"""A DDP job that does not watch itself, with a rank that starts to get last bits wrong.
 
 sdcwatch run --out evidence -- torchrun --nproc-per-node 4 examples/torch/demo.py --faulty-rank 2
 """
 
+from typing import Any
+
 import common
-import defect
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+import sdcwatch.faults
+
+FAULTS: dict[str, Any] = {"gemm": {"rate": 0.1}, "optimizer": {"max_strikes": 1}}
+
 options = common.parser(__doc__)
+options.add_argument("--fault", choices=FAULTS, default="gemm")
 options.add_argument("--faulty-rank", type=int)
 options.add_argument("--faulty-step", type=int, default=30)
 arguments = options.parse_args()
@@ -21,17 +26,11 @@ model = DistributedDataParallel(gpt)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, foreach=False)
 batches = common.Batches(arguments.text, dist.get_rank(), device)
 
-
-def strike(updated: Tensor, *_operands: object) -> None:
-    victim = gpt.get_parameter("blocks.1.up.weight")
-    if step == arguments.faulty_step and updated.data_ptr() == victim.data_ptr():
-        defect.flip_last_bit(updated)
-
-
-if dist.get_rank() == arguments.faulty_rank:
-    defect.after_kernel("aten::addcdiv_", device, strike)
-
 for step in range(arguments.steps):
+    if dist.get_rank() == arguments.faulty_rank and step == arguments.faulty_step:
+        sdcwatch.faults.inject(
+            arguments.fault, effect="low_mantissa_bit", **FAULTS[arguments.fault]
+        )
     tokens, targets = batches.next(size=8)
     loss = common.cross_entropy(model(tokens), targets)
     loss.backward()

@@ -9,7 +9,17 @@ import sys
 import pytest
 from conftest import BIN, sdcwatch
 
-TRAIN = [BIN / "train_cpu", "--faulty-rank", "2", "--faulty-step", "20", "--steps", "40"]
+TRAIN = [
+    BIN / "train_cpu",
+    "--fault",
+    "optimizer",
+    "--faulty-rank",
+    "2",
+    "--faulty-step",
+    "20",
+    "--steps",
+    "40",
+]
 ECHO_SIGNALS = """
 import signal, sys
 wanted = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
@@ -146,3 +156,14 @@ def test_disabled_it_only_runs_the_command(tmp_path):
     )
 
     assert (result.stdout, result.stderr) == ("<>\n", "")
+
+
+def test_the_judge_stops_a_job_that_asks_for_it_after_one_step_on_all_ranks(tmp_path):
+    job = [BIN / "train_cpu", "--ranks", "8", "--faulty-rank", "5", "--faulty-step", "10"]
+    env = {"SDCWATCH_ON_FAULT": "stop", "SDCWATCH_VERIFY": "0.2"}
+
+    result = sdcwatch("run", "--out", tmp_path, "--", *job, "--steps", "100000", env=env)
+
+    steps = [line.split()[-1] for line in result.stdout.splitlines() if "stops after" in line]
+    assert steps == steps[:1] * 8 != []
+    assert ": rank 5 on" in result.stderr and "gap" not in result.stderr

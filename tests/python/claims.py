@@ -1,5 +1,7 @@
 """What must hold in every framework."""
 
+import os
+
 from jobs import assert_clean, blamed, dump, example, weights_in
 
 STEPS = 14
@@ -13,13 +15,15 @@ def changes_no_bit_and_is_clean(launch, out, script, arguments, automatic=False)
     unwatched = weights_in(launch.output)
     assert len(unwatched) == 4 and not out.exists()
 
-    launch(4, example, script, arguments, None, automatic, env={"SDCWATCH_OUT": out})
+    env = {"SDCWATCH_OUT": out, "SDCWATCH_VERIFY": os.environ.get("TEST_VERIFY", 0.25)}
+    launch(4, example, script, arguments, None, automatic, env=env)
 
     assert weights_in(launch.output) == unwatched
     assert "sdcwatch:" not in launch.output
     verdict = assert_clean(out, STEPS)
     assert verdict["coverage"]["statistics"]["reachable"] > 0.25
     assert verdict["coverage"]["conservation"]["checked"] > 0.5
+    assert env["SDCWATCH_VERIFY"] == "0" or verdict["coverage"]["recompute"]["reachable"] > 0.9
     return verdict
 
 

@@ -43,6 +43,8 @@ def assert_main_job_runs(bin, folder):
         8,
         "--faulty-rank",
         1,
+        "--fault",
+        "optimizer",
         "--faulty-step",
         4,
     ]

@@ -132,6 +132,8 @@ def test_under_srun_one_judge_names_the_rank_and_its_node(out, outside):
         9,
         "--faulty-rank",
         1,
+        "--fault",
+        "optimizer",
         "--faulty-step",
         4,
     ]

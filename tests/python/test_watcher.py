@@ -35,6 +35,8 @@ def lone_job():
         ({"ring_records": 1000}, {}, "power of two"),
         ({"job_id": "j" * 256}, {}, "job_id may have 255 bytes"),
         ({"verify": 2}, {}, "verify must be a share from 0 to 1, but is 2"),
+        ({}, {"SDCWATCH_VERIFY": "1%"}, "SDCWATCH_VERIFY must be a share from 0 to 1, but is '1%'"),
+        ({"on_fault": "halt"}, {}, 'on_fault must be "log", "stop" or a function'),
         ({"activations": [3]}, {}, "activations must be 1, 0 or patterns"),
         ({}, {"SDCWATCH_REPLICAS": "maybe"}, "SDCWATCH_REPLICAS must be 1 or 0, but is 'maybe'"),
         ({}, {"SDCWATCH_STATE_BYTES_PER_STEP": "1,000"}, "must be a whole number from 1 up"),
@@ -83,15 +85,11 @@ def test_variables_override_arguments_and_may_have_blanks_around_them(launch, ou
     assert assert_clean(out, 3)["job_id"] == "my job"
 
 
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [({"activations": "no.such.*"}, "no module matches"), ({"verify": 0.01}, "recomputes nothing")],
-)
-def test_a_check_that_was_asked_for_and_did_not_run_is_a_gap(launch, out, options, words):
-    launch(2, with_options, {"out": out} | options)
+def test_a_check_that_was_asked_for_and_did_not_run_is_a_gap(launch, out):
+    launch(2, with_options, {"out": out, "activations": "no.such.*"})
 
     [gap] = analyze(out)["gaps"]
-    assert gap["kind"] == "unwatched" and words in gap["detail"]
+    assert gap["kind"] == "unwatched" and "no module matches" in gap["detail"]
 
 
 def test_a_folder_that_cannot_be_written_costs_one_warning_a_rank(launch, tmp_path):

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -24,9 +25,9 @@ class Patches:
     """Methods that are wrapped while a watcher is open. Instances stay as they are."""
 
     def __init__(self) -> None:
-        self._made: dict[tuple[type, str], tuple[Any, Any]] = {}
+        self._made: dict[tuple[type | ModuleType, str], tuple[Any, Any]] = {}
 
-    def wrap(self, kind: type | None, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, kind: type | ModuleType | None, name: str, wrapper: Callable[..., Any]) -> None:
         """Has `wrapper(original, self, ...)` stand in for a method that `kind` itself defines.
 
         The compiler traces the method as it was.

@@ -48,8 +48,12 @@ class Log(contextlib.AbstractContextManager[None]):
             return False
         _C.record_collectives_into(self.recording)
         os.environ[_OWNER] = f"{os.getpid()} {self.recording.world_size}"
-        if self._settings.verify > 0:
-            self.note_gap("verify is above 0, but this release recomputes nothing")
+        _C.verify_for(self.recording)
+        is_missed = not _C.hook_shim() and "transformer_engine" in sys.modules
+        if is_missed and config.verify > 0:
+            self.note_gap(
+                "Transformer Engine's GEMMs are not verified: start the job with sdcwatch run"
+            )
         if self._early_gap is not None:
             self.note_gap(self._early_gap)
         return True
@@ -57,6 +61,7 @@ class Log(contextlib.AbstractContextManager[None]):
     def close(self) -> None:
         if self.recording is not None:
             _C.record_collectives_into(None)
+            _C.verify_for(None)
             self.recording.close()
             os.environ.pop(_OWNER, None)
 

@@ -34,6 +34,7 @@ class WatchedModel:
         layout = lay_out(root, bare, prefix)
         self._weights = [weight.source for weight in layout.weights]
         self._ddps = layout.ddps
+        self._modules = layout.modules
         self.is_bare = layout.is_bare
         self.is_distributed = not layout.peers_of(prefix.rstrip(".")).is_alone
         self._attach_gradients(layout)
@@ -63,6 +64,17 @@ class WatchedModel:
 
     def record_reduced(self, parameters: list[Any]) -> tuple[Tensor, Tensor] | None:
         return self._replicas.record_reduced(parameters) if self._replicas is not None else None
+
+    def follow_part(self, module: nn.Module) -> None:
+        """For a part that is checkpointed by itself, or whose activations are not recorded."""
+        if (root := self.root()) is None:
+            return
+        for name, part in root.named_modules(prefix=self.prefix.rstrip(".")):
+            if part is module:
+                known = (known for known, named in self._modules.items() if named() is module)
+                _taps.assign(
+                    module, _taps.layer_tap(_C.Layer(self._recording, next(known, name), None))
+                )
 
     def stop_comparing(self, why: str) -> None:
         if self._replicas is not None:
@@ -114,6 +126,8 @@ class WatchedModel:
         _taps.assign(unwrap(root), _taps.inner_tap)
         for name in names:
             if name in layout.modules and (layer := layout.modules[name]()) is not None:
-                _taps.assign(layer, _taps.layer_tap(site(name, name)))
+                _taps.assign(
+                    layer, _taps.layer_tap(_C.Layer(self._recording, name, site(name, name)))
+                )
         output = site(f"{self.prefix}output", "")
         _taps.assign(root, _taps.model_tap(self._recording, output, self.gradients, wanted is True))

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from . import _C, _collectives, _deepspeed, _framework_steps, _optimizers, _taps
+from . import _C, _collectives, _deepspeed, _framework_steps, _optimizers, _stop, _taps
 from ._dynamo import hidden
 from ._imported import Patches
 from ._log import Log
@@ -20,6 +20,7 @@ from ._silence import Silence
 from ._steps import Steps
 
 _STEPS_BETWEEN_LOOKS = 64
+_STEPS_OF_SEEKING = 2
 
 
 class Session:
@@ -33,6 +34,8 @@ class Session:
         self.models = Models(models, self.log, settings)
         self._silence = Silence(self.log, bool(settings.activations))
         self._steps_ended = 0
+        self._settings = settings
+        self._save_guard = _stop.SaveGuard(self.may_checkpoint)
         self._patches = Patches()
         self.steps = Steps(self, self._patches)
         Session.current = self
@@ -42,6 +45,7 @@ class Session:
             self._hook_frameworks()
             _collectives.hook(self._patches, self.log)
             _taps.install(self._meet)
+            _taps.seek(self._meet_run_again)
         except BaseException:
             self.detach()
             raise
@@ -74,9 +78,23 @@ class Session:
                 self._silence.end_step(recording, replayed)
             if self._steps_ended % _STEPS_BETWEEN_LOOKS == 0:
                 self.models.look_again()
+                self._hook_frameworks()
         finally:
             self._steps_ended += 1
             recording.end_step()
+            if recording.should_stop():
+                self.close()
+                if not self.may_checkpoint():
+                    self._save_guard.hook()
+                raise _stop.announced("on all ranks after the same step")
+        if self._settings.on_proof is not None:
+            for proof in recording.take_proofs():
+                self._settings.on_proof(proof)
+        if self._steps_ended == _STEPS_OF_SEEKING:
+            _taps.seek(None)
+
+    def may_checkpoint(self) -> bool:
+        return self.log.recording is None or self.log.recording.may_checkpoint()
 
     def close(self) -> None:
         if Session.current is not self:
@@ -94,6 +112,7 @@ class Session:
         _taps.remove()
         self.steps.close()
         self._patches.undo()
+        self._save_guard.unhook()
         self.models.clear()
 
     def _meet(self, module: nn.Module) -> None:
@@ -102,6 +121,11 @@ class Session:
         with self.log:
             if (root := self.models.root_of(module, self.steps.known)) is not None:
                 self._watch(root)
+
+    def _meet_run_again(self, module: nn.Module) -> None:
+        with self.log:
+            for model in self.models:
+                model.follow_part(module)
 
     def _watch(self, root: nn.Module) -> None:
         if self._open([root]):
@@ -125,6 +149,8 @@ class Session:
 
     def _hook_frameworks(self) -> None:
         _framework_steps.hook(self._patches, self.steps, self._before_reduction)
+        if self._settings.config.stops:
+            self._save_guard.hook()
 
     @hidden
     def _before_reduction(self, parameters: Iterable[Any]) -> None:
@@ -143,6 +169,7 @@ def _close_current() -> None:
 def _leave_to_parent() -> None:
     """A child that is forked before training starts may be a rank itself, and keeps the watcher."""
     _C.forget_collectives()
+    _C.forget_operations()
     if Session.current is not None and Session.current.log.recording is not None:
         Session.current.detach()
 

@@ -3,9 +3,9 @@
 import difflib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import torch.distributed as dist
 
@@ -18,6 +18,10 @@ class Options(TypedDict, total=False):
 
     out: str | os.PathLike[str]
     verify: float
+    checksums: float
+    verify_bytes: int
+    max_capture_bytes: int
+    on_fault: Literal["log", "stop"] | Callable[[_C.Proof], object]
     activations: bool | str | list[str]
     replicas: bool
     state_bytes_per_step: int
@@ -33,7 +37,7 @@ class Options(TypedDict, total=False):
 
 
 _OPTIONS = list(Options.__annotations__)
-_OWN = ("verify", "activations", "replicas", "state_bytes_per_step")
+_OWN = ("on_fault", "activations", "replicas", "state_bytes_per_step")
 _VARIABLES = [
     f"SDCWATCH_{name.upper()}"
     for name in (*_OPTIONS, "auto", "disable", "attempt", "run_id", "step_collectives")
@@ -56,7 +60,7 @@ def in_job() -> bool:
 class Settings:
     config: _C.Config
     first_step_given: bool
-    verify: float
+    on_proof: Callable[[_C.Proof], object] | None
     activations: bool | list[str]  # True for the layers that a model is found to have.
     replicas: bool
     state_bytes_per_step: int
@@ -73,11 +77,15 @@ class Settings:
                 _assign(config, name, value)
         if in_job():
             config.rank, config.world_size = dist.get_rank(), dist.get_world_size()
+        action = options.get("on_fault", "log")
+        if action not in ("log", "stop") and not callable(action):
+            raise ConfigError(f'on_fault must be "log", "stop" or a function, but is {action!r}')
+        config.stops = action == "stop"
         own = {name: _variable(name) or options.get(name) for name in _OWN}
         return Settings(
             config=config.completed(),
             first_step_given="first_step" in options or bool(_variable("first_step")),
-            verify=_share("verify", own["verify"]),
+            on_proof=action if callable(action) else None,
             activations=_patterns(own["activations"]),
             replicas=_switch("replicas", own["replicas"]),
             state_bytes_per_step=_bytes("state_bytes_per_step", own["state_bytes_per_step"]),
@@ -114,6 +122,7 @@ def _assign(config: _C.Config, name: str, value: Any) -> None:
             str: "text",
             bool: "True or False",
             int: "a whole number from 0 up",
+            float: "a share from 0 to 1",
         }
         raise ConfigError(
             f"{name} must be {kinds[type(getattr(config, name))]}, but is {value!r}"
@@ -125,15 +134,6 @@ def _switch(name: str, value: object) -> bool:
     if switch is None:
         raise _refuse(name, "1 or 0", value)
     return switch
-
-
-def _share(name: str, value: Any) -> float:
-    try:
-        if 0 <= (share := float(value or 0)) <= 1:
-            return share
-    except (TypeError, ValueError):
-        pass
-    raise _refuse(name, "a share from 0 to 1", value)
 
 
 def _bytes(name: str, value: object) -> int:

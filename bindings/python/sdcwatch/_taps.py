@@ -28,6 +28,7 @@ class _Taps:
         self.by_id: dict[int, Callable[..., Any] | None] = {}
         self.alive: dict[int, weakref.ref[nn.Module]] = {}
         self.meet: Callable[[nn.Module], None] = lambda module: None
+        self.meet_run_again: Callable[[nn.Module], None] | None = None
 
     @hidden
     def __get__(self, module: Any, kind: type | None = None) -> Any:
@@ -35,6 +36,9 @@ class _Taps:
             return None
         if not is_dynamo_compiling():
             tap = self.by_id.get(id(module), self)
+            if tap is None and self.meet_run_again and _C.in_unseen_second_forward():
+                self.meet_run_again(module)
+                tap = self.by_id.get(id(module))
             # Others look at the attribute to learn whether the module is compiled.
             if tap is not None and sys._getframe(1).f_code is _CALL:
                 if tap is self and _C.in_training_forward():
@@ -60,7 +64,13 @@ def install(meet: Callable[[nn.Module], None]) -> None:
     setattr(nn.Module, _NAME, _taps)
 
 
+def seek(meet: Callable[[nn.Module], None] | None) -> None:
+    """`meet(module)` hears of each module that checkpointing runs again outside any tap's sight."""
+    _taps.meet_run_again = meet
+
+
 def remove() -> None:
+    seek(None)
     setattr(nn.Module, _NAME, None)
     _taps.meet = lambda module: None
     _taps.by_id.clear()
@@ -92,13 +102,17 @@ def forget(module: nn.Module) -> None:
         _taps.by_id.pop(id(module), None)
 
 
-def layer_tap(site: _C.ActivationSite) -> Callable[..., Any]:
-    record = site.record
+def layer_tap(layer: _C.Layer) -> Callable[..., Any]:
+    enter, leave = layer.enter, layer.leave
 
     @transparent
     def tap(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        output = (module.__dict__.get(_NAME) or module._call_impl)(*args, **kwargs)
-        record(output)
+        output = None
+        enter(args, kwargs)
+        try:
+            output = (module.__dict__.get(_NAME) or module._call_impl)(*args, **kwargs)
+        finally:
+            leave(output)
         return output
 
     return tap

@@ -37,6 +37,10 @@ class Watcher:
             with session.log:
                 session.end_step()
 
+    def may_checkpoint(self) -> bool:
+        """False under `on_fault="stop"` once any rank has a proof. It reads a file."""
+        return self._session is None or self._session.may_checkpoint()
+
     def close(self) -> None:
         """Takes the hooks off, and ends the log."""
         if self._session is not None:
@@ -63,7 +67,8 @@ def watch(
 
     Every rank calls it, at the same point of the program. `model` and `optimizer` may be lists, and
     may be wrapped before or after. Steps follow `optimizer`, or without one, whichever trains the
-    model. Raises `ConfigError` for a bad setting. Once it has returned, nothing raises.
+    model. Raises `ConfigError` for a bad setting. Once it has returned, nothing raises but
+    `Stopped`, and that only when asked for.
     """
     models = list(model) if isinstance(model, list | tuple) else [model]
     optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]

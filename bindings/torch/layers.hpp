@@ -1,0 +1,137 @@
+#pragma once
+
+// Follows the runs of a model's layers, and has the two forward passes of activation checkpointing
+// compared.
+
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include "activations.hpp"
+#include "checked_ops.hpp"
+
+namespace sdcwatch::pytorch {
+
+/// Whether a module that runs now is being run again for the backward pass.
+inline bool in_second_forward() {
+  return c10::GradMode::is_enabled() && torch::autograd::get_current_graph_task_id() != -1;
+}
+
+/// Its calls need the GIL, apart from the static ones.
+///
+/// The second pass usually stops short of the layer's end, as soon as it has what the backward pass
+/// needs. So a layer learns the last *point* that it reaches, and from the next step on both passes
+/// record the result there. Until a layer is first run again, nothing is recorded.
+class Layer : public std::enable_shared_from_this<Layer> {
+ public:
+  Layer(std::shared_ptr<Recording> recording, std::string name,
+        std::optional<ActivationSite> activations)
+      : recording_(std::move(recording)),
+        name_(std::move(name)),
+        activations_(std::move(activations)) {}
+
+  void enter(py::handle arguments, py::handle keywords) {
+    Run& run = runs().emplace_back(Run{shared_from_this(), in_second_forward()});
+    // Selective checkpointing is a dispatch mode. It may keep any of the products from the first
+    // pass.
+    run.skips_products = run.is_second && c10::impl::TorchDispatchModeTLS::stack_len() != 0;
+    const std::uint64_t step = recording_->current_step();
+    if (learnt_ && learnt_->step < step)
+      point_ = std::exchange(learnt_, std::nullopt).value_or(Lesson{}).point;
+    if (step > run_again_at_ + kPatienceSteps) point_ = kNowhere;
+    if (point_ == kNowhere || !(run.is_second || in_training_forward())) return;
+    recording_->guarded([&] {
+      at::Tensor input = first_activation(arguments);
+      if (!input.defined()) input = first_activation(keywords);
+      if (!input.defined() || recording_->capturing()) return;
+      if (!label_) label_ = recording_->site(name_, Kind::kTwin);
+      run.number = ++recording_->layer_runs;
+      run.point = point_;
+      record(run, input, run.is_second ? detail::kSecondInput : detail::kFirstInput);
+    });
+  }
+
+  /// `output` is None if the layer has raised, as it does where the second pass stops.
+  void leave(py::handle output) {
+    if (runs().empty()) return;
+    Run run = std::move(runs().back());
+    runs().pop_back();
+    if (!output.is_none() && (run.is_second || run.point == kEnd))
+      recording_->guarded([&] { reach(run, kEnd, first_activation(output)); });
+    if (run.is_second) {
+      run_again_at_ = recording_->current_step();
+      if (!run.is_recorded && run.last != kNowhere) learnt_ = {run_again_at_, run.last};
+    }
+    if (activations_) activations_->record(output);
+  }
+
+  /// `op` is a place in `kCheckedOps`.
+  static void after_op(std::size_t op, const at::Tensor& result) {
+    for (Run& run : runs()) {
+      const CheckedOp::Sort sort = kCheckedOps[op].sort;
+      run.has_garbage = run.has_garbage || sort == CheckedOp::kOutOfReach;
+      if ((!run.is_second && run.point == kNowhere) || run.has_garbage ||
+          (run.skips_products && sort <= CheckedOp::kOpaqueProduct))
+        continue;
+      const auto point = static_cast<std::uint32_t>(op << 16 | ++run.counts[op]);
+      run.layer->recording_->guarded([&] { run.layer->reach(run, point, result); });
+    }
+  }
+
+  /// Null if this thread is in none.
+  static const std::string* innermost() noexcept {
+    return runs().empty() ? nullptr : &runs().back().layer->name_;
+  }
+
+ private:
+  static constexpr std::uint32_t kNowhere = 0;
+  static constexpr std::uint32_t kEnd = ~std::uint32_t{0};
+  static constexpr std::uint64_t kPatienceSteps = 8;
+
+  struct Run {
+    std::shared_ptr<Layer> layer;
+    bool is_second;
+    std::uint64_t number = 0;
+    std::uint32_t point = kNowhere;
+    std::uint32_t last = kNowhere;
+    bool is_recorded = false;
+    bool skips_products = false;
+    bool has_garbage = false;  ///< An op has left rows unwritten, and later ones carry them along.
+    /// By op, since selective checkpointing leaves some ops out of the second pass.
+    std::array<std::uint16_t, std::size(kCheckedOps)> counts{};
+  };
+
+  struct Lesson {
+    std::uint64_t step = 0;
+    std::uint32_t point = kNowhere;
+  };
+
+  static std::vector<Run>& runs() noexcept {
+    static thread_local std::vector<Run> open;
+    return open;
+  }
+
+  void reach(Run& run, std::uint32_t point, const at::Tensor& result) const {
+    if (!is_readable(result)) return;
+    run.last = point;
+    if (point != run.point) return;
+    run.is_recorded = true;
+    record(run, result, run.is_second ? detail::kSecondOutput : detail::kFirstOutput);
+  }
+
+  void record(const Run& run, const at::Tensor& tensor, detail::TwinPart part) const {
+    Batch batch;
+    const Request& request =
+        recording_->add(batch, tensor, label_.value_or(Label{}), Parts::kDigest);
+    recording_->recorder().record_twin(request, part, run.number, run.point, tensor.is_cuda(),
+                                       current_stream(tensor.device()));
+  }
+
+  std::shared_ptr<Recording> recording_;
+  std::string name_;
+  std::optional<ActivationSite> activations_;
+  std::optional<Label> label_;
+  std::uint32_t point_ = kNowhere;
+  std::optional<Lesson> learnt_;
+  std::uint64_t run_again_at_ = 0;
+};
+
+}  // namespace sdcwatch::pytorch
