@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 build = cmake --preset $(1) --log-level=NOTICE && cmake --build --preset $(1) -j $(JOBS)
 
-.PHONY: all wheel demo demo-torch test sanitize integration lint format bench clean
+.PHONY: all wheel demo demo-torch test sanitize integration lint format bench campaign clean
 
 all:
 	@scripts/install-missing.sh build
@@ -60,7 +60,7 @@ format:
 	scripts/lint.sh --format
 
 bench: wheel
-	@scripts/install-missing.sh test frameworks cuda-tools
+	@scripts/install-missing.sh test frameworks bench cuda-tools
 	$(call build,$(PRESET))
 	@for program in build/$(PRESET)/bin/bench_*; do echo "== $$program"; $$program || exit; done
 	@[ $(PRESET) != cuda ] || python3 bench/hot_loop.py build/cuda/tests/cuda/liball_kernels.a
@@ -68,7 +68,15 @@ bench: wheel
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 3 bench/torch_megatron.py
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_host.py time
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_host.py memory
-	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_overhead.py
+	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py passive --large --pairs 40
+	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py default
+
+campaign: wheel
+	@scripts/install-missing.sh frameworks bench
+	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 3 bench/campaign.py
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive torchrun --standalone --nproc-per-node 2 bench/false_proofs.py
+	for check in default passive checksums checkpointing sdcguard; do \
+	  OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py $$check || exit; done
 
 clean:
 	rm -rf build

@@ -17,7 +17,6 @@ import timing
 
 # isort: split
 import common
-import defect
 import megatron_on_cpu
 import torch
 import torch.distributed as dist
@@ -62,7 +61,7 @@ def main() -> None:
 
     megatron_seconds, our_seconds = timing.best_seconds([theirs, ours], ROUNDS)
     if dist.get_rank() == 0:
-        defect.flip_last_bit(model.get_parameter("decoder.layers.3.mlp.linear_fc1.weight"))
+        sdcwatch.faults.corrupt(model.get_parameter("decoder.layers.3.mlp.linear_fc1.weight"))
     all_match = theirs()
     ours()
     watcher.close()

@@ -1,66 +1,106 @@
-"""The step time that passive watching adds to a DDP job.
+"""The step time that a check adds to a DDP job on two ranks.
 
-torchrun --standalone --nproc-per-node 2 bench/torch_overhead.py [--pairs N]
+torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py CHECK [--large] [--pairs N]
 
-Watched and unwatched runs take turns in one job, in an order that flips from pair to pair.
+Two such jobs take turns step by step, so that a noisy neighbour hits both alike. Each is the
+watched one for half of the pairs.
 """
 
 import argparse
 import contextlib
+import functools
 import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import timing
 
 # isort: split
+import campaign_runs
 import common
 import torch
 import torch.distributed as dist
+from sdcguard import SDCGuard
 from torch.nn.parallel import DistributedDataParallel
 
 import sdcwatch
 
-CONTEXT, BATCH = 256, 16
-STEPS_PER_RUN = 2  # The optimizer's state takes two steps to go round.
+SETTINGS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "passive": {"verify": 0},
+    "checksums": {"checksums": 1},
+    "checkpointing": {"verify": 0},
+}
+
+
+class Job:
+    def __init__(self, large: bool, checkpointed: bool, device: torch.device) -> None:
+        context, self._batch = (256, 16) if large else (128, 12)
+        gpt = common.GPT(384, 6, context, 6) if large else common.GPT(192, 12, context, 3)
+        for block in gpt.blocks if checkpointed else []:
+            block.__class__ = campaign_runs.CheckpointedBlock
+        self.group, _ = dist.new_subgroups(2)
+        self.model = DistributedDataParallel(gpt.to(device), process_group=self.group)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4)
+        self._batches = common.Batches(common.TEXT, dist.get_rank() % 2, device, context)
+        self.tokens = context * self._batch
+
+    def step(self, around: Any = None) -> torch.Tensor:
+        tokens, targets = self._batches.next(self._batch)
+        with around or contextlib.nullcontext():
+            loss = common.cross_entropy(self.model(tokens), targets)
+            loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if loss.is_cuda:
+            torch.cuda.synchronize()
+        return loss
+
+
+@contextlib.contextmanager
+def checked(job: Job, check: str | None) -> Iterator[Callable[[int], object]]:
+    """Gives what takes a step."""
+    if check == "sdcguard":
+        guard = SDCGuard(every=campaign_runs.EVERY).protect(job.model.module)
+        yield lambda step: job.step(guard.on_step(step))
+        guard.unprotect()
+        return
+    with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as stack:
+        if check is not None:
+            stack.enter_context(
+                sdcwatch.watch(job.model, job.optimizer, out=out, **SETTINGS[check])
+            )
+        yield lambda _step: job.step()
 
 
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--pairs", type=int, default=20)
-    pairs = options.parse_args().pairs
-    device = common.join_job()
-    model = DistributedDataParallel(common.GPT(384, 6, CONTEXT, 6).to(device))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    batches = common.Batches(common.TEXT, dist.get_rank(), device, CONTEXT)
-
-    def train(steps: int, batch: int) -> None:
-        for _ in range(steps):
-            tokens, targets = batches.next(batch)
-            common.cross_entropy(model(tokens), targets).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-
-    def step_seconds(watched: bool) -> float:
-        with contextlib.ExitStack() as stack:
-            if watched:
-                out = stack.enter_context(tempfile.TemporaryDirectory())
-                stack.enter_context(sdcwatch.watch(model, optimizer, out=out, verify=0))
-            train(1, 1)  # The watcher sets itself up in its first step.
-            dist.barrier()
-            return timing.seconds(lambda: train(STEPS_PER_RUN, BATCH)) / STEPS_PER_RUN
-
-    train(2, BATCH)
-    runs = [
-        {watched: step_seconds(watched) for watched in (pair % 2 == 0, pair % 2 == 1)}
-        for pair in range(pairs)
-    ]
-    added, margin = timing.mean_and_margin([run[True] / run[False] - 1 for run in runs])
+    options.add_argument("check", choices=[*SETTINGS, "sdcguard"])
+    options.add_argument("--large", action="store_true", help="11M parameters, 4,096 tokens")
+    options.add_argument("--pairs", type=int, default=160)
+    arguments = options.parse_args()
+    job = Job(arguments.large, arguments.check == "checkpointing", common.join_job())
+    mine = dist.get_rank() // 2
+    steps = arguments.pairs // 2
+    seconds = torch.zeros(2, steps, 2)  # By half, step, and whether it is watched.
+    for half in range(2):
+        with checked(job, arguments.check if mine == half else None) as take_step:
+            for step in range(-2, steps):
+                for turn in (step % 2, 1 - step % 2):
+                    dist.barrier()
+                    if turn == mine:
+                        taken = timing.seconds(
+                            functools.partial(take_step, step + campaign_runs.EVERY)
+                        )
+                        seconds[half, max(step, 0), int(mine == half)] = taken
+    seconds = seconds.flatten(0, 1).to(next(job.model.parameters()).device)
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
-        size = sum(p.numel() for p in model.parameters())
-        step = sum(run[False] for run in runs) / pairs
-        print(f"{size:,} parameters, {CONTEXT * BATCH} tokens, {step:.3f} s a step ({device.type})")
-        print(f"watching adds {added:+.2%} ± {margin:.2%} (95%, {pairs} pairs)")
+        plain = seconds[:, 0].mean().item()
+        added, margin = timing.mean_and_margin(((seconds[:, 1] - seconds[:, 0]) / plain).tolist())
+        size = sum(p.numel() for p in job.model.parameters())
+        print(f"{size:,} parameters, {job.tokens} tokens, {plain:.3f} s a step")
+        print(f"{arguments.check} adds {added:+.2%} ± {margin:.2%} (95%, {2 * steps} pairs)")
     dist.destroy_process_group()
 
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: install-missing.sh SET...   Sets: build, test, sanitize, python, torch, frameworks,
-# cuda-tools.
+# bench, cuda-tools.
 # System packages come from apt. The rest goes under build/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -60,7 +60,7 @@ install_python() {
       "${pip[@]}" -r "$1"
   fi
 }
-for set in python torch frameworks; do
+for set in python torch frameworks bench; do
   list=scripts/requirements/$set.txt
   if wants $set && ! cmp -s $list build/venv/$set.txt; then
     echo "Installing into build/venv: $(xargs <$list)"
