@@ -12,7 +12,12 @@ SAMPLE = SAMPLES / "training"
 
 @pytest.mark.parametrize(
     ("job", "findings"),
-    [("training", [("proof", "gpu", 2, 2)]), ("collectives", []), ("pytorch", [])],
+    [
+        ("training", [("proof", "gpu", 2, 2)]),
+        ("collectives", []),
+        ("pytorch", []),
+        ("verified", [("proof", "gpu", 2, 2)]),
+    ],
 )
 def test_the_samples_of_format_1_still_read_whole(job, findings):
     verdict = analyze(SAMPLES / job)
@@ -24,7 +29,7 @@ def test_the_samples_of_format_1_still_read_whole(job, findings):
         assert row.items() >= json.loads(line).items()
 
 
-@pytest.mark.parametrize("job", ["training", "collectives", "pytorch"])
+@pytest.mark.parametrize("job", ["training", "collectives", "pytorch", "verified"])
 def test_csv_holds_all_that_json_lines_does(job):
     table = list(
         csv.DictReader(io.StringIO(sdcwatch("dump", SAMPLES / job, "--format", "csv").stdout))

@@ -192,3 +192,23 @@ def test_an_error_at_start_up_costs_one_warning_and_a_gap(out, for_another_torch
     assert [cause in gap["detail"] for gap in verdict["gaps"] if gap["kind"] == "unwatched"] == [
         True
     ]
+
+
+@pytest.mark.parametrize("is_unchanged", [True, False])
+def test_transformer_engine_gets_the_shim_from_sdcwatch_run_or_else_is_a_gap(
+    out, tmp_path, is_unchanged
+):
+    package = Path(importlib.util.find_spec("sdcwatch").origin).parent
+    if not (package / "lib/libsdcwatch_gemm.so").exists():
+        pytest.skip("the package was built without CUDA")
+    (tmp_path / "transformer_engine.py").touch()
+    script = "import transformer_engine\n" + TINY
+    watch = "import sdcwatch; sdcwatch.watch(model, optimizer).step()"
+    launcher = [PROGRAM, "run", "--out", out, "--"] if is_unchanged else []
+    env = {"PYTHONPATH": tmp_path, "SDCWATCH_OUT": out}
+
+    run(*launcher, sys.executable, "-c", script + ("" if is_unchanged else watch), env=env)
+
+    verdict = analyze(out)
+    missed = [gap for gap in verdict["gaps"] if "Transformer Engine" in gap["detail"]]
+    assert verdict["steps"] > 0 and len(missed) == (0 if is_unchanged else 1)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from jobs import analyze, assert_clean, dump
+from jobs import ROOT, analyze, assert_clean, dump
 from loops import adam, bits_of, ddp_job, loss_of, start, train
 from safetensors import safe_open
 from torch.nn.parallel import DistributedDataParallel
@@ -108,6 +108,16 @@ def test_the_operands_of_a_proof_open_as_safetensors(launch, out):
             for a in json.loads(fields["arguments"])[:3]
         ]
     assert all(map(torch.equal, kept, [bias, x, weight.T]))
+
+
+def test_the_sample_of_kept_operands_still_reads_whole():
+    [path] = (ROOT / "tests/data/v1/verified/captures").iterdir()
+
+    with safe_open(path, "pt") as file:
+        fields = file.metadata()
+        assert (fields["version"], fields["rank"], fields["operation"]) == ("1", "2", "aten::mm")
+        assert [a["sizes"] for a in json.loads(fields["arguments"])] == [[6, 4], [4, 6]]
+        assert torch.equal(file.get_tensor("1"), torch.arange(24.0) / 24 + 2)  # The job's input.
 
 
 def mixed_training(out, verify, dtype):
@@ -299,7 +309,9 @@ def with_odd_weights(out, shared):
 def test_weights_that_are_listed_twice_or_in_shared_memory_are_left_alone(launch, out, shared):
     launch(1, with_odd_weights, out, shared)
 
-    assert assert_clean(out, 30)["coverage"]["recompute"]["reachable"] < 0.7
+    # A step has two GEMMs, the count of steps and the update. Only the update is shared.
+    reachable = assert_clean(out, 30)["coverage"]["recompute"]["reachable"]
+    assert reachable == (3 / 4 if shared else 2 / 4)
 
 
 def compiled(out):
