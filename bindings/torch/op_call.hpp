@@ -50,7 +50,7 @@ class OpCall final : public detail::Rerun {
   bool complete(detail::Call& call, c10::ArrayRef<c10::IValue> results) {
     for (const Argument& argument : arguments_) {
       // It may have resized its `out`, whose address and strides are then others.
-      if (argument.slot && call.slots[*argument.slot].access == Access::kWrite) {
+      if (argument.slot && argument.form && call.slots[*argument.slot].access == Access::kWrite) {
         return results.size() == 1 && argument.form->fits(results[0].toTensor()) &&
                results[0].toTensor().const_data_ptr() == call.slots[*argument.slot].matrix.data;
       }

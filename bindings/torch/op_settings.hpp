@@ -49,7 +49,7 @@ inline void set_precision(detail::GemmForm& form, at::ScalarType type, c10::Devi
       form.accumulation = Accumulation::kFloat32;
     has_bound = has_bound && !(type == at::kHalf && torch.allowFP16AccumulationCuBLAS());
   }
-  if (!has_bound) form.formula = detail::GemmForm::kScaled;
+  if (!has_bound) form.formula = detail::GemmForm::kUnbounded;
 }
 
 }  // namespace sdcwatch::pytorch

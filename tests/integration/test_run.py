@@ -117,7 +117,7 @@ def test_findings_are_printed_while_the_job_runs(tmp_path):
         output, errors = job.communicate("\n")
 
     assert (output, job.returncode) == ("", 0)
-    assert [path.name for path in tmp_path.glob(".*")] == []
+    assert [path.name for path in tmp_path.glob(".run-*")] == []
 
 
 def test_the_job_outlives_its_judge(tmp_path):

@@ -160,7 +160,7 @@ class GemmExCall final : public Rerun {
     GemmForm& form =
         call.gemm.emplace(form_of(factors, compute, a->dtype, c->dtype, (math_ & kWhole) != 0));
     if (a->dtype == Dtype::kFloat64 && mode > CUBLAS_TF32_TENSOR_OP_MATH)  // It may be emulated.
-      form.formula = std::max(form.formula, GemmForm::kScaled);
+      form.formula = std::max(form.formula, GemmForm::kUnbounded);
     call.setting = mix(given_.compute, math_, given_.algorithm, factors_.alpha, factors_.beta);
     call.add(*a, Access::kRead);
     call.add(*b, Access::kRead);

@@ -186,7 +186,7 @@ class LtCall final : public Rerun {
     }
     add_output(call, CUBLASLT_MATMUL_DESC_AMAX_D_POINTER, {.rows = 1, .columns = 1},
                Access::kUpdate);
-    if (!call.is_portable) form.formula = std::max(form.formula, GemmForm::kScaled);
+    if (!call.is_portable) form.formula = std::max(form.formula, GemmForm::kUnbounded);
     return size_of(d.dtype) != 1 || get<void*>(kLtOutputScalePointer) == nullptr;
   }
 

@@ -75,11 +75,11 @@ inline GemmForm form_of(const std::optional<Factors>& factors, cublasComputeType
   if (compute == CUBLAS_COMPUTE_64F || compute == CUBLAS_COMPUTE_64F_PEDANTIC) {
     form.accumulation = Accumulation::kFloat64;
   } else if (size_of(input) == 1 || (!is_single && compute != CUBLAS_COMPUTE_32F_FAST_TF32)) {
-    form.formula = GemmForm::kScaled;
+    form.formula = GemmForm::kUnbounded;
   } else if (sums_whole || output == Dtype::kFloat32) {
     form.accumulation = is_single ? Accumulation::kFloat32 : Accumulation::kTensorFloat32;
   }
-  if (is_precision_overridden()) form.formula = GemmForm::kScaled;
+  if (is_precision_overridden()) form.formula = GemmForm::kUnbounded;
   return form;
 }
 

@@ -70,8 +70,8 @@ struct GemmForm {
   enum Place : std::uint8_t { kLeft, kRight, kResult, kAddend };
   enum Formula : std::uint8_t {
     kPlain,
-    kScaled,  ///< By factors that only the device knows, or in a precision that has no bound.
-    kOpaque,  ///< It has an epilogue, or nothing says whether it has an addend.
+    kUnbounded,  ///< Scaled by factors that only the device knows, or of an unknown precision.
+    kOpaque,     ///< It has an epilogue, or nothing says whether it has an addend.
   };
 
   double alpha = 1;
