@@ -17,6 +17,17 @@ function(sdcwatch_executable target)
   sdcwatch_own_target(${target})
 endfunction()
 
+# Compiles the sources as one unit. Most of each is the library's headers, so that is up to four times
+# faster. CMake's own UNITY_BUILD takes CUDA only from 3.31 on.
+function(sdcwatch_unity_executable target first)
+  cmake_path(GET first EXTENSION extension)
+  list(TRANSFORM ARGV REPLACE ".+" "#include \"${CMAKE_CURRENT_SOURCE_DIR}/\\0\"\n" OUTPUT_VARIABLE lines)
+  list(POP_FRONT lines)
+  string(JOIN "" text ${lines})
+  file(CONFIGURE OUTPUT ${target}${extension} CONTENT "${text}" @ONLY)
+  sdcwatch_executable(${target} ${CMAKE_CURRENT_BINARY_DIR}/${target}${extension})
+endfunction()
+
 # For what must start in a bare training image, where no libfmt is installed.
 function(sdcwatch_embed_fmt target)
   target_compile_definitions(${target} PRIVATE FMT_HEADER_ONLY=1)

@@ -2,7 +2,7 @@
 # Usage: lint.sh JOBS to check, or lint.sh --format to rewrite.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-sources() { find bench bindings examples include kernels tests tools -type f -regextype egrep -regex ".*\.($1)"; }
+sources() { find bench bindings examples include kernels tests tools -type f -regextype egrep -regex ".*\.($1)" | sort; }
 
 if [[ $1 == --format ]]; then
   sources 'hpp|cpp|inl|cuh|cu' | xargs clang-format -i
@@ -14,7 +14,7 @@ ruff format --check
 ruff check
 mypy
 
-flags=(-std=c++20 -Iinclude -Ikernels '-DEXAMPLE_TEXT=""')
+flags=(-std=c++20 -I. -Iinclude -Ikernels '-DEXAMPLE_TEXT=""')
 [[ -e /usr/include/catch2/catch.hpp ]] && flags+=(-DSDCWATCH_CATCH2_V2)
 [[ $(uname -m) == x86_64 ]] && flags+=(-mavx2 -mfma -mf16c -Wno-psabi)
 if nvcc=$(command -v nvcc); then
@@ -26,6 +26,21 @@ else
   echo "clang-tidy: skipping the sources that need CUDA, since there is no nvcc"
   files=$(sources cpp | grep -v -e bench/hook.cpp -e tests/cuda/)
 fi
+
+# Sources that share their headers are checked as one unit, as they are built.
+mkdir -p build/lint/tests
+cp tests/.clang-tidy build/lint/tests
+join_into() {
+  local unit=build/lint/$1 members
+  members=$(grep -E "$2" <<<"$files") || return 0
+  sed "s|.*|#include <&>  // NOLINT(bugprone-suspicious-include)|" <<<"$members" >"$unit"
+  files=$unit$'\n'$(grep -vE "$2" <<<"$files")
+}
+join_into cli.cpp '^tools/cli/'
+join_into tests/threads.cpp '^tests/host/(threads|control)_test'
+join_into tests/host.cpp '^tests/host/[a-z]+_test'
+join_into tests/cuda.cu '^tests/cuda/[a-z]+_test'
+
 # The extension takes torch's headers, with torch's fmt. It is the longest, so it starts first.
 torch_flags=$(python bindings/build_backend/find_torch.py | python -c '
 import json, sys, sysconfig
@@ -33,7 +48,9 @@ torch = json.load(sys.stdin)
 folders = [*torch["INCLUDE_DIRS"].split(";"), sysconfig.get_path("include")]
 print(*(f"-isystem{folder}" for folder in folders), *(f"-D{d}" for d in torch["DEFINITIONS"].split(";")))')
 extension=bindings/torch/module.cpp
+# Following every call through torch's headers takes this one check 7 minutes.
+[[ ${SLOW_TESTS:-} == 1 ]] || fewer_checks=--checks=-bugprone-exception-escape
 {
-  echo "$extension -- $torch_flags ${flags[*]@Q}"
+  echo "$extension ${fewer_checks:-} -- $torch_flags ${flags[*]@Q}"
   grep -v $extension <<<"$files" | while read -r file; do echo "$file -- ${flags[*]@Q}"; done
 } | xargs -P "$1" -L 1 clang-tidy --quiet

@@ -31,7 +31,7 @@ void deliver(Operation op, int rank, const std::vector<Values>& inputs, Values& 
   }
 }
 
-Verdict run_collective(Operation op, const Fault& fault, Dtype dtype = Dtype::kFloat32) {
+Verdict run_collective(Operation op, const Damage& fault, Dtype dtype = Dtype::kFloat32) {
   const TempFolder folder;
   Ranks ranks(folder.path, kRanks);
   for (int step = 0; step < 10; ++step) {

@@ -7,7 +7,7 @@ using namespace test;
 namespace {
 
 template <class Factor>
-Fault scaled(Factor factor) {
+Damage scaled(Factor factor) {
   return [=](int rank, int step, Values& values) {
     for (float& value : values) value *= static_cast<float>(factor(rank, step));
   };

@@ -31,7 +31,7 @@ struct GemmJob {
   static constexpr int kFaulty = 2;
 
   /// Where a kernel is running.
-  struct Place {
+  struct Moment {
     int rank;
     int step;
     int site;
@@ -47,8 +47,8 @@ struct GemmJob {
   std::optional<sdcwatch::faults::Fault> fault{};  ///< Of rank `kFaulty`.
   int faulty_from = 0;
   std::function<void(Values&)> prepare{};  ///< Changes each factor.
-  std::function<void(Place, std::span<float> result, Values& left)> after_kernel{};
-  std::function<void(Ranks&, Place)> after_site{};
+  std::function<void(Moment, std::span<float> result, Values& left)> after_kernel{};
+  std::function<void(Ranks&, Moment)> after_site{};
 
   /// Gives the digest of all that the job has computed.
   std::uint64_t run(const std::filesystem::path& out) const {
@@ -66,21 +66,21 @@ struct GemmJob {
                               .accumulation = sdcwatch::Accumulation::kFloat32};
     for (int step = 0; step < steps; ++step) {
       for (int i = 0; i < ranks * sites; ++i) {
-        Place place{i / sites, step, i % sites, 0};
-        fill(a, place, 0);
-        fill(b, place, 1);
-        fill(d, place, 2);
-        verifiers[place.rank]->gemm(
+        Moment at{i / sites, step, i % sites, 0};
+        fill(a, at, 0);
+        fill(b, at, 1);
+        fill(d, at, 2);
+        verifiers[at.rank]->gemm(
             "multiply", gemm, [&](const void* left, const void* right, void* result) {
               multiply(gemm, left, right, result, ragged);
-              if (place.rank == kFaulty && step >= faulty_from)
+              if (at.rank == kFaulty && step >= faulty_from)
                 defect.next(sdcwatch::faults::kFloat32, d.size(), kColumns).apply(result);
-              if (after_kernel) after_kernel(place, {static_cast<float*>(result), d.size()}, a);
-              ++place.run;
+              if (after_kernel) after_kernel(at, {static_cast<float*>(result), d.size()}, a);
+              ++at.run;
             });
         for (const Values* values : {&a, &b, &d})
           digest = splitmix(digest ^ sdcwatch::scan(*values).digest());
-        if (after_site) after_site(monitors, place);
+        if (after_site) after_site(monitors, at);
       }
       monitors.step();
     }
@@ -93,10 +93,10 @@ struct GemmJob {
     return judge(folder.path);
   }
 
-  void fill(Values& values, Place place, int operand) const {
+  void fill(Values& values, Moment at, int operand) const {
     static const Values pool = normal_values(1 << 14, 1);
     const std::uint64_t seed =
-        splitmix(splitmix(place.step) + 1000ULL * place.rank + 10ULL * place.site + operand);
+        splitmix(splitmix(at.step) + 1000ULL * at.rank + 10ULL * at.site + operand);
     std::copy_n(&pool[seed % (pool.size() - values.size())], values.size(), values.begin());
     if (prepare) prepare(values);
   }

@@ -16,9 +16,9 @@ namespace test {
 using Values = std::vector<float>;
 
 /// Changes one rank's tensor in one step.
-using Fault = std::function<void(int rank, int step, Values& values)>;
+using Damage = std::function<void(int rank, int step, Values& values)>;
 
-inline Fault at(int faulty_rank, int faulty_step, const std::function<void(Values&)>& change) {
+inline Damage at(int faulty_rank, int faulty_step, const std::function<void(Values&)>& change) {
   return [=](int rank, int step, Values& values) {
     if (rank == faulty_rank && step == faulty_step) change(values);
   };
@@ -62,10 +62,10 @@ struct Training {
   sdcwatch::Config config{};
   bool record_weights = true;
   bool record_collectives = true;
-  Fault initial{};   ///< Of the weights, at the first step.
-  Fault gradient{};  ///< Before the all-reduce.
-  Fault received{};  ///< The all-reduce's output.
-  Fault weight{};    ///< After the update.
+  Damage initial{};   ///< Of the weights, at the first step.
+  Damage gradient{};  ///< Before the all-reduce.
+  Damage received{};  ///< The all-reduce's output.
+  Damage weight{};    ///< After the update.
 
   /// Faults strike layer 1.
   void run(const std::filesystem::path& out) const {
@@ -90,7 +90,7 @@ struct Training {
 
   void update(Ranks& monitors, int step, int layer, std::vector<Values>& weights) const {
     const std::string name = "layer" + std::to_string(layer);
-    const auto strike = [&](const Fault& fault, int rank, Values& values) {
+    const auto strike = [&](const Damage& fault, int rank, Values& values) {
       if (fault && layer == 1) fault(rank, step, values);
     };
     std::vector<Values> gradients(ranks);
