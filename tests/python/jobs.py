@@ -1,6 +1,7 @@
 """Runs jobs as real gloo processes, forked from one that has imported the framework already."""
 
 import contextlib
+import faulthandler
 import importlib
 import json
 import multiprocessing
@@ -84,6 +85,9 @@ def _be_rank(folder, rank, function, arguments):
         os.dup2(output, 1)
         os.dup2(output, 2)
         sys.stdout = sys.stderr = open(output, "w", buffering=1)  # noqa: SIM115
+        faulthandler.enable(output)
+        faulthandler.register(signal.SIGALRM, output)  # Says where a job that hangs is waiting.
+        signal.alarm(TIMEOUT_SECONDS - 5)
         os.chdir(folder)
         result = function(*arguments)
         if session := sys.modules.get("sdcwatch._session"):
