@@ -135,13 +135,13 @@ def train(case: Case, setup: str, device: torch.device) -> list[Alarm]:
         else None
     )
     findings: list[Any] = []
+    # Checkpointing proves nothing until a layer has agreed for a while.
+    first = -CLEAN_STEPS if setup in ("default", "checkpointing") else -EVERY
 
     with contextlib.ExitStack() as stack:
         if guard is None:
             stack.enter_context(judged(model, optimizer, findings, **options))
-        for step in range(
-            -CLEAN_STEPS if baselines else -EVERY, EVERY if case.verify else FAULTY_STEPS
-        ):
+        for step in range(first, EVERY if case.verify else FAULTY_STEPS):
             if step == 0 and dist.get_rank() == faulty_rank(case.seed):
                 if case.site == "weight":
                     sdcwatch.faults.corrupt(gpt.head.weight, **case.fault, seed=case.seed)
@@ -166,7 +166,6 @@ def train(case: Case, setup: str, device: torch.device) -> list[Alarm]:
         mine += [Alarm("sdcguard", event.step - EVERY, rank) for rank in named or [None]]
     everyones: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(everyones, mine)
-    first = -CLEAN_STEPS if baselines else -EVERY
     ours = [
         Alarm(name, f["first_step"] + first, f["rank"])
         for f in findings
