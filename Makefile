@@ -68,7 +68,7 @@ bench: wheel
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 3 bench/torch_megatron.py
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_host.py time
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_host.py memory
-	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py passive --large --pairs 40
+	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py passive --job large --pairs 40
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py default
 
 campaign: wheel
@@ -77,6 +77,8 @@ campaign: wheel
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive torchrun --standalone --nproc-per-node 2 bench/false_proofs.py
 	for check in default passive checksums checkpointing sdcguard; do \
 	  OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py $$check || exit; done
+	for check in default passive; do \
+	  OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py $$check --job tiny --pairs 2000 || exit; done
 
 clean:
 	rm -rf build

@@ -1,6 +1,6 @@
 """The step time that a check adds to a DDP job on two ranks.
 
-torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py CHECK [--large] [--pairs N]
+torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py CHECK [--job SIZE] [--pairs N]
 
 Two such jobs take turns step by step, so that a noisy neighbour hits both alike. Each is the
 watched one for half of the pairs.
@@ -31,12 +31,14 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "checksums": {"checksums": 1},
     "checkpointing": {"verify": 0},
 }
+# Width, depth, context, heads and batch.
+JOBS = {"tiny": (32, 2, 32, 4, 4), "medium": (192, 12, 128, 3, 12), "large": (384, 6, 256, 6, 16)}
 
 
 class Job:
-    def __init__(self, large: bool, checkpointed: bool, device: torch.device) -> None:
-        context, self._batch = (256, 16) if large else (128, 12)
-        gpt = common.GPT(384, 6, context, 6) if large else common.GPT(192, 12, context, 3)
+    def __init__(self, size: str, checkpointed: bool, device: torch.device) -> None:
+        width, depth, context, heads, self._batch = JOBS[size]
+        gpt = common.GPT(width, depth, context, heads)
         for block in gpt.blocks if checkpointed else []:
             block.__class__ = campaign_runs.CheckpointedBlock
         self.group, _ = dist.new_subgroups(2)
@@ -76,10 +78,10 @@ def checked(job: Job, check: str | None) -> Iterator[Callable[[int], object]]:
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("check", choices=[*SETTINGS, "sdcguard"])
-    options.add_argument("--large", action="store_true", help="11M parameters, 4,096 tokens")
+    options.add_argument("--job", choices=JOBS, default="medium")
     options.add_argument("--pairs", type=int, default=160)
     arguments = options.parse_args()
-    job = Job(arguments.large, arguments.check == "checkpointing", common.join_job())
+    job = Job(arguments.job, arguments.check == "checkpointing", common.join_job())
     mine = dist.get_rank() // 2
     steps = arguments.pairs // 2
     seconds = torch.zeros(2, steps, 2)  # By half, step, and whether it is watched.
@@ -99,7 +101,7 @@ def main() -> None:
         plain = seconds[:, 0].mean().item()
         added, margin = timing.mean_and_margin(((seconds[:, 1] - seconds[:, 0]) / plain).tolist())
         size = sum(p.numel() for p in job.model.parameters())
-        print(f"{size:,} parameters, {job.tokens} tokens, {plain:.3f} s a step")
+        print(f"{size:,} parameters, {job.tokens} tokens, {plain:.4g} s a step")
         print(f"{arguments.check} adds {added:+.2%} ± {margin:.2%} (95%, {2 * steps} pairs)")
     dist.destroy_process_group()
 
