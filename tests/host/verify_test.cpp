@@ -109,7 +109,7 @@ TEST_CASE("Verifying changes no bit of the job's, at any budget", "[verify]") {
   const TempFolder passive;
   const std::uint64_t expected = job.run(passive.path);
   REQUIRE(runs == 30 * 6);
-  job.config.verify = GENERATE(0.002, 0.3, 1.0);
+  job.config.verify = GENERATE(0.001, 0.3, 1.0);
   job.config.checksums = GENERATE(0.0, 0.5);
   const TempFolder folder;
 
@@ -207,7 +207,7 @@ TEST_CASE("Operands that change between the two runs prove nothing", "[verify]")
 }
 
 TEST_CASE("Sampling reaches every site, within the budget, and alike on all ranks", "[verify]") {
-  GemmJob job{.ranks = 2, .steps = 102, .sites = 40, .config = {.verify = GENERATE(0.002, 0.05)}};
+  GemmJob job{.ranks = 2, .steps = 102, .sites = 40, .config = {.verify = GENERATE(0.001, 0.05)}};
   std::set<std::pair<int, int>> picked[2];
   std::set<int> sites;
   job.after_kernel = [&](Moment at, auto&&... /*rest*/) {

@@ -99,10 +99,13 @@ class WatchedModel:
                 self._main_grads[id(parameter)] = site([(weight.name, 0)], weight.peers)
         self.gradients.attach()
 
-    def _list_replicas(self, layout: Layout, bytes_per_step: int) -> None:
+    def _list_replicas(self, layout: Layout, bytes_per_step: int | None) -> None:
         copied = [weight for weight in layout.weights if not weight.copies.is_alone]
         if not copied:
             return
+        if bytes_per_step is None:  # A CPU reads far more slowly.
+            on_gpu = any(getattr(w.source.get(), "is_cuda", False) for w in copied)
+            bytes_per_step = (64 if on_gpu else 4) << 20
         self._replicas = _C.Replicas(self._recording, bytes_per_step)
         for w in copied:
             group = self._log.group_of(w.copies)

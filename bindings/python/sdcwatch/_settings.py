@@ -63,7 +63,7 @@ class Settings:
     on_proof: Callable[[_C.Proof], object] | None
     activations: bool | list[str]  # True for the layers that a model is found to have.
     replicas: bool
-    state_bytes_per_step: int
+    state_bytes_per_step: int | None
 
     @staticmethod
     def read(options: Mapping[str, Any]) -> "Settings":
@@ -136,9 +136,9 @@ def _switch(name: str, value: object) -> bool:
     return switch
 
 
-def _bytes(name: str, value: object) -> int:
+def _bytes(name: str, value: object) -> int | None:
     if value is None:
-        return 64 << 20
+        return None
     if not re.fullmatch(r"[0-9]{1,18}", str(value)) or int(str(value)) == 0:
         raise _refuse(name, "a whole number from 1 up", value)
     return int(str(value))

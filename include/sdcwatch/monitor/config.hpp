@@ -55,7 +55,7 @@ struct Config {
   std::chrono::milliseconds close_timeout{10000};
 
   /// The share of a `Verifier`'s operations that it runs again. 0 adds no arithmetic at all.
-  double verify = 0.002;
+  double verify = 0.001;
   /// The part of that budget which goes to checksums, and so to four times as many GEMMs.
   double checksums = 0;
   /// The most memory that verifying takes. Operations that need more are out of reach.

@@ -45,6 +45,7 @@ class Drain {
  private:
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::milliseconds kShortestSleep{1};
+  static constexpr std::chrono::milliseconds kTrickleSleep{16};
   static constexpr std::chrono::milliseconds kLongestSleep{32};
 
   explicit Drain(Channel& channel)
@@ -105,16 +106,22 @@ class Drain {
         flushed = now;
         proof_ = unusual_ = false;
       }
-      const bool busy = records > channel_.config.ring_records / 8;
-      sleep = busy           ? std::chrono::milliseconds(0)
-              : records != 0 ? kShortestSleep
-                             : std::clamp(2 * sleep, kShortestSleep, kLongestSleep);
+      sleep = next_sleep(sleep, records);
     }
     await_device();
     pass();
     folding_.flush(kMaxStep, [this](const Record& record) { writer_.add(record); });
     writer_.close();
     for (const std::future<void>& chore : chores_) chore.wait();
+  }
+
+  /// Each wake-up takes a core from the job, so a trickle of records is left to gather.
+  [[nodiscard]] std::chrono::milliseconds next_sleep(std::chrono::milliseconds last,
+                                                     std::uint64_t records) const noexcept {
+    const std::uint64_t capacity = channel_.config.ring_records;
+    if (records > capacity / 8) return std::chrono::milliseconds(0);
+    if (records > capacity / 128) return kShortestSleep;
+    return std::clamp(2 * last, kShortestSleep, records != 0 ? kTrickleSleep : kLongestSleep);
   }
 
   bool closing_within(std::chrono::milliseconds time) {
