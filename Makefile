@@ -68,7 +68,7 @@ bench: wheel
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 3 bench/torch_megatron.py
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_host.py time
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_host.py memory
-	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py passive --job large --pairs 40
+	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py passive --job large --pairs 24
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py default
 
 campaign: wheel
