@@ -186,7 +186,7 @@ class Mixture(nn.Module):
         return result.view_as(x)
 
 
-def eventful(steps, seed):
+def eventful(steps, spike_rate, seed):
     """Returns how often each hard case came up."""
     start()
     rank = dist.get_rank()
@@ -212,7 +212,7 @@ def eventful(steps, seed):
         scale = scaler.get_scale()
         scaler.scale(loss).backward()
         if 0 <= step - steps // 2 < 5:
-            optimizer.param_groups[0]["lr"] = 1.0
+            optimizer.param_groups[0]["lr"] = spike_rate
         scaler.step(optimizer)
         scaler.update()
         schedule.step()
@@ -222,10 +222,14 @@ def eventful(steps, seed):
     return overflows, mixture.idle, max(losses[half : half + 20]) / max(losses[half - 20 : half])
 
 
-@pytest.mark.parametrize("steps", [200, pytest.param(5000, marks=slow)])
-def test_an_eventful_healthy_job_has_no_finding(launch, out, steps):
-    results = launch(4, eventful, steps, 1, env={"SDCWATCH_OUT": out})
+# The larger rate can leave a trained model NaN for good, and statistics then check nothing.
+@pytest.mark.parametrize(
+    ("steps", "spike_rate", "least_checked"),
+    [(200, 1.0, 0.5), pytest.param(5000, 0.35, 0.8, marks=slow)],
+)
+def test_an_eventful_healthy_job_has_no_finding(launch, out, steps, spike_rate, least_checked):
+    results = launch(4, eventful, steps, spike_rate, 1, env={"SDCWATCH_OUT": out})
 
     overflows, idle_experts, spikes = zip(*results, strict=True)
     assert min(overflows) > 2 and sum(idle_experts) > 10 and min(spikes) > 1.5
-    assert assert_clean(out, steps)["coverage"]["statistics"]["checked"] > 0.5
+    assert assert_clean(out, steps)["coverage"]["statistics"]["checked"] > least_checked
