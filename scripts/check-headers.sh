@@ -4,7 +4,7 @@
 # links each object twice into one library, which finds a missing `inline`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-headers() { (cd include && find sdcwatch -type f | grep -Ev '/(detail|evidence|ring)/' | sort); }
+headers() { sed -n 's/^#include <\(.*\)>$/\1/p' tests/surface/cpp.txt; }
 
 flags=(-std=c++20 -Iinclude -Ikernels)
 warnings=(-Wall -Wextra -Wshadow -Werror -fPIC)

@@ -47,8 +47,9 @@ endif()
 
 # Each public header must compile alone, and all must link into one program. `make headers` also
 # takes those for GPUs, and every compiler.
-file(GLOB_RECURSE headers RELATIVE ${PROJECT_SOURCE_DIR}/include CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/*.hpp)
-list(FILTER headers EXCLUDE REGEX "/(detail|nccl|cublas|evidence|ring)/")
+file(STRINGS surface/cpp.txt headers REGEX "^#include")
+list(TRANSFORM headers REPLACE "#include <(.*)>" "\\1")
+list(FILTER headers EXCLUDE REGEX "/(cuda|nccl|cublas)/")
 foreach(header ${headers})
   file(CONFIGURE OUTPUT headers/${header}.cpp CONTENT "#include <${header}>\n")
   list(APPEND header_sources ${CMAKE_CURRENT_BINARY_DIR}/headers/${header}.cpp)

@@ -289,6 +289,12 @@ TEST_CASE("A capture holds the job's GEMMs alone, and they count as out of reach
   CHECK(verdict.outcome() == Outcome::kUnknown);
 }
 
+TEST_CASE("The host's verifier refuses a GPU's monitor", "[verify]") {
+  const TempFolder folder;
+  sdcwatch::cuda::Monitor monitor({.out = folder.path});
+  CHECK_THROWS_WITH(sdcwatch::Verifier(monitor), contains("needs a cuda::Verifier"));
+}
+
 TEST_CASE("A verifier starts afresh after a reset, and a forked child may destroy it", "[reset]") {
   for (int round = 0; round < 2; ++round) {
     {

@@ -68,14 +68,20 @@ TEST_CASE("Eight ranks stop after the same step on one rank's proof", "[control]
   CHECK(next.refused_checkpoints == std::vector<int>(8));
 }
 
-TEST_CASE("Otherwise a proof is called back on its rank, and stops nothing", "[control]") {
+TEST_CASE("Otherwise a proof is called back on its rank, and not even a throw stops the job",
+          "[control]") {
   const TempFolder folder;
   const Warnings warnings;
   std::vector<Proof> proofs;
   StoppableJob job;
 
   job.run(folder.path,
-          {.verify = 1, .on_proof = [&](const Proof& proof) { proofs.push_back(proof); }},
+          {.verify = 1,
+           .on_proof =
+               [&](const Proof& proof) {
+                 proofs.push_back(proof);
+                 throw proof.step;
+               }},
           [&] { return !proofs.empty(); });
 
   REQUIRE(proofs.size() == 1);

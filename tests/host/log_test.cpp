@@ -219,6 +219,19 @@ TEST_CASE("A folder that cannot be judged gets a message that names the cause", 
   encode(newer, Header{2, 0, {}});
   write_file(folder.path / "newer.sdcw", newer);
   CHECK_THROWS_WITH(judge(folder.path), contains("newer.sdcw has evidence format 2"));
+  CHECK(gaps_of(judge(folder.path, "second")) == "unreadable_file");
+}
+
+TEST_CASE("An optional entry of a later release's is passed over, and is no damage", "[log]") {
+  const TempFolder folder;
+  write_steps(folder, 6);
+  std::string bytes = read_file(folder.segments().at(0));
+  std::string frame;
+  append_frame(frame, "\x80 news");
+  write_file(folder.segments().at(0), bytes.insert(record_ends(bytes).at(2), frame + frame));
+  const Log log = read_log(folder.path);
+  CHECK(log.records.size() == 6);
+  CHECK(log.losses.empty());
 }
 
 TEST_CASE("Copies, renames and a file manager's litter change nothing", "[log]") {

@@ -218,11 +218,13 @@ TEST_CASE("A forked child leaves its parent's log alone", "[monitor]") {
   const TempFolder folder;
   const Warnings warnings;
   auto monitor = std::make_unique<Monitor>(Config{.out = folder.path});
+  auto verifier = std::make_unique<Verifier>(*monitor);
   train(*monitor, 5);
   const int childs_steps = GENERATE(0, 3);
   const pid_t child = fork();
   if (child == 0) {
     train(*monitor, childs_steps);
+    verifier.reset();
     monitor.reset();
     _exit(0);
   }
@@ -237,4 +239,43 @@ TEST_CASE("A forked child leaves its parent's log alone", "[monitor]") {
   CHECK(log.closed);
   CHECK(log.lost(LossCause::kForkedChild) == 2U * childs_steps);
   CHECK(warnings.count() == (childs_steps == 0 ? 0 : 1));
+}
+
+TEST_CASE("An earlier monitor's group or list is a gap in the next one's", "[monitor]") {
+  const TempFolder earlier, folder;
+  const Warnings quiet;
+  const Values values(4, 1);
+  std::optional<Monitor> monitor(std::in_place, Config{.out = earlier.path});
+  const Group group = monitor->group("old", std::vector{0});
+  const TensorSet list =
+      monitor->prepare(std::vector<NamedTensor>{{"old", values}}, Role::kGradient);
+  monitor.emplace(Config{.out = folder.path});
+  std::ignore = monitor->group("new", std::vector{0});
+
+  monitor->record("weight", values, Role::kReplica, nullptr, group);
+  monitor->record(list);
+  monitor.reset();
+
+  CHECK(read_log(folder.path).lost(LossCause::kNotRecorded) == 2);
+  CHECK_THROWS_WITH(
+      Monitor({.out = folder.path, .close_timeout = std::chrono::milliseconds::max()}),
+      contains("close_timeout"));
+}
+
+TEST_CASE("A second forward pass is no mismatch if its own first one may be lost", "[monitor]") {
+  detail::Catalog catalog;
+  detail::TrialLog trials;
+  detail::Twins twins(catalog, trials);
+  const bool has_dropped = GENERATE(false, true);
+  if (has_dropped) twins.distrust(0);
+  for (const std::uint32_t part : {0, 1, 2, 3}) {
+    detail::Record record{};
+    record.label.site = catalog.index_of("layer");
+    record.label.peer = part;
+    record.label.sequence = part / 2;
+    record.result.totals.digest = part % 2 == 0 ? 7 : part;
+    twins.add(record);
+  }
+
+  CHECK(trials.take().empty() == has_dropped);
 }

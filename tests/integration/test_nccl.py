@@ -241,13 +241,15 @@ def test_the_cuda_example_names_the_faulty_gpu_and_adds_no_blocking_call(tmp_pat
 def test_a_gpus_clock_times_the_steps_and_a_stopped_rank_is_named(tmp_path):
     words = (CUDASIM, BIN / "train_cuda", "--out", tmp_path, "--ranks", "3", "--steps", "100000")
 
-    def rows(kind):
-        lines = sdcwatch("dump", tmp_path, "--rank", "0", status=None).stdout.splitlines()
+    def rows(kind, rank=0):
+        lines = sdcwatch("dump", tmp_path, "--rank", str(rank), status=None).stdout.splitlines()
         return [row for row in map(json.loads, lines) if row["type"] == kind]
 
     with subprocess.Popen(words, start_new_session=True) as launcher:
         try:
             pace = eventually(lambda: rows("pace"))[0]
+            # So that its log does not end with a pulse from a slow first step.
+            eventually(lambda: rows("pace", rank=1))
             ranks = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()
             os.kill(int(ranks[-2]), signal.SIGSTOP)
             [finding] = eventually(lambda: analyze(tmp_path)["findings"])

@@ -29,7 +29,8 @@ def declarations(scope, prefix):
     fields = 0
     for each in scope.get_children():
         name = f"{prefix}::{each.spelling}"
-        if each.spelling == "detail" or each.access_specifier not in (
+        is_hidden = each.kind == Kind.NAMESPACE and each.spelling == "detail"
+        if is_hidden or each.access_specifier not in (
             AccessSpecifier.PUBLIC,
             AccessSpecifier.INVALID,
         ):

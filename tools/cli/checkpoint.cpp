@@ -38,6 +38,7 @@ void explain(const Json& advice) {
                                       : "no checkpoint is cleared");
   if (!advice["commands"].empty()) say("to leave the faulty device out, use one of:");
   for (const Json& command : advice["commands"]) say("  " + text_of(command));
+  for (const Json& warning : advice["warnings"]) say("warning: " + text_of(warning));
   if (const std::vector<std::uint64_t> steps = advice["undiagnosed_steps"]; !steps.empty())
     say(fmt::format(
         "warning: spikes before it have not been diagnosed, at step {}; run sdcwatch diagnose",

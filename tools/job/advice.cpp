@@ -134,6 +134,27 @@ std::set<std::uint64_t> undiagnosed_steps(const std::filesystem::path& folder,
   return steps;
 }
 
+/// What the advice cannot take into account.
+std::vector<std::string> warnings_on(const Verdict& verdict, const detail::Analysis& analysis) {
+  std::vector<std::string> warnings;
+  for (const Gap& gap : verdict.gaps) {
+    if (gap.kind != "not_closed" && gap.kind != "left_early")  // No later step is cleared.
+      warnings.push_back(fmt::format("evidence is missing ({}): {}", gap.kind, gap.detail));
+  }
+  const std::vector<detail::AttemptVerdict>& attempts = analysis.verdicts();
+  for (std::size_t i = 1; i < attempts.size(); ++i) {
+    if (attempts[i].resumed_at > attempts[0].resumed_at || attempts[i - 1].saved.empty() ||
+        static_cast<detail::Step>(attempts[i - 1].saved.back().last.step) - 1 <=
+            attempts[i - 1].last_clean)
+      continue;
+    warnings.push_back(fmt::format(
+        "attempt {} counts its steps afresh; if it loaded a checkpoint of the one before, it may "
+        "be tainted too (see first_step)",
+        i));
+  }
+  return warnings;
+}
+
 Json listed_json(const Listed& each) {
   return {{"paths", each.paths},
           {"step", each.checkpoint->step},
@@ -165,6 +186,7 @@ Json advice_from(const std::string& folder, const detail::Analysis& analysis,
                {"resume_from", best != listed.end() ? listed_json(*best) : Json()},
                {"checkpoints", Json::array()},
                {"undiagnosed_steps", odd_steps},
+               {"warnings", warnings_on(verdict, analysis)},
                {"bad_nodes", exclusion.nodes},
                {"bad_devices", exclusion.devices},
                {"commands", exclusion.commands}};

@@ -203,7 +203,7 @@ void layout(Io& io, Self& group) {
 
 template <class Io, EntryOf<Loss> Self>
 void layout(Io& io, Self& loss) {
-  io.number(loss.cause, up_to(LossCause::kSizeCap));
+  io.number(loss.cause, up_to(LossCause::kRemovedProof));
   io.number(loss.count);
   io.number(loss.first_step, kMaxStep);
   io.number(loss.last_step, kMaxStep);

@@ -15,6 +15,8 @@
 namespace sdcwatch::detail {
 
 inline constexpr std::uint64_t kFormatVersion = 1;
+/// Readers pass over entries from this type on, so a release can add some within a format.
+inline constexpr std::uint8_t kFirstOptionalType = 128;
 inline constexpr std::size_t kMaxTextBytes = 255;
 inline constexpr std::uint32_t kMaxNames = 1 << 16;  ///< Of tensors, and of groups, on one rank.
 inline constexpr std::uint32_t kMaxRanks = 1 << 20;
@@ -64,15 +66,16 @@ enum class LossCause : std::uint8_t {
   kForkedChild,
   kWriteFailed,
   kSizeCap,
+  kRemovedProof,  ///< Among what the size cap has removed were the rank's own proofs.
   // The reader finds these. They are never written.
   kDamaged,
   kMissingSegment,
 };
 
 constexpr std::string_view name_of(LossCause cause) noexcept {
-  constexpr std::string_view kNames[] = {"ring_full",      "not_recorded", "forked_child",
-                                         "write_failed",   "size_cap",     "damaged",
-                                         "missing_segment"};
+  constexpr std::string_view kNames[] = {"ring_full",    "not_recorded",   "forked_child",
+                                         "write_failed", "size_cap",       "removed_proof",
+                                         "damaged",      "missing_segment"};
   return kNames[static_cast<int>(cause)];
 }
 

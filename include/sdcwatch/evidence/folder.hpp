@@ -62,6 +62,7 @@ class EvidenceFolder {
     const std::size_t known = runs_.size();
     unreadable_.clear();
     foreign_.clear();
+    too_new_.clear();
     diagnoses_.clear();
     health_reports_.clear();
     listed_ = 0;
@@ -71,6 +72,7 @@ class EvidenceFolder {
     } else if (fs::exists(path_, error) || error) {
       list(path_, 0);
     }
+    if (!too_new_.empty() && runs_.empty()) throw EvidenceError(too_new_);
     return runs_.size() != known;
   }
 
@@ -161,10 +163,12 @@ class EvidenceFolder {
       return;
     }
     if (header->version != kFormatVersion) {
-      throw EvidenceError(
-          fmt::format("{} has evidence format {}, but this sdcwatch reads formats up to {}; use a "
-                      "newer release",
-                      path.string(), header->version, kFormatVersion));
+      too_new_ = fmt::format(
+          "{} has evidence format {}, but this sdcwatch reads formats up to {}; use a newer "
+          "release",
+          path.string(), header->version, kFormatVersion);
+      unreadable_.insert(too_new_);
+      return;
     }
     placed_.insert(path.string());
     const Identity& who = header->identity;
@@ -191,6 +195,7 @@ class EvidenceFolder {
   }
 
   void require_one_job() const {
+    if (!too_new_.empty() && job_id_.empty()) throw EvidenceError(too_new_);
     const std::string where = path_.string();
     std::string jobs;
     for (const std::string& job : jobs_) jobs += (jobs.empty() ? "'" : ", '") + job + "'";
@@ -225,6 +230,7 @@ class EvidenceFolder {
   std::set<std::string> jobs_;
   std::set<std::string> unreadable_;
   std::filesystem::path foreign_;
+  std::string too_new_;  ///< The refusal of a log, whose job cannot be told.
   std::size_t listed_ = 0;
 };
 

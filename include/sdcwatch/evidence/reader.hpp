@@ -53,10 +53,12 @@ class LogReader final : public EntrySource {
     if (std::holds_alternative<Header>(entry)) return false;
     if (std::holds_alternative<GroupEntry>(entry) || std::holds_alternative<NameEntry>(entry))
       return true;
-    if (const auto* loss = std::get_if<Loss>(&entry); loss && loss->cause == LossCause::kSizeCap) {
-      // It tells what the earlier segments held, which is lost only if we started after them.
+    // These tell what the earlier segments held, which is lost only if we started after them.
+    const auto* loss = std::get_if<Loss>(&entry);
+    if (loss != nullptr && loss->cause == LossCause::kSizeCap)
       return segment_ == first_segment_ && std::exchange(missing_, 0) != 0;
-    }
+    if (loss != nullptr && loss->cause == LossCause::kRemovedProof)
+      return segment_ == first_segment_;
     if (missing_ != 0) {
       cursor_.step_back();
       const auto* record = std::get_if<Record>(&entry);

@@ -17,13 +17,19 @@ class SegmentCursor {
   /// there is none it returns false and stays put: bad bytes at the end are not yet written.
   bool next(Entry& entry, std::uint64_t& skipped) {
     bool fresh = false;
-    for (std::uint64_t at = offset_;;) {
+    for (std::uint64_t at = offset_, optional = 0;;) {
       const std::string_view bytes = from(at);
       const std::string_view payload = frame_payload(bytes);
+      const std::size_t size = kFrameHead + payload.size() + 4;
+      if (!payload.empty() && static_cast<std::uint8_t>(payload[0]) >= kFirstOptionalType) {
+        at += size;
+        optional += size;
+        continue;
+      }
       if (!payload.empty() && decode(payload, entry)) {
-        skipped = at - offset_;
+        skipped = at - offset_ - optional;
         previous_ = offset_;
-        offset_ = at + kFrameHead + payload.size() + 4;
+        offset_ = at + size;
         return true;
       }
       if (!fresh || (bytes.size() < kMaxFrame && buffer_.size() == capacity_)) {

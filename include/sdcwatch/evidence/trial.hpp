@@ -113,7 +113,7 @@ inline std::string describe(const TrialEntry& trial) {
     case Ruling::kRepeatable:
       return text + "; further runs repeat the error";
     case Ruling::kScattered:
-      return text + "; further runs all differ, as they do on no peer";
+      return text + "; further runs all differ, which no peer has shown";
     default:
       return text + "; further runs could not confirm it";
   }

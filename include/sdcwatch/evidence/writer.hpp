@@ -63,6 +63,11 @@ class LogWriter {
   void add(const EffortEntry& effort) { add_of_step(effort, effort.step); }
   void add(const CheckpointEntry& checkpoint) { add_of_step(checkpoint, checkpoint.step); }
 
+  /// Every later segment tells of it, so that the size cap cannot make the rank look clean.
+  void note_proof(std::uint64_t step) noexcept {
+    proven_.widen({LossCause::kRemovedProof, 1, step, step});
+  }
+
   /// `durable` also waits until the disk has it.
   void flush(bool durable = false) {
     if (batch_.empty() && !(durable && file_)) return;
@@ -136,7 +141,7 @@ class LogWriter {
     named_.clear();
     define(header_);
     for (const GroupEntry& group : groups_) define(group);
-    for (const Loss& loss : {written_, failed_}) {
+    for (const Loss& loss : {written_, proven_, failed_}) {
       if (loss.count != 0) encode(batch_, loss);
     }
   }
@@ -195,6 +200,7 @@ class LogWriter {
   Loss failed_{LossCause::kWriteFailed};     ///< Lost, and not yet reported on disk.
   /// All that is on disk so far. A segment starts with it, to say what is gone if it is the oldest.
   Loss written_{LossCause::kSizeCap};
+  Loss proven_{LossCause::kRemovedProof};
 };
 
 }  // namespace sdcwatch::detail

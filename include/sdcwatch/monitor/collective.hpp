@@ -18,8 +18,9 @@ class Group {
 
  private:
   friend class detail::Recorder;
-  explicit Group(std::uint16_t index) noexcept : index_(index) {}
+  Group(std::uint64_t run, std::uint16_t index) noexcept : run_(run), index_(index) {}
 
+  std::uint64_t run_ = 0;  ///< Of the monitor that made it.
   std::uint16_t index_ = 0;
 };
 

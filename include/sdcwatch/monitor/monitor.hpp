@@ -94,12 +94,13 @@ class Monitor {
       recorder_->end_step(stream);
       detail::Channel& channel = recorder_->channel();
       if (!channel.config.on_proof) return;
-      for (const Proof& proof : channel.control.take_proofs()) channel.config.on_proof(proof);
+      for (const Proof& proof : channel.control.take_proofs())
+        recorder_->guarded([&] { channel.config.on_proof(proof); });
     });
   }
 
   /// Ask after each `step`. It turns true after the same step on all ranks, under
-  /// `OnFault::kStop` or at an operator's request.
+  /// `OnFault::kStop` or at an operator's request. It stays false once `step` is in a CUDA graph.
   [[nodiscard]] bool should_stop() const noexcept {
     const detail::Channel& channel = recorder_->channel();
     return channel.step != 0 && channel.control.stops_after(channel.step - 1);
@@ -107,6 +108,7 @@ class Monitor {
 
   /// Ask before writing a checkpoint. It is false under `OnFault::kStop` once any rank has a
   /// proof, which is some steps before the stop. It reads a file, and so may wait for the disk.
+  /// Ranks may disagree for a moment, so reduce the answer before a save that they make together.
   [[nodiscard]] bool may_checkpoint() const { return !recorder_->channel().control.is_condemned(); }
 
   /// Has what is recorded so far written soon, without waiting for it.

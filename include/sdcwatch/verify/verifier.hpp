@@ -14,13 +14,12 @@ namespace sdcwatch {
 /// first call throws passes through. Any thread may use a verifier.
 class Verifier {
  public:
-  /// Throws `ConfigError` if the monitor has one already.
-  explicit Verifier(Monitor& monitor)
-      : Verifier(monitor, std::make_unique<detail::HostExecutor>()) {}
+  /// Throws `ConfigError` if the monitor has one already, or watches a GPU.
+  explicit Verifier(Monitor& monitor) : Verifier(monitor, host_executor(monitor)) {}
   Verifier(const Verifier&) = delete;
   Verifier& operator=(const Verifier&) = delete;
   virtual ~Verifier() {
-    engine_->recorder().guarded([&] { engine_->close(); });
+    if (!engine_->recorder().forked()) engine_->recorder().guarded([&] { engine_->close(); });
   }
 
   /// `multiply(a, b, d)` computes `gemm` on the matrices at those addresses. Calls with the same
@@ -64,6 +63,12 @@ class Verifier {
   }
 
  private:
+  static std::unique_ptr<detail::Executor> host_executor(const Monitor& monitor) {
+    if (recorder_of(monitor)->channel().device)
+      throw ConfigError("a cuda::Monitor needs a cuda::Verifier, since this one reads on the host");
+    return std::make_unique<detail::HostExecutor>();
+  }
+
   template <class Describe, class Run>
   void watch(std::string_view name, bool is_gemm, Stream stream, const detail::Addresses& own,
              const Describe& describe, const Run& run) {

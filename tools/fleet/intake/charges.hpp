@@ -51,9 +51,8 @@ class Charges {
     // Time without a record vouches for nothing.
     const bool has_records = feed.last_recorded_step() != detail::kNever;
     report_.runs.push_back(
-        {run_id(who), who.gpu_uuid.empty() ? node + '/' : cli::as_utf8(who.gpu_uuid), node,
-         cli::as_utf8(who.software), who.rank, started,
-         has_records ? std::max(started, moment(feed.moment().unix_ms)) : started,
+        {run_id(who), cli::as_utf8(device_of(who)), node, cli::as_utf8(who.software), who.rank,
+         started, has_records ? std::max(started, moment(feed.moment().unix_ms)) : started,
          cli::as_utf8(who.gpu_model)});
     report_.extent +=
         2 * (std::clamp<detail::Step>(feed.last_step(), -1, detail::Step{1} << 40) + 1);

@@ -27,6 +27,7 @@ class Gpu final : public Device {
   }
 
   [[nodiscard]] bool reaches(const void* data) const override {
+    const DeviceGuard guard(launcher_.device());
     const cudaPointerAttributes where = locate(data);
     if (where.type == cudaMemoryTypeDevice && where.device != launcher_.device()) {
       throw Error(fmt::format("a tensor is on GPU {}, but the monitor watches GPU {}", where.device,
@@ -100,13 +101,6 @@ class Gpu final : public Device {
     model_ = properties.name;
     pci_address_ = fmt::format("{:04x}:{:02x}:{:02x}.0", properties.pciDomainID,
                                properties.pciBusID, properties.pciDeviceID);
-  }
-
-  [[nodiscard]] cudaPointerAttributes locate(const void* data) const {
-    const DeviceGuard guard(launcher_.device());
-    cudaPointerAttributes where{};
-    checked("locate a tensor", [&] { return cudaPointerGetAttributes(&where, data); });
-    return where;
   }
 
   [[nodiscard]] ScanLaunch into_ring() const noexcept {

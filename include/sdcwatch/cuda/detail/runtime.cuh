@@ -30,15 +30,17 @@ inline int current_device() {
   return device;
 }
 
+inline cudaPointerAttributes locate(const void* data) {
+  cudaPointerAttributes where{};
+  checked("locate memory", [&] { return cudaPointerGetAttributes(&where, data); });
+  return where;
+}
+
 /// A reset frees device memory, whose address the job may get next, and unpins host memory, whose
 /// address it cannot.
 inline bool is_lost_to_reset(const void* on_device, const void* pinned) {
-  const auto type_of = [](const void* data) {
-    cudaPointerAttributes where{};
-    checked("locate memory", [&] { return cudaPointerGetAttributes(&where, data); });
-    return where.type;
-  };
-  return type_of(on_device) != cudaMemoryTypeDevice || type_of(pinned) != cudaMemoryTypeHost;
+  return locate(on_device).type != cudaMemoryTypeDevice ||
+         locate(pinned).type != cudaMemoryTypeHost;
 }
 
 /// Selects a GPU for a scope. A thread that never chose one reports GPU 0, and selecting that

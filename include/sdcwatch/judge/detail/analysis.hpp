@@ -8,26 +8,6 @@
 
 namespace sdcwatch::detail {
 
-/// The last clean step, as it stood when each attempt ended. One that resumed from a step that was
-/// not cleared inherits the doubt. One that starts no later than the first owes nothing to others.
-inline std::vector<Step> cleared_by_attempt(const std::vector<AttemptVerdict>& attempts) {
-  std::vector<Step> cleared;
-  Step clean = kNever;
-  Step first_step = kForever;
-  for (const AttemptVerdict& attempt : attempts) {
-    if (attempt.last_step != kNever) {
-      if (attempt.first_step <= first_step) {
-        clean = attempt.last_clean;
-      } else if (attempt.first_step <= clean + 1) {
-        clean = std::max(attempt.last_clean, attempt.first_step - 1);
-      }
-      first_step = std::min(first_step, attempt.first_step);
-    }
-    cleared.push_back(clean);
-  }
-  return cleared;
-}
-
 /// Joins the verdicts on a job's attempts, oldest first.
 inline Verdict combine(const std::vector<AttemptVerdict>& attempts, bool has_peers = true) {
   Verdict verdict;
@@ -141,6 +121,7 @@ class Analysis {
     }
     for (std::size_t i = 0; i < done_.size(); ++i)
       add_diagnoses(done_[i], attempts_[i], folder_.diagnoses());
+    carry_onsets_back();
     Verdict verdict = combine(done_, attempts_.back()[0]->identity.world_size > 1);
     const Identity& latest = attempts_.back()[0]->identity;
     verdict.job_id = latest.job_id;
@@ -169,8 +150,8 @@ class Analysis {
     const std::vector<Step> cleared = cleared_by_attempt(done_);
     for (std::size_t i = 0; i < done_.size(); ++i) {
       // The steps that an earlier attempt cleared are not this one's, if it resumed from a later.
-      const bool is_rooted = i == 0 || done_[i].first_step <= done_[0].first_step ||
-                             done_[i].first_step <= cleared[i - 1] + 1;
+      const bool is_rooted = i == 0 || done_[i].resumed_at <= done_[0].resumed_at ||
+                             done_[i].resumed_at <= cleared[i - 1] + 1;
       saved.push_back({done_[i].saved, is_rooted ? cleared[i] : kNever});
     }
     return list_checkpoints(saved);
@@ -187,6 +168,23 @@ class Analysis {
       logs.push_back({run->identity, std::make_unique<LogReader>(run, buffer_bytes)});
     judge_ = std::make_unique<Judge>(std::move(logs), workers_);
     return *judge_;
+  }
+
+  /// A restart on the same card does not make its fault any younger.
+  void carry_onsets_back() {
+    std::map<std::string, Step> later;
+    for (std::size_t i = done_.size(); i-- > 0;) {
+      AttemptVerdict& verdict = done_[i];
+      for (const auto& run : attempts_[i]) {
+        if (const auto onset = later.find(device_of(run->identity)); onset != later.end())
+          verdict.last_clean = std::min(verdict.last_clean, onset->second);
+      }
+      if (verdict.last_clean < verdict.first_step) verdict.last_clean = kNever;
+      for (const auto& [device, step] : verdict.onsets) {
+        Step& known = later.try_emplace(device, step).first->second;
+        known = std::min(known, step);
+      }
+    }
   }
 
   void finish_attempt() {

@@ -26,8 +26,9 @@ inline void add_hardware(AttemptVerdict& verdict, const Identity& who, const Dia
     return other.rank == rank && other.check < Check::kReplay;
   });
   // A fault that the job never showed may have been there from the start.
-  verdict.last_clean =
-      diagnosis.marks_onset || was_seen ? std::min(verdict.last_clean, step - 1) : kNever;
+  const Step before = diagnosis.marks_onset || was_seen ? step - 1 : kNever;
+  verdict.last_clean = std::min(verdict.last_clean, before);
+  if (before == kNever) verdict.onsets[device_of(who)] = kNever;
   Finding& finding =
       verdict.findings.emplace_back(finding_of(diagnosis, Grade::kProof, Component::kGpu));
   finding.rank = rank;

@@ -64,7 +64,7 @@ class Directory {
     for (const auto& [key, other] : groups_) {
       if (!other.ranks.contains(rank) || std::ranges::none_of(other.ranks, is_fellow)) continue;
       if (other.last_unscanned >= since || other.last_waiting >= now) return false;
-      checked = checked || other.last_checked >= since;
+      checked = checked || other.last_checked >= std::min(since + 1, now);
     }
     return checked;
   }

@@ -42,7 +42,7 @@ class Episodes {
     }
     if (episodes_.size() == kMaxFindings) {
       ++omitted_;
-      return kMaxFindings - 1;
+      return kMaxFindings;
     }
     index_[key] = episodes_.size();
     episodes_.push_back({key, std::move(finding), last_clean});
@@ -80,12 +80,15 @@ class Episodes {
     return taint.side != 0 && taint.last_active >= since ? &taint : nullptr;
   }
 
-  [[nodiscard]] Episode& operator[](std::size_t index) noexcept { return episodes_[index]; }
+  [[nodiscard]] Episode& operator[](std::size_t index) noexcept {
+    return index == kMaxFindings ? unlisted_ : episodes_[index];
+  }
   [[nodiscard]] const std::vector<Episode>& all() const noexcept { return episodes_; }
   [[nodiscard]] std::uint64_t omitted() const noexcept { return omitted_; }
 
  private:
   std::vector<Episode> episodes_;
+  Episode unlisted_;  ///< Stands for all that are omitted.
   std::unordered_map<std::uint64_t, std::size_t> index_;
   std::vector<Taint> taints_;
   std::uint64_t sides_ = 0;

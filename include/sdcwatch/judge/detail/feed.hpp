@@ -106,6 +106,10 @@ class Feed {
   [[nodiscard]] bool lagging() const noexcept { return lagging_; }
   [[nodiscard]] Step fell_behind() const noexcept { return fell_behind_; }
   [[nodiscard]] Step first_step() const noexcept { return first_step_; }
+  [[nodiscard]] Step first_step_written() const noexcept {
+    const auto removed = losses_.find(LossCause::kSizeCap);
+    return removed != losses_.end() ? static_cast<Step>(removed->second.first_step) : first_step_;
+  }
   /// Collectives that follow a finished job's last step, such as a checkpoint's, begin no new one.
   [[nodiscard]] Step last_step() const noexcept {
     return closed_ && marked_ != kNever ? std::max(marked_, last_trained_) : last_step_;

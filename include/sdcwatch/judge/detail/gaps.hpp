@@ -14,6 +14,7 @@ inline std::string explain(const Loss& loss) {
       "{} calls came from a forked child, and were not recorded",
       "{} records could not be written to disk",
       "{} old records are gone with the oldest segments, which the size cap removes",
+      "{} confirmed mismatches are gone with the oldest segments; replay their captures",
       "{} damaged bytes were skipped",
       "{} log segments are missing or cut short"};
   return fmt::format(fmt::runtime(kTexts[static_cast<int>(loss.cause)]), loss.count);

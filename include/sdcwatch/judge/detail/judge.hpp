@@ -4,9 +4,8 @@
 // not grow with the length of the job. It has no clock, file or network: entries come from sources.
 
 #include <sdcwatch/detail/parallel.hpp>
-#include <sdcwatch/judge/detail/checkpoints.hpp>
-#include <sdcwatch/judge/detail/gaps.hpp>
 #include <sdcwatch/judge/detail/hangs.hpp>
+#include <sdcwatch/judge/detail/last_clean.hpp>
 #include <sdcwatch/judge/detail/non_finite.hpp>
 #include <sdcwatch/judge/detail/recomputes.hpp>
 #include <sdcwatch/judge/detail/replicas.hpp>
@@ -20,17 +19,6 @@ namespace sdcwatch::detail {
 struct RankLog {
   Identity identity;
   std::unique_ptr<EntrySource> source;
-};
-
-struct AttemptVerdict {
-  Step first_step = kForever;
-  Step last_step = kNever;
-  Step last_recorded = kNever;
-  Step last_clean = kNever;
-  std::vector<Finding> findings;
-  std::vector<Gap> gaps;
-  std::map<Check, Tally> tallies;
-  std::vector<SavedPart> saved;
 };
 
 class Judge {
@@ -149,6 +137,7 @@ class Judge {
     AttemptVerdict verdict;
     for (const Feed& feed : feeds_) {
       verdict.first_step = std::min(verdict.first_step, feed.first_step());
+      verdict.resumed_at = std::min(verdict.resumed_at, feed.first_step_written());
       verdict.last_step = std::max(verdict.last_step, feed.last_step());
       verdict.last_recorded = std::max(verdict.last_recorded, feed.last_recorded_step());
     }
@@ -157,14 +146,14 @@ class Judge {
     verdict.gaps = find_gaps(by_rank_, verdict.last_step, verdict.last_recorded);
     if (const auto found = hangs(); found && found->wait_so_far)
       verdict.gaps.push_back(*found->wait_so_far);
-    if (episodes_.omitted() != 0) {
-      verdict.gaps.push_back({"too_many_findings",
-                              {},
-                              {},
-                              {},
-                              0,
-                              fmt::format("{} later events are not listed", episodes_.omitted())});
-    }
+    const auto add_overflow = [&](std::string detail) {
+      verdict.gaps.push_back({"too_many_findings", {}, {}, {}, 0, std::move(detail)});
+    };
+    if (episodes_.omitted() != 0)
+      add_overflow(fmt::format("{} later events are not listed", episodes_.omitted()));
+    if (const Step step = recomputes_.first_unweighed(); step != kForever)
+      add_overflow(
+          fmt::format("from step {}, there are too many kinds of mismatch to weigh", step));
     for (const Shard& shard : shards_)
       verdict.tallies[Check::kStatistics].merge(shard.statistics.tally());
     verdict.tallies[Check::kReplica] = replicas_.tally();
@@ -173,7 +162,8 @@ class Judge {
       verdict.tallies[Check::kRecompute].merge(feed.effort(false));
       verdict.tallies[Check::kCheckpointing].merge(feed.effort(true));
     }
-    verdict.last_clean = last_clean(verdict);
+    find_last_clean(verdict, episodes(), by_rank_,
+                    {replicas_.cleared(), recomputes_.first_unweighed()});
     verdict.tallies[Check::kPace] = stragglers_.tally();  // It clears no step.
     verdict.saved = saves_.parts();
     return verdict;
@@ -312,36 +302,6 @@ class Judge {
       finding.rank.reset();
       finding.detail += "; a rank never finished this step, so an abort may have cut it short";
     }
-  }
-
-  [[nodiscard]] Step last_clean(const AttemptVerdict& verdict) const {
-    if (feeds_.size() < by_rank_.size()) return kNever;
-    const Step replicas = replicas_.cleared();
-    Step clean = std::min(replicas, verdict.last_recorded);
-    for (const Feed& feed : feeds_) {
-      clean = std::min(clean, feed.closed() && feed.last_ended_step() == kNever
-                                  ? feed.last_step()
-                                  : feed.last_ended_step());
-      clean = std::min(clean, fell_silent(feed, verdict.last_recorded) - 1);
-      // Replicas that agree later vouch for the steps of a gap. Nothing else does.
-      for (const auto& [cause, loss] : feed.losses()) {
-        if (replicas == kForever && cause != LossCause::kSizeCap)
-          clean = std::min(clean, static_cast<Step>(loss.first_step) - 1);
-      }
-    }
-    for (const Episodes::Episode& episode : episodes()) {
-      clean = std::min(clean, episode.last_clean);
-      if (!episode.sampled) continue;
-      // Far enough back that a fault at the rate observed would have been seen 99 times in 100.
-      const auto first = static_cast<double>(episode.finding.first_step);
-      const double rate = static_cast<double>(episode.finding.events) /
-                          std::max(1.0, static_cast<double>(verdict.last_step) - first + 1);
-      clean = std::min(
-          clean, static_cast<Step>(std::max(-1.0, first - 1 - std::ceil(std::log(100.0) / rate))));
-    }
-    const bool checked = std::any_of(verdict.tallies.begin(), verdict.tallies.end(),
-                                     [](const auto& t) { return t.second.checked != 0; });
-    return checked && clean >= verdict.first_step ? clean : kNever;
   }
 
   Workers& workers_;

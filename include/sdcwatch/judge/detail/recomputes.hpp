@@ -17,13 +17,11 @@ class Recomputes {
 
   void add(std::uint32_t rank, const TrialEntry& trial, std::uint64_t round) {
     const bool agreed = trial.ruling == Ruling::kAgreed;
-    if (records_.size() < kMaxRecords || !agreed) {
-      if (trial.compares_two_runs() || !agreed) {
-        note(trial.kind, rank, trial);
-        note(trial.family, rank, trial);
-      }
-      note(trial.setup(), rank, trial);
+    if (trial.compares_two_runs() || !agreed) {
+      note(trial.kind, rank, trial);
+      note(trial.family, rank, trial);
     }
+    note(trial.setup(), rank, trial);
     if (agreed) {
       const auto earlier = claims_.find({trial.family, trial.kind, rank, Ruling::kUnconfirmed});
       if (earlier != claims_.end()) earlier->second.has_recovered = true;
@@ -31,11 +29,14 @@ class Recomputes {
     }
     const std::uint64_t key = trial.is_unsteady() ? trial.kind : trial.setup();
     const std::tuple place(trial.family, key, rank, trial.ruling);
-    if (claims_.size() == kMaxClaims && !claims_.contains(place)) return;
+    if (!claims_.contains(place) && !admits(key, trial)) return;
     Claim& claim = claims_.try_emplace(place, Claim{trial, key, rank, 0, round}).first->second;
     claim.events += trial.trials;
     claim.last_step = std::max(claim.last_step, trial.step);
   }
+
+  /// The first step with a mismatch that there was no room to weigh.
+  [[nodiscard]] Step first_unweighed() const noexcept { return first_unweighed_; }
 
   /// Peers may log the same trial a little later, so claims after `last_round` are held back.
   [[nodiscard]] std::vector<Episodes::Episode> episodes(std::uint64_t last_round,
@@ -51,7 +52,7 @@ class Recomputes {
     std::vector<const Claim*> unusual;
     std::map<std::uint64_t, std::map<std::uint32_t, std::uint64_t>> families;
     for (const auto& [place, claim] : claims_) {
-      if (is_usual(claim, claimants[claim.key].size())) continue;
+      if (is_usual(claim, claimants[claim.key].size()) && !has_set_in(claim)) continue;
       if (claim.is_twin()) {
         // The job's code has changed, or the layer never was repeatable.
         if (onsets[claim.first.step].size() > 1 || (!claim.first.rigorous && !claim.has_recovered))
@@ -94,7 +95,8 @@ class Recomputes {
   static constexpr std::size_t kMaxRecords = 1 << 18;
   static constexpr std::size_t kMaxClaims = 1 << 16;
   static constexpr std::size_t kMaxRanksKept = 64;
-  static constexpr std::uint64_t kSteady = 16;  // Trials that agreed.
+  static constexpr std::size_t kMaxAlike = 4 * (kMaxRanksKept / 2 + 1);  // Of 4 rulings each.
+  static constexpr std::uint64_t kSteady = 16;                           // Trials that agreed.
   static constexpr std::uint64_t kRecurring = 3;
 
   /// Of a kind, a family or a setup.
@@ -103,6 +105,7 @@ class Recomputes {
     std::uint64_t agreed = 0;
     std::uint64_t unsteady = 0;
     std::uint64_t scattered = 0;
+    std::uint64_t agreed_at_first = 0;  ///< Before any was unsteady.
   };
 
   /// One rank's mismatches of one sort.
@@ -125,12 +128,26 @@ class Recomputes {
     [[nodiscard]] bool is_twin() const noexcept { return first.method == Method::kCheckpoint; }
   };
 
+  /// Past `kMaxAlike` claims, so many ranks have one that the mismatch is usual.
+  bool admits(std::uint64_t key, const TrialEntry& trial) {
+    const auto known = alike_.find(key);
+    if (known != alike_.end() && known->second == kMaxAlike) return false;
+    if (claims_.size() == kMaxClaims) {
+      first_unweighed_ = std::min(first_unweighed_, static_cast<Step>(trial.step));
+      return false;
+    }
+    ++alike_[key];
+    return true;
+  }
+
   void note(std::uint64_t key, std::uint32_t rank, const TrialEntry& trial) {
-    if (records_.size() >= 2 * kMaxRecords && !records_.contains(key)) return;
+    const std::size_t most = trial.ruling == Ruling::kAgreed ? kMaxRecords : 2 * kMaxRecords;
+    if (records_.size() >= most && !records_.contains(key)) return;
     Record& record = records_[key];
     if (record.ranks.size() < kMaxRanksKept && std::ranges::count(record.ranks, rank) == 0)
       record.ranks.push_back(rank);
     record.agreed += trial.ruling == Ruling::kAgreed ? trial.trials : 0;
+    if (record.unsteady == 0) record.agreed_at_first = record.agreed;
     record.unsteady += trial.is_unsteady() ? trial.trials : 0;
     record.scattered += trial.ruling == Ruling::kScattered ? trial.trials : 0;
   }
@@ -159,6 +176,17 @@ class Recomputes {
                                                     : 2 * record.unsteady > record.agreed;
   }
 
+  /// Whether what no peer runs had agreed for too long to have been so unsteady all along. Other
+  /// data can do that too, so it proves nothing.
+  [[nodiscard]] bool has_set_in(const Claim& claim) const {
+    const Record& record = record_of(claim);
+    if (record.ranks.size() >= 2 || claim.is_twin() || record.unsteady < kRecurring) return false;
+    const auto since = static_cast<double>(record.agreed - record.agreed_at_first);
+    const double steadiness = (since + 1) / (since + 1 + static_cast<double>(record.unsteady));
+    return record.agreed_at_first >= kSteady &&
+           std::pow(steadiness, static_cast<double>(record.agreed_at_first)) < 1e-4;
+  }
+
   [[nodiscard]] std::optional<Grade> grade_of(
       const Claim& claim, const std::set<std::uint32_t>& claimants,
       const std::map<std::uint32_t, std::uint64_t>& family) const {
@@ -173,6 +201,7 @@ class Recomputes {
         return std::nullopt;
       if (events < kRecurring) return Grade::kSuspicion;
     }
+    if (is_usual(claim, claimants.size())) return Grade::kSuspicion;
     const Record& record = record_of(claim);
     const auto clean_peers = std::ranges::count_if(
         record.ranks, [&](std::uint32_t rank) { return !claimants.contains(rank); });
@@ -208,6 +237,8 @@ class Recomputes {
 
   std::unordered_map<std::uint64_t, Record> records_;
   std::map<std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, Ruling>, Claim> claims_;
+  std::unordered_map<std::uint64_t, std::size_t> alike_;  ///< How many claims have each key.
+  Step first_unweighed_ = kForever;
 };
 
 }  // namespace sdcwatch::detail

@@ -31,13 +31,19 @@ class Transport {
       directory_.group(fact.group).communicates = true;
       has_pipeline_ = has_pipeline_ || op == Operation::kSend;
       directory_.last_skew = std::max(directory_.last_skew, result.skew);
-      if (!result.outcome.checked) continue;
+      const bool carries_state = carries_state_to_all(result.facts);
+      if (!result.outcome.checked) {
+        Step& last = directory_.group(fact.group).last_unscanned;
+        if (carries_state && !fact.is_fold() && (!reduces(op) || op == Operation::kAllReduce))
+          last = std::max(last, fact.step());
+        continue;
+      }
       History& history = history_[route_of(fact)];
       ++history.checked;
       if (fact.is_fold()) history.last_fold = std::max(history.last_fold, fact.step());
       if (result.outcome.fault) {
         faults.push_back(&result);
-      } else if (!is_piecewise(op)) {
+      } else if (carries_state) {
         Step& last = directory_.group(fact.group).last_checked;
         last = std::max(last, fact.step());
       }
@@ -104,6 +110,14 @@ class Transport {
     Step last_fold = kNever;
     std::set<std::size_t> episodes;
   };
+
+  /// A loss or a metric says nothing of how the gradients came.
+  static bool carries_state_to_all(Case facts) noexcept {
+    return !is_piecewise(facts[0]->label.operation) &&
+           std::ranges::any_of(facts, [](const Fact* fact) {
+             return fact->label.kind == Kind::kOutput && fact->totals.count >= kLeastJudgedInput;
+           });
+  }
 
   static std::uint64_t route_of(const Fact& fact) noexcept {
     return mix(fact.group,

@@ -191,7 +191,10 @@ class Drain {
 
   /// At a step's end, so that a mismatch is weighed along with the trials around it.
   void act_on_proofs() {
-    for (Proof& proof : channel_.trials.take_proofs()) channel_.control.add(std::move(proof));
+    for (Proof& proof : channel_.trials.take_proofs()) {
+      writer_.note_proof(proof.step);
+      channel_.control.add(std::move(proof));
+    }
   }
 
   void do_chores() {
@@ -227,7 +230,10 @@ class Drain {
       return channel_.losses.add(LossCause::kNotRecorded,
                                  "a communicator was aborted with scans queued");
     }
-    if (label.kind == Kind::kTwin) return twins_.add(record);
+    if (label.kind == Kind::kTwin) {
+      if (dropped() != reported_[static_cast<int>(LossCause::kRingFull)]) report_losses();
+      return twins_.add(record);
+    }
     if (label.group >= groups_.size() || label.kind == Kind::kStep) learn_groups();
     if (label.kind == Kind::kStep) {
       step_ = label.step + 1;
@@ -268,15 +274,17 @@ class Drain {
     }
   }
 
+  [[nodiscard]] std::uint64_t dropped() const {
+    return host_.dropped() + channel_.trials.dropped() + (device_ ? device_->dropped() : 0);
+  }
+
   /// What is new happened after the last look, and by the step that the host has now reached.
   void report_losses() {
     const std::uint64_t host_step = channel_.step;
     for (const LossCause cause :
          {LossCause::kRingFull, LossCause::kNotRecorded, LossCause::kForkedChild}) {
       const std::uint64_t total =
-          cause == LossCause::kRingFull
-              ? host_.dropped() + channel_.trials.dropped() + (device_ ? device_->dropped() : 0)
-              : channel_.losses.count(cause);
+          cause == LossCause::kRingFull ? dropped() : channel_.losses.count(cause);
       std::uint64_t& reported = reported_[static_cast<int>(cause)];
       if (total <= reported) continue;
       if (cause == LossCause::kRingFull) {
@@ -286,6 +294,7 @@ class Drain {
       // Where graphs count the steps, the host's count lags.
       const std::uint64_t last = std::max(channel_.step.load(), step_);
       writer_.add(Loss{cause, total - reported, std::min(looked_at_, step_), last});
+      twins_.distrust(last);
       reported = total;
     }
     looked_at_ = std::max(host_step, step_);

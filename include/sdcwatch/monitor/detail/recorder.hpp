@@ -16,7 +16,7 @@ constexpr Parts parts_of(Role role) noexcept {
 
 /// Tensors that are recorded together, step after step.
 struct PreparedList {
-  const Channel* owner = nullptr;
+  std::uint64_t run = 0;  ///< Of the monitor that made it.
   std::vector<Request> on_host;
   const DeviceList* on_device = nullptr;
   std::uint32_t size = 0;
@@ -82,6 +82,8 @@ class Recorder {
       work();
     } catch (const std::exception& error) {
       channel_->losses.add(LossCause::kNotRecorded, error.what());
+    } catch (...) {  // The job's own callables run here too.
+      channel_->losses.add(LossCause::kNotRecorded, "a callback has thrown");
     }
   }
 
@@ -90,7 +92,7 @@ class Recorder {
     const std::uint16_t index = channel_->catalog.add(entry);
     if (index == sampler_.groups().size())
       sampler_.groups().emplace_back().entry = std::move(entry);
-    return Group(index);
+    return {channel_->identity.run, index};
   }
 
   /// Labels one more occurrence of a name in this step.
@@ -111,11 +113,9 @@ class Recorder {
   Label named_label(std::string_view name, Kind kind, Dtype dtype, Group group) {
     Label label{};
     label.site = channel_->catalog.index_of(name);
-    label.group = group.index_;
+    label.group = index_of(group);
     label.kind = kind;
     label.dtype = dtype;
-    const std::lock_guard lock(mutex_);
-    group_state(label.group);
     return label;
   }
 
@@ -150,7 +150,7 @@ class Recorder {
 
   template <class NamedTensors>
   PreparedList prepare(const NamedTensors& tensors, Role role, Group group) {
-    PreparedList list{channel_.get(), {}, nullptr, 0, lists_++};
+    PreparedList list{channel_->identity.run, {}, nullptr, 0, lists_++};
     std::vector<Request> for_device;
     std::unordered_map<std::uint32_t, bool> seen;
     for (const auto& [name, tensor] : tensors) {
@@ -167,7 +167,7 @@ class Recorder {
   }
 
   void record(const PreparedList& list, Stream stream) {
-    if (list.owner != channel_.get())
+    if (list.run != channel_->identity.run)
       throw ConfigError("the list was not prepared by this monitor");
     Label first{};
     {
@@ -196,7 +196,7 @@ class Recorder {
       pending.label_.sequence = hooked->sequence;
     }
     Label& label = pending.label_;
-    label.group = call.group.index_;
+    label.group = index_of(call.group);
     label.operation = call.operation;
     label.reduction = reduces(call.operation) ? call.reduction : Reduction::kSum;
     if (call.operation == Operation::kReduceScatter && channel().pads_with_garbage)
@@ -347,10 +347,13 @@ class Recorder {
     std::uint64_t count = 0;
   };
 
-  Sampler::GroupState& group_state(std::uint16_t index) {
-    if (index >= sampler_.groups().size()) throw ConfigError("the group is another monitor's");
-    return sampler_.groups()[index];
+  [[nodiscard]] std::uint16_t index_of(Group group) const {
+    if (group.index_ != 0 && group.run_ != channel_->identity.run)
+      throw ConfigError("the group is another monitor's");
+    return group.index_;
   }
+
+  Sampler::GroupState& group_state(std::uint16_t index) { return sampler_.groups().at(index); }
 
   /// CUDA has two handles for the legacy stream.
   static std::uintptr_t identity_of(Stream stream) noexcept {

@@ -2,8 +2,10 @@
 
 // Completes a Config from the environment, and checks it.
 
+#include <strings.h>
 #include <unistd.h>
 
+#include <array>
 #include <charconv>
 #include <cstdlib>
 #include <fstream>
@@ -42,7 +44,9 @@ std::optional<T> environment_number(const char* name) {
 /// Whether a site has turned off all watching that a program did not start by itself.
 inline bool is_disabled() {
   const std::string value = environment("SDCWATCH_DISABLE");
-  return !value.empty() && value != "0";
+  return std::ranges::none_of(std::array{"", "0", "false", "no", "off"}, [&](const char* word) {
+    return strcasecmp(value.c_str(), word) == 0;
+  });
 }
 
 inline bool has_one_queue() {
@@ -125,6 +129,9 @@ inline Config with_environment(Config config) {
     require_range("SDCWATCH_LOSS_SCALING", *scaling, 0, 1);
     config.loss_scaling = *scaling == 1;
   }
+  for (const auto& [name, time] : {std::pair("flush_interval", config.flush_interval),
+                                   std::pair("close_timeout", config.close_timeout)})
+    require_range(name, static_cast<std::uint64_t>(time.count()), 0, 1 << 30);
   require_range("first_step", config.first_step, 0, kMaxStep / 2);
   require_range("log_bytes_per_step", config.log_bytes_per_step, 256, kMaxStep);
   require_range("max_log_bytes", config.max_log_bytes, 64 << 10, kMaxStep);

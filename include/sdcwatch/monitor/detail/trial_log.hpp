@@ -107,7 +107,9 @@ class TrialLog {
     }
     const bool claims = trial.ruling == Ruling::kTransient ||
                         (trial.ruling == Ruling::kRepeatable && trial.rigorous);
-    if (claims && claims_.size() < kMaxClaims) claims_.push_back(trial);
+    if (!claims) return;
+    if (claims_.size() == kMaxClaims) claims_.erase(claims_.begin());  // Some are never settled.
+    claims_.push_back(trial);
   }
 
   /// Alone, a rank can tell a fault from an inexact operation only by what usually happens.

@@ -20,7 +20,7 @@ class Twins {
     const Label& label = record.label;
     const Totals& totals = record.result.totals;
     if (label.peer == kFirstInput || label.peer == kSecondInput) {
-      if (inputs_.size() == kMaxKept) inputs_.clear();
+      if (inputs_.size() == kMaxKept) return distrust(label.step);
       inputs_[label.sequence] = mix(label.site, totals.count, totals.digest);
       effort_.seen += label.peer == kSecondInput ? 1 : 0;
       return;
@@ -30,9 +30,12 @@ class Twins {
     // Outputs of another size come from another place in the layer.
     const std::uint64_t key = mix(input.mapped(), totals.count, label.order);
     if (label.peer == kSecondOutput) return compare(key, label, totals.digest);
-    if (firsts_.size() == kMaxKept) firsts_.clear();
+    if (firsts_.size() == kMaxKept) return distrust(label.step);
     firsts_.emplace(key, totals.digest);
   }
+
+  /// Up to that step, a second pass may lack its own first one, and meet another of the same input.
+  void distrust(std::uint64_t step) noexcept { trusted_from_ = std::max(trusted_from_, step + 1); }
 
   /// The weights change now, so what is left has no twin.
   void end_step(std::uint64_t step) {
@@ -56,6 +59,7 @@ class Twins {
     trial.kind = hash_text(name);
     trial.family = hash_text("activation checkpointing");
     if (std::none_of(begin, end, [&](const auto& first) { return first.second == digest; })) {
+      if (label.step < trusted_from_) return;
       trial.ruling = Ruling::kUnconfirmed;
       trial.reached_job = true;
       trial.site = std::move(name);
@@ -71,6 +75,7 @@ class Twins {
   std::unordered_map<std::uint64_t, std::uint64_t> inputs_;
   std::unordered_multimap<std::uint64_t, std::uint64_t> firsts_;
   std::set<std::uint32_t> steady_;
+  std::uint64_t trusted_from_ = 0;
   EffortEntry effort_{.checkpointing = true};
 };
 

@@ -262,12 +262,17 @@ class Engine final : public StepFollower {
   }
 
   /// Where shapes never come back, few are worth it.
-  bool probe(Subject subject, Rerun& rerun) {
+  bool probe(const Subject& subject, Rerun& rerun) {
     if (probes_ >= 64 + gemm_trials_ / 8) return false;
     const Changes changes = subject.habit->take_probe();
     if (changes == 0) return false;
     ++probes_;
-    try_made_up(std::move(subject), rerun, changes);
+    try {
+      try_made_up(subject, rerun, changes);
+    } catch (...) {
+      subject.habit->end_probe();  // There may be room another time.
+      throw;
+    }
     return true;
   }
 
@@ -319,7 +324,7 @@ class Engine final : public StepFollower {
         if (!answers || !ask(subject, *subject.kept))
           try_made_up(subject, *subject.kept, subject.habit->changes());
       });
-      lab_.end_step(stream);
+      lab_.follow_up(stream);
       subject.kept->release();
     }
   }

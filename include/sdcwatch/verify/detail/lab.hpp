@@ -127,16 +127,22 @@ class Lab {
       hear(rerun, call.stream);
   }
 
-  /// Makes them with the mismatch's own copy of its call, or else gives up after two whole steps.
-  void end_step(Stream stream) {
+  /// Makes them with the mismatch's own copy of its call, if it has one.
+  void follow_up(Stream stream) {
     collect();
-    if (++hunt_.steps > kHuntSteps) hunt_.calls = 0;
     if (!case_ || case_->is_heard) return;
     if (const auto kept = case_->subject.kept) {
       hear(*kept, stream);
-      return kept->release();
+      kept->release();
     }
-    if (++case_->steps_waited > 2) close_case(nullptr);
+  }
+
+  /// One without a copy is given up after two whole steps.
+  void end_step(Stream stream) {
+    follow_up(stream);
+    if (++hunt_.steps > kHuntSteps) hunt_.calls = 0;
+    if (case_ && !case_->is_heard && !case_->subject.kept && ++case_->steps_waited > 2)
+      close_case(nullptr);
   }
 
   void give_up() {

@@ -99,6 +99,8 @@ class OperandFiles {
     if (call.gemm) {
       add("alpha", call.gemm->alpha);
       add("beta", call.gemm->beta);
+      constexpr std::string_view kAccumulations[] = {"unknown", "fp32", "tf32", "fp64"};
+      add("accumulation", kAccumulations[static_cast<int>(call.gemm->accumulation)]);
     }
     std::string json = fmt::format(R"({}{:016}",{}}}{}}})", kSealStart, 0, fields, tensors);
     json.resize(ceil_div(json.size(), 8) * 8, ' ');

@@ -1,0 +1,111 @@
+// A step is cleared only as far as the evidence goes, however the job ends or goes on.
+
+#include <sdcwatch/judge/detail/recomputes.hpp>
+
+#include "../support/catch.hpp"
+#include "../support/gemm_job.hpp"
+
+using namespace sdcwatch;
+using namespace test;
+
+namespace {
+
+/// Each of its steps has 6 checks on each rank, and one of rank 2's fails.
+GemmJob struck_once(int steps, int step) {
+  return {.steps = steps,
+          .config = {.verify = 1},
+          .fault = faults::Fault{.max_strikes = 1},
+          .faulty_from = step};
+}
+
+void await_restart() { std::this_thread::sleep_for(std::chrono::milliseconds(300)); }
+
+}  // namespace
+
+TEST_CASE("A job that stops at its first proof clears no step close to it", "[judge]") {
+  const Warnings quiet;
+  // ln(100) times the 2 steps seen and the 100 / 6 assumed is 85.96.
+  CHECK(struck_once(202, 200).verdict().last_clean_step == 200U - 1 - 86);
+}
+
+TEST_CASE("A fault soon after a restart casts doubt on the same card's earlier work", "[judge]") {
+  const TempFolder folder;
+  const Warnings quiet;
+  GemmJob{.config = {.verify = 1}}.run(folder.path);
+  await_restart();
+  GemmJob resumed = struck_once(12, 10);
+  resumed.config.first_step = 200;
+  resumed.run(folder.path);
+
+  CHECK(judge(folder.path).last_clean_step == 210U - 1 - 86);
+}
+
+TEST_CASE("The size cap neither uproots a resumed attempt, nor makes a proof vanish", "[judge]") {
+  const TempFolder folder;
+  const Warnings quiet;
+  SECTION("resumed") {
+    Training{}.run(folder.path);
+    await_restart();
+    Training{.steps = 400, .config = {.first_step = 40, .max_log_bytes = 64 << 10}}.run(
+        folder.path);
+    const Verdict verdict = judge(folder.path);
+    CHECK(gaps_of(verdict) == "size_cap");
+    CHECK(verdict.last_clean_step == 439U);
+  }
+  SECTION("proven") {
+    GemmJob job = struck_once(3000, 20);
+    job.sites = 1;
+    job.config.max_log_bytes = 64 << 10;
+    job.run(folder.path);
+    const Verdict verdict = judge(folder.path);
+    REQUIRE(gaps_of(verdict) == "removed_proof; size_cap");
+    CHECK(verdict.gaps[0].ranks == std::vector{GemmJob::kFaulty});
+    CHECK_FALSE(verdict.last_clean_step.has_value());
+  }
+}
+
+TEST_CASE("A lone rank whose steady operation starts to scatter is suspected", "[judge]") {
+  const Warnings quiet;
+  GemmJob job{.ranks = 1, .steps = 30, .config = {.verify = 1}};
+  const int from = GENERATE(0, 20);
+  std::uint64_t calls = 0;
+  job.after_kernel = [&](GemmJob::Moment at, std::span<float> result, Values& /*left*/) {
+    if (at.step >= from) flip_bit(&result[splitmix(++calls) % result.size()], 0);
+  };
+
+  CHECK(findings_of(job.verdict()) == (from == 0 ? "" : "suspicion recompute gpu 0@20"));
+}
+
+TEST_CASE("A loss's all-reduce does not vouch for gradients that came another way", "[judge]") {
+  const TempFolder folder;
+  Ranks ranks(folder.path, 4);
+  const Values loss(1, 1.0F), total(1, 4.0F);
+  for (int step = 0; step < 20; ++step) {
+    for (int rank = 0; rank < 4; ++rank) {
+      ranks[rank].after(
+          ranks[rank].before({.input = loss.data(), .output = total.data(), .count = 1}));
+      ranks[rank].record("weight", Values(64, step >= 10 && rank == 2 ? 2 : 1), Role::kReplica);
+    }
+    ranks.step();
+  }
+  ranks.close();
+
+  CHECK(findings_of(judge(folder.path)) == "proof replica unplaced 2@10");
+}
+
+TEST_CASE("Mismatches that all ranks share crowd no proof out, and a full table says so",
+          "[judge]") {
+  using detail::Ruling;
+  const auto [ranks, kinds] = GENERATE(std::pair(1024U, 100U), std::pair(8U, 9000U));
+  detail::Recomputes recomputes;
+  for (std::uint32_t i = 0; i < ranks * kinds; ++i)
+    recomputes.add(i % ranks, {.step = 1, .kind = 10 + i / ranks, .ruling = Ruling::kScattered}, 1);
+  for (std::uint32_t rank = 0; rank < 4; ++rank)
+    recomputes.add(rank, {.step = 2, .kind = 1, .family = 2}, 1);
+  recomputes.add(2, {.step = 3, .kind = 1, .family = 2, .ruling = Ruling::kTransient}, 1);
+
+  const auto found = recomputes.episodes(1, [](auto... /*all*/) { return false; });
+
+  CHECK(found.size() == (ranks == 8 ? 0 : 1));
+  CHECK(recomputes.first_unweighed() == (ranks == 8 ? 1 : detail::kForever));
+}
