@@ -65,6 +65,8 @@ def _kinds(seeds: int) -> Iterator[tuple[str, str, str | None, dict[str, Any], i
         yield "a last bit in attention, a norm or an activation, always", site, site, {}, 2, 1
     for site in ("optimizer", "weight", "collective"):
         once = _once("high_mantissa_bit", 0)
+        if site == "weight":
+            once = {"effect": once["effect"]}
         yield "once in an update, a weight or a collective", site, site, once, 2, 1
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def _is_set(name: str) -> bool:
-    return os.environ.get(name, "").strip() not in ("", "0")
+    return os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def _load_gemm_shim() -> None:

@@ -51,6 +51,13 @@ void bind_scan(py::module_& module) {
                         return detail::load<Summary>(
                             reinterpret_cast<const std::byte*>(bytes.data()));
                       }))
+      .def(
+          "__eq__",
+          [](const Summary& a, const Summary& b) {
+            return a.count() == b.count() && a.digest() == b.digest();
+          },
+          py::is_operator())
+      .def("__hash__", &Summary::digest)
       .def("__repr__", [](const Summary& s) {
         return fmt::format(
             "Summary(count={}, l2_norm={:.6g}, abs_max={:.6g}, digest={:#018x}, nan_count={}, "

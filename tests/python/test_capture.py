@@ -223,6 +223,13 @@ def test_the_context_keeps_digests_of_what_does_not_fit(launch, out):
     assert "call0.input0" not in tensors
 
 
+def test_digests_keep_no_argument_either(launch, out):
+    launch(1, with_arguments, out, {"captures": "digests"}, ["a patient's name"])
+
+    [file] = captures.files_in(out)
+    assert b"patient" not in file.read_bytes()
+
+
 def test_an_argument_that_only_code_could_rebuild_is_named(launch, out):
     launch(1, with_arguments, out, {}, range(3))
 

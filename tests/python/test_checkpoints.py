@@ -110,6 +110,9 @@ def test_a_good_checkpoint_that_was_overwritten_is_not_advised(launch, out, tmp_
     assert states(out, status=1) == [(6, "file", state, "latest.pt")]
     result = program("checkpoint", out, status=1)
     assert result.stdout == "" and "no checkpoint is cleared" in result.stderr
+    launch(3, overwriting, out, tmp_path, None)
+    warning = "attempt 1 counts its steps afresh"
+    assert (warning in program("checkpoint", out).stderr) == (fault == "weight")
 
 
 def save_with_deepspeed(folder):

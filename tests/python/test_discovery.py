@@ -96,13 +96,13 @@ def test_a_model_that_is_first_called_while_frozen_is_watched(judge, out):
     assert blamed(out) == [("proof", "gpu", 1, 3, "Linear#1.bias")]
 
 
-def own_head(automatic):
+def own_head(automatic, classes):
     """Each rank has a shard of a classifier, beside a replicated backbone."""
     if automatic:
         watch_automatically()
     backbone, _, batches = ddp_job()
     torch.manual_seed(dist.get_rank())
-    head = nn.Linear(256, 5)
+    head = nn.Linear(256, classes) if classes > 1 else nn.PReLU(init=dist.get_rank() / 8)
     optimizer = torch.optim.AdamW([*backbone.parameters(), *head.parameters()])
     if not automatic:
         sdcwatch.watch([backbone, head], optimizer)
@@ -111,10 +111,10 @@ def own_head(automatic):
         optimizer.step()
 
 
-@pytest.mark.parametrize("automatic", [False, True])
-def test_a_bare_model_is_no_replica_through_anothers_all_reduces(judge, out, automatic):
-    assert judge(own_head, automatic)["verdict"] == "clean"
-    assert "Linear#1.weight" in sites(out, "gradient") - sites(out, "replica")
+@pytest.mark.parametrize(("automatic", "classes"), [(False, 5), (True, 5), (True, 1)])
+def test_a_bare_model_is_no_replica_through_anothers_all_reduces(judge, out, automatic, classes):
+    assert judge(own_head, automatic, classes)["verdict"] == "clean"
+    assert any("#1.weight" in site for site in sites(out, "gradient") - sites(out, "replica"))
 
 
 def probing():
@@ -186,6 +186,37 @@ def test_weights_whose_module_is_never_seen_are_watched_by_number(judge, out):
     assert {"parameter0", "parameter1"} <= sites(out, "gradient") & sites(out, "replica")
 
 
+def half_compiled():
+    backbone, _, batches = ddp_job()
+    head = nn.Linear(256, 5)
+    optimizer = torch.optim.AdamW([*backbone.parameters(), *head.parameters()])
+    sdcwatch.watch([backbone, head], optimizer)
+    loss = torch.compile(lambda x: head(x).square().mean(), backend="eager")
+    for _ in range(3):
+        loss(backbone(batches.next()[0])).backward()
+        optimizer.step()
+
+
+def test_a_second_model_inside_a_compiled_function_has_its_gradients_watched(judge, out):
+    assert judge(half_compiled, ranks=2)["findings"] == []
+    assert "Linear#1.weight" in sites(out, "gradient")
+
+
+class OfModel(torch.optim.SGD):
+    def step(self, model):
+        assert isinstance(model, nn.Module)
+        super().step()
+
+
+def test_a_callable_that_an_optimizer_takes_is_not_always_a_closure(out):
+    model = nn.Linear(2, 2)
+    with sdcwatch.watch(model, optimizer := OfModel(model.parameters()), out=out):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step(model)
+
+    assert [row["step"] for row in dump(out, "step")] == [0]
+
+
 def local_sgd():
     model, optimizer, batches = ddp_job()
     sdcwatch.watch(model, optimizer)
@@ -194,8 +225,20 @@ def local_sgd():
         train(model, optimizer, batches, 2)
 
 
-def test_local_sgd_is_a_gap_and_no_fault(judge):
-    verdict = judge(local_sgd)
+def local_sgd_that_clips():
+    model, optimizer, batches = ddp_job()
+    sdcwatch.watch(model, optimizer)
+    for _ in range(3):
+        with model.no_sync():
+            loss_of(model, batches).backward()
+        sdcwatch.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    train(model, optimizer, batches, 1)
+
+
+@pytest.mark.parametrize("job", [local_sgd, local_sgd_that_clips])
+def test_local_sgd_is_a_gap_and_no_fault(judge, job):
+    verdict = judge(job)
 
     assert verdict["findings"] == [] and ["no_sync" in g["detail"] for g in verdict["gaps"]] == [
         True

@@ -22,6 +22,11 @@ def test_each_effect_does_what_its_name_says(dtype):
     assert struck("nan") != struck("nan") and 2 <= struck("several_bits") < 4
 
 
+def test_a_tensor_at_rest_takes_no_rate():
+    with pytest.raises(sdcwatch.ConfigError, match="takes no rate"):
+        faults.corrupt(torch.ones(1), rate=0.0)
+
+
 def test_a_defect_strikes_its_site_and_shape_alone_until_it_is_removed():
     weight = torch.ones(3, 4, requires_grad=True)
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from jobs import ROOT, assert_clean
+from jobs import PROGRAM, ROOT, assert_clean, run
 from listing import assert_as_listed
 from loops import ddp_job, train
 
@@ -36,6 +36,8 @@ def described(name, thing):
 def test_the_package_offers_what_is_listed():
     lines = [*described("sdcwatch", sdcwatch)]
     lines += [f"setting {name}" for name in sdcwatch._settings.Options.__annotations__]
+    lines += [f"fault {name}={value!r}" for name, value in sdcwatch.faults._DEFAULTS.items()]
+    lines.append(str(torch.ops.sdcwatch.scan.default._schema))
     lines += [f"variable {name}" for name in sdcwatch._settings._VARIABLES]
 
     assert_as_listed("python", sorted(lines))
@@ -73,3 +75,13 @@ def test_the_manuals_samples_run(launch, tmp_path):
     assert_clean(tmp_path / "evidence", 3)
     pages = {page.name for page in (ROOT / "docs").glob("*.md") if samples_of(page.name)}
     assert pages == {"pytorch.md", "faults.md"}
+
+
+@pytest.mark.parametrize(("value", "is_off"), [("False", False), ("0", False), ("true", True)])
+def test_the_off_switch_reads_as_yaml_writes_it(monkeypatch, out, value, is_off):
+    monkeypatch.setenv("SDCWATCH_DISABLE", value)
+
+    sdcwatch.watch(torch.nn.Linear(1, 1), out=out).close()
+    told = run(PROGRAM, "run", "--out", out, "--", "sh", "-c", "echo $SDCWATCH_AUTO").stdout
+
+    assert (out.exists(), told) == ((False, "\n") if is_off else (True, "1\n"))

@@ -18,6 +18,8 @@ from safetensors.torch import save_file
 from torch.distributed import fsdp
 
 import sdcwatch
+from sdcwatch._capture.tensor_file import OPERANDS, TensorFile
+from sdcwatch._replay.operation import Operation
 
 SAMPLES = ROOT / "tests/data/v1"
 GPT = ("--factory", "factories:gpt")
@@ -347,6 +349,29 @@ def test_the_operands_that_a_verifier_keeps_need_no_factory(launch, out, tmp_pat
         "aten::gelu",
         "aten::native_layer_norm",
     ]
+
+
+def in_tf32(out):
+    torch.backends.mkldnn.matmul.fp32_precision = "tf32"
+    model = torch.nn.Linear(64, 64)
+    sdcwatch.watch(model, optimizer := adam(model), out=out, verify=1)
+    for step in range(4):
+        if step == 2:
+            sdcwatch.faults.inject("gemm", effect="scale", max_strikes=1)
+        model(torch.randn(8, 64)).sum().backward()
+        optimizer.step()
+
+
+def test_kept_operands_are_replayed_in_the_jobs_precision(launch, out):
+    launch(1, in_tf32, out)
+    [kept] = out.glob("captures/*.safetensors")
+
+    assert launch(1, precision_of_replay, kept) == ["tf32"]
+
+
+def precision_of_replay(path):
+    Operation(TensorFile(path, OPERANDS), torch.device("cpu"), None)
+    return torch.backends.mkldnn.matmul.fp32_precision
 
 
 def test_the_samples_of_format_1_still_read(tmp_path):

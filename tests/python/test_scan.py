@@ -204,3 +204,9 @@ def check_op():
 
 def test_the_torch_op_passes_torchs_checks_and_compiles_whole(launch):
     assert launch(1, check_op) == [4]
+
+
+def test_summaries_are_equal_if_their_tensors_bits_are():
+    one, again, other = sdcwatch.scan([torch.zeros(9), torch.zeros(9), -torch.zeros(9)])
+
+    assert one == again != other and len({one, again, other}) == 2 and one != 0

@@ -291,9 +291,9 @@ def test_state_that_an_optimizer_shards_is_no_replica(compare, out):
     assert not [site for site in sites(out, "replica") if ":" in site]
 
 
-def resumed(folder):
+def resumed(folder, names_optimizer):
     model, optimizer, batches = ddp_job()
-    sdcwatch.watch(model, optimizer)
+    sdcwatch.watch(model, optimizer if names_optimizer else None)
     file = folder / f"{dist.get_rank()}.pt"
     if file.exists():
         weights, state = torch.load(file)
@@ -303,9 +303,10 @@ def resumed(folder):
     torch.save((model.state_dict(), optimizer.state_dict()), file)
 
 
-def test_a_resumed_job_counts_on_from_its_checkpoint(launch, out, tmp_path):
+@pytest.mark.parametrize("names_optimizer", [True, False])
+def test_a_resumed_job_counts_on_from_its_checkpoint(launch, out, tmp_path, names_optimizer):
     for _ in range(2):
-        launch(2, resumed, tmp_path, env={"SDCWATCH_OUT": out})
+        launch(2, resumed, tmp_path, names_optimizer, env={"SDCWATCH_OUT": out})
 
     verdict = assert_clean(out, 2 * STEPS)
     assert (verdict["attempts"], verdict["last_clean_step"]) == (2, 2 * STEPS - 1)

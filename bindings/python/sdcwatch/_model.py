@@ -10,11 +10,14 @@ from torch.optim import Optimizer
 
 from . import _C, _taps
 from ._capture.capturer import Capturer
+from ._dynamo import hidden
 from ._layout import Layout, is_compiled, lay_out, unwrap
 from ._log import Log
 from ._optimizers import has_replicated_state, learning_rates
 from ._ranks import Ranks
 from ._settings import Settings
+
+LOCAL_SGD = "the optimizer steps under no_sync, as in local SGD"
 
 
 class WatchedModel:
@@ -33,6 +36,7 @@ class WatchedModel:
         self.root = weakref.ref(root)
         self.prefix = prefix
         self.gradients = _C.Gradients()
+        self.is_unsynced = False  # Whether DDP has left the last gradients unreduced.
         self._log = log
         self._recording = log.recording
         self._replicas: _C.Replicas | None = None
@@ -64,17 +68,17 @@ class WatchedModel:
             self._replicas.record_rewritten()
 
     def record_lasting(self, optimizers: list[Optimizer]) -> None:
-        if any(
-            (ddp := reference()) and not ddp.require_backward_grad_sync for reference in self._ddps
-        ):
-            self.stop_comparing("the optimizer steps under no_sync, as in local SGD")
+        if self._is_under_no_sync():
+            self.stop_comparing(LOCAL_SGD)
         if self._replicas is not None:
             self._replicas.record_lasting([o.state for o in optimizers if has_replicated_state(o)])
             rates = sorted({rate for optimizer in optimizers for rate in learning_rates(optimizer)})
             self._recording.record_setting(f"{self.prefix}learning rates", rates, self._closest)
 
     def record_reduced(self, parameters: list[Any]) -> tuple[Tensor, Tensor] | None:
-        return self._replicas.record_reduced(parameters) if self._replicas is not None else None
+        if self._replicas is None or self.is_unsynced:
+            return None
+        return self._replicas.record_reduced(parameters)
 
     def follow_part(self, module: nn.Module) -> None:
         """For a part that is checkpointed by itself, or whose activations are not recorded."""
@@ -96,6 +100,15 @@ class WatchedModel:
         for parameter in parameters:
             if site := self._main_grads.get(id(parameter)):
                 site.record(parameter.main_grad)
+
+    def _is_under_no_sync(self) -> bool:
+        ddps = (reference() for reference in self._ddps)
+        return any(ddp is not None and not ddp.require_backward_grad_sync for ddp in ddps)
+
+    @hidden
+    def _note_forward(self) -> None:
+        if self._ddps and _C.in_training_forward():
+            self.is_unsynced = self._is_under_no_sync()
 
     def _attach_gradients(self, layout: Layout) -> None:
         def site(stretches: list[tuple[str, int]], peers: Ranks) -> _C.GradientSite:
@@ -153,5 +166,8 @@ class WatchedModel:
                 )
         output = site(f"{self.prefix}output", "")
         _taps.assign(
-            root, _taps.model_tap(self._recording, output, self.gradients, wanted is True, outer)
+            root,
+            _taps.model_tap(
+                self._recording, output, self.gradients, wanted is True, outer, self._note_forward
+            ),
         )

@@ -13,12 +13,13 @@ from . import _C, _ranks, _taps
 from ._capture.capturer import Capturer
 from ._layout import unwrap
 from ._log import Log
-from ._model import WatchedModel
+from ._model import LOCAL_SGD, WatchedModel
 from ._optimizers import parameters_of
 from ._ranks import ALONE, Ranks
 from ._settings import Settings, in_job
 
 _MAX_MODELS = 256
+_METRIC_ELEMENTS = 32
 
 
 class Models:
@@ -86,6 +87,16 @@ class Models:
         while self._passed_over:
             _taps.forget(self._passed_over.pop())
 
+    def trained_unseen(self) -> list[nn.Module]:
+        """Given models that have gradients, but were called only inside a compiled function."""
+        unseen = [given for given in self.given() if not _taps.knows(given)]
+        return [m for m in unseen if any(weight.grad is not None for weight in m.parameters())]
+
+    def note_update(self, optimizer: Optimizer) -> None:
+        for model in self._watched:
+            if model.is_unsynced and model.has_any(set(map(id, parameters_of(optimizer)))):
+                model.stop_comparing(LOCAL_SGD)
+
     def stand_in_for(self, optimizer: Optimizer) -> nn.Module:
         """For weights whose module is only ever called inside a compiled function."""
         module = nn.Module()
@@ -130,17 +141,25 @@ class Models:
 
     def _replicas_of(self, root: nn.Module) -> Ranks:
         traffic = _C.traffic()
-        size = max(1, sum(p.numel() for p in root.parameters() if p.requires_grad))
+        size = max(1, _trained_elements(root))
+        others = [m.root() for m in self._watched if not m.is_bare and m.is_distributed]
+        wrapped = sum(map(_trained_elements, (other for other in others if other is not None)))
+        if wrapped and size < _METRIC_ELEMENTS:  # Any loss's all-reduce would do for its own.
+            return ALONE
         # Hand-written tensor parallelism and DDP's buckets reduce within the backward pass too.
         groups = [name for name, count in traffic.all_reduced_after.items() if 2 * count >= size]
-        groups += [
-            name for name, n in traffic.all_reduced_in_backward.items() if n and n % size == 0
-        ]
+        for name, count in traffic.all_reduced_in_backward.items():
+            own = count % wrapped if wrapped > size else count
+            groups += [name] if own and own % size == 0 and count != wrapped else []
         if groups and in_job():
             return _ranks.of_group(dist.distributed_c10d._resolve_process_group(groups[0]))  # type: ignore[arg-type]
         # Whoever asks to watch a model that the ranks share in no way means them to hold it alike.
         assert self._log.recording is not None
-        is_shared = bool(self._given) and traffic.moved < 32 and self._log.recording.world_size > 1
+        is_shared = (
+            bool(self._given)
+            and traffic.moved < _METRIC_ELEMENTS
+            and self._log.recording.world_size > 1
+        )
         return _ranks.world() if is_shared else ALONE
 
     def _new_prefix(self, root: nn.Module) -> str | None:
@@ -151,3 +170,7 @@ class Models:
         kind = type(unwrap(root)).__name__ if self._names else ""
         self._names[kind] += 1
         return f"{kind}#{self._names[kind]}." if kind else ""
+
+
+def _trained_elements(model: nn.Module) -> int:
+    return sum(weight.numel() for weight in model.parameters() if weight.requires_grad)

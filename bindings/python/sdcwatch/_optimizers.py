@@ -1,5 +1,6 @@
 """What can be read from an optimizer."""
 
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,6 +35,15 @@ def torch_optimizers(optimizer: Any) -> Iterator[Optimizer]:
 
 def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def holding(weights: list[torch.Tensor]) -> list[Optimizer]:
+    """The process's optimizers of any of these. Nothing else tells of one before its first step."""
+    gc.collect()  # A discarded one must not count on some ranks alone.
+    wanted = set(map(id, weights))
+    made = (o for o in gc.get_objects() if issubclass(type(o), Optimizer))
+    whole = (optimizer for optimizer in made if "param_groups" in vars(optimizer))
+    return [o for o in whole if not wanted.isdisjoint(map(id, parameters_of(o)))]
 
 
 def has_replicated_state(optimizer: Optimizer) -> bool:

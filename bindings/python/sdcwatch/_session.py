@@ -91,6 +91,8 @@ class Session:
                 self._silence.end_step(recording, replayed)
             if self._steps_ended % _STEPS_BETWEEN_LOOKS == 0:
                 self.models.look_again()
+                for root in self.models.trained_unseen():
+                    self._watch(root)
                 self._hook_frameworks()
         finally:
             self._steps_ended += 1
@@ -154,7 +156,8 @@ class Session:
         if self.log.recording is None and Session.current is self:
             weights: list[torch.Tensor] = [p for root in roots for p in root.parameters()]
             weights += [p for o in self.steps.known for p in _optimizers.parameters_of(o)]
-            taken = [_optimizers.steps_taken(optimizer) for optimizer in self.steps.known]
+            optimizers = self.steps.known or _optimizers.holding(weights)
+            taken = [_optimizers.steps_taken(optimizer) for optimizer in optimizers]
             taken += [_deepspeed.steps_taken(root) for root in roots]
             if not self.log.open(weights, max(taken, default=0)):
                 self.close()

@@ -70,7 +70,7 @@ _SWITCH |= {"0": False, "false": False, "no": False, "off": False}
 
 
 def is_disabled() -> bool:
-    return _variable("disable") not in ("", "0")
+    return _SWITCH.get(_variable("disable").lower() or "0", True)
 
 
 def in_job() -> bool:

@@ -1,8 +1,10 @@
 """Decides when a step ends, by following the optimizers and all that stands in for them."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable
+from types import FunctionType, MethodType
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +22,7 @@ from ._models import Models
 from ._optimizers import torch_optimizers
 
 _STEP_CODE = Optimizer.profile_hook_step(lambda: None).__code__
+_CLOSURES = (FunctionType, MethodType, functools.partial)
 
 
 class Stepped(Protocol):
@@ -122,7 +125,7 @@ class Steps:
     def _before_step(self, _optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """Given a closure, as by Lightning, an optimizer runs the model before it updates."""
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
+        if not isinstance(closure, _CLOSURES):  # Any other callable may be used in other ways too.
             self._session.before_weights_change()
             return None
 
@@ -160,6 +163,8 @@ class Steps:
                 self._captured.append(weakref.ref(owner))
                 return
             self._session.start(torch_optimizers(owner))
+            for optimizer in torch_optimizers(owner):
+                self._session.models.note_update(optimizer)
             if self._follows(owner):
                 self._count(owner)
 

@@ -92,6 +92,10 @@ def assign(module: nn.Module, tap: Callable[..., Any] | None) -> None:
     _taps.alive[key] = weakref.ref(module, drop)
 
 
+def knows(module: nn.Module) -> bool:
+    return id(module) in _taps.by_id
+
+
 def pass_over(module: nn.Module) -> None:
     """Neither it nor its parts are met again. Those that have taps keep them."""
     for part in module.modules():
@@ -152,12 +156,14 @@ def model_tap(
     gradients: _C.Gradients,
     wanted: bool,
     inner: Callable[..., Any],
+    note_forward: Callable[[], None],
 ) -> Callable[..., Any]:
     """It records the model's output only where no layer's could be, as in a compiled model."""
 
     @transparent
     def tap(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         before = recording.activations
+        note_forward()
         output = inner(module, *args, **kwargs)
         if wanted and recording.activations == before:
             site.record(output)

@@ -158,7 +158,9 @@ def inject(
 
 def corrupt(tensor: Tensor, **fault: "Unpack[_Fault]") -> None:
     """Strikes a tensor at rest, such as a weight. Autograd does not notice."""
-    unit = _make_unit(fault | {"rate": 1.0, "skipped_calls": 0, "max_strikes": 1})
+    if timing := sorted({"rate", "growth", "skipped_calls", "max_strikes"} & set(fault)):
+        raise _C.ConfigError(f"corrupt strikes once, and so takes no {timing[0]}")
+    unit = _make_unit(fault)
     unit.strike(tensor)
     if unit.strikes == 0:
         raise _C.ConfigError(

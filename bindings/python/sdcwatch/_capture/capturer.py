@@ -182,7 +182,7 @@ class Capturer:
         self._plan = None
         for weights in plan.weights.values():
             weights.stop_waiting()
-        if self._writer.is_busy:
+        if self._writer.refuses(plan.occasion, plan.step):
             return
         for model in plan.weights:
             self._take(plan, model)

@@ -60,6 +60,16 @@ def apply_settings(values: Mapping[str, Any]) -> None:
     torch.set_num_threads(max(1, min(values.get("threads", 1), 256)))
 
 
+def apply_accumulation(name: str, device: torch.device) -> None:
+    """As kept operands have it. In TF32, a product runs on other units than in fp32."""
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    if name == "tf32":
+        backend.matmul.fp32_precision = name
+    elif name == "fp32" and device.type == "cuda":
+        backend.matmul.allow_fp16_reduced_precision_reduction = False
+        backend.matmul.allow_bf16_reduced_precision_reduction = False
+
+
 def autocasts() -> dict[str, str]:
     """The type that each kind of device casts to, where it does."""
     kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda"))

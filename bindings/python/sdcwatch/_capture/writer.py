@@ -45,11 +45,13 @@ class Writer:
         self._moved = time.monotonic()
         self._closed_at = math.inf
 
-    @property
-    def is_busy(self) -> bool:
-        """Each capture under way holds a copy of the weights."""
+    def refuses(self, occasion: _C.Occasion, step: int) -> bool:
+        """Each capture under way holds a copy of the weights. Symptoms may come in every step."""
         self._threads = [thread for thread in self._threads if thread.is_alive()]
-        return len(self._threads) >= 2
+        is_busy = len(self._threads) >= 2
+        if is_busy and occasion not in (_C.Occasion.nan, _C.Occasion.spike):
+            self._warn(step, "two captures are still being written")
+        return is_busy
 
     def submit(self, draft: Draft) -> None:
         thread = threading.Thread(target=self._serve, args=(draft,), daemon=True)
@@ -79,7 +81,10 @@ class Writer:
             if (folder := self._write(draft)) is not None:
                 _say(f"rank {rank} has captured step {step}, in {folder}")
         except Exception as error:
-            _say(f"warning: rank {rank} cannot capture step {step}: {error}")
+            self._warn(step, error)
+
+    def _warn(self, step: int, why: object) -> None:
+        _say(f"warning: rank {self._recording.rank} cannot capture step {step}: {why}")
 
     def _write(self, draft: Draft) -> Path | None:
         manifest, shelf = draft.manifest, draft.shelf
@@ -95,6 +100,8 @@ class Writer:
         weights = (form for model in manifest["models"] for form in model["weights"].values())
         if not self._in_full:
             manifest["missing"] = 'the job keeps digests only (captures="digests")'
+            for call in manifest["calls"]:
+                call["arguments"] = None  # Texts and lists of tokens are data too.
         elif not has_room:
             manifest["missing"] = "the job's captures have reached job_capture_bytes"
         elif manifest["weights_step"] != manifest["step"] and any(

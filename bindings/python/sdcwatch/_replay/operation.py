@@ -74,6 +74,8 @@ class Operation:
         }
         if "settings" in known:
             environment.apply_settings(known["settings"])
+        elif "accumulation" in known:
+            environment.apply_accumulation(known["accumulation"], device)
 
     def run(self, tracer: Tracer) -> None:
         whole = load(self.file, self.device)
