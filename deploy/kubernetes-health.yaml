@@ -95,6 +95,9 @@ spec:
                 limits: {nvidia.com/gpu: 8}
               volumeMounts:
                 - {name: evidence, mountPath: /evidence}
+                - {name: shm, mountPath: /dev/shm}
           volumes:
+            - name: shm # NCCL needs more than a container's 64 MiB.
+              emptyDir: {medium: Memory}
             - name: evidence
               persistentVolumeClaim: {claimName: sdcwatch-evidence}

@@ -7,6 +7,6 @@ PATH=/usr/local/bin:/usr/bin:/bin
 # The checks load every GPU, so they run only if all are idle.
 [ -z "$(nvidia-smi --query-compute-apps=pid --format=csv,noheader 2>/dev/null)" ] || exit 0
 unset CUDA_VISIBLE_DEVICES
-timeout 30 "${SDCWATCH:-sdcwatch}" health bootstrap --out "${HEALTH_OUT:-/shared/sdcwatch/nodes}" ${GPUS:+--gpus "$GPUS"} |
+timeout -k 2 30 "${SDCWATCH:-sdcwatch}" health bootstrap --out "${HEALTH_OUT:-/shared/sdcwatch/nodes}" ${GPUS:+--gpus "$GPUS"} |
   logger -t sdcwatch
 exit 0

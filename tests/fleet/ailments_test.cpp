@@ -5,14 +5,14 @@ namespace ailments_test {
 using namespace test;
 using sdcwatch::health::Status;
 
-Plan report(Fleet& fleet, int node, Status status, Time since = 0) {
+Plan report(Fleet& fleet, int node, Status status, Time since = 0, Time skew = 0) {
   sdcwatch::health::Report told{"watch", "", fmt::format("n{}", node), fleet.now += 1000};
   const Time first = since != 0 ? since : fleet.now;
   told.results.push_back({.check = "ecc",
                           .status = status,
                           .gpu = fmt::format("GPU-{}", node),
                           .first_at = first,
-                          .last_at = fleet.now,
+                          .last_at = fleet.now + skew,
                           .node = told.node,
                           .id = fmt::format("{} {}", node, first)});
   take_in(*fleet.ledger, told, "", fleet.now);
@@ -111,11 +111,12 @@ TEST_CASE("A node names the card that still keeps it out, and is not released wi
 TEST_CASE("A fault that outlasts a release takes the node out again") {
   Fleet fleet;
   const Time since = fleet.now;
-  report(fleet, 7, Status::kDegraded, since);
+  const Time skew = GENERATE(0, 60'000);
+  report(fleet, 7, Status::kDegraded, since, skew);
   fleet.order(release, "n7", "the fan was replaced");
   CHECK(fleet.state("n7") == "on_probation");
 
-  report(fleet, 7, Status::kDegraded, since);
+  report(fleet, 7, Status::kDegraded, since, skew);
 
   CHECK(fleet.state("n7") == "derated");
 }
@@ -138,6 +139,11 @@ TEST_CASE(
   bootstrap(fleet, "full", {"GPU-7"}, Status::kSkipped);
   CHECK_THROWS(fleet.order(release, "n7"));
   bootstrap(fleet, "full", {"GPU-other"});
+  CHECK_THROWS(fleet.order(release, "n7"));
+  const sdcwatch::health::Results ignoring{{"memory"}, sdcwatch::health::skipped("ecc", "", true)};
+  fleet.now += 1000;
+  take_in(*fleet.ledger, {"bootstrap", "full", "n7", fleet.now, {"GPU-7"}, ignoring}, "",
+          fleet.now);
   CHECK_THROWS(fleet.order(release, "n7"));
   bootstrap(fleet, "full", {"GPU-7"});
   fleet.order(release, "n7");

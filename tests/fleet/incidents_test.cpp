@@ -118,4 +118,33 @@ TEST_CASE("With their remedies on, one hang quarantines a node and any throttlin
   CHECK(fleet.state("n20") == (is_on ? "derated" : "watched"));
 }
 
+TEST_CASE("A remedy's release ends an ECC error that is heard of late only if it was a reset") {
+  Fleet fleet;
+  const std::string remedy = GENERATE("throttling", "ecc");
+  ail(fleet, 7, "throttling", Status::kNoticed);
+  fleet.test("GPU-7", "passed");
+  release(*fleet.ledger, {"GPU-7", "", "remedy", fleet.now + 5000, true, remedy});
+
+  ail(fleet, 7, "xid", Status::kFailed, "Xid 48");
+
+  CHECK(fleet.state("n7") == (remedy == "ecc" ? "on_probation" : "quarantined"));
+}
+
+TEST_CASE("Drills are no storm, and use up no place of a real fault's") {
+  Fleet fleet(60);
+  fleet.rules.remedies_ecc = true;
+  for (const int node : {1, 2, 3}) {
+    Job drill = fleet.job("drill", {node}).flag(node, Strength::kWarning);
+    drill.report.charges[0].kind = "health";
+    drill.report.charges[0].check = "ecc";
+    const Plan plan = fleet.add(drill);
+    CHECK(std::ranges::count(plan.tasks, "diagnostics", &Task::kind) == 0);
+    REQUIRE(fleet.out() == Names{fmt::format("n{}", node)});
+    fleet.order(release, fleet.out()[0], "it was a drill");
+  }
+
+  CHECK(ail(fleet, 7, "ecc", Status::kDegraded).trip.empty());
+  CHECK(fleet.out() == Names{"n7"});
+}
+
 }  // namespace incidents_test

@@ -57,11 +57,15 @@ TEST_CASE("Evidence that comes twice, or late, gives the same ledger", "[ledger]
   CHECK(contents(*shuffled) == contents(*in_order));
 }
 
-TEST_CASE("Evidence that has been cut short withdraws nothing", "[ledger]") {
+TEST_CASE("Evidence that has been cut short, or has lost a log, withdraws nothing", "[ledger]") {
   Fleet fleet;
   Job job = fleet.job("a", nodes(0, 8)).prove(3, 2).prove(5);
   fleet.add(job);
-  job.report.is_whole = false;
+  if (GENERATE(false, true)) {
+    job.report.is_whole = false;
+  } else {
+    job.report.runs.erase(job.report.runs.begin() + 5);
+  }
   job.report.extent += 1;
   job.report.charges.pop_back();
   job.report.charges[0].events = 1;

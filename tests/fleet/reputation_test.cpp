@@ -126,6 +126,22 @@ TEST_CASE("Two cards that always work together are told apart only by a replay",
   CHECK(fleet.state("n1") == "healthy");
 }
 
+TEST_CASE("After any conviction and a release, one proof quarantines a card again",
+          "[reputation]") {
+  Fleet fleet;
+  if (GENERATE(false, true)) {
+    fleet.add(fleet.job("a", nodes(0, 8)).replay(7));
+  } else {
+    for (const int partner : {1, 2, 3}) fleet.add(fleet.job("a", {partner, 7}).tie({partner, 7}));
+  }
+  CHECK(fleet.order(release, "n7", "reseated").refusals.empty());
+  REQUIRE(fleet.out().empty());
+
+  fleet.add(fleet.job("b", nodes(0, 8)).prove(7));
+
+  CHECK(fleet.out() == Names{"n7"});
+}
+
 TEST_CASE("A card's record follows it to another node", "[reputation]") {
   Fleet fleet;
   fleet.add(fleet.job("a", nodes(0, 8)).prove(3));

@@ -59,13 +59,32 @@ TEST_CASE("What cannot be placed blames neither node, and is not forgotten") {
   const auto once = [&](int node, Sweep& sweep) {
     if (node == 0 && std::exchange(is_first, false)) sweep.wrong_sizes.insert(8);
   };
-  CHECK(isolate(8, once).unpassed == Words{"noticed fabric 0", "noticed fabric 1"});
-  is_first = true;
-  CHECK(isolate(2, once).unpassed ==
+  CHECK(isolate(GENERATE(2, 8), once).unpassed ==
         Words{"noticed fabric 0", "skipped fabric 0", "noticed fabric 1", "skipped fabric 1"});
 }
 
-/// Four GPUs that NVLink joins, whose copies `speed` times. 0 is no direct path.
+TEST_CASE("An error fails a node only if another has done without it") {
+  std::vector<Sweep> sweeps{{.nodes = {"a"}, .error = "NCCL has failed"}, {.nodes = {"b"}}};
+  CHECK(unpassed(Isolation(sweeps, 0.25, 1).results("own")) == Words{"failed own a"});
+  sweeps[1].error = sweeps[0].error;
+  CHECK(unpassed(Isolation(sweeps, 0.25, 1).results("own")) ==
+        Words{"noticed own a", "skipped own a", "noticed own b", "skipped own b"});
+}
+
+TEST_CASE("A GPU that is cut off has hung only if it had far longer than the others took") {
+  Probed probed;
+  probed.cut_after_ms = 25'000;
+  const int others_ms = GENERATE(2000, 24'900);
+  for (const std::string gpu : {"0", "1", "2"}) {
+    probed.lines.push_back({{"test", "device"}, {"gpu", gpu}});
+    probed.lines.push_back({{"test", "memory"}, {"gpu", gpu}, {"ms", 500}, {"begun", true}});
+    if (gpu != "2") probed.lines.push_back({{"test", "memory"}, {"gpu", gpu}, {"ms", others_ms}});
+  }
+  CHECK(std::ranges::count(ProbeChecks(probed, {}).results, Status::kFailed, &Result::status) ==
+        (others_ms == 2000 ? 1 : 0));
+}
+
+/// Four GPUs that NVLink joins, whose copies `speed` times. 0 is no direct path, and -1 no room.
 Results check_copies(const std::function<double(int from, int to)>& speed) {
   Probed probed;
   std::vector<GpuSample> samples(4);
@@ -81,10 +100,14 @@ Results check_copies(const std::function<double(int from, int to)>& speed) {
                               {"bytes", 1 << 28},
                               {"is_direct", speed(from, to) != 0 ? 1 : 0},
                               {"gb_per_s", speed(from, to)}});
+      if (speed(from, to) >= 0) continue;
+      probed.lines.back().update({{"unable", "out of memory"}, {"is_direct", 0}});
     }
   }
   Results results = ProbeChecks(probed, samples).results;
-  std::erase_if(results, [](const Result& result) { return !result.is_finding(); });
+  std::erase_if(results, [](const Result& result) {
+    return !result.is_finding() && result.detail != "out of memory";
+  });
   return results;
 }
 
@@ -95,6 +118,8 @@ TEST_CASE("Slow or missing paths name the GPU that they share, and a board's des
   CHECK(unpassed(check_copies([](int from, int to) { return from + to == 1 ? 0 : 370; })).at(0) ==
         "failed peers 0 to 1");
   CHECK(check_copies([](int from, int to) { return (from ^ to) == 1 ? 24 : 48; }).empty());
+  CHECK(unpassed(check_copies([](int from, int) { return from == 2 ? -1 : 370; })) ==
+        Words{"skipped peers"});
 }
 
 }  // namespace test

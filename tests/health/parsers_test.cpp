@@ -26,6 +26,14 @@ TEST_CASE(
               "degraded xid Xid 154 at 0018:01:00"});
 }
 
+TEST_CASE("A line that merely mentions an Xid gives nothing") {
+  const std::string xid = "NVRM: Xid (PCI:0000:1b:00): 79, lost";
+  for (const char* start : {"6,900,1000,-;a.out[77]: segfault at 0 in ", "Dec  5 03:11:09 n1 bob: ",
+                            "Dec  5 03:11:09 n1 kernel: [9.5] a.out[7]: segfault in kernel: "})
+    CHECK_FALSE(parse_xid(start + xid).has_value());
+  CHECK(parse_xid("kern  :warn  : [9.5] " + xid).has_value());
+}
+
 TEST_CASE("A line counts from when it was written") {
   const auto written = [](const char* line) { return written_at(line, 1'767'700'000).value_or(0); };
   CHECK(written("2026-01-05T10:00:00+0000 gpu-1 kernel:") == 1'767'607'200);

@@ -102,6 +102,21 @@ def test_another_s_drain_stays_and_no_name_widens_an_action(fleet, slurm):
     assert slurm.nodes() == {"gpu-3": (False, "the fan again")}
 
 
+def test_a_node_is_drained_without_squeue_and_comes_back_from_a_reboot(fleet, slurm):
+    fleet.set({"dispatch.squeue": ["false"], "dispatch.avoid_watched": False})
+    fleet.train("good")
+    fleet("ingest")
+    fleet("repair", "gpu-3")
+
+    actions = fleet("apply", "--act", status=1)["actions"]
+
+    assert [each["outcome"] for each in actions] == ["failed", "done"]
+    assert slurm.nodes() == (marked := drained("gpu-3", "in_repair"))
+    slurm.update("gpu-3", "State=DOWN", f"Reason={marked['gpu-3'][1]}")
+    fleet("release", "gpu-3", "--override", "reseated", "--act")
+    eventually(lambda: slurm("sinfo", "-h", "-n", "gpu-3", "-o", "%T") == "idle")
+
+
 def test_the_scripts_check_the_idle_nodes_and_leave_draining_to_the_fleet(fleet, slurm):
     probe = fleet.folder / "probe"
     probe.write_text("""#!/bin/sh

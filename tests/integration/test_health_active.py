@@ -125,6 +125,24 @@ def test_pairs_isolate_the_node_whose_link_damages_data(node, fleet):
     assert fleet.states() == {"gpu-3": "quarantined"}
 
 
+def test_nodes_of_another_model_are_not_slow_and_a_lasting_finding_has_one_file(node):
+    probe = node.folder / "probe"
+    probe.write_text("""#!/bin/sh
+        case $NODE in old*) model=A100 us=900 ;; *) model=H100 us=300 ;; esac
+        echo '{"test":"device","gpu":"'$NODE'","model":"'$model'"}'
+        wrong=$([ $NODE = bad ] && echo 1 || echo 0)
+        echo '{"test":"sweep","gpu":"'$NODE'","bytes":8,"us":'$us',"wrong":'$wrong'}'
+        """)
+    probe.chmod(0o755)
+    words = ("--nodes=bad,new1,new2,old1,old2", "--launcher=env NODE={node}", "--probe", probe)
+
+    for _ in range(2):
+        report = node.health("fabric", *words, "--out", node.folder / "out")
+
+    assert found(report, "node_id") == [("bad",)]
+    assert len(list(node.folder.glob("out/health/*/*"))) == 1
+
+
 def test_the_output_of_nccl_tests_is_judged_against_other_runs(node):
     wrong = (SAMPLES / "nccl-tests-2.19.txt").read_text()
     right = wrong.replace("  3  ", "  0  ").replace("1 FAILED", "0 OK")

@@ -7,11 +7,10 @@
 namespace sdcwatch::cli {
 namespace {
 
-/// A column for each of the first row's fields that is no list.
-std::string as_csv(const Json& rows) {
-  if (rows.empty()) return {};
+/// A column for each of the model's fields that is no list.
+std::string as_csv(const Json& rows, const Json& model) {
   std::vector<std::string> columns;
-  for (const auto& [key, value] : rows[0].items()) {
+  for (const auto& [key, value] : model.items()) {
     if (!value.is_structured() && key != "format") columns.push_back(key);
   }
   std::string text = fmt::format("{}\n", fmt::join(columns, ","));
@@ -85,7 +84,9 @@ int incidents_command(const IncidentArguments& arguments) {
                            : command == "review" ? review_of(*ledger, incident, found)
                                                  : timeline_view(found);
   if (arguments.csv) {
-    fmt::print("{}", as_csv(command == "list" ? found : Json::array({view.json})));
+    fmt::print("{}", command == "list"
+                         ? as_csv(found, as_json(*ledger, inventory, fleet::Incident{}))
+                         : as_csv(Json::array({view.json}), view.json));
   } else {
     print_answer(arguments.json, view.json, view.text);
   }

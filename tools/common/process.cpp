@@ -111,7 +111,8 @@ Ended execute(const Command& command) {
   Ended ended;
   if (!ends_within(command.timeout_seconds, true)) {
     kill(child, SIGTERM);
-    if (!ends_within(10, false) && kill(child, SIGKILL) == 0) ends_within(1, false);
+    if (!ends_within(command.grace_seconds, false) && kill(child, SIGKILL) == 0)
+      ends_within(1, false);
     ended.failure = is_interrupted ? "it was interrupted"
                                    : fmt::format("it took over {} s", command.timeout_seconds);
     ended.out = out.text();

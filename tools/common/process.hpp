@@ -12,7 +12,8 @@ struct Command {
   std::vector<std::string> words;
   std::string input{};
   double timeout_seconds = 60;
-  bool is_shown = false;  ///< All that it prints goes to our stderr, and is not kept.
+  bool is_shown = false;      ///< All that it prints goes to our stderr, and is not kept.
+  double grace_seconds = 10;  ///< From SIGTERM to SIGKILL.
 };
 
 struct Ended {

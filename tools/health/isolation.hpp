@@ -27,7 +27,7 @@ class Isolation {
         standing.partners.insert(sweep.nodes.begin(), sweep.nodes.end());
         if (!outcome.why.empty()) standing.failures.push_back(outcome);
         if (!outcome.why.empty()) continue;
-        standing.is_cleared = true;
+        has_any_passed_ = standing.is_cleared = true;
         standing.is_timed = standing.is_timed || outcome.is_timed;
         standing.is_checked = standing.is_checked || sweep.is_checked;
       }
@@ -94,7 +94,8 @@ class Isolation {
       } else if (unexplained != standing.failures.end()) {
         all.push_back({check, Status::kNoticed,
                        unexplained->why + "; nothing tells which node is the cause"});
-        if (!standing.is_cleared) all.push_back(skipped(check, "no sweep with it has passed"));
+        all.push_back(skipped(
+            check, has_passed ? "wrong data is unexplained" : "no sweep with it has passed"));
       } else if (!standing.is_cleared) {
         all.push_back(skipped(check, "all of its partners were bad"));
       } else {
@@ -171,7 +172,8 @@ class Isolation {
       const Sweep& sweep = *outcome.sweep;
       const bool is_broken = !sweep.wrong_sizes.empty() || !sweep.error.empty();
       if (sweep.nodes.size() == 1 && !sweep.wrong_sizes.empty()) return &outcome;
-      if (known->second.is_cleared ||
+      // An error on every node is one of the set-up.
+      if (known->second.is_cleared || !has_any_passed_ ||
           !std::ranges::all_of(sweep.nodes, [&](const std::string& other) {
             return other == node || is_cleared(other);
           })) {
@@ -187,6 +189,7 @@ class Isolation {
 
   double tolerance_;
   std::size_t strikes_;
+  bool has_any_passed_ = false;
   std::map<Key, std::vector<double>> times_;
   std::map<std::string, Standing> nodes_;
 };

@@ -58,19 +58,29 @@ class ProbeChecks {
     results.push_back({check, Status::kFailed, detail, gpu, site, true});
   }
 
-  /// Null if the test has no result, which is then reported. A test that the clock cut short blames
-  /// its GPU only if most others have got through it.
+  /// Whether most other GPUs got through a test in a third of the time that one has had for it.
+  [[nodiscard]] bool has_hung(const char* check, const Json& begun) const {
+    constexpr double kLeastMs = 1000;
+    const double given = probed_.cut_after_ms - count(begun, "ms");
+    std::map<std::string, double> began;
+    std::size_t quick = 0;
+    for (const Json& line : probed_.of(check)) {
+      double& start = began[text_at(line, {"gpu"})];
+      if (line.contains("begun")) start = count(line, "ms");
+      if (line.contains("begun") || line.contains("unable") || line.contains("error")) continue;
+      quick += 3 * (count(line, "ms") - start) + kLeastMs < given ? 1 : 0;
+    }
+    return 2 * quick > gpus.size();
+  }
+
+  /// Null if the test has no result, which is then reported.
   const Json* finished(const char* check, const std::string& gpu) {
     const Json* last = nullptr;
-    std::size_t done = 0;
     for (const Json& line : probed_.lines) {
-      if (text_at(line, {"test"}) != check) continue;
-      if (text_at(line, {"gpu"}) == gpu) last = &line;
-      done += line.contains("begun") ? 0 : 1;
+      if (text_at(line, {"test"}) == check && text_at(line, {"gpu"}) == gpu) last = &line;
     }
     const bool is_cut = last != nullptr && last->contains("begun");
-    if (last == nullptr ||
-        (is_cut && (2 * done <= gpus.size() || !has(probed_.failure, "took over")))) {
+    if (last == nullptr || (is_cut && !has_hung(check, *last))) {
       results.push_back(
           skipped(check,
                   "the probe did not finish it: " +
@@ -165,16 +175,21 @@ class ProbeChecks {
           "peers",
           "the probe did not finish it: " +
               (probed_.failure.empty() ? "a GPU failed an earlier test" : probed_.failure)));
+    const auto is_unable = [](const Json& line) { return line.contains("unable"); };
+    const auto unable = std::ranges::find_if(lines, is_unable);
+    const bool is_whole = unable == lines.end();
+    if (!is_whole) results.push_back(skipped("peers", text_at(*unable, {"unable"})));
     std::set<Pair> wrong;
     std::set<Pair> cut;
     std::map<Pair, double> speeds;
     std::map<std::string, std::size_t> links;
     for (const Json& line : lines) {
       const Pair pair{text_at(line, {"gpu"}), text_at(line, {"to"})};
+      links[pair.first] += nvlinks_.contains(pair) ? 1 : 0;
+      if (is_unable(line)) continue;
       if (count(line, "wrong") != 0) wrong.insert(pair);
       if (line.contains("error") || (nvlinks_.contains(pair) && count(line, "is_direct") == 0))
         cut.insert(pair);
-      links[pair.first] += nvlinks_.contains(pair) ? 1 : 0;
       if (nvlinks_.contains(pair) && count(line, "bytes") >= kLeastTimedBytes)
         speeds[pair] = count(line, "gb_per_s");
     }
@@ -190,7 +205,7 @@ class ProbeChecks {
     }
     blame("peers", Status::kFailed, wrong, "copies arrived wrong", true);
     blame("peers", Status::kFailed, cut, "there is no path over NVLink", false);
-    if (wrong.empty() && cut.empty())
+    if (is_whole && wrong.empty() && cut.empty())
       results.push_back(
           {"peers", Status::kPassed, fmt::format("{} ways between GPUs", lines.size())});
     check_speeds(speeds);

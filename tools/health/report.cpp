@@ -42,6 +42,10 @@ Report report_from(const Json& json) {
                               .node = text(finding, "node_id"),
                               .id = text(finding, "id")});
   }
+  for (const Json& check : at(json, {"checks"})) {
+    if (check.at("status") == name_of(Status::kSkipped))
+      report.results.push_back(skipped(text(check, "check"), "", true));
+  }
   if (report.node.empty()) throw InputError("it names no node");
   report.results.push_back(
       {"all", json.at("verdict") == "passed" ? Status::kPassed : Status::kSkipped});
@@ -148,7 +152,13 @@ std::string as_text(const Report& report) {
 
 void save(const Report& report, const std::filesystem::path& out) {
   std::string ids;
-  for (const Result& result : report.results) ids += result.is_finding() ? result.id : "";
+  for (const Result& result : report.results) {
+    if (!result.is_finding()) continue;
+    // An active check finds a lasting fault anew before each job.
+    ids += report.layer == "watch" ? result.id
+                                   : fmt::format("{} {} {} {} {}\n", result.node, result.check,
+                                                 result.gpu, result.site, name_of(result.status));
+  }
   const std::string name = fmt::format(
       "{}{}{}-{}{}", report.layer, report.level.empty() ? "" : "-", report.level,
       ids.empty() ? std::string(report.verdict()) : fmt::format("{:016x}", detail::hash_text(ids)),

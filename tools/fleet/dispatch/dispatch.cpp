@@ -64,11 +64,24 @@ class Dispatcher {
             });
   }
 
+  /// A node is closed even if its jobs cannot be listed.
+  std::optional<std::vector<Step>> steps_for(const Node& node, Mark mark) {
+    auto steps = scheduler_->steps_to(node, mark);
+    if (!steps || mark != Mark::kEmptied || unlisted_.contains(node.id)) return steps;
+    try {
+      std::ranges::move(scheduler_->steps_to_empty(node.id), std::back_inserter(*steps));
+    } catch (const SchedulerError& error) {
+      unlisted_.insert(node.id);
+      complain(node, error.what());
+    }
+    return steps;
+  }
+
   void reconcile(const Node& node) {
     if (!is_host_name(node.id))
       throw SchedulerError("its name is no host name, so the scheduler is not given it");
     const Mark mark = mark_of(node);
-    const auto steps = scheduler_->steps_to(node, mark);
+    const auto steps = steps_for(node, mark);
     if (!steps && mark != Mark::kNone)
       throw SchedulerError(
           "the scheduler has no such node; have jobs set SDCWATCH_NODE_ID to its name there");
@@ -84,7 +97,9 @@ class Dispatcher {
       if (step.words.empty() || !act_)
         actions_.push_back({node.id, step.what, step.words.empty() ? "remark" : "planned"});
     }
-    if (!act_ || !claim(node, mark) || (has_work && !work(node, mark))) return;
+    if (!act_ || !claim(node, mark) || (has_work && !work(node, mark)) ||
+        unlisted_.contains(node.id))
+      return;
     // What a process had begun when it died, or what has since happened by itself.
     const std::string begun = "journal WHERE subject = ? AND kind = 'action' AND outcome = 'begun'";
     if (mark != Mark::kNone && ledger_.number("SELECT COUNT(*) FROM " + begun, {node.id}) == 0)
@@ -121,7 +136,7 @@ class Dispatcher {
     for (int tries = 0; tries < kTries && (tries == 0 || !failures.empty()); ++tries) {
       failures.clear();
       scheduler_->survey({node.id});
-      for (const Step& step : scheduler_->steps_to(node, mark).value_or(std::vector<Step>())) {
+      for (const Step& step : steps_for(node, mark).value_or(std::vector<Step>())) {
         try {
           if (!step.words.empty()) take(node, step);
         } catch (const SchedulerError& error) {
@@ -179,6 +194,7 @@ class Dispatcher {
   std::unique_ptr<Scheduler> scheduler_;
   bool is_tripped_ = false;
   std::int64_t room_ = 0;
+  std::set<std::string> unlisted_;
   std::vector<Action> actions_;
 };
 

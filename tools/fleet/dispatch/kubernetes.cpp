@@ -37,7 +37,28 @@ class Kubernetes final : public Scheduler {
                                                   "--field-manager=sdcwatch",
                                                   "--patch=" + cli::serialise(patch.body)}});
     }
-    if (mark == Mark::kEmptied) evict(node, steps);
+    return steps;
+  }
+
+  std::vector<Step> steps_to_empty(const std::string& node) override {
+    std::vector<Step> steps;
+    for (const Json& pod : work_on(node)) {
+      if (at(pod, "/metadata/annotations/sdcwatch~1evict-after-proof") != "true" ||
+          !at(pod, "/metadata/deletionTimestamp").is_null())
+        continue;
+      const std::string space = at(pod, "/metadata/namespace");
+      const std::string name = at(pod, "/metadata/name");
+      Json eviction = {{"apiVersion", "policy/v1"}, {"kind", "Eviction"}};
+      eviction["metadata"]["name"] = name;
+      eviction["deleteOptions"]["preconditions"]["uid"] = at(pod, "/metadata/uid");
+      steps.push_back(
+          {fmt::format("evict pod {}/{}", space, name),
+           settings().kubectl +
+               Words{"create",
+                     fmt::format("--raw=/api/v1/namespaces/{}/pods/{}/eviction", space, name),
+                     "--filename=-"},
+           eviction.dump(), true});
+    }
     return steps;
   }
 
@@ -142,26 +163,6 @@ class Kubernetes final : public Scheduler {
              std::any_of(owners.begin(), owners.end(), is_daemon);
     });
     return pods;
-  }
-
-  void evict(const Node& node, std::vector<Step>& steps) const {
-    for (const Json& pod : work_on(node.id)) {
-      if (at(pod, "/metadata/annotations/sdcwatch~1evict-after-proof") != "true" ||
-          !at(pod, "/metadata/deletionTimestamp").is_null())
-        continue;
-      const std::string space = at(pod, "/metadata/namespace");
-      const std::string name = at(pod, "/metadata/name");
-      Json eviction = {{"apiVersion", "policy/v1"}, {"kind", "Eviction"}};
-      eviction["metadata"]["name"] = name;
-      eviction["deleteOptions"]["preconditions"]["uid"] = at(pod, "/metadata/uid");
-      steps.push_back(
-          {fmt::format("evict pod {}/{}", space, name),
-           settings().kubectl +
-               Words{"create",
-                     fmt::format("--raw=/api/v1/namespaces/{}/pods/{}/eviction", space, name),
-                     "--filename=-"},
-           eviction.dump(), true});
-    }
   }
 
   std::map<std::string, Json> nodes_;

@@ -41,6 +41,8 @@ class Scheduler {
   virtual void survey(const Words& names) = 0;
   /// Empty if it has no such node.
   virtual std::optional<std::vector<Step>> steps_to(const Node& node, Mark mark) = 0;
+  /// Those that move the jobs which have opted in.
+  virtual std::vector<Step> steps_to_empty(const std::string& /*node*/) { return {}; }
 
   /// Whether, when last read, our own mark kept new work off it, and nobody else had it out.
   virtual bool holds_back(const std::string& node) = 0;

@@ -24,6 +24,7 @@ class Slurm final : public Scheduler {
       if (node == nullptr) continue;
       if (line.starts_with("   State=")) {
         node->is_drained = field(line, "State=").find("DRAIN") != std::string::npos;
+        node->is_down = field(line, "State=").starts_with("DOWN");
         node->weight = std::strtoll(field(line, "Weight=").c_str(), nullptr, 10);
       }
       if (line.starts_with("   Reason=")) node->reason = line.substr(10, line.rfind(" [") - 10);
@@ -46,8 +47,9 @@ class Slurm final : public Scheduler {
       steps.push_back({fmt::format("drain it as {}", name_of(node.state)),
                        update + Words{"State=DRAIN", "Reason=" + reason}});
     } else if (mark < Mark::kClosed && seen.is_drained && is_own) {
-      steps.push_back(
-          {"undrain it", update + Words{"State=UNDRAIN"}});  // RESUME would clear DOWN too.
+      // A reboot leaves it DOWN, under our reason. Whoever sets that by hand gives their own.
+      steps.push_back(seen.is_down ? Step{"resume it", update + Words{"State=RESUME"}}
+                                   : Step{"undrain it", update + Words{"State=UNDRAIN"}});
     }
     const bool is_heavy = seen.weight / kBurden == 1;
     if (mark == Mark::kAvoided ? seen.weight < kBurden : is_heavy) {
@@ -55,9 +57,11 @@ class Slurm final : public Scheduler {
                        update + Words{fmt::format("Weight={}",
                                                   seen.weight + (is_heavy ? -kBurden : kBurden))}});
     }
-    if (mark == Mark::kEmptied)
-      std::ranges::move(requeues(node.id, "RUNNING"), std::back_inserter(steps));
     return steps;
+  }
+
+  std::vector<Step> steps_to_empty(const std::string& node) override {
+    return requeues(node, "RUNNING");
   }
 
   bool holds_back(const std::string& node) override {
@@ -84,6 +88,7 @@ class Slurm final : public Scheduler {
 
   struct Seen {
     bool is_drained = false;
+    bool is_down = false;
     std::int64_t weight = 0;
     std::string reason;
   };

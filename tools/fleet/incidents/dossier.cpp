@@ -9,42 +9,22 @@ using cli::Json;
 using cli::or_null;
 using cli::text_of;
 
-Json flat_json(Database& ledger, const Inventory& inventory, const Incident& incident) {
-  Asset asset = inventory.of(incident.node, incident.card);
-  std::string model;
-  std::string job;
-  ledger.run(
-      "SELECT model FROM cards WHERE (id = ? OR (node = ? AND ? = node || '/')) AND model <> '' "
-      "LIMIT 1",
-      {incident.card, incident.node, incident.card}, [&](Row& row) { model = row.text(); });
-  ledger.run("SELECT job FROM attempts WHERE id = ? AND id NOT LIKE 'health %'", {incident.attempt},
-             [&](Row& row) { job = row.text(); });
-  if (model.empty()) model = asset["model"];
-  const std::string generation = generation_of(model);
-  return {{"id", incident.id},
-          {"mode", incident.mode},
-          {"state", incident.closed_at == 0 ? "open" : incident.outcome},
-          {"node_id", or_null(incident.node)},
-          {"gpu", incident.card.ends_with('/') ? Json() : or_null(incident.card)},
-          {"model", or_null(model)},
-          {"generation", or_null(generation.empty() ? asset["generation"] : generation)},
-          {"software", or_null(incident.software)},
-          {"job_id", or_null(job)},
-          {"began_at", date_of(incident.began_at)},
-          {"opened_at", date_of(incident.opened_at)},
-          {"removed_at", or_null(date_of(incident.removed_at))},
-          {"closed_at", or_null(date_of(incident.closed_at))},
-          {"gave_warning", incident.gave_warning},
-          {"is_drill", incident.is_drill()},
-          {"summary", incident.summary}};
-}
-
 bool mentions(std::string_view text, std::string_view part) {
   return cli::lower_case(text).find(cli::lower_case(part)) != std::string::npos;
 }
 
 Time end_of(const Incident& incident) {
   return incident.closed_at != 0 ? incident.closed_at : now();
+}
+
+Time drained_at(Database& ledger, const Incident& incident) {
+  if (incident.closed_at == 0)
+    return ledger.number("SELECT removed_at FROM nodes WHERE id = ?", {incident.node});
+  if (incident.removed_at == 0) return 0;
+  return ledger.number(
+      "SELECT MIN(at) FROM journal WHERE subject = ? AND kind = 'action' AND outcome <> 'begun' "
+      "AND at >= ? AND at < ?",
+      {incident.node, incident.removed_at, incident.closed_at});
 }
 
 /// The node's findings while it lasted, and the card's own from the month before.
@@ -98,6 +78,36 @@ std::vector<std::string> parts_shared_in(Database& ledger, const Rules& rules,
 
 }  // namespace
 
+Json as_json(Database& ledger, const Inventory& inventory, const Incident& incident) {
+  Asset asset = inventory.of(incident.node, incident.card);
+  std::string model;
+  std::string job;
+  ledger.run(
+      "SELECT model FROM cards WHERE (id = ? OR (node = ? AND ? = node || '/')) AND model <> '' "
+      "LIMIT 1",
+      {incident.card, incident.node, incident.card}, [&](Row& row) { model = row.text(); });
+  ledger.run("SELECT job FROM attempts WHERE id = ? AND id NOT LIKE 'health %'", {incident.attempt},
+             [&](Row& row) { job = row.text(); });
+  if (model.empty()) model = asset["model"];
+  const std::string generation = generation_of(model);
+  return {{"id", incident.id},
+          {"mode", incident.mode},
+          {"state", incident.closed_at == 0 ? "open" : incident.outcome},
+          {"node_id", or_null(incident.node)},
+          {"gpu", incident.card.ends_with('/') ? Json() : or_null(incident.card)},
+          {"model", or_null(model)},
+          {"generation", or_null(generation.empty() ? asset["generation"] : generation)},
+          {"software", or_null(incident.software)},
+          {"job_id", or_null(job)},
+          {"began_at", date_of(incident.began_at)},
+          {"opened_at", date_of(incident.opened_at)},
+          {"removed_at", or_null(date_of(incident.removed_at))},
+          {"closed_at", or_null(date_of(incident.closed_at))},
+          {"gave_warning", incident.gave_warning},
+          {"is_drill", incident.is_drill()},
+          {"summary", incident.summary}};
+}
+
 Json search_incidents(Database& ledger, const Inventory& inventory, const IncidentSearch& search) {
   std::map<std::string, std::string> comments;
   for (const Note& note :
@@ -110,7 +120,7 @@ Json search_incidents(Database& ledger, const Inventory& inventory, const Incide
     if (!mentions(incident->mode, search.mode) || !mentions(incident->software, search.software) ||
         (!search.node.empty() && incident->node != search.node && incident->card != search.node))
       continue;
-    Json json = flat_json(ledger, inventory, *incident);
+    Json json = as_json(ledger, inventory, *incident);
     std::string text = comments[incident->subject()];
     for (const Json& value : json) text += '\n' + text_of(value);
     if (mentions(text_of(json["generation"]) + '\n' + text_of(json["model"]), search.generation) &&
@@ -123,11 +133,10 @@ Json search_incidents(Database& ledger, const Inventory& inventory, const Incide
 
 Json dossier_of(Database& ledger, const Settings& settings, const Inventory& inventory,
                 const Incident& incident) {
-  Json json = flat_json(ledger, inventory, incident);
+  Json json = as_json(ledger, inventory, incident);
   const Json evidence = evidence_of(ledger, incident);
   json["runbook"] = incident.mode;
-  json["drained_at"] =
-      or_null(date_of(ledger.number("SELECT removed_at FROM nodes WHERE id = ?", {incident.node})));
+  json["drained_at"] = or_null(date_of(drained_at(ledger, incident)));
   json["shared_parts"] = parts_shared_in(ledger, settings.rules, incident);
   json["evidence"] = evidence;
   json["timeline"] = timeline_of(ledger, incident, evidence);

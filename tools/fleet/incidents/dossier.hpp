@@ -18,6 +18,9 @@ struct IncidentSearch {
   bool only_open = false;
 };
 
+/// Its flat object.
+cli::Json as_json(Database& ledger, const Inventory& inventory, const Incident& incident);
+
 /// A flat object for each, the newest first.
 cli::Json search_incidents(Database& ledger, const Inventory& inventory,
                            const IncidentSearch& search);

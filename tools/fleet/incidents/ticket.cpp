@@ -45,7 +45,8 @@ View ticket_for(const cli::Json& dossier, const Inventory& inventory) {
                      is_covered ? " (in force when the fault began)" : " (it had run out)");
   add("mode", "failure mode", dossier["mode"]);
   add("began_at", "first seen", dossier["began_at"]);
-  add("drained_at", "no new work since", dossier["drained_at"], "never: it still takes jobs");
+  add("drained_at", "no new work since", dossier["drained_at"],
+      dossier["state"] == "open" ? "never: it still takes jobs" : "not drained for this");
   add("software", "software", dossier["software"]);
   add("summary", "fault", dossier["summary"]);
   view.json["shared_parts"] = dossier["shared_parts"];

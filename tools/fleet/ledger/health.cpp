@@ -1,5 +1,7 @@
 // Takes the nodes' own reports into the ledger, so that neither repeats nor their order matter.
 
+#include <fmt/ranges.h>
+
 #include "../../common/modes.hpp"
 #include "journal.hpp"
 #include "ledger.hpp"
@@ -24,7 +26,8 @@ void sight(Database& ledger, const std::string& card, const std::string& node, T
 
 void take_in(Database& ledger, const health::Report& report, const std::string& folder, Time now) {
   using health::Status;
-  // A clock that runs ahead must not keep evidence fresh.
+  // A clock that runs far ahead must not keep evidence fresh.
+  constexpr Time kSkew = kHour;
   const auto moment = [&](Time at) { return std::clamp<Time>(at, 1, now); };
   const std::string attempt = fmt::format("health {} {}", report.layer, report.node);
   ledger.transact(Database::Access::kWrite, [&] {
@@ -57,17 +60,22 @@ void take_in(Database& ledger, const health::Report& report, const std::string& 
            std::string(cli::mode_of("health", finding.check, finding.site)),
            finding.is_proof ? "proof" : "suspicion", finding.gpu.empty() ? "node" : "gpu",
            finding.check, finding.site, finding.detail,
-           std::int64_t{finding.last_at <= now ? 1 : 0}});
+           std::int64_t{finding.last_at <= now + kSkew ? 1 : 0}});
     }
     for (const auto& [gpu, model] : report.models)
       ledger.run("UPDATE cards SET model = ? WHERE id = ?", {model, gpu});
     if (report.layer != "bootstrap" || report.level != "full") return;
+    std::set<std::string> skipped;
+    for (const health::Result& result : report.results) {
+      if (result.status == Status::kSkipped) skipped.insert(result.check);
+    }
+    skipped.erase("all");
     write_note(ledger,
                {.kind = "bootstrap",
                 .subject = report.node,
                 .node = report.node,
                 .outcome = std::string(report.verdict()),
-                .reason = "",
+                .reason = skipped.empty() ? "" : fmt::format("without {}", fmt::join(skipped, " ")),
                 .evidence = report.gpus,
                 .actor = "health",
                 .occasion = fmt::format("bootstrap {} {}", report.at, report.node)},

@@ -125,7 +125,7 @@ class IncidentDesk {
             "SELECT f.mode, c.id, c.node, f.attempt, CASE WHEN f.software = '' THEN c.software "
             "ELSE "
             "f.software END, f.detail, f.first_at, f.kind, f.check_name, f.site, "
-            "f.strength, f.last_at, c.released_at, c.repaired_at "
+            "f.strength, f.last_at, c.released_at, c.repaired_at, c.reset_at "
             "FROM cards c CROSS JOIN flags f WHERE f.card = c.id AND c.state NOT IN ('healthy', "
             "'retired') "
             "AND {0} AND f.last_at > c.repaired_at AND ((f.is_placed = 1 AND (f.strength > 0 OR "
@@ -143,11 +143,14 @@ class IncidentDesk {
                             row.text(), row.text(), {},         row.number()};
           Opening opening{incident, row.text(), row.text(), row.text(),
                           static_cast<Strength>(row.number())};
-          const auto [last_at, released_at, repaired_at] =
-              std::array{row.number(), row.number(), row.number()};
-          const Time since = has_remedy(opening.kind, opening.check, opening.site, opening.strength)
-                                 ? released_at
-                                 : repaired_at;
+          const Time last_at = row.number();
+          const Card card{.id = incident.card,
+                          .node = incident.node,
+                          .released_at = row.number(),
+                          .repaired_at = row.number(),
+                          .reset_at = row.number()};
+          const Time since =
+              cleared_at(card, opening.kind, opening.check, opening.site, opening.strength);
           if (last_at <= since) return;
           opening.incident.began_at = std::max(incident.began_at, since);
           opening.incident.summary =

@@ -7,9 +7,6 @@
 
 namespace sdcwatch::fleet {
 
-/// The attempt under which a drill's findings are kept.
-inline constexpr std::string_view kDrillAttempt = "drill ";
-
 struct Incident {
   std::int64_t id = 0;
   std::string mode;

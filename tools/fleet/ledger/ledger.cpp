@@ -59,6 +59,15 @@ void write_notices(Database& ledger, const char* kind, const std::vector<Notice>
   }
 }
 
+void write_tasks(Database& ledger, const std::vector<Task>& tasks, Time due_at) {
+  for (const Task& task : tasks) {
+    ledger.run(
+        "INSERT INTO tasks (id, kind, card, node, run, due_at) VALUES (?,?,?,?,?,?) ON CONFLICT DO "
+        "NOTHING",
+        {task.key, task.kind, task.card, task.node, task.run, due_at});
+  }
+}
+
 void trip_breaker(Database& ledger, const std::string& why, Time now) {
   ledger.run("UPDATE breaker SET tripped_at = ?, reason = ?", {now, cli::as_utf8(why)});
   write_note(ledger,
@@ -91,12 +100,12 @@ std::vector<Card> load_cards(Database& ledger, const std::string& condition, con
   std::vector<Card> cards;
   ledger.run(
       "SELECT id, node, state, since, reason, released_at, exposure, exposure_at_release, "
-      "first_seen, last_seen, repaired_at FROM cards WHERE " +
+      "first_seen, last_seen, repaired_at, reset_at FROM cards WHERE " +
           condition,
       values, [&](Row& row) {
         cards.push_back({row.text(), row.text(), state_named(row.text()), row.number(), row.text(),
                          row.number(), row.number(), row.number(), row.number(), row.number(),
-                         row.number()});
+                         row.number(), row.number()});
       });
   std::ranges::sort(cards, {}, &Card::id);  // Databases collate differently.
   return cards;
@@ -203,12 +212,8 @@ Plan settle(Database& ledger, const Rules& rules, Time now) {
     }
     write_notices(ledger, "refusal", plan.refusals, now);
     write_notices(ledger, "warning", plan.warnings, now);
-    for (const Task& task : plan.tasks) {
-      ledger.run(
-          "INSERT INTO tasks (id, kind, card, node, run, due_at) VALUES (?,?,?,?,?,?) ON CONFLICT "
-          "DO NOTHING",
-          {task.key, task.kind, task.card, task.node, task.run, now});
-    }
+    write_tasks(ledger, plan.tasks, now);
+    write_tasks(ledger, plan.needless, 0);
     if (!plan.trip.empty()) trip_breaker(ledger, plan.trip, now);
     update_incidents(ledger, rules, plan, now);
   });

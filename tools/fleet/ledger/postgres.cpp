@@ -92,6 +92,9 @@ class Postgres final : public Database {
     // So that the locks of a host that has vanished go too.
     run("SELECT set_config('tcp_keepalives_idle', '60', false), "
         "set_config('tcp_keepalives_interval', '10', false), set_config('jit', 'off', false)");
+    // A client that is stopped within a transaction must not hold up the others for ever.
+    run("SELECT set_config('lock_timeout', '60s', false), "
+        "set_config('idle_in_transaction_session_timeout', '300s', false)");
   }
 
   void query(const std::string& sql, std::span<const Value> values, const Reader& read) override {

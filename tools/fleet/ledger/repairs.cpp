@@ -1,6 +1,5 @@
 #include "repairs.hpp"
 
-#include "../policy/remedies.hpp"
 #include "journal.hpp"
 
 namespace sdcwatch::fleet {
@@ -22,6 +21,19 @@ bool has_corrupted(Database& ledger, const std::string& card, Time since) {
              {card, since}) != 0;
 }
 
+/// Whether a bootstrap has left out a check that the card had failed. Its reason lists those.
+bool has_left_out_the_cause(Database& ledger, const std::string& card, const Note& bootstrap) {
+  const auto was_skipped = [&](const std::string& check) {
+    return (bootstrap.reason + ' ').find(' ' + check + ' ') != std::string::npos;
+  };
+  bool has_left_out = false;
+  ledger.run(
+      "SELECT check_name FROM flags f JOIN cards c ON c.id = f.card WHERE card = ? AND kind = "
+      "'health' AND strength > 0 AND last_at > repaired_at",
+      {card}, [&](Row& row) { has_left_out |= was_skipped(row.text()) || was_skipped("nvml"); });
+  return has_left_out;
+}
+
 /// The last test counts, and only if it began after the last change and the last proof. A full
 /// bootstrap is one, unless the card has corrupted a job or the site has a test of its own.
 bool has_passed_test(Database& ledger, const std::string& subject, const std::string& node,
@@ -38,7 +50,9 @@ bool has_passed_test(Database& ledger, const std::string& subject, const std::st
                  "(outcome = 'failed' OR ? = 0)) ORDER BY at DESC, id DESC LIMIT 1",
                  {subject, node, std::int64_t{needs_more ? 1 : 0}});
   if (tests.empty() || tests[0].outcome != "passed" || tests[0].at < since) return false;
-  return tests[0].kind == "test" || subject == node || subject == node + '/' ||
+  if (tests[0].kind == "test") return true;
+  if (has_left_out_the_cause(ledger, subject, tests[0])) return false;
+  return subject == node || subject == node + '/' ||
          std::ranges::count(tests[0].evidence, subject) != 0;
 }
 
@@ -150,9 +164,10 @@ void release(Database& ledger, const Order& order) {
       if (card == target.cards.end()) continue;
       move_card(ledger, *card, State::kOnProbation, reason, order);
       ledger.run(
-          "UPDATE cards SET released_at = ?, repaired_at = ?, exposure_at_release = exposure WHERE "
-          "id = ?",
-          {order.now, order.actor == kRemedyActor ? card->repaired_at : order.now, subject});
+          "UPDATE cards SET released_at = ?, repaired_at = ?, reset_at = ?, exposure_at_release = "
+          "exposure WHERE id = ?",
+          {order.now, order.remedy.empty() ? order.now : card->repaired_at,
+           order.remedy.empty() || order.remedy == "ecc" ? order.now : card->reset_at, subject});
     }
     if (!target.is_node) return;
     // The policy brings the node back, once no card that has left holds it.

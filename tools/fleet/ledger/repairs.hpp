@@ -22,6 +22,7 @@ struct Order {
   std::string actor;
   Time now = 0;
   bool has_site_test = false;
+  std::string remedy{};  ///< Empty if a person gives it.
 };
 
 /// Takes the cards that are out or have a proof against them, or else the target itself, into

@@ -113,9 +113,19 @@ class Intaking {
     }
   }
 
+  /// Without a rank's log, the judge cannot find again what it showed. Runs have no index by
+  /// attempt, so they are counted only if it can matter.
+  bool has_lost_a_log() {
+    return std::ssize(report_.runs) < report_.ranks &&
+           ledger_.number("SELECT COUNT(*) FROM flags WHERE attempt = ?", {attempt_}) != 0 &&
+           ledger_.number("SELECT COUNT(*) FROM runs WHERE attempt = ?", {attempt_}) >
+               std::ssize(report_.runs);
+  }
+
   void add_flags() {
+    const bool is_whole = report_.is_whole && !has_lost_a_log();
     // A replay's verdict stands, even if its file is gone.
-    for (const std::string& attempt : report_.is_whole ? attempts_ : std::set<std::string>())
+    for (const std::string& attempt : is_whole ? attempts_ : std::set<std::string>())
       ledger_.run("UPDATE flags SET is_withdrawn = 1 WHERE attempt = ? AND strength < 2",
                   {attempt});
     std::set<std::pair<std::string_view, std::string_view>> listed;
@@ -147,7 +157,7 @@ class Intaking {
     }
     // With records lost, as to the size cap, the judge sees fewer events than there were.
     const std::string events =
-        report_.is_whole ? "events = excluded.events" : extreme("flags", "events", '>');
+        is_whole ? "events = excluded.events" : extreme("flags", "events", '>');
     ledger_.run_rows(
         "INSERT INTO flags (finding, card, node, run, attempt, software, rank, strength, "
         "is_placed, "

@@ -15,7 +15,7 @@ CREATE TABLE cards (
   exposure BIGINT NOT NULL DEFAULT 0, runs BIGINT NOT NULL DEFAULT 0,
   state TEXT NOT NULL DEFAULT 'healthy', since BIGINT NOT NULL DEFAULT 0,
   reason TEXT NOT NULL DEFAULT '', released_at BIGINT NOT NULL DEFAULT 0,
-  repaired_at BIGINT NOT NULL DEFAULT 0,
+  repaired_at BIGINT NOT NULL DEFAULT 0, reset_at BIGINT NOT NULL DEFAULT 0,
   exposure_at_release BIGINT NOT NULL DEFAULT 0, model TEXT NOT NULL DEFAULT '',
   software TEXT NOT NULL DEFAULT '');
 CREATE INDEX cards_by_node ON cards (node);

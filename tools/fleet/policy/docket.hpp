@@ -63,6 +63,15 @@ class Docket {
     });
   }
 
+  /// By a replay, or by unplaced proofs.
+  [[nodiscard]] bool was_convicted(const std::string& card) const {
+    std::set<std::string_view> runs;
+    for (const Flag* flag : of(card)) {
+      if (!flag->is_placed && flag->live_events() != 0 && stands_out(*flag)) runs.insert(flag->run);
+    }
+    return has_failed_replay(card) || std::ssize(runs) >= rules_.unplaced_proofs;
+  }
+
   /// Proofs that are placed on it. Two checks may see one fault, so a run counts its larger number.
   [[nodiscard]] std::int64_t proofs_of(const std::string& card) const {
     std::map<std::string_view, std::int64_t> by_run;

@@ -20,10 +20,16 @@ class Limits {
     out_ = std::ranges::count_if(snapshot_.nodes,
                                  [](const auto& node) { return is_out(node.second.state); });
     remark_ = remark_on(wishes);
+    for (const Flag& flag : snapshot_.flags) {
+      if (now_ - flag.last_at > kHour || !flag.is_drill()) continue;
+      drilled_.insert(flag.node);
+      snapshot_.removed.erase(flag.node);
+    }
     for (Decision& wish : wishes) {
       if (!is_allowed(wish)) continue;
       out_ += (is_out(wish.to) ? 1 : 0) - (is_out(wish.from) ? 1 : 0);
-      if (wish.to == State::kQuarantined) {
+      // Diagnostics would hold the GPUs that a remedy is to reset.
+      if (wish.to == State::kQuarantined && !plan_.remedies.contains(wish.evidence.at(0))) {
         plan_.tasks.push_back({fmt::format("diagnostics {} {}", now_, wish.node), "diagnostics",
                                wish.evidence.at(0), wish.node});
       }
@@ -113,6 +119,7 @@ class Limits {
       return refuse("max_out", fmt::format("the limit is {} out of {}", count_of(most, "node"),
                                            snapshot_.node_count));
     }
+    if (drilled_.contains(wish.node)) return true;
     // One node that fails again after its release is no storm.
     if (const std::int64_t most = rules_.most_per_hour(snapshot_.node_count);
         !snapshot_.removed.contains(wish.node) && std::ssize(snapshot_.removed) >= most) {
@@ -131,6 +138,7 @@ class Limits {
   Plan& plan_;
   std::int64_t out_ = 0;
   std::string remark_;
+  std::set<std::string> drilled_;  ///< In the last hour. They must not trip the breaker.
 };
 
 }  // namespace sdcwatch::fleet

@@ -51,6 +51,9 @@ enum class Strength : std::uint8_t {
 /// Each kind of finding has a record of its own. The names are stored.
 inline constexpr std::string_view kKinds[] = {"numeric", "slow", "hang", "health"};
 
+/// Starts the id of the attempt, and of its one run, under which a drill's finding is kept.
+inline constexpr std::string_view kDrillAttempt = "drill ";
+
 /// One finding, as it bears on one card.
 struct Flag {
   std::string finding;
@@ -72,6 +75,7 @@ struct Flag {
   std::string detail{};  ///< These two only of a health check.
   std::string site{};
 
+  [[nodiscard]] bool is_drill() const noexcept { return run.starts_with(kDrillAttempt); }
   [[nodiscard]] std::int64_t live_events() const noexcept {
     return std::max<std::int64_t>(0, events - excused_events);
   }
@@ -90,6 +94,7 @@ struct Card {
   Time first_seen = 0;
   Time last_seen = 0;
   Time repaired_at = 0;  ///< Its last release by a person, and not by a remedy.
+  Time reset_at = 0;     ///< By a person, or by the remedy that resets it.
 };
 
 struct Node {
@@ -171,6 +176,7 @@ struct Plan {
   std::vector<Notice> warnings;
   std::vector<Excuse> excuses;
   std::vector<Task> tasks;
+  std::vector<Task> needless;  ///< Kept as done, to show that their evidence has been seen.
   std::map<std::string, std::string> remedies;  ///< By card, the task that may cure it.
   std::string trip;                             ///< Why the breaker trips now.
 };

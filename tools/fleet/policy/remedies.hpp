@@ -20,17 +20,19 @@ inline bool is_cured_by_reset(std::string_view check, std::string_view site, Str
          cli::is_among(cli::xid_at(site), {48, 95, 140, 171, 172});
 }
 
-inline bool has_remedy(std::string_view kind, std::string_view check, std::string_view site,
-                       Strength strength) {
-  return kind == "hang" || (kind == "health" && (check == "throttling" || is_advice(check, site) ||
-                                                 is_cured_by_reset(check, site, strength)));
+/// The card's last release that has ended such findings. A remedy's ends only what it cures, though
+/// each leaves the node idle.
+inline Time cleared_at(const Card& card, std::string_view kind, std::string_view check,
+                       std::string_view site, Strength strength) {
+  if (kind == "hang" || (kind == "health" && check == "throttling")) return card.released_at;
+  const bool needs_reset =
+      kind == "health" && (is_advice(check, site) || is_cured_by_reset(check, site, strength));
+  return needs_reset ? card.reset_at : card.repaired_at;
 }
 
-/// Whether it has come since the card's release. A remedy's release ends only what remedies cure.
 inline bool is_current(const Flag& flag, const Card& card) {
-  const bool is_curable = has_remedy(flag.kind, flag.family, flag.site, flag.strength);
   return flag.live_events() != 0 &&
-         flag.last_at > (is_curable ? card.released_at : card.repaired_at);
+         flag.last_at > cleared_at(card, flag.kind, flag.family, flag.site, flag.strength);
 }
 
 /// `ecc`, `timeout` or `throttling`, if the site has turned that on, or else nothing.

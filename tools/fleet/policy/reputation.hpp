@@ -115,6 +115,8 @@ class Reputations {
         if (const std::int64_t proofs = docket_.proofs_of(card.id); proofs >= rules_.proofs)
           guilt = {fmt::format("it has {} against it", count_of(proofs, "independent proof")),
                    flag};
+        else if (docket_.was_convicted(card.id))
+          guilt = {"it has a new proof against it, after an earlier conviction", flag};
       } else if (docket_.stands_out(*flag) && ties.insert(flag->run).second &&
                  std::ssize(ties) >= rules_.unplaced_proofs) {
         guilt = {fmt::format("it is the one card in all of {} unplaced proofs", ties.size()), flag};
@@ -205,13 +207,14 @@ class Reputations {
 
   void queue_replay(const Card& card, State state) {
     const std::vector<const Flag*> flags = current(card);
-    if (std::ranges::count(flags, Strength::kReplay, &Flag::strength) != 0) return;
+    const bool is_needless = std::ranges::count(flags, Strength::kReplay, &Flag::strength) != 0;
     for (const Flag* flag : flags) {
       const bool is_lasting = flag->last_at - flag->first_at >= hours(rules_.lasting_hours) ||
                               (state == State::kDerated && flag == flags.back());
       if (is_stale(*flag) || (flag->strength == Strength::kSuspicion && !is_lasting)) continue;
       if (std::string key = "replay " + flag->run; snapshot_.tasks.insert(key).second)
-        plan_.tasks.push_back({std::move(key), "replay", card.id, card.node, flag->run});
+        (is_needless ? plan_.needless : plan_.tasks)
+            .push_back({std::move(key), "replay", card.id, card.node, flag->run});
     }
   }
 

@@ -51,7 +51,8 @@ class Storms {
             : docket_.kind() == "slow"  ? "slowdowns"
                                         : "hangs";
     for (const Flag* flag : docket_.all()) {
-      if (flag->strength != strength || &docket_.likeliest(*flag) != flag) continue;
+      if (flag->strength != strength || flag->is_drill() || &docket_.likeliest(*flag) != flag)
+        continue;
       if (strength == Strength::kReplay || !docket_.has_failed_replay(flag->card))
         flags.push_back(flag);
     }
@@ -103,7 +104,7 @@ class Storms {
       strength_ = is_grave ? Strength::kProof : Strength::kSuspicion;
       Flags flags = docket_.all();
       std::erase_if(flags, [&](const Flag* flag) {
-        return (flag->strength != Strength::kSuspicion) != is_grave;
+        return flag->is_drill() || (flag->strength != Strength::kSuspicion) != is_grave;
       });
       for (const auto& [check, group] : split(flags, &Flag::family)) {
         sweep(group, hours(rules_.storm_hours), "many_nodes", fmt::format("of the check {}", check),

@@ -80,7 +80,7 @@ std::string card_to_drill(Database& ledger, const std::string& node) {
   return node + '/';
 }
 
-/// A drill must not trip the breaker, nor take the last place from a node that is truly bad.
+/// A drill that a guard held back would leave its finding behind.
 void require_room(Database& ledger, const Rules& rules, const std::string& node) {
   Snapshot fleet = load_snapshot(ledger, rules, now());
   fleet.removed.erase(node);

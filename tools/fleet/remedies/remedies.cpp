@@ -123,7 +123,7 @@ class Cure {
     });
     ledger_.run(
         "SELECT check_name, site, detail FROM flags f JOIN cards c ON c.id = f.card WHERE card = ? "
-        "AND last_at > released_at",
+        "AND last_at > reset_at",
         {task_.card}, [&](Row& row) {
           const std::string check = row.text();
           const std::string site = row.text();
@@ -187,7 +187,7 @@ class Cure {
     if (result.status != 0) return end("escalated", "it has failed its test: " + result.said);
     if (!may_go_on()) return false;
     try {
-      release(ledger_, {task_.card, {}, std::string(kRemedyActor), now(), true});
+      release(ledger_, {task_.card, {}, std::string(kRemedyActor), now(), true, remedy()});
     } catch (const LedgerError& refusal) {
       return end("escalated", refusal.what());
     }

@@ -35,7 +35,7 @@ class Metrics {
   /// Call it within a transaction.
   void add_ledger(Database& ledger, const Settings& settings, const Plan& plan) {
     add_states(ledger, "nodes", "nodes", "Nodes, by state.");
-    add_states(ledger, "gpus", "cards", "GPUs, by state.");
+    add_states(ledger, "gpus", "cards WHERE id NOT LIKE '%/'", "GPUs, by state.");
     gauge("node_out", "1 for each node that should take no new work.");
     for (const Node& node : load_nodes(ledger, "state IN ('derated', 'quarantined', 'in_repair')"))
       sample({{"node", node.id},

@@ -45,8 +45,9 @@ inline std::string as_text(const Node& node) {
 }
 
 inline std::string as_text(const Card& card) {
-  return cli::for_terminal(fmt::format("GPU {}: {} ({:g} hours of evidence, the last at {})",
-                                       card.id, standing_of(card.state, card.since, card.reason),
+  return cli::for_terminal(fmt::format("{} {}: {} ({:g} hours of evidence, the last at {})",
+                                       card.id.ends_with('/') ? "the node itself," : "GPU", card.id,
+                                       standing_of(card.state, card.since, card.reason),
                                        in_hours(card.exposure), date_of(card.last_seen)));
 }
 

@@ -42,7 +42,7 @@ void add_nodes(View& view, Database& ledger, const Settings& settings) {
     ++counts[node.state];
     silent += is_silent ? 1 : 0;
     cli::Json& entry = list.emplace_back(as_json(node));
-    entry["gpus"] = used.cards;
+    entry["gpu_count"] = used.cards;
     entry["exposure_hours"] = in_hours(used.exposure);
     entry["last_seen"] = cli::or_null(date_of(used.last_seen));
     entry["is_silent"] = is_silent;

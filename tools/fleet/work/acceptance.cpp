@@ -162,9 +162,9 @@ std::vector<Note> test_for_release(Database& ledger, const Settings& settings, c
                      .actor = order.actor,
                      .at = began});
     keep_note(ledger, notes.back(), began);
-    // Any lesser state may lapse by itself.
+    // Any lesser state may lapse by itself, or by a remedy.
     const auto card = std::ranges::find(target.cards, subject, &Card::id);
-    if (!has_passed && card != target.cards.end() && card->state < State::kQuarantined)
+    if (!has_passed && card != target.cards.end() && card->state < State::kInRepair)
       begin_repair(ledger, {subject, "it has failed its acceptance test", order.actor, now()});
   }
   if (notes.empty())

@@ -97,8 +97,13 @@ class Fabric {
     for (const std::set<std::string>& team : teams) {
       Sweep sweep{team};
       bool has_run = true;
-      for (const std::string& node : team)
-        has_run = add(sweep, node, running[node].get()) && has_run;
+      std::multiset<std::string> models;
+      for (const std::string& node : team) {
+        const Probed probed = running[node].get();
+        for (const Json& device : probed.of("device")) models.insert(text_at(device, {"model"}));
+        has_run = add(sweep, node, probed) && has_run;
+      }
+      sweep.kind = fmt::format("{}", fmt::join(models, ", "));
       if (has_run) sweeps.push_back(std::move(sweep));
     }
   }

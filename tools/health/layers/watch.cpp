@@ -254,11 +254,10 @@ class Watch {
     std::fflush(stdout);
   }
 
-  /// The state goes last, so that a crash repeats a finding, under the same id, and loses none.
+  /// The state follows the findings, so that a crash repeats one, under the same id, and loses
+  /// none.
   void write_files(const Report& report) {
-    try {
-      if (!options_.textfile.empty())
-        detail::write_whole(std::filesystem::absolute(options_.textfile), as_metrics(report), 0666);
+    try_writing([&] {
       if (!unsaved_.empty())
         save({report.layer, {}, report.node, report.at, report.gpus, unsaved_, report.models},
              options_.out);
@@ -267,6 +266,16 @@ class Watch {
         detail::write_whole(std::filesystem::absolute(options_.state),
                             Json(history_).dump(-1, ' ', false, Json::error_handler_t::replace),
                             0600);
+    });
+    try_writing([&] {
+      if (!options_.textfile.empty())
+        detail::write_whole(std::filesystem::absolute(options_.textfile), as_metrics(report), 0666);
+    });
+  }
+
+  void try_writing(const std::function<void()>& write) const {
+    try {
+      write();
     } catch (const std::system_error& error) {
       if (options_.once) throw;
       fmt::print(stderr, "sdcwatch: warning: {}; it will be tried again\n",

@@ -14,6 +14,23 @@ struct Xid {
   std::optional<double> uptime_us{};
 };
 
+/// Where the driver's first marker is, if `text` has one. A process's name may follow it.
+inline std::size_t driver_marker_in(std::string_view text) noexcept {
+  return std::min(text.find("NVRM: "), text.find("SXid ("));
+}
+
+/// Whether all before the marker is a log's own: time stamps, the host and the kernel's tag. The
+/// kernel also prints names that users choose, as in a segfault's line.
+inline bool is_preamble(std::string_view text) {
+  if (const std::size_t device = text.rfind("nvidia-nvswitch");
+      device != std::string::npos && text.find(": ", device) + 2 == text.size())
+    text = text.substr(0, device);
+  if (text.starts_with("kern  :")) text.remove_prefix(std::min(text.size(), text.find(": ") + 2));
+  const std::size_t tag = text.find(": ");
+  return tag == std::string::npos ||
+         (text.substr(0, tag).ends_with("kernel") && tag == text.rfind(": "));
+}
+
 /// From a record of /dev/kmsg, or a line of dmesg, syslog or the journal.
 inline std::optional<Xid> parse_xid(std::string_view line) {
   constexpr int kOffTheBus = 79;
@@ -27,8 +44,9 @@ inline std::optional<Xid> parse_xid(std::string_view line) {
     if (const auto seconds = number_in(trimmed(line.substr(1, line.find(']') - 1))))
       xid.uptime_us = 1e6 * *seconds;
   }
-  // The first marker counts, since a process's name follows it.
-  line.remove_prefix(std::min({line.size(), line.find("NVRM: "), line.find("SXid (")}));
+  const std::size_t marker = driver_marker_in(line);
+  if (marker == std::string::npos || !is_preamble(line.substr(0, marker))) return std::nullopt;
+  line.remove_prefix(marker);
   xid.text = line.substr(0, 300);
   xid.is_switch = line.starts_with("SXid (");
   if (line.starts_with("NVRM: GPU ") && has(line, "has fallen off the bus")) {

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime.h>
 
+#include <chrono>
 #include <cstdint>
 #include <cstdio>
 #include <sdcwatch/detail/fmt.hpp>
@@ -9,6 +10,8 @@
 #include <vector>
 
 namespace sdcwatch::probe {
+
+inline const std::chrono::steady_clock::time_point began = std::chrono::steady_clock::now();
 
 /// The test cannot run, which says nothing of the GPU's health.
 class Unable : public std::runtime_error {
@@ -41,10 +44,12 @@ struct Gpu {
   int sms = 0;
   std::string uuid;
 
-  /// One JSON line. `fields` follow the test and the GPU.
+  /// One JSON line. `fields` follow the test, the GPU and the time since the probe began.
   void say(const char* test, const std::string& fields) const {
-    std::fputs(fmt::format("{{\"test\":\"{}\",\"gpu\":\"{}\",{}}}\n", test, uuid, fields).c_str(),
-               stdout);
+    const auto ms = (std::chrono::steady_clock::now() - began) / std::chrono::milliseconds(1);
+    const std::string line =
+        fmt::format(R"({{"test":"{}","gpu":"{}","ms":{},{}}})", test, uuid, ms, fields) + '\n';
+    std::fputs(line.c_str(), stdout);
     std::fflush(stdout);
   }
 

@@ -93,7 +93,7 @@ class KernelLog {
       rest_ = cli::with_plain_spaces(std::move(rest_));
       const std::size_t end =
           rest_.size() > 2 * kLongestLine ? rest_.size() : rest_.find_last_of("\r\n") + 1;
-      if (has(rest_, "NVRM: ") || has(rest_, "SXid (")) {
+      if (driver_marker_in(rest_) != std::string::npos) {
         for (const std::string_view line : lines_of(std::string_view(rest_).substr(0, end)))
           take(batch, line);
       }
