@@ -50,7 +50,7 @@ def test_the_exit_status_is_the_jobs(tmp_path, script, status):
 def test_a_command_that_cannot_start_has_a_shells_status(tmp_path):
     result = sdcwatch("run", "--out", tmp_path, "--", "no-such-program", status=127)
 
-    assert "cannot run no-such-program: No such file" in result.stderr
+    assert result.stderr == "sdcwatch: cannot run no-such-program: No such file or directory\n"
     sdcwatch("run", "--out", tmp_path, "--", tmp_path, status=126)
 
 

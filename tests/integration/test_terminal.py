@@ -53,6 +53,12 @@ def test_long_work_shows_progress_on_a_terminal_alone(fleet):
     assert fleet.text("test", "gpu-3").stderr == ""
 
 
+def test_an_option_before_its_command_is_met_with_the_commands():
+    refusal = run(BIN / "sdcwatch", "incidents", "--ledger", "fleet.db", status=2).stderr
+
+    assert "'--ledger' is not expected here, but one of: list, show, ticket" in refusal
+
+
 ASK = {
     "bash": 'source <(sdcwatch completion bash); read -ra COMP_WORDS <<<"$LINE"; '
     "COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _sdcwatch sdcwatch; printf '%s\\n' ${COMPREPLY[@]}",

@@ -134,6 +134,19 @@ def test_a_node_that_is_down_is_a_gap_and_the_next_lead_is_followed(launch, out)
     assert "the replay on node n0 has failed" in gap
 
 
+def test_a_wrong_option_is_refused_without_going_through_the_leads(launch, out):
+    launch(2, with_requests, out)
+    command = ("diagnose", out, "--launcher", cards.LAUNCHER, "--factory")
+
+    misspelt = cards.sdcwatch(*command, "factories:gtp", status=2).stderr
+    [capture] = out.glob("captures/*-rank1-*")
+    words = ("--factory", "factories:gpt", "--device", "card1", "--reference", "card1")
+    own = cards.sdcwatch("replay", capture, *words, status=2).stderr
+
+    assert "factories has no function gtp" in misspelt and "replay 2" not in misspelt
+    assert "the reference is the suspect itself, card1" in own and "replay 1" not in own
+
+
 def resumable(out, folder, resume):
     cards.seat(from_step=13)
     model, optimizer, batches = ddp_job()

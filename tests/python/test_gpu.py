@@ -87,10 +87,11 @@ def test_a_faulty_gemm_is_proven_on_its_gpu_and_its_capture_replays(out):
     assert finding["first_step"] >= 8 and finding["gpu_uuid"].startswith("GPU-")
     capture = min(path for path in (out / "captures").iterdir() if path.is_dir())
     factory = f"{JOBS.with_name('factories.py')}:wider_gpt"
-    words = ("--factory", factory, "--device", "cuda:0", "--reference", "cuda:0", "--json")
-    replayed = run(PROGRAM, "replay", capture, *words, env=ENV, status=None)
-    # The fault was the job's own, so the card is sound.
-    assert json.loads(replayed.stdout)["verdict"] == "not_reproduced", replayed.stderr
+    replayed = run(PROGRAM, "replay", capture, "--factory", factory, "--json", env=ENV, status=None)
+    assert replayed.stdout, replayed.stderr
+    # The fault was the job's own, so the card is sound. Its neighbours, if any, are the references.
+    [result] = json.loads(replayed.stdout)["results"]
+    assert ("runs agree with the" if len(GPUS) > 1 else "its runs agree") in result["detail"]
 
 
 def test_transformer_engines_gemms_are_verified_and_change_no_bit(out):

@@ -119,8 +119,6 @@ int diagnose_command(const DiagnoseArguments& arguments) {
                     arguments.folder));
   }
 
-  std::vector<detail::Stand> golden;
-  std::ranges::transform(arguments.options.references, std::back_inserter(golden), parse_stand);
   std::size_t tried = 0;
   const auto inquiries = follow(
       leads, narrowing.most(),
@@ -128,9 +126,10 @@ int diagnose_command(const DiagnoseArguments& arguments) {
         ++tried;
         runner.report(describe_lead(lead));
         const auto is_reachable = [&](const std::string& node) { return runner.reaches(node); };
-        const auto references = golden.empty() ? narrowing.peers_of(lead, is_reachable) : golden;
         try {
-          return examine(lead.stand(), references, golden.size() == 1,
+          auto references = runner.references_for(lead.stand());
+          if (references.empty()) references = narrowing.peers_of(lead, is_reachable);
+          return examine(lead.stand(), references, arguments.options.references.size() == 1,
                          runner.replayer(*lead.capture));
         } catch (const ReplayFailure& failure) {
           obstacles.push_back(fmt::format("{}: {}", lead.capture->path, failure.what()));

@@ -1,3 +1,5 @@
+#include <fmt/ranges.h>
+
 #include <CLI/CLI.hpp>
 #include <cstdio>
 #include <sdcwatch/version.hpp>
@@ -11,6 +13,22 @@
 
 namespace sdcwatch::cli {
 namespace {
+
+/// The parser would report a mistyped command as a missing one.
+std::string complaint(const CLI::App& app, const CLI::ParseError& error) {
+  const std::vector<std::string> odd = app.remaining(true);
+  if (odd.empty()) return error.what();
+  const CLI::App* last = &app;
+  while (!last->get_subcommands().empty()) last = last->get_subcommands().front();
+  std::vector<std::string> commands;
+  for (const CLI::App* each : last->get_subcommands({})) {
+    if (!each->get_name().empty() && !each->get_group().empty())
+      commands.push_back(each->get_name());
+  }
+  if (commands.empty()) return fmt::format("'{}' is not expected here", odd[0]);
+  return fmt::format("'{}' is not expected here, but one of: {}", odd[0],
+                     fmt::join(commands, ", "));
+}
 
 int run(int argc, char** argv) {
   CLI::App app("Finds the GPU that silently corrupts a training job.", "sdcwatch");
@@ -103,11 +121,7 @@ int run(int argc, char** argv) {
     app.parse(static_cast<int>(dashes - argv), argv);
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
-    // A mistyped command would be reported as a missing one.
-    const std::vector<std::string> odd = app.remaining(true);
-    throw std::runtime_error((odd.empty() ? std::string(error.what())
-                                          : fmt::format("'{}' is not expected here", odd[0])) +
-                             "; see --help");
+    throw std::runtime_error(complaint(app, error) + "; see --help");
   }
   if (*start) {
     if (dashes + 1 >= end || !start->remaining().empty()) {

@@ -42,9 +42,9 @@ detail::Examination examine_as_asked(const ReplayArguments& arguments, Runner& r
                                      std::optional<std::uint64_t> tile = {}) {
   const detail::Replayer replay = runner.replayer(capture, tile);
   const detail::Stand suspect = suspect_of(arguments, capture);
-  std::vector<detail::Stand> references;
-  std::ranges::transform(arguments.options.references, std::back_inserter(references), parse_stand);
-  detail::Examination done = examine(suspect, references, references.size() == 1, replay);
+  std::vector<detail::Stand> references = runner.references_for(suspect);
+  detail::Examination done =
+      examine(suspect, references, arguments.options.references.size() == 1, replay);
   if (references.empty()) {
     references = neighbours_of(done.suspect, suspect);
     if (!references.empty()) done = examine(suspect, references, false, replay);

@@ -1,6 +1,7 @@
 // Starts a job with watching turned on, and stands in for it: signals go to the job, and its exit
 // status is ours. The judge is a process apart, so nothing that befalls it reaches the job.
 
+#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -23,8 +24,8 @@ void say(const std::string& text) {
   std::fprintf(stderr, "sdcwatch: %s\n", for_terminal(text).c_str());
 }
 
-/// With a shell's statuses if the command cannot be started.
-[[noreturn]] void become(const std::vector<std::string>& command) {
+/// With a shell's statuses if the command cannot be started, after a byte to `alarm`.
+[[noreturn]] void become(const std::vector<std::string>& command, int alarm = -1) {
   std::vector<char*> words;
   words.reserve(command.size() + 1);
   for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
@@ -32,6 +33,7 @@ void say(const std::string& text) {
   execvp(words[0], words.data());
   const int error = errno;
   say(fmt::format("cannot run {}: {}", command[0], std::strerror(error)));
+  std::ignore = write(alarm, "!", 1);
   _exit(error == ENOENT ? 127 : 126);
 }
 
@@ -142,12 +144,14 @@ class Supervisor {
   int run(const RunArguments& arguments, const std::filesystem::path& out,
           const detail::RunMarkers& markers) {
     Witness witness;
+    int alarm[2] = {-1, -1};
+    std::ignore = pipe2(alarm, O_CLOEXEC | O_NONBLOCK);
     const pid_t job = fork_bound();
     if (job <= 0) {
       if (job < 0) say("warning: cannot start a judge; judge the evidence with sdcwatch analyze");
       std::signal(SIGCHLD, on_child_);
       sigprocmask(SIG_SETMASK, &inherited_, nullptr);
-      become(arguments.command);
+      become(arguments.command, alarm[1]);
     }
     const pid_t judging = fork_bound();
     if (judging == 0) judge(out, markers, arguments.json);
@@ -159,7 +163,9 @@ class Supervisor {
       std::this_thread::sleep_for(50ms);
       if (!witness.saw(number)) kill(job, number);
     }
-    if (judging > 0) await_verdict(judging, status == 0 ? 10s : 1s);
+    char byte = 0;
+    const bool has_started = read(alarm[0], &byte, 1) != 1;
+    if (judging > 0 && has_started) await_verdict(judging, status == 0 ? 10s : 1s);
     return status;
   }
 

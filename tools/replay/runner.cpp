@@ -11,6 +11,8 @@
 namespace sdcwatch::cli {
 namespace {
 
+constexpr int kNoSuchFunction = 78;  ///< A replay's status, if every other replay would fail too.
+
 /// A job names its folders, and a launcher such as ssh would give them to a shell.
 std::string percent_encoded(const std::string& path) {
   std::string word;
@@ -27,6 +29,19 @@ std::filesystem::path make_work_folder(const std::filesystem::path& near, bool m
   if (!must_be_near) return make_work_folder(std::filesystem::temp_directory_path(), true);
   throw std::system_error(errno, std::generic_category(),
                           "cannot make a folder for traces in " + near.string());
+}
+
+bool is_this_host(const std::string& node_id) {
+  using detail::environment;
+  return node_id.empty() || node_id == detail::host_name() ||
+         node_id == environment("SDCWATCH_NODE_ID") || node_id == environment("SLURMD_NODENAME");
+}
+
+/// By their names alone. The traces tell of a device that has two.
+bool share_a_device(const detail::Stand& one, const detail::Stand& other) {
+  return (one.node_id == other.node_id ||
+          (is_this_host(one.node_id) && is_this_host(other.node_id))) &&
+         std::ranges::find_first_of(one.devices, other.devices) != one.devices.end();
 }
 
 }  // namespace
@@ -51,6 +66,7 @@ std::string describe(const detail::Stand& stand) {
 Runner::Runner(ReplayOptions options, const std::filesystem::path& near)
     : options_(std::move(options)), launcher_(options_.launcher) {
   if (options_.python.empty()) options_.python = default_python();
+  std::ranges::transform(options_.references, std::back_inserter(references_), parse_stand);
   if (!options_.factory.empty()) {
     const std::size_t colon = options_.factory.rfind(':');
     if (colon == std::string::npos || colon == 0 || colon + 1 == options_.factory.size()) {
@@ -73,9 +89,17 @@ Runner::~Runner() {
 }
 
 bool Runner::reaches(const std::string& node_id) const {
-  using detail::environment;
-  return !launcher_.empty() || node_id.empty() || node_id == detail::host_name() ||
-         node_id == environment("SDCWATCH_NODE_ID") || node_id == environment("SLURMD_NODENAME");
+  return !launcher_.empty() || is_this_host(node_id);
+}
+
+std::vector<detail::Stand> Runner::references_for(const detail::Stand& suspect) const {
+  std::vector<detail::Stand> others = references_;
+  std::erase_if(others, [&](const detail::Stand& each) { return share_a_device(each, suspect); });
+  if (others.empty() && !references_.empty()) {
+    throw ReplayFailure(fmt::format("the reference is the suspect itself, {}; name another device",
+                                    describe(suspect)));
+  }
+  return others;
 }
 
 void Runner::report(std::string_view progress) const {
@@ -142,12 +166,14 @@ void Runner::serve(Json request, const std::string& node_id) {
   // The job has shown its libraries' warnings already.
   command.insert(command.end(),
                  {options_.python, "-Wignore", "-m", "sdcwatch._replay", percent_encoded(path)});
-  const std::string why = execute({command, {}, options_.timeout_seconds, true}).failure;
-  if (!why.empty()) {
-    if (is_interrupted) throw Error("the replay was interrupted");
-    throw ReplayFailure(fmt::format("the replay on {} has failed: {}",
-                                    node_id.empty() ? "this host" : "node " + node_id, why));
-  }
+  const Ended ended = execute({command, {}, options_.timeout_seconds, true});
+  if (ended.failure.empty()) return;
+  if (is_interrupted) throw Error("the replay was interrupted");
+  if (ended.status == kNoSuchFunction)
+    throw ConfigError(fmt::format("--factory {} names no function", options_.factory));
+  throw ReplayFailure(fmt::format("the replay on {} has failed: {}",
+                                  node_id.empty() ? "this host" : "node " + node_id,
+                                  ended.failure));
 }
 
 }  // namespace sdcwatch::cli

@@ -15,7 +15,7 @@ namespace sdcwatch::cli {
 detail::Stand parse_stand(const std::string& text);
 std::string describe(const detail::Stand& stand);
 
-/// The replay's process has failed, as on a node that is down. Others may still succeed.
+/// One replay cannot be made, as on a node that is down. Others may still succeed.
 class ReplayFailure : public Error {
  public:
   using Error::Error;
@@ -30,6 +30,8 @@ class Runner {
   ~Runner();
 
   [[nodiscard]] bool reaches(const std::string& node_id) const;
+  /// The references that the user has named, less the suspect. Throws if it is the only one.
+  [[nodiscard]] std::vector<detail::Stand> references_for(const detail::Stand& suspect) const;
   [[nodiscard]] std::size_t replays() const noexcept { return replays_; }
 
   /// With a `tile`, it runs the parts of a product around that element of the result.
@@ -47,6 +49,7 @@ class Runner {
 
   ReplayOptions options_;
   Launcher launcher_;
+  std::vector<detail::Stand> references_;
   std::filesystem::path work_;
   std::size_t replays_ = 0;
   std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();

@@ -17,6 +17,7 @@ from .. import _C
 from .._capture.tensor_file import OPERANDS, Refusal, TensorFile
 from .._capture.writer import FORMAT
 from . import bundle, devices, trace
+from .factory import NoSuchFunction
 from .operation import Operation
 from .step import Step, choose_calls
 from .world import stand_in_for_job
@@ -60,8 +61,8 @@ def _replay(request: Any) -> None:
             for member in members:
                 if (member.exitcode or 0) < 0:
                     raise Refusal(f"the replay was ended by signal {-(member.exitcode or 0)}")
-            if any(member.exitcode for member in members):
-                sys.exit(2)
+            if status := max(member.exitcode or 0 for member in members):
+                sys.exit(status)
         finally:
             for member in filter(multiprocessing.process.BaseProcess.is_alive, members):
                 member.kill()
@@ -80,9 +81,10 @@ def _status_of(work: Callable[[], None]) -> int:
     except (Refusal, OSError, _C.Error) as error:
         text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error))
         print(f"sdcwatch: {text}\n", end="", file=sys.stderr, flush=True)
+        return error.STATUS if isinstance(error, NoSuchFunction) else 2
     except Exception:
         traceback.print_exc()
-    return 2
+        return 2
 
 
 def _serve() -> None:

@@ -18,6 +18,12 @@ from .._imported import is_a
 from .._layout import unwrap, walk
 
 
+class NoSuchFunction(Refusal):
+    """No node would fare better, so the program tries no other."""
+
+    STATUS = 78
+
+
 def build(factory: str, file: TensorFile, device: torch.device) -> dict[int, nn.Module]:
     """By their numbers in the capture."""
     place, _, name = factory.rpartition(":")
@@ -31,7 +37,7 @@ def build(factory: str, file: TensorFile, device: torch.device) -> dict[int, nn.
     except ModuleNotFoundError as error:
         raise Refusal(f"cannot import the factory {factory}: {error}") from None
     if not callable(function):
-        raise Refusal(f"{place} has no function {name}")
+        raise NoSuchFunction(f"{place} has no function {name}")
     torch.manual_seed(0)
     made = function()
     models = list(made) if isinstance(made, list | tuple) else [made]
