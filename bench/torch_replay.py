@@ -73,6 +73,19 @@ def build() -> nn.Module:
     return common.GPT(width=512, depth=int(os.environ["DEPTH"]), context=64)
 
 
+def save_plainly(model: nn.Module, path: Path) -> tuple[float, float, object]:
+    """The least that a capture must do. The copy is held, so that a capture gets new pages too."""
+    copies: list[torch.Tensor] = []
+
+    def write() -> None:
+        with path.open("wb") as file:
+            torch.save(copies, file)
+            os.fsync(file.fileno())
+
+    weights = (weight.detach().to("cpu", copy=True) for weight in model.parameters())
+    return timing.seconds(lambda: copies.extend(weights)), timing.seconds(write), copies
+
+
 def scale() -> None:
     for depth in (3, 30):
         os.environ["DEPTH"] = str(depth)
@@ -81,6 +94,7 @@ def scale() -> None:
         with tempfile.TemporaryDirectory() as out:
             watcher = sdcwatch.watch(model, optimizer, out=out)
             usual = min(timing.seconds(step) for _ in range(3))
+            copying, saving, _copies = save_plainly(model, Path(out, "plain.pt"))
             watcher.capture()
             held_up = timing.seconds(step) - usual
             writing = timing.seconds(watcher.close)
@@ -95,6 +109,7 @@ def scale() -> None:
             f"{sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters: "
             f"{nbytes / 2**20:.0f} MiB, the step held up {held_up:.2f} s, "
             f"written in {writing:.2f} s more; "
+            f"a plain copy takes {copying:.2f} s, and torch.save {saving:.2f} s; "
             f"10 runs in {time.perf_counter() - start:.1f} s and {usage.ru_maxrss >> 10} MiB"
         )
 
