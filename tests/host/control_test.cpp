@@ -80,7 +80,7 @@ TEST_CASE("Otherwise a proof is called back on its rank, and not even a throw st
            .on_proof =
                [&](const Proof& proof) {
                  proofs.push_back(proof);
-                 throw proof.step;
+                 throw proof.step;  // NOLINT(bugprone-std-exception-baseclass): as users may.
                }},
           [&] { return !proofs.empty(); });
 

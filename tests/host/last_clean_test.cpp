@@ -53,7 +53,10 @@ TEST_CASE("The size cap neither uproots a resumed attempt, nor makes a proof van
     CHECK(verdict.last_clean_step == 439U);
   }
   SECTION("proven") {
+    GemmJob{.steps = 20, .config = {.verify = 1}}.run(folder.path);
+    await_restart();
     GemmJob job = struck_once(3000, 20);
+    job.config.first_step = 20;
     job.sites = 1;
     job.config.max_log_bytes = 64 << 10;
     job.run(folder.path);

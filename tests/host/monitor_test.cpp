@@ -40,6 +40,7 @@ class Variables {
 struct Inspected : Monitor {
   using Monitor::Monitor;
   detail::Channel& channel() { return recorder_->channel(); }
+  detail::Recorder& recorder() { return *recorder_; }
 };
 
 }  // namespace
@@ -262,20 +263,31 @@ TEST_CASE("An earlier monitor's group or list is a gap in the next one's", "[mon
       contains("close_timeout"));
 }
 
-TEST_CASE("A second forward pass is no mismatch if its own first one may be lost", "[monitor]") {
-  detail::Catalog catalog;
-  detail::TrialLog trials;
-  detail::Twins twins(catalog, trials);
-  const bool has_dropped = GENERATE(false, true);
-  if (has_dropped) twins.distrust(0);
-  for (const std::uint32_t part : {0, 1, 2, 3}) {
-    detail::Record record{};
-    record.label.site = catalog.index_of("layer");
-    record.label.peer = part;
-    record.label.sequence = part / 2;
-    record.result.totals.digest = part % 2 == 0 ? 7 : part;
-    twins.add(record);
+TEST_CASE("A second forward pass is no mismatch if its own first one was dropped", "[monitor]") {
+  const TempFolder folder;
+  const Warnings quiet;
+  const bool is_dropped = GENERATE(false, true);
+  Inspected monitor({.out = folder.path, .ring_records = 64});
+  const auto pass = [&](detail::TwinPart part, std::uint64_t run, float value) {
+    const detail::Label label =
+        monitor.recorder().named_label("layer", detail::Kind::kTwin, Dtype::kFloat32, {});
+    monitor.recorder().record_twin({Values(4, value), Parts::kDigest, label}, part, run, 0, false,
+                                   nullptr);
+  };
+  {
+    const std::lock_guard stall(monitor.channel().mutex);
+    pass(detail::kFirstInput, 0, 1);
+    pass(detail::kFirstOutput, 0, 2);
+    pass(detail::kFirstInput, 1, 1);
+    for (int i = 0; is_dropped && i < 200; ++i) monitor.record("x", Values(1), Role::kGradient);
+    if (is_dropped) pass(detail::kFirstOutput, 1, 3);
   }
+  const std::uint64_t passes = monitor.channel().passes;
+  REQUIRE(eventually([&] { return monitor.channel().passes > passes + 1; }));
+  pass(detail::kSecondInput, 2, 1);
+  pass(detail::kSecondOutput, 2, 3);
+  monitor.step();
+  monitor.close();
 
-  CHECK(trials.take().empty() == has_dropped);
+  CHECK(read_log(folder.path).mismatches == (is_dropped ? 0 : 1));
 }

@@ -189,12 +189,14 @@ def test_weights_whose_module_is_never_seen_are_watched_by_number(judge, out):
 def half_compiled():
     backbone, _, batches = ddp_job()
     head = nn.Linear(256, 5)
-    optimizer = torch.optim.AdamW([*backbone.parameters(), *head.parameters()])
-    sdcwatch.watch([backbone, head], optimizer)
+    optimizers = [adam(head), adam(backbone)]
+    sdcwatch.watch([backbone, head], optimizers)
     loss = torch.compile(lambda x: head(x).square().mean(), backend="eager")
     for _ in range(3):
         loss(backbone(batches.next()[0])).backward()
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
 
 
 def test_a_second_model_inside_a_compiled_function_has_its_gradients_watched(judge, out):

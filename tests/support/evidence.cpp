@@ -56,6 +56,8 @@ Log read_log(const std::filesystem::path& folder, std::uint32_t rank) {
       if (const auto* name = std::get_if<NameEntry>(&entry)) log.names[name->index] = name->name;
       if (const auto* group = std::get_if<GroupEntry>(&entry)) log.groups[group->index] = *group;
       if (const auto* effort = std::get_if<EffortEntry>(&entry)) log.operations += effort->seen;
+      if (const auto* trial = std::get_if<TrialEntry>(&entry))
+        log.mismatches += trial->ruling != Ruling::kAgreed ? 1 : 0;
       log.closed = std::holds_alternative<Trailer>(entry);
     }
   }

@@ -26,6 +26,7 @@ struct Log {
   std::map<std::uint32_t, std::string> names;
   std::map<std::uint32_t, sdcwatch::detail::GroupEntry> groups;
   std::uint64_t operations = 0;  ///< That a verifier has seen.
+  std::uint64_t mismatches = 0;
   bool closed = false;
 
   [[nodiscard]] std::uint64_t lost(sdcwatch::detail::LossCause cause) const;

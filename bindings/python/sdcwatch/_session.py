@@ -60,6 +60,10 @@ class Session:
                 for root in self.models.given() or map(self.models.stand_in_for, optimizers):
                     self._watch(root)
                 self._open([])
+        elif self._steps_ended % _STEPS_BETWEEN_LOOKS == 0 and not self.steps.capturing:
+            with self.log:
+                for root in self.models.trained_unseen():
+                    self._watch(root)
         return self.log.recording
 
     @hidden
@@ -91,8 +95,6 @@ class Session:
                 self._silence.end_step(recording, replayed)
             if self._steps_ended % _STEPS_BETWEEN_LOOKS == 0:
                 self.models.look_again()
-                for root in self.models.trained_unseen():
-                    self._watch(root)
                 self._hook_frameworks()
         finally:
             self._steps_ended += 1

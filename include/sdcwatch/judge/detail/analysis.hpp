@@ -181,6 +181,7 @@ class Analysis {
       }
       if (verdict.last_clean < verdict.first_step) verdict.last_clean = kNever;
       for (const auto& [device, step] : verdict.onsets) {
+        if (step >= verdict.resumed_at) continue;  // It began after all earlier work.
         Step& known = later.try_emplace(device, step).first->second;
         known = std::min(known, step);
       }

@@ -58,15 +58,18 @@ inline void find_last_clean(AttemptVerdict& verdict, const std::vector<Episodes:
     Step& onset = verdict.onsets.try_emplace(device_of(who), before).first->second;
     onset = std::min(onset, before);
   }
-  std::size_t once_proven = 0;
+  std::vector<const Feed*> once_proven;
   for (const Feed* feed : feeds) {
-    if (feed == nullptr) return;
-    clean = std::min(clean, last_whole_step(*feed, verdict.last_recorded,
-                                            horizons.replicas_cleared != kForever));
-    once_proven += feed->losses().count(LossCause::kRemovedProof);
+    const bool has_replicas = horizons.replicas_cleared != kForever;
+    clean = feed == nullptr
+                ? kNever
+                : std::min(clean, last_whole_step(*feed, verdict.last_recorded, has_replicas));
+    if (feed != nullptr && feed->losses().contains(LossCause::kRemovedProof))
+      once_proven.push_back(feed);
   }
   // What most ranks have shown is an operation's habit.
-  if (once_proven != 0 && 2 * once_proven <= std::max<std::size_t>(2, feeds.size())) return;
+  if (2 * once_proven.size() > std::max<std::size_t>(2, feeds.size())) once_proven.clear();
+  for (const Feed* feed : once_proven) clean = verdict.onsets[device_of(feed->identity())] = kNever;
   const bool checked = std::ranges::any_of(
       verdict.tallies, [](const auto& tally) { return tally.second.checked != 0; });
   if (checked && clean >= verdict.first_step) verdict.last_clean = clean;

@@ -52,7 +52,10 @@ class Recomputes {
     std::vector<const Claim*> unusual;
     std::map<std::uint64_t, std::map<std::uint32_t, std::uint64_t>> families;
     for (const auto& [place, claim] : claims_) {
-      if (is_usual(claim, claimants[claim.key].size()) && !has_set_in(claim)) continue;
+      if (is_usual(claim, claimants[claim.key].size())) {
+        if (has_set_in(claim)) unusual.push_back(&claim);
+        continue;
+      }
       if (claim.is_twin()) {
         // The job's code has changed, or the layer never was repeatable.
         if (onsets[claim.first.step].size() > 1 || (!claim.first.rigorous && !claim.has_recovered))
@@ -190,6 +193,7 @@ class Recomputes {
   [[nodiscard]] std::optional<Grade> grade_of(
       const Claim& claim, const std::set<std::uint32_t>& claimants,
       const std::map<std::uint32_t, std::uint64_t>& family) const {
+    if (is_usual(claim, claimants.size())) return Grade::kSuspicion;
     const TrialEntry& trial = claim.first;
     const std::uint64_t events = family.at(claim.rank);
     if (family.size() > 1) {
@@ -201,7 +205,6 @@ class Recomputes {
         return std::nullopt;
       if (events < kRecurring) return Grade::kSuspicion;
     }
-    if (is_usual(claim, claimants.size())) return Grade::kSuspicion;
     const Record& record = record_of(claim);
     const auto clean_peers = std::ranges::count_if(
         record.ranks, [&](std::uint32_t rank) { return !claimants.contains(rank); });

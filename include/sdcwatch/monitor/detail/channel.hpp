@@ -36,6 +36,7 @@ struct Channel {
   std::atomic<bool> pads_with_garbage = false;  ///< See `kPadded`.
   std::atomic<std::uint64_t> void_before =
       0;  ///< Scans of earlier steps are no evidence from now on.
+  std::atomic<std::uint64_t> twins_whole_from = 0;  ///< Before it, a twin's scan has failed.
   /// One more than the `order` of a record that was odd. Whoever follows it up sets it to 0.
   std::atomic<std::uint32_t> scent = 0;
 

@@ -50,6 +50,7 @@ class Drain {
   static constexpr std::chrono::milliseconds kShortestSleep{1};
   static constexpr std::chrono::milliseconds kTrickleSleep{16};
   static constexpr std::chrono::milliseconds kLongestSleep{32};
+  static constexpr std::chrono::milliseconds kHostSleep{64};
 
   explicit Drain(Channel& channel)
       : channel_(channel),
@@ -140,6 +141,9 @@ class Drain {
                                                      std::uint64_t records) const noexcept {
     const std::uint64_t capacity = channel_.config.ring_records;
     if (records > capacity / 8) return std::chrono::milliseconds(0);
+    // Only through this thread does the host hear of a GPU's NaN, in time for a capture.
+    if (!device_ && records <= capacity / 32)
+      return std::clamp(2 * last, kShortestSleep, kHostSleep);
     if (records > capacity / 128) return kShortestSleep;
     return std::clamp(2 * last, kShortestSleep, records != 0 ? kTrickleSleep : kLongestSleep);
   }
@@ -232,6 +236,7 @@ class Drain {
     }
     if (label.kind == Kind::kTwin) {
       if (dropped() != reported_[static_cast<int>(LossCause::kRingFull)]) report_losses();
+      if (label.step < channel_.twins_whole_from) twins_.distrust(label.step);
       return twins_.add(record);
     }
     if (label.group >= groups_.size() || label.kind == Kind::kStep) learn_groups();
@@ -294,7 +299,7 @@ class Drain {
       // Where graphs count the steps, the host's count lags.
       const std::uint64_t last = std::max(channel_.step.load(), step_);
       writer_.add(Loss{cause, total - reported, std::min(looked_at_, step_), last});
-      twins_.distrust(last);
+      if (cause == LossCause::kRingFull) twins_.distrust(last);
       reported = total;
     }
     looked_at_ = std::max(host_step, step_);

@@ -287,7 +287,12 @@ class Recorder {
     request.label.peer = part;
     request.label.sequence = run;
     request.label.order = point;
-    submit({&request, 1}, device, stream);
+    try {
+      submit({&request, 1}, device, stream);
+    } catch (...) {
+      channel_->twins_whole_from = request.label.step + 1;
+      throw;
+    }
   }
 
   void end_step(Stream stream) {
