@@ -95,6 +95,7 @@ def scale() -> None:
             watcher = sdcwatch.watch(model, optimizer, out=out)
             usual = min(timing.seconds(step) for _ in range(3))
             copying, saving, _copies = save_plainly(model, Path(out, "plain.pt"))
+            copying += timing.seconds(step) - usual  # The copy has taken the step's free pages.
             watcher.capture()
             held_up = timing.seconds(step) - usual
             writing = timing.seconds(watcher.close)
@@ -109,7 +110,7 @@ def scale() -> None:
             f"{sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters: "
             f"{nbytes / 2**20:.0f} MiB, the step held up {held_up:.2f} s, "
             f"written in {writing:.2f} s more; "
-            f"a plain copy takes {copying:.2f} s, and torch.save {saving:.2f} s; "
+            f"a plain copy holds it up {copying:.2f} s, and torch.save takes {saving:.2f} s; "
             f"10 runs in {time.perf_counter() - start:.1f} s and {usage.ru_maxrss >> 10} MiB"
         )
 
