@@ -37,8 +37,8 @@ sdcwatch_part(sdcwatch_health OBJECT -O0
   health/layers/layers.cpp health/layers/watch.cpp health/sources/nvml.cpp)
 sdcwatch_part(sdcwatch_commands OBJECT -O0
   cli/main.cpp cli/completion.cpp cli/control.cpp cli/fleet_options.cpp cli/health_options.cpp
-  cli/on_call_options.cpp cli/render.cpp cli/replay.cpp cli/replay_options.cpp cli/run.cpp cli/unwatched.cpp
-  common/process.cpp common/terminal.cpp replay/files.cpp replay/results.cpp replay/runner.cpp)
+  cli/on_call_options.cpp cli/replay.cpp cli/replay_options.cpp cli/run.cpp cli/unwatched.cpp
+  common/process.cpp common/terminal.cpp job/render.cpp replay/files.cpp replay/results.cpp replay/runner.cpp)
 target_link_libraries(sdcwatch_commands PRIVATE CLI11::CLI11)
 
 include(${PROJECT_SOURCE_DIR}/cmake/Embed.cmake)

@@ -4,8 +4,8 @@
 
 #include "../common/terminal.hpp"
 #include "../job/judging.hpp"
+#include "../job/render.hpp"
 #include "commands.hpp"
-#include "render.hpp"
 
 namespace sdcwatch::cli {
 namespace {

@@ -6,12 +6,10 @@
 #include <string>
 #include <vector>
 
-namespace sdcwatch::cli {
+#include "../common/exit_status.hpp"
+#include "../replay/options.hpp"
 
-/// Exit statuses.
-inline constexpr int kClean = 0;
-inline constexpr int kFindings = 1;
-inline constexpr int kCannotJudge = 2;
+namespace sdcwatch::cli {
 
 /// Tells a supervised judge to end once all logs are closed.
 inline constexpr int kJobExitedSignal = SIGUSR1;
@@ -46,18 +44,6 @@ struct ControlArguments {
 struct RunArguments {
   std::string out;
   std::vector<std::string> command;
-  bool json = false;
-};
-
-/// For all commands that start replays.
-struct ReplayOptions {
-  std::string factory;
-  std::vector<std::string> references;
-  std::string launcher;
-  std::string python;
-  std::uint64_t runs = 0;  ///< 0 leaves it to the capture.
-  std::optional<std::uint64_t> step;
-  double timeout_seconds = 3600;
   bool json = false;
 };
 

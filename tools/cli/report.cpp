@@ -33,6 +33,14 @@ std::string page_of(const Json& data) {
   return page;
 }
 
+Json data_for(const ReportArguments& arguments) {
+  if (!arguments.folder.empty())
+    return report::job_data({arguments.folder, arguments.job, arguments.ranks});
+  fleet::Settings settings = settings_of(arguments.site);
+  const fleet::Inventory inventory = load_inventory(settings, true);
+  return report::fleet_data(settings, inventory);
+}
+
 }  // namespace
 
 int report_command(const ReportArguments& arguments) {
@@ -51,8 +59,7 @@ int report_command(const ReportArguments& arguments) {
   if (arguments.folder.ends_with(".db") && std::filesystem::is_regular_file(arguments.folder))
     throw ConfigError(fmt::format("for a report on the fleet, give --ledger {}", arguments.folder));
 
-  Json data =
-      arguments.folder.empty() ? report::fleet_data(arguments.site) : report::job_data(arguments);
+  Json data = data_for(arguments);
   Json books = Json::object();
   for (const Json& name : data["runbooks"]) {
     if (const runbooks::Runbook* book = shelf.find(text_of(name)))

@@ -1,6 +1,6 @@
 #include "results.hpp"
 
-#include "../cli/commands.hpp"
+#include "../common/exit_status.hpp"
 #include "files.hpp"
 
 namespace sdcwatch::cli {

@@ -5,9 +5,9 @@
 #include <chrono>
 #include <sdcwatch/judge/detail/leads.hpp>
 
-#include "../cli/commands.hpp"
 #include "../common/launcher.hpp"
 #include "../common/text.hpp"
+#include "options.hpp"
 
 namespace sdcwatch::cli {
 

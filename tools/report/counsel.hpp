@@ -12,10 +12,10 @@ namespace sdcwatch::report {
 class Counsel {
  public:
   /// `lead` is the gravest finding, or null. `advice` is that of `sdcwatch checkpoint`.
-  Counsel(const cli::ReportArguments& arguments, const Verdict& verdict, const Finding* lead,
+  Counsel(const Subject& subject, const Verdict& verdict, const Finding* lead,
           const cli::Json& advice)
-      : job_(cli::for_shell((arguments.folder.starts_with('-') ? "./" : "") + arguments.folder) +
-             (arguments.job.empty() ? "" : " --job=" + cli::for_shell(arguments.job))),
+      : job_(cli::for_shell((subject.folder.starts_with('-') ? "./" : "") + subject.folder) +
+             (subject.job.empty() ? "" : " --job=" + cli::for_shell(subject.job))),
         advice_(advice) {
     if (lead == nullptr) {
       on_no_finding(verdict);

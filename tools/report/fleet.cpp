@@ -1,7 +1,8 @@
-#include "../cli/site.hpp"
 #include "../common/dates.hpp"
 #include "../common/modes.hpp"
 #include "../fleet/incidents/dossier.hpp"
+#include "../fleet/inventory/inventory.hpp"
+#include "../fleet/settings.hpp"
 #include "../fleet/views/standing.hpp"
 #include "report.hpp"
 
@@ -134,9 +135,7 @@ void add_counsel(Json& data, std::int64_t out, std::int64_t silent) {
 
 }  // namespace
 
-Json fleet_data(const cli::SiteArguments& site) {
-  fleet::Settings settings = cli::settings_of(site);
-  const fleet::Inventory inventory = cli::load_inventory(settings, true);
+Json fleet_data(const fleet::Settings& settings, const fleet::Inventory& inventory) {
   const std::unique_ptr<Database> ledger = fleet::open_ledger(settings.ledger, false);
   Json data = status_of_fleet(*ledger, settings).json;
   data.erase("gpus");

@@ -1,6 +1,6 @@
-#include "../cli/render.hpp"
 #include "../job/advice.hpp"
 #include "../job/judging.hpp"
+#include "../job/render.hpp"
 #include "counsel.hpp"
 #include "series.hpp"
 
@@ -51,8 +51,8 @@ cli::Json nodes_of(const detail::Attempt& runs) {
 
 }  // namespace
 
-cli::Json job_data(const cli::ReportArguments& arguments) {
-  detail::Analysis analysis(arguments.folder, arguments.job, 0);
+cli::Json job_data(const Subject& subject) {
+  detail::Analysis analysis(subject.folder, subject.job, 0);
   analysis.refresh();
   Verdict verdict = cli::finish_showing_progress(analysis);
   std::ranges::stable_sort(verdict.findings, {}, gravity_of);
@@ -62,9 +62,9 @@ cli::Json job_data(const cli::ReportArguments& arguments) {
   const detail::Attempt& runs = analysis.attempts()[attempt];
   const detail::AttemptVerdict& judged = analysis.verdicts()[attempt];
   const std::vector<int> charted =
-      ranks_to_chart(arguments.ranks, verdict, static_cast<int>(attempt), runs);
-  const cli::Json advice = cli::advice_from(arguments.folder, analysis, verdict);
-  const Counsel counsel(arguments, verdict, lead, advice);
+      ranks_to_chart(subject.ranks, verdict, static_cast<int>(attempt), runs);
+  const cli::Json advice = cli::advice_from(subject.folder, analysis, verdict);
+  const Counsel counsel(subject, verdict, lead, advice);
 
   cli::Json data = cli::as_json(verdict);
   data.update({{"kind", "job"},

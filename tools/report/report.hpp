@@ -2,14 +2,24 @@
 
 // The report is a page of fixed scripts, and its data. docs/report.md says what it shows.
 
-#include "../cli/commands.hpp"
 #include "../common/text.hpp"
+
+namespace sdcwatch::fleet {
+struct Settings;
+class Inventory;
+}  // namespace sdcwatch::fleet
 
 namespace sdcwatch::report {
 
+struct Subject {
+  std::string folder;
+  std::string job;
+  std::vector<int> ranks;  ///< To chart, beside those with findings.
+};
+
 /// Both give `kind`, `verdict`, `headline`, `next` and the names in `runbooks`, among the rest.
-cli::Json job_data(const cli::ReportArguments& arguments);
-cli::Json fleet_data(const cli::SiteArguments& site);
+cli::Json job_data(const Subject& subject);
+cli::Json fleet_data(const fleet::Settings& settings, const fleet::Inventory& inventory);
 
 /// One of the things to do now.
 inline cli::Json next_step(const std::string& text, const std::string& command = {}) {

@@ -3,7 +3,7 @@
 #include <sdcwatch/detail/clock.hpp>
 #include <sdcwatch/monitor/detail/settings.hpp>
 
-#include "../../cli/commands.hpp"
+#include "../../common/exit_status.hpp"
 #include "../../common/process.hpp"
 #include "../../common/terminal.hpp"
 #include "../report.hpp"

@@ -1,0 +1,9 @@
+#pragma once
+
+namespace sdcwatch::cli {
+
+inline constexpr int kClean = 0;
+inline constexpr int kFindings = 1;
+inline constexpr int kCannotJudge = 2;
+
+}  // namespace sdcwatch::cli

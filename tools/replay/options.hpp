@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace sdcwatch::cli {
+
+/// For all commands that start replays.
+struct ReplayOptions {
+  std::string factory;
+  std::vector<std::string> references;
+  std::string launcher;
+  std::string python;
+  std::uint64_t runs = 0;  ///< 0 leaves it to the capture.
+  std::optional<std::uint64_t> step;
+  double timeout_seconds = 3600;
+  bool json = false;
+};
+
+}  // namespace sdcwatch::cli
