@@ -4,6 +4,7 @@ MAKEFLAGS += --no-print-directory
 JOBS ?= $(shell nproc)
 PRESET ?= $(if $(shell command -v nvcc),cuda,dev)
 DEMO_PRESET ?= release
+FLEET_NODES ?= 2048
 export PATH := $(CURDIR)/build/venv/bin:$(PATH):$(CURDIR)/build/cuda-tools/bin
 
 # Python's processes start several times faster from bytecode, which uv does not write.
@@ -62,7 +63,11 @@ format:
 bench: wheel
 	@scripts/install-missing.sh test frameworks bench browser cuda-tools
 	$(call build,$(PRESET)) --target all benchmarks
-	@for program in build/$(PRESET)/bin/bench_*; do echo "== $$program"; $$program || exit; done
+	@for program in build/$(PRESET)/bin/bench_*; do \
+	  case $$program in *fleet_year) continue;; esac; echo "== $$program"; $$program || exit; done
+	rm -rf build/large-fleet && mkdir build/large-fleet
+	build/$(PRESET)/bin/bench_fleet_year 1 usual $(FLEET_NODES) build/large-fleet/fleet.db
+	python bench/fleet_status.py build/$(PRESET)/bin/sdcwatch build/large-fleet/fleet.db && rm -r build/large-fleet
 	@[ $(PRESET) != cuda ] || python3 bench/hot_loop.py build/cuda/tests/cuda/liball_kernels.a
 	build/$(PRESET)/bin/generated_job build/large-job 16384 200 9000
 	python bench/report.py build/$(PRESET)/bin/sdcwatch build/large-job && rm -r build/large-job

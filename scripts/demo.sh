@@ -2,7 +2,7 @@
 # Usage: demo.sh BIN OUT. Trains twice and judges both runs. It fails if a verdict is not the right one.
 set -euo pipefail
 bin=$1 out=$2
-rank=2 step=60
+rank=2 step=200 steps=400
 rm -rf "$out/healthy" "$out/faulty"
 
 printf '\nTraining a character-level language model on 4 healthy ranks\n'
@@ -12,7 +12,7 @@ printf '\n$ sdcwatch analyze %s\n' "$out/healthy"
 
 printf '\nAgain, but from step %s on, one product in ten on rank %s has one last bit wrong.\n' $step $rank
 printf 'The loss is the same, and all ranks agree on the wrong weights.\n'
-"$bin/train_cpu" --out "$out/faulty" --faulty-rank $rank --faulty-step $step
+"$bin/train_cpu" --out "$out/faulty" --steps $steps --faulty-rank $rank --faulty-step $step
 printf '\n$ sdcwatch analyze %s\n' "$out/faulty"
 verdict=$("$bin/sdcwatch" analyze "$out/faulty") || true
 echo "$verdict"
