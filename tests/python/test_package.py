@@ -75,10 +75,11 @@ def test_a_git_url_builds_against_the_installed_torch(tmp_path, offline):
     options = []
     if offline:  # As in an NGC image: a pre-release that no index has, pinned by constraints.
         [described] = (tmp_path / "borrowed").glob("torch-*.dist-info")
-        described.unlink()
         version = "2.99.0a0+1234abc.nv26.12"
         pretended = tmp_path / f"borrowed/torch-{version}.dist-info"
         pretended.mkdir()
+        shutil.copy(described / "entry_points.txt", pretended)  # Torch finds gloo through it.
+        described.unlink()
         (pretended / "METADATA").write_text(
             f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n"
         )
