@@ -21,7 +21,7 @@ def main() -> None:
         return subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
 
     nodes = json.loads(fleet("status", "--json"))["nodes"]
-    print(f"{len(nodes)} nodes, {sum(node['gpus'] for node in nodes)} GPUs")
+    print(f"{len(nodes)} nodes, {sum(node['gpu_count'] for node in nodes)} GPUs")
     for words in (["status"], ["status", "--json"], ["plan"], ["explain", nodes[0]["node_id"]]):
         seconds = []
         for _ in range(9):
