@@ -24,19 +24,22 @@ inline bool in_training_forward() {
          torch::autograd::get_current_graph_task_id() == -1;
 }
 
-/// A single number is a loss or a metric, which the data alone can make odd or NaN.
-inline at::Tensor first_activation(py::handle value, int depth = 3) {
+/// A single number is a loss or a metric, which the data alone can make odd or NaN. `outer`, if
+/// set, gets the tensor as the job has it, which may be a DTensor around the result.
+inline at::Tensor first_activation(py::handle value, at::Tensor* outer = nullptr, int depth = 3) {
   constexpr Py_ssize_t kMaxItems = 16;
   if (const at::Tensor tensor = local_part(as_tensor(value)); tensor.defined()) {
+    if (outer != nullptr) *outer = as_tensor(value);
     const bool wanted = is_readable(tensor) && tensor.is_floating_point() && tensor.numel() != 1;
     return wanted ? tensor : at::Tensor();
   }
   if (depth == 0) return {};
   if (PyDict_Check(value.ptr()))
-    return first_activation(py::reinterpret_steal<py::object>(PyDict_Values(value.ptr())), depth);
+    return first_activation(py::reinterpret_steal<py::object>(PyDict_Values(value.ptr())), outer,
+                            depth);
   if (!value || !(PyTuple_Check(value.ptr()) || PyList_Check(value.ptr()))) return {};
   for (Py_ssize_t i = 0; i < std::min(PySequence_Fast_GET_SIZE(value.ptr()), kMaxItems); ++i) {
-    at::Tensor found = first_activation(PySequence_Fast_GET_ITEM(value.ptr(), i), depth - 1);
+    at::Tensor found = first_activation(PySequence_Fast_GET_ITEM(value.ptr(), i), outer, depth - 1);
     if (found.defined()) return found;
   }
   return {};
@@ -51,14 +54,25 @@ class ActivationSite {
 
   void record(py::handle output) {
     if (!in_training_forward()) return;
+    const auto timing = recording_->timed(CostPart::kActivations);
     recording_->guarded([&] {
-      const at::Tensor tensor = first_activation(output);
+      at::Tensor outer;
+      const at::Tensor tensor = first_activation(output, &outer);
       if (!tensor.defined()) return;
-      Batch batch;
-      recording_->add(batch, tensor, label_, Parts::kHistogram);
       ++recording_->activations;
+      const std::uint32_t index = arrivals_.count(recording_->current_step());
+      recording_->note_statistics(Kind::kActivation, 1, static_cast<double>(tensor.nbytes()),
+                                  index);
+      const detail::Sampling sampling = arrivals_.fit(recording_->budget().plan().activations);
+      if (!arrivals_.is_due(sampling)) return;
+
+      const at::Tensor dense = without_holes(tensor);
+      ScanQueue::Item item{{view_of(dense), Parts::kHistogram, label_},
+                           {dense.is_same(tensor) ? outer : dense, dense, false},
+                           patience_};
+      apply(sampling, recording_->budget().model(), item.request);
       const py::gil_scoped_release others_may_run;
-      recording_->submit(batch);
+      recording_->record_soon(std::move(item), dense.device());
     });
   }
 
@@ -66,15 +80,18 @@ class ActivationSite {
   void record_loss_in(py::handle output) {
     if (!PyDict_Check(output.ptr()) || !in_training_forward()) return;
     recording_->guarded([&] {
-      const at::Tensor loss = local_part(as_tensor(PyDict_GetItemString(output.ptr(), "loss")));
-      if (is_readable(loss) && loss.is_floating_point() && loss.numel() == 1)
-        recording_->record_loss(loss);
+      const at::Tensor loss = as_tensor(PyDict_GetItemString(output.ptr(), "loss"));
+      const at::Tensor local = local_part(loss);
+      if (is_readable(local) && local.is_floating_point() && local.numel() == 1)
+        recording_->record_loss(loss, local);
     });
   }
 
  private:
   std::shared_ptr<Recording> recording_;
   Label label_;
+  Arrivals arrivals_;
+  SitePatience patience_ = std::make_shared<std::atomic<Patience>>();
 };
 
 }  // namespace sdcwatch::pytorch

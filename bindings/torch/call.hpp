@@ -54,7 +54,10 @@ class Call {
     if (follow()) return;
     const std::lock_guard lock(mutex_);
     finished_ = true;
-    const bool scans = !settled_;
+    const auto timing = recording_->timed(CostPart::kCollectives);
+    const bool scans = !settled_ && std::ranges::any_of(transfers_, [](const Transfer& transfer) {
+      return detail::Recorder::has_turn(transfer.pending);
+    });
     scan_outputs(is_aside);
     // The job may wait again, in another stream.
     recording_->guarded([&] {

@@ -10,6 +10,7 @@
 #include "python_values.hpp"
 #include "recording.hpp"
 #include "scan.hpp"
+#include "weight_backup.hpp"
 
 namespace sdcwatch::pytorch {
 
@@ -61,8 +62,10 @@ class Backflow {
     try {
       const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
       const c10::AutoGradMode no_grad(false);
+      // The gradient of a loss is made anew for each pass, and its copy would be a launch.
       const bool copies =
-          is_readable(gradient) && (gradient.is_cuda() || gradient.nbytes() <= kMostCopiedOnCpu);
+          is_readable(gradient) && (gradient.is_cuda() ? gradient.numel() > 1 || goes_to_host_
+                                                       : gradient.nbytes() <= kMostCopiedOnCpu);
       at::Tensor kept =
           !copies ? gradient
           : goes_to_host_ && gradient.is_cuda()
@@ -114,6 +117,11 @@ inline void bind_capture_types(py::module_& module) {
   py::class_<Backflow, std::shared_ptr<Backflow>>(module, "Backflow")
       .def(py::init(&Backflow::of))
       .def("get", &Backflow::get);
+  py::class_<WeightBackup>(module, "WeightBackup")
+      .def(py::init<std::shared_ptr<Recording>, const std::vector<at::Tensor>&>())
+      .def("guard_update", &WeightBackup::guard_update)
+      .def("holds", &WeightBackup::holds)
+      .def("copy_of", &WeightBackup::copy_of);
   module.def("local_part", local_part);
   module.def("is_readable", is_readable);
   module.def("digest_of_end", digest_of_end);
@@ -140,7 +148,21 @@ inline void bind_captures(py::class_<Recording, std::shared_ptr<Recording>>& rec
     if (!grant) return std::nullopt;
     return std::tuple(grant->claim.token, grant->has_room, grant->claim.occasion);
   };
+  // A CPU's records are observed as they are made, and a GPU's by the drain.
+  static constexpr auto kUnobserved = [](Recording& r) {
+    return kChannel(r).device ? kChannel(r).drained_steps.load() : r.current_step();
+  };
   recording.def_property_readonly("step", &Recording::current_step)
+      .def_property_readonly("unobserved_step", kUnobserved)
+      .def(
+          "catch_up", [](Recording& r) { r.guarded([&] { r.catch_up(); }); }, WithoutGil())
+      .def("note_model_call",
+           [](Recording& r, double launches, double bytes) {
+             r.budget().note([&](Demand& demand) {
+               demand.fixed += {launches, 0, bytes};
+               demand.hook_ns += hook_ns::kModelCall;
+             });
+           })
       .def("identity",
            [](Recording& r) {
              const Identity& who = kChannel(r).identity;
@@ -156,7 +178,7 @@ inline void bind_captures(py::class_<Recording, std::shared_ptr<Recording>>& rec
       .def("take_cue",
            [](Recording& r) -> py::object {
              using namespace pybind11::literals;
-             const std::optional<Cue> cue = kCues(r).take(r.current_step());
+             const std::optional<Cue> cue = kCues(r).take(r.current_step(), kUnobserved(r));
              if (!cue) return py::none();
              py::object symptom = py::none();
              if (const std::optional<Symptom>& own = cue->symptom) {

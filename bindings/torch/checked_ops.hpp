@@ -13,31 +13,48 @@ struct CheckedOp {
     kProduct,  ///< An addend if any, then the two factors.
     kOpaqueProduct,
     kOther,
-    kAttention,   ///< Only its first result is written whole.
-    kList,        ///< It treats the members of its lists one by one, and so can be checked on one.
-    kOutOfReach,  ///< Counted, so that coverage tells the truth.
+    kAttention,  ///< Only its first result is written whole.
+    kList,       ///< It treats the members of its lists one by one, and so can be checked on one.
+    // These two are counted, so that coverage and the budget tell the truth.
+    kOutOfReach,
+    kUnverified,  ///< It leaves nothing unwritten.
+  };
+
+  /// How its FLOPs follow from its tensors.
+  enum Arithmetic : std::uint8_t {
+    kNegligible,
+    kMatmul,
+    kMatmulAfterAddend,
+    kAttends,
+    kAttendsBackward,
+    kConvolves,
+    kConvolvesBackward,
   };
 
   const char* name;
   Sort sort;
+  Arithmetic arithmetic = kNegligible;
+
+  [[nodiscard]] constexpr bool is_gemm() const noexcept { return sort <= kOpaqueProduct; }
 };
 
 inline constexpr CheckedOp kCheckedOps[] = {
-    {"mm", CheckedOp::kProduct},
-    {"bmm", CheckedOp::kProduct},
-    {"addmm", CheckedOp::kProduct},
-    {"addmm_", CheckedOp::kProduct},
-    {"baddbmm", CheckedOp::kProduct},
-    {"baddbmm_", CheckedOp::kProduct},
-    {"_addmm_activation", CheckedOp::kOpaqueProduct},
-    {"_scaled_mm", CheckedOp::kOpaqueProduct},
-    {"_scaled_mm_v2", CheckedOp::kOpaqueProduct},
+    {"mm", CheckedOp::kProduct, CheckedOp::kMatmul},
+    {"bmm", CheckedOp::kProduct, CheckedOp::kMatmul},
+    {"addmm", CheckedOp::kProduct, CheckedOp::kMatmulAfterAddend},
+    {"addmm_", CheckedOp::kProduct, CheckedOp::kMatmulAfterAddend},
+    {"baddbmm", CheckedOp::kProduct, CheckedOp::kMatmulAfterAddend},
+    {"baddbmm_", CheckedOp::kProduct, CheckedOp::kMatmulAfterAddend},
+    {"_addmm_activation", CheckedOp::kOpaqueProduct, CheckedOp::kMatmulAfterAddend},
+    {"_scaled_mm", CheckedOp::kOpaqueProduct, CheckedOp::kMatmul},
+    {"_scaled_mm_v2", CheckedOp::kOpaqueProduct, CheckedOp::kMatmul},
 
-    {"_scaled_dot_product_flash_attention_for_cpu", CheckedOp::kOther},
-    {"_scaled_dot_product_flash_attention_for_cpu_backward", CheckedOp::kOther},
-    {"_scaled_dot_product_flash_attention", CheckedOp::kAttention},
-    {"_scaled_dot_product_efficient_attention", CheckedOp::kAttention},
-    {"_scaled_dot_product_cudnn_attention", CheckedOp::kAttention},
+    {"_scaled_dot_product_flash_attention_for_cpu", CheckedOp::kOther, CheckedOp::kAttends},
+    {"_scaled_dot_product_flash_attention_for_cpu_backward", CheckedOp::kOther,
+     CheckedOp::kAttendsBackward},
+    {"_scaled_dot_product_flash_attention", CheckedOp::kAttention, CheckedOp::kAttends},
+    {"_scaled_dot_product_efficient_attention", CheckedOp::kAttention, CheckedOp::kAttends},
+    {"_scaled_dot_product_cudnn_attention", CheckedOp::kAttention, CheckedOp::kAttends},
     {"_softmax", CheckedOp::kOther},
     {"_softmax_backward_data", CheckedOp::kOther},
     {"_log_softmax", CheckedOp::kOther},
@@ -67,11 +84,17 @@ inline constexpr CheckedOp kCheckedOps[] = {
     {"_fused_sgd_", CheckedOp::kList},
 
     // They sum with atomics, or leave rows unwritten.
-    {"_scaled_dot_product_flash_attention_backward", CheckedOp::kOutOfReach},
-    {"_scaled_dot_product_efficient_attention_backward", CheckedOp::kOutOfReach},
-    {"_scaled_dot_product_cudnn_attention_backward", CheckedOp::kOutOfReach},
-    {"_grouped_mm", CheckedOp::kOutOfReach},
-    {"_scaled_grouped_mm", CheckedOp::kOutOfReach},
+    {"_scaled_dot_product_flash_attention_backward", CheckedOp::kOutOfReach,
+     CheckedOp::kAttendsBackward},
+    {"_scaled_dot_product_efficient_attention_backward", CheckedOp::kOutOfReach,
+     CheckedOp::kAttendsBackward},
+    {"_scaled_dot_product_cudnn_attention_backward", CheckedOp::kOutOfReach,
+     CheckedOp::kAttendsBackward},
+    {"_grouped_mm", CheckedOp::kOutOfReach, CheckedOp::kMatmul},
+    {"_scaled_grouped_mm", CheckedOp::kOutOfReach, CheckedOp::kMatmul},
+
+    {"convolution", CheckedOp::kUnverified, CheckedOp::kConvolves},
+    {"convolution_backward", CheckedOp::kUnverified, CheckedOp::kConvolvesBackward},
 };
 
 }  // namespace sdcwatch::pytorch

@@ -199,7 +199,14 @@ class CollectiveHook {
     const Group declared = state->group_in(recording);
     lock.unlock();
 
+    const auto timing = recording->timed(CostPart::kCollectives);
+    ++recording->collectives;
     recording->guarded([&] {
+      recording->queue().flush_if([&](const ScanQueue::Item& waiting) {
+        return std::ranges::any_of(transfers, [&](const Transfer& transfer) {
+          return transfer.writes(waiting.request.tensor);
+        });
+      });
       detail::Recorder& recorder = recording->recorder();
       const bool on_gpu = recording->is_gpu(device);
       for (std::size_t i = 0; i < transfers.size(); ++i) {

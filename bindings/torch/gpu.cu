@@ -2,6 +2,7 @@
 #include <sdcwatch/cuda/detail/gpu.cuh>
 #include <sdcwatch/cuda/detail/gpu_executor.cuh>
 
+#include "backup_memory.cuh"
 #include "gpu.hpp"
 #include "unpack.hpp"
 #ifdef SDCWATCH_WITH_GEMM_SHIM
@@ -29,10 +30,8 @@ void launch_for_each(void (*kernel)(Arguments...), std::uint64_t count, int devi
   constexpr unsigned kThreads = 64;
   const detail::DeviceGuard guard(device);
   void* addresses[] = {static_cast<void*>(&arguments)...};
-  detail::checked("launch a kernel", [&] {
-    return cudaLaunchKernel(kernel, static_cast<unsigned>(detail::ceil_div(count, kThreads)),
-                            kThreads, addresses, 0, stream);
-  });
+  detail::launch_kernel("launch a kernel", kernel, detail::ceil_div(count, kThreads), kThreads,
+                        addresses, stream);
 }
 
 /// Made at first use and never freed, since a graph may replay its scans until the process ends.
@@ -56,6 +55,13 @@ std::shared_ptr<detail::Device> open_gpu(int device, std::uint64_t ring_records,
 
 std::unique_ptr<detail::Executor> executor_on_gpu(int device) {
   return std::make_unique<detail::GpuExecutor>(device);
+}
+
+std::shared_ptr<BackupMemory> open_backup(int device, std::span<const BackupPiece> pieces,
+                                          std::uint64_t bytes,
+                                          const std::uint64_t* non_finite_step) {
+  auto* memory = new ManagedBackup(detail::SetUp(device), device, pieces, bytes, non_finite_step);
+  return {memory, [](BackupMemory* /*kept*/) {}};
 }
 
 bool hook_shim() noexcept {

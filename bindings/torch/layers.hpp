@@ -26,6 +26,7 @@ class Layer : public std::enable_shared_from_this<Layer> {
         std::optional<ActivationSite> activations)
       : recording_(std::move(recording)),
         name_(std::move(name)),
+        turn_(detail::mix(detail::hash_text(name_))),
         activations_(std::move(activations)) {}
 
   void enter(py::handle arguments, py::handle keywords) {
@@ -37,8 +38,11 @@ class Layer : public std::enable_shared_from_this<Layer> {
     if (learnt_ && learnt_->step < step)
       point_ = std::exchange(learnt_, std::nullopt).value_or(Lesson{}).point;
     if (step > run_again_at_ + kPatienceSteps) point_ = kNowhere;
+    ++recording_->layer_calls;
     if (point_ == kNowhere || !(run.is_second || in_training_forward())) return;
+    const auto timing = recording_->timed(CostPart::kVerifying);
     recording_->guarded([&] {
+      if (!has_turn(step, run.is_second)) return;
       at::Tensor input = first_activation(arguments);
       if (!input.defined()) input = first_activation(keywords);
       if (!input.defined() || recording_->capturing()) return;
@@ -67,6 +71,7 @@ class Layer : public std::enable_shared_from_this<Layer> {
   static void after_op(std::size_t op, const at::Tensor& result) {
     for (Run& run : runs()) {
       const CheckedOp::Sort sort = kCheckedOps[op].sort;
+      if (sort == CheckedOp::kUnverified) return;
       run.has_garbage = run.has_garbage || sort == CheckedOp::kOutOfReach;
       if ((!run.is_second && run.point == kNowhere) || run.has_garbage ||
           (run.skips_products && sort <= CheckedOp::kOpaqueProduct))
@@ -109,7 +114,18 @@ class Layer : public std::enable_shared_from_this<Layer> {
     return open;
   }
 
-  void reach(Run& run, std::uint32_t point, const at::Tensor& result) const {
+  /// Layers take turns where comparing all of them would not fit the budget.
+  bool has_turn(std::uint64_t step, bool is_second) const {
+    const bool is_due = (step + turn_) % recording_->budget().plan().twin_turns == 0;
+    if (!is_second) return is_due;
+    recording_->budget().note([&](detail::Demand& demand) {
+      demand.twins += {4, 4, 2 * (input_bytes_ + output_bytes_)};
+      demand.twins_left_out += is_due ? 0 : 1;
+    });
+    return is_due;
+  }
+
+  void reach(Run& run, std::uint32_t point, const at::Tensor& result) {
     if (!is_readable(result)) return;
     run.last = point;
     if (point != run.point) return;
@@ -117,7 +133,10 @@ class Layer : public std::enable_shared_from_this<Layer> {
     record(run, result, run.is_second ? detail::kSecondOutput : detail::kFirstOutput);
   }
 
-  void record(const Run& run, const at::Tensor& tensor, detail::TwinPart part) const {
+  void record(const Run& run, const at::Tensor& tensor, detail::TwinPart part) {
+    const auto timing = recording_->timed(CostPart::kVerifying);
+    const bool is_input = part == detail::kFirstInput || part == detail::kSecondInput;
+    (is_input ? input_bytes_ : output_bytes_) = static_cast<double>(tensor.nbytes());
     Batch batch;
     const Request& request =
         recording_->add(batch, tensor, label_.value_or(Label{}), Parts::kDigest);
@@ -127,11 +146,19 @@ class Layer : public std::enable_shared_from_this<Layer> {
 
   std::shared_ptr<Recording> recording_;
   std::string name_;
+  std::uint64_t turn_;
+  std::atomic<double> input_bytes_ = 0;
+  std::atomic<double> output_bytes_ = 0;
   std::optional<ActivationSite> activations_;
   std::optional<Label> label_;
   std::uint32_t point_ = kNowhere;
   std::optional<Lesson> learnt_;
   std::uint64_t run_again_at_ = 0;
 };
+
+/// Whether checkpointing is running a module again outside any layer.
+inline bool in_unseen_second_forward() {
+  return in_second_forward() && Layer::innermost() == nullptr;
+}
 
 }  // namespace sdcwatch::pytorch

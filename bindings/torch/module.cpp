@@ -9,6 +9,7 @@
 #include "operations.hpp"
 #include "replicas.hpp"
 #include "scan.hpp"
+#include "taps.hpp"
 
 namespace sdcwatch::pytorch {
 namespace {
@@ -92,6 +93,7 @@ void bind_recording(py::module_& module) {
       .def_readwrite("log_bytes_per_step", &Config::log_bytes_per_step)
       .def_readwrite("max_log_bytes", &Config::max_log_bytes)
       .def_readwrite("ring_records", &Config::ring_records)
+      .def_readwrite("budget", &Config::budget)
       .def_readwrite("verify", &Config::verify)
       .def_readwrite("checksums", &Config::checksums)
       .def_readwrite("verify_bytes", &Config::verify_bytes)
@@ -140,7 +142,7 @@ void bind_recording(py::module_& module) {
                const at::Tensor local = local_part(loss);
                if (!is_readable(local) || !local.is_floating_point() || local.numel() != 1)
                  throw Error("record_loss takes one floating-point number");
-               r.record_loss(local);
+               r.record_loss(loss, local);
              });
            })
       .def("record_setting",
@@ -155,17 +157,51 @@ void bind_recording(py::module_& module) {
           [](Recording& r) {
             r.guarded([&] {
               CollectiveHook::get().end_step();
-              r.step(r.stream());
+              r.end_step();
             });
           },
           WithoutGil())
+      .def(
+          "end_forward", [](Recording& r) { r.guarded([&] { r.queue().end_pass(); }); },
+          WithoutGil())
+      .def(
+          "flush_scans", [](Recording& r) { r.guarded([&] { r.queue().flush(); }); }, WithoutGil())
       .def("take_proofs", [](Recording& r) { return r.recorder().channel().control.take_proofs(); })
       .def("should_stop", [](Recording& r) { return r.should_stop(); })
       .def(
           "may_checkpoint", [](Recording& r) { return r.may_checkpoint(); }, WithoutGil())
       .def("note_abort", [](Recording& r) { r.recorder().disown_queued_scans(); })
-      // The pybind11 of torch 2.11 cannot bind a noexcept method of a base class.
-      .def("close", [](Recording& r) { r.close(); }, WithoutGil());
+      .def(
+          "close",
+          [](Recording& r) {
+            r.guarded([&] { r.queue().flush(); });
+            r.queue().drop();
+            r.close();
+          },
+          WithoutGil());
+}
+
+/// A `Stopwatch` for Python, which has no scopes to tie one to.
+void bind_timing(py::module_& module) {
+  using detail::Stopwatch;
+  static thread_local std::vector<Stopwatch::Account*> outer;
+  py::enum_<CostPart>(module, "CostPart")
+      .value("captures", CostPart::kCaptures)
+      .value("other", CostPart::kOther);
+  module.def("start_timing", [](Recording* r, CostPart part) {
+    outer.push_back(
+        Stopwatch::switch_to(r != nullptr ? r->recorder().channel().account(part) : nullptr));
+  });
+  module.def("stop_timing", [] {
+    if (outer.empty()) return;
+    Stopwatch::switch_to(outer.back());
+    outer.pop_back();
+  });
+  module.def("scale_cost_model", [](double bytes, double flops) {
+    Recording::gpu_model = detail::CostModel::gpu();
+    Recording::gpu_model.bytes_per_ns *= bytes;
+    Recording::gpu_model.flops_per_ns *= flops;
+  });
 }
 
 void bind_sites(py::module_& module) {
@@ -182,11 +218,15 @@ void bind_sites(py::module_& module) {
       .def("record_loss_in", &ActivationSite::record_loss_in);
   py::class_<Layer, std::shared_ptr<Layer>>(module, "Layer")
       .def(py::init<std::shared_ptr<Recording>, std::string, std::optional<ActivationSite>>())
-      .def("enter", &Layer::enter)
-      .def("leave", &Layer::leave);
+      .def("tap", &ModuleTaps::tap_for);
+  module.def("install_taps", ModuleTaps::install);
+  module.def("seek_second_forwards", ModuleTaps::seek);
+  py::class_<BackwardPass, std::shared_ptr<BackwardPass>>(module, "BackwardPass")
+      .def(py::init<std::shared_ptr<Recording>>());
   py::class_<GradientSite, std::shared_ptr<GradientSite>>(module, "GradientSite")
-      .def(py::init<std::shared_ptr<Recording>, const std::vector<GradientSite::Stretch>&, Group>())
-      .def("record", &GradientSite::record);
+      .def(py::init<std::shared_ptr<BackwardPass>, const std::vector<GradientSite::Stretch>&,
+                    Group>())
+      .def_static("record_all", &GradientSite::record_all);
   py::class_<Gradients>(module, "Gradients")
       .def(py::init<>())
       .def("add", &Gradients::add)
@@ -194,7 +234,7 @@ void bind_sites(py::module_& module) {
       .def("refresh", &Gradients::refresh)
       .def("end_step", &Gradients::end_step);
   py::class_<Replicas>(module, "Replicas")
-      .def(py::init<std::shared_ptr<Recording>, std::uint64_t>())
+      .def(py::init<std::shared_ptr<Recording>, std::optional<std::uint64_t>>())
       .def("add", &Replicas::add, "source"_a, "name"_a, "group"_a, "rewritten"_a, "master"_a,
            "same_gradient"_a)
       .def("record_rewritten", &Replicas::record_rewritten)
@@ -202,8 +242,7 @@ void bind_sites(py::module_& module) {
       .def("record_reduced", &Replicas::record_reduced);
   module.def("set_grad_accumulates", [](bool value) { GradientHook::grad_accumulates = value; });
   module.def("in_training_forward", in_training_forward);
-  module.def("in_unseen_second_forward",
-             [] { return in_second_forward() && Layer::innermost() == nullptr; });
+  module.def("in_unseen_second_forward", in_unseen_second_forward);
   module.def("set_evaluating", [](bool value) { return std::exchange(evaluating(), value); });
 }
 
@@ -232,6 +271,7 @@ void bind_collectives(py::module_& module) {
 void bind_operations(py::module_& module) {
   module.def("verify_for", OperationHook::verify_for, py::arg().none());
   module.def("forget_operations", OperationHook::start_afresh);
+  module.def("expect_capture", OperationHook::expect_capture);
   module.def("hook_shim", hook_shim);
 }
 
@@ -263,6 +303,7 @@ PYBIND11_MODULE(_C, module) {
   bind_scan(module);
   bind_capture_types(module);
   bind_recording(module);
+  bind_timing(module);
   bind_sites(module);
   bind_collectives(module);
   bind_operations(module);

@@ -22,6 +22,12 @@ std::shared_ptr<detail::Device> open_gpu(int /*device*/, std::uint64_t /*ring_re
 
 std::unique_ptr<detail::Executor> executor_on_gpu(int /*device*/) { refuse(); }
 
+std::shared_ptr<BackupMemory> open_backup(int /*device*/, std::span<const BackupPiece> /*pieces*/,
+                                          std::uint64_t /*bytes*/,
+                                          const std::uint64_t* /*non_finite_step*/) {
+  refuse();
+}
+
 bool hook_shim() noexcept { return false; }
 
 void strike_on_gpu(int /*device*/, faults::Strike /*strike*/, void* /*result*/, Stream /*stream*/) {

@@ -23,7 +23,7 @@ class OpCall final : public detail::Rerun {
 
   /// Before the op has run. `turn` chooses among the members of lists. False if it is out of reach.
   bool describe(detail::Call& call, c10::ArrayRef<c10::IValue> values, std::uint64_t turn) {
-    if (sort_ == CheckedOp::kOutOfReach) return false;
+    if (sort_ >= CheckedOp::kOutOfReach) return false;
     const c10::FunctionSchema& schema = op_.schema();
     call.name = c10::toString(schema.operator_name());
     call.setting = settings_ = settings_hash(device_);

@@ -25,7 +25,8 @@ inline py::object own_attribute(py::handle owner, py::handle name) {
   const auto fields =
       py::reinterpret_steal<py::object>(PyObject_GenericGetDict(owner.ptr(), nullptr));
   if (!fields) PyErr_Clear();
-  return item_of(fields, name);
+  return py::reinterpret_borrow<py::object>(fields ? PyDict_GetItem(fields.ptr(), name.ptr())
+                                                   : nullptr);
 }
 
 /// Interned, and kept for good, since hooks may run during exit.

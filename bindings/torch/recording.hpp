@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/SequenceNumber.h>
+
 #include <sdcwatch/detail/process_wide.hpp>
 #include <sdcwatch/monitor/detail/registry.hpp>
 #include <sdcwatch/monitor/monitor.hpp>
@@ -7,11 +9,14 @@
 #include <set>
 
 #include "gpu.hpp"
+#include "hook_costs.hpp"
 #include "last_words.hpp"
-#include "tensors.hpp"
+#include "sampling.hpp"
+#include "scan_queue.hpp"
 
 namespace sdcwatch::pytorch {
 
+using detail::CostPart;
 using detail::Kind;
 using detail::Label;
 using detail::Request;
@@ -25,13 +30,17 @@ struct Batch {
 /// The monitor of a PyTorch process. It reads the CPU's memory, and one GPU's. Thread-safe.
 class Recording : public Monitor {
  public:
+  /// The cost model of a GPU. bench/budget.py shrinks it along with its jobs.
+  static inline detail::CostModel gpu_model = detail::CostModel::gpu();
+
   /// `gpu` is a device's index, or -1.
   Recording(const Config& completed, int gpu)
-      : Monitor(completed, open(completed, gpu)),
+      : Monitor(completed, open(completed, gpu), gpu < 0 ? detail::CostModel::cpu() : gpu_model),
         gpu_(gpu),
         engine_(detail::Engine::start(
             recorder_, gpu < 0 ? std::make_unique<detail::HostExecutor>() : executor_on_gpu(gpu),
-            gpu < 0 ? detail::Engine::Timing::kAtOnce : detail::Engine::Timing::kAfterFirstStep)) {
+            gpu < 0 ? detail::Engine::Timing::kAtOnce : detail::Engine::Timing::kAfterFirstStep)),
+        queue_(*recorder_, device()) {
     if (gpu >= 0) detail::process_wide<detail::Registry>().set(gpu, recorder_);
     LastWords::speak_for(recorder_->shared_channel());
   }
@@ -47,6 +56,14 @@ class Recording : public Monitor {
                     : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu_));
   }
   [[nodiscard]] std::uint64_t current_step() const noexcept { return recorder_->channel().step; }
+
+  [[nodiscard]] detail::Budget& budget() const noexcept { return recorder_->channel().budget; }
+  [[nodiscard]] ScanQueue& queue() noexcept { return queue_; }
+
+  /// Charges this thread's time to `part` while the result lives.
+  [[nodiscard]] detail::Stopwatch timed(CostPart part) const noexcept {
+    return detail::Stopwatch(recorder_->channel().account(part));
+  }
 
   /// Runs a hook's work. What it throws is a gap.
   template <class Work>
@@ -109,35 +126,91 @@ class Recording : public Monitor {
     if (is_first) guarded([&] { record_setting("loss scaling", {}, {}, detail::kScaled); });
   }
 
-  /// Marks the gradients in a batch as scaled, if they are.
-  void apply_loss_scale(Batch& batch) {
+  [[nodiscard]] bool is_loss_scaled() {
+    const std::lock_guard lock(mutex_);
+    return scale_ || recorder_->channel().config.loss_scaling;
+  }
+
+  /// Marks gradients as scaled, if they are. The result must live until they are submitted.
+  [[nodiscard]] at::Tensor apply_loss_scale(std::span<Request> requests) {
     std::unique_lock lock(mutex_);
-    if (!scale_) return;
+    if (!scale_) return {};
     double value = *scale_;
-    const at::Tensor tensor = batch.held.emplace_back(scale_tensor_);
+    at::Tensor tensor = scale_tensor_;
     lock.unlock();
     if (tensor.defined() && tensor.is_cpu()) value = *tensor.const_data_ptr<float>();
     const void* on_gpu =
         tensor.defined() && is_gpu(tensor.device()) ? tensor.const_data_ptr() : nullptr;
-    for (std::vector<Request>& requests : batch.requests) {
-      for (Request& request : requests) {
-        request.label.flags |= detail::kScaled;
-        request.factor = value;
-        request.device_factor = on_gpu;
-      }
+    for (Request& request : requests) {
+      request.label.flags |= detail::kScaled;
+      request.factor = value;
+      request.device_factor = on_gpu;
     }
+    return tensor;
   }
 
-  /// Takes a readable tensor of one floating-point element, and does not wait for it.
-  void record_loss(const at::Tensor& loss) {
-    Batch batch;
-    Request& request = add(batch, loss, site("loss", Kind::kLoss), Parts::kMoments);
-    if (loss.is_cuda()) {
+  /// Scans a tensor now if it is on the host, and else in a launch with others.
+  void record_soon(ScanQueue::Item item, c10::Device where) {
+    if (is_gpu(where) || item.memory.awaits_a_write) return queue_.add(std::move(item));
+    recorder_->record({&item.request, 1}, false, nullptr);
+  }
+
+  /// `loss` has one floating-point element, in the readable `local`. It waits for neither.
+  void record_loss(const at::Tensor& loss, const at::Tensor& local) {
+    const auto timing = timed(CostPart::kActivations);
+    Request request{view_of(local), Parts::kMoments, site("loss", Kind::kLoss)};
+    if (local.is_cuda()) {
       request.device_factor = request.tensor.data;
     } else {
       request.factor = detail::value_at(request.tensor.data, request.tensor.dtype);
     }
-    submit(batch);
+    record_soon({request, {loss, local, false}, loss_patience_, {}, ScanQueue::Due::kEndOfStep},
+                local.device());
+  }
+
+  /// Adds a site's arrival to the step's demand. `index` counts the earlier ones of the step.
+  void note_statistics(Kind kind, double tensors, double bytes, std::uint32_t index) const {
+    budget().note([&](detail::Demand& demand) {
+      auto& [work, passes] = kind == Kind::kGradient ? demand.gradients : demand.activations;
+      work += {0, tensors, bytes};
+      passes = std::max<double>(passes, index + 1);
+    });
+  }
+
+  /// For the training thread, whose count of autograd's nodes tells how busy the host is.
+  void end_step() {
+    guarded([&] { queue_.end_step(); });
+    const detail::Plan plan = budget().plan();
+    const std::uint64_t nodes = at::sequence_number::peek();
+    budget().note([&](detail::Demand& demand) {
+      count_launches(demand.gradients, Kind::kGradient, plan.gradients);
+      count_launches(demand.activations, Kind::kActivation, plan.activations);
+      demand.autograd_nodes =
+          static_cast<double>(nodes - std::min(nodes, std::exchange(nodes_, nodes)));
+      if (demand.twins_left_out != 0) {
+        recorder_->channel().trials.add(detail::EffortEntry{
+            .step = current_step(), .checkpointing = true, .seen = demand.twins_left_out});
+      }
+      demand.hook_ns += hook_ns::kStep + hook_ns::kOperation * engine_->gate()->meter.ops() +
+                        hook_ns::kGradient * since_last_step(gradients, counted_[0]) +
+                        hook_ns::kLayer * since_last_step(layer_calls, counted_[1]) +
+                        hook_ns::kCollective * since_last_step(collectives, counted_[2]);
+    });
+    step(stream());
+  }
+
+  /// Waits, for up to two seconds, until the drain has read all that the GPU was given to scan.
+  void catch_up() {
+    const detail::Channel& channel = recorder_->channel();
+    if (!channel.device || capturing()) return;
+    queue_.flush();
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
+    const auto wait_until = [&](auto&& is_done) {
+      while (!is_done() && std::chrono::steady_clock::now() < deadline)
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    };
+    wait_until([&] { return channel.device->unfinished() == 0; });
+    wait_until([&, before = channel.passes.load()] { return channel.passes >= before + 2; });
   }
 
   void record_setting(std::string_view name, std::span<const double> values, Group group,
@@ -158,13 +231,28 @@ class Recording : public Monitor {
     recorder_->note_unwatched(what);
   }
 
-  /// How many have been recorded, so that hooks that never fire are noticed.
+  /// How often each hook has fired, so that one that never does is noticed.
   std::atomic<std::uint64_t> activations = 0;
   std::atomic<std::uint64_t> gradients = 0;
+  std::atomic<std::uint64_t> layer_calls = 0;
+  std::atomic<std::uint64_t> collectives = 0;
   std::atomic<std::uint64_t> layer_runs = 0;  ///< Numbers those that are recorded as twins.
 
  private:
   static constexpr std::size_t kMaxNotes = 16;
+
+  static double since_last_step(std::uint64_t total, std::uint64_t& counted) noexcept {
+    return static_cast<double>(total - std::exchange(counted, total));
+  }
+
+  /// The launches that all passes would have taken, from those of the passes that had their turn.
+  void count_launches(detail::StatisticsDemand& demand, Kind kind, detail::Sampling sampling) {
+    const double queued = queue_.take_launches(kind) * sampling.period;
+    if (demand.work.tensors == 0) return;
+    const double fewest =
+        std::ceil(demand.work.tensors / demand.passes / detail::kTensorsPerLaunch);
+    demand.work.launches = std::max(demand.work.launches + queued, fewest * demand.passes);
+  }
 
   /// A process has one monitor, so one that the preload shim has started gives way.
   static std::shared_ptr<detail::Device> open(const Config& config, int gpu) {
@@ -175,6 +263,10 @@ class Recording : public Monitor {
 
   const int gpu_;
   const std::shared_ptr<detail::Engine> engine_;
+  ScanQueue queue_;
+  const SitePatience loss_patience_ = std::make_shared<std::atomic<Patience>>();
+  std::uint64_t nodes_ = at::sequence_number::peek();
+  std::uint64_t counted_[3] = {};
   std::mutex mutex_;
   std::optional<double> scale_;
   at::Tensor scale_tensor_;

@@ -13,7 +13,8 @@ namespace sdcwatch::pytorch {
 /// Its calls need the GIL.
 class Replicas {
  public:
-  Replicas(std::shared_ptr<Recording> recording, std::uint64_t bytes_per_step)
+  /// `bytes_per_step` overrides the budget for lasting state.
+  Replicas(std::shared_ptr<Recording> recording, std::optional<std::uint64_t> bytes_per_step)
       : recording_(std::move(recording)), bytes_per_step_(bytes_per_step) {}
 
   /// A `rewritten` weight is replaced in each step, from a master copy or by an all-gather.
@@ -26,7 +27,12 @@ class Replicas {
       // With Adam's two moments. It need only be the same on all ranks.
       const auto count = static_cast<std::uint64_t>(tensor.numel());
       lasting_bytes_ += tensor.requires_grad() || master ? 12 * count : tensor.nbytes();
+      const double copies = tensor.requires_grad() || master ? 3 : 1;
+      lasting_ +=
+          work_of(copies, copies * static_cast<double>(master ? 4 * count : tensor.nbytes()));
     }
+    if (is_readable(tensor) && rewritten)
+      rewritten_ += work_of(1, static_cast<double>(tensor.nbytes()));
     const std::uint64_t turn = detail::mix(detail::hash_text(name));
     weights_.push_back({std::move(source),
                         std::move(master),
@@ -41,8 +47,10 @@ class Replicas {
   /// Before the update, which would wipe out what has happened to them since the last one.
   void record_rewritten() {
     record([&](Batch& batch) {
+      const std::uint64_t turns = recording_->budget().plan().replica_turns;
       for (Weight& weight : weights_) {
-        if (weight.rewritten) add_to(batch, weight, "", as_tensor(weight.source.get()));
+        if (weight.rewritten && has_turn(weight, turns))
+          add_to(batch, weight, "", as_tensor(weight.source.get()));
       }
     });
   }
@@ -51,11 +59,18 @@ class Replicas {
   /// `state` of each optimizer.
   void record_lasting(const py::list& states) {
     record([&](Batch& batch) {
-      const std::uint64_t turns = std::bit_ceil(std::clamp<std::uint64_t>(
-          detail::ceil_div(lasting_bytes_, bytes_per_step_), 1, kMaxTurns));
+      const std::uint64_t turns =
+          bytes_per_step_ ? std::bit_ceil(std::clamp<std::uint64_t>(
+                                detail::ceil_div(lasting_bytes_, *bytes_per_step_), 1, kMaxTurns))
+                          : recording_->budget().plan().replica_turns;
+      recording_->budget().note([&](detail::Demand& demand) {
+        demand.replicas += rewritten_;
+        if (!bytes_per_step_) demand.replicas += lasting_;
+        if (bytes_per_step_) demand.fixed.bytes += lasting_.bytes / static_cast<double>(turns);
+      });
       owners_.clear();
       for (Weight& weight : weights_) {
-        if ((recording_->current_step() + weight.turn) % turns != 0) continue;
+        if (!has_turn(weight, turns)) continue;
         py::object updated = weight.source.get();
         if (!weight.rewritten) add_to(batch, weight, "", as_tensor(updated));
         if (weight.master) {
@@ -111,8 +126,17 @@ class Replicas {
     bool same_gradient;
   };
 
+  static detail::ScanWork work_of(double tensors, double bytes) noexcept {
+    return {tensors / detail::kTensorsPerLaunch, tensors, bytes};
+  }
+
+  [[nodiscard]] bool has_turn(const Weight& weight, std::uint64_t turns) const noexcept {
+    return (recording_->current_step() + weight.turn) % turns == 0;
+  }
+
   template <class Fill>
   void record(Fill&& fill) {
+    const auto timing = recording_->timed(CostPart::kReplicas);
     recording_->guarded([&] {
       Batch batch;
       fill(batch);
@@ -164,7 +188,9 @@ class Replicas {
   }
 
   std::shared_ptr<Recording> recording_;
-  std::uint64_t bytes_per_step_;
+  std::optional<std::uint64_t> bytes_per_step_;
+  detail::ScanWork lasting_;
+  detail::ScanWork rewritten_;
   std::uint64_t lasting_bytes_ = 0;
   std::deque<Weight> weights_;
   std::unordered_map<const PyObject*, Weight*> owners_;  ///< Valid within one call.

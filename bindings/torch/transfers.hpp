@@ -29,10 +29,14 @@ struct Region {
   }
 
   [[nodiscard]] bool overlaps(const Region& other) const noexcept {
+    return other.storage && !other.storage->expired() && overlaps(other.view);
+  }
+
+  [[nodiscard]] bool overlaps(const Tensor& other) const noexcept {
     const auto mine = reinterpret_cast<std::uintptr_t>(view.data);
-    const auto theirs = reinterpret_cast<std::uintptr_t>(other.view.data);
-    return storage && other.storage && !storage->expired() && !other.storage->expired() &&
-           mine < theirs + other.view.size_bytes() && theirs < mine + view.size_bytes();
+    const auto theirs = reinterpret_cast<std::uintptr_t>(other.data);
+    return storage && !storage->expired() && mine < theirs + other.size_bytes() &&
+           theirs < mine + view.size_bytes();
   }
 
   /// Keeps the memory for a scan. Null if it is gone, or has moved, as FSDP's does when resized.
@@ -56,6 +60,11 @@ struct Transfer {
 
   [[nodiscard]] const std::vector<Region>& side(detail::Kind kind) const noexcept {
     return kind == detail::Kind::kInput ? inputs : outputs;
+  }
+
+  [[nodiscard]] bool writes(const Tensor& tensor) const noexcept {
+    return std::ranges::any_of(outputs,
+                               [&](const Region& output) { return output.overlaps(tensor); });
   }
 
   [[nodiscard]] const Region& first_region() const {

@@ -52,7 +52,8 @@ TEST_CASE("A graph's replays read the loss and its scale from the GPU, and copy 
           "[torch]") {
   const TempFolder folder;
   const Config config{.out = folder.path};
-  detail::Recorder recorder(config, pytorch::open_gpu(0, config.ring_records, 0));
+  detail::Recorder recorder(config, pytorch::open_gpu(0, config.ring_records, 0),
+                            detail::CostModel::gpu());
   const DeviceArray<std::uint16_t> gradient(
       std::vector<std::uint16_t>(16, 0x4600));  // 8192 in bf16.
   const DeviceArray<float> scale(1);

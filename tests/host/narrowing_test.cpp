@@ -84,7 +84,7 @@ struct HybridJob {
       encode(bytes, Trailer{true});
       test::write_file(out / segment_name(who, 0), bytes);
 
-      const std::optional<Cue> cue = cues.take(kBadStep);
+      const std::optional<Cue> cue = cues.take(kBadStep, kBadStep);
       if (!cue || !cue->symptom) continue;
       CaptureInfo& capture = wanted[rank - rank % kTensor];
       capture.step = cue->step;
@@ -173,15 +173,15 @@ TEST_CASE("A member that saw nothing joins its group's capture, once", "[replay]
   Orders orders;
   orders.claims.add({7, 0, Occasion::kSpike, 1, 100, 0});
   cues.heed(orders, 8, 10);
-  CHECK(!cues.take(8));
+  CHECK(!cues.take(8, 8));
 
   orders.claims.add({7, 4, Occasion::kSpike, 1, 100, 0});
   cues.heed(orders, 8, 10);
-  const Cue cue = cues.take(8).value_or(Cue{});
+  const Cue cue = cues.take(8, 8).value_or(Cue{});
   cues.heed(orders, 9, 11);
 
   CHECK((cue.step == 7 && cue.only_joins));
-  CHECK(!cues.take(9));
+  CHECK(!cues.take(9, 9));
 }
 
 }  // namespace narrowing_test

@@ -91,7 +91,8 @@ class Follower {
   }
 
   /// A finding raises the job's budget for a while, and has its rank capture a step. A proof stops
-  /// the job, if it has asked for that.
+  /// the job, if it has asked for that. Where transport may be the cause, or the fault could not be
+  /// placed, the job scans every collective for a while.
   void tell_job(const Finding& finding) const {
     // An earlier attempt's fault may have gone with its node.
     if (finding.kind != FindingKind::kNumeric || finding.component == Component::kSoftware ||
@@ -100,6 +101,9 @@ class Follower {
     try {
       const detail::ControlFile file(arguments_.folder, arguments_.job);
       file.append(finding.grade == Grade::kProof ? "proof" : "suspicion");
+      if (finding.check == Check::kReplica || finding.check == Check::kConservation ||
+          finding.component == Component::kUnplaced)
+        file.append("scan");
       if (finding.rank && finding.component != Component::kPath)
         file.append("suspect", static_cast<std::uint64_t>(*finding.rank));
     } catch (const std::system_error& error) {

@@ -24,7 +24,8 @@ constexpr const char* kCsvColumns[] = {
     "state",       "path",        "from",      "job_name",      "software",   "unix_ms",
     "role",        "step_us",     "waited_us", "model_us",      "starved_us", "tensors",
     "bytes",       "transfer_us", "idle_ms",   "still_ms",      "ending",     "has_failed",
-    "stage",       "gpu_model"};
+    "stage",       "gpu_model",   "one_in",    "clock",         "part",       "elapsed_ns",
+    "spent_ns"};
 
 std::string hex(std::uint64_t value) { return fmt::format("0x{:016x}", value); }
 
@@ -99,6 +100,7 @@ class Dumper {
       row["dtype"] = name_of(label.dtype);
     }
     if ((label.flags & kCaptured) != 0) row["replay"] = label.replay;
+    if (label.one_in != 0) row["one_in"] = label.one_in;
     add_summary(row, record.result);
     print(row);
   }
@@ -151,6 +153,18 @@ class Dumper {
                 {"checked", effort.checked},
                 {"seconds", static_cast<double>(effort.nanoseconds) / 1e9}});
     print(row);
+  }
+
+  void operator()(const OverheadEntry& overhead) {
+    for (std::size_t part = 0; part < kCostParts; ++part) {
+      Json row = start("overhead");
+      row.update({{"step", overhead.step},
+                  {"clock", overhead.on_device ? "device" : "host"},
+                  {"part", name_of(static_cast<CostPart>(part))},
+                  {"elapsed_ns", overhead.elapsed_ns},
+                  {"spent_ns", overhead.spent_ns[part]}});
+      print(row);
+    }
   }
 
   void operator()(const Moment& moment) {

@@ -47,6 +47,30 @@ std::string as_text(const Gap& gap) {
   return fmt::format("gap: {}{}\n", scope, for_terminal(gap.detail));
 }
 
+Json as_json(const Overhead& overhead) {
+  Json json = {{"share", overhead.share()},
+               {"rank", overhead.rank},
+               {"device", overhead.total.device},
+               {"host", overhead.total.host},
+               {"parts", Json::object()}};
+  for (const auto& [name, shares] : overhead.parts)
+    json["parts"][name] = {{"device", shares.device}, {"host", shares.host}};
+  return json;
+}
+
+/// It lists the parts by the clock on which they took more.
+std::string as_text(const Overhead& overhead) {
+  const bool on_device = overhead.total.device > overhead.total.host;
+  std::string parts;
+  for (const auto& [name, shares] : overhead.parts) {
+    const double percent = 100 * (on_device ? shares.device : shares.host);
+    if (percent >= 0.005)
+      parts += fmt::format("{} {} {:.2f}%", parts.empty() ? ":" : ",", name, percent);
+  }
+  return fmt::format("overhead: {:.2f}% of the {}'s time on rank {}{}\n", 100 * overhead.share(),
+                     on_device ? "GPU" : "host", overhead.rank, parts);
+}
+
 }  // namespace
 
 Json as_json(const Finding& finding) {
@@ -81,6 +105,7 @@ Json as_json(const Verdict& verdict) {
                {"last_clean_step", or_null(verdict.last_clean_step)},
                {"findings", Json::array()},
                {"coverage", Json::object()},
+               {"overhead", verdict.overhead ? as_json(*verdict.overhead) : Json()},
                {"gaps", Json::array()}};
   for (const Finding& finding : verdict.findings) json["findings"].push_back(as_json(finding));
   for (const auto& [check, share] : verdict.coverage) {
@@ -135,7 +160,8 @@ std::string as_text(const Verdict& verdict) {
     checked += fmt::format("{}{} {:g}%", checked.empty() ? "checked: " : ", ", to_string(check),
                            percent < 1 ? std::floor(100 * percent) / 100 : std::floor(percent));
   }
-  return checked.empty() ? text : text + checked + '\n';
+  if (!checked.empty()) text += checked + '\n';
+  return verdict.overhead ? text + as_text(*verdict.overhead) : text;
 }
 
 }  // namespace sdcwatch::cli

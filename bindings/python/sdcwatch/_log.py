@@ -19,7 +19,7 @@ _OWNER = "_SDCWATCH_OWNER"
 
 
 class Log(contextlib.AbstractContextManager[None]):
-    """As a context manager, it turns what goes wrong in a hook into a gap."""
+    """As a context manager, it times a hook, and turns what goes wrong in it into a gap."""
 
     def __init__(self, settings: Settings) -> None:
         self.recording: _C.Recording | None = None
@@ -29,7 +29,12 @@ class Log(contextlib.AbstractContextManager[None]):
         self._early_gap: str | None = None
 
     @hidden
+    def __enter__(self) -> None:
+        _C.start_timing(self.recording, _C.CostPart.other)
+
+    @hidden
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
+        _C.stop_timing()
         if isinstance(error, Exception):
             self.note_gap(f"a hook has failed ({kind.__name__}: {error})")
         return isinstance(error, Exception)
@@ -53,7 +58,7 @@ class Log(contextlib.AbstractContextManager[None]):
         os.environ[_OWNER] = f"{os.getpid()} {self.recording.world_size}"
         _C.verify_for(self.recording)
         is_missed = not _C.hook_shim() and "transformer_engine" in sys.modules
-        if is_missed and config.verify > 0:
+        if is_missed and config.verify != 0:
             self.note_gap(
                 "Transformer Engine's GEMMs are not verified: start the job with sdcwatch run"
             )
@@ -67,6 +72,11 @@ class Log(contextlib.AbstractContextManager[None]):
             _C.verify_for(None)
             self.recording.close()
             os.environ.pop(_OWNER, None)
+
+    def flush_scans(self) -> None:
+        """Before something overwrites tensors whose scans may be waiting, with no trace in them."""
+        if self.recording is not None:
+            self.recording.flush_scans()
 
     def note_gap(self, what: str) -> None:
         what = what.encode(errors="replace").decode()
@@ -85,6 +95,22 @@ class Log(contextlib.AbstractContextManager[None]):
             name = f"{len(members)} ranks from {members[0]} to {members[-1]}"
             self._groups[members] = self.recording.group(name, members)
         return self._groups[members]
+
+
+class ChargedTo(contextlib.AbstractContextManager[None]):
+    """Like the log's own context, for a hook whose time belongs to `part` of the overhead."""
+
+    def __init__(self, log: Log, part: _C.CostPart) -> None:
+        self._log = log
+        self._part = part
+
+    @hidden
+    def __enter__(self) -> None:
+        _C.start_timing(self._log.recording, self._part)
+
+    @hidden
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
+        return self._log.__exit__(kind, error, trace)
 
 
 def _software() -> str:

@@ -87,9 +87,7 @@ class WatchedModel:
         for name, part in root.named_modules(prefix=self.prefix.rstrip(".")):
             if part is module:
                 known = (known for known, named in self._modules.items() if named() is module)
-                _taps.assign(
-                    module, _taps.layer_tap(_C.Layer(self._recording, next(known, name), None))
-                )
+                _taps.assign(module, _C.Layer(self._recording, next(known, name), None).tap())
 
     def stop_comparing(self, why: str) -> None:
         if self._replicas is not None:
@@ -97,9 +95,8 @@ class WatchedModel:
             self._log.note_gap(f"replicas are no longer compared: {why}")
 
     def record_main_grads(self, parameters: Iterable[Any]) -> None:
-        for parameter in parameters:
-            if site := self._main_grads.get(id(parameter)):
-                site.record(parameter.main_grad)
+        known = (p for p in parameters if id(p) in self._main_grads)
+        _C.GradientSite.record_all([(self._main_grads[id(p)], p.main_grad) for p in known])
 
     def _is_under_no_sync(self) -> bool:
         ddps = (reference() for reference in self._ddps)
@@ -111,8 +108,10 @@ class WatchedModel:
             self.is_unsynced = self._is_under_no_sync()
 
     def _attach_gradients(self, layout: Layout) -> None:
+        backward = _C.BackwardPass(self._recording)
+
         def site(stretches: list[tuple[str, int]], peers: Ranks) -> _C.GradientSite:
-            return _C.GradientSite(self._recording, stretches, self._log.group_of(peers))
+            return _C.GradientSite(backward, stretches, self._log.group_of(peers))
 
         for flat in layout.flat_gradients:
             self.gradients.add(flat.source, site(flat.stretches, flat.peers))
@@ -127,9 +126,6 @@ class WatchedModel:
         copied = [weight for weight in layout.weights if not weight.copies.is_alone]
         if not copied:
             return
-        if bytes_per_step is None:  # A CPU reads far more slowly.
-            on_gpu = any(getattr(w.source.get(), "is_cuda", False) for w in copied)
-            bytes_per_step = (64 if on_gpu else 4) << 20
         self._replicas = _C.Replicas(self._recording, bytes_per_step)
         for w in copied:
             group = self._log.group_of(w.copies)
@@ -161,9 +157,7 @@ class WatchedModel:
         _taps.assign(unwrap(root), inner)
         for name in names:
             if name in layout.modules and (layer := layout.modules[name]()) is not None:
-                _taps.assign(
-                    layer, _taps.layer_tap(_C.Layer(self._recording, name, site(name, name)))
-                )
+                _taps.assign(layer, _C.Layer(self._recording, name, site(name, name)).tap())
         output = site(f"{self.prefix}output", "")
         _taps.assign(
             root,

@@ -68,12 +68,14 @@ class Session:
 
     @hidden
     def before_update(self) -> None:
+        self.log.flush_scans()
         with self.log:
             for model in self.models:
                 model.record_rewritten()
 
     @hidden
     def before_weights_change(self) -> None:
+        self.log.flush_scans()
         if self.models.capturer is not None:
             self.models.capturer.before_update()
 

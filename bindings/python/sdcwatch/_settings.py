@@ -18,6 +18,7 @@ class Options(TypedDict, total=False):
     """The keyword arguments of `watch`. docs/pytorch.md describes them."""
 
     out: str | os.PathLike[str]
+    budget: float
     verify: float
     checksums: float
     verify_bytes: int
@@ -172,15 +173,13 @@ def _assign(config: _C.Config, name: str, value: Any) -> None:
         setattr(config, name, os.fsencode(value) if name == "out" else value)
     except TypeError:
         kinds = {
-            bytes: "a path",
             str: "text",
             bool: "True or False",
             int: "a whole number from 0 up",
             float: "a share from 0 to 1",
         }
-        raise ConfigError(
-            f"{name} must be {kinds[type(getattr(config, name))]}, but is {value!r}"
-        ) from None
+        wanted = kinds.get(Options.__annotations__[name], "a path")
+        raise ConfigError(f"{name} must be {wanted}, but is {value!r}") from None
 
 
 def _switch(name: str, value: object) -> bool:

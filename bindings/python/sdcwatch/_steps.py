@@ -72,6 +72,7 @@ class Steps:
         patches.wrap(torch.nn.parallel.distributed._DDPJoinHook, "main_hook", self._shadow)
 
     def close(self) -> None:
+        _C.expect_capture(False)
         for hook in self._hooks:
             hook.remove()
 
@@ -215,16 +216,21 @@ class Steps:
         return self.run_framework_step(optimizer, original, scaler, *args, **kwargs)
 
     def _capture_begin(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._session.log.flush_scans()
         result = original(*args, **kwargs)
         self._captured = []
+        _C.expect_capture(True)
         return result
 
     def _capture_end(self, original: Callable[..., Any], graph: Any, /, *args: Any) -> Any:
+        self._session.log.flush_scans()
+        _C.expect_capture(False)
         self._graphs[graph], self._captured = self._captured or [], None
         return original(graph, *args)
 
     def _replay(self, original: Callable[..., Any], graph: Any, /) -> Any:
         """A captured optimizer steps when its graph is replayed, and the step ends outside that."""
+        self._session.log.flush_scans()
         result = original(graph)
         self._replayed = True
         for reference in self._graphs.get(graph, ()):

@@ -33,14 +33,14 @@ def to_numpy(
 ) -> "np.ndarray[Any, Any]":
     """A structured array with a row for each named tensor or loss that was logged.
 
-    Its fields are attempt, rank, step, kind, site, occurrence, count, nan_count, inf_count,
+    Its fields are attempt, rank, step, kind, site, occurrence, one_in, count, nan_count, inf_count,
     zero_count, l2_norm, abs_max, kurtosis, value and histogram. `rank` reads one rank alone, and
     `job` picks one of several jobs in the folder.
     """
     import numpy as np
 
     fields: list[tuple[Any, ...]] = [("attempt", "i4"), ("rank", "i4"), ("step", "i8")]
-    fields += [("kind", object), ("site", object), ("occurrence", "i8")]
+    fields += [("kind", object), ("site", object), ("occurrence", "i8"), ("one_in", "i8")]
     fields += [(name, "i8") for name in _COUNTS] + [(name, "f8") for name in _REALS]
     fields += [("histogram", "i8", (_BINS,))]
     rows = (tuple(row[field[0]] for field in fields) for row in _rows(folder, rank, job))
@@ -124,5 +124,6 @@ def _row(entry: dict[str, Any]) -> dict[str, Any]:
         "kind": _KINDS[entry["type"]],
         "site": entry.get("site", "loss"),
         "occurrence": entry.get("sequence", 0),
+        "one_in": entry.get("one_in", 1),
         "histogram": entry.get("histogram", [0] * _BINS),
     }

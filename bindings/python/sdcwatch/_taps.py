@@ -5,6 +5,8 @@ into compiled graphs, where a scan changes what is fused and so the job's bits. 
 `Module.__call__` first looks at `_compiled_call_impl`, and calls that if it is set. While a watcher
 is open that attribute is a descriptor, which answers with a tap for the modules that are watched.
 The compiler gets the module's own value, so it builds the graphs that it would have built.
+
+The extension answers for the descriptor once a module is known, so only new ones run its Python.
 """
 
 import sys
@@ -59,6 +61,7 @@ class _Taps:
 
 
 _taps = _Taps()
+_C.install_taps(_Taps, _taps.by_id, _CALL)
 
 
 def install(meet: Callable[[nn.Module], None]) -> None:
@@ -70,6 +73,7 @@ def install(meet: Callable[[nn.Module], None]) -> None:
 def seek(meet: Callable[[nn.Module], None] | None) -> None:
     """`meet(module)` hears of each module that checkpointing runs again outside any tap's sight."""
     _taps.meet_run_again = meet
+    _C.seek_second_forwards(meet is not None)
 
 
 def remove() -> None:
@@ -107,22 +111,6 @@ def forget(module: nn.Module) -> None:
     """Undoes `pass_over` for the module itself."""
     if _taps.by_id.get(id(module)) is None:
         _taps.by_id.pop(id(module), None)
-
-
-def layer_tap(layer: _C.Layer) -> Callable[..., Any]:
-    enter, leave = layer.enter, layer.leave
-
-    @transparent
-    def tap(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        output = None
-        enter(args, kwargs)
-        try:
-            output = (module.__dict__.get(_NAME) or module._call_impl)(*args, **kwargs)
-        finally:
-            leave(output)
-        return output
-
-    return tap
 
 
 @transparent
@@ -168,6 +156,7 @@ def model_tap(
         if wanted and recording.activations == before:
             site.record(output)
         site.record_loss_in(output)
+        recording.end_forward()
         gradients.refresh()  # FSDP makes its gathered parameters during the first call.
         return output
 

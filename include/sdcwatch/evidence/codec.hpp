@@ -37,7 +37,7 @@ class Encoder {
     number(list.size());
   }
   void require(bool /*condition*/) noexcept {}
-  [[nodiscard]] static bool has_more() noexcept { return true; }
+  [[nodiscard]] static bool has_more(bool is_wanted = true) noexcept { return is_wanted; }
 
   [[nodiscard]] std::string_view payload() const noexcept { return {bytes_, size_}; }
 
@@ -91,7 +91,7 @@ class Decoder {
   void require(bool condition) noexcept { valid_ = valid_ && condition; }
 
   /// For optional fields at the end.
-  [[nodiscard]] bool has_more() const noexcept { return !rest_.empty(); }
+  [[nodiscard]] bool has_more(bool /*is_wanted*/ = true) const noexcept { return !rest_.empty(); }
 
   [[nodiscard]] bool valid() const noexcept { return valid_; }
 
@@ -163,6 +163,7 @@ void layout(Io& io, Self& record) {
     io.fixed(record.factor);
   }
   layout(io, record.result);
+  if (label.kind <= Kind::kActivation && io.has_more(label.one_in != 0)) io.number(label.one_in);
 }
 
 template <class Io, EntryOf<Header> Self>
@@ -297,11 +298,25 @@ void layout(Io& io, Self& pulse) {
   }
 }
 
-/// A payload's first byte: the type's index in `Entry`.
+template <class Io, EntryOf<OverheadEntry> Self>
+void layout(Io& io, Self& overhead) {
+  io.number(overhead.step, kMaxStep);
+  io.number(overhead.on_device, 1);
+  io.number(overhead.elapsed_ns, kMaxStep);
+  for (auto& spent : overhead.spent_ns) io.number(spent, kMaxStep);
+}
+
+/// A payload's first byte, from the type's index in `Entry`. Those after `Pulse` are optional.
+constexpr std::uint8_t type_code_at(std::size_t index) noexcept {
+  constexpr std::size_t kRequired = 12;
+  return static_cast<std::uint8_t>(index < kRequired ? index
+                                                     : index - kRequired + kFirstOptionalType);
+}
+
 template <class Type, std::size_t kIndex = 0>
 constexpr std::uint8_t type_code() noexcept {
   if constexpr (std::same_as<Type, std::variant_alternative_t<kIndex, Entry>>) {
-    return kIndex;
+    return type_code_at(kIndex);
   } else {
     return type_code<Type, kIndex + 1>();
   }
@@ -321,7 +336,8 @@ bool decode(std::string_view payload, Entry& entry) {
   if constexpr (kIndex == std::variant_size_v<Entry>) {
     return false;
   } else {
-    if (payload.empty() || payload[0] != kIndex) return decode<kIndex + 1>(payload, entry);
+    if (payload.empty() || static_cast<std::uint8_t>(payload[0]) != type_code_at(kIndex))
+      return decode<kIndex + 1>(payload, entry);
     Decoder decoder(payload.substr(1));
     layout(decoder, entry.emplace<kIndex>());
     return decoder.valid();

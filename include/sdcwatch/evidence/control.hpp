@@ -29,6 +29,7 @@ struct Orders {
   bool halt = false;                        ///< Someone who does not know the step wants a stop.
   bool proof = false;
   std::uint32_t suspicions = 0;
+  std::uint32_t scans = 0;  ///< How often whole scans were asked for.
   std::optional<double> verify;
   std::vector<std::pair<std::uint64_t, Occasion>> requests;  ///< For a capture, by rank.
   std::vector<Booking> bookings;
@@ -100,6 +101,7 @@ class ControlFile {
     orders.halt = orders.halt || order == "halt";
     orders.proof = orders.proof || order == "proof";
     orders.suspicions += order == "suspicion" ? 1 : 0;
+    orders.scans += order == "scan" ? 1 : 0;
   }
 
   static void take_capture(std::string_view order, const std::vector<std::uint64_t>& numbers,

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <sdcwatch/evidence/checkpoint.hpp>
+#include <sdcwatch/evidence/overhead.hpp>
 #include <sdcwatch/evidence/progress.hpp>
 #include <sdcwatch/evidence/trial.hpp>
 #include <sdcwatch/ring/record.hpp>
@@ -15,7 +16,8 @@
 namespace sdcwatch::detail {
 
 inline constexpr std::uint64_t kFormatVersion = 1;
-/// Readers pass over entries from this type on, so a release can add some within a format.
+/// Readers pass over entries from this type on that they do not know, so a release can add some
+/// within a format.
 inline constexpr std::uint8_t kFirstOptionalType = 128;
 inline constexpr std::size_t kMaxTextBytes = 255;
 inline constexpr std::uint32_t kMaxNames = 1 << 16;  ///< Of tensors, and of groups, on one rank.
@@ -105,7 +107,7 @@ struct Moment {
 };
 
 using Entry = std::variant<Record, Header, NameEntry, GroupEntry, Loss, Trailer, TrialEntry,
-                           EffortEntry, CheckpointEntry, Moment, Pace, Pulse>;
+                           EffortEntry, CheckpointEntry, Moment, Pace, Pulse, OverheadEntry>;
 
 /// One rank's entries, in the order of writing.
 class EntrySource {

@@ -21,16 +21,16 @@ class SegmentCursor {
       const std::string_view bytes = from(at);
       const std::string_view payload = frame_payload(bytes);
       const std::size_t size = kFrameHead + payload.size() + 4;
-      if (!payload.empty() && static_cast<std::uint8_t>(payload[0]) >= kFirstOptionalType) {
-        at += size;
-        optional += size;
-        continue;
-      }
       if (!payload.empty() && decode(payload, entry)) {
         skipped = at - offset_ - optional;
         previous_ = offset_;
         offset_ = at + size;
         return true;
+      }
+      if (!payload.empty() && static_cast<std::uint8_t>(payload[0]) >= kFirstOptionalType) {
+        at += size;
+        optional += size;
+        continue;
       }
       if (!fresh || (bytes.size() < kMaxFrame && buffer_.size() == capacity_)) {
         load(at);

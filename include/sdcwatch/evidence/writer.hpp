@@ -53,7 +53,7 @@ class LogWriter {
   /// These are no records, so they count in no loss.
   template <class Timing>
     requires std::same_as<Timing, Moment> || std::same_as<Timing, Pace> ||
-             std::same_as<Timing, Pulse>
+             std::same_as<Timing, Pulse> || std::same_as<Timing, OverheadEntry>
   void add(const Timing& timing) {
     encode(batch_, timing);
     added();

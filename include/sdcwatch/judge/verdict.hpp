@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -75,6 +76,23 @@ struct Coverage {
   double checked = 0;    ///< The comparison could have exposed a fault.
 };
 
+/// The time that sdcwatch took, as shares of all steps but the first, on the rank where it took
+/// most.
+struct Overhead {
+  /// By the GPU's clock and by the host's. A job on a CPU has the host's alone.
+  struct Shares {
+    double device = 0;
+    double host = 0;
+  };
+
+  int rank = 0;
+  Shares total;
+  std::map<std::string, Shares> parts;
+
+  /// The host works beside the GPU, so a step grows by about the larger of the two at most.
+  [[nodiscard]] double share() const noexcept { return std::max(total.device, total.host); }
+};
+
 enum class Outcome : std::uint8_t { kClean, kUnknown, kSuspect, kCorrupt };
 
 struct Verdict {
@@ -87,6 +105,7 @@ struct Verdict {
   std::vector<Finding> findings;
   std::map<Check, Coverage> coverage;
   std::vector<Gap> gaps;
+  std::optional<Overhead> overhead;  ///< Of the last attempt that measured it.
 
   [[nodiscard]] Outcome outcome() const noexcept {
     for (const Finding& finding : findings) {

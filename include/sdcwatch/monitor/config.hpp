@@ -43,8 +43,9 @@ struct Config {
   /// Set this under a loss scaler, where Inf and NaN in gradients are routine.
   bool loss_scaling = false;
 
-  /// Bytes of collectives to scan in a step. Past this, all members pick the same sample.
-  std::uint64_t scan_bytes_per_step = std::uint64_t{16} << 30;
+  /// Bytes of collectives to scan in a step. Past this, all members pick the same sample. Unset, it
+  /// follows from `budget`, or is 16 GiB where no `Verifier` sees how long a step is.
+  std::optional<std::uint64_t> scan_bytes_per_step{};
   /// Bytes to log in an average step. Past this, records are folded, and rotate through the room.
   std::uint64_t log_bytes_per_step = 8 << 10;
   /// Past this size, a rank's oldest segments are removed.
@@ -57,9 +58,12 @@ struct Config {
   /// The longest that closing waits for the disk and the GPU.
   std::chrono::milliseconds close_timeout{10000};
 
-  /// The share of a `Verifier`'s operations that it runs again. 0 adds no arithmetic at all.
-  double verify = 0.001;
-  /// The part of that budget which goes to checksums, and so to four times as many GEMMs.
+  /// The share of a step that all of sdcwatch may take, by the cost model of docs/budget.md.
+  double budget = 0.01;
+  /// The share of a `Verifier`'s operations that it runs again. Unset, it follows from `budget`.
+  /// 0 adds no arithmetic at all.
+  std::optional<double> verify{};
+  /// The part of the GEMMs' share which goes to checksums, and so to four times as many GEMMs.
   double checksums = 0;
   /// The most memory that verifying takes. Operations that need more are out of reach.
   std::uint64_t verify_bytes = std::uint64_t{1} << 30;

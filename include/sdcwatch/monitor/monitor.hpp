@@ -120,8 +120,11 @@ class Monitor {
  protected:
   friend class Verifier;
 
-  Monitor(const Config& completed, std::shared_ptr<detail::Device> device)
-      : recorder_(std::make_shared<detail::Recorder>(completed, std::move(device))) {}
+  Monitor(const Config& completed, const std::shared_ptr<detail::Device>& device)
+      : Monitor(completed, device, device ? detail::CostModel::gpu() : detail::CostModel::cpu()) {}
+  Monitor(const Config& completed, std::shared_ptr<detail::Device> device,
+          const detail::CostModel& model)
+      : recorder_(std::make_shared<detail::Recorder>(completed, std::move(device), model)) {}
 
   void require_own_process() const {
     if (recorder_->forked()) throw ConfigError("a forked child needs a monitor of its own");

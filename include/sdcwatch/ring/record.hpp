@@ -41,9 +41,11 @@ enum class Kind : std::uint8_t {
   kGradient,
   kActivation,
   kReplica,
-  kInput,      ///< What a rank gave to a collective.
-  kOutput,     ///< What it received.
-  kStep,       ///< The step has ended. On the host, `factor` is the thread's `starved_ns`.
+  kInput,   ///< What a rank gave to a collective.
+  kOutput,  ///< What it received.
+  /// The step has ended. On the host, `factor` is the thread's `starved_ns`. On a GPU, the first
+  /// bins of the histogram have `ScanNotes::busy_ns`.
+  kStep,
   kUnscanned,  ///< `count` collectives of the group were left out in this step.
   kDistance,   ///< The exact distance of a replica from that of member `peer`, in `factor`.
   kLoss,       ///< The job's loss, in `factor`. It is kept for people, and never judged.
@@ -100,6 +102,9 @@ struct Label {
   std::uint8_t flags;
   bool is_background;  ///< On the end of a collective: the job did not wait for it. It is not
                        ///< logged.
+  /// On a gradient or an activation that is estimated from a sample: one element in this many was
+  /// read. It is 0 for an exact record.
+  std::uint32_t one_in;
 };
 
 struct Record {

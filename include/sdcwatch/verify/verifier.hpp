@@ -6,7 +6,7 @@
 
 namespace sdcwatch {
 
-/// Runs a job's operations, and a sample of them again, within its monitor's `Config::verify`.
+/// Runs a job's operations, and a sample of them again, within its monitor's `Config::budget`.
 /// This one works in host memory; `cuda::Verifier` works in a GPU's. docs/verify.md is the manual.
 ///
 /// The callable of an operation may be called many times, always before the call returns. It must

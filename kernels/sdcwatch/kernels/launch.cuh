@@ -2,7 +2,9 @@
 
 // The arguments of the kernels that scan and record.
 
+#include <sdcwatch/evidence/overhead.hpp>
 #include <sdcwatch/kernels/ring.cuh>
+#include <sdcwatch/scan/detail/sample.hpp>
 #include <sdcwatch/scan/summary.hpp>
 
 namespace sdcwatch::detail {
@@ -18,12 +20,15 @@ struct ScanItem {
   double factor;
   const void* device_factor;
   Parts parts;
+  std::uint16_t stride;  ///< Of its `TileSample`.
 
   [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t position() const {
     return tensor.offset * size_of(tensor.dtype);
   }
+  /// How many are read.
   [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t tiles() const {
-    return ceil_div(position() % kTileBytes + tensor.size_bytes(), kTileBytes);
+    const std::uint64_t all = ceil_div(position() % kTileBytes + tensor.size_bytes(), kTileBytes);
+    return stride == 1 ? all : all / stride;
   }
   [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t end_unit() const {
     return first_unit + tiles() + kFinishUnits;
@@ -37,6 +42,7 @@ struct Workspace {
   std::uint32_t* exits;     ///< Blocks of the running launch that are done.
   std::uint64_t* launches;  ///< Finished launches, not counting those of graphs.
   std::uint64_t* launches_on_host;
+  std::uint64_t* began_ns;  ///< When the running launch started.
 
   /// Tells the host that one more launch is done with this workspace.
   __device__ void count_launch() const {
@@ -44,8 +50,16 @@ struct Workspace {
   }
 };
 
+/// What a monitor's scans leave in device memory for later kernels. It starts as zeros.
+struct ScanNotes {
+  /// One more than the last step in which a gradient or the loss was not finite, or an activation
+  /// had a NaN. Gradients under a loss scaler do not count.
+  std::uint64_t non_finite_step;
+  std::uint64_t busy_ns[kCostParts];  ///< The running time of all finished launches.
+};
+
 struct ScanLaunch {
-  static constexpr std::uint32_t kInlineItems = 16;
+  static constexpr std::uint32_t kInlineItems = 32;
 
   const ScanItem* table;  ///< In device memory. Null if the items are inline.
   std::uint32_t item_count;
@@ -54,6 +68,8 @@ struct ScanLaunch {
 
   Summary* results;  ///< One for each item, or null.
   DeviceRing ring;   ///< Unused if it has no `claims`.
+  ScanNotes* notes;  ///< Set along with the ring.
+  CostPart cost_part;
   Label first;  ///< For a table: the step and sequence of all items, and the base of their order.
 
   // A graph repeats its arguments, so what changes between replays is in device memory.
@@ -62,5 +78,6 @@ struct ScanLaunch {
 
   ScanItem inline_items[kInlineItems];
 };
+static_assert(sizeof(ScanLaunch) <= 4096, "the limit on a kernel's arguments before CUDA 12.1");
 
 }  // namespace sdcwatch::detail

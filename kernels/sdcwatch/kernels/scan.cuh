@@ -28,7 +28,10 @@ class BlockScanner {
     for (std::uint32_t row = kFirstRow + 1 + warp(); row < kHistogramRows; row += kWarps) {
       shared().rows[row][lane()] = 0;
     }
-    if (threadIdx.x == 0) shared().item = find(begin());
+    if (threadIdx.x == 0) {
+      shared().item = find(begin());
+      if (blockIdx.x == 0) *launch_.workspace.began_ns = device_ns();
+    }
     __syncthreads();
     while (index() < launch_.item_count &&
            items()[index()].first_unit < begin() + launch_.units_per_block) {
@@ -77,12 +80,23 @@ class BlockScanner {
     const std::uint64_t first = begin() > item.first_unit ? begin() - item.first_unit : 0;
     const std::uint64_t last =
         min(begin() + launch_.units_per_block - item.first_unit, item.tiles());
+    const std::uint64_t skipped = sample_of(item).first_tile;
     const Counts counts = dispatch(item.tensor.dtype, [&](auto tag) {
-      return scan_tiles<decltype(tag)::kValue>(item, first, last);
+      return scan_tiles<decltype(tag)::kValue>(item, skipped + (first + warp()) * item.stride,
+                                               skipped + last * item.stride);
     });
     const Totals mine{0,           counts.digest,  counts.nans,
                       counts.infs, counts.nonzero, shared().moments.load()};
     BlockTotals<Policy::kThreads>::merge(mine, shared().reduce, result().totals);
+  }
+
+  [[nodiscard]] __device__ std::uint64_t step_of(const ScanItem& item) const {
+    if (launch_.step != nullptr) return *launch_.step;
+    return launch_.table != nullptr ? launch_.first.step : item.label.step;
+  }
+
+  [[nodiscard]] __device__ TileSample sample_of(const ScanItem& item) const {
+    return {item.tensor, item.stride, item.stride == 1 ? 0 : step_of(item)};
   }
 
   /// The item that holds `unit`.
@@ -104,7 +118,7 @@ class BlockScanner {
 
     Counts counts{};
     shared().moments.store({});
-    for (WarpWalk<kWarps> walk(item, first + warp(), last); walk.has_tile(); walk.advance()) {
+    for (WarpWalk walk(item, first, last, kWarps * item.stride); walk.has_tile(); walk.advance()) {
       LaneTile tile;
       walk.load(tile);
       const TileKeys keys = walk.keys();
@@ -176,8 +190,12 @@ class BlockScanner {
   __device__ void publish(const ScanItem& item, std::uint32_t index) const {
     if (warp() != 0) return;
     if (lane() == 0) {
-      result().finish(item.tensor.count, item.parts);
-      if (launch_.ring.claims != nullptr) label(item);
+      result().finish(sample_of(item).elements, item.parts);
+      extrapolate(result(), item.tensor.count);
+      if (launch_.ring.claims != nullptr) {
+        label(item);
+        note_non_finite(shared().record);
+      }
     }
     __syncwarp();
     if (launch_.results != nullptr) copy_by_warp(launch_.results[index], result());
@@ -187,11 +205,10 @@ class BlockScanner {
   __device__ void label(const ScanItem& item) const {
     Label& label = shared().record.label = item.label;
     if (launch_.table != nullptr) {
-      label.step = launch_.first.step;
       label.sequence = launch_.first.sequence;
       label.order += launch_.first.order;
     }
-    if (launch_.step != nullptr) label.step = *launch_.step;
+    label.step = step_of(item);
     if (launch_.replays != nullptr) {
       label.replay = *launch_.replays;
       label.flags |= kCaptured;
@@ -202,8 +219,23 @@ class BlockScanner {
         item.device_factor == nullptr ? item.factor : value_at(item.device_factor, factor_type);
   }
 
+  /// Inf in an activation may be a mask's.
+  __device__ void note_non_finite(const Record& record) const {
+    const Label& label = record.label;
+    const Totals& totals = record.result.totals;
+    if ((label.kind > Kind::kActivation && label.kind != Kind::kLoss) ||
+        (label.flags & kScaled) != 0)
+      return;
+    if (totals.nan_count != 0 || (totals.inf_count != 0 && label.kind != Kind::kActivation))
+      on_device(launch_.notes->non_finite_step).store(label.step + 1, ::cuda::memory_order_relaxed);
+  }
+
   __device__ void leave() const {
     if (!arrive(*launch_.workspace.exits, gridDim.x)) return;
+    if (launch_.notes != nullptr) {
+      on_device(launch_.notes->busy_ns[static_cast<int>(launch_.cost_part)])
+          .fetch_add(device_ns() - *launch_.workspace.began_ns, ::cuda::memory_order_relaxed);
+    }
     if (launch_.replays != nullptr) {
       ++*launch_.replays;
     } else {

@@ -90,14 +90,15 @@ struct LaneTile {
   }
 };
 
-/// Every `kStride`-th tile of a tensor, from `first` up to `last`. All lanes of a warp walk
+/// Every `stride`-th tile of a tensor, from `first` up to `last`. All lanes of a warp walk
 /// together.
-template <std::uint32_t kStride>
 class WarpWalk {
  public:
-  __device__ WarpWalk(const ScanItem& item, std::uint64_t first, std::uint64_t last)
+  __device__ WarpWalk(const ScanItem& item, std::uint64_t first, std::uint64_t last,
+                      std::uint32_t stride)
       : item_(item),
         first_(first),
+        stride_(stride),
         turns_(turns_before(last)),
         address_(data() + start() + threadIdx.x % kTileLanes * kLaneBytes) {
     if (reinterpret_cast<std::uintptr_t>(address_) % kLaneBytes != 0) return;
@@ -110,7 +111,7 @@ class WarpWalk {
   __device__ void advance() { ++turn_; }
 
   __device__ void load(LaneTile& tile) const {
-    const std::uint64_t offset = std::uint64_t{turn_} * (kStride * kTileBytes);
+    const std::uint64_t offset = std::uint64_t{turn_} * stride_ * kTileBytes;
     if (turn_ >= whole_begin_ && turn_ < whole_end_) return tile.load_whole(address_ + offset);
     tile.load(data(), static_cast<std::int64_t>(item_.tensor.size_bytes()),
               start() + static_cast<std::int64_t>(offset));
@@ -120,7 +121,7 @@ class WarpWalk {
   [[nodiscard]] __device__ TileKeys keys() {
     if (turn_ % kTileLanes == 0) {
       const std::uint64_t turn = turn_ + threadIdx.x % kTileLanes;
-      ahead_ = TileKeys(item_.position() / kTileBytes + first_ + turn * kStride);
+      ahead_ = TileKeys(item_.position() / kTileBytes + first_ + turn * stride_);
     }
     const auto bits =
         __shfl_sync(~0U, bit_cast<unsigned long long>(ahead_), static_cast<int>(turn_));
@@ -138,11 +139,12 @@ class WarpWalk {
   }
 
   [[nodiscard]] __device__ std::uint32_t turns_before(std::uint64_t tile) const {
-    return tile > first_ ? static_cast<std::uint32_t>(ceil_div(tile - first_, kStride)) : 0;
+    return tile > first_ ? static_cast<std::uint32_t>(ceil_div(tile - first_, stride_)) : 0;
   }
 
   const ScanItem& item_;
   std::uint64_t first_;
+  std::uint32_t stride_;
   std::uint32_t turns_;
   const std::byte* address_;
   std::uint32_t turn_ = 0;

@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import _C
 from .._C import Occasion
 from .._checkpoints import Checkpoints
 from .._dynamo import hidden
-from .._log import Log
+from .._log import ChargedTo, Log
 from .._ranks import Ranks
 from .._settings import CaptureSettings
 from . import environment
+from .backup import Backup
 from .context import Call, Context, is_recordable
 from .tensor_file import Refusal
 from .values import Shelf
@@ -40,16 +41,21 @@ class _Plan:
 
 class Capturer:
     """A step that is known in advance is *planned*, and copied as it runs. Any other is copied just
-    before the update, which is the last moment at which its weights exist."""
+    before the update, which is the last moment at which its weights exist. If the host hears of a
+    GPU's NaN later than that, the weights come from the GPU's backup."""
 
     def __init__(self, log: Log, settings: CaptureSettings, checkpoints: Checkpoints) -> None:
         assert log.recording is not None
         self._log = log
+        self._hook = ChargedTo(log, _C.CostPart.captures)
         self._recording = log.recording
         self._settings = settings
         self._checkpoints = checkpoints
         self._context = Context(settings.context_steps, settings.context_bytes, log.gpu)
         self._writer = Writer(log.recording, settings.folder, settings.job_bytes, settings.in_full)
+        has_backup = log.gpu >= 0 and settings.in_full
+        self._backup = Backup(log.recording, self._weights_to_back_up) if has_backup else None
+        self._unobserved_step = log.recording.step  # A cue may yet come for it.
         self._roots: dict[str, weakref.ref[nn.Module]] = {}
         self._members = [log.recording.rank]
         self._step: int | None = None
@@ -61,6 +67,9 @@ class Capturer:
 
     def add(self, prefix: str, root: nn.Module, together: Ranks) -> int:
         """`together` are the ranks that compute each call of it between them."""
+        known = self._roots.get(prefix)
+        if self._backup is not None and (known is None or known() is not root):
+            self._backup.look_again()
         self._roots[prefix] = weakref.ref(root)
         self._members = max(self._members, list(together.members or ()), key=len)
         self._recording.enable_cues(self._members[0], len(self._members) == 1)
@@ -68,7 +77,7 @@ class Capturer:
 
     @hidden
     def enter(self, model: int, module: nn.Module, args: Any, kwargs: Any) -> Call | None:
-        with self._log:
+        with self._hook:
             if not _C.in_training_forward() or not is_recordable(self._log.gpu):
                 return None
             step = self._recording.step
@@ -85,8 +94,9 @@ class Capturer:
 
     @hidden
     def leave(self, call: Call, output: Any) -> None:
-        with self._log:
+        with self._hook:
             self._context.leave(call, output, self._plan is not None)
+            self._recording.note_model_call(*self._context.take_cost())
             if self._plan is not None and not self._plan.weights[call.model].is_sharded:
                 self._take(self._plan, call.model)
 
@@ -99,9 +109,11 @@ class Capturer:
 
     @hidden
     def before_update(self) -> None:
-        with self._log:
+        with self._hook:
             try:
                 if not self._has_updated and is_recordable(self._log.gpu):
+                    if self._backup is not None:
+                        self._backup.guard_update()
                     self._decide(may_wait=True)
             finally:
                 self._updates += 1
@@ -120,6 +132,7 @@ class Capturer:
     def close(self) -> None:
         """A job that raises on a NaN gets here with the step's weights still in place."""
         try:
+            self._recording.catch_up()
             self._decide(may_wait=False)
             if self._plan is not None:
                 self._finish(self._plan)
@@ -128,6 +141,7 @@ class Capturer:
 
     def _begin(self, step: int) -> None:
         self._step = step
+        self._context.forget_before(step, self._unobserved_step)
         self._plan, self._next_plan = self._next_plan, None
         occasion = self._recording.take_booking()
         if self._settings.step == step and self._settings.rank in (None, *self._members):
@@ -137,6 +151,7 @@ class Capturer:
             self._recording.note_taken(step)
 
     def _decide(self, may_wait: bool) -> None:
+        self._unobserved_step = self._recording.unobserved_step
         cue = self._recording.take_cue()
         if self._plan is not None:  # It is copied already, and so serves for the symptom too.
             if cue is not None and cue[1] == self._plan.step:
@@ -152,6 +167,11 @@ class Capturer:
         for model in {call.model for call in self._context.calls}:
             self._survey(plan, model)
         self._next_plan = None
+        if self._backup is not None and plan.step < self._recording.step:
+            updates = next(call.updates for call in self._context.calls if call.step == plan.step)
+            for weights in plan.weights.values():
+                if (backup := self._backup.of_step(plan.step)) is not None:
+                    weights.backup, weights.updates = backup, updates
         if any(weights.is_sharded for weights in plan.weights.values()):
             if may_wait and plan.occasion != Occasion.nan:
                 plan.weights.clear()
@@ -171,6 +191,16 @@ class Capturer:
         elif nbytes * (2 if self._log.gpu >= 0 else 1) > _spare_host_bytes():
             plan.missing = "the host has too little free memory for a copy of the weights"
 
+    def _weights_to_back_up(self) -> list[Tensor] | None:
+        plan = _Plan(Occasion.nan, self._recording.step)
+        for model, root in enumerate(self._roots.values()):
+            if root() is not None:
+                self._survey(plan, model)
+        if plan.missing or any(weights.is_sharded for weights in plan.weights.values()):
+            return None
+        tensors = [tensor for weights in plan.weights.values() for tensor in weights.unsharded]
+        return tensors if all(tensor.is_cuda for tensor in tensors) else None
+
     def _take(self, plan: _Plan, model: int) -> None:
         if plan.missing is None and model not in plan.models:
             try:
@@ -186,7 +216,12 @@ class Capturer:
             return
         for model in plan.weights:
             self._take(plan, model)
-        calls = [call for call in self._context.calls if call.model in plan.weights]
+        first = plan.step - self._settings.context_steps + 1
+        last = plan.step if any(w.backup for w in plan.weights.values()) else self._recording.step
+        calls = [
+            c for c in self._context.calls if c.model in plan.weights and first <= c.step <= last
+        ]
+        self._context.check_inputs()
         exact = [call for call in calls if call.updates == plan.weights[call.model].updates]
         manifest = self._describe(plan)
         manifest["weights_step"] = exact[0].step if exact else calls[-1].step + 1

@@ -145,8 +145,13 @@ class Shelf:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
-    def add(self, key: str, tensor: Tensor, *, is_private: bool = False) -> dict[str, Any]:
-        """Waits for no GPU. A tensor that `is_private` will not change, and so needs no copy."""
+    def add(
+        self, key: str, tensor: Tensor, *, is_private: bool = False, saved: Tensor | None = None
+    ) -> dict[str, Any]:
+        """Waits for no GPU. A tensor that `is_private` will not change, and so needs no copy.
+
+        `saved` is a flat copy of its memory on the host, to be stored in its place.
+        """
         local = _C.local_part(tensor).detach().resolve_conj().resolve_neg()
         if not _C.is_readable(local):
             raise Refusal(f"{key} is a {type(tensor).__name__} whose elements cannot be read")
@@ -155,7 +160,10 @@ class Shelf:
         if not local.is_contiguous():
             span = 1 + sum((n - 1) * s for n, s in zip(local.shape, local.stride(), strict=True))
             local = local.as_strided((span,), (1,))
-        self.tensors[key] = local.to("cpu", non_blocking=True, copy=not is_private)
+        if saved is None:
+            self.tensors[key] = local.to("cpu", non_blocking=True, copy=not is_private)
+        else:
+            self.tensors[key] = saved.view(local.shape)
         self._forms.append(form)
         return form
 

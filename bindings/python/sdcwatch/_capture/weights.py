@@ -37,6 +37,7 @@ class Weights:
 
     def __init__(self, root: nn.Module, shelf: Shelf, key: str, updates: int) -> None:
         self.updates = updates
+        self.backup: _C.WeightBackup | None = None  # It has them as they were before an update.
         self._root = root
         self._shelf = shelf
         self._key = key
@@ -51,8 +52,12 @@ class Weights:
         return bool(self._sharded)
 
     @property
+    def unsharded(self) -> list[Tensor]:
+        return [_C.local_part(weight) for weight in self._plain.values()]
+
+    @property
     def nbytes(self) -> int:
-        plain = sum(_C.local_part(weight).nbytes for weight in self._plain.values())
+        plain = sum(weight.nbytes for weight in self.unsharded)
         return plain + sum(nbytes for _, nbytes in self._sharded.values())
 
     def await_gathering(self, guard: Any) -> None:
@@ -97,7 +102,13 @@ class Weights:
         }
 
     def _add(self, name: str, weight: Tensor) -> None:
-        self._forms[name] = self._shelf.add(f"{self._key}.{name}", weight)
+        saved = None
+        if (
+            self.backup is not None
+            and (saved := self.backup.copy_of(_C.local_part(weight))) is None
+        ):
+            raise Refusal(f"{name} has moved since the GPU saved it")
+        self._forms[name] = self._shelf.add(f"{self._key}.{name}", weight, saved=saved)
         if isinstance(main_grad := getattr(weight, "main_grad", None), Tensor):
             self._forms[name]["main_grad"] = str(main_grad.dtype).removeprefix("torch.")
 

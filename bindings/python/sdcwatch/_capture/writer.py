@@ -90,23 +90,25 @@ class Writer:
         manifest, shelf = draft.manifest, draft.shelf
         inflow = _inflow(manifest, shelf)
         manifest["is_downstream"] = manifest["has_other_stages"] and inflow > _ODD_INFLOW
-        if (grant := self._join(manifest) if draft.only_joins else self._claim(draft)) is None:
+        weights = (form for model in manifest["models"] for form in model["weights"].values())
+        has_nan_weights = any(_peak(shelf.tensors[form["key"]]) == math.inf for form in weights)
+        # Ranks whose weights a NaN has reached are not where it began.
+        gives_way = manifest["is_downstream"] or has_nan_weights
+        grant = self._join(manifest) if draft.only_joins else self._claim(draft, gives_way)
+        if grant is None:
             return None
         token, has_room, occasion = grant
         manifest["occasion"] = occasion.name
         shelf.complete()
         _read_digests(manifest["calls"])
 
-        weights = (form for model in manifest["models"] for form in model["weights"].values())
         if not self._in_full:
             manifest["missing"] = 'the job keeps digests only (captures="digests")'
             for call in manifest["calls"]:
                 call["arguments"] = None  # Texts and lists of tokens are data too.
         elif not has_room:
             manifest["missing"] = "the job's captures have reached job_capture_bytes"
-        elif manifest["weights_step"] != manifest["step"] and any(
-            _peak(shelf.tensors[form["key"]]) == math.inf for form in weights
-        ):
+        elif manifest["weights_step"] != manifest["step"] and has_nan_weights:
             manifest["missing"] = "NaN had reached the weights before the host heard of it"
         kept = {key: t for key, t in shelf.tensors.items() if self._in_full and has_room}
         if manifest["missing"]:
@@ -126,10 +128,10 @@ class Writer:
         """Thousands of ranks may want to claim at once. Those that come later need not try."""
         return 2.0 if self._recording.world_size > 64 else 0.0
 
-    def _claim(self, draft: Draft) -> tuple[int, bool, _C.Occasion] | None:
+    def _claim(self, draft: Draft, gives_way: bool) -> tuple[int, bool, _C.Occasion] | None:
         manifest, members = draft.manifest, draft.manifest["members"]
         turn = self._spread_seconds() * members[0] / self._recording.world_size
-        if manifest["is_downstream"]:
+        if gives_way:
             turn += self._spread_seconds() + _HEAD_START_SECONDS
         time.sleep(turn)
         nbytes = draft.shelf.nbytes * len(members) if self._in_full else 0

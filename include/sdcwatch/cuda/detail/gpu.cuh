@@ -65,13 +65,17 @@ class Gpu final : public Device {
     const Capture capture(stream);
     if (capture.active) counts_steps_ = true;
     const auto launch = [&](const Workspace& workspace) {
-      StepLaunch mark{ring_, workspace, step_.get(), step, !counts_steps_, capture.active};
+      StepLaunch mark{ring_, workspace,      notes_.get(),  step_.get(),
+                      step,  !counts_steps_, capture.active};
       void* arguments[] = {&mark};
-      checked("end the step",
-              [&] { return cudaLaunchKernel(step_kernel<>, 1, kTileLanes, arguments, 0, stream); });
+      launch_kernel("end the step", step_kernel<>, 1, kTileLanes, arguments, stream);
     };
     if (capture.active) return launch({});
     launcher_.workspaces().lend(stream, capture, launch);
+  }
+
+  [[nodiscard]] const std::uint64_t* non_finite_step() const noexcept override {
+    return &notes_.get()->non_finite_step;
   }
 
   [[nodiscard]] bool counts_steps() const noexcept override { return counts_steps_; }
@@ -90,6 +94,7 @@ class Gpu final : public Device {
         slots_(capacity),
         counters_(1),
         claims_(set_up.array<RingClaims>(1)),
+        notes_(set_up.array<ScanNotes>(1)),
         step_(set_up.array(1, &first_step)),
         ring_{{slots_.on_device(), counters_.on_device(), capacity}, claims_.get()} {
     cudaFuncAttributes attributes{};
@@ -106,6 +111,7 @@ class Gpu final : public Device {
   [[nodiscard]] ScanLaunch into_ring() const noexcept {
     ScanLaunch launch{};
     launch.ring = ring_;
+    launch.notes = notes_.get();
     launch.step = counts_steps_ ? step_.get() : nullptr;
     return launch;
   }
@@ -114,6 +120,7 @@ class Gpu final : public Device {
   Mapped<Slot> slots_;
   Mapped<RingCounters> counters_;
   SetUp::Array<RingClaims> claims_;
+  SetUp::Array<ScanNotes> notes_;
   SetUp::Array<std::uint64_t> step_;
   DeviceRing ring_;
   std::atomic<bool> counts_steps_ = false;

@@ -149,9 +149,7 @@ class GpuExecutor final : public Executor {
   void launch(Kernel* kernel, std::uint64_t blocks, unsigned threads, void** arguments,
               Stream stream) const {
     const DeviceGuard guard(device_);
-    checked("launch a kernel for verifying", [&] {
-      return cudaLaunchKernel(kernel, static_cast<unsigned>(blocks), threads, arguments, 0, stream);
-    });
+    launch_kernel("launch a kernel for verifying", kernel, blocks, threads, arguments, stream);
   }
 
   [[nodiscard]] Board* board_of(Bench bench) const noexcept {

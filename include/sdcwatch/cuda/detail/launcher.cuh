@@ -6,6 +6,8 @@
 
 namespace sdcwatch::detail {
 
+static_assert(ScanLaunch::kInlineItems == kTensorsPerLaunch);
+
 /// Returns the units of them all.
 inline std::uint64_t lay_out(std::span<const Request> requests, ScanItem* items) noexcept {
   std::uint64_t units = 0;
@@ -17,7 +19,8 @@ inline std::uint64_t lay_out(std::span<const Request> requests, ScanItem* items)
               request.label,
               request.factor,
               request.device_factor,
-              parts_for(tensor.dtype, request.parts)};
+              parts_for(tensor.dtype, request.parts),
+              request.stride};
     units = items++->end_unit();
   }
   return units;
@@ -28,6 +31,7 @@ struct ItemTable final : DeviceList {
   std::uint32_t count = 0;
   std::uint64_t units = 0;
   int device = 0;
+  CostPart cost_part = CostPart::kOther;
 };
 
 /// Launches scans on one GPU. Thread-safe.
@@ -54,7 +58,9 @@ class Launcher {
     table.units = lay_out(requests, items.data());
     table.count = static_cast<std::uint32_t>(items.size());
     table.device = device_;
-    if (!items.empty()) table.items = SetUp(device_).array(items.size(), items.data());
+    if (items.empty()) return table;
+    table.items = SetUp(device_).array(items.size(), items.data());
+    table.cost_part = cost_part_of(items[0].label.kind);
     return table;
   }
 
@@ -65,6 +71,7 @@ class Launcher {
       const auto batch =
           requests.first(std::min<std::size_t>(requests.size(), ScanLaunch::kInlineItems));
       launch.item_count = static_cast<std::uint32_t>(batch.size());
+      launch.cost_part = cost_part_of(batch.back().label.kind);
       run(launch, lay_out(batch, launch.inline_items), stream, graph_step);
       requests = requests.subspan(batch.size());
       if (launch.results != nullptr) launch.results += batch.size();
@@ -76,6 +83,7 @@ class Launcher {
     if (table.device != device_) throw ConfigError("the list was prepared for another GPU");
     launch.table = table.items.get();
     launch.item_count = table.count;
+    launch.cost_part = table.cost_part;
     run(launch, table.units, stream, graph_step);
   }
 
@@ -121,10 +129,8 @@ class Launcher {
     workspaces_.lend(stream, capture, [&](const Workspace& workspace) {
       launch.workspace = workspace;
       void* arguments[] = {&launch};
-      checked("launch the scan", [&] {
-        return cudaLaunchKernel(scan_kernel<ScanPolicy>, blocks, ScanPolicy::kThreads, arguments, 0,
-                                stream);
-      });
+      launch_kernel("launch the scan", scan_kernel<ScanPolicy>, blocks, ScanPolicy::kThreads,
+                    arguments, stream);
     });
   }
 

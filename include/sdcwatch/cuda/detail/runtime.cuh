@@ -8,6 +8,7 @@
 
 #include <memory>
 #include <sdcwatch/detail/fmt.hpp>
+#include <sdcwatch/detail/stopwatch.hpp>
 #include <sdcwatch/error.hpp>
 
 namespace sdcwatch::detail {
@@ -22,6 +23,17 @@ void checked(const char* what, Call&& call) {
   if (waiting == cudaSuccess) cudaGetLastError();
   throw Error(
       fmt::format("cannot {}: {} ({})", what, cudaGetErrorString(error), cudaGetErrorName(error)));
+}
+
+/// `what` completes "cannot", should it fail.
+template <class Kernel>
+void launch_kernel(const char* what, Kernel* kernel, std::uint64_t blocks, unsigned threads,
+                   void** arguments, cudaStream_t stream) {
+  // A launch that takes longer is waiting for room in the GPU's queue, as the job's next one would.
+  const Stopwatch::AtMost charged(20'000);
+  checked(what, [&] {
+    return cudaLaunchKernel(kernel, static_cast<unsigned>(blocks), threads, arguments, 0, stream);
+  });
 }
 
 inline int current_device() {

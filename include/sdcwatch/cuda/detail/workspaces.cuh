@@ -35,6 +35,7 @@ class Workspaces {
         partials_(set_up.array<ScanResult>(std::size_t{2} * max_blocks * kCount)),
         counters_(set_up.array<std::uint32_t>(std::size_t{max_blocks + 1} * kCount)),
         launches_(set_up.array<std::uint64_t>(kCount)),
+        began_ns_(set_up.array<std::uint64_t>(kCount)),
         launches_on_host_(kCount) {}
 
   /// Calls `launch(Workspace)`, without a lock: a launch blocks when its queue is full.
@@ -45,7 +46,8 @@ class Workspaces {
     std::uint32_t* counters = counters_.get() + std::size_t{max_blocks_ + 1} * index;
     try {
       launch(Workspace{partials_.get() + std::size_t{2} * max_blocks_ * index, counters + 1,
-                       counters, launches_.get() + index, launches_on_host_.on_device() + index});
+                       counters, launches_.get() + index, launches_on_host_.on_device() + index,
+                       began_ns_.get() + index});
     } catch (const Error&) {
       if (!capture.active) --loans_[index].launches;
       throw;
@@ -124,6 +126,7 @@ class Workspaces {
   SetUp::Array<ScanResult> partials_;
   SetUp::Array<std::uint32_t> counters_;
   SetUp::Array<std::uint64_t> launches_;
+  SetUp::Array<std::uint64_t> began_ns_;
   Mapped<std::uint64_t> launches_on_host_;
   std::mutex mutex_;
   Loan loans_[kCount];

@@ -20,6 +20,7 @@ inline Verdict combine(const std::vector<AttemptVerdict>& attempts, bool has_pee
       verdict.findings.emplace_back(finding).attempt = verdict.attempts;
     for (const Gap& gap : attempt.gaps) verdict.gaps.emplace_back(gap).attempt = verdict.attempts;
     for (const auto& [check, tally] : attempt.tallies) tallies[check].merge(tally);
+    if (attempt.overhead) verdict.overhead = attempt.overhead;
     ++verdict.attempts;
     if (attempt.last_step == kNever) continue;
 

@@ -21,6 +21,7 @@ struct AttemptVerdict {
   std::vector<Gap> gaps;
   std::map<Check, Tally> tallies;
   std::vector<SavedPart> saved;
+  std::optional<Overhead> overhead;
 };
 
 }  // namespace sdcwatch::detail

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <sdcwatch/judge/detail/directory.hpp>
+#include <sdcwatch/judge/detail/overhead.hpp>
 
 namespace sdcwatch::detail {
 
@@ -96,6 +97,10 @@ class Feed {
             checked};
   }
 
+  [[nodiscard]] std::optional<Overhead> overhead() const {
+    return overhead_.of_rank(identity_.rank);
+  }
+
   [[nodiscard]] const Identity& identity() const noexcept { return identity_; }
   [[nodiscard]] const std::vector<Fact>& facts() const noexcept { return facts_; }
   [[nodiscard]] const std::map<LossCause, Loss>& losses() const noexcept { return losses_; }
@@ -117,6 +122,8 @@ class Feed {
   [[nodiscard]] Step last_ended_step() const noexcept { return marked_; }
   [[nodiscard]] Step last_recorded_step() const noexcept { return last_recorded_; }
   [[nodiscard]] Step last_unscanned_step() const noexcept { return unscanned_; }
+  /// The last step in which a gradient was read only in part.
+  [[nodiscard]] Step last_sampled_step() const noexcept { return sampled_; }
   /// Whether all that the rank recorded in `step` has been read.
   [[nodiscard]] bool has_whole(Step step) const noexcept {
     return (marked_ >= step || closed_) && last_step_ >= step && blind_ < step;
@@ -146,6 +153,7 @@ class Feed {
     if (label.kind <= Kind::kReplica) last_trained_ = std::max(last_trained_, step);
     if (label.kind != Kind::kUnwatched) last_recorded_ = std::max(last_recorded_, step);
     if ((label.flags & kScaled) != 0) identity_.loss_scaling = true;
+    if (label.kind == Kind::kGradient && label.one_in != 0) sampled_ = std::max(sampled_, step);
     if (label.kind == Kind::kUnscanned && (label.flags & kUnlogged) == 0) {
       unscanned_ = std::max(unscanned_, unscanned_until(label));
     }
@@ -204,6 +212,7 @@ class Feed {
       last_recorded_ = std::max(last_recorded_, static_cast<Step>(effort.step));
   }
 
+  void accept(const OverheadEntry& entry, Directory& /*directory*/) { overhead_.add(entry); }
   void accept(const Moment& moment, Directory& /*directory*/) { moment_ = moment; }
   void accept(const Loss& loss, Directory& /*directory*/) { lose(loss); }
   void accept(const Trailer& trailer, Directory& /*directory*/) { closed_ = trailer.closed; }
@@ -235,6 +244,7 @@ class Feed {
   std::vector<TrialEntry> trials_;
   std::vector<CheckpointEntry> checkpoints_;
   EffortEntry efforts_[2];
+  OverheadTally overhead_;
   Moment moment_;
   std::optional<Pace> pace_;
   std::optional<Pulse> pulse_;
@@ -247,6 +257,7 @@ class Feed {
   Step last_recorded_ = kNever;
   Step last_trained_ = kNever;
   Step unscanned_ = kNever;
+  Step sampled_ = kNever;
   Step blind_ = kNever;
   Step fell_behind_ = kForever;
   bool ended_ = false;

@@ -161,6 +161,9 @@ class Judge {
     for (const Feed& feed : feeds_) {
       verdict.tallies[Check::kRecompute].merge(feed.effort(false));
       verdict.tallies[Check::kCheckpointing].merge(feed.effort(true));
+      if (auto own = feed.overhead();
+          own && (!verdict.overhead || own->share() > verdict.overhead->share()))
+        verdict.overhead = std::move(own);
     }
     find_last_clean(verdict, episodes(), by_rank_,
                     {replicas_.cleared(), recomputes_.first_unweighed()});

@@ -53,15 +53,29 @@ class NonFinite {
     if (first_nan == nullptr || std::exchange(run_explained_, true) ||
         std::exchange(reported_, true))
       return;
-    Finding finding = finding_for(*first_nan, Component::kSoftware);
+    const bool may_be_missed =
+        feeds_.size() > 1 && std::ranges::any_of(feeds_, [&](const Feed* feed) {
+          return feed != nullptr && is_recent(feed->last_sampled_step(), run_start_);
+        });
+    Finding finding =
+        finding_for(*first_nan, may_be_missed ? Component::kUnplaced : Component::kSoftware);
     finding.first_step = static_cast<std::uint64_t>(run_start_);
     finding.detail =
         "NaNs appeared, and on no rank before its peers; look at the data and the model";
+    if (may_be_missed)
+      finding.detail +=
+          "; gradients were sampled, so one rank's NaN in a few elements may have gone unseen";
     episodes_.report(kKey, std::move(finding), run_start_ - 1);
   }
 
  private:
   static constexpr std::uint64_t kKey = hash_text("non-finite");
+
+  /// A NaN can lie in a weight that few batches use, such as a rare token's, for some steps.
+  static bool is_recent(Step unseen, Step now) noexcept {
+    constexpr Step kDormantSteps = 64;
+    return unseen != kNever && unseen >= now - kDormantSteps;
+  }
 
   [[nodiscard]] Finding finding_for(const Fact& fact, Component component) const {
     return finding_at(fact, directory_.site(fact), Check::kStatistics, Grade::kSuspicion,
@@ -77,7 +91,7 @@ class NonFinite {
                  feed->last_recorded_step() >= fact.step();
         }));
     const bool alone = 2 * witnesses >= feeds_.size() && own.last_blind_step() < fact.step();
-    const bool saw_all = own.last_unscanned_step() < fact.step();
+    const bool saw_all = !is_recent(own.last_unscanned_step(), fact.step());
     Finding finding = finding_for(fact, alone && saw_all ? Component::kGpu : Component::kUnplaced);
     if (alone) finding.rank = static_cast<int>(fact.rank);
     finding.sides = {{static_cast<int>(fact.rank)}};

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
+#include <utility>
 
 namespace sdcwatch::detail {
 
@@ -20,6 +22,21 @@ class Baseline {
     return odd;
   }
 
+  /// The same for the largest magnitude in a rotating sample of `one_in`, or in the whole if that
+  /// is 0. A sample meets a tensor's usual outliers only once in a turn, so the peak of the last
+  /// turns stands in for smaller values, and nothing is odd in the first.
+  bool observe_peak(double value, std::uint32_t one_in, double octaves) noexcept {
+    if (one_in == 0) return observe(value, octaves);
+    const double before = std::max(turn_peak_, last_turn_peak_);
+    turn_peak_ = std::max(turn_peak_, value);
+    const bool is_settled = last_turn_peak_ != 0;
+    if (++in_turn_ >= 2 * one_in) {
+      last_turn_peak_ = std::exchange(turn_peak_, 0);
+      in_turn_ = 0;
+    }
+    return is_settled && observe(std::max(value, before), octaves) && value > before;
+  }
+
   [[nodiscard]] double level() const noexcept { return std::exp2(octave_); }
 
  private:
@@ -28,6 +45,9 @@ class Baseline {
   double octave_ = 0;
   double spread_ = 0;
   int samples_ = 0;
+  std::uint32_t in_turn_ = 0;
+  double turn_peak_ = 0;
+  double last_turn_peak_ = 0;
 };
 
 }  // namespace sdcwatch::detail

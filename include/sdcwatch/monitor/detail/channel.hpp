@@ -1,6 +1,8 @@
 #pragma once
 
 #include <condition_variable>
+#include <sdcwatch/detail/stopwatch.hpp>
+#include <sdcwatch/monitor/detail/budget.hpp>
 #include <sdcwatch/monitor/detail/call_book.hpp>
 #include <sdcwatch/monitor/detail/catalog.hpp>
 #include <sdcwatch/monitor/detail/control.hpp>
@@ -11,7 +13,7 @@ namespace sdcwatch::detail {
 
 /// What the hooks and the drain share. The drain keeps it alive if closing gives up on the disk.
 struct Channel {
-  Channel(Config settings, std::shared_ptr<Device> gpu)
+  Channel(Config settings, std::shared_ptr<Device> gpu, const CostModel& model)
       : ring(settings.ring_records),
         config(std::move(settings)),
         device(std::move(gpu)),
@@ -19,7 +21,13 @@ struct Channel {
                         : identify(config)),
         losses(identity.rank),
         control(config, identity),
-        step(config.first_step) {}
+        budget(config, model),
+        step(config.first_step),
+        drained_steps(config.first_step) {}
+
+  [[nodiscard]] Stopwatch::Account* account(CostPart part) noexcept {
+    return &host_ns[static_cast<std::size_t>(part)];
+  }
 
   HostRing ring;
   const Config config;
@@ -29,9 +37,12 @@ struct Channel {
   Losses losses;
   TrialLog trials;
   Control control;
+  Budget budget;
   CallBook calls;
+  std::array<Stopwatch::Account, kCostParts> host_ns{};
   std::atomic<std::uint64_t> step;
-  std::atomic<std::uint64_t> passes = 0;  ///< Stands still while the drain is stalled or dead.
+  std::atomic<std::uint64_t> drained_steps;  ///< The first step whose end the drain has not seen.
+  std::atomic<std::uint64_t> passes = 0;     ///< Stands still while the drain is stalled or dead.
   std::atomic<bool> flush_wanted = false;
   std::atomic<bool> pads_with_garbage = false;  ///< See `kPadded`.
   std::atomic<std::uint64_t> void_before =

@@ -24,18 +24,18 @@ class Control {
         rank_(who.rank),
         stops_(config.on_fault == OnFault::kStop),
         has_judge_(!environment(kRunVariable).empty()),
-        configured_(config.verify),
         // A large job opens the file a thousand times a second in all.
-        interval_(std::max<std::uint32_t>(250, who.world_size)),
-        asked_(config.verify) {}
+        interval_(std::max<std::uint32_t>(250, who.world_size)) {}
 
   // For the job's threads.
 
-  /// The share of operations to verify in `step`.
-  [[nodiscard]] double verify(std::uint64_t step) const noexcept {
-    const double asked = asked_;
-    return step < alert_until_ ? std::max(asked, std::min(kAlertFactor * configured_, 1.0)) : asked;
+  /// The share of operations to verify in `step`, where the job by itself would take `own`.
+  [[nodiscard]] double verify(std::uint64_t step, double own) const noexcept {
+    return std::max(asked_.load(), step < alert_until_ ? std::min(kAlertFactor * own, 1.0) : own);
   }
+
+  /// Whether a judge has found a fault that only whole scans could place, should it recur.
+  [[nodiscard]] bool scans_all(std::uint64_t step) const noexcept { return step < scan_until_; }
 
   [[nodiscard]] bool stops_after(std::uint64_t step) const noexcept { return step >= stop_after_; }
 
@@ -101,9 +101,10 @@ class Control {
     if (Clock::now() - polled_ < interval_) return;
     polled_ = Clock::now();
     Orders orders = file_.read();
-    asked_ = std::max(configured_, orders.verify.value_or(0));
+    asked_ = orders.verify.value_or(0);
     if (orders.suspicions > std::exchange(suspicions_, orders.suspicions))
       alert_until_ = step + kAlertSteps;
+    if (orders.scans > std::exchange(scans_, orders.scans)) scan_until_ = step + kScanSteps;
 
     const std::optional<std::uint64_t> agreeable = step_that_all_can_heed(step);
     if (const std::optional<Booking> booking = cues_.heed(orders, step, agreeable))
@@ -120,6 +121,7 @@ class Control {
  private:
   static constexpr double kAlertFactor = 10;
   static constexpr std::uint64_t kAlertSteps = 100;
+  static constexpr std::uint64_t kScanSteps = 1000;
   static constexpr std::size_t kMaxProofs = 64;
 
   /// Empty until the length of a step is known.
@@ -146,11 +148,11 @@ class Control {
   const std::uint32_t rank_;
   const bool stops_;
   const bool has_judge_;  ///< It knows what the peers have found, so the stop is left to it.
-  const double configured_;
   const std::chrono::milliseconds interval_;
 
-  std::atomic<double> asked_;
+  std::atomic<double> asked_ = 0;
   std::atomic<std::uint64_t> alert_until_ = 0;
+  std::atomic<std::uint64_t> scan_until_ = 0;
   std::atomic<std::uint64_t> stop_after_ = ~std::uint64_t{0};
   std::atomic<double> step_seconds_ = -1;
   std::atomic<bool> started_ = false;
@@ -160,6 +162,7 @@ class Control {
 
   Clock::time_point polled_{};
   std::uint32_t suspicions_ = 0;
+  std::uint32_t scans_ = 0;
   bool announced_ = false;
   bool warned_ = false;
 };

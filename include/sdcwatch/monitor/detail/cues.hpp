@@ -37,7 +37,12 @@ class Cues {
     Cue cue{symptom->is_non_finite ? Occasion::kNan : Occasion::kSpike, record.label.step,
             symptom->is_own ? symptom : std::nullopt, !symptom->is_own};
     if (is_quiet(cue.occasion, cue.step)) return;
-    if (now_ && now_->symptom) {
+    // A GPU's spike may still be waiting when the next step's NaN is heard of.
+    const bool supersedes = now_ && now_->occasion == Occasion::kSpike && now_->step < cue.step &&
+                            cue.occasion == Occasion::kNan && cue.symptom;
+    if (supersedes) {
+      now_ = cue;
+    } else if (now_ && now_->symptom) {
       // The first symptom shows where it began, and the worst how much it matters.
       if (now_->step == cue.step) now_->occasion = std::min(now_->occasion, cue.occasion);
     } else if (!now_ || (cue.symptom && cue.step <= now_->step)) {
@@ -45,10 +50,12 @@ class Cues {
     }
   }
 
-  /// For a step that has run already.
-  [[nodiscard]] std::optional<Cue> take(std::uint64_t step) {
+  /// For `step`, which is under way, or for an earlier one whose records have all been observed.
+  /// `unobserved` is the first step of which some may be missing.
+  [[nodiscard]] std::optional<Cue> take(std::uint64_t step, std::uint64_t unobserved) {
     const std::lock_guard lock(mutex_);
-    if (!now_ || now_->step > step) return std::nullopt;
+    if (!now_ || now_->step > step || (now_->step < step && now_->step >= unobserved))
+      return std::nullopt;
     const Cue cue = *now_;
     now_.reset();
     hush(cue.occasion, cue.step);

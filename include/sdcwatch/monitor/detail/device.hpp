@@ -9,6 +9,9 @@
 
 namespace sdcwatch::detail {
 
+/// A GPU scans this many tensors in one launch, unless their list was uploaded.
+inline constexpr std::uint32_t kTensorsPerLaunch = 32;
+
 /// A tensor to scan, and what to record it as.
 struct Request {
   Tensor tensor;
@@ -17,6 +20,8 @@ struct Request {
   double factor = 1;
   /// If set, read in stream order: a gradient's as a float, any other as the tensor's type.
   const void* device_factor = nullptr;
+  /// Over 1, only a `TileSample` is read. That gives no digest and no sketch.
+  std::uint16_t stride = 1;
 };
 
 /// Requests that are kept on a GPU.
@@ -46,6 +51,8 @@ class Device {
   /// Adds `first.order` to each request's, and gives them all its step and sequence.
   virtual void scan(const DeviceList& list, const Label& first, Stream stream) = 0;
   virtual void end_step(std::uint64_t step, Stream stream) = 0;
+  /// The address of `ScanNotes::non_finite_step`, in device memory.
+  [[nodiscard]] virtual const std::uint64_t* non_finite_step() const noexcept = 0;
 
   /// A graph that ends steps has been captured, so only the GPU knows the step.
   [[nodiscard]] virtual bool counts_steps() const noexcept = 0;

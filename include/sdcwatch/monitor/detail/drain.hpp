@@ -9,6 +9,7 @@
 #include <sdcwatch/evidence/writer.hpp>
 #include <sdcwatch/monitor/detail/channel.hpp>
 #include <sdcwatch/monitor/detail/folding.hpp>
+#include <sdcwatch/monitor/detail/overhead_meter.hpp>
 #include <sdcwatch/monitor/detail/pacer.hpp>
 #include <sdcwatch/monitor/detail/run_marker.hpp>
 #include <sdcwatch/monitor/detail/scent.hpp>
@@ -121,6 +122,7 @@ class Drain {
     await_device();
     pass();
     folding_.flush(kMaxStep, [this](const Record& record) { writer_.add(record); });
+    if (const auto rest = device_overhead_.take()) writer_.add(*rest);
     take_pulse(Ending::kClosed);
     writer_.add(Moment{step_, unix_ms()});
     writer_.close();
@@ -190,6 +192,8 @@ class Drain {
       std::visit([this](const auto& entry) { writer_.add(entry); }, item);
       const auto* trial = std::get_if<TrialEntry>(&item);
       unusual_ = unusual_ || (trial != nullptr && trial->ruling != Ruling::kAgreed);
+      if (const auto* effort = std::get_if<EffortEntry>(&item))
+        verifying_ns_ += effort->nanoseconds;
     }
   }
 
@@ -249,6 +253,8 @@ class Drain {
       vigil_.end_step();
       if (const auto pace = pacer_.end_step(record, static_cast<std::uint64_t>(record.factor)))
         writer_.add(*pace);
+      if (device_) log_overhead(record);
+      channel_.drained_steps = step_;
     }
     proof_ = proof_ || (label.kind == Kind::kDistance && record.result.totals.count != 0);
     unusual_ = unusual_ || record.result.totals.nan_count != 0;
@@ -257,6 +263,14 @@ class Drain {
     std::memcpy(&unscaled, &record, record.bytes_in_use());
     unscaled.result.totals.moments.divide(record.factor);
     keep(unscaled);
+  }
+
+  void log_overhead(const Record& mark) {
+    PartTimes totals{};
+    std::copy_n(mark.result.histogram, kCostParts, totals.begin());
+    totals[static_cast<std::size_t>(CostPart::kVerifying)] += verifying_ns_;
+    if (const auto entry = device_overhead_.end_step(mark.label.step, mark.time_ns, totals))
+      writer_.add(*entry);
   }
 
   void note_moment(std::uint64_t step) {
@@ -315,6 +329,8 @@ class Drain {
   Pacer pacer_;
   Vigil vigil_;
   Scent scent_;
+  OverheadMeter device_overhead_{true};
+  std::uint64_t verifying_ns_ = 0;
   std::vector<GroupEntry> groups_;
   std::uint64_t reported_[Losses::kCauses] = {};
   std::uint64_t step_;

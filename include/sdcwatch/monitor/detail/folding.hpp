@@ -91,6 +91,7 @@ class Folding {
       }
       record.label.sequence += identity;
       record.label.order = std::max(record.label.order, member.label.order);
+      record.label.one_in = std::max(record.label.one_in, member.label.one_in);
       record.result.parts = record.result.parts & member.result.parts;
       // Keyed, so that errors at the same place in two members cannot cancel.
       Totals totals = member.result.totals;

@@ -24,9 +24,11 @@ class Pacer {
   /// Their waits are taken to be like those of the group's other collectives.
   void note_untimed(std::uint16_t group, std::uint64_t calls) {
     groups_[group].untimed += static_cast<double>(calls);
+    tally_.has_untimed = true;
   }
 
-  /// Empty for the first step, and for a rank that waits for nobody.
+  /// Empty for the first step, for a rank that waits for nobody, and for a step in which none of
+  /// its collectives had its turn.
   std::optional<Pace> end_step(const Record& mark, std::uint64_t starved_ns) {
     const Tally tally = std::exchange(tally_, {});
     Pace pace{mark.label.step, role(), span(began_ns_, mark.time_ns) / 1000};
@@ -49,7 +51,9 @@ class Pacer {
     std::ranges::stable_sort(pace.passages, std::greater{}, &Pace::Passage::bytes);
     pace.passages.resize(std::min(pace.passages.size(), Pace::kMaxPassages));
     std::erase_if(open_, [&](const auto& call) { return call.second.at_ns < began_ns_; });
-    if (std::exchange(began_ns_, mark.time_ns) == 0 || groups_.empty()) return std::nullopt;
+    if (std::exchange(began_ns_, mark.time_ns) == 0 || groups_.empty() ||
+        (tally.has_untimed && !tally.has_timed))
+      return std::nullopt;
     return pace;
   }
 
@@ -77,6 +81,8 @@ class Pacer {
     std::uint64_t waited_by_last_work = 0;
     std::uint64_t elements = 0;
     std::uint64_t tensors = 0;
+    bool has_timed = false;
+    bool has_untimed = false;
   };
 
   using Key = std::tuple<std::uint16_t, std::uint64_t, Operation, std::uint32_t>;
@@ -128,6 +134,7 @@ class Pacer {
     const Open& open = call.mapped();
     GroupTally& group = groups_[label.group];
     ++group.timed;
+    tally_.has_timed = true;
     if (open.bytes != 0 && open.bytes >= group.largest.bytes) {
       group.largest = {label.group, label.operation, label.sequence, open.bytes,
                        span(open.at_ns, record.time_ns) / 1000};

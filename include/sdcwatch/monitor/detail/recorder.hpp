@@ -21,6 +21,7 @@ struct PreparedList {
   const DeviceList* on_device = nullptr;
   std::uint32_t size = 0;
   std::uint32_t counter = 0;
+  CostPart cost_part = CostPart::kOther;
 };
 
 /// A collective of a library whose hook numbers the calls, and knows where the buffers are.
@@ -35,6 +36,8 @@ struct LibraryCall {
 class StepFollower {
  public:
   virtual ~StepFollower() = default;
+  /// Adds the operations of the step that is ending, before the next one is planned.
+  virtual void count_operations(Demand& demand) = 0;
   virtual void end_step(Stream stream) = 0;
   virtual void close() = 0;
 };
@@ -42,9 +45,9 @@ class StepFollower {
 /// Thread-safe. Its methods throw; `guarded` turns that into a gap.
 class Recorder {
  public:
-  Recorder(const Config& completed, std::shared_ptr<Device> device)
-      : channel_(std::make_shared<Channel>(completed, std::move(device))),
-        sampler_(completed.scan_bytes_per_step) {
+  Recorder(const Config& completed, std::shared_ptr<Device> device, const CostModel& model)
+      : channel_(std::make_shared<Channel>(completed, std::move(device), model)),
+        sampler_(completed.scan_bytes_per_step, model) {
     const Identity& who = channel_->identity;
     add_group({0, 0, who.world_size, who.rank, "world"});
     Drain::start(channel_);
@@ -105,6 +108,7 @@ class Recorder {
   }
 
   void record(std::string_view name, const Tensor& tensor, Role role, Group group, Stream stream) {
+    const Stopwatch timed(channel_->account(cost_part_of(kind_of(role))));
     const Request request{tensor, parts_of(role), label(name, kind_of(role), tensor.dtype, group)};
     submit({&request, 1}, on_device(tensor), stream);
   }
@@ -119,18 +123,40 @@ class Recorder {
     return label;
   }
 
-  /// Records tensors whose addresses may change from step to step. Their labels come from
-  /// `named_label`. `copies`, if set, gets their summaries too, and is where the tensors are.
-  void record(std::span<Request> requests, bool device, Stream stream, Summary* copies = nullptr) {
-    {
-      const std::lock_guard lock(mutex_);
-      for (Request& request : requests) {
-        Label& label = request.label;
-        place(label, 1);
-        label.sequence = occurrence(mix(label.site, label.group, label.kind));
-        label.dtype = request.tensor.dtype;
-      }
+  /// Gives each request, whose label comes from `named_label`, its place in the step.
+  void number(std::span<Request> requests) {
+    const std::lock_guard lock(mutex_);
+    for (Request& request : requests) {
+      Label& label = request.label;
+      place(label, 1);
+      label.sequence = occurrence(mix(label.site, label.group, label.kind));
+      label.dtype = request.tensor.dtype;
     }
+  }
+
+  /// Scans requests whose labels are complete. `copies`, if set, gets their summaries too, and is
+  /// where the tensors are.
+  void submit(std::span<const Request> requests, bool device, Stream stream,
+              Summary* copies = nullptr) {
+    if (device) return channel_->device->scan(requests, stream, copies);
+    if (channel_->device && channel_->device->counts_steps()) {
+      throw ConfigError("pageable memory has no step once a CUDA graph ends the steps; pin it");
+    }
+    for (const Request& request : requests) {
+      Record record{request.label, request.factor, 0,
+                    request.stride == 1 ? scan_on_host(request.tensor, request.parts)
+                                        : sample_on_host(request.tensor, request.parts,
+                                                         request.stride, request.label.step)};
+      record.time_ns = steady_ns();
+      if (copies != nullptr) *copies++ = Summary(record.result);
+      channel_->control.cues().observe(record);
+      channel_->ring.try_push(record);
+    }
+  }
+
+  /// Records tensors whose addresses may change from step to step.
+  void record(std::span<Request> requests, bool device, Stream stream, Summary* copies = nullptr) {
+    number(requests);
     submit(requests, device, stream, copies);
   }
 
@@ -150,7 +176,8 @@ class Recorder {
 
   template <class NamedTensors>
   PreparedList prepare(const NamedTensors& tensors, Role role, Group group) {
-    PreparedList list{channel_->identity.run, {}, nullptr, 0, lists_++};
+    PreparedList list{channel_->identity.run,     {}, nullptr, 0, lists_++,
+                      cost_part_of(kind_of(role))};
     std::vector<Request> for_device;
     std::unordered_map<std::uint32_t, bool> seen;
     for (const auto& [name, tensor] : tensors) {
@@ -167,6 +194,7 @@ class Recorder {
   }
 
   void record(const PreparedList& list, Stream stream) {
+    const Stopwatch timed(channel_->account(list.cost_part));
     if (list.run != channel_->identity.run)
       throw ConfigError("the list was not prepared by this monitor");
     Label first{};
@@ -187,6 +215,7 @@ class Recorder {
   /// Numbers a collective. Every member must do so for every call, scanned or not.
   PendingCollective admit(const Collective& call, Stream stream,
                           std::optional<LibraryCall> hooked = {}) {
+    const Stopwatch timed(channel_->account(CostPart::kCollectives));
     PendingCollective pending;
     pending.call_ = call;
     if (hooked) {
@@ -249,6 +278,8 @@ class Recorder {
     return pending.sampled_;
   }
 
+  static bool has_turn(const PendingCollective& pending) noexcept { return pending.sampled_; }
+
   static Boundary boundary(const PendingCollective& pending) noexcept {
     return {pending.call_, pending.size_, pending.member_};
   }
@@ -258,6 +289,7 @@ class Recorder {
             std::span<const Tensor> scattered = {}, bool is_aside = false) {
     if (side == Kind::kOutput && !may_be_on_device(pending)) lose_sight_of(pending);
     if (!pending.sampled_ && !pending.is_barrier_) return;
+    const Stopwatch timed(channel_->account(CostPart::kCollectives));
     Label label = pending.label_;
     // Gradients are reduced in a stream of their own, so that the model need not wait.
     label.is_background = is_aside || (reduces(label.operation) && may_be_on_device(pending) &&
@@ -296,16 +328,20 @@ class Recorder {
   }
 
   void end_step(Stream stream) {
-    if (const auto above = follower()) guarded([&] { above->end_step(stream); });
+    const Stopwatch timed(channel_->account(CostPart::kOther));
+    const std::shared_ptr<StepFollower> above = follower();
+    const Plan plan = plan_next_step(above.get());
+    if (above) guarded([&] { above->end_step(stream); });
     Record mark{};
     mark.label.kind = Kind::kStep;
     {
       const std::lock_guard lock(mutex_);
       report_unscanned();
-      sampler_.end_step();
+      sampler_.end_step(plan.collective_ns);
       order_ = 0;
       mark.label.step = channel_->step++;
       keep_time();
+      log_overhead(mark.label.step);
     }
     step_stream_ = identity_of(stream);
     if (channel_->device) return channel_->device->end_step(mark.label.step, stream);
@@ -340,6 +376,7 @@ class Recorder {
     guarded([&] {
       const std::lock_guard lock(mutex_);
       report_unscanned();
+      if (const auto rest = host_overhead_.take()) channel_->trials.add(*rest);
     });
     if (!closed_.exchange(true)) Drain::stop(*channel_);
   }
@@ -409,19 +446,23 @@ class Recorder {
     return channel_->device && (known ? *known : channel_->device->reaches(tensor.data));
   }
 
-  void submit(std::span<const Request> requests, bool device, Stream stream,
-              Summary* copies = nullptr) {
-    if (device) return channel_->device->scan(requests, stream, copies);
-    if (channel_->device && channel_->device->counts_steps()) {
-      throw ConfigError("pageable memory has no step once a CUDA graph ends the steps; pin it");
-    }
-    for (const Request& request : requests) {
-      Record record{request.label, request.factor, 0, scan_on_host(request.tensor, request.parts)};
-      record.time_ns = steady_ns();
-      if (copies != nullptr) *copies++ = Summary(record.result);
-      channel_->control.cues().observe(record);
-      channel_->ring.try_push(record);
-    }
+  Plan plan_next_step(StepFollower* above) {
+    std::unique_lock lock(mutex_);
+    const double collective_ns = sampler_.demand_ns();
+    lock.unlock();
+    channel_->budget.note([&](Demand& demand) {
+      demand.collective_ns = collective_ns;
+      demand.has_graphs = channel_->device && channel_->device->has_graphs();
+      if (above != nullptr) above->count_operations(demand);
+    });
+    return channel_->budget.end_step(channel_->control.scans_all(channel_->step + 1));
+  }
+
+  void log_overhead(std::uint64_t step) {
+    PartTimes totals{};
+    std::ranges::copy(channel_->host_ns, totals.begin());
+    if (const auto entry = host_overhead_.end_step(step, steady_ns(), totals))
+      channel_->trials.add(*entry);
   }
 
   void leave_out(Sampler::GroupState& group, Stream stream) {
@@ -468,6 +509,7 @@ class Recorder {
 
   std::mutex mutex_;
   Sampler sampler_;
+  OverheadMeter host_overhead_{false};
   std::unordered_map<std::uint64_t, Occurrences> occurrences_;
   std::uint64_t seen_passes_ = 0;
   std::chrono::steady_clock::time_point seen_at_ = std::chrono::steady_clock::now();

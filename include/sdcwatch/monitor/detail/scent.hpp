@@ -22,7 +22,7 @@ class Scent {
     if (index >= sites_.size()) sites_.resize(index + 1);
 
     const double peak = totals.moments.abs_max;
-    const bool odd = (peak > 0 && sites_[index].observe(peak, 3)) ||
+    const bool odd = (peak > 0 && sites_[index].observe_peak(peak, label.one_in, 3)) ||
                      (totals.nan_count != 0 && (label.flags & kScaled) == 0);
     if (!odd || std::exchange(last_odd_, label.step) == label.step) return {};
     return label.order;

@@ -48,7 +48,7 @@ class Symptoms {
     const double scale = is_scaled ? record.factor : 1;
     if (!(value > 0 && scale > 0) || (label.kind == Kind::kLoss && record.factor < 0)) return {};
     const double usual = site.baseline.level() * scale;
-    if (!site.baseline.observe(value / scale, kOctaves[column])) return {};
+    if (!site.baseline.observe_peak(value / scale, label.one_in, kOctaves[column])) return {};
     return Symptom{label, false, true, value, usual};
   }
 

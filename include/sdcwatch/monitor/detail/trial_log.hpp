@@ -15,7 +15,7 @@ namespace sdcwatch::detail {
 /// Thread-safe.
 class TrialLog {
  public:
-  using Item = std::variant<TrialEntry, EffortEntry>;
+  using Item = std::variant<TrialEntry, EffortEntry, OverheadEntry>;
 
   void add(TrialEntry trial) {
     const std::lock_guard lock(mutex_);
@@ -35,6 +35,11 @@ class TrialLog {
   void add(const EffortEntry& effort) {
     const std::lock_guard lock(mutex_);
     push(effort);
+  }
+
+  void add(const OverheadEntry& overhead) {
+    const std::lock_guard lock(mutex_);
+    push(overhead);
   }
 
   [[nodiscard]] std::vector<Item> take() {

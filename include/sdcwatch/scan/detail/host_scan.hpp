@@ -5,6 +5,7 @@
 #include <cfenv>
 #include <sdcwatch/detail/parallel.hpp>
 #include <sdcwatch/scan/detail/portable.hpp>
+#include <sdcwatch/scan/detail/sample.hpp>
 #include <vector>
 
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
@@ -49,20 +50,42 @@ class DefaultFloatModes {
 #endif
 };
 
-inline ScanResult scan_piece(const Tensor& tensor, Parts parts, [[maybe_unused]] Isa isa) noexcept {
+/// The sums over every `stride`-th tile, which `ScanResult::finish` has yet to complete.
+inline ScanResult sum_tiles(const Tensor& tensor, std::uint32_t stride, Parts parts,
+                            [[maybe_unused]] Isa isa) noexcept {
   const DefaultFloatModes modes;
   ScanResult result{};
   dispatch(tensor.dtype, [&](auto tag) {
     constexpr Dtype kDtype = decltype(tag)::kValue;
 #ifdef SDCWATCH_DETAIL_X86
     if constexpr (kDtype != Dtype::kFloat64) {
-      if (isa == Isa::kAvx512) return avx512::scan_tiles<kDtype>(tensor, parts, result);
-      if (isa == Isa::kAvx2) return avx2::scan_tiles<kDtype>(tensor, parts, result);
+      if (isa == Isa::kAvx512) return avx512::scan_tiles<kDtype>(tensor, stride, parts, result);
+      if (isa == Isa::kAvx2) return avx2::scan_tiles<kDtype>(tensor, stride, parts, result);
     }
 #endif
-    portable::scan_tiles<kDtype>(tensor, parts, result);
+    portable::scan_tiles<kDtype>(tensor, stride, parts, result);
   });
+  return result;
+}
+
+inline ScanResult scan_piece(const Tensor& tensor, Parts parts, Isa isa) noexcept {
+  ScanResult result = sum_tiles(tensor, 1, parts, isa);
   result.finish(tensor.count, parts);
+  return result;
+}
+
+/// Estimates the moments and the histogram from the `TileSample` of `step`.
+inline ScanResult sample_on_host(const Tensor& tensor, Parts wanted, std::uint32_t stride,
+                                 std::uint64_t step, Isa isa = best_isa()) noexcept {
+  const Parts parts = parts_for(tensor.dtype, wanted);
+  const TileSample sample(tensor, stride, step);
+  const std::uint64_t per_tile = kTileBytes / size_of(tensor.dtype);
+  const std::uint64_t gaps = (ceil_div(sample.elements, per_tile) - 1) * (stride - 1) * per_tile;
+  ScanResult result = sum_tiles(tensor.shard(sample.first_tile * per_tile, sample.elements + gaps),
+                                stride, parts, isa);
+  result.finish(sample.elements, parts);
+  const DefaultFloatModes modes;
+  extrapolate(result, tensor.count);
   return result;
 }
 

@@ -65,8 +65,9 @@ void add_values(const std::byte* tile, TileKeys keys, Parts parts, ScanResult& r
 }
 
 template <Dtype kDtype>
-void scan_tiles(const Tensor& tensor, Parts parts, ScanResult& result) noexcept {
-  TileWalk walk(tensor);
+void scan_tiles(const Tensor& tensor, std::uint32_t stride, Parts parts,
+                ScanResult& result) noexcept {
+  TileWalk walk(tensor, stride);
   while (const std::byte* tile = walk.next()) {
     if (has(parts, Parts::kDigest)) {
       result.totals.digest += tile_digest(tile) * walk.keys().digest_key();

@@ -172,11 +172,12 @@ class TileScanner {
 };
 
 template <Dtype kDtype>
-SDCWATCH_SIMD void scan_tiles(const Tensor& tensor, Parts parts, ScanResult& result) noexcept {
+SDCWATCH_SIMD void scan_tiles(const Tensor& tensor, std::uint32_t stride, Parts parts,
+                              ScanResult& result) noexcept {
   constexpr bool kIsBf16 = kDtype == Dtype::kBFloat16;
   constexpr bool kIsWidened = !kIsBf16 && kDtype != Dtype::kFloat32;
   const float* weights = kIsBf16 ? paired_weights() : element_weights<size_of(kDtype)>();
-  TileWalk walk(tensor);
+  TileWalk walk(tensor, stride);
   TileScanner<kIsBf16> scanner(kIsWidened ? parts & (Parts::kSketch | Parts::kHistogram) : parts);
   while (const std::byte* tile = walk.next()) {
     const TileKeys keys = walk.keys();

@@ -20,13 +20,15 @@ T load(const std::byte* from) noexcept {
   return value;
 }
 
-/// Yields whole tiles. Those at the ends of the tensor are copied and padded with zeros.
+/// Yields every `stride`-th tile, whole. Those at the ends of the tensor are copied and padded with
+/// zeros.
 class TileWalk {
  public:
-  explicit TileWalk(const Tensor& tensor) noexcept
+  TileWalk(const Tensor& tensor, std::uint32_t stride) noexcept
       : data_(static_cast<const std::byte*>(tensor.data)),
         position_(tensor.offset * size_of(tensor.dtype)),
-        left_(tensor.size_bytes()) {}
+        left_(tensor.size_bytes()),
+        gap_(std::uint64_t{stride - 1} * kTileBytes) {}
 
   /// Null after the last tile.
   const std::byte* next() noexcept {
@@ -40,9 +42,10 @@ class TileWalk {
       tile = padded_;
     }
     index_ = position_ / kTileBytes;
-    data_ += size;
-    position_ += size;
-    left_ -= size;
+    const std::uint64_t passed = std::min(size + gap_, left_);
+    data_ += passed;
+    position_ += passed;
+    left_ -= passed;
     return tile;
   }
 
@@ -50,13 +53,14 @@ class TileWalk {
 
   /// A tile's worth of memory to prefetch while the current one is worked on.
   [[nodiscard]] const std::byte* ahead() const noexcept {
-    return left_ >= std::uint64_t{2} * kTileBytes ? data_ + kTileBytes : padded_;
+    return left_ >= gap_ + std::uint64_t{2} * kTileBytes ? data_ + gap_ + kTileBytes : padded_;
   }
 
  private:
   const std::byte* data_;
   std::uint64_t position_;
   std::uint64_t left_;
+  std::uint64_t gap_;
   std::uint64_t index_ = 0;
   alignas(64) std::byte padded_[kTileBytes];
 };

@@ -4,6 +4,7 @@
 
 #include <sdcwatch/monitor/detail/recorder.hpp>
 #include <sdcwatch/verify/detail/lab.hpp>
+#include <sdcwatch/verify/detail/op_meter.hpp>
 #include <sdcwatch/verify/detail/schedule.hpp>
 #include <thread>
 
@@ -25,6 +26,19 @@ class Nesting {
   const bool is_outermost;
 };
 
+/// All of an engine that an operation touches unless it is due. It takes no lock, allocates nothing
+/// and makes no CUDA call. A hook may keep it after the engine is gone.
+struct OpGate {
+  Schedule schedule;
+  OpMeter meter;
+  std::atomic<bool> awaits_a_call = false;  ///< The further runs of a mismatch do.
+
+  /// Whether the engine must be told of the operation with this number from `Schedule::count`.
+  [[nodiscard]] bool stops(bool is_gemm, std::uint64_t number) const noexcept {
+    return schedule.may_pick(is_gemm, number) || awaits_a_call.load(std::memory_order_relaxed);
+  }
+};
+
 /// Thread-safe. No thread waits for another: what finds the engine busy goes unchecked.
 class Engine final : public StepFollower {
  public:
@@ -36,7 +50,7 @@ class Engine final : public StepFollower {
     std::shared_ptr<Engine> engine(new Engine(recorder, std::move(executor), timing));
     recorder->set_follower(engine);
     const Config& config = recorder->channel().config;
-    if (timing == Timing::kAtOnce && config.verify > 0) engine->allocate();
+    if (timing == Timing::kAtOnce && config.verify.value_or(config.budget) > 0) engine->allocate();
     engine->begin_step(recorder->channel().step);
     return engine;
   }
@@ -44,6 +58,8 @@ class Engine final : public StepFollower {
   [[nodiscard]] Recorder& recorder() const noexcept { return *recorder_; }
 
   [[nodiscard]] bool is_on_gpu() const noexcept { return lab_.executor().is_on_gpu(); }
+
+  [[nodiscard]] const std::shared_ptr<OpGate>& gate() const noexcept { return gate_; }
 
   /// Counts an operation, and verifies it if it is due. Only then is `describe(call)` called, which
   /// returns false for one that is out of reach.
@@ -54,14 +70,78 @@ class Engine final : public StepFollower {
   template <class Describe, class First>
   void watch(bool is_gemm, Stream stream, Rerun& rerun, Describe&& describe, First&& first) {
     const Nesting nesting;
-    if (const Pick picked = nesting.is_outermost ? pick(is_gemm, stream) : Pick{}) {
-      Call call;
-      call.stream = stream;
-      bool described = false;
-      recorder_->guarded([&] { described = describe(call); });
-      if (described) return verify(picked, call, rerun, [&] { return first(&call); });
+    if (!nesting.is_outermost || !active_.load(std::memory_order_relaxed)) {
+      first(static_cast<Call*>(nullptr));
+      return;
     }
-    first(static_cast<Call*>(nullptr));
+    const Pick picked = pick(is_gemm, stream);
+    MeanWork& mean = mean_work_[is_gemm ? 1 : 0];
+    const auto describe_and_learn = [&](Call& call) {
+      if (!describe(call)) return false;
+      mean.learn(call);
+      return true;
+    };
+    run(picked, stream, rerun, describe_and_learn, first);
+    meter_for(picked).add(is_gemm ? OpMeter::kGemm : OpMeter::kOther, mean.of_one());
+  }
+
+  // `watch` in three parts, for a hook that knows each operation's work. It holds a `Nesting`.
+
+  /// Counts the operation, unless the gate has given it a `number`.
+  Pick pick(bool is_gemm, Stream stream, std::optional<std::uint64_t> number = {}) noexcept {
+    Pick pick;
+    recorder_->guarded([&] {
+      if (lab_.executor().capturing(stream)) {
+        pick = {is_gemm && active_ ? Pick::kAttend : Pick::kNothing, 0, true};
+        return;
+      }
+      Schedule& schedule = gate_->schedule;
+      pick = schedule.pick(is_gemm, number ? *number : schedule.count(is_gemm), recorder_->order());
+      if (!has_arena_) pick.task = Pick::kNothing;
+      picked_ += pick ? 1 : 0;
+      if (!pick && gate_->awaits_a_call) pick.task = Pick::kAttend;
+    });
+    return pick;
+  }
+
+  template <class Describe, class First>
+  void run(Pick picked, Stream stream, Rerun& rerun, Describe&& describe, First&& first) {
+    if (!picked) {
+      first(static_cast<Call*>(nullptr));
+      return;
+    }
+    const Stopwatch timed(recorder_->channel().account(CostPart::kVerifying));
+    const auto jobs_own = [&](Call* call) {
+      const Stopwatch paused(nullptr);
+      return first(call);
+    };
+    Call call;
+    call.stream = stream;
+    bool described = false;
+    recorder_->guarded([&] { described = describe(call); });
+    if (described) return verify(picked, call, rerun, [&] { return jobs_own(&call); });
+    jobs_own(nullptr);
+  }
+
+  [[nodiscard]] OpMeter& meter_for(Pick picked) noexcept {
+    return picked.is_captured ? captured_ : gate_->meter;
+  }
+
+  void count_operations(Demand& demand) override {
+    // A job may capture its graphs anew, so their operations do not add up over the steps.
+    const std::array<OpWork, 3> captured = captured_.take();
+    const auto count =
+        static_cast<std::uint64_t>(captured[0].ops + captured[1].ops + captured[2].ops);
+    if (count > in_graphs_) {
+      in_graphs_ = count;
+      work_in_graphs_ = captured;
+      gemms_in_graphs_ = captured[OpMeter::kGemm].ops;
+    }
+    for (const auto& work : {gate_->meter.take(), work_in_graphs_}) {
+      demand.gemms += work[OpMeter::kGemm];
+      demand.other_ops += work[OpMeter::kOther];
+      demand.out_of_reach += work[OpMeter::kOutOfReach];
+    }
   }
 
   void end_step(Stream stream) override {
@@ -69,18 +149,19 @@ class Engine final : public StepFollower {
     const Turn turn(busy_);
     const std::uint64_t step = recorder_->channel().step;
     if (!turn) return;
+    const Stopwatch timed(recorder_->channel().account(CostPart::kVerifying));
     const bool was_active = active_;
-    lab_.effort.seen += begin_step(step + 1);
-    if (!was_active || lab_.executor().capturing(stream)) return;
-    // A job may capture its graphs anew, so their operations do not add up over the steps.
-    in_graphs_ = std::max(in_graphs_, captured_.exchange(0));
+    const std::uint64_t seen = begin_step(step + 1);
+    if (!was_active) return;
+    lab_.effort.seen += seen;
+    if (lab_.executor().capturing(stream)) return;
     // An optimizer's state is made in the first step, so a later one has the peak.
     if (!allocated_ && (!lab_.executor().is_on_gpu() || ++steps_ended_ == 3)) allocate();
     lab_.executor().on_own_device([&] {
       if (has_arena_) drill(step, stream);
       lab_.end_step(stream);
     });
-    awaits_a_call_ = lab_.awaits_a_call();
+    gate_->awaits_a_call = lab_.awaits_a_call();
     count_graphed();
     if (picked_ != 0 || lab_.effort.nanoseconds != 0 || step % 64 == 0) report(step);
   }
@@ -96,7 +177,7 @@ class Engine final : public StepFollower {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     lab_.give_up();
     graphed_.clear();
-    lab_.effort.seen += schedule_.begin_step(0, 0, 0, 0);
+    lab_.effort.seen += gate_->schedule.begin_step(0, {}, false, 0, 0);
     count_graphed();
     report(std::max(channel.step.load(), channel.config.first_step + 1) - 1);
   }
@@ -126,23 +207,6 @@ class Engine final : public StepFollower {
         timing_(timing),
         platform_(executor->platform()),
         lab_(recorder_->channel(), std::move(executor)) {}
-
-  Pick pick(bool is_gemm, Stream stream) noexcept {
-    Pick pick;
-    if (!active_.load(std::memory_order_relaxed)) return pick;
-    recorder_->guarded([&] {
-      if (lab_.executor().capturing(stream)) {
-        ++captured_;
-        pick.task = is_gemm ? Pick::kAttend : Pick::kNothing;
-        return;
-      }
-      pick = schedule_.pick(is_gemm, recorder_->order());
-      if (!has_arena_) pick.task = Pick::kNothing;
-      picked_ += pick ? 1 : 0;
-      if (!pick && awaits_a_call_) pick.task = Pick::kAttend;
-    });
-    return pick;
-  }
 
   template <class First>
   void verify(Pick pick, Call& call, Rerun& rerun, First&& first) {
@@ -178,7 +242,7 @@ class Engine final : public StepFollower {
       if (tried && probe(*tried, rerun)) follow_up();
       if (tried && ++gemm_trials_ % kTrialsPerAnswer == 0 && ask(*tried, rerun)) follow_up();
     });
-    awaits_a_call_ = lab_.awaits_a_call();
+    gate_->awaits_a_call = lab_.awaits_a_call();
   }
 
   void allocate() {
@@ -192,11 +256,21 @@ class Engine final : public StepFollower {
     recorder_->note_unwatched(kWhy);
   }
 
+  [[nodiscard]] VerifyShares shares_in(std::uint64_t step) const {
+    const Channel& channel = recorder_->channel();
+    const VerifyShares planned = channel.budget.plan().verify;
+    const auto share = [&](double own) {
+      return channel.control.verify(step, channel.config.verify.value_or(own));
+    };
+    return {share(planned.gemms), share(planned.others)};
+  }
+
   std::uint64_t begin_step(std::uint64_t step) {
     Channel& channel = recorder_->channel();
-    const double share = channel.control.verify(step);
-    if (share > 0 && !recorder_->closed()) active_ = true;
-    return schedule_.begin_step(step, share, channel.config.checksums, channel.scent.exchange(0));
+    const VerifyShares shares = shares_in(step);
+    if (shares.gemms > 0 && !recorder_->closed()) active_ = true;
+    return gate_->schedule.begin_step(step, shares, channel.config.verify.has_value(),
+                                      channel.config.checksums, channel.scent.exchange(0));
   }
 
   /// False if the work was cut short.
@@ -312,9 +386,11 @@ class Engine final : public StepFollower {
   /// freed, and reading those would end the job, so the operands are made up.
   void drill(std::uint64_t step, Stream stream) {
     if (graphed_.empty()) return;
-    const double share = recorder_->channel().control.verify(step);
-    for (auto due = Schedule::due_of(in_graphs_, step, share); due != 0 && lab_.has_boards();
-         --due) {
+    const double share = shares_in(step).gemms;
+    // A drill runs its GEMM twice, and so costs as much as two planned checks.
+    const double rate = recorder_->channel().config.verify ? Schedule::rate_of(in_graphs_, share)
+                                                           : share * gemms_in_graphs_ / 2;
+    for (auto due = Schedule::due_of(rate, step); due != 0 && lab_.has_boards(); --due) {
       Subject subject = graphed_[drills_ % graphed_.size()];
       const bool answers = drills_++ / graphed_.size() % 2 != 0;
       subject.trial.step = step;
@@ -344,12 +420,15 @@ class Engine final : public StepFollower {
   const std::shared_ptr<Recorder> recorder_;
   const Timing timing_;
   const std::uint64_t platform_;
-  Schedule schedule_;
+  const std::shared_ptr<OpGate> gate_ = std::make_shared<OpGate>();
+  OpMeter captured_;
+  MeanWork mean_work_[2];  ///< Of other operations, and of GEMMs.
   std::atomic<bool> active_ = false;
   std::atomic<bool> has_arena_ = false;
-  std::atomic<bool> awaits_a_call_ = false;
   std::atomic<std::uint64_t> picked_ = 0;
-  std::atomic<std::uint64_t> captured_ = 0;
+  std::atomic<std::uint64_t> in_graphs_ = 0;
+  std::atomic<double> gemms_in_graphs_ = 0;
+  std::array<OpWork, 3> work_in_graphs_{};  // The budget's lock guards it.
 
   std::atomic<bool> busy_ = false;  // It guards the rest.
   Lab lab_;
@@ -357,8 +436,6 @@ class Engine final : public StepFollower {
   std::vector<Subject> graphed_;
   std::uint64_t gemm_trials_ = 0;
   std::uint64_t probes_ = 0;
-
-  std::uint64_t in_graphs_ = 0;
   std::uint64_t drills_ = 0;
   bool allocated_ = false;
   int steps_ended_ = 0;

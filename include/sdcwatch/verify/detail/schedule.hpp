@@ -7,6 +7,7 @@
 #include <atomic>
 #include <bit>
 #include <cstdint>
+#include <sdcwatch/monitor/detail/budget.hpp>
 #include <utility>
 
 namespace sdcwatch::detail {
@@ -21,41 +22,54 @@ struct Pick {
 
   Task task = kNothing;
   std::uint64_t number = 0;  ///< Among the step's GEMMs, or among its other operations.
+  bool is_captured = false;  ///< In a CUDA graph.
 
   explicit operator bool() const noexcept { return task != kNothing; }
 };
 
-/// `pick` may run on many threads, and beside the other calls.
+/// It takes no lock. `count`, `may_pick` and `pick` may run on many threads, and beside the rest.
 class Schedule {
  public:
+  /// Returns the operation's number.
+  std::uint64_t count(bool is_gemm) noexcept {
+    return (is_gemm ? gemms_ : others_).count.fetch_add(1, std::memory_order_relaxed);
+  }
+
+  /// False if `pick` is sure to give nothing.
+  [[nodiscard]] bool may_pick(bool is_gemm, std::uint64_t number) const noexcept {
+    if (!is_gemm) return is_due(number, others_.share);
+    return scent_ != 0 || is_due(number, gemms_.share) || is_due(number, checksums_);
+  }
+
   /// `order` is that of the monitor's next record, and so says where in the step the job is.
-  Pick pick(bool is_gemm, std::uint32_t order) noexcept {
-    Wheel& wheel = is_gemm ? gemms_ : others_;
-    const std::uint64_t number = wheel.count.fetch_add(1, std::memory_order_relaxed);
+  Pick pick(bool is_gemm, std::uint64_t number, std::uint32_t order) noexcept {
     if (const std::uint32_t scent = scent_; scent != 0)
       return {is_gemm && follows(scent - 1, order) ? Pick::kTrial : Pick::kNothing, number};
-    if (is_due(number, wheel.share)) return {Pick::kTrial, number};
+    if (is_due(number, (is_gemm ? gemms_ : others_).share)) return {Pick::kTrial, number};
     return {is_gemm && is_due(number, checksums_) ? Pick::kChecksum : Pick::kNothing, number};
   }
 
-  /// Returns how many operations the last step had. `scent` is as in `Channel::scent`.
-  std::uint64_t begin_step(std::uint64_t step, double verify, double checksums,
+  /// Returns how many operations the last step had. Shares that are `given`, and not planned, have
+  /// a floor. `scent` is as in `Channel::scent`.
+  std::uint64_t begin_step(std::uint64_t step, VerifyShares wanted, bool given, double checksums,
                            std::uint32_t scent) noexcept {
     const std::uint64_t gemms = gemms_.count.exchange(0);
     const std::uint64_t others = others_.count.exchange(0);
-    const double gemm_floor = others == 0 ? kFloor : 0.75 * kFloor;
-    const double gemm_share = share_of(gemms, verify, gemm_floor);
+    const double floor = given ? kFloor : 0;
+    const double gemm_floor = others == 0 ? floor : 0.75 * floor;
+    const double gemm_share = share_of(gemms, wanted.gemms, gemm_floor);
     step_ = step;
     gemms_.share = fixed(gemm_share * (1 - checksums));
     checksums_ = fixed(gemm_share * checksums * kChecksumsPerTrial);
-    others_.share = fixed(share_of(others, verify, gemms == 0 ? kFloor : kFloor - gemm_floor));
+    others_.share = fixed(share_of(others, wanted.others, gemms == 0 ? floor : floor - gemm_floor));
 
     allowance_ = std::max<std::uint64_t>(
-        1, static_cast<std::uint64_t>(verify * static_cast<double>(gemms + others)));
+        1, static_cast<std::uint64_t>(wanted.gemms * static_cast<double>(gemms) +
+                                      wanted.others * static_cast<double>(others)));
     near_before_ = near_.exchange(0);
     if (step >= scent_since_ + kScentSteps || near_before_ == 0) scent_ = 0;
     // A large budget reaches those sites often enough, and must not turn away from the rest.
-    if (scent != 0 && verify > 0 && verify < 0.25 && step >= rested_at_) {
+    if (scent != 0 && wanted.gemms > 0 && wanted.gemms < 0.25 && step >= rested_at_) {
       scent_ = scent;
       scent_since_ = step;
       rested_at_ = step + 4 * kScentSteps;
@@ -63,9 +77,13 @@ class Schedule {
     return gemms + others;
   }
 
-  /// How many of the operations that graphs replay are due in `step`.
-  static std::uint64_t due_of(std::uint64_t count, std::uint64_t step, double verify) noexcept {
-    const double rate = share_of(count, verify, kFloor) * static_cast<double>(count);
+  /// How many of the `count` operations that graphs replay a `given` share asks for in a step.
+  static double rate_of(std::uint64_t count, double given) noexcept {
+    return share_of(count, given, kFloor) * static_cast<double>(count);
+  }
+
+  /// The whole number that is due in `step`, for a mean of `rate`.
+  static std::uint64_t due_of(double rate, std::uint64_t step) noexcept {
     const auto before = [&](std::uint64_t s) {
       return static_cast<std::uint64_t>(rate * static_cast<double>(s % (1 << 30)));
     };
