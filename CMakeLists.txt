@@ -9,6 +9,7 @@ option(SDCWATCH_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(SDCWATCH_BUILD_TESTS "Build the tests" OFF)
 option(SDCWATCH_BUILD_BENCH "Build the benchmarks" OFF)
 option(SDCWATCH_CUDA "Build the preload shim, and the CUDA parts of the above" OFF)
+option(SDCWATCH_SHARED_CUDART "Link the PyTorch extension with the shared CUDA runtime, and embed PTX, for cudasim" OFF)
 option(SDCWATCH_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

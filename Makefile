@@ -5,6 +5,9 @@ JOBS ?= $(shell nproc)
 PRESET ?= $(if $(shell command -v nvcc),cuda,dev)
 DEMO_PRESET ?= release
 FLEET_NODES ?= 2048
+# Without a GPU, the tests run the wheel's CUDA code under cudasim, if that is there.
+has_gpu = $(findstring GPU-,$(shell nvidia-smi -L 2>/dev/null))
+SHARED_CUDART ?= $(if $(has_gpu),OFF,$(if $(wildcard ../shared/cudasim/run),ON,OFF))
 export PATH := $(CURDIR)/build/venv/bin:$(PATH):$(CURDIR)/build/cuda-tools/bin
 
 # Python's processes start several times faster from bytecode, which uv does not write.
@@ -28,7 +31,8 @@ wheel:
 	@scripts/install-missing.sh build torch
 	rm -rf build/wheel
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) python -m pip wheel -q --no-build-isolation --no-deps -w build/wheel \
-	  --config-settings build-dir=build/python --config-settings cmake.define.SDCWATCH_WERROR=$(or $(CI),OFF) .
+	  --config-settings build-dir=build/python --config-settings cmake.define.SDCWATCH_WERROR=$(or $(CI),OFF) \
+	  --config-settings cmake.define.SDCWATCH_SHARED_CUDART=$(SHARED_CUDART) .
 	python -m pip install -q --no-deps --force-reinstall build/wheel/*.whl
 
 demo-torch: wheel

@@ -17,7 +17,9 @@ if(TORCH_CUDA_VERSION AND CMAKE_CUDA_COMPILER)
   string(REGEX MATCH "^[0-9]+" torch_cuda_major ${TORCH_CUDA_VERSION})
   if(NOT CMAKE_CUDA_COMPILER_VERSION MATCHES "^${torch_cuda_major}\\.")
     message(WARNING "torch uses CUDA ${TORCH_CUDA_VERSION}, but nvcc is ${CMAKE_CUDA_COMPILER_VERSION}. "
-                    "The driver must support both.")
+                    "The driver must support both, and the runtime is linked statically.")
+  elseif(SDCWATCH_SHARED_CUDART)
+    set(shares_runtime ON)  # Importing torch loads it, so the extension needs no path to it.
   endif()
   set(gpu_source gpu.cu)
   include(${PROJECT_SOURCE_DIR}/cmake/GemmShim.cmake)
@@ -28,9 +30,16 @@ endif()
 
 Python_add_library(_C MODULE WITH_SOABI module.cpp ${gpu_source})
 sdcwatch_own_target(_C)
-# A static runtime, so that one build loads with or without a driver.
+# A static runtime, so that one build loads whichever CUDA torch has, and with or without a driver.
 set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden
                                     CUDA_RUNTIME_LIBRARY Static)
+# cudasim takes the shared runtime's place, and interprets PTX for sm_90 or older.
+if(shares_runtime)
+  set_target_properties(_C PROPERTIES CUDA_RUNTIME_LIBRARY Shared)
+  if(NOT "90" IN_LIST CMAKE_CUDA_ARCHITECTURES)
+    target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_90,code=compute_90>")
+  endif()
+endif()
 target_include_directories(_C SYSTEM PRIVATE ${TORCH_INCLUDE_DIRS})
 target_compile_definitions(_C PRIVATE ${TORCH_DEFINITIONS})
 foreach(name c10 torch_cpu torch_python)
