@@ -1,15 +1,171 @@
-"""The jobs of test_gpu.py. Usage: gpu_jobs.py NAME"""
+"""The ranks of the GPU tests. They are forked after its import, which must not start CUDA."""
 
 import ctypes
+import os
 import sys
+from dataclasses import dataclass
 
 import common
+import jobs
 import torch
+import torch.distributed as dist
 from loops import adam, loss_of
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import sdcwatch
 
-STEPS = 6
+STEPS = 8
+WARM_UP_STEPS = 2
+# No claim rests on a default budget.
+SETTINGS = {
+    "SDCWATCH_VERIFY": 0.25,
+    "SDCWATCH_CHECKSUMS": 0,
+    "SDCWATCH_SCAN_BYTES_PER_STEP": 1 << 30,
+    "SDCWATCH_STATE_BYTES_PER_STEP": 1 << 30,
+    "SDCWATCH_LOG_BYTES_PER_STEP": 1 << 20,
+}
+# Each for cudasim, whose rate is per element, and for sdcwatch.faults, whose rate is per call.
+FAULTS = {
+    "gemm": ("op=gemm,bit=0,rate=0.00004", {"effect": "low_mantissa_bit", "rate": 0.2}),
+    "optimizer": (
+        "op=aten,kernel=addcdiv,bit=12,count=1",
+        {"effect": "sign_bit", "max_strikes": 1},
+    ),
+    "collective": ("op=nccl,bit=0,count=1", {"effect": "low_mantissa_bit", "max_strikes": 1}),
+}
+
+
+@dataclass
+class Fault:
+    """Sets in at `step` on the GPU of `rank`. It counts steps itself, unknown to sdcwatch."""
+
+    kind: str
+    rank: int
+    step: int
+    by_simulator: bool
+    _steps_done: int = 0
+
+    def end_step(self):
+        self._steps_done += 1
+        if self._steps_done != self.step or dist.get_rank() != self.rank:
+            return
+        for_simulator, for_drill = FAULTS[self.kind]
+        if self.by_simulator:
+            import cudasim
+
+            cudasim.set_faults(for_simulator)
+        else:
+            sdcwatch.faults.inject(self.kind, **for_drill)
+
+
+def train(job, arguments=(), fault=None):
+    """Runs a job of this file as a rank, and gives the UUID of its GPU, as torch has it.
+
+    A job takes a function to call after each step, and then `arguments`.
+    """
+    torch.use_deterministic_algorithms(True)
+    job(fault.end_step if fault else lambda: None, *arguments)
+    return f"GPU-{torch.cuda.get_device_properties(int(os.environ['LOCAL_RANK'])).uuid}"
+
+
+def example(end_step, script, *arguments):
+    register_optimizer_step_post_hook(lambda *_: end_step())
+    jobs.example(script, [*arguments, "--steps", STEPS])
+    assert torch.cuda.max_memory_allocated() > 0, "it has fallen back on the CPU"
+
+
+def _start(**shape):
+    device = common.join_job()
+    assert device.type == "cuda"
+    return common.GPT(**shape).to(device), common.Batches(common.TEXT, dist.get_rank(), device)
+
+
+def _watch(model, **options):
+    optimizer = adam(model, **options)
+    sdcwatch.watch(model, optimizer)
+    return optimizer
+
+
+def _step(optimizer, loss, by_hand=False):
+    """`by_hand` averages the gradients over the ranks, for a model under no wrapper."""
+    optimizer.zero_grad()
+    loss.backward()
+    if by_hand:
+        for weight in optimizer.param_groups[0]["params"]:
+            dist.all_reduce(weight.grad, dist.ReduceOp.AVG)
+    optimizer.step()
+    return loss.detach()
+
+
+def _loop(model, optimizer, batches, end_step, by_hand=False):
+    for _ in range(STEPS):
+        loss = _step(optimizer, loss_of(model, batches), by_hand).item()
+        end_step()
+    common.leave_job(model.parameters(), loss)
+
+
+def compiled_blocks(end_step):
+    gpt, batches = _start()
+    for block in gpt.blocks:
+        block.compile()
+    model = DistributedDataParallel(gpt)
+    _loop(model, _watch(model), batches, end_step)
+
+
+def compiled_model(end_step, mode):
+    gpt, batches = _start(depth=1)
+    model = torch.compile(DistributedDataParallel(gpt), mode=mode)
+    _loop(model, _watch(model), batches, end_step)
+
+
+def graph_per_layer(end_step):
+    """Without DDP, which races when a bucket's gradients are accumulated in different streams."""
+    model, batches = _start()
+    optimizer = _watch(model)
+    samples = [(torch.randn(4, 32, 32, device="cuda", requires_grad=True),) for _ in model.blocks]
+    torch.cuda.make_graphed_callables(tuple(model.blocks), tuple(samples))
+    _loop(model, optimizer, batches, end_step, by_hand=True)
+
+
+def graph_per_step(end_step):
+    """Without DDP, which wants 11 steps before a capture."""
+    model, batches = _start()
+    optimizer = _watch(model, capturable=True)
+    inputs = batches.next()
+
+    def one_step():
+        return _step(optimizer, common.cross_entropy(model(inputs[0]), inputs[1]), by_hand=True)
+
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(WARM_UP_STEPS):
+            one_step()
+            end_step()
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        loss = one_step()
+    for _ in range(STEPS - WARM_UP_STEPS):
+        for held, new in zip(inputs, batches.next(), strict=True):
+            held.copy_(new)
+        graph.replay()
+        last_loss = loss.item()  # Checks are skipped while the host is far ahead of the GPU.
+        end_step()
+    graph.reset()  # NCCL would wait for ever to destroy a communicator that a graph holds.
+    common.leave_job(model.parameters(), last_loss)
+
+
+def without_waiting(_end_step):
+    model, batches = _start()
+    optimizer = _watch(model, capturable=True)
+    tokens, _ = batches.next()
+    for index in range(STEPS):
+        torch.cuda.set_sync_debug_mode("error" if index >= WARM_UP_STEPS else "default")
+        loss = _step(optimizer, model(tokens).square().mean())
+    torch.cuda.set_sync_debug_mode("default")
+    common.leave_job(model.parameters(), loss.item())
 
 
 def scan_elsewhere():
@@ -29,73 +185,13 @@ def scan_elsewhere():
     assert bool(active.value) == (device.index == 0)
 
 
-def setting():
-    torch.manual_seed(0)
-    torch.use_deterministic_algorithms(True)
-    model = common.GPT().cuda()
-    optimizer = adam(model, capturable=True)
-    sdcwatch.watch(model, optimizer, log_bytes_per_step=1 << 20)
-    return model, optimizer, common.Batches(common.TEXT, 0, torch.device("cuda"))
-
-
-def step(model, optimizer, loss):
-    optimizer.zero_grad()
-    loss().backward()
-    optimizer.step()
-
-
-def report(model):
-    print([sdcwatch.scan(p).digest for p in model.parameters()])
-
-
-def without_waiting():
-    model, optimizer, batches = setting()
-    tokens, targets = batches.next()
-    for index in range(STEPS):
-        torch.cuda.set_sync_debug_mode("error" if index > 1 else "default")
-        step(model, optimizer, lambda: model(tokens).square().mean())
-    torch.cuda.set_sync_debug_mode("default")
-    report(model)
-
-
-def graph_per_layer():
-    model, optimizer, batches = setting()
-    samples = tuple(
-        (torch.randn(4, 32, 32, device="cuda", requires_grad=True),) for _ in model.blocks
-    )
-    torch.cuda.make_graphed_callables(tuple(model.blocks), samples)
-    for _ in range(STEPS):
-        step(model, optimizer, lambda: loss_of(model, batches))
-    report(model)
-
-
-def graph_per_step():
-    model, optimizer, batches = setting()
-    tokens, targets = batches.next()
-
-    def one_step():
-        step(model, optimizer, lambda: common.cross_entropy(model(tokens), targets))
-
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        one_step()
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        one_step()
-    for _ in range(STEPS - 1):
-        graph.replay()
-    report(model)
-
-
 def transformer_engine():
+    """A program of its own, since the shim for cuBLAS must be loaded before torch."""
     import transformer_engine.pytorch as te
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(te.LayerNormLinear(128, 256), te.Linear(256, 128)).cuda()
-    optimizer = adam(model)
-    sdcwatch.watch(model, optimizer)
+    optimizer = _watch(model)
     inputs = torch.randn(64, 128, device="cuda")
 
     def loss():
@@ -103,8 +199,8 @@ def transformer_engine():
             return model(inputs).square().mean()
 
     for _ in range(STEPS):
-        step(model, optimizer, loss)
-    report(model)
+        _step(optimizer, loss())
+    print([sdcwatch.scan(p).digest for p in model.parameters()])
 
 
 if __name__ == "__main__":
