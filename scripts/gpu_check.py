@@ -133,6 +133,12 @@ def test_programs(check: Check, gpus: int, unless: str) -> None:
     check.run("NCCL jobs", *pytest, unless=unless or ("needs 4 GPUs" if gpus < 4 else ""))
 
 
+def test_package(check: Check, unless: str) -> None:
+    files = sorted(path.relative_to(ROOT) for path in ROOT.glob("tests/python/test_gpu*.py"))
+    pytest = ("env", "SLOW_TESTS=1", check.python, "-m", "pytest", "-q", "-n4", *files)
+    check.run("PyTorch tests", *pytest, limit=600, unless=unless)
+
+
 def test_health(check: Check, gpus: int, unless: str) -> None:
     """Status 2 means that a check could not run, as without a BMC. The output says which."""
     for words in ("doctor", "health watch --once", "health bootstrap", "health fabric --mib 256"):
@@ -176,8 +182,7 @@ def main() -> int:
 
         measure(check, no_programs, no_package)  # These two have the GPUs to themselves.
         test_health(check, gpus, no_programs)
-        pytest = (check.python, "-m", "pytest", "-q", "-n4", "tests/python/test_gpu.py")
-        testing = pool.submit(check.run, "PyTorch tests", *pytest, limit=240, unless=no_package)
+        testing = pool.submit(test_package, check, no_package)
         sanitizing = pool.submit(sanitize, check, no_programs)
         test_programs(check, gpus, no_programs)
         testing.result()
