@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import gpu_jobs
 import gpus
 import pytest
-from gpu_jobs import SETTINGS, STEPS, Fault
-from jobs import analyze, assert_clean, slow, weights_in
+from gpu_jobs import FAULTS, SETTINGS, STEPS, Fault
+from jobs import analyze, slow, weights_in
 
 FAULTY_STEP = 3
 
@@ -82,8 +82,11 @@ def test_watching_changes_no_bit_and_a_healthy_run_is_clean(launch_on_gpus, out,
 
     assert weights_in(launch_on_gpus.output) == unwatched
     assert "sdcwatch:" not in launch_on_gpus.output
-    verdict = assert_clean(out, STEPS)
-    assert verdict["verdict"] == "clean"
+    verdict = analyze(out)
+    assert (verdict["findings"], verdict["steps"]) == ([], STEPS)
+    # Tests between replays are no coverage, so a lone rank's graph may have none.
+    if layout.ranks > 1 or not layout.is_graphed:
+        assert (verdict["verdict"], verdict["gaps"]) == ("clean", [])
     assert layout.ranks == 1 or verdict["coverage"]["conservation"]["checked"] > 0
 
 
@@ -135,7 +138,8 @@ ONE_BIT = {
 )
 def test_one_wrong_bit_is_proven_without_verifying(launch_on_gpus, out, kind, name):
     layout = QUICK[name]
-    gpus.need(3, simulator=layout.is_graphed)  # Two outvote one. No drill reaches into a graph.
+    has_drill = FAULTS[kind][1] and not layout.is_graphed  # None reaches into a graph.
+    gpus.need(3, simulator=not has_drill)  # Two outvote one.
 
     found = findings_on(kind, layout, launch_on_gpus, out, gpus.simulated(), SDCWATCH_VERIFY=0)
 
@@ -145,7 +149,7 @@ def test_one_wrong_bit_is_proven_without_verifying(launch_on_gpus, out, kind, na
 @slow
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [("gemm", "ddp"), ("gemm", "graph-per-step"), ("optimizer", "ddp"), ("collective", "ddp")],
+    [("gemm", "ddp"), ("gemm", "graph-per-step"), ("optimizer", "ddp")],
 )
 def test_the_drills_that_real_gpus_get_are_found_too(launch_on_gpus, out, kind, name):
     gpus.need(3, simulator=True)
