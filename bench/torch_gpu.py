@@ -1,64 +1,89 @@
-"""The step time that watching adds on one GPU, for a GPT of about 300 million parameters in bf16.
+"""The step time that watching adds on real GPUs, for the jobs that bench/budget.py counts.
 
-Watched and unwatched spells take turns. With one GPU there are no collectives and no replicas.
+torchrun --standalone --nproc-per-node N bench/torch_gpu.py [JOB ...] [--layout LAYOUT]
+
+Watched and unwatched spells take turns. Beside each result stands the verdict's own `overhead`.
 """
 
 import argparse
 import contextlib
+import functools
+import gc
+import json
+import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
-from typing import Any
+from pathlib import Path
 
 import timing
+import workloads
 
 # isort: split
 import common
 import torch
+import torch.distributed as dist
 
 import sdcwatch
 
-SETTINGS: dict[str, dict[str, Any] | None] = {
-    "unwatched": None,
-    "verify=0, captures=False": {"verify": 0, "captures": False},
-    "verify=0": {"verify": 0},
-    "default": {},
-}
-WARM_STEPS = 4  # The verifier takes its memory after the third.
-TIMED_STEPS = 6
+WARM_STEPS = 6  # The verifier takes its memory after the third.
 ROUNDS = 3
+PROGRAM = Path(sys.executable).with_name("sdcwatch")
+
+
+def train(job: workloads.Job, steps: int) -> None:
+    for _ in range(steps):
+        job.step()
+    torch.cuda.synchronize()
+
+
+def compare(job: workloads.Job, steps: int, out: str) -> str:
+    train(job, WARM_STEPS)
+    times: dict[bool, list[float]] = {False: [], True: []}
+    for spell in range(2 * ROUNDS):
+        is_watched = spell % 2 == 1
+        with contextlib.ExitStack() as stack:
+            if is_watched:
+                stack.enter_context(sdcwatch.watch(job.model, job.optimizer, out=f"{out}/{spell}"))
+                train(job, WARM_STEPS)
+            times[is_watched].append(timing.seconds(functools.partial(train, job, steps)) / steps)
+    dist.barrier()
+    if dist.get_rank() != 0:
+        return ""
+    judged = subprocess.run([PROGRAM, "analyze", f"{out}/{spell}", "--json"], capture_output=True)
+    verdict = json.loads(judged.stdout)
+    plain, watched = (statistics.median(times[each]) for each in (False, True))
+    overhead = verdict["overhead"]
+    return (
+        f"{1e3 * plain:.1f} ms a step, {watched / plain - 1:+.2%} watched; {verdict['verdict']}, "
+        f"with {overhead['device']:.2%} of the GPU's time and {overhead['host']:.2%} of the host's"
+    )
 
 
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--device", type=torch.device, default="cuda")
-    options.add_argument("--width", type=int, default=1024)
-    options.add_argument("--context", type=int, default=1024)
+    options.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(workloads.RECIPES))
+    options.add_argument("--layout", choices=workloads.LAYOUTS, default="alone")
+    options.add_argument("--steps", type=int, default=8, help="in each timed spell")
+    options.add_argument("--shrink", type=int, default=1, help="as in workloads.py")
     arguments = options.parse_args()
-    device, width, context = arguments.device, arguments.width, arguments.context
-    model = common.GPT(width, 24, context, heads=16).to(device, torch.bfloat16)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    tokens, targets = common.Batches(common.TEXT, 0, device, context).next(16)
-
-    def train(steps: int) -> None:
-        for _ in range(steps):
-            common.cross_entropy(model(tokens), targets).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        torch.get_device_module(device).synchronize()
-
-    times: dict[str, list[float]] = {name: [] for name in SETTINGS}
-    for _ in range(ROUNDS):
-        for name, settings in SETTINGS.items():
-            with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as stack:
-                if settings is not None:
-                    stack.enter_context(sdcwatch.watch(model, optimizer, out=out, **settings))
-                train(WARM_STEPS)
-                times[name].append(timing.seconds(lambda: train(TIMED_STEPS)) / TIMED_STEPS)
-    plain = statistics.median(times["unwatched"])
-    print(f"{sum(p.numel() for p in model.parameters()):,} parameters, {tokens.numel()} tokens")
-    for name, spells in times.items():
-        shown = " ".join(f"{1e3 * spell:.1f}" for spell in spells)
-        print(f"{name}: {shown} ms a step, {statistics.median(spells) / plain - 1:+.2%}")
+    if unknown := set(arguments.jobs) - set(workloads.RECIPES):
+        options.error(f"there is no job {unknown.pop()}")
+    if common.join_job().type != "cuda":
+        sys.exit("it needs a GPU for each rank")
+    for name in arguments.jobs or workloads.RECIPES:
+        out = [tempfile.mkdtemp() if dist.get_rank() == 0 else ""]
+        dist.broadcast_object_list(out)
+        recipe = workloads.RECIPES[name](arguments.shrink)
+        job = workloads.Job(recipe, arguments.layout, arguments.shrink)
+        if result := compare(job, arguments.steps, out[0]):
+            print(f"{name}, {arguments.layout}: {result}", flush=True)
+            shutil.rmtree(out[0])
+        del job, recipe
+        gc.collect()
+        torch.cuda.empty_cache()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

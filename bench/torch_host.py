@@ -1,91 +1,127 @@
-"""What watching costs the host at 1,000 parameters.
+"""The host's time in each of the hooks, on tensors so small that nothing else counts.
 
-torchrun --standalone --nproc-per-node 2 bench/torch_host.py
+python bench/torch_host.py
 
-The tensors are tiny, so that the time is that of the hooks and not of the scans.
+bindings/torch/hook_costs.hpp has these figures, rounded, for the budget.
 """
 
+import functools
 import statistics
 import tempfile
 from collections.abc import Callable
+from typing import Any
 
 import timing
 
-# isort: split
-import common
 import torch
-import torch.distributed as dist
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor, nn
 
 import sdcwatch
-from sdcwatch._session import Session
+
+COUNT = 200
+MICROBATCHES = 32
 
 
-def job(
-    model: nn.Module, device: torch.device
-) -> tuple[nn.Module, torch.optim.Optimizer, Callable[[], None]]:
-    ddp = DistributedDataParallel(model.to(device))
-    optimizer = torch.optim.AdamW(ddp.parameters(), lr=1e-4, fused=True)
-    tokens = torch.randint(common.VOCABULARY, (1, 4), device=device)
-
-    def step() -> None:
-        ddp(tokens).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return ddp, optimizer, step
-
-
-class Hollow(nn.Module):
-    """It calls its parts and computes nothing, so that the hooks stand out from the noise."""
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        for part in self.children():
-            for layer in part if isinstance(part, nn.ModuleList) else [part]:
-                layer(x)
+class Nothing(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
         return x
 
 
-def host_time(device: torch.device, out: str) -> str:
-    gpt = common.GPT(width=8, depth=67, context=4, heads=1)
-    model, optimizer, step = job(gpt, device)
-    x = torch.ones(2, device=device)
+class Layers(nn.Module):
+    """It calls its parts, and computes next to nothing."""
 
-    def hollow_step() -> None:
-        gpt(x)
-        optimizer.step()
+    def __init__(self, layers: int, inner: int, weights: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(Nothing() for _ in range(layers))
+        for layer in self.layers:
+            layer.unused = nn.Parameter(torch.ones(2), requires_grad=False)
+        self.inner = Nothing()
+        self.calls = inner
+        self.weights = nn.ParameterList(torch.ones(2) for _ in range(weights + 1))
 
-    def added_ms(work: Callable[[], None], steps: int, scans: bool) -> float:
-        added = []
-        for _ in range(5):
-            [unwatched] = timing.best_seconds([work], steps)
-            with sdcwatch.watch(model, optimizer, out=out):
-                work()
-                if not scans:  # Every hook still runs, and the extension returns at once.
-                    assert Session.current and Session.current.log.recording
-                    Session.current.log.recording.close()
-                added.append(timing.best_seconds([work], steps)[0] - unwatched)
-        return 1e3 * statistics.median(added)
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            layer(x)
+        inner = self.inner
+        for _ in range(self.calls):
+            inner(x)
+        return x
 
-    in_all = added_ms(step, 10, scans=True)
-    for module in gpt.modules():
-        if not isinstance(module, nn.ModuleList):
-            module.__class__ = Hollow
-    in_python = added_ms(hollow_step, 200, scans=False)
-    return (
-        f"{len(list(model.parameters())):,} parameters: {in_python:.2f} ms a step in Python, and "
-        f"{in_all:.1f} ms in all, with 4,000 scans on the {device.type}"
-    )
+
+def added_ns(model: nn.Module, work: Callable[[], object], rounds: int = 40) -> float:
+    """The least time of `work` in a watched step, over the least in an unwatched one."""
+    optimizer = torch.optim.SGD([next(p for p in model.parameters() if p.requires_grad)], lr=0)
+
+    def best() -> float:
+        times = []
+        for _ in range(rounds):
+            model(torch.ones(2))
+            times.append(timing.seconds(work))
+            optimizer.step()
+            model.zero_grad()
+        return min(times)
+
+    added = []
+    for _ in range(5):
+        unwatched = best()
+        # With no budget nothing is due, and so all that is left is the hooks.
+        with tempfile.TemporaryDirectory() as out:
+            with sdcwatch.watch(model, optimizer, out=out, budget=0, replicas=False):
+                added.append(best() - unwatched)
+    return 1e9 * statistics.median(added)
+
+
+def repeat(call: Callable[..., object], *arguments: Any, times: int = COUNT) -> Callable[[], None]:
+    def work() -> None:
+        for _ in range(times):
+            call(*arguments)
+
+    return work
+
+
+def ops() -> dict[str, float]:
+    """The kernels stay after the first watcher, so the unwatched times must come before it."""
+    x = torch.ones(2, 2)
+    calls = {
+        "mm": repeat(torch.mm, x, x),
+        "addmm": repeat(torch.addmm, x, x, x),
+        "silu": repeat(torch._C._nn.silu, x),
+        "native_layer_norm": repeat(torch.native_layer_norm, x, [2], None, None, 1e-5),
+    }
+    # An op that is never hooked shows how the machine's speed has moved in between.
+    rivals = [*calls.values(), repeat(torch.mul, x, x)]
+    *before, yardstick = timing.best_seconds(rivals, 2000)
+    model = Layers(0, 0, 0)
+    with tempfile.TemporaryDirectory() as out, sdcwatch.watch(model, out=out, budget=0):
+        model(x)
+        *after, later = timing.best_seconds(rivals, 2000)
+    return {
+        f"an op that is not due ({name})": 1e9 * (watched * yardstick / later - plain) / COUNT
+        for name, plain, watched in zip(calls, before, after, strict=True)
+    }
 
 
 def main() -> None:
-    device = common.join_job()
-    with tempfile.TemporaryDirectory() as out:
-        result = host_time(device, out)
-    if dist.get_rank() == 0:
-        print(result, flush=True)
-    dist.destroy_process_group()
+    results = ops()
+    x = torch.ones(2)
+
+    def of_calls(model: nn.Module) -> float:
+        return added_ns(model, repeat(model, x, times=MICROBATCHES)) / MICROBATCHES
+
+    results["a call of the model, with its context"] = base = of_calls(Layers(1, 0, 0))
+    results["a layer whose turn it is not"] = (of_calls(Layers(COUNT + 1, 0, 0)) - base) / COUNT
+    results["a module that is not watched"] = (of_calls(Layers(1, COUNT, 0)) - base) / COUNT
+
+    model = Layers(1, 0, COUNT - 1)
+    weights = list(model.weights)
+    backward = functools.partial(torch.autograd.backward, weights, [x.clone() for _ in weights])
+    accumulate = repeat(backward, times=MICROBATCHES)
+    results["a gradient"] = added_ns(model, accumulate, 10) / MICROBATCHES / COUNT
+
+    model = Layers(1, 0, 0)
+    results["the end of a step"] = added_ns(model, torch.optim.SGD(model.weights, lr=0).step)
+    for name, nanoseconds in results.items():
+        print(f"{name}: {nanoseconds:,.0f} ns")
 
 
 if __name__ == "__main__":

@@ -91,6 +91,32 @@ TEST_CASE("Otherwise a proof is called back on its rank, and not even a throw st
   CHECK_THAT(warnings.text(), contains("rank 5 has confirmed a mismatch at step 40"));
 }
 
+TEST_CASE("A judge's order has every collective scanned, where the budget had them take turns",
+          "[control]") {
+  const TempFolder folder;
+  const auto recorder = std::make_shared<detail::Recorder>(
+      Config{.out = folder.path, .rank = 0, .world_size = 2, .job_id = "job"}, nullptr,
+      detail::CostModel::cpu());
+  Values values(1 << 20);
+  const Collective call{Operation::kAllReduce, values.data(), values.data(), values.size()};
+  const auto scanned_in_a_step = [&] {
+    int scanned = 0;
+    for (int i = 0; i < 16; ++i)
+      scanned += detail::Recorder::has_turn(recorder->admit(call, nullptr)) ? 1 : 0;
+    recorder->channel().budget.note([](detail::Demand& demand) { demand.gemms = {1, 1e6, 1e6}; });
+    recorder->end_step(nullptr);
+    return scanned;
+  };
+
+  CHECK(scanned_in_a_step() == 16);
+  CHECK(scanned_in_a_step() <= 2);
+  CHECK(eventually([&] {
+    detail::ControlFile(folder.path, "job").append("scan");
+    return scanned_in_a_step() == 16;
+  }));
+  recorder->close();
+}
+
 TEST_CASE("The control file raises the budget of a passive job, whatever else it holds",
           "[control]") {
   const TempFolder folder;

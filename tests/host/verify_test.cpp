@@ -218,7 +218,7 @@ TEST_CASE("Sampling reaches every site, within the budget, and alike on all rank
 
   const Coverage coverage = job.verdict().coverage.at(Check::kRecompute);
 
-  const double expected = 102 * std::max(0.5, 40 * job.config.verify.value_or(0));
+  const double expected = 102 * std::max(0.5, 40 * job.config.verify);
   CHECK(picked[0] == picked[1]);
   CHECK(sites.size() == 40);
   CHECK(std::abs(static_cast<double>(picked[0].size()) - expected) <= 3);

@@ -32,8 +32,7 @@ FAULTS = {
         "op=aten,kernel=addcdiv,bit=12,count=1",
         {"effect": "sign_bit", "max_strikes": 1},
     ),
-    # The drill strikes in the job's stream, where it races with the scan of a future's output.
-    "collective": ("op=nccl,bit=0,count=1", None),
+    "collective": ("op=nccl,bit=0,count=1", {"effect": "low_mantissa_bit", "max_strikes": 1}),
 }
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import gpu_jobs
 import gpus
 import pytest
-from gpu_jobs import FAULTS, SETTINGS, STEPS, Fault
+from gpu_jobs import SETTINGS, STEPS, Fault
 from jobs import analyze, slow, weights_in
 
 FAULTY_STEP = 3
@@ -138,8 +138,7 @@ ONE_BIT = {
 )
 def test_one_wrong_bit_is_proven_without_verifying(launch_on_gpus, out, kind, name):
     layout = QUICK[name]
-    has_drill = FAULTS[kind][1] and not layout.is_graphed  # None reaches into a graph.
-    gpus.need(3, simulator=not has_drill)  # Two outvote one.
+    gpus.need(3, simulator=layout.is_graphed)  # Two outvote one. No drill reaches into a graph.
 
     found = findings_on(kind, layout, launch_on_gpus, out, gpus.simulated(), SDCWATCH_VERIFY=0)
 

@@ -68,26 +68,23 @@ def accumulating():
     sdcwatch.watch(model, optimizer)
     norms = []
     for _ in range(STEPS):
+        twin = copy.deepcopy(model.module)
         for last in (False, False, True):
             tokens, targets = batches.next()
-            twin = copy.deepcopy(model.module)
-            [own] = torch.autograd.grad(
-                common.cross_entropy(twin(tokens), targets), twin.head.weight
-            )
-            norms.append(own.double().norm().item())
+            common.cross_entropy(twin(tokens), targets).backward()
             with torch.enable_grad() if last else model.no_sync():
                 common.cross_entropy(model(tokens), targets).backward()
+        norms.append(twin.head.weight.grad.double().norm().item())
         optimizer.step()
         optimizer.zero_grad()
     return bits_of(model), norms
 
 
-def test_each_microbatchs_own_gradient_is_recorded_under_no_sync(compare, out):
+def test_a_ranks_own_sum_of_its_microbatches_is_recorded_under_no_sync(compare, out):
     for rank, (_, norms) in enumerate(compare(accumulating)):
-        rows = rows_of(out, "gradient", "head.weight", rank)
-        assert [(row["step"], row["sequence"]) for row in rows] == [
-            (s, m) for s in range(STEPS) for m in range(3)
-        ]
+        # The first step does not know which microbatch is the last, and has each running sum.
+        rows = rows_of(out, "gradient", "head.weight", rank)[2:]
+        assert [row["step"] for row in rows] == list(range(STEPS))
         assert [row["l2_norm"] for row in rows] == pytest.approx(norms, rel=1e-6)
 
 

@@ -26,7 +26,7 @@ def lone_job():
     ("options", "variables", "message"),
     [
         ({"activation": False}, {}, "unknown setting activation; did you mean activations?"),
-        ({"zzz": 1}, {}, "unknown setting zzz; there are out, verify, "),
+        ({"zzz": 1}, {}, "unknown setting zzz; there are out, budget, "),
         ({}, {"SDCWATCH_OUTT": "x"}, "unknown variable SDCWATCH_OUTT; did you mean SDCWATCH_OUT?"),
         ({}, {"SDCWATCH_DISABLED": "1"}, "did you mean SDCWATCH_DISABLE?"),
         ({"first_step": -1}, {}, "first_step must be a whole number from 0 up, but is -1"),

@@ -54,12 +54,12 @@ class Config:
     software: str
     first_step: int
     loss_scaling: bool
-    scan_bytes_per_step: int | None
+    scan_bytes_per_step: int
     log_bytes_per_step: int
     max_log_bytes: int
     ring_records: int
     budget: float
-    verify: float | None
+    verify: float
     checksums: float
     verify_bytes: int
     max_capture_bytes: int

@@ -141,9 +141,14 @@ def inject(
             if isinstance(written, list)
             else [written[0] if isinstance(written, tuple) else written]
         )
+        before = unit.strikes
         for tensor in tensors:
             if shape is None or tensor.shape == tuple(shape):
                 unit.strike(tensor)
+        # Other streams wait for the collective alone, and must not read the result before the strike.
+        has_struck_gpu = site == "collective" and backend == "CUDA" and unit.strikes != before
+        if has_struck_gpu and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream().synchronize()
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Torch warns of every kernel that is replaced.

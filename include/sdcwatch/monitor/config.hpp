@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <limits>
 #include <optional>
 #include <string>
 
@@ -25,6 +26,10 @@ struct Proof {
 /// The settings of a monitor. An `SDCWATCH_*` variable overrides its field, so that an operator
 /// can change a program that is already built. docs/monitor.md lists them.
 struct Config {
+  /// The defaults of the settings that `budget` decides unless they are given.
+  static constexpr std::uint64_t kBytesByBudget = std::numeric_limits<std::uint64_t>::max();
+  static constexpr double kShareByBudget = std::numeric_limits<double>::lowest();
+
   /// The evidence folder, which all ranks share.
   std::filesystem::path out = "evidence";
 
@@ -43,9 +48,9 @@ struct Config {
   /// Set this under a loss scaler, where Inf and NaN in gradients are routine.
   bool loss_scaling = false;
 
-  /// Bytes of collectives to scan in a step. Past this, all members pick the same sample. Unset, it
-  /// follows from `budget`, or is 16 GiB where no `Verifier` sees how long a step is.
-  std::optional<std::uint64_t> scan_bytes_per_step{};
+  /// Bytes of collectives to scan in a step. Past this, all members pick the same sample. By
+  /// default it follows from `budget`, or is 16 GiB where no `Verifier` sees how long a step is.
+  std::uint64_t scan_bytes_per_step = kBytesByBudget;
   /// Bytes to log in an average step. Past this, records are folded, and rotate through the room.
   std::uint64_t log_bytes_per_step = 8 << 10;
   /// Past this size, a rank's oldest segments are removed.
@@ -58,11 +63,9 @@ struct Config {
   /// The longest that closing waits for the disk and the GPU.
   std::chrono::milliseconds close_timeout{10000};
 
-  /// The share of a step that all of sdcwatch may take, by the cost model of docs/budget.md.
-  double budget = 0.01;
-  /// The share of a `Verifier`'s operations that it runs again. Unset, it follows from `budget`.
-  /// 0 adds no arithmetic at all.
-  std::optional<double> verify{};
+  /// The share of a `Verifier`'s operations that it runs again. By default it follows from
+  /// `budget`. 0 adds no arithmetic at all.
+  double verify = kShareByBudget;
   /// The part of the GEMMs' share which goes to checksums, and so to four times as many GEMMs.
   double checksums = 0;
   /// The most memory that verifying takes. Operations that need more are out of reach.
@@ -73,6 +76,22 @@ struct Config {
   OnFault on_fault = OnFault::kLog;
   /// Called from `Monitor::step`, on the rank that has the proof.
   std::function<void(const Proof&)> on_proof{};
+
+  /// The share of a step that all of sdcwatch may take, by the cost model of docs/budget.md.
+  double budget = 0.01;
 };
+
+namespace detail {
+
+inline std::optional<double> given_verify(const Config& config) noexcept {
+  return config.verify == Config::kShareByBudget ? std::nullopt : std::optional(config.verify);
+}
+
+inline std::optional<std::uint64_t> given_scan_bytes(const Config& config) noexcept {
+  if (config.scan_bytes_per_step == Config::kBytesByBudget) return std::nullopt;
+  return config.scan_bytes_per_step;
+}
+
+}  // namespace detail
 
 }  // namespace sdcwatch

@@ -110,7 +110,7 @@ class Planner {
 
   /// Returns the time that they will take.
   double plan_scans(Plan& plan, double allowed) const noexcept {
-    const bool plans_collectives = !config_.scan_bytes_per_step;
+    const bool plans_collectives = !given_scan_bytes(config_);
     const double fixed = model_.time_of(demand_.fixed) + model_.launch_ns;  // And the step's mark.
     const double room = std::max(allowed - fixed, allowed / 2);
     const double exact = time_of(demand_.gradients, fewest_passes(demand_.gradients, room));
@@ -134,7 +134,7 @@ class Planner {
   }
 
   void plan_verifying(Plan& plan, double allowed) const noexcept {
-    plan.twin_turns = turns_for(demand_.twins, config_.verify ? allowed : allowed / 2);
+    plan.twin_turns = turns_for(demand_.twins, given_verify(config_) ? allowed : allowed / 2);
     allowed = std::max(allowed - model_.time_of(demand_.twins) / plan.twin_turns, allowed / 4);
     const double gemms = model_.time_to_verify(demand_.gemms, true);
     const double others = model_.time_to_verify(demand_.other_ops, false);

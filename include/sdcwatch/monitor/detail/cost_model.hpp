@@ -54,7 +54,7 @@ struct CostModel {
     return {true, 5'000, 100, 90'000, 3'000, 400'000, 30e6};
   }
   /// One core.
-  static constexpr CostModel cpu() noexcept { return {false, 0, 1'500, 150'000, 10, 200, 100e6}; }
+  static constexpr CostModel cpu() noexcept { return {false, 0, 1'500, 150'000, 10, 200, 200e6}; }
 
   [[nodiscard]] double time_of(const OpWork& work) const noexcept {
     return work.ops * launch_ns + work.flops / flops_per_ns + work.bytes / bytes_per_ns;

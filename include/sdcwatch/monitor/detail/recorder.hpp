@@ -47,7 +47,7 @@ class Recorder {
  public:
   Recorder(const Config& completed, std::shared_ptr<Device> device, const CostModel& model)
       : channel_(std::make_shared<Channel>(completed, std::move(device), model)),
-        sampler_(completed.scan_bytes_per_step, model) {
+        sampler_(given_scan_bytes(completed), model) {
     const Identity& who = channel_->identity;
     add_group({0, 0, who.world_size, who.rank, "world"});
     Drain::start(channel_);

@@ -111,16 +111,15 @@ inline Config with_environment(Config config) {
     field = environment_number<std::remove_reference_t<decltype(field)>>(name).value_or(field);
   };
   replace("SDCWATCH_FIRST_STEP", config.first_step);
-  if (const auto bytes = environment_number<std::uint64_t>("SDCWATCH_SCAN_BYTES_PER_STEP"))
-    config.scan_bytes_per_step = bytes;
+  replace("SDCWATCH_SCAN_BYTES_PER_STEP", config.scan_bytes_per_step);
   replace("SDCWATCH_LOG_BYTES_PER_STEP", config.log_bytes_per_step);
   replace("SDCWATCH_MAX_LOG_BYTES", config.max_log_bytes);
   replace("SDCWATCH_RING_RECORDS", config.ring_records);
   replace("SDCWATCH_VERIFY_BYTES", config.verify_bytes);
   replace("SDCWATCH_MAX_CAPTURE_BYTES", config.max_capture_bytes);
   complete_share("SDCWATCH_BUDGET", "budget", config.budget);
-  if (config.verify || !environment("SDCWATCH_VERIFY").empty())
-    complete_share("SDCWATCH_VERIFY", "verify", config.verify.emplace(config.verify.value_or(0)));
+  if (given_verify(config) || !environment("SDCWATCH_VERIFY").empty())
+    complete_share("SDCWATCH_VERIFY", "verify", config.verify);
   complete_share("SDCWATCH_CHECKSUMS", "checksums", config.checksums);
   if (const std::string action = environment("SDCWATCH_ON_FAULT"); !action.empty()) {
     if (action != "log" && action != "stop")

@@ -50,7 +50,8 @@ class Engine final : public StepFollower {
     std::shared_ptr<Engine> engine(new Engine(recorder, std::move(executor), timing));
     recorder->set_follower(engine);
     const Config& config = recorder->channel().config;
-    if (timing == Timing::kAtOnce && config.verify.value_or(config.budget) > 0) engine->allocate();
+    if (timing == Timing::kAtOnce && given_verify(config).value_or(config.budget) > 0)
+      engine->allocate();
     engine->begin_step(recorder->channel().step);
     return engine;
   }
@@ -260,7 +261,7 @@ class Engine final : public StepFollower {
     const Channel& channel = recorder_->channel();
     const VerifyShares planned = channel.budget.plan().verify;
     const auto share = [&](double own) {
-      return channel.control.verify(step, channel.config.verify.value_or(own));
+      return channel.control.verify(step, given_verify(channel.config).value_or(own));
     };
     return {share(planned.gemms), share(planned.others)};
   }
@@ -269,7 +270,7 @@ class Engine final : public StepFollower {
     Channel& channel = recorder_->channel();
     const VerifyShares shares = shares_in(step);
     if (shares.gemms > 0 && !recorder_->closed()) active_ = true;
-    return gate_->schedule.begin_step(step, shares, channel.config.verify.has_value(),
+    return gate_->schedule.begin_step(step, shares, given_verify(channel.config).has_value(),
                                       channel.config.checksums, channel.scent.exchange(0));
   }
 
@@ -388,8 +389,9 @@ class Engine final : public StepFollower {
     if (graphed_.empty()) return;
     const double share = shares_in(step).gemms;
     // A drill runs its GEMM twice, and so costs as much as two planned checks.
-    const double rate = recorder_->channel().config.verify ? Schedule::rate_of(in_graphs_, share)
-                                                           : share * gemms_in_graphs_ / 2;
+    const double rate = given_verify(recorder_->channel().config)
+                            ? Schedule::rate_of(in_graphs_, share)
+                            : share * gemms_in_graphs_ / 2;
     for (auto due = Schedule::due_of(rate, step); due != 0 && lab_.has_boards(); --due) {
       Subject subject = graphed_[drills_ % graphed_.size()];
       const bool answers = drills_++ / graphed_.size() % 2 != 0;

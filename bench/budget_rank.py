@@ -1,0 +1,85 @@
+"""One rank of a job that bench/budget.py counts. Usage: budget_rank.py JOB LAYOUT STEPS SHRINK OUT"""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import workloads
+
+# isort: split
+import common
+import cudasim
+import torch
+import torch.distributed as dist
+
+import sdcwatch
+
+# The verifier takes its memory after three steps, and the context copies its inputs for as long.
+WARM_STEPS = 6
+PROGRAM = Path(sys.executable).with_name("sdcwatch")
+
+
+def train(step: Callable[[], object], label: str, steps: int) -> None:
+    for _ in range(steps):
+        step()
+        torch.cuda.synchronize()
+        if dist.get_rank() == 0:
+            cudasim.mark(label)
+
+
+def count_watched(job: Any, steps: int, **settings: Any) -> None:
+    train(job.step, "warm-up", 3)
+    train(job.step, "unwatched", 2)
+    with sdcwatch.watch(job.model, job.optimizer, log_bytes_per_step=1 << 20, **settings):
+        train(job.step, "warm-up", WARM_STEPS)
+        train(job.step, "watched", steps)
+
+
+def facts_in(out: str, steps: int, shrink: int) -> dict[str, float]:
+    """Of rank 0's watched steps, at the full size."""
+    dump = subprocess.run([PROGRAM, "dump", out, "--rank=0"], capture_output=True, check=True)
+    rows = [json.loads(line) for line in dump.stdout.splitlines()]
+    first = max(row["step"] for row in rows if row["type"] == "step") - steps + 1
+    rows = [row for row in rows if row.get("step", -1) >= first]
+    gathers = [r for r in rows if r["type"] == "input" and r["operation"] == "all_gather"]
+    sizes = {"fp32": 4, "bf16": 2, "int8": 1}
+    efforts = [row for row in rows if row["type"] == "effort"]
+    return {
+        "gathers": len(gathers) / steps,
+        "gathered_bytes": sum(r["count"] * sizes[r["dtype"]] for r in gathers) * shrink**2 / steps,
+        "checked": sum(r["checked"] for r in efforts) / max(1, sum(r["seen"] for r in efforts)),
+        "one_in": max(row.get("one_in", 1) for row in rows if row["type"] == "gradient"),
+    }
+
+
+def main() -> None:
+    name, layout, out = sys.argv[1], sys.argv[2], sys.argv[5]
+    steps, shrink = int(sys.argv[3]), int(sys.argv[4])
+    common.join_job()
+    job: Any
+    if name == "megatron":
+        from megatron_job import MegatronJob
+
+        job = MegatronJob()
+        count_watched(job, steps, out=out, verify=0)
+        train(job.step_with_nan_check, "its own check for NaN", 2)
+        train(job.step_with_hash_check, "its own check of the weights", 2)
+    elif name.startswith("small"):
+        job = workloads.Job(workloads.sixteen_layers(int(name.removeprefix("small"))), layout, 1)
+        count_watched(job, steps, out=out, verify=0, replicas=False)
+    else:
+        sdcwatch._C.scale_cost_model(1 / shrink**2, 1 / shrink**3)
+        job = workloads.Job(workloads.RECIPES[name](shrink), layout, shrink)
+        memory = {"verify_bytes": (1 << 30) // shrink**2, "context_bytes": (256 << 20) // shrink**2}
+        count_watched(job, steps, out=out, **memory)
+    dist.barrier()
+    if dist.get_rank() == 0:
+        print(json.dumps(facts_in(out, steps, shrink) | {"parameters": job.parameters}))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
