@@ -3,7 +3,8 @@ if(NOT SDCWATCH_CUDA)
   return()
 endif()
 
-sdcwatch_unity_executable(cuda_tests scan_test.cu monitor_test.cu divergence_test.cu torch_test.cu verify_test.cu)
+sdcwatch_unity_executable(cuda_tests scan_test.cu scan_list_test.cu monitor_test.cu divergence_test.cu torch_test.cu
+                          verify_test.cu)
 target_link_libraries(cuda_tests PRIVATE test_support catch_main sdcwatch_nccl)
 # The shim must come before cuBLAS.
 target_link_libraries(cuda_tests PRIVATE sdcwatch_gemm CUDA::cublas CUDA::cublasLt)

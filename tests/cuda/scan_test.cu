@@ -38,6 +38,68 @@ TEST_CASE("The kernel agrees with the reference, and with the CPU bit for bit", 
   check_parts_and_integers(scan);
 }
 
+TEST_CASE("Each type gives the same sums with any parts, and zeros for the others", "[scan]") {
+  using sdcwatch::detail::ScanResult;
+  Scanner scanner;
+  for (const Dtype dtype : kFloatTypes) {
+    for (const Fill fill : kFills) {
+      const std::size_t count = 21'000 / encoding_of(dtype).bytes;
+      const Bytes bytes = random_elements(dtype, count, fill, 3);
+      const Tensor tensor(bytes.data(), count, dtype);
+      const Reference reference(tensor);
+      const Summary all = scan_copy(scanner, tensor, Parts::kAll);
+      for (const Parts values :
+           {Parts::kNone, Parts::kMoments, Parts::kSketch, Parts::kHistogram}) {
+        for (const Parts parts : {values, values | Parts::kDigest}) {
+          CAPTURE(dtype, fill, parts);
+          const Summary some = scan_copy(scanner, tensor, parts);
+          CHECK(reference.mismatch(some) == "");
+          CHECK(std::bit_cast<ScanResult>(some).parts == parts);
+          if (values != Parts::kNone) CHECK(some.l2_norm() == all.l2_norm());
+          if (values == Parts::kNone) CHECK(some.zero_count() + some.nan_count() == 0);
+          if (!some.has(Parts::kDigest)) CHECK(some.digest() == 0);
+          if (!some.has(Parts::kHistogram)) CHECK(std::ranges::max(some.histogram()) == 0);
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("Each narrow element is read right when it is the only one of its tensor", "[scan]") {
+  const Dtype dtype =
+      GENERATE(Dtype::kFloat8E4M3, Dtype::kFloat8E5M2, Dtype::kFloat16, Dtype::kBFloat16);
+  // Every top byte, in each place of a word. No NaN nearby sends the others down the slow path.
+  const std::size_t size = encoding_of(dtype).bytes;
+  Bytes bytes(1024 * 16);
+  for (std::size_t i = 0; i < 1024; ++i) bytes[16 * i + i / 256] = static_cast<unsigned char>(i);
+  const DeviceArray<unsigned char> on_device(bytes);
+  std::vector<Tensor> tensors;
+  for (std::size_t i = 0; i < 1024; ++i)
+    tensors.emplace_back(on_device.get() + 16 * i, 16 / size, dtype);
+  Scanner scanner;
+  const sdcwatch::cuda::TensorList list = scanner.prepare(tensors);
+  const DeviceArray<Summary> results(tensors.size());
+  scanner.scan_async(list, results.get(), nullptr);
+  const std::vector<Summary> summaries = results.read();
+  for (std::size_t i = 0; i < 1024; ++i) {
+    CAPTURE(dtype, i);
+    REQUIRE(Reference({&bytes[16 * i], 16 / size, dtype}).mismatch(summaries[i]) == "");
+  }
+}
+
+TEST_CASE("The sums of fp64 follow its magnitudes from tile to tile", "[scan]") {
+  const int slope = GENERATE(-1, 1);
+  const int centre = GENERATE(-980, -200, 200, 980);
+  CAPTURE(slope, centre);
+  std::vector<double> values;
+  for (const float value : normal_values(70 * 512, 6)) {
+    const int tile = static_cast<int>(values.size() / 512);
+    values.push_back(std::ldexp(double{value}, centre + slope * (tile - 35) / 4));
+  }
+  Scanner scanner;
+  CHECK(Reference(values).mismatch(scan_copy(scanner, values, Parts::kAll)) == "");
+}
+
 TEST_CASE("A tensor that spans all blocks gives the same bits in every run", "[scan]") {
   const Dtype dtype = GENERATE(Dtype::kBFloat16, Dtype::kFloat64);
   const std::size_t count = (simulated() ? 1'200'000 : 60'000'000) / encoding_of(dtype).bytes;

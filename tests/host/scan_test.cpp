@@ -3,6 +3,7 @@
 #include <cfenv>
 #include <sdcwatch/scan/scan.hpp>
 
+#include "../support/sample_claims.hpp"
 #include "../support/scan_claims.hpp"
 
 using namespace sdcwatch;
@@ -17,6 +18,18 @@ TEST_CASE("Each scanner that this CPU has agrees with the reference", "[scan]") 
   };
   test::check_against_reference(scan_with);
   test::check_parts_and_integers(scan_with);
+}
+
+TEST_CASE("Each scanner's samples agree with the reference, and reach every tile", "[scan]") {
+  const Isa isa = GENERATE(Isa::kPortable, Isa::kAvx2, Isa::kAvx512);
+  if (isa > detail::best_isa()) return;
+  CAPTURE(isa);
+  const auto sample = [&](const Tensor& tensor, Parts parts, std::uint32_t stride,
+                          std::uint64_t step) {
+    return Summary(detail::sample_on_host(tensor, parts, stride, step, isa));
+  };
+  test::check_samples_against_reference(sample);
+  test::check_samples_reach_every_tile(sample);
 }
 
 TEST_CASE("A span of floats gives the figures that one works out by hand", "[scan]") {

@@ -9,29 +9,45 @@
 
 namespace sdcwatch::detail {
 
-/// One tensor of a launch. The work is counted in *units*: its tiles, and then some that stand for
-/// the cost of finishing it, so that blocks get equal shares of any mix of sizes.
+inline constexpr std::uint32_t kScanWarps = 8;  ///< In a block.
+
+/// One tensor of a launch. The work is counted in *units*, each the time in which a block reads one
+/// tile with every warp, so that blocks get equal shares of any mix of sizes.
+///
+/// A *small* tensor is never split among blocks. It takes one warp for every `kWarpTiles` tiles,
+/// and shares a *round* of the block with the neighbours that have the same `first_unit`.
 struct ScanItem {
-  static constexpr std::uint64_t kFinishUnits = 16;
+  static constexpr std::uint32_t kWarpTiles = 4;
+  static constexpr std::uint32_t kRoundUnits = 4;   ///< What a round of small tensors counts for.
+  static constexpr std::uint32_t kFinishUnits = 2;  ///< What finishing a large one counts for.
 
   Tensor tensor;
+  std::uint64_t tiles;  ///< How many are read.
   std::uint64_t first_unit;
   Label label;
   double factor;
   const void* device_factor;
   Parts parts;
+  std::uint8_t element_bytes;  ///< `size_of` takes a GPU several branches.
+  std::uint8_t first_warp;
   std::uint16_t stride;  ///< Of its `TileSample`.
 
   [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t position() const {
-    return tensor.offset * size_of(tensor.dtype);
+    return tensor.offset * element_bytes;
   }
-  /// How many are read.
-  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t tiles() const {
-    const std::uint64_t all = ceil_div(position() % kTileBytes + tensor.size_bytes(), kTileBytes);
-    return stride == 1 ? all : all / stride;
+  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t size_bytes() const {
+    return tensor.count * element_bytes;
   }
-  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t end_unit() const {
-    return first_unit + tiles() + kFinishUnits;
+  [[nodiscard]] SDCWATCH_HOST_DEVICE bool is_small() const {
+    return tiles <= kScanWarps * kWarpTiles;
+  }
+  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint32_t warps() const {
+    if (!is_small()) return kScanWarps;
+    return tiles == 0 ? 1 : static_cast<std::uint32_t>(tiles + kWarpTiles - 1) / kWarpTiles;
+  }
+  /// The last unit in which a block reads some of it.
+  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t last_unit() const {
+    return first_unit + (is_small() ? 0 : (tiles - 1) / kScanWarps);
   }
 };
 
@@ -77,6 +93,17 @@ struct ScanLaunch {
   std::uint32_t* replays;     ///< Null outside graphs.
 
   ScanItem inline_items[kInlineItems];
+
+  [[nodiscard]] __device__ const ScanItem* items() const {
+    return table != nullptr ? table : inline_items;
+  }
+  [[nodiscard]] __device__ std::uint64_t step_of(const ScanItem& item) const {
+    if (step != nullptr) return *step;
+    return table != nullptr ? first.step : item.label.step;
+  }
+  [[nodiscard]] __device__ TileSample sample_of(const ScanItem& item) const {
+    return {item.tensor, item.stride, item.stride == 1 ? 0 : step_of(item)};
+  }
 };
 static_assert(sizeof(ScanLaunch) <= 4096, "the limit on a kernel's arguments before CUDA 12.1");
 

@@ -2,181 +2,140 @@
 
 // The fused scan of a list of tensors, in one launch.
 //
-// The tensors' units lie end to end, and each block takes an equal stretch. A tensor within one
-// stretch is finished by that block. For any other, each block leaves a partial result, and the
-// last to arrive merges them in the order of the blocks: no floating-point atomics, and no waiting.
+// The tensors' units lie end to end, and each block takes an equal stretch, a round at a time. A
+// round is up to eight small tensors, or the block's part of a large one. Each warp scans its tiles
+// alone, and the first warp of each tensor merges their sums and publishes them. Where a tensor
+// spans several stretches, each block leaves a partial result, and the last to arrive merges them
+// in a fixed order: no floating-point atomics, and no waiting.
 
-#include <sdcwatch/kernels/block.cuh>
-#include <sdcwatch/kernels/lane_values.cuh>
 #include <sdcwatch/kernels/launch.cuh>
-#include <sdcwatch/kernels/tile.cuh>
+#include <sdcwatch/kernels/merge.cuh>
+#include <sdcwatch/kernels/publish.cuh>
+#include <sdcwatch/kernels/warp_scan.cuh>
 
 namespace sdcwatch::detail {
 
 struct ScanPolicy {
-  static constexpr int kThreads = 256;
+  static constexpr int kThreads = kScanWarps * kTileLanes;
   static constexpr int kBlocksPerSm = 2;  // 64 KiB of loads in flight on each SM.
 };
 
-template <class Policy>
 class BlockScanner {
  public:
   __device__ explicit BlockScanner(const ScanLaunch& launch) : launch_(launch) {}
 
-  __device__ void run() {
-    // Bin 0 is found by subtraction, so its rows are never read and need no clearing.
-    for (std::uint32_t row = kFirstRow + 1 + warp(); row < kHistogramRows; row += kWarps) {
-      shared().rows[row][lane()] = 0;
-    }
-    if (threadIdx.x == 0) {
-      shared().item = find(begin());
-      if (blockIdx.x == 0) *launch_.workspace.began_ns = device_ns();
+  __device__ void run() const {
+    if (threadIdx.x == 0 && blockIdx.x == 0) *launch_.workspace.began_ns = device_ns();
+    std::uint32_t next = first_item();
+    while (uniform(next < launch_.item_count && launch_.items()[next].first_unit < end())) {
+      const std::uint32_t index = take_seat(next);
+      const ScanItem& item = launch_.items()[index];
+      const std::uint32_t member = warp() - item.first_warp;
+      if (uniform(member < item.warps()))
+        sum_up(item, scan_tiles(item, run_of(item, member), own()), own());
+      finish(launch_, index);
     }
     __syncthreads();
-    while (index() < launch_.item_count &&
-           items()[index()].first_unit < begin() + launch_.units_per_block) {
-      scan_item(items()[index()]);
-      __syncthreads();
-      collect_histogram(has(items()[index()].parts, Parts::kHistogram));
-      __syncthreads();
-      if (merge_partials(items()[index()])) publish(items()[index()], index());
-      __syncthreads();
-      if (threadIdx.x == 0) ++shared().item;
-      __syncthreads();
-    }
     if (threadIdx.x == 0) leave();
   }
 
  private:
-  struct Storage {
-    RowCounters rows;
-    ThreadMoments<Policy::kThreads> moments;
-    typename BlockTotals<Policy::kThreads>::Storage reduce;
-    Record record;
-    std::uint32_t item;  // Here, and not in a register, for the sake of the hot loop.
-    bool is_last;
-  };
-
-  static constexpr std::uint32_t kWarps = Policy::kThreads / kTileLanes;
-
-  __device__ static Storage& shared() {
-    __shared__ Storage storage;
-    return storage;
+  __device__ static WarpStorage& storage(std::uint32_t of_warp) {
+    __shared__ WarpStorage all[kScanWarps];  // All of the 48 KiB that a kernel may declare.
+    return all[of_warp];
   }
-  __device__ static std::uint32_t warp() { return threadIdx.x / kTileLanes; }
-  __device__ static std::uint32_t lane() { return threadIdx.x % kTileLanes; }
-  __device__ static ScanResult& result() { return shared().record.result; }
-  [[nodiscard]] __device__ const ScanItem* items() const {
-    return launch_.table != nullptr ? launch_.table : launch_.inline_items;
-  }
+  __device__ static WarpStorage& own() { return storage(warp()); }
 
-  __device__ static std::uint32_t index() { return shared().item; }
   [[nodiscard]] __device__ std::uint64_t begin() const {
     return blockIdx.x * launch_.units_per_block;
   }
+  [[nodiscard]] __device__ std::uint64_t end() const { return begin() + launch_.units_per_block; }
 
-  /// Leaves the totals of this block's part of a tensor in the result.
-  __device__ void scan_item(const ScanItem& item) const {
-    const std::uint64_t first = begin() > item.first_unit ? begin() - item.first_unit : 0;
-    const std::uint64_t last =
-        min(begin() + launch_.units_per_block - item.first_unit, item.tiles());
-    const std::uint64_t skipped = sample_of(item).first_tile;
-    const Counts counts = dispatch(item.tensor.dtype, [&](auto tag) {
-      return scan_tiles<decltype(tag)::kValue>(item, skipped + (first + warp()) * item.stride,
-                                               skipped + last * item.stride);
-    });
-    const Totals mine{0,           counts.digest,  counts.nans,
-                      counts.infs, counts.nonzero, shared().moments.load()};
-    BlockTotals<Policy::kThreads>::merge(mine, shared().reduce, result().totals);
-  }
-
-  [[nodiscard]] __device__ std::uint64_t step_of(const ScanItem& item) const {
-    if (launch_.step != nullptr) return *launch_.step;
-    return launch_.table != nullptr ? launch_.first.step : item.label.step;
-  }
-
-  [[nodiscard]] __device__ TileSample sample_of(const ScanItem& item) const {
-    return {item.tensor, item.stride, item.stride == 1 ? 0 : step_of(item)};
-  }
-
-  /// The item that holds `unit`.
-  [[nodiscard]] __device__ std::uint32_t find(std::uint64_t unit) const {
-    std::uint32_t low = 0;
-    for (std::uint32_t high = launch_.item_count; high - low > 1;) {
-      const std::uint32_t middle = low + (high - low) / 2;
-      (items()[middle].first_unit <= unit ? low : high) = middle;
+  /// The first item that reaches this block's stretch. Each look narrows the search 32 times.
+  [[nodiscard]] __device__ std::uint32_t first_item() const {
+    if (blockIdx.x == 0) return 0;
+    std::uint32_t passed = 0;
+#pragma unroll 1
+    for (int shift = (31 - __clz((launch_.item_count - 1) | 1)) / 5 * 5; shift >= 0; shift -= 5) {
+      const std::uint32_t probe = passed + ((lane() + 1) << shift) - 1;
+      const bool is_before =
+          probe < launch_.item_count && launch_.items()[probe].last_unit() < begin();
+      passed += __popc(__ballot_sync(kAllLanes, is_before)) << shift;
     }
-    return low;
+    return passed;
   }
 
-  template <Dtype kDtype>
-  __device__ static Counts scan_tiles(const ScanItem& item, std::uint64_t first,
-                                      std::uint64_t last) {
-    const Parts parts = item.parts;
-    const std::uint32_t own_key = lane_key(lane());
-    const float own_weight = lane_weight(lane());
+  /// This warp's item in the round that starts with item `next`, which moves on to the next round.
+  /// A warp that is left over gets the last.
+  [[nodiscard]] __device__ std::uint32_t take_seat(std::uint32_t& next) const {
+    const std::uint32_t first = next;
+    std::uint32_t first_warp = 0;
+    if (lane() < kScanWarps && first + lane() < launch_.item_count)
+      first_warp = launch_.items()[first + lane()].first_warp;
+    const std::uint32_t size = __ffs(__ballot_sync(kAllLanes, first_warp == 0) >> 1);
+    next += size;
+    return first + __popc(__ballot_sync(kAllLanes, lane() < size && first_warp <= warp())) - 1;
+  }
 
-    Counts counts{};
-    shared().moments.store({});
-    for (WarpWalk walk(item, first, last, kWarps * item.stride); walk.has_tile(); walk.advance()) {
-      LaneTile tile;
-      walk.load(tile);
-      const TileKeys keys = walk.keys();
-      if (has(parts, Parts::kDigest)) counts.digest += tile.digest(own_key) * keys.digest_key();
-      if (!has(parts, Parts::kMoments)) continue;
-      LaneValues<kDtype>(tile).add_to(counts, shared().moments, keys, own_weight,
-                                      has(parts, Parts::kHistogram), shared().rows);
+  /// The tiles of the `member`-th of an item's warps. Those of a small tensor follow from its size
+  /// alone, and so does every bit of its sums.
+  [[nodiscard]] __device__ TileRun run_of(const ScanItem& item, std::uint32_t member) const {
+    const std::uint64_t skipped = launch_.sample_of(item).first_tile;
+    if (item.is_small()) {
+      const std::uint32_t first = member * ScanItem::kWarpTiles;
+      return {skipped + first * item.stride, item.stride,
+              min(static_cast<std::uint32_t>(item.tiles) - first, ScanItem::kWarpTiles)};
     }
-    LaneValues<kDtype>::finish(counts, shared().moments);
-    return counts;
+    const std::uint64_t first = (max(begin(), item.first_unit) - item.first_unit) * kScanWarps;
+    const std::uint64_t last = min((end() - item.first_unit) * kScanWarps, item.tiles);
+    return {skipped + (first + member) * item.stride, kScanWarps * item.stride,
+            static_cast<std::uint32_t>((last - first + kScanWarps - 1 - member) / kScanWarps)};
   }
 
-  /// Moves the row counters into the result's bins, and leaves them zero.
-  __device__ void collect_histogram(bool wanted) const {
-    for (std::uint32_t bin = warp(); bin < kHistogramBins; bin += kWarps) {
-      std::uint32_t count = 0;
-      const std::uint32_t end = bin + 1 == kHistogramBins ? kHistogramRows : kFirstRow + bin + 1;
-      for (std::uint32_t row = kFirstRow + bin; wanted && bin != 0 && row < end; ++row) {
-        count += shared().rows[row][lane()];
-        shared().rows[row][lane()] = 0;
-      }
-      count = __reduce_add_sync(~0U, count);
-      if (lane() == 0) result().histogram[bin] = count;
+  /// All threads call it. Inlined, its addresses would be worked out ahead, and spill in the scan.
+  __device__ __noinline__ static void finish(const ScanLaunch& launch, std::uint32_t index) {
+    const ScanItem& item = launch.items()[index];
+    merge_warps(item);
+    if (BlockScanner(launch).merge_blocks(item) && warp() == item.first_warp)
+      publish(launch, index, own().record);
+  }
+
+  /// Merges the results of an item's warps into that of the first. All threads call it.
+  __device__ static void merge_warps(const ScanItem& item) {
+    __syncthreads();
+    if (warp() == item.first_warp && item.warps() > 1) {
+      const auto member = [](std::uint32_t i) -> const ScanResult& {
+        return storage(warp() + i).record.result;
+      };
+      merge_by_warp<1>(item, item.warps(), member, own().record.result);
     }
+    __syncthreads();
   }
 
-  /// Leaves this block's part of a tensor. True in the last block to do so, which then has it all.
-  [[nodiscard]] __device__ bool merge_partials(const ScanItem& item) const {
+  /// Leaves this block's part of a tensor. True in the last block to do so, whose first warp then
+  /// has it all.
+  [[nodiscard]] __device__ bool merge_blocks(const ScanItem& item) const {
+    if (item.is_small() || (item.first_unit >= begin() && item.last_unit() < end())) return true;
     const auto first = static_cast<std::uint32_t>(item.first_unit / launch_.units_per_block);
-    const auto last = static_cast<std::uint32_t>((item.end_unit() - 1) / launch_.units_per_block);
-    if (first == last) return true;
-    const auto partial = [&](std::uint32_t block) -> ScanResult& {
-      return launch_.workspace.partials[2 * block + (block == first ? 1 : 0)];
+    const auto blocks =
+        static_cast<std::uint32_t>(item.last_unit() / launch_.units_per_block) - first + 1;
+    const auto partial = [&](std::uint32_t i) -> ScanResult& {
+      return launch_.workspace.partials[2 * (first + i) + (i == 0 ? 1 : 0)];
     };
+    bool is_last = false;
     if (warp() == 0) {
-      copy_by_warp(partial(blockIdx.x), result());
+      copy_by_warp(partial(blockIdx.x - first), own().record.result);
       __syncwarp();
-      if (lane() == 0)
-        shared().is_last = arrive(launch_.workspace.arrivals[first], last - first + 1);
+      if (lane() == 0) is_last = arrive(launch_.workspace.arrivals[first], blocks);
     }
-    __syncthreads();
-    if (!shared().is_last) return false;
+    if (__syncthreads_or(is_last) == 0) return false;
 
-    Totals mine{};
-    for (std::uint32_t block = first + threadIdx.x; block <= last; block += Policy::kThreads) {
-      mine.merge(partial(block).totals);
-    }
-    BlockTotals<Policy::kThreads>::merge(mine, shared().reduce, result().totals);
-    if (has(item.parts, Parts::kHistogram)) {
-      static_assert(kHistogramBins == kTileLanes);
-      unsigned long long count = 0;
-#pragma unroll 8
-      for (std::uint32_t block = first + warp(); block <= last; block += kWarps) {
-        if (block != blockIdx.x) count += partial(block).histogram[lane()];
-      }
-      atomicAdd(reinterpret_cast<unsigned long long*>(&result().histogram[lane()]), count);
-    }
-    __syncthreads();
+    const auto share = [&](std::uint32_t i) -> const ScanResult& {
+      return partial(i * kScanWarps + warp());
+    };
+    merge_by_warp<8>(item, (blocks + kScanWarps - 1 - warp()) / kScanWarps, share,
+                     own().record.result);
+    merge_warps(item);
     return true;
   }
 
@@ -185,49 +144,6 @@ class BlockScanner {
     if (on_device(counter).fetch_add(1, ::cuda::memory_order_acq_rel) + 1 != expected) return false;
     on_device(counter).store(0, ::cuda::memory_order_relaxed);
     return true;
-  }
-
-  __device__ void publish(const ScanItem& item, std::uint32_t index) const {
-    if (warp() != 0) return;
-    if (lane() == 0) {
-      result().finish(sample_of(item).elements, item.parts);
-      extrapolate(result(), item.tensor.count);
-      if (launch_.ring.claims != nullptr) {
-        label(item);
-        note_non_finite(shared().record);
-      }
-    }
-    __syncwarp();
-    if (launch_.results != nullptr) copy_by_warp(launch_.results[index], result());
-    if (launch_.ring.claims != nullptr) launch_.ring.push_by_warp(shared().record);
-  }
-
-  __device__ void label(const ScanItem& item) const {
-    Label& label = shared().record.label = item.label;
-    if (launch_.table != nullptr) {
-      label.sequence = launch_.first.sequence;
-      label.order += launch_.first.order;
-    }
-    label.step = step_of(item);
-    if (launch_.replays != nullptr) {
-      label.replay = *launch_.replays;
-      label.flags |= kCaptured;
-    }
-    shared().record.time_ns = device_ns();
-    const Dtype factor_type = label.kind == Kind::kGradient ? Dtype::kFloat32 : item.tensor.dtype;
-    shared().record.factor =
-        item.device_factor == nullptr ? item.factor : value_at(item.device_factor, factor_type);
-  }
-
-  /// Inf in an activation may be a mask's.
-  __device__ void note_non_finite(const Record& record) const {
-    const Label& label = record.label;
-    const Totals& totals = record.result.totals;
-    if ((label.kind > Kind::kActivation && label.kind != Kind::kLoss) ||
-        (label.flags & kScaled) != 0)
-      return;
-    if (totals.nan_count != 0 || (totals.inf_count != 0 && label.kind != Kind::kActivation))
-      on_device(launch_.notes->non_finite_step).store(label.step + 1, ::cuda::memory_order_relaxed);
   }
 
   __device__ void leave() const {
@@ -249,7 +165,7 @@ class BlockScanner {
 template <class Policy>
 __global__ void __launch_bounds__(Policy::kThreads, Policy::kBlocksPerSm)
     scan_kernel(const __grid_constant__ ScanLaunch launch) {
-  BlockScanner<Policy>(launch).run();
+  BlockScanner(launch).run();
 }
 
 }  // namespace sdcwatch::detail

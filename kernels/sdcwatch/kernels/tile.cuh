@@ -3,6 +3,7 @@
 // How a warp reads its tiles. Each lane holds 16 bytes of each row in registers.
 
 #include <sdcwatch/kernels/launch.cuh>
+#include <sdcwatch/kernels/warp.cuh>
 #include <sdcwatch/scan/detail/totals.hpp>
 
 namespace sdcwatch::detail {
@@ -18,23 +19,23 @@ struct LaneTile {
     for (std::uint32_t row = 0; row < kTileRows; ++row) load_aligned(row, address);
   }
 
-  /// The tile starts at byte `at` of a tensor of `size` bytes. What lies outside reads as zeros.
+  /// The tile starts at byte `at` of a tensor of `size` bytes. What lies outside reads as zeros,
+  /// and is never touched.
   __device__ void load(const std::byte* data, std::int64_t size, std::int64_t at) {
-    const std::int64_t mine = at + threadIdx.x % kTileLanes * kLaneBytes;
-    const std::byte* address = data + mine;
-    const bool aligned = reinterpret_cast<std::uintptr_t>(address) % kLaneBytes == 0;
-    if (at >= 4 && at + kTileBytes + 4 <= size) {
-#pragma unroll
-      for (std::uint32_t row = 0; row < kTileRows; ++row) load_shifted(row, address);
+    const auto skew = static_cast<int>(reinterpret_cast<std::uintptr_t>(data + at) % 4);
+    const std::byte* base = data + at - skew;
+    // The tensor's ends, counted from `base`.
+    const int begin = at >= skew ? 0 : skew - static_cast<int>(at);
+    const auto end = static_cast<int>(min(size - at + skew, std::int64_t{kTileBytes + 4}));
+    if (skew == 0 && (reinterpret_cast<std::uintptr_t>(base) | begin) % kLaneBytes == 0 &&
+        (end % kLaneBytes == 0 || end > kTileBytes)) {
+      load_aligned_part(base, begin, end);
+    } else if (begin == 0 && end >= kTileBytes + (skew == 0 ? 0 : 4)) {
+      load_shifted(base, skew, [&](int offset, const std::uint32_t* word) {
+        return skew == 0 && offset % kRowBytes == kLaneBytes ? 0 : __ldg(word);
+      });
     } else {
-      // Both ends, relative to this lane's first byte.
-      const auto near = [](std::int64_t x) {
-        return static_cast<int>(x < 0 ? 0 : x > kTileBytes ? kTileBytes : x);
-      };
-#pragma unroll
-      for (std::uint32_t row = 0; row < kTileRows; ++row) {
-        load_edge(row, address, near(-mine), near(size - mine), aligned);
-      }
+      load_edge(base, skew, begin, end);
     }
   }
 
@@ -59,72 +60,110 @@ struct LaneTile {
     words[4 * row + 3] = loaded.w;
   }
 
-  __device__ void load_shifted(std::uint32_t row, const std::byte* address) {
-    const auto skew = static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(address) % 4);
-    const auto* from = reinterpret_cast<const std::uint32_t*>(address - skew) + row * kRowBytes / 4;
-    std::uint32_t loaded[5];
+  __device__ void load_aligned_part(const std::byte* base, int begin, int end) {
+    const auto mine = static_cast<int>(lane() * kLaneBytes);
 #pragma unroll
-    for (std::uint32_t i = 0; i < 5; ++i) loaded[i] = __ldg(from + i);
+    for (std::uint32_t& word : words) word = 0;
 #pragma unroll
-    for (std::uint32_t i = 0; i < 4; ++i) {
-      words[4 * row + i] = __funnelshift_r(loaded[i], loaded[i + 1], skew * 8);
+    for (std::uint32_t row = 0; row < kTileRows; ++row) {
+      const auto offset = static_cast<int>(row * kRowBytes);
+      if (offset >= begin - mine && offset < end - mine) load_aligned(row, base + mine);
     }
   }
 
-  __device__ void load_edge(std::uint32_t row, const std::byte* address, int begin, int end,
-                            bool aligned) {
-    const auto first = static_cast<int>(row * kRowBytes);
-    const auto last = static_cast<int>(first + kLaneBytes);
-    if (aligned && first >= begin && last <= end) return load_aligned(row, address);
-    std::uint64_t halves[2] = {};
-#pragma unroll 1
-    for (int at = max(first, begin); at < min(last, end); ++at) {
-      const std::uint64_t byte = __ldg(reinterpret_cast<const unsigned char*>(address) + at);
-      halves[0] |= at % 16 < 8 ? byte << (at % 8 * 8) : 0;
-      halves[1] |= at % 16 < 8 ? 0 : byte << (at % 8 * 8);
-    }
+  /// The tile starts `skew` bytes after `base`. `read(offset, address)` gives the aligned word at
+  /// an offset from this lane's first.
+  template <class Read>
+  __device__ void load_shifted(const std::byte* base, int skew, Read&& read) {
+    const auto* mine = reinterpret_cast<const std::uint32_t*>(base + lane() * kLaneBytes);
 #pragma unroll
-    for (std::uint32_t i = 0; i < 4; ++i) {
-      words[4 * row + i] = static_cast<std::uint32_t>(halves[i / 2] >> (i % 2 * 32));
+    for (std::uint32_t row = 0; row < kTileRows; ++row) {
+      std::uint32_t loaded[5];
+#pragma unroll
+      for (std::uint32_t i = 0; i < 5; ++i) {
+        const auto offset = static_cast<int>(row * kRowBytes + 4 * i);
+        loaded[i] = read(offset, mine + offset / 4);
+      }
+#pragma unroll
+      for (std::uint32_t i = 0; i < 4; ++i) {
+        words[4 * row + i] = __funnelshift_r(loaded[i], loaded[i + 1], skew * 8);
+      }
     }
+  }
+
+  /// Each end of the tensor may cut an aligned word. Eight lanes fetch the bytes of those two.
+  __device__ void load_edge(const std::byte* base, int skew, int begin, int end) {
+    const int head = begin & ~3;
+    const int tail = end & ~3;
+    const int at = (lane() < 4 ? head : tail) + static_cast<int>(lane() % 4);
+    std::uint32_t byte = 0;
+    if (lane() < 8 && at >= begin && at < end)
+      byte = std::uint32_t{__ldg(reinterpret_cast<const unsigned char*>(base) + at)} << at % 4 * 8;
+    const std::uint32_t head_word = __reduce_or_sync(kAllLanes, lane() < 4 ? byte : 0);
+    const std::uint32_t tail_word = __reduce_or_sync(kAllLanes, lane() < 4 ? 0 : byte);
+
+    const auto mine = static_cast<int>(lane() * kLaneBytes);
+    const int own_head = head - mine;
+    const int own_tail = tail - mine;
+    load_shifted(base, skew, [&](int offset, const std::uint32_t* address) {
+      std::uint32_t word = offset == own_head ? head_word : offset == own_tail ? tail_word : 0;
+      if (offset > own_head && offset < own_tail) word = __ldg(address);
+      return word;
+    });
   }
 };
 
-/// Every `stride`-th tile of a tensor, from `first` up to `last`. All lanes of a warp walk
-/// together.
+/// The tiles that one warp reads, by their numbers within the tensor.
+struct TileRun {
+  std::uint64_t first;
+  std::uint32_t stride;
+  std::uint32_t count;
+};
+
+/// All lanes of a warp walk together.
 class WarpWalk {
  public:
-  __device__ WarpWalk(const ScanItem& item, std::uint64_t first, std::uint64_t last,
-                      std::uint32_t stride)
+  __device__ WarpWalk(const ScanItem& item, TileRun run)
       : item_(item),
-        first_(first),
-        stride_(stride),
-        turns_(turns_before(last)),
-        address_(data() + start() + threadIdx.x % kTileLanes * kLaneBytes) {
-    if (reinterpret_cast<std::uintptr_t>(address_) % kLaneBytes != 0) return;
-    whole_begin_ = start() < 0 ? 1 : 0;
-    whole_end_ =
-        turns_before((item.position() % kTileBytes + item.tensor.size_bytes()) / kTileBytes);
+        run_(run),
+        start_(static_cast<std::int64_t>(run.first * kTileBytes - item.position() % kTileBytes)),
+        address_(data() + start_ + lane() * kLaneBytes) {
+    run_.count = uniform(run.count);
+    const bool has_whole =
+        reinterpret_cast<std::uintptr_t>(address_) % kLaneBytes == 0 && run.count != 0;
+    const bool ends_early = start_ + offset(run.count - 1) + kTileBytes > size();
+    whole_begin_ = uniform(start_ < 0 ? 1 : 0);
+    whole_end_ = uniform(has_whole ? run.count - (ends_early ? 1 : 0) : 0);
   }
 
-  [[nodiscard]] __device__ bool has_tile() const { return turn_ < turns_; }
-  __device__ void advance() { ++turn_; }
+  /// Asks L2 for the next few tiles, so that a short walk waits for memory only once.
+  __device__ void prefetch() const {
+    const std::byte* line = address_ + lane() * (kTileBytes / kTileLanes - kLaneBytes);
+#pragma unroll
+    for (std::uint32_t turn = 1; turn < ScanItem::kWarpTiles; ++turn) {
+      if (turn < whole_end_) asm volatile("prefetch.global.L2 [%0];" ::"l"(line + offset(turn)));
+    }
+  }
+
+  [[nodiscard]] __device__ bool has_tile() const { return turn_ < run_.count; }
+  __device__ void advance() {
+    ++turn_;
+    asm("" : "+r"(turn_));  // Or it is counted a second time, in 64 bits.
+  }
 
   __device__ void load(LaneTile& tile) const {
-    const std::uint64_t offset = std::uint64_t{turn_} * stride_ * kTileBytes;
-    if (turn_ >= whole_begin_ && turn_ < whole_end_) return tile.load_whole(address_ + offset);
-    tile.load(data(), static_cast<std::int64_t>(item_.tensor.size_bytes()),
-              start() + static_cast<std::int64_t>(offset));
+    if (turn_ >= whole_begin_ && turn_ < whole_end_)
+      return tile.load_whole(address_ + offset(turn_));
+    tile.load(data(), size(), start_ + offset(turn_));
   }
 
-  /// Call it for each tile. The lanes hash the next 32 tiles' numbers at once, and pass them round.
+  /// Call it for each tile, or for none. The lanes hash the next 32 tiles' numbers at once, and
+  /// pass them round.
   [[nodiscard]] __device__ TileKeys keys() {
-    if (turn_ % kTileLanes == 0) {
-      const std::uint64_t turn = turn_ + threadIdx.x % kTileLanes;
-      ahead_ = TileKeys(item_.position() / kTileBytes + first_ + turn * stride_);
-    }
+    if (turn_ % kTileLanes == 0)
+      ahead_ = TileKeys((item_.position() + start_ + offset(turn_ + lane())) / kTileBytes);
     const auto bits =
-        __shfl_sync(~0U, bit_cast<unsigned long long>(ahead_), static_cast<int>(turn_));
+        __shfl_sync(kAllLanes, bit_cast<unsigned long long>(ahead_), static_cast<int>(turn_));
     return bit_cast<TileKeys>(bits);
   }
 
@@ -132,24 +171,21 @@ class WarpWalk {
   [[nodiscard]] __device__ const std::byte* data() const {
     return static_cast<const std::byte*>(item_.tensor.data);
   }
-
-  /// The first tile's first byte in the tensor. A shard may begin within a tile.
-  [[nodiscard]] __device__ std::int64_t start() const {
-    return static_cast<std::int64_t>(first_ * kTileBytes - item_.position() % kTileBytes);
+  [[nodiscard]] __device__ std::int64_t size() const {
+    return static_cast<std::int64_t>(item_.size_bytes());
   }
-
-  [[nodiscard]] __device__ std::uint32_t turns_before(std::uint64_t tile) const {
-    return tile > first_ ? static_cast<std::uint32_t>(ceil_div(tile - first_, stride_)) : 0;
+  /// The largest stride, 8 times 65,535 tiles, has fewer than 2^32 bytes.
+  [[nodiscard]] __device__ std::int64_t offset(std::uint32_t turn) const {
+    return static_cast<std::int64_t>(std::uint64_t{turn} * (run_.stride * kTileBytes));
   }
 
   const ScanItem& item_;
-  std::uint64_t first_;
-  std::uint32_t stride_;
-  std::uint32_t turns_;
+  TileRun run_;
+  std::int64_t start_;  ///< The first tile's first byte in the tensor. A shard may begin after it.
   const std::byte* address_;
   std::uint32_t turn_ = 0;
-  std::uint32_t whole_begin_ = 0;  ///< The turns whose tiles are aligned, and within the tensor.
-  std::uint32_t whole_end_ = 0;
+  std::uint32_t whole_begin_;  ///< The turns whose tiles are aligned, and within the tensor.
+  std::uint32_t whole_end_;
   TileKeys ahead_{};
 };
 

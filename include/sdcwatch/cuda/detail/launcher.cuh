@@ -8,20 +8,45 @@ namespace sdcwatch::detail {
 
 static_assert(ScanLaunch::kInlineItems == kTensorsPerLaunch);
 
-/// Returns the units of them all.
-inline std::uint64_t lay_out(std::span<const Request> requests, ScanItem* items) noexcept {
+inline ScanItem item_for(const Request& request) noexcept {
+  ScanItem item{.tensor = request.tensor,
+                .tiles = 0,
+                .first_unit = 0,
+                .label = request.label,
+                .factor = request.factor,
+                .device_factor = request.device_factor,
+                .parts = parts_for(request.tensor.dtype, request.parts),
+                .element_bytes = static_cast<std::uint8_t>(size_of(request.tensor.dtype)),
+                .first_warp = 0,
+                .stride = request.stride};
+  if (item.tensor.count == 0) return item;
+  item.tiles = ceil_div(item.position() % kTileBytes + item.size_bytes(), kTileBytes);
+  if (item.stride != 1) item.tiles /= item.stride;
+  return item;
+}
+
+/// Returns the units of them all. Small tensors share a round only as far as they outnumber the
+/// blocks, since a short list ends soonest when it is spread over the GPU.
+inline std::uint64_t lay_out(std::span<const Request> requests, std::uint32_t max_blocks,
+                             ScanItem* items) noexcept {
+  const std::uint64_t most_in_round = ceil_div(requests.size(), max_blocks);
   std::uint64_t units = 0;
+  std::uint32_t in_round = 0;
+  std::uint32_t free_warps = 0;
   for (const Request& request : requests) {
-    Tensor tensor = request.tensor;
-    if (tensor.count == 0) tensor.offset = 0;  // So that it has no tile.
-    *items = {tensor,
-              units,
-              request.label,
-              request.factor,
-              request.device_factor,
-              parts_for(tensor.dtype, request.parts),
-              request.stride};
-    units = items++->end_unit();
+    ScanItem& item = *items++ = item_for(request);
+    if (item.warps() <= free_warps && in_round < most_in_round) {
+      item.first_unit = units - ScanItem::kRoundUnits;
+    } else {
+      item.first_unit = units;
+      units = item.is_small() ? units + ScanItem::kRoundUnits
+                              : item.last_unit() + 1 + ScanItem::kFinishUnits;
+      in_round = 0;
+      free_warps = kScanWarps;
+    }
+    item.first_warp = static_cast<std::uint8_t>(kScanWarps - free_warps);
+    free_warps -= item.warps();
+    ++in_round;
   }
   return units;
 }
@@ -55,7 +80,7 @@ class Launcher {
     }
     std::vector<ScanItem> items(requests.size());
     ItemTable table;
-    table.units = lay_out(requests, items.data());
+    table.units = lay_out(requests, max_blocks_, items.data());
     table.count = static_cast<std::uint32_t>(items.size());
     table.device = device_;
     if (items.empty()) return table;
@@ -72,7 +97,7 @@ class Launcher {
           requests.first(std::min<std::size_t>(requests.size(), ScanLaunch::kInlineItems));
       launch.item_count = static_cast<std::uint32_t>(batch.size());
       launch.cost_part = cost_part_of(batch.back().label.kind);
-      run(launch, lay_out(batch, launch.inline_items), stream, graph_step);
+      run(launch, lay_out(batch, max_blocks_, launch.inline_items), stream, graph_step);
       requests = requests.subspan(batch.size());
       if (launch.results != nullptr) launch.results += batch.size();
     }
@@ -121,10 +146,9 @@ class Launcher {
       launch.replays = replays_.get() + index % kMaxCaptured;
       launch.step = graph_step;
     }
-    // Whole rounds of warps, and enough of them that a block is worth finishing.
-    constexpr std::uint64_t kWarps = ScanPolicy::kThreads / kTileLanes;
-    launch.units_per_block = std::max(ceil_div(ceil_div(units, max_blocks_), kWarps) * kWarps,
-                                      2 * ScanItem::kFinishUnits);
+    // Enough that a block is worth finishing.
+    launch.units_per_block =
+        std::max<std::uint64_t>(ceil_div(units, max_blocks_), ScanItem::kRoundUnits);
     const auto blocks = static_cast<unsigned>(ceil_div(units, launch.units_per_block));
     workspaces_.lend(stream, capture, [&](const Workspace& workspace) {
       launch.workspace = workspace;

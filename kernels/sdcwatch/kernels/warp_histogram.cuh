@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <sdcwatch/kernels/warp.cuh>
+#include <sdcwatch/scan/detail/element.hpp>
+
+namespace sdcwatch::detail {
+
+/// One warp's histogram, in shared memory. Each lane has its own counter for each bin, so that
+/// lanes never share a bank. The top byte of an fp32 or bf16 magnitude is its row.
+class WarpHistogram {
+ public:
+  /// As fp32 bits. Magnitudes from here up lie past the last bin's row, and need `count`.
+  static constexpr std::uint32_t kCeiling = (kFirstRow + kHistogramBins) << 24;
+
+  /// A `__syncwarp` must separate this from the counting, and that from `total`.
+  __device__ void clear() {
+#pragma unroll
+    for (std::uint32_t i = 0; i < kQuads; ++i)
+      counters_[i * kTileLanes / kQuads + lane() / kQuads][lane() % kQuads] = {};
+  }
+
+  /// Each lane gets the count of the bin with its number. Bin 0 includes the zeros.
+  [[nodiscard]] __device__ std::uint32_t total() const {
+    static_assert(kHistogramBins == kTileLanes);
+    const std::uint32_t bin = opaque(lane());
+    std::uint32_t sum = 0;
+#pragma unroll
+    for (std::uint32_t i = 0; i < kQuads; ++i) {
+      const uint4 quad = counters_[bin][(bin % kQuads) ^ i];  // Again in different banks.
+      sum += quad.x + quad.y + quad.z + quad.w;
+    }
+    return sum;
+  }
+
+  /// One lane's counters. It takes finite elements only.
+  class Column {
+   public:
+    __device__ explicit Column(WarpHistogram& histogram)
+        : row_0_(static_cast<std::uint32_t>(__cvta_generic_to_shared(&histogram)) + 4 * lane() -
+                 kFirstRow * kStride) {}
+
+    __device__ void count_bin(std::uint32_t bin) const { count_row(bin + kFirstRow, 0); }
+
+    __device__ void count(float x) const {
+      count_below_ceiling(fminf(fabsf(x), __uint_as_float(kCeiling - 1)));
+    }
+    __device__ void count_below_ceiling(float x) const {
+      count_row(__float_as_uint(fmaxf(fabsf(x), __uint_as_float(kFloor))), 3);
+    }
+    /// Two bf16. Below the ceiling, their bits have the same order as fp16.
+    __device__ void count_pair_below_ceiling(std::uint32_t pair) const {
+      const auto raised = bit_cast<std::uint32_t>(
+          __hmax2(__habs2(bit_cast<__half2>(pair)), bit_cast<__half2>(kFloor | kFloor >> 16)));
+      count_row(raised, 1);
+      count_row(raised, 3);
+    }
+
+   private:
+    static constexpr std::uint32_t kFloor = kFirstRow << 24;
+    static constexpr std::uint32_t kStride = 4 * kTileLanes;
+
+    /// The row is a byte of `word`. One dot product picks the byte and makes the address.
+    __device__ void count_row(std::uint32_t word, std::uint32_t byte) const {
+      static_assert(kStride < 256);
+      asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(__dp4a(word, kStride << 8 * byte, row_0_)));
+    }
+
+    std::uint32_t row_0_;  ///< Where row 0 would be, modulo 2^32.
+  };
+
+ private:
+  static constexpr std::uint32_t kQuads = kTileLanes / 4;
+
+  uint4 counters_[kHistogramBins][kQuads];
+};
+
+}  // namespace sdcwatch::detail
