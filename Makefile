@@ -5,9 +5,10 @@ JOBS ?= $(shell nproc)
 PRESET ?= $(if $(shell command -v nvcc),cuda,dev)
 DEMO_PRESET ?= release
 FLEET_NODES ?= 2048
+CUDASIM ?= ../shared/cudasim/run
 # Without a GPU, the tests run the wheel's CUDA code under cudasim, if that is there.
 has_gpu = $(findstring GPU-,$(shell nvidia-smi -L 2>/dev/null))
-SHARED_CUDART ?= $(if $(has_gpu),OFF,$(if $(wildcard ../shared/cudasim/run),ON,OFF))
+SHARED_CUDART ?= $(if $(has_gpu),OFF,$(if $(wildcard $(CUDASIM)),ON,OFF))
 export PATH := $(CURDIR)/build/venv/bin:$(PATH):$(CURDIR)/build/cuda-tools/bin
 
 # Python's processes start several times faster from bytecode, which uv does not write.
@@ -16,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 build = cmake --preset $(1) --log-level=NOTICE && cmake --build --preset $(1) -j $(JOBS)
 
-.PHONY: all wheel demo demo-torch test sanitize integration lint format headers bench soak campaign gpu-kit gpu-check clean
+.PHONY: all wheel demo demo-torch test sanitize integration lint format headers bench budget soak campaign gpu-kit gpu-check clean
 
 all:
 	@scripts/install-missing.sh build
@@ -72,7 +73,7 @@ bench: wheel
 	rm -rf build/large-fleet && mkdir build/large-fleet
 	build/$(PRESET)/bin/bench_fleet_year 1 usual $(FLEET_NODES) build/large-fleet/fleet.db
 	python bench/fleet_status.py build/$(PRESET)/bin/sdcwatch build/large-fleet/fleet.db && rm -r build/large-fleet
-	@[ $(PRESET) != cuda ] || python3 bench/hot_loop.py build/cuda/tests/cuda/liball_kernels.a
+	@[ $(PRESET) != cuda ] || python3 bench/hot_loop.py --table build/cuda/tests/cuda/liball_kernels.a
 	build/$(PRESET)/bin/generated_job build/large-job 16384 200 9000
 	python bench/report.py build/$(PRESET)/bin/sdcwatch build/large-job && rm -r build/large-job
 	python bench/torch_scan.py
@@ -80,9 +81,13 @@ bench: wheel
 	OMP_NUM_THREADS=1 python bench/torch_replay.py scale
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_stragglers.py --paced
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 3 bench/torch_megatron.py
-	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_host.py
+	OMP_NUM_THREADS=1 python bench/torch_host.py
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py passive --job large --pairs 24
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py default
+
+budget: wheel
+	@scripts/install-missing.sh frameworks
+	python bench/budget.py $(CUDASIM)
 
 soak: wheel
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_soak.py

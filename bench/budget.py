@@ -117,7 +117,7 @@ def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("cudasim", type=Path, help="its `run` script")
     options.add_argument("--only", default="", help="part of a job and its layout, as 'gpt2 ddp'")
-    options.add_argument("--steps", type=int, default=48)
+    options.add_argument("--steps", type=int, default=32)
     arguments = options.parse_args()
     print(
         "Counted on a simulator, and MODELLED at 3 TB/s, 5 µs a launch and 400 TFLOP/s. Not timed."

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ import torch.distributed as dist
 import sdcwatch
 
 # The verifier takes its memory after three steps, and the context copies its inputs for as long.
-WARM_STEPS = 6
+WARM_STEPS = 4
 PROGRAM = Path(sys.executable).with_name("sdcwatch")
 
 
@@ -30,11 +31,26 @@ def train(step: Callable[[], object], label: str, steps: int) -> None:
             cudasim.mark(label)
 
 
+def probe_all_shapes(job: Any, out: str) -> None:
+    """Has one step verified whole. A shape's first check costs threefold, and once in a job."""
+    for share in ("1", "0"):
+        order = [str(PROGRAM), "control", out, "--verify", share]
+        while dist.get_rank() == 0 and subprocess.run(order, capture_output=True).returncode != 0:
+            time.sleep(0.5)  # Until the log is on disk.
+        dist.barrier()
+        time.sleep(
+            1
+        )  # The ranks read orders four times a second, and heed them from the next step.
+        train(job.step, "warm-up", 1)
+
+
 def count_watched(job: Any, steps: int, **settings: Any) -> None:
-    train(job.step, "warm-up", 3)
+    train(job.step, "warm-up", 2)
     train(job.step, "unwatched", 2)
     with sdcwatch.watch(job.model, job.optimizer, log_bytes_per_step=1 << 20, **settings):
         train(job.step, "warm-up", WARM_STEPS)
+        if "verify" not in settings:
+            probe_all_shapes(job, settings["out"])
         train(job.step, "watched", steps)
 
 
@@ -50,7 +66,7 @@ def facts_in(out: str, steps: int, shrink: int) -> dict[str, float]:
     return {
         "gathers": len(gathers) / steps,
         "gathered_bytes": sum(r["count"] * sizes[r["dtype"]] for r in gathers) * shrink**2 / steps,
-        "checked": sum(r["checked"] for r in efforts) / max(1, sum(r["seen"] for r in efforts)),
+        "checked": sum(r["picked"] for r in efforts) / max(1, sum(r["seen"] for r in efforts)),
         "one_in": max(row.get("one_in", 1) for row in rows if row["type"] == "gradient"),
     }
 
@@ -59,6 +75,8 @@ def main() -> None:
     name, layout, out = sys.argv[1], sys.argv[2], sys.argv[5]
     steps, shrink = int(sys.argv[3]), int(sys.argv[4])
     common.join_job()
+    histc = torch.histc  # The experts' router gives it integers, which cudasim does not take.
+    torch.histc = lambda tensor, **options: histc(tensor.float(), **options)  # type: ignore[assignment]
     job: Any
     if name == "megatron":
         from megatron_job import MegatronJob

@@ -40,6 +40,7 @@ struct StubGpu final : Device {
   const DeviceList* upload(std::span<const Request>) override { return nullptr; }
   void scan(const DeviceList&, const Label&, Stream) override {}
   void end_step(std::uint64_t, Stream) override {}
+  [[nodiscard]] const std::uint64_t* non_finite_step() const noexcept override { return nullptr; }
   [[nodiscard]] bool counts_steps() const noexcept override { return false; }
   [[nodiscard]] bool has_graphs() const noexcept override { return false; }
   [[nodiscard]] bool was_reset() const override { return false; }
@@ -55,8 +56,8 @@ int main() try {
   constexpr int kCalls = 200'000;
   const test::TempFolder folder;
   const auto gpu = std::make_shared<StubGpu>();
-  const auto recorder =
-      std::make_shared<Recorder>(Config{.out = folder.path, .rank = 0, .world_size = 8}, gpu);
+  const auto recorder = std::make_shared<Recorder>(
+      Config{.out = folder.path, .rank = 0, .world_size = 8}, gpu, CostModel::gpu());
   process_wide<Registry>().set(0, recorder);
   float buffer[256] = {};
   auto* comm = reinterpret_cast<ncclComm_t>(buffer);

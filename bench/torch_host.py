@@ -50,13 +50,15 @@ class Layers(nn.Module):
 
 def added_ns(model: nn.Module, work: Callable[[], object], rounds: int = 40) -> float:
     """The least time of `work` in a watched step, over the least in an unwatched one."""
-    optimizer = torch.optim.SGD([next(p for p in model.parameters() if p.requires_grad)], lr=0)
+    weight = next(p for p in model.parameters() if p.requires_grad)
+    optimizer = torch.optim.SGD([weight], lr=0)
 
     def best() -> float:
         times = []
         for _ in range(rounds):
             model(torch.ones(2))
             times.append(timing.seconds(work))
+            weight.sum().backward()  # type: ignore[no-untyped-call]
             optimizer.step()
             model.zero_grad()
         return min(times)

@@ -150,10 +150,13 @@ def resnet(s: int) -> Recipe:
     config.num_labels = 1000 // s
     config.num_channels = 3 if s == 1 else 1
     model: Any = transformers.ResNetForImageClassification(config)  # type: ignore[no-untyped-call]
+    side = 224
+    if s != 1:  # Three channels cannot shrink so far. Smaller images keep the input's bytes near.
+        side, model.resnet.embedder.embedder.convolution.stride = 112, (1, 1)
     model.to(GPU, memory_format=torch.channels_last).train()
 
     def loss(wrapped: nn.Module) -> Any:
-        images = torch.randn(256 // s, 224, 224, config.num_channels, device=GPU)
+        images = torch.randn(256 // s, side, side, config.num_channels, device=GPU)
         labels = torch.randint(config.num_labels, (len(images),), device=GPU)
         return wrapped(images.permute(0, 3, 1, 2), labels=labels).loss
 

@@ -163,7 +163,17 @@ def measure(check: Check, no_programs: str, no_package: str) -> None:
         check.run(name, check.folder / "bin" / name, limit=40, unless=no_programs)
     count = (sys.executable, "bench/hot_loop.py", check.folder / "tests/cuda/liball_kernels.a")
     check.run("instructions", *count, limit=40, unless=no_programs or lacking("cuobjdump"))
-    check.run("step time", check.python, "bench/torch_gpu.py", limit=90, unless=no_package)
+    check.run("the hooks' time", check.python, "bench/torch_host.py", limit=60, unless=no_package)
+
+
+def time_jobs(check: Check, gpus: int, no_package: str) -> None:
+    torchrun = (check.python, "-m", "torch.distributed.run", "--standalone")
+    for layout in ("alone", "ddp", "fsdp"):
+        ranks = 1 if layout == "alone" else gpus
+        why = no_package or ("needs 2 GPUs" if layout != "alone" and gpus < 2 else "")
+        why = why or ("" if importlib.util.find_spec("transformers") else "needs transformers")
+        job = (f"--nproc-per-node={ranks}", "bench/torch_gpu.py", "--layout", layout)
+        check.run(f"step time: {layout}", *torchrun, *job, limit=600, unless=why)
 
 
 def main() -> int:
@@ -187,6 +197,7 @@ def main() -> int:
         test_programs(check, gpus, no_programs)
         testing.result()
         sanitizing.result()
+    time_jobs(check, gpus, no_package)  # Last, since it takes what time there is.
     print(f"The results are in {RESULTS}")
     return int(any(not s.outcome.startswith(("passed", "skipped")) for s in check.stages))
 

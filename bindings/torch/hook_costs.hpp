@@ -5,11 +5,11 @@
 
 namespace sdcwatch::pytorch::hook_ns {
 
-inline constexpr double kOperation = 50;
-inline constexpr double kGradient = 250;
-inline constexpr double kLayer = 600;
+inline constexpr double kOperation = 100;
+inline constexpr double kGradient = 600;
+inline constexpr double kLayer = 1'500;
 inline constexpr double kCollective = 5'000;
-inline constexpr double kModelCall = 40'000;
-inline constexpr double kStep = 60'000;
+inline constexpr double kModelCall = 50'000;
+inline constexpr double kStep = 50'000;
 
 }  // namespace sdcwatch::pytorch::hook_ns

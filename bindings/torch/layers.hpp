@@ -31,6 +31,7 @@ class Layer : public std::enable_shared_from_this<Layer> {
 
   void enter(py::handle arguments, py::handle keywords) {
     Run& run = runs().emplace_back(Run{shared_from_this(), in_second_forward()});
+    if (run.is_second) has_any_run_again = true;
     // Selective checkpointing is a dispatch mode. It may keep any of the products from the first
     // pass.
     run.skips_products = run.is_second && c10::impl::TorchDispatchModeTLS::stack_len() != 0;
@@ -69,6 +70,7 @@ class Layer : public std::enable_shared_from_this<Layer> {
 
   /// `op` is a place in `kCheckedOps`.
   static void after_op(std::size_t op, const at::Tensor& result) {
+    if (!has_any_run_again.load(std::memory_order_relaxed)) return;
     for (Run& run : runs()) {
       const CheckedOp::Sort sort = kCheckedOps[op].sort;
       if (sort == CheckedOp::kUnverified) return;
@@ -108,6 +110,9 @@ class Layer : public std::enable_shared_from_this<Layer> {
     std::uint64_t step = 0;
     std::uint32_t point = kNowhere;
   };
+
+  /// It spares the ops of a job without checkpointing two look-ups of thread-local storage.
+  static inline std::atomic<bool> has_any_run_again = false;
 
   static std::vector<Run>& runs() noexcept {
     static thread_local std::vector<Run> open;

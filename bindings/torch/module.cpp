@@ -200,6 +200,7 @@ void bind_timing(py::module_& module) {
   module.def("scale_cost_model", [](double bytes, double flops) {
     Recording::gpu_model = detail::CostModel::gpu();
     Recording::gpu_model.bytes_per_ns *= bytes;
+    Recording::gpu_model.check_bytes_per_ns *= bytes;
     Recording::gpu_model.flops_per_ns *= flops;
   });
 }

@@ -15,7 +15,7 @@ namespace sdcwatch::pytorch {
 /// It is shown the arguments before the op runs, and the first result after.
 class OpShapes {
  public:
-  void add(const at::Tensor& tensor) {
+  [[gnu::flatten]] void add(const at::Tensor& tensor) {
     if (!has_shape(tensor)) return;
     const Shape shape(tensor);
     read_ += shape.bytes();
@@ -41,8 +41,8 @@ class OpShapes {
   void add(const Other& /*argument*/) noexcept {}
 
   /// `scratch_bytes` is the most memory that a check may take.
-  void charge(const CheckedOp& op, const at::Tensor* result, double scratch_bytes,
-              detail::OpMeter& meter) const {
+  [[gnu::flatten]] void charge(const CheckedOp& op, const at::Tensor* result, double scratch_bytes,
+                               detail::OpMeter& meter) const {
     const Shape out = result != nullptr && has_shape(*result) ? Shape(*result) : Shape();
     const Shape& left = first_[op.arithmetic == CheckedOp::kMatmulAfterAddend ? 1 : 0];
     detail::OpWork work{1, flops(op.arithmetic, left, out), read_ + out.bytes()};
@@ -59,25 +59,26 @@ class OpShapes {
   }
 
  private:
+  /// Floats, since clearing three larger ones took a fifth of an op's time in the hook.
   struct Shape {
-    double elements = 0;
-    double element_bytes = 0;
-    double leading = 1;
-    double rows = 1;
-    double columns = 1;
+    float elements = 0;
+    float element_bytes = 0;
+    float leading = 1;
+    float rows = 1;
+    float columns = 1;
 
     Shape() = default;
     explicit Shape(const at::Tensor& tensor)
-        : elements(static_cast<double>(tensor.numel())),
-          element_bytes(static_cast<double>(tensor.itemsize())) {
+        : elements(static_cast<float>(tensor.numel())),
+          element_bytes(static_cast<float>(tensor.itemsize())) {
       const at::IntArrayRef sizes = tensor.sizes();
       if (sizes.size() < 2 || elements == 0) return;
-      leading = static_cast<double>(sizes.front());
-      rows = static_cast<double>(sizes[sizes.size() - 2]);
-      columns = static_cast<double>(sizes.back());
+      leading = static_cast<float>(sizes.front());
+      rows = static_cast<float>(sizes[sizes.size() - 2]);
+      columns = static_cast<float>(sizes.back());
     }
 
-    [[nodiscard]] double bytes() const noexcept { return elements * element_bytes; }
+    [[nodiscard]] double bytes() const noexcept { return double{elements} * element_bytes; }
   };
 
   /// A subclass or a tracer's stand-in may have symbolic sizes, or answer in Python.

@@ -87,10 +87,9 @@ class OperationHook {
   }
 
   /// Null for an op that does not count.
-  static const Gate* gate_for(c10::DispatchKeySet keys) noexcept {
+  static const Gate* gate_for(c10::DispatchKeySet keys, bool is_nested) noexcept {
     const Gate* gate = current().load(std::memory_order_acquire);
-    if (gate == nullptr || keys.highestPriorityTypeId() != gate->backend ||
-        detail::Nesting::inside())
+    if (gate == nullptr || keys.highestPriorityTypeId() != gate->backend || is_nested)
       return nullptr;
     return gate->backend == c10::DispatchKey::CPU && at::in_parallel_region() ? nullptr : gate;
   }
@@ -118,7 +117,7 @@ class OperationHook {
     void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) const {
       keys = below(keys);
-      const Gate* gate = gate_for(keys);
+      const Gate* gate = gate_for(keys, detail::Nesting::inside());
       const bool stops =
           gate != nullptr && (counted_as() || is_stopped(*gate, kCheckedOps[index_].is_gemm()));
       const std::optional<std::uint64_t> number = std::exchange(counted_as(), std::nullopt);
@@ -194,7 +193,8 @@ class OperationHook {
 
     static Result call(c10::DispatchKeySet keys, Arguments... arguments) {
       keys = below(keys);
-      const Gate* gate = gate_for(keys);
+      bool& is_nested = detail::Nesting::inside();
+      const Gate* gate = gate_for(keys, is_nested);
       if (gate == nullptr) return Op::redispatch(keys, std::forward<Arguments>(arguments)...);
       if (is_stopped(*gate, kCheckedOps[target->index].is_gemm())) {
         return target->boxed.template call<Result, Arguments...>(
@@ -202,7 +202,7 @@ class OperationHook {
       }
       OpShapes shapes;
       (shapes.add(arguments), ...);
-      const detail::Nesting nesting;
+      const detail::Nesting nesting(is_nested);
       if constexpr (std::is_void_v<Result>) {
         Op::redispatch(keys, std::forward<Arguments>(arguments)...);
         finish(target->index, shapes, nullptr, *gate, gate->ops->meter);

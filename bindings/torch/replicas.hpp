@@ -50,7 +50,7 @@ class Replicas {
       const std::uint64_t turns = recording_->budget().plan().replica_turns;
       for (Weight& weight : weights_) {
         if (weight.rewritten && has_turn(weight, turns))
-          add_to(batch, weight, "", as_tensor(weight.source.get()));
+          add_to(batch, weight, "", as_tensor(weight.source.get()), turns > 1);
       }
     });
   }
@@ -68,18 +68,19 @@ class Replicas {
         if (!bytes_per_step_) demand.replicas += lasting_;
         if (bytes_per_step_) demand.fixed.bytes += lasting_.bytes / static_cast<double>(turns);
       });
+      const bool may_vary = !bytes_per_step_ && turns > 1;
       owners_.clear();
       for (Weight& weight : weights_) {
         if (!has_turn(weight, turns)) continue;
         py::object updated = weight.source.get();
-        if (!weight.rewritten) add_to(batch, weight, "", as_tensor(updated));
+        if (!weight.rewritten) add_to(batch, weight, "", as_tensor(updated), may_vary);
         if (weight.master) {
           updated = own_attribute(updated, *weight.master);
-          add_to(batch, weight, "master", as_tensor(updated));
+          add_to(batch, weight, "master", as_tensor(updated), may_vary);
         }
         if (updated) owners_[updated.ptr()] = &weight;
       }
-      for (const py::handle state : states) add_state(batch, state);
+      for (const py::handle state : states) add_state(batch, state, may_vary);
     });
   }
 
@@ -154,14 +155,20 @@ class Replicas {
         .second;
   }
 
-  void add_to(Batch& batch, Weight& weight, std::string_view key, const at::Tensor& whole) {
+  /// Ranks with batches of other sizes may plan other turns. Where those `may_vary`, the tensors
+  /// that always come together get a fold of their own, which is then the same on all ranks.
+  void add_to(Batch& batch, Weight& weight, std::string_view key, const at::Tensor& whole,
+              bool may_vary) {
     const at::Tensor tensor = local_part(whole);
     if (!tensor.defined() || tensor.numel() == 0) return;
     if (!is_readable(tensor)) {
       return recording_->note_unwatched(
           "weights or optimizer state of a kind of tensor that cannot be read are not compared");
     }
-    recording_->add(batch, tensor, label_of(weight, key), kParts);
+    Label label = label_of(weight, key);
+    if (may_vary)
+      label.peer = 1 + static_cast<std::uint32_t>(weight.turn % detail::Plan::kMaxTurns);
+    recording_->add(batch, tensor, label, kParts);
   }
 
   static py::object placements(py::handle tensor) {
@@ -169,7 +176,7 @@ class Replicas {
   }
 
   /// Only state with its weight's shape and placements is sure to be replicated as that is.
-  void add_state(Batch& batch, py::handle state) {
+  void add_state(Batch& batch, py::handle state, bool may_vary) {
     if (!PyDict_Check(state.ptr())) return;
     for (const auto& [parameter, fields] : py::reinterpret_borrow<py::dict>(state)) {
       const auto owner = owners_.find(parameter.ptr());
@@ -182,7 +189,7 @@ class Replicas {
             (is_subclass(tensor) && !placements(value).equal(placements(parameter)))) {
           continue;
         }
-        add_to(batch, *owner->second, key.cast<std::string_view>(), tensor);
+        add_to(batch, *owner->second, key.cast<std::string_view>(), tensor, may_vary);
       }
     }
   }

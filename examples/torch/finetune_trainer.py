@@ -22,6 +22,7 @@ options.add_argument(
     "--model", default="distilbert/distilgpt2", help="a name on the Hub, or a folder"
 )
 options.add_argument("--checkpoints", metavar="FOLDER", help="where to save; by default, nowhere")
+options.add_argument("--fsdp", action="store_true", help="shard the model with FSDP2, on GPUs")
 arguments = options.parse_args()
 
 device = common.join_job()
@@ -48,6 +49,7 @@ trainer = Trainer(
         use_cpu=device.type == "cpu",
         ddp_backend=torch.distributed.get_backend(),
         ddp_find_unused_parameters=False,
+        fsdp=arguments.fsdp or None,
     ),
     train_dataset=dataset,
     data_collator=default_data_collator,  # The rows are equally long, so nothing needs padding.

@@ -179,3 +179,15 @@ def test_the_judge_stops_a_job_that_asks_for_it_after_one_step_on_all_ranks(tmp_
     steps = [line.split()[-1] for line in result.stdout.splitlines() if "stops after" in line]
     assert steps == steps[:1] * 8 != []
     assert ": rank 5 on" in result.stderr and "gap" not in result.stderr
+
+
+@pytest.mark.parametrize(("fault", "scans_all"), [("optimizer", True), ("gemm", False)])
+def test_a_replicas_mismatch_has_the_job_scan_all_its_collectives(tmp_path, fault, scans_all):
+    job = [BIN / "train_cpu", "--fault", fault, "--faulty-rank", "2", "--faulty-step", "10"]
+    env = {"SDCWATCH_ON_FAULT": "stop", "SDCWATCH_VERIFY": "0.2"}
+
+    sdcwatch("run", "--out", tmp_path, "--", *job, "--steps", "100000", env=env)
+
+    [control] = tmp_path.glob(".control-*")
+    orders = {line.split()[1] for line in control.read_text().splitlines()}
+    assert "proof" in orders and ("scan" in orders) == scans_all

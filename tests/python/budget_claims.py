@@ -1,5 +1,7 @@
 """What must hold of the budget on any device. `launch` starts the ranks."""
 
+import statistics
+
 import budget_jobs
 import pytest
 from budget_jobs import LOOPS, STEPS
@@ -37,13 +39,21 @@ def samples_are_marked_and_near_the_truth(launch, out):
     expected = launch(2, budget_jobs.wide, out)
 
     assert analyze(out)["findings"] == []
+    ratios = []
     for (step, site), [row] in recorded(out, 0).items():
         is_sampled = step > 0 and not site.endswith(("bias", "loss"))
         assert (row.get("one_in", 1) > 1) == is_sampled, (step, site)
         norm = row.get("l2_norm", row.get("value"))
-        assert [norm] == pytest.approx(expected[0][step, site], rel=0.3 if is_sampled else 1e-4)
+        [truth] = expected[0][step, site]
+        if is_sampled:
+            ratios.append(norm / truth)
+        else:
+            assert norm == pytest.approx(truth, rel=1e-4)
         if site.endswith("weight"):
             assert row["count"] == 512 * 512
+    # With no budget a sample is a few rows, and a gradient's rows differ severalfold.
+    assert all(0.25 < ratio < 4 for ratio in ratios)
+    assert statistics.fmean(ratio**2 for ratio in ratios) == pytest.approx(1, abs=0.3)
 
 
 def the_first_rank_with_a_nan_is_named(launch, out, loop, microbatches):

@@ -37,6 +37,8 @@ def names_the_fault(launch, out, script, arguments, fault, expected, automatic=F
     arguments = [*arguments, "--steps", STEPS]
     grade, component, site = expected
     env = {"SDCWATCH_OUT": out}
+    if grade == "suspicion":  # Verifying would prove it too, if its sample met that one call.
+        env["SDCWATCH_VERIFY"] = 0
     # A call that is not logged by itself has no number, and a fault that spreads has many sites.
     if component == "path" or "--tensor-parallel" in arguments:
         env["SDCWATCH_LOG_BYTES_PER_STEP"] = 1 << 20

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-pytest.register_assert_rewrite("claims", "gpus", "jobs")
+pytest.register_assert_rewrite("budget_claims", "claims", "gpus", "jobs")
 import gpus  # noqa: E402
 from jobs import EXAMPLES, Launcher  # noqa: E402
 

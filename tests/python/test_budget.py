@@ -8,8 +8,10 @@ import budget_jobs
 import common
 import pytest
 import torch
+import torch.distributed as dist
 from jobs import analyze, assert_clean, dump
 from loops import adam, ddp_job, loss_of, start, train
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import sdcwatch
@@ -82,6 +84,39 @@ def test_settings_that_are_given_override_the_budget(launch, out):
         2,
         3,
     ]
+
+
+def uneven_job(out, steps, damaged_step):
+    """Rank 0 has more to spend, as with longer sequences, and so its replicas take fewer turns."""
+    batches = start()
+    model = DistributedDataParallel(common.GPT(width=64, depth=4))
+    optimizer = adam(model)
+    budget = 0.001 if dist.get_rank() else 0.004
+    with sdcwatch.watch(model, optimizer, out=out, budget=budget, log_bytes_per_step=1024):
+        for step in range(steps):
+            if (step, dist.get_rank()) == (damaged_step, 1):
+                model.module.head.weight.data[0, 0] += 1e-6
+            loss_of(model, batches).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def test_replicas_are_cleared_within_a_round_of_turns_though_ranks_plan_other_turns(launch, out):
+    launch(2, uneven_job, out, 100, None)
+
+    folds = [sum("fold" in row for row in dump(out, "replica", rank=rank)) for rank in range(2)]
+    assert folds[0] >= 2 * folds[1] > 0
+    assert assert_clean(out, 100)["last_clean_step"] >= 100 - 64
+
+
+def test_a_replica_that_differs_is_found_on_its_next_turn_though_ranks_plan_other_turns(
+    launch, out
+):
+    launch(2, uneven_job, out, 80, 10)
+
+    [finding] = analyze(out)["findings"]
+    assert (finding["check"], finding["grade"]) == ("replica", "proof")
+    assert 10 <= finding["first_step"] < 10 + 64 and analyze(out)["last_clean_step"] < 10
 
 
 class Checkpointed(common.Block):

@@ -7,19 +7,12 @@ import pytest
 from claims import sites
 from faults import weight_at_rest
 from jobs import dump
+from tiny_model import save_tiny_model
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="no Trainer")
 IMPORTS = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "deepspeed")
 
 SCRIPT = "finetune_trainer.py"
-
-
-def save_tiny_model(folder):
-    from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
-
-    config = GPT2Config(vocab_size=384, n_positions=32, n_embd=32, n_layer=2, n_head=4)
-    GPT2LMHeadModel(config).save_pretrained(folder)
-    ByT5Tokenizer().save_pretrained(folder)
 
 
 @pytest.fixture(scope="module")

@@ -93,7 +93,9 @@ struct Label {
   std::uint32_t site;    ///< A tensor's name, by index; a collective's number in the step.
   std::uint32_t order;   ///< When, within the step, the host issued it.
   std::uint32_t replay;  ///< How often its CUDA graph had run before.
-  std::uint32_t peer;    ///< The root or the other end, as a member of the group.
+  /// The root or the other end, as a member of the group. For a replica, which of a step's folds it
+  /// goes into.
+  std::uint32_t peer;
   std::uint16_t group;
   Kind kind;
   Operation operation;

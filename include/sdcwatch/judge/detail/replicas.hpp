@@ -33,8 +33,7 @@ class Replicas {
     }
     fold_of_.clear();
     for (const auto& [facts, equal] : cases) {
-      if (facts[0]->is_fold())
-        fold_of_[mix(facts[0]->group, facts[0]->label.step)] = facts[0]->series();
+      if (facts[0]->is_fold()) fold_of_[fold_key(*facts[0])] = facts[0]->series();
     }
     for (const auto& [facts, equal] : cases) {
       if (is_setting(facts)) continue;
@@ -73,6 +72,11 @@ class Replicas {
     bool software = false;  ///< Already reported as differing by design or by a bug.
   };
 
+  /// The same for a fold and its members.
+  static std::uint64_t fold_key(const Fact& fact) noexcept {
+    return mix(fact.group, fact.label.step, fact.label.peer);
+  }
+
   Series& series_of(const Fact& fact) {
     Series& series = series_[fact.series()];
     series.is_fold = fact.is_fold();
@@ -90,6 +94,9 @@ class Replicas {
     const std::uint32_t size = directory_.group(first.group).size;
     if (size == 1) return;
     Series& series = series_of(first);
+    // A fold is named by its members, so one rank's word is enough.
+    const auto fold = fold_of_.find(fold_key(first));
+    if ((first.label.flags & kInFold) != 0 && fold != fold_of_.end()) series.fold = fold->second;
     if (facts.size() < 2) return;
     series.agreed = std::max(series.agreed, first.step());
     series.software = false;
@@ -99,8 +106,6 @@ class Replicas {
         first.totals.inf_count == series.infs) {
       series.cleared = std::max(series.cleared, first.step());
     }
-    const auto fold = fold_of_.find(mix(first.group, first.label.step));
-    if ((first.label.flags & kInFold) != 0 && fold != fold_of_.end()) series.fold = fold->second;
   }
 
   static bool is_setting(Case facts) noexcept { return (facts[0]->label.flags & kSetting) != 0; }

@@ -54,6 +54,8 @@ struct VerifyShares {
 /// What to check in a step. Turns are powers of two, so ranks whose plans differ still have the
 /// checks of the poorer one in common.
 struct Plan {
+  static constexpr std::uint32_t kMaxTurns = 64;
+
   Sampling gradients;
   Sampling activations;
   std::uint32_t replica_turns = 1;
@@ -106,7 +108,6 @@ class Planner {
   static constexpr double kGemmShare = 0.75;
   static constexpr double kMostStatisticsLaunches = 12;
   static constexpr std::uint16_t kMaxStride = 257;
-  static constexpr std::uint32_t kMaxTurns = 64;
 
   /// Returns the time that they will take.
   double plan_scans(Plan& plan, double allowed) const noexcept {
@@ -124,6 +125,7 @@ class Planner {
         is_exact ? fewest_passes(demand_.gradients, room) : fit(demand_.gradients, level);
     plan.activations = fit(demand_.activations, level);
     plan.replica_turns = turns_for(demand_.replicas, level);
+    if (plan.replica_turns == 2) plan.replica_turns = 4;  // Else a step would log 32 folds.
     const double spent = time_of(demand_.gradients, plan.gradients) +
                          time_of(demand_.activations, plan.activations) +
                          model_.time_of(demand_.replicas) / plan.replica_turns;
@@ -186,7 +188,7 @@ class Planner {
 
   [[nodiscard]] std::uint32_t turns_for(const ScanWork& work, double allowed) const noexcept {
     std::uint32_t turns = 1;
-    while (turns < kMaxTurns && model_.time_of(work) / turns > allowed) turns *= 2;
+    while (turns < Plan::kMaxTurns && model_.time_of(work) / turns > allowed) turns *= 2;
     return turns;
   }
 

@@ -43,6 +43,7 @@ struct CostModel {
   double tensor_ns;  ///< For each scanned tensor, whatever its size.
   double check_ns;   ///< For each verified operation, whatever its size.
   double bytes_per_ns;
+  double check_bytes_per_ns;  ///< A check's own passes over the operands.
   double flops_per_ns;
   double least_step_ns;  ///< A shorter step gets the budget of one this long.
 
@@ -51,10 +52,12 @@ struct CostModel {
 
   /// An H100. A check takes about 18 launches, with its part of the known answers.
   static constexpr CostModel gpu() noexcept {
-    return {true, 5'000, 100, 90'000, 3'000, 400'000, 30e6};
+    return {true, 5'000, 100, 90'000, 3'000, 3'000, 400'000, 30e6};
   }
   /// One core.
-  static constexpr CostModel cpu() noexcept { return {false, 0, 1'500, 150'000, 10, 200, 200e6}; }
+  static constexpr CostModel cpu() noexcept {
+    return {false, 0, 1'500, 150'000, 10, 5, 200, 200e6};
+  }
 
   [[nodiscard]] double time_of(const OpWork& work) const noexcept {
     return work.ops * launch_ns + work.flops / flops_per_ns + work.bytes / bytes_per_ns;
@@ -68,7 +71,7 @@ struct CostModel {
   /// results. That of a GEMM also copies a factor, and every fourth is followed by a known answer.
   [[nodiscard]] double time_to_verify(const OpWork& work, bool are_gemms) const noexcept {
     return work.ops * check_ns + (are_gemms ? 1.25 : 1) * work.flops / flops_per_ns +
-           (are_gemms ? 4 : 2.5) * work.bytes / bytes_per_ns;
+           (are_gemms ? 4 : 2.5) * work.bytes / check_bytes_per_ns;
   }
 };
 

@@ -32,9 +32,11 @@ class Folding {
     const bool root = label.operation == Operation::kBroadcast && label.peer == group.member;
     const Kind kind = root ? Kind::kOutput : label.kind;
     const bool foldable = root ? label.kind == Kind::kInput : can_fold(record);
-    Fold& fold = folds_[{label.step, label.group, kind, label.operation, foldable}];
+    const std::uint32_t part = kind == Kind::kReplica ? label.peer : 0;
+    Fold& fold = folds_[{label.step, label.group, kind, label.operation, foldable, part}];
     if (foldable) fold.add(record, kind, identity);
-    fold.has_new_replica = fold.has_new_replica || (first_sight && kind == Kind::kReplica);
+    const bool is_replica = foldable && kind == Kind::kReplica;
+    fold.has_new_replica = fold.has_new_replica || (first_sight && is_replica);
 
     // Every rank draws the same number. Periods are powers of two, so ranks whose periods differ
     // still have the records of the longer one in common.
@@ -42,12 +44,11 @@ class Folding {
     const bool non_finite = fold.is_early_non_finite(record.result.totals);
     if (draw % period() != 0 && !first_sight && !non_finite) {
       fold.left_out += foldable || label.kind == Kind::kOutput ? 1 : 0;
+      if (is_replica) fold.unwritten_replicas.push_back(marked(record, true));
       return;
     }
-    Record kept;
-    std::memcpy(&kept, &record, record.bytes_in_use());
-    if (foldable) kept.label.flags |= kInFold;
-    write(kept);
+    if (is_replica) fold.written_replicas.push_back(label.site);
+    write(marked(record, foldable));
   }
 
   /// Writes the folds of `step` and before.
@@ -58,8 +59,9 @@ class Folding {
       // While records take turns, folds are written even if none was left out, to match the peers'.
       if (fold.members == 0 && fold.left_out != 0) {
         write(note_of(key, fold.left_out));
-      } else if (fold.left_out != 0 ||
-                 (fold.members > 1 && (period() > 1 || fold.has_new_replica))) {
+      } else if (fold.left_out != 0 || (fold.members > 1 && fold.has_new_replica) ||
+                 ((fold.members > 1 || !fold.written_replicas.empty()) && period() > 1)) {
+        introduce_replicas(fold, write);
         write(fold.record);
       }
       folds_.erase(folds_.begin());
@@ -73,14 +75,16 @@ class Folding {
     std::uint32_t with_nan = 0;
     std::uint32_t with_inf = 0;
     std::uint32_t left_out = 0;
-    /// The judge learns which fold stands in for a replica by seeing both in one step.
     bool has_new_replica = false;
+    std::vector<std::uint32_t> written_replicas;  ///< Their sites.
+    std::vector<Record> unwritten_replicas;
 
     void add(const Record& member, Kind kind, std::uint64_t identity) noexcept {
       if (members++ == 0) {
         record.label = member.label;
         record.label.kind = kind;
-        record.label.sequence = record.label.site = record.label.replay = record.label.peer = 0;
+        record.label.sequence = record.label.site = record.label.replay = 0;
+        if (kind != Kind::kReplica) record.label.peer = 0;
         record.label.reduction = Reduction::kSum;
         record.label.dtype = Dtype::kFloat32;
         record.label.flags = kFold;
@@ -117,15 +121,43 @@ class Folding {
   struct Name {
     std::uint64_t hash = 0;
     unsigned kinds = 0;
+    std::uint64_t fold = 0;  ///< The last with which it was written, as a replica.
+    std::uint64_t quiet_until = 0;
+    std::uint64_t quiet_steps = 16;
   };
 
-  using Key = std::tuple<std::uint64_t, std::uint16_t, Kind, Operation, bool>;
+  using Key = std::tuple<std::uint64_t, std::uint16_t, Kind, Operation, bool, std::uint32_t>;
+
+  static Record marked(const Record& record, bool is_in_fold) noexcept {
+    Record copy{};
+    std::memcpy(&copy, &record, record.bytes_in_use());
+    if (is_in_fold) copy.label.flags |= kInFold;
+    return copy;
+  }
+
+  /// The judge learns which fold stands in for a replica by seeing both in one step. So a replica
+  /// that has moved to another fold is written out of turn, ever more rarely if it keeps moving.
+  template <class Write>
+  void introduce_replicas(const Fold& fold, Write&& write) {
+    constexpr std::uint64_t kMostQuietSteps = 1024;
+    const Label& label = fold.record.label;
+    for (const std::uint32_t site : fold.written_replicas) names_[site].fold = label.sequence;
+    for (const Record& record : fold.unwritten_replicas) {
+      Name& name = names_[record.label.site];
+      if (name.fold == label.sequence || label.step < name.quiet_until) continue;
+      name.fold = label.sequence;
+      name.quiet_until = label.step + name.quiet_steps;
+      name.quiet_steps = std::min(4 * name.quiet_steps, kMostQuietSteps);
+      write(record);
+    }
+  }
 
   /// Outputs that no fold stands in for count as unchecked.
   static Record note_of(const Key& key, std::uint32_t left_out) noexcept {
     Record note{};
-    std::tie(note.label.step, note.label.group, std::ignore, note.label.operation, std::ignore) =
-        key;
+    note.label.step = std::get<0>(key);
+    note.label.group = std::get<1>(key);
+    note.label.operation = std::get<Operation>(key);
     note.label.kind = Kind::kUnscanned;
     note.label.flags = kUnlogged;
     note.result.totals.count = left_out;

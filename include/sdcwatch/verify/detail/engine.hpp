@@ -13,17 +13,23 @@ namespace sdcwatch::detail {
 /// Marks this thread as inside an operation, so that a hook beneath does not count it again.
 class Nesting {
  public:
-  Nesting() noexcept : is_outermost(!std::exchange(inside(), true)) {}
+  /// `flag` is `inside()`, for a caller that has looked it up already.
+  explicit Nesting(bool& flag = inside()) noexcept
+      : is_outermost(!std::exchange(flag, true)), flag_(flag) {}
   Nesting(const Nesting&) = delete;
   Nesting& operator=(const Nesting&) = delete;
-  ~Nesting() { inside() = !is_outermost; }
+  ~Nesting() { flag_ = !is_outermost; }
 
-  static bool& inside() noexcept {
+  /// In a shared library each look-up is a call, which the compiler repeats if it sees this body.
+  [[gnu::noinline]] static bool& inside() noexcept {
     static thread_local bool value = false;
     return value;
   }
 
   const bool is_outermost;
+
+ private:
+  bool& flag_;
 };
 
 /// All of an engine that an operation touches unless it is due. It takes no lock, allocates nothing
