@@ -9,15 +9,17 @@ docs/budget.md has the method.
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from counts import BYTES_PER_SECOND, LAUNCH_SECONDS, Step, read_steps
+from counts import BYTES_PER_SECOND, LAUNCH_SECONDS, Kernel, Step, read_steps
 
 SHRINK = 16
 JOBS = ("llama_1b", "llama_8b", "gpt2", "finetune", "checkpointed", "moe", "resnet")
@@ -39,7 +41,7 @@ def count(
         command += [sys.executable, "-m", "torch.distributed.run", "--standalone"]
         command += [f"--nproc-per-node={ranks}", Path(__file__).with_name("budget_rank.py")]
         command += [job, layout, str(steps), str(shrink), Path(folder, "evidence")]
-        environment = os.environ | {"OMP_NUM_THREADS": "1"}
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "USE_HUB_KERNELS": "0"}
         done = subprocess.run(
             list(map(str, command)), env=environment, capture_output=True, text=True
         )
@@ -75,42 +77,31 @@ def print_counts(name: str, steps: Steps, label: str, parameters: float) -> None
     row([name, *cells, f"{mean(calls):.0f}", f"{mean(waits):.0f}"])
 
 
-def print_cost(job: str, layout: str, steps: Steps, facts: dict[str, float]) -> None:
-    def time_of(is_counted: Callable[[str], bool], digests_only: bool = False) -> float:
+def cost_of(job: str, layout: str, steps: Steps, facts: dict[str, float]) -> list[str]:
+    def time_of(is_counted: Callable[[Kernel], bool]) -> float:
         def measure(step: Step) -> float:
-            kernels = (k for k in step.kernels if k.is_digest or not digests_only)
-            return sum(sum(k.parts) for k in kernels if is_counted(k.name))
+            return sum(sum(kernel.parts) for kernel in step.kernels if is_counted(kernel))
 
         return statistics.fmean(added(steps, "watched", measure))
 
-    def is_check(name: str) -> bool:
+    def is_check(kernel: Kernel) -> bool:
+        name = kernel.name
         return "sdcwatch" not in name or "pass_kernel" in name or "board_kernel" in name
 
     # A job's kernel takes the longest of its three times, and one of sdcwatch's takes their sum.
     step = statistics.fmean(sum(max(k.parts) for k in s.kernels) for s in steps["unwatched"])
     copies = LAUNCH_SECONDS * statistics.fmean(added(steps, "watched", lambda s: s.copies))
-    whole, verifying = time_of(lambda name: True) + copies, time_of(is_check)
+    whole, verifying = time_of(lambda _: True) + copies, time_of(is_check)
     if job == "checkpointed":  # The digests of its two passes, without FSDP's and the capture's.
-        others = (
-            LAUNCH_SECONDS * (1 + facts["gathers"]) + facts["gathered_bytes"] / BYTES_PER_SECOND
-        )
-        verifying += time_of(lambda name: True, digests_only=True) - others
+        verifying += time_of(lambda kernel: kernel.is_digest)
+        verifying -= LAUNCH_SECONDS * (1 + facts["gathers"])
+        verifying -= facts["gathered_bytes"] / BYTES_PER_SECOND
     # Megatron's check for NaN takes the norm of each bucket of fp32 gradients.
     parameters = facts["parameters"] * SHRINK**2
-    theirs = 4 * parameters / BYTES_PER_SECOND + 3 * LAUNCH_SECONDS * -(
-        -parameters // MEGATRON_BUCKET
-    )
-    shares = [f"{whole / step:.2%}", f"{verifying / whole:.0%}", f"{facts['checked']:.2%}"]
-    row(
-        [
-            job,
-            layout,
-            f"{1e3 * step:.0f}",
-            *shares,
-            f"{facts['one_in']:.0f}",
-            f"{theirs / step:.2%}",
-        ]
-    )
+    buckets = math.ceil(parameters / MEGATRON_BUCKET)
+    theirs = 4 * parameters / BYTES_PER_SECOND + 3 * LAUNCH_SECONDS * buckets
+    cells = [job, layout, f"{1e3 * step:.0f}", f"{whole / step:.2%}", f"{verifying / whole:.0%}"]
+    return [*cells, f"{facts['checked']:.2%}", f"{facts['one_in']:.0f}", f"{theirs / step:.2%}"]
 
 
 def main() -> None:
@@ -150,12 +141,15 @@ def main() -> None:
         "gradients read, 1 in",
         "Megatron's NaN check",
     )
-    for job in JOBS:
-        for layout in LAYOUTS:
-            if arguments.only in f"{job} {layout}":
-                print_cost(
-                    job, layout, *count(arguments.cudasim, job, layout, arguments.steps, SHRINK)
-                )
+
+    def cells_of(name: str) -> list[str]:
+        job, layout = name.split()
+        return cost_of(job, layout, *count(arguments.cudasim, job, layout, arguments.steps, SHRINK))
+
+    names = [f"{job} {layout}" for job in JOBS for layout in LAYOUTS]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for cells in pool.map(cells_of, [name for name in names if arguments.only in name]):
+            row(cells)
 
 
 if __name__ == "__main__":

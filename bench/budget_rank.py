@@ -1,5 +1,6 @@
 """One rank of a job that bench/budget.py counts. Usage: budget_rank.py JOB LAYOUT STEPS SHRINK OUT"""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -20,6 +21,7 @@ import sdcwatch
 
 # The verifier takes its memory after three steps, and the context copies its inputs for as long.
 WARM_STEPS = 4
+WHOLE_LOG: dict[str, Any] = {"log_bytes_per_step": 1 << 20}
 PROGRAM = Path(sys.executable).with_name("sdcwatch")
 
 
@@ -37,17 +39,16 @@ def probe_all_shapes(job: Any, out: str) -> None:
         order = [str(PROGRAM), "control", out, "--verify", share]
         while dist.get_rank() == 0 and subprocess.run(order, capture_output=True).returncode != 0:
             time.sleep(0.5)  # Until the log is on disk.
-        dist.barrier()
-        time.sleep(
-            1
-        )  # The ranks read orders four times a second, and heed them from the next step.
+        time.sleep(1)  # It reads orders four times a second, and heeds them from the next step.
         train(job.step, "warm-up", 1)
 
 
 def count_watched(job: Any, steps: int, **settings: Any) -> None:
     train(job.step, "warm-up", 2)
     train(job.step, "unwatched", 2)
-    with sdcwatch.watch(job.model, job.optimizer, log_bytes_per_step=1 << 20, **settings):
+    with contextlib.ExitStack() as stack:
+        if dist.get_rank() == 0:  # No rank waits for another's watcher, and only this is counted.
+            stack.enter_context(sdcwatch.watch(job.model, job.optimizer, **WHOLE_LOG | settings))
         train(job.step, "warm-up", WARM_STEPS)
         if "verify" not in settings:
             probe_all_shapes(job, settings["out"])

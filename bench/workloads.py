@@ -46,7 +46,10 @@ class Job:
         for block in recipe.blocks if recipe.compiled == "blocks" else ():
             block.compile()
         if layout == "fsdp":
-            policy = MixedPrecisionPolicy(*(torch.bfloat16, torch.float32) * recipe.autocast)
+            model.to(memory_format=torch.contiguous_format)  # It shards no other weights.
+            has_fp32_buffers = any(isinstance(part, nn.BatchNorm2d) for part in model.modules())
+            is_mixed = recipe.autocast and not has_fp32_buffers
+            policy = MixedPrecisionPolicy(*(torch.bfloat16, torch.float32) * is_mixed)
             for unit in (*recipe.blocks, model):
                 fully_shard(unit, mp_policy=policy)
         if recipe.compiled == "whole":

@@ -23,6 +23,7 @@ options.add_argument(
 )
 options.add_argument("--checkpoints", metavar="FOLDER", help="where to save; by default, nowhere")
 options.add_argument("--fsdp", action="store_true", help="shard the model with FSDP2, on GPUs")
+options.add_argument("--deterministic", action="store_true", help="get the same bits in each run")
 arguments = options.parse_args()
 
 device = common.join_job()
@@ -50,6 +51,7 @@ trainer = Trainer(
         ddp_backend=torch.distributed.get_backend(),
         ddp_find_unused_parameters=False,
         fsdp=arguments.fsdp or None,
+        full_determinism=arguments.deterministic,
     ),
     train_dataset=dataset,
     data_collator=default_data_collator,  # The rows are equally long, so nothing needs padding.

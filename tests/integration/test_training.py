@@ -132,6 +132,21 @@ def test_follow_ends_with_the_job_across_segments(tmp_path):
     assert verdict == analyze(tmp_path)
 
 
+def test_a_step_that_outlasts_the_patience_makes_no_rank_late(tmp_path):
+    train(tmp_path)
+    logs = {log: log.read_bytes() for log in sorted(tmp_path.rglob("*.sdcw"))}
+    for log, content in logs.items():
+        log.write_bytes(content[:1000])  # Within the first step.
+    command = [BIN / "sdcwatch", "analyze", tmp_path, "--follow", "--json"]
+    with started(*command, "--interval", "0.02", "--patience", "3") as judge:
+        time.sleep(3.5)
+        for log, content in logs.items():  # Each rank flushes in its own time.
+            with log.open("ab") as file:
+                file.write(content[1000:])
+            time.sleep(0.1)
+        assert json.loads(judge.communicate(timeout=300)[0])["verdict"] == "clean"
+
+
 def test_follow_goes_on_without_a_silent_rank(tmp_path):
     train(tmp_path, *FAULT)
     log = next(tmp_path.rglob("rank00000-*"))

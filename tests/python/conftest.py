@@ -9,6 +9,7 @@ from jobs import EXAMPLES, Launcher  # noqa: E402
 
 # Forking is safe only while no thread pool has started. The ranks share the cores anyway.
 os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+os.environ["USE_HUB_KERNELS"] = "0"  # On a GPU, Transformers would download some.
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 # gpus.py starts its own processes, with the GPUs that are hidden from the rest.
 os.environ.setdefault("HIDDEN_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))

@@ -5,13 +5,10 @@ import sys
 
 import gpus
 import pytest
-from jobs import EXAMPLES, PROGRAM, analyze, assert_clean, run, slow, weights_in
+from jobs import EXAMPLES, PROGRAM, analyze, assert_clean, run, weights_in
 from tiny_model import save_tiny_model
 
-pytestmark = [
-    slow,
-    pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="no Trainer"),
-]
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="no Trainer")
 
 RANKS = 4
 STEPS = 12
@@ -29,7 +26,7 @@ def model(launch, tmp_path_factory):
 def train(model, folder, *watch, **simulator):
     job = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     job += [f"--nproc-per-node={RANKS}", EXAMPLES / "finetune_trainer.py", "--fsdp"]
-    job += ["--model", model, "--steps", STEPS]
+    job += ["--model", model, "--steps", STEPS, "--deterministic"]
     return run(*gpus.command(*watch, *job, devices=RANKS, **simulator), cwd=folder)
 
 

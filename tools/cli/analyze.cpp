@@ -36,14 +36,16 @@ class Follower {
     const Seconds patience(arguments_.patience_seconds);
     Clock::time_point moved = Clock::now();
     Clock::time_point listed = moved;
+    Clock::time_point level = moved;  // When no rank was ahead. A long step makes none late.
     bool started = false;
     while (interrupted == 0) {
       const bool tired = Clock::now() - moved >= patience;
-      if (tired) analysis_.stop_waiting();
+      if (tired && Clock::now() - level >= patience) analysis_.stop_waiting();
       if ((started || tired || analysis_.has_all_ranks()) && catch_up()) {
         started = true;
         moved = Clock::now();
       }
+      if (!analysis_.is_held_up()) level = Clock::now();
       // A supervised job whose logs are all closed may yet restart.
       const bool over = analysis_.all_ended() && (tired || analysis_.has_all_ranks()) &&
                         (!arguments_.supervised || job_exited != 0);

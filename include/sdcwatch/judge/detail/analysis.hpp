@@ -93,6 +93,8 @@ class Analysis {
     return !last;
   }
 
+  [[nodiscard]] bool is_held_up() const { return judge_ && judge_->is_held_up(); }
+
   void stop_waiting() {
     if (judge_) judge_->stop_waiting();
   }

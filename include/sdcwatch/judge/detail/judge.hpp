@@ -78,12 +78,16 @@ class Judge {
     return true;
   }
 
+  /// Whether some rank has ended the step that is to be judged next.
+  [[nodiscard]] bool is_held_up() const {
+    return std::any_of(feeds_.begin(), feeds_.end(),
+                       [&](const Feed& feed) { return feed.last_ended_step() >= step_; });
+  }
+
   /// Goes on without the ranks that hold the others up, if any are ahead of them.
   void stop_waiting() {
-    if (std::any_of(feeds_.begin(), feeds_.end(),
-                    [&](const Feed& f) { return f.last_ended_step() >= step_; })) {
-      for (Feed& feed : feeds_) feed.stop_waiting(step_);
-    }
+    if (!is_held_up()) return;
+    for (Feed& feed : feeds_) feed.stop_waiting(step_);
   }
 
   [[nodiscard]] bool all_ended() const {
