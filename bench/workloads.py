@@ -55,6 +55,8 @@ class Job:
         if recipe.compiled == "whole":
             model = torch.compile(model)
         if layout == "ddp":
+            # The compiler splits graphs at the buckets, and wants the first no larger than the rest.
+            torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = (1 << 20) // shrink**2
             model = DistributedDataParallel(model, bucket_cap_mb=25 / shrink**2)  # type: ignore[arg-type]
         self.model = model
         self.optimizer = recipe.optimizer(model.parameters())

@@ -207,6 +207,7 @@ class CollectiveHook {
           return transfer.writes(waiting.request.tensor);
         });
       });
+      recording->queue().release_memory();
       detail::Recorder& recorder = recording->recorder();
       const bool on_gpu = recording->is_gpu(device);
       for (std::size_t i = 0; i < transfers.size(); ++i) {

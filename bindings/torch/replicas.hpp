@@ -50,7 +50,7 @@ class Replicas {
       const std::uint64_t turns = recording_->budget().plan().replica_turns;
       for (Weight& weight : weights_) {
         if (weight.rewritten && has_turn(weight, turns))
-          add_to(batch, weight, "", as_tensor(weight.source.get()), turns > 1);
+          add_to(batch, weight, "", as_tensor(weight.source.get()), turns);
       }
     });
   }
@@ -68,19 +68,19 @@ class Replicas {
         if (!bytes_per_step_) demand.replicas += lasting_;
         if (bytes_per_step_) demand.fixed.bytes += lasting_.bytes / static_cast<double>(turns);
       });
-      const bool may_vary = !bytes_per_step_ && turns > 1;
+      const std::uint64_t planned = bytes_per_step_ ? 1 : turns;
       owners_.clear();
       for (Weight& weight : weights_) {
         if (!has_turn(weight, turns)) continue;
         py::object updated = weight.source.get();
-        if (!weight.rewritten) add_to(batch, weight, "", as_tensor(updated), may_vary);
+        if (!weight.rewritten) add_to(batch, weight, "", as_tensor(updated), planned);
         if (weight.master) {
           updated = own_attribute(updated, *weight.master);
-          add_to(batch, weight, "master", as_tensor(updated), may_vary);
+          add_to(batch, weight, "master", as_tensor(updated), planned);
         }
         if (updated) owners_[updated.ptr()] = &weight;
       }
-      for (const py::handle state : states) add_state(batch, state, may_vary);
+      for (const py::handle state : states) add_state(batch, state, planned);
     });
   }
 
@@ -155,10 +155,10 @@ class Replicas {
         .second;
   }
 
-  /// Ranks with batches of other sizes may plan other turns. Where those `may_vary`, the tensors
-  /// that always come together get a fold of their own, which is then the same on all ranks.
+  /// `turns` is 1 unless the budget has planned more. Ranks with batches of other sizes may plan
+  /// other turns, so tensors that always come together get a fold that is the same on all ranks.
   void add_to(Batch& batch, Weight& weight, std::string_view key, const at::Tensor& whole,
-              bool may_vary) {
+              std::uint64_t turns) {
     const at::Tensor tensor = local_part(whole);
     if (!tensor.defined() || tensor.numel() == 0) return;
     if (!is_readable(tensor)) {
@@ -166,8 +166,14 @@ class Replicas {
           "weights or optimizer state of a kind of tensor that cannot be read are not compared");
     }
     Label label = label_of(weight, key);
-    if (may_vary)
-      label.peer = 1 + static_cast<std::uint32_t>(weight.turn % detail::Plan::kMaxTurns);
+    if (turns > 1) {
+      constexpr std::uint32_t kFolds = detail::Plan::kMaxTurns;
+      label.peer = 1 + static_cast<std::uint32_t>(weight.turn % kFolds);
+      if (weight.rewritten && key.empty()) {  // Damage between its turns leaves no trace in it.
+        label.peer += kFolds;
+        label.one_in = static_cast<std::uint32_t>(turns);
+      }
+    }
     recording_->add(batch, tensor, label, kParts);
   }
 
@@ -176,7 +182,7 @@ class Replicas {
   }
 
   /// Only state with its weight's shape and placements is sure to be replicated as that is.
-  void add_state(Batch& batch, py::handle state, bool may_vary) {
+  void add_state(Batch& batch, py::handle state, std::uint64_t turns) {
     if (!PyDict_Check(state.ptr())) return;
     for (const auto& [parameter, fields] : py::reinterpret_borrow<py::dict>(state)) {
       const auto owner = owners_.find(parameter.ptr());
@@ -189,7 +195,7 @@ class Replicas {
             (is_subclass(tensor) && !placements(value).equal(placements(parameter)))) {
           continue;
         }
-        add_to(batch, *owner->second, key.cast<std::string_view>(), tensor, may_vary);
+        add_to(batch, *owner->second, key.cast<std::string_view>(), tensor, turns);
       }
     }
   }

@@ -123,6 +123,14 @@ class ScanQueue {
     if (wanted) flush();
   }
 
+  /// FSDP lets go of all of a block's gradients at once, just before it reduces them.
+  void release_memory() {
+    std::unique_lock lock(mutex_);
+    const bool wanted = holds_too_much();
+    lock.unlock();
+    if (wanted) launch(false);
+  }
+
   void end_step() {
     has_begun_ = false;
     flush();
@@ -155,14 +163,18 @@ class ScanQueue {
     return device_.is_cuda() && recorder_.channel().device->capturing(handle_of(stream));
   }
 
-  bool must_flush_before(c10::Stream stream) {
-    const std::lock_guard lock(mutex_);
-    if (items_.empty()) return false;
+  /// The caller holds the lock.
+  [[nodiscard]] bool holds_too_much() const noexcept {
     double held = 0;
     for (const Item& item : items_)
       held += item.memory.is_last_owner() ? static_cast<double>(item.memory.bytes()) : 0;
-    return !device_.is_cuda() || stream != stream_ || held > most_held_ ||
-           items_.size() >= detail::kTensorsPerLaunch;
+    return held > most_held_;
+  }
+
+  bool must_flush_before(c10::Stream stream) {
+    const std::lock_guard lock(mutex_);
+    return !items_.empty() && (!device_.is_cuda() || stream != stream_ || holds_too_much() ||
+                               items_.size() >= detail::kTensorsPerLaunch);
   }
 
   void push(Item item, c10::Stream stream) {

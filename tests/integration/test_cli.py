@@ -16,6 +16,7 @@ SAMPLE = SAMPLES / "training"
         ("training", [("proof", "gpu", 2, 2)]),
         ("collectives", []),
         ("pytorch", []),
+        ("budgeted", []),
         ("verified", [("proof", "gpu", 2, 2)]),
     ],
 )
@@ -37,7 +38,7 @@ def test_the_sample_of_a_slow_job_that_hangs_still_reads_whole():
         assert last[kept["type"]].items() >= kept.items()
 
 
-@pytest.mark.parametrize("job", ["training", "collectives", "pytorch", "verified", "progress"])
+@pytest.mark.parametrize("job", ["training", "collectives", "pytorch", "verified", "progress", "budgeted"])
 def test_csv_holds_all_that_json_lines_does(job):
     table = list(
         csv.DictReader(io.StringIO(sdcwatch("dump", SAMPLES / job, "--format", "csv").stdout))

@@ -6,7 +6,7 @@ import sqlite3
 
 import pytest
 from conftest import BIN, ROOT, run, sdcwatch
-from fleets import NODES
+from fleets import NODES, training
 from servers import PASSWORD, free_port
 
 
@@ -35,6 +35,18 @@ def test_a_faulty_rank_quarantines_its_node_and_evidence_counts_once(fleet):
     assert [each["events"] for each in after["evidence"]] == [
         each["events"] for each in before["evidence"]
     ]
+
+
+@pytest.mark.parametrize(("scanned_bytes", "state"), [(1 << 30, "quarantined"), (1, "watched")])
+def test_replicas_convict_a_card_only_if_the_network_is_ruled_out(fleet, scanned_bytes, state):
+    for job in ("first", "second"):
+        train = training(fleet.folder / "jobs" / job, NODES, bad="gpu-3")
+        settings = {"SDCWATCH_JOB_ID": job, "SDCWATCH_SCAN_BYTES_PER_STEP": str(scanned_bytes)}
+        run("env", "SDCWATCH_VERIFY=0", *train[2:], "--fault", "optimizer", env=settings)
+
+    fleet("ingest")
+
+    assert fleet.states() == {"gpu-3": state}
 
 
 def test_one_unreadable_folder_keeps_no_other_out(fleet):

@@ -41,7 +41,7 @@ def test_a_nan_that_the_sample_missed_is_not_put_down_to_software(launch, out):
 
     [finding] = analyze(out)["findings"]
     assert (finding["component"], finding["rank"]) == ("unplaced", None)
-    assert "gradients were sampled" in finding["detail"]
+    assert "were sampled" in finding["detail"]
 
 
 def small_job(out, settings, steps=20):

@@ -253,6 +253,13 @@ def test_checkpointing_proves_a_fault_with_no_budget(launch, out, style):
     assert dump(out, "effort") == []
 
 
+def test_two_passes_that_differ_charge_no_gpu_while_collectives_go_unscanned(launch, out):
+    launch(2, with_checkpointing, out, "plain", True, env={"SDCWATCH_SCAN_BYTES_PER_STEP": 1})
+
+    [proof] = analyze(out)["findings"]
+    assert (proof["grade"], proof["component"], proof["rank"]) == ("proof", "unplaced", FAULTY)
+
+
 @pytest.mark.parametrize("style", ["plain", "reentrant", "inner", "selective", "forgetful"])
 def test_checkpointing_blames_no_healthy_rank(launch, out, style):
     launch(2, with_checkpointing, out, style, False)

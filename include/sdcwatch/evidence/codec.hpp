@@ -164,7 +164,10 @@ void layout(Io& io, Self& record) {
   }
   layout(io, record.result);
   if (label.kind <= Kind::kActivation && io.has_more(label.one_in != 0)) io.number(label.one_in);
-  if (label.kind == Kind::kReplica && io.has_more(label.peer != 0)) io.number(label.peer);
+  if (label.kind == Kind::kReplica && io.has_more(label.peer != 0)) {
+    io.number(label.peer);
+    io.number(label.one_in);
+  }
 }
 
 template <class Io, EntryOf<Header> Self>

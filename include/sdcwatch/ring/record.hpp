@@ -105,7 +105,8 @@ struct Label {
   bool is_background;  ///< On the end of a collective: the job did not wait for it. It is not
                        ///< logged.
   /// On a gradient or an activation that is estimated from a sample: one element in this many was
-  /// read. It is 0 for an exact record.
+  /// read. It is 0 for an exact record. On a replica that each step rewrites: it is read in one
+  /// step of this many.
   std::uint32_t one_in;
 };
 

@@ -93,7 +93,8 @@ class Charges {
         .card = is_path || finding.component == Component::kNode ? run->node + '/' : run->card,
         .strength =
             finding.grade == Grade::kProof && !is_path ? Strength::kProof : Strength::kSuspicion,
-        .is_placed = finding.rank.has_value(),
+        .is_placed = finding.rank &&
+                     (finding.grade != Grade::kProof || finding.component != Component::kUnplaced),
         .events = count(finding.events),
         .trials = count(is_sampled
                             ? feed.effort(finding.check == Check::kCheckpointing).checked

@@ -97,6 +97,9 @@ class Episodes {
   std::uint64_t omitted_ = 0;
 };
 
+inline constexpr std::string_view kReceiptsUnchecked =
+    "; not all that it received was checked, so its GPU is not charged";
+
 /// A finding about `fact`'s step, to be completed by the caller.
 inline Finding finding_at(const Fact& fact, std::string site, Check check, Grade grade,
                           Component component) {

@@ -232,7 +232,7 @@ class Judge {
     follow_clock();
     for (Feed& feed : feeds_) {
       for (const TrialEntry& trial : feed.take_trials())
-        recomputes_.add(feed.identity().rank, trial, rounds_ + 1);
+        recomputes_.add(feed.identity().rank, trial, rounds_ + 1, feed.last_unscanned_step());
       for (CheckpointEntry& entry : feed.take_checkpoints()) saves_.add(std::move(entry));
     }
 

@@ -55,7 +55,9 @@ class NonFinite {
       return;
     const bool may_be_missed =
         feeds_.size() > 1 && std::ranges::any_of(feeds_, [&](const Feed* feed) {
-          return feed != nullptr && is_recent(feed->last_sampled_step(), run_start_);
+          return feed != nullptr &&
+                 is_recent(std::max(feed->last_sampled_step(), feed->last_unscanned_step()),
+                           run_start_);
         });
     Finding finding =
         finding_for(*first_nan, may_be_missed ? Component::kUnplaced : Component::kSoftware);
@@ -64,7 +66,7 @@ class NonFinite {
         "NaNs appeared, and on no rank before its peers; look at the data and the model";
     if (may_be_missed)
       finding.detail +=
-          "; gradients were sampled, so one rank's NaN in a few elements may have gone unseen";
+          "; gradients or collectives were sampled, so the first rank's may have gone unseen";
     episodes_.report(kKey, std::move(finding), run_start_ - 1);
   }
 

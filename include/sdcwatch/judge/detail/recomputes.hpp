@@ -15,7 +15,9 @@ class Recomputes {
   /// Whether something else accounts for a rank's two forward passes differing in a step.
   using Excuse = std::function<bool(std::uint32_t rank, Step step)>;
 
-  void add(std::uint32_t rank, const TrialEntry& trial, std::uint64_t round) {
+  /// `last_unscanned` is the last step in which the rank left a collective unscanned.
+  void add(std::uint32_t rank, const TrialEntry& trial, std::uint64_t round,
+           Step last_unscanned = kNever) {
     const bool agreed = trial.ruling == Ruling::kAgreed;
     if (trial.compares_two_runs() || !agreed) {
       note(trial.kind, rank, trial);
@@ -32,6 +34,10 @@ class Recomputes {
     if (!claims_.contains(place) && !admits(key, trial)) return;
     Claim& claim = claims_.try_emplace(place, Claim{trial, key, rank, 0, round}).first->second;
     claim.events += trial.trials;
+    // A layer's two passes may each receive their weights, or reduce their results. The step's own
+    // count of unscanned calls may not have been read yet.
+    claim.is_placed = claim.is_placed || !claim.is_twin() || last_unscanned == kNever ||
+                      last_unscanned < static_cast<Step>(trial.step) - 1;
     claim.last_step = std::max(claim.last_step, trial.step);
   }
 
@@ -76,8 +82,11 @@ class Recomputes {
       Episodes::Episode& episode = entry->second;
       const std::uint64_t events = claim->events + (is_new ? 0 : episode.finding.events);
       const std::uint64_t last_step = std::max(claim->last_step, episode.finding.last_step);
+      const bool is_placed =
+          claim->is_placed || (!is_new && episode.finding.component == Component::kGpu);
       if (is_new || claim->first.step < episode.finding.first_step)
         episode = episode_of(*claim, check, *grade);
+      episode.finding.component = is_placed ? Component::kGpu : Component::kUnplaced;
       episode.finding.events = events;
       episode.finding.last_step = last_step;
     }
@@ -89,6 +98,8 @@ class Recomputes {
       if (grade == Grade::kProof || proof == found.end() ||
           episode.finding.first_step < proof->second.finding.first_step) {
         list.push_back(episode);
+        if (episode.finding.component == Component::kUnplaced)
+          list.back().finding.detail += kReceiptsUnchecked;
       }
     }
     return list;
@@ -120,6 +131,7 @@ class Recomputes {
     std::uint64_t round;
     std::uint64_t last_step = 0;
     bool has_recovered = false;  ///< The same has agreed on this rank since.
+    bool is_placed = false;      ///< Transport cannot have caused them all.
 
     /// A change that is not exact may be the cause, and no further run has told.
     [[nodiscard]] bool is_doubtful() const noexcept {
@@ -229,7 +241,6 @@ class Recomputes {
     episode.sampled = true;
     Finding& finding = episode.finding;
     finding.grade = grade;
-    finding.component = Component::kGpu;
     finding.check = check;
     finding.rank = static_cast<int>(claim.rank);
     finding.site = claim.first.site;

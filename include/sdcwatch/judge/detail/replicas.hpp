@@ -38,6 +38,8 @@ class Replicas {
     for (const auto& [facts, equal] : cases) {
       if (is_setting(facts)) continue;
       tally_.add(facts.size(), facts.size() > 1, facts.size() > 1);
+      if (const std::uint32_t one_in = facts[0]->label.one_in; one_in != 0)
+        tally_.add(facts.size() * (one_in - 1), facts.size() > 1, false);
       if (equal) agree(facts);
     }
     exact_.clear();
@@ -133,7 +135,9 @@ class Replicas {
   void differ(Case facts) {
     const Fact& first = *facts[0];
     Series& series = series_of(first);
-    const Step since = latest(series, &Series::agreed);
+    // Ranks may plan other turns, and then the odd one had no part in the last agreement.
+    const Step by_all = latest(series, &Series::cleared);
+    const Step since = by_all != kNever ? by_all : latest(series, &Series::agreed);
     // A fold that never agreed says nothing that its members will not say better.
     if (series.software || (first.is_fold() && since == kNever)) return;
 
@@ -220,7 +224,7 @@ class Replicas {
       if (since == kNever) {
         finding.detail += "; they never agreed, so it may have been set up differently";
       } else if (!received_the_same(facts, sides[1][0], since)) {
-        finding.detail += "; not all that it received was checked, so its GPU is not charged";
+        finding.detail += kReceiptsUnchecked;
       } else {
         finding.component = Component::kGpu;
       }
@@ -229,6 +233,7 @@ class Replicas {
     const std::size_t index = episodes_.report(alone ? 0 : first.group, std::move(finding),
                                                std::min(floor(), first.step() - 1));
     if (index == known) episodes_[index].site_is_fold = first.is_fold();
+    if (first.label.one_in != 0) episodes_[index].sampled = true;
     episodes_.taint({sides.begin() + 1, sides.end()}, index, first.step(), first.step());
   }
 

@@ -40,12 +40,14 @@ class Statistics {
   /// Takes the peers' records of one site in one step.
   void observe(Case facts, std::uint32_t group_size, double threshold, std::vector<Alarm>& alarms) {
     samples_.clear();
+    const std::uint32_t one_in = usual_sampling(facts);
     for (const Fact* fact : facts) {
       // NaNs have a check of their own. An expert without tokens has no activations and zero
       // gradients, but activations that turn to zeros are as odd as can be.
       const bool zeros = fact->totals.moments.sum2 == 0;
       const bool has_activations = fact->label.kind == Kind::kActivation && fact->totals.count != 0;
-      if (!fact->is_finite() || (zeros && !has_activations)) continue;
+      if (!fact->is_finite() || (zeros && !has_activations) || fact->label.one_in != one_in)
+        continue;
       if (samples_.empty() || samples_.back().fact->rank != fact->rank) {
         samples_.push_back({fact, nullptr, features_of(*fact)});
       }
@@ -107,6 +109,17 @@ class Statistics {
     Cell* cell;
     Features value;  ///< The features at first, and then their deviations.
   };
+
+  /// That of most ranks, if most have one. A sample's tails are not those of a larger one.
+  static std::uint32_t usual_sampling(Case facts) noexcept {
+    std::uint32_t candidate = 0;
+    std::size_t lead = 0;
+    for (const Fact* fact : facts) {
+      if (lead == 0) candidate = fact->label.one_in;
+      lead = fact->label.one_in == candidate ? lead + 1 : lead - 1;
+    }
+    return candidate;
+  }
 
   static Features features_of(const Fact& fact) noexcept {
     const Moments& m = fact.totals.moments;
