@@ -1,4 +1,4 @@
-"""One rank of a job that bench/budget.py counts. Usage: budget_rank.py JOB LAYOUT STEPS SHRINK OUT"""
+"""One rank of a job that budget.py counts. Usage: budget_rank.py JOB LAYOUT STEPS SHRINK OUT"""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ import workloads
 
 # isort: split
 import common
-import cudasim
+import cudasim  # type: ignore[import-not-found]
 import torch
 import torch.distributed as dist
 
@@ -77,7 +77,7 @@ def main() -> None:
     steps, shrink = int(sys.argv[3]), int(sys.argv[4])
     common.join_job()
     histc = torch.histc  # The experts' router gives it integers, which cudasim does not take.
-    torch.histc = lambda tensor, **options: histc(tensor.float(), **options)  # type: ignore[assignment]
+    torch.histc = lambda tensor, **options: histc(tensor.float(), **options)
     job: Any
     if name == "megatron":
         from megatron_job import MegatronJob

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 
 import timing
-
 import torch
 from torch import Tensor, nn
 
@@ -58,7 +57,7 @@ def added_ns(model: nn.Module, work: Callable[[], object], rounds: int = 40) -> 
         for _ in range(rounds):
             model(torch.ones(2))
             times.append(timing.seconds(work))
-            weight.sum().backward()  # type: ignore[no-untyped-call]
+            weight.sum().backward()
             optimizer.step()
             model.zero_grad()
         return min(times)
@@ -67,9 +66,11 @@ def added_ns(model: nn.Module, work: Callable[[], object], rounds: int = 40) -> 
     for _ in range(5):
         unwatched = best()
         # With no budget nothing is due, and so all that is left is the hooks.
-        with tempfile.TemporaryDirectory() as out:
-            with sdcwatch.watch(model, optimizer, out=out, budget=0, replicas=False):
-                added.append(best() - unwatched)
+        with (
+            tempfile.TemporaryDirectory() as out,
+            sdcwatch.watch(model, optimizer, out=out, budget=0, replicas=False),
+        ):
+            added.append(best() - unwatched)
     return 1e9 * statistics.median(added)
 
 

@@ -48,16 +48,17 @@ class Job:
         if layout == "fsdp":
             model.to(memory_format=torch.contiguous_format)  # It shards no other weights.
             has_fp32_buffers = any(isinstance(part, nn.BatchNorm2d) for part in model.modules())
-            is_mixed = recipe.autocast and not has_fp32_buffers
-            policy = MixedPrecisionPolicy(*(torch.bfloat16, torch.float32) * is_mixed)
+            policy = MixedPrecisionPolicy()
+            if recipe.autocast and not has_fp32_buffers:
+                policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
             for unit in (*recipe.blocks, model):
                 fully_shard(unit, mp_policy=policy)
         if recipe.compiled == "whole":
             model = torch.compile(model)
         if layout == "ddp":
-            # The compiler splits graphs at the buckets, and wants the first no larger than the rest.
+            # The compiler splits graphs at the buckets, and the first must not be the largest.
             torch.distributed._DEFAULT_FIRST_BUCKET_BYTES = (1 << 20) // shrink**2
-            model = DistributedDataParallel(model, bucket_cap_mb=25 / shrink**2)  # type: ignore[arg-type]
+            model = DistributedDataParallel(model, bucket_cap_mb=25 / shrink**2)
         self.model = model
         self.optimizer = recipe.optimizer(model.parameters())
         self.parameters = sum(weight.numel() for weight in model.parameters())
@@ -69,7 +70,7 @@ class Job:
             with no_sync() if left else contextlib.nullcontext():
                 with torch.autocast("cuda", torch.bfloat16, enabled=recipe.autocast):
                     loss = recipe.loss(self.model)
-                loss.backward()  # type: ignore[no-untyped-call]
+                loss.backward()
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -80,7 +81,7 @@ def _language_model(
 ) -> Recipe:
     config.use_cache = False
     with GPU:
-        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
+        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     text = common.Batches(common.TEXT, 0, GPU).text.to(GPU)
 
     def loss(wrapped: nn.Module) -> Any:
@@ -122,7 +123,7 @@ def gpt2(s: int) -> Recipe:
     """GPT-2 small, compiled whole, on 16,384 tokens."""
     dropouts = dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0)
     shape = {"n_embd": 768 // s, "n_head": 12 if s == 1 else 6, "vocab_size": 50304 // s}
-    config = transformers.GPT2Config(**shape, **dropouts, n_positions=1024 // s)  # type: ignore[arg-type]
+    config = transformers.GPT2Config(**shape, **dropouts, n_positions=1024 // s)
     return _language_model(config, torch.float32, 16, 1024 // s, autocast=True, compiled="whole")
 
 
@@ -154,7 +155,7 @@ def resnet(s: int) -> Recipe:
     config = transformers.ResNetConfig(embedding_size=64 // s, hidden_sizes=widths)
     config.num_labels = 1000 // s
     config.num_channels = 3 if s == 1 else 1
-    model: Any = transformers.ResNetForImageClassification(config)  # type: ignore[no-untyped-call]
+    model: Any = transformers.ResNetForImageClassification(config)
     side = 224
     if s != 1:  # Three channels cannot shrink so far. Smaller images keep the input's bytes near.
         side, model.resnet.embedder.embedder.convolution.stride = 112, (1, 1)

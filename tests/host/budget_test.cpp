@@ -114,7 +114,9 @@ TEST_CASE("Microbatches take turns, so that their number does not add launches",
 TEST_CASE("A given setting, or a step that no hook has seen, leaves the collectives unplanned",
           "[budget]") {
   CHECK(!plan_for(transformer(1e9, 8192, 16), {.scan_bytes_per_step = 1}).collective_ns);
-  CHECK(!plan_for({.collective_ns = 1e9}).collective_ns);
+  Demand only_collectives;
+  only_collectives.collective_ns = 1e9;
+  CHECK(!plan_for(only_collectives).collective_ns);
 }
 
 TEST_CASE("The usual outlier of a sampled tensor is no spike, and a new one is", "[budget]") {

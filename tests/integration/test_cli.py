@@ -38,7 +38,9 @@ def test_the_sample_of_a_slow_job_that_hangs_still_reads_whole():
         assert last[kept["type"]].items() >= kept.items()
 
 
-@pytest.mark.parametrize("job", ["training", "collectives", "pytorch", "verified", "progress", "budgeted"])
+@pytest.mark.parametrize(
+    "job", ["training", "collectives", "pytorch", "verified", "progress", "budgeted"]
+)
 def test_csv_holds_all_that_json_lines_does(job):
     table = list(
         csv.DictReader(io.StringIO(sdcwatch("dump", SAMPLES / job, "--format", "csv").stdout))

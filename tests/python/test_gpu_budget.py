@@ -1,4 +1,4 @@
-"""What watching adds on a GPU, and that scans which wait for a shared launch read the right bytes."""
+"""What watching adds on a GPU, and that scans which wait for a launch read the right bytes."""
 
 import json
 import sys

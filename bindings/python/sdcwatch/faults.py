@@ -145,7 +145,7 @@ def inject(
         for tensor in tensors:
             if shape is None or tensor.shape == tuple(shape):
                 unit.strike(tensor)
-        # Other streams wait for the collective alone, and must not read the result before the strike.
+        # Other streams wait for the collective alone, and must not read it before the strike.
         has_struck_gpu = site == "collective" and backend == "CUDA" and unit.strikes != before
         if has_struck_gpu and not torch.cuda.is_current_stream_capturing():
             torch.cuda.current_stream().synchronize()
