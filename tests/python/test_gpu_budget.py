@@ -69,5 +69,4 @@ def test_a_step_gains_at_most_48_launches_and_no_wait(tmp_path, layout, microbat
         steps[mark["label"]].append((totals[0][0] - totals[1][0], totals[0][1] - totals[1][1]))
     plain_launches, plain_waits = steps["unwatched"][-1]
     assert all(5 < launches - plain_launches <= 48 for launches, _ in steps["watched"])
-    # DDP waits by itself in its first ten steps, which the unwatched ones are among.
-    assert steps["watched"][-1][1] == 1 <= plain_waits  # The job's own, at the end of each step.
+    assert {waits for _, waits in steps["watched"]} == {plain_waits}

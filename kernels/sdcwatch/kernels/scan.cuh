@@ -55,8 +55,9 @@ class BlockScanner {
   [[nodiscard]] __device__ std::uint32_t first_item() const {
     if (blockIdx.x == 0) return 0;
     std::uint32_t passed = 0;
+    const int highest = 31 - __clz(static_cast<int>((launch_.item_count - 1) | 1));
 #pragma unroll 1
-    for (int shift = (31 - __clz((launch_.item_count - 1) | 1)) / 5 * 5; shift >= 0; shift -= 5) {
+    for (int shift = highest / 5 * 5; shift >= 0; shift -= 5) {
       const std::uint32_t probe = passed + ((lane() + 1) << shift) - 1;
       const bool is_before =
           probe < launch_.item_count && launch_.items()[probe].last_unit() < begin();
@@ -72,7 +73,8 @@ class BlockScanner {
     std::uint32_t first_warp = 0;
     if (lane() < kScanWarps && first + lane() < launch_.item_count)
       first_warp = launch_.items()[first + lane()].first_warp;
-    const std::uint32_t size = __ffs(__ballot_sync(kAllLanes, first_warp == 0) >> 1);
+    const std::uint32_t size =
+        __ffs(static_cast<int>(__ballot_sync(kAllLanes, first_warp == 0) >> 1));
     next += size;
     return first + __popc(__ballot_sync(kAllLanes, lane() < size && first_warp <= warp())) - 1;
   }

@@ -40,9 +40,8 @@ class Cues {
     // A GPU's spike may still be waiting when the next step's NaN is heard of.
     const bool supersedes = now_ && now_->occasion == Occasion::kSpike && now_->step < cue.step &&
                             cue.occasion == Occasion::kNan && cue.symptom;
-    if (supersedes) {
-      now_ = cue;
-    } else if (now_ && now_->symptom) {
+    if (supersedes) now_.reset();
+    if (now_ && now_->symptom) {
       // The first symptom shows where it began, and the worst how much it matters.
       if (now_->step == cue.step) now_->occasion = std::min(now_->occasion, cue.occasion);
     } else if (!now_ || (cue.symptom && cue.step <= now_->step)) {
