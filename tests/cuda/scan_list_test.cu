@@ -153,6 +153,7 @@ TEST_CASE("A list may mix sizes, types, parts and samples, and each tensor gets 
     CAPTURE(count, i);
     CHECK(records[i].label.site == i);
     const auto result = std::bit_cast<ScanResult>(summaries[i]);
+    // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): the bits are the claim.
     CHECK(std::memcmp(&records[i].result.totals, &result.totals, sizeof(Totals)) == 0);
     CHECK(summaries[i].has(requests[i].parts));
     CHECK((requests[i].stride == 1 ? Reference(on_host[i]).mismatch(summaries[i])
@@ -180,6 +181,7 @@ TEST_CASE("No bit of a summary of up to 128 KiB depends on the rest of its list"
       const std::vector<Summary> summaries = rig.scan(requests);
       for (std::size_t i = 3; i < count; i += 5) {
         CAPTURE(dtype, kibibytes, count, i);
+        // NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): the bits are the claim.
         CHECK(std::memcmp(&summaries[i], &alone, sizeof(Summary)) == 0);
       }
     }
