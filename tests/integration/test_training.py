@@ -144,7 +144,7 @@ def test_a_step_that_outlasts_the_patience_makes_no_rank_late(tmp_path):
             with log.open("ab") as file:
                 file.write(content[1000:])
             time.sleep(0.1)
-        assert json.loads(judge.communicate(timeout=300)[0])["verdict"] == "clean"
+        assert json.loads(judge.communicate(timeout=300)[0])["gaps"] == []
 
 
 def test_follow_goes_on_without_a_silent_rank(tmp_path):
