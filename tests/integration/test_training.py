@@ -136,13 +136,13 @@ def test_a_step_that_outlasts_the_patience_makes_no_rank_late(tmp_path):
     train(tmp_path)
     logs = {log: log.read_bytes() for log in sorted(tmp_path.rglob("*.sdcw"))}
     for log, content in logs.items():
-        log.write_bytes(content[:1000])  # Within the first step.
+        log.write_bytes(content[:400])  # Within the first step.
     command = [BIN / "sdcwatch", "analyze", tmp_path, "--follow", "--json"]
     with started(*command, "--interval", "0.02", "--patience", "3") as judge:
         time.sleep(3.5)
         for log, content in logs.items():  # Each rank flushes in its own time.
             with log.open("ab") as file:
-                file.write(content[1000:])
+                file.write(content[400:])
             time.sleep(0.1)
         assert json.loads(judge.communicate(timeout=300)[0])["gaps"] == []
 
