@@ -6,9 +6,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+import timing
 import workloads
 
 # isort: split
@@ -22,7 +22,6 @@ import sdcwatch
 # The verifier takes its memory after three steps, and the context copies its inputs for as long.
 WARM_STEPS = 4
 WHOLE_LOG: dict[str, Any] = {"log_bytes_per_step": 1 << 20}
-PROGRAM = Path(sys.executable).with_name("sdcwatch")
 
 
 def train(step: Callable[[], object], label: str, steps: int) -> None:
@@ -36,7 +35,7 @@ def train(step: Callable[[], object], label: str, steps: int) -> None:
 def probe_all_shapes(job: Any, out: str) -> None:
     """Has one step verified whole. A shape's first check costs threefold, and once in a job."""
     for share in ("1", "0"):
-        order = [str(PROGRAM), "control", out, "--verify", share]
+        order = [timing.PROGRAM, "control", out, "--verify", share]
         while dist.get_rank() == 0 and subprocess.run(order, capture_output=True).returncode != 0:
             time.sleep(0.5)  # Until the log is on disk.
         time.sleep(1)  # It reads orders four times a second, and heeds them from the next step.
@@ -58,7 +57,9 @@ def count_watched(job: Any, steps: int, **settings: Any) -> None:
 
 def facts_in(out: str, steps: int, shrink: int) -> dict[str, float]:
     """Of rank 0's watched steps, at the full size."""
-    dump = subprocess.run([PROGRAM, "dump", out, "--rank=0"], capture_output=True, check=True)
+    dump = subprocess.run(
+        [timing.PROGRAM, "dump", out, "--rank=0"], capture_output=True, check=True
+    )
     rows = [json.loads(line) for line in dump.stdout.splitlines()]
     first = max(row["step"] for row in rows if row["type"] == "step") - steps + 1
     rows = [row for row in rows if row.get("step", -1) >= first]

@@ -7,15 +7,14 @@ import math
 import shutil
 import statistics
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import common
 import megatron_on_cpu
+import timing
 import torch
 import torch.distributed as dist
 from campaign_cases import Case
@@ -64,7 +63,7 @@ def judged(
         yield watcher
     dist.barrier()
     if dist.get_rank() == 0:
-        command = [str(Path(sys.executable).with_name("sdcwatch")), "analyze", folder[0], "--json"]
+        command = [timing.PROGRAM, "analyze", folder[0], "--json"]
         findings += json.loads(subprocess.run(command, capture_output=True).stdout)["findings"]
         shutil.rmtree(folder[0])
 

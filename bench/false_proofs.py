@@ -9,13 +9,11 @@ import argparse
 import json
 import random
 import subprocess
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 
-import timing  # noqa: F401  For the path of the examples.
+import timing
 
 # isort: split
 import common
@@ -28,7 +26,6 @@ import sdcwatch
 DTYPES = (torch.float32, torch.float32, torch.bfloat16, torch.float16, torch.float64)
 SIZES = (1, 2, 3, 7, 8, 16, 17, 31, 32, 33, 48, 64, 65, 100)
 REPEATS = 24
-PROGRAM = str(Path(sys.executable).with_name("sdcwatch"))
 
 
 def draw_work(shared: random.Random, device: torch.device) -> Callable[[], None]:
@@ -93,10 +90,14 @@ def main() -> None:
                     work()
                     watcher.step()
             dist.barrier()
-            dump = subprocess.run([PROGRAM, "dump", folder[0]], capture_output=True, check=True)
+            dump = subprocess.run(
+                [timing.PROGRAM, "dump", folder[0]], capture_output=True, check=True
+            )
             for row in map(json.loads, dump.stdout.splitlines()):
                 totals["verified"] += row["checked"] if row["type"] == "effort" else 0
-            verdict = subprocess.run([PROGRAM, "analyze", folder[0], "--json"], capture_output=True)
+            verdict = subprocess.run(
+                [timing.PROGRAM, "analyze", folder[0], "--json"], capture_output=True
+            )
             for finding in json.loads(verdict.stdout)["findings"]:
                 totals[finding["grade"]] += 1
                 print(finding, flush=True)

@@ -9,6 +9,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples/torch"))
 
+PROGRAM = str(Path(sys.executable).with_name("sdcwatch"))
+
 
 def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()

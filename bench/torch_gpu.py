@@ -15,7 +15,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import timing
 import workloads
@@ -29,7 +28,6 @@ import sdcwatch
 
 WARM_STEPS = 6  # The verifier takes its memory after the third.
 ROUNDS = 3
-PROGRAM = Path(sys.executable).with_name("sdcwatch")
 
 
 def train(job: workloads.Job, steps: int) -> None:
@@ -51,7 +49,9 @@ def compare(job: workloads.Job, steps: int, out: str) -> str:
     dist.barrier()
     if dist.get_rank() != 0:
         return ""
-    judged = subprocess.run([PROGRAM, "analyze", f"{out}/{spell}", "--json"], capture_output=True)
+    judged = subprocess.run(
+        [timing.PROGRAM, "analyze", f"{out}/{spell}", "--json"], capture_output=True
+    )
     verdict = json.loads(judged.stdout)
     plain, watched = (statistics.median(times[each]) for each in (False, True))
     overhead = verdict["overhead"]

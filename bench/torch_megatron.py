@@ -9,9 +9,7 @@ time of that is given apart. One rank then gets a wrong bit, and both say what t
 import json
 import shutil
 import subprocess
-import sys
 import tempfile
-from pathlib import Path
 
 import timing
 
@@ -67,7 +65,7 @@ def main() -> None:
     watcher.close()
     dist.barrier()
     if dist.get_rank() == 0:
-        command = [str(Path(sys.executable).with_name("sdcwatch")), "analyze", folder[0], "--json"]
+        command = [timing.PROGRAM, "analyze", folder[0], "--json"]
         judging = timing.seconds(lambda: subprocess.run(command, capture_output=True))
         finding = json.loads(subprocess.run(command, capture_output=True).stdout)["findings"][0]
         size = sum(p.numel() for p in model.parameters())

@@ -7,7 +7,6 @@ import argparse
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -24,7 +23,6 @@ from torch import nn
 import sdcwatch
 from sdcwatch._capture.capturer import Capturer
 
-PROGRAM = Path(sys.executable).with_name("sdcwatch")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -101,7 +99,7 @@ def scale() -> None:
             writing = timing.seconds(watcher.close)
             [capture] = Path(out).glob("captures/step*")
             nbytes = sum(path.stat().st_size for path in capture.iterdir())
-            command = [str(PROGRAM), "replay", str(capture), f"--factory={__file__}:build"]
+            command = [timing.PROGRAM, "replay", str(capture), f"--factory={__file__}:build"]
             start = time.perf_counter()
             replay = subprocess.Popen([*command, "--trace", f"{out}/t"])
             _, status, usage = os.wait4(replay.pid, 0)

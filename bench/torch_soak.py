@@ -8,7 +8,6 @@ Each rank's log is capped at 16 MiB, so that the cap is met early.
 import argparse
 import os
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -72,7 +71,7 @@ def main() -> None:
         folders = [own]
         dist.broadcast_object_list(folders)
         if dist.get_rank() == 0:
-            program = Path(sys.executable).with_name("sdcwatch")
+            program = timing.PROGRAM
             with subprocess.Popen([program, "analyze", own, "--follow"]) as judge:
                 soak(own, steps, device, judge.pid)
         else:

@@ -6,13 +6,11 @@ torchrun --standalone --nproc-per-node 2 bench/torch_stragglers.py [--slowdown 0
 import argparse
 import json
 import subprocess
-import sys
 import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
-import timing  # noqa: F401
+import timing
 
 # isort: split
 import common
@@ -21,8 +19,6 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import sdcwatch
-
-PROGRAM = Path(sys.executable).with_name("sdcwatch")
 
 
 def train(out: str, steps: int, slowdown: float, is_paced: bool, device: torch.device) -> None:
@@ -44,7 +40,7 @@ def train(out: str, steps: int, slowdown: float, is_paced: bool, device: torch.d
 
 
 def findings_in(out: str) -> list[dict[str, Any]]:
-    verdict = subprocess.run([PROGRAM, "analyze", out, "--json"], capture_output=True).stdout
+    verdict = subprocess.run([timing.PROGRAM, "analyze", out, "--json"], capture_output=True).stdout
     return [each for each in json.loads(verdict)["findings"] if each["kind"] != "numeric"]
 
 
