@@ -3,9 +3,9 @@
 // A simulated fleet: jobs come and go, cards go bad, and software misbehaves. The real ledger and
 // policy see only its reports. docs/reputation.md lists the assumptions.
 
-#include <fleet/ledger/repairs.hpp>
 #include <list>
 #include <random>
+#include <site/fleet/ledger/repairs.hpp>
 
 namespace bench {
 

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include <filesystem>
-#include <fleet/clock.hpp>
+#include <site/fleet/clock.hpp>
 #include <utility>
 
 #include "fleet_model.hpp"

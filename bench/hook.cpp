@@ -33,7 +33,7 @@ struct StubGpu final : Device {
   [[nodiscard]] std::string model() const override { return ""; }
   [[nodiscard]] RingView ring() const override { return unused.view(); }
   [[nodiscard]] bool reaches(const void*) const override { return true; }
-  [[nodiscard]] bool capturing(Stream) const override { return false; }
+  [[nodiscard]] bool is_capturing_graph(Stream) const override { return false; }
   void scan(std::span<const Request> requests, Stream, sdcwatch::Summary*) override {
     scans += requests.size();
   }
@@ -58,7 +58,7 @@ int main() try {
   const auto gpu = std::make_shared<StubGpu>();
   const auto recorder = std::make_shared<Recorder>(
       Config{.out = folder.path, .rank = 0, .world_size = 8}, gpu, CostModel::gpu());
-  process_wide<Registry>().set(0, recorder);
+  process_wide<MonitorRegistry>().set(0, recorder);
   float buffer[256] = {};
   auto* comm = reinterpret_cast<ncclComm_t>(buffer);
   NcclHook::get().communicators.created(comm, {});

@@ -41,8 +41,8 @@ join_into() {
   sed "s|.*|#include <&>  // NOLINT(bugprone-suspicious-include)|" <<<"$members" >"$unit"
   files=$unit$'\n'$(grep -vE "$2" <<<"$files")
 }
-join_into fleet.cpp '^tools/(fleet/|cost/|report/fleet|cli/(fleet|site|cost|incidents).cpp)'
-join_into health.cpp '^tools/health/.*cpp'
+join_into health.cpp '^tools/site/health/.*cpp'
+join_into fleet.cpp '^tools/(site/.*cpp|report/fleet)'
 join_into cli.cpp '^tools/.*cpp'
 join_into tests/fleet.cpp '^tests/fleet/[a-z]+_test'
 join_into tests/health.cpp '^tests/health/[a-z_]+_test'

@@ -7,11 +7,11 @@
 
 namespace sdcwatch::preload {
 
-class Autopilot final : public detail::Autopilot {
+class AutoMonitor final : public detail::AutoMonitor {
  public:
   /// It is never destroyed, since other threads may be in NCCL during exit.
-  static Autopilot& get() {
-    static auto* pilot = new Autopilot();
+  static AutoMonitor& get() {
+    static auto* pilot = new AutoMonitor();
     return *pilot;
   }
 

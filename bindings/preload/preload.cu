@@ -11,17 +11,17 @@
 
 namespace {
 
-using sdcwatch::preload::Autopilot;
+using sdcwatch::preload::AutoMonitor;
 
 void engage() noexcept {
-  sdcwatch::detail::NcclHook::quietly([](auto& hook) { hook.autopilot = &Autopilot::get(); });
+  sdcwatch::detail::NcclHook::quietly([](auto& hook) { hook.autopilot = &AutoMonitor::get(); });
 }
 
 /// Notes a new communicator on `device`, or else on the current GPU.
 ncclResult_t created(ncclResult_t result, int rank, int size, int device = -1) noexcept {
   return sdcwatch::detail::NcclHook::note(result, [&](auto& /*hook*/) {
-    Autopilot::get().created(device >= 0 ? device : sdcwatch::detail::current_device(),
-                             {rank, size});
+    AutoMonitor::get().created(device >= 0 ? device : sdcwatch::detail::current_device(),
+                               {rank, size});
   });
 }
 

@@ -21,11 +21,11 @@ if(TORCH_CUDA_VERSION AND CMAKE_CUDA_COMPILER)
   elseif(SDCWATCH_SHARED_CUDART)
     set(shares_runtime ON)  # Importing torch loads it, so the extension needs no path to it.
   endif()
-  set(gpu_source gpu.cu)
+  set(gpu_source core/gpu.cu)
   include(${PROJECT_SOURCE_DIR}/cmake/GemmShim.cmake)
 else()
   message(NOTICE "sdcwatch: building without CUDA, which takes both nvcc and a CUDA build of torch")
-  set(gpu_source no_gpu.cpp)
+  set(gpu_source core/no_gpu.cpp)
 endif()
 
 Python_add_library(_C MODULE WITH_SOABI module.cpp ${gpu_source})

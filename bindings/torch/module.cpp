@@ -2,14 +2,14 @@
 
 #include <pybind11/stl.h>
 
-#include "captures.hpp"
-#include "collectives.hpp"
-#include "defects.hpp"
-#include "gradients.hpp"
-#include "operations.hpp"
-#include "replicas.hpp"
-#include "scan.hpp"
-#include "taps.hpp"
+#include "captures/captures.hpp"
+#include "collectives/hook.hpp"
+#include "core/defects.hpp"
+#include "scan/scan.hpp"
+#include "tensors/gradients.hpp"
+#include "tensors/module_hooks.hpp"
+#include "tensors/replicas.hpp"
+#include "verify/hook.hpp"
 
 namespace sdcwatch::pytorch {
 namespace {
@@ -116,28 +116,29 @@ void bind_recording(py::module_& module) {
         return fmt::format("Proof(step {}, in {}: {})", p.step, p.site, p.detail);
       });
 
-  py::class_<Recording, std::shared_ptr<Recording>> recording(module, "Recording");
-  bind_captures(recording);
-  recording.def(py::init<const Config&, int>(), WithoutGil())
+  py::class_<TorchMonitor, std::shared_ptr<TorchMonitor>> monitor(module, "TorchMonitor");
+  bind_captures(monitor);
+  monitor.def(py::init<const Config&, int>(), WithoutGil())
       .def_property_readonly(
-          "rank", [](const Recording& r) { return r.recorder().channel().identity.rank; })
+          "rank", [](const TorchMonitor& r) { return r.recorder().shared().identity.rank; })
       .def_property_readonly(
           "world_size",
-          [](const Recording& r) { return r.recorder().channel().identity.world_size; })
-      .def_property_readonly("activations", [](const Recording& r) { return r.activations.load(); })
-      .def_property_readonly("gradients", [](const Recording& r) { return r.gradients.load(); })
-      .def("world", [](const Recording& /*self*/) { return Group(); })
-      .def("group", [](Recording& r, std::string_view name,
+          [](const TorchMonitor& r) { return r.recorder().shared().identity.world_size; })
+      .def_property_readonly("activations",
+                             [](const TorchMonitor& r) { return r.activations.load(); })
+      .def_property_readonly("gradients", [](const TorchMonitor& r) { return r.gradients.load(); })
+      .def("world", [](const TorchMonitor& /*self*/) { return Group(); })
+      .def("group", [](TorchMonitor& r, std::string_view name,
                        const std::vector<int>& ranks) { return r.group(name, ranks); })
-      .def("set_loss_scale", [](Recording& r, double scale) { r.set_loss_scale(scale, {}); })
+      .def("set_loss_scale", [](TorchMonitor& r, double scale) { r.set_loss_scale(scale, {}); })
       .def("set_loss_scale_tensor",
-           [](Recording& r, const at::Tensor& scale) {
+           [](TorchMonitor& r, const at::Tensor& scale) {
              const bool usable =
                  is_readable(scale) && scale.scalar_type() == at::kFloat && scale.numel() == 1;
              r.set_loss_scale(1, usable ? scale : at::Tensor());
            })
       .def("record_loss",
-           [](Recording& r, const at::Tensor& loss) {
+           [](TorchMonitor& r, const at::Tensor& loss) {
              r.guarded([&] {
                const at::Tensor local = local_part(loss);
                if (!is_readable(local) || !local.is_floating_point() || local.numel() != 1)
@@ -146,15 +147,17 @@ void bind_recording(py::module_& module) {
              });
            })
       .def("record_setting",
-           [](Recording& r, std::string_view name, const std::vector<double>& values,
+           [](TorchMonitor& r, std::string_view name, const std::vector<double>& values,
               Group copies) { r.guarded([&] { r.record_setting(name, values, copies); }); })
-      .def("expect_padding", [](Recording& r) { r.recorder().channel().pads_with_garbage = true; })
-      .def(
-          "note_unwatched",
-          [](Recording& r, const std::string& what) { r.guarded([&] { r.note_unwatched(what); }); })
+      .def("expect_padding",
+           [](TorchMonitor& r) { r.recorder().shared().pads_with_garbage = true; })
+      .def("note_unwatched",
+           [](TorchMonitor& r, const std::string& what) {
+             r.guarded([&] { r.note_unwatched(what); });
+           })
       .def(
           "end_step",
-          [](Recording& r) {
+          [](TorchMonitor& r) {
             r.guarded([&] {
               CollectiveHook::get().end_step();
               r.end_step();
@@ -162,18 +165,20 @@ void bind_recording(py::module_& module) {
           },
           WithoutGil())
       .def(
-          "end_forward", [](Recording& r) { r.guarded([&] { r.queue().end_pass(); }); },
+          "end_forward", [](TorchMonitor& r) { r.guarded([&] { r.queue().end_pass(); }); },
           WithoutGil())
       .def(
-          "flush_scans", [](Recording& r) { r.guarded([&] { r.queue().flush(); }); }, WithoutGil())
-      .def("take_proofs", [](Recording& r) { return r.recorder().channel().control.take_proofs(); })
-      .def("should_stop", [](Recording& r) { return r.should_stop(); })
+          "flush_scans", [](TorchMonitor& r) { r.guarded([&] { r.queue().flush(); }); },
+          WithoutGil())
+      .def("take_proofs",
+           [](TorchMonitor& r) { return r.recorder().shared().control.take_proofs(); })
+      .def("should_stop", [](TorchMonitor& r) { return r.should_stop(); })
       .def(
-          "may_checkpoint", [](Recording& r) { return r.may_checkpoint(); }, WithoutGil())
-      .def("note_abort", [](Recording& r) { r.recorder().disown_queued_scans(); })
+          "may_checkpoint", [](TorchMonitor& r) { return r.may_checkpoint(); }, WithoutGil())
+      .def("note_abort", [](TorchMonitor& r) { r.recorder().disown_queued_scans(); })
       .def(
           "close",
-          [](Recording& r) {
+          [](TorchMonitor& r) {
             r.guarded([&] { r.queue().flush(); });
             r.queue().drop();
             r.close();
@@ -188,9 +193,9 @@ void bind_timing(py::module_& module) {
   py::enum_<CostPart>(module, "CostPart")
       .value("captures", CostPart::kCaptures)
       .value("other", CostPart::kOther);
-  module.def("start_timing", [](Recording* r, CostPart part) {
+  module.def("start_timing", [](TorchMonitor* r, CostPart part) {
     outer.push_back(
-        Stopwatch::switch_to(r != nullptr ? r->recorder().channel().account(part) : nullptr));
+        Stopwatch::switch_to(r != nullptr ? r->recorder().shared().account(part) : nullptr));
   });
   module.def("stop_timing", [] {
     if (outer.empty()) return;
@@ -198,34 +203,34 @@ void bind_timing(py::module_& module) {
     outer.pop_back();
   });
   module.def("scale_cost_model", [](double bytes, double flops) {
-    Recording::gpu_model = detail::CostModel::gpu();
-    Recording::gpu_model.bytes_per_ns *= bytes;
-    Recording::gpu_model.check_bytes_per_ns *= bytes;
-    Recording::gpu_model.flops_per_ns *= flops;
+    TorchMonitor::gpu_model = detail::CostModel::gpu();
+    TorchMonitor::gpu_model.bytes_per_ns *= bytes;
+    TorchMonitor::gpu_model.check_bytes_per_ns *= bytes;
+    TorchMonitor::gpu_model.flops_per_ns *= flops;
   });
 }
 
 void bind_sites(py::module_& module) {
-  py::class_<Source>(module, "Source")
+  py::class_<TensorRef>(module, "TensorRef")
       .def(py::init<const py::object&, py::str, std::optional<py::str>>(), "owner"_a, "attribute"_a,
            "key"_a = py::none())
-      .def("get", [](const Source& source) -> py::object {
+      .def("get", [](const TensorRef& source) -> py::object {
         py::object value = source.get();
         return value ? value : py::none();
       });
   py::class_<ActivationSite>(module, "ActivationSite")
-      .def(py::init<std::shared_ptr<Recording>, std::string_view, Group>())
+      .def(py::init<std::shared_ptr<TorchMonitor>, std::string_view, Group>())
       .def("record", &ActivationSite::record)
       .def("record_loss_in", &ActivationSite::record_loss_in);
   py::class_<Layer, std::shared_ptr<Layer>>(module, "Layer")
-      .def(py::init<std::shared_ptr<Recording>, std::string, std::optional<ActivationSite>>())
-      .def("tap", &ModuleTaps::tap_for);
-  module.def("install_taps", ModuleTaps::install);
-  module.def("seek_second_forwards", ModuleTaps::seek);
+      .def(py::init<std::shared_ptr<TorchMonitor>, std::string, std::optional<ActivationSite>>())
+      .def("tap", &ModuleHooks::hook_for);
+  module.def("install_module_hooks", ModuleHooks::install);
+  module.def("expect_recompute", ModuleHooks::seek);
   py::class_<BackwardPass, std::shared_ptr<BackwardPass>>(module, "BackwardPass")
-      .def(py::init<std::shared_ptr<Recording>>());
+      .def(py::init<std::shared_ptr<TorchMonitor>>());
   py::class_<GradientSite, std::shared_ptr<GradientSite>>(module, "GradientSite")
-      .def(py::init<std::shared_ptr<BackwardPass>, const std::vector<GradientSite::Stretch>&,
+      .def(py::init<std::shared_ptr<BackwardPass>, const std::vector<GradientSite::Segment>&,
                     Group>())
       .def_static("record_all", &GradientSite::record_all);
   py::class_<Gradients>(module, "Gradients")
@@ -235,11 +240,11 @@ void bind_sites(py::module_& module) {
       .def("refresh", &Gradients::refresh)
       .def("end_step", &Gradients::end_step);
   py::class_<Replicas>(module, "Replicas")
-      .def(py::init<std::shared_ptr<Recording>, std::optional<std::uint64_t>>())
+      .def(py::init<std::shared_ptr<TorchMonitor>, std::optional<std::uint64_t>>())
       .def("add", &Replicas::add, "source"_a, "name"_a, "group"_a, "rewritten"_a, "master"_a,
            "same_gradient"_a)
-      .def("record_rewritten", &Replicas::record_rewritten)
-      .def("record_lasting", &Replicas::record_lasting)
+      .def("record_derived", &Replicas::record_derived)
+      .def("record_persistent", &Replicas::record_persistent)
       .def("record_reduced", &Replicas::record_reduced);
   module.def("set_grad_accumulates", [](bool value) { GradientHook::grad_accumulates = value; });
   module.def("in_training_forward", in_training_forward);
@@ -258,7 +263,7 @@ void bind_collectives(py::module_& module) {
   module.def("forget_collectives", Hook::start_afresh);
   module.def(
       "record_collectives_into",
-      [](std::shared_ptr<Recording> recording) { Hook::get().record_into(std::move(recording)); },
+      [](std::shared_ptr<TorchMonitor> monitor) { Hook::get().record_into(std::move(monitor)); },
       WithoutGil());
   module.def("traffic", [] { return Hook::get().traffic(); }, WithoutGil());
   module.def("pause_collectives", Hook::pause);

@@ -4,8 +4,8 @@
 #include <sdcwatch/kernels/pass.cuh>
 #include <sdcwatch/kernels/scan.cuh>
 #include <sdcwatch/kernels/step.cuh>
-#include <sdcwatch/verify/detail/bounds.hpp>
-#include <sdcwatch/verify/detail/exact_passes.hpp>
+#include <sdcwatch/verify/detail/passes/bounds.hpp>
+#include <sdcwatch/verify/detail/passes/exact.hpp>
 
 namespace sdcwatch::detail {
 

@@ -9,7 +9,7 @@
 using namespace test;
 using sdcwatch::Role;
 using sdcwatch::cuda::Monitor;
-using sdcwatch::detail::LossCause;
+using sdcwatch::detail::DropCause;
 using sdcwatch::detail::Record;
 
 namespace {
@@ -101,8 +101,9 @@ TEST_CASE("Device, pinned and pageable memory are recorded alike, under the GPU'
   check(cudaFreeHost(pinned));
 
   Log log = read_log(folder.path);
-  std::erase_if(log.records,
-                [](const Record& r) { return (r.label.flags & sdcwatch::detail::kFold) != 0; });
+  std::erase_if(log.records, [](const Record& r) {
+    return (r.label.flags & sdcwatch::detail::kAggregate) != 0;
+  });
   REQUIRE(log.records.size() == 6);
   CHECK(log.ended_steps == std::vector<std::uint64_t>{7, 8});
   for (const Record& record : log.records) {
@@ -146,7 +147,7 @@ TEST_CASE("Each replay of a graph records under its own step", "[monitor]") {
   CHECK(log.ended_steps == std::vector<std::uint64_t>{0, 1, 2, 3, 4, 5, 6});
   for (const Record& record : log.records)
     CHECK(static_cast<double>(record.label.step) == record.result.totals.moments.abs_max);
-  CHECK(log.records[5].label.replay == 4);
+  CHECK(log.records[5].label.graph_launch == 4);
   CHECK(log.losses.empty());
 }
 
@@ -178,8 +179,8 @@ TEST_CASE("What a full ring drops on the GPU reaches the log", "[monitor]") {
   monitor.record(monitor.prepare(tensors, Role::kGradient));
   monitor.close();
   const Log log = read_log(folder.path);
-  CHECK(log.lost(LossCause::kRingFull) > 0);
-  CHECK(log.records.size() + log.lost(LossCause::kRingFull) == 300);
+  CHECK(log.lost(DropCause::kRingFull) > 0);
+  CHECK(log.records.size() + log.lost(DropCause::kRingFull) == 300);
 }
 
 TEST_CASE("Closing does not wait for a stream that is stuck", "[monitor]") {
@@ -198,5 +199,5 @@ TEST_CASE("Closing does not wait for a stream that is stuck", "[monitor]") {
   stuck = false;
   check(cudaStreamSynchronize(stream));
   CHECK_THAT(warnings.text(), contains("still queued"));
-  CHECK(eventually([&] { return read_log(folder.path).lost(LossCause::kNotRecorded) == 1; }));
+  CHECK(eventually([&] { return read_log(folder.path).lost(DropCause::kNotRecorded) == 1; }));
 }

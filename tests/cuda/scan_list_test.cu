@@ -115,7 +115,7 @@ TEST_CASE("Each replay of a graph samples the tiles of its own step", "[scan]") 
     REQUIRE(records.size() == 2);
     for (const Record& record : records) {
       CHECK(record.label.step == now);
-      CHECK(record.label.replay == now - 40);
+      CHECK(record.label.graph_launch == now - 40);
     }
   }
 }

@@ -3,7 +3,7 @@
 // NOLINTNEXTLINE(bugprone-suspicious-include): one unit, since each compiles the whole scan kernel.
 #include <sdcwatch/sdcwatch.hpp>
 
-#include "../../bindings/torch/gpu.cu"
+#include "../../bindings/torch/core/gpu.cu"
 #include "../support/catch.hpp"
 #include "../support/evidence.hpp"
 #include "../support/folder.hpp"

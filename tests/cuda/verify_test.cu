@@ -8,7 +8,7 @@
 #include <sdcwatch/faults/faults.hpp>
 #include <sdcwatch/sdcwatch.hpp>
 
-#include "../../bindings/torch/gpu.hpp"
+#include "../../bindings/torch/core/gpu.hpp"
 #include "../support/catch.hpp"
 #include "../support/evidence.hpp"
 #include "../support/folder.hpp"

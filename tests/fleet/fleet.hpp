@@ -3,11 +3,11 @@
 // A fleet with a clock of its own. Node `n7` holds the card `GPU-7`.
 // Its ledger is in SQLite, or in a new schema of the database that TEST_POSTGRES names.
 
-#include <fleet/ledger/journal.hpp>
-#include <fleet/ledger/repairs.hpp>
-#include <fleet/policy/policy.hpp>
 #include <numeric>
 #include <random>
+#include <site/fleet/ledger/journal.hpp>
+#include <site/fleet/ledger/repairs.hpp>
+#include <site/fleet/policy/policy.hpp>
 
 #include "../support/catch.hpp"
 #include "../support/folder.hpp"

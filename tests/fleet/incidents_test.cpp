@@ -1,4 +1,4 @@
-#include <fleet/ledger/incidents.hpp>
+#include <site/fleet/ledger/incidents.hpp>
 
 #include "fleet.hpp"
 

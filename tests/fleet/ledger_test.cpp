@@ -1,4 +1,4 @@
-#include <fleet/ledger/schema.hpp>
+#include <site/fleet/ledger/schema.hpp>
 
 #include "fleet.hpp"
 
@@ -138,7 +138,7 @@ TEST_CASE("The policy's plan does not depend on the order of the flags", "[ledge
   Fleet fleet;
   fleet.rules.storm_nodes = 1000;
   for (const Report& report : growing_jobs(fleet.now - 4 * kDay)) take_in(*fleet.ledger, report);
-  Snapshot snapshot = load_snapshot(*fleet.ledger, fleet.rules, fleet.now);
+  FleetState snapshot = load_snapshot(*fleet.ledger, fleet.rules, fleet.now);
   const auto decisions = [&] {
     Names lines;
     for (const Decision& each : decide(snapshot, fleet.rules, fleet.now).decisions)

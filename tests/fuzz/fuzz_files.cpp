@@ -1,10 +1,10 @@
 // Feeds any bytes to the readers of all other files. Only an Error with a message may come out.
 
 // NOLINTBEGIN(bugprone-suspicious-include): they are built with the fuzzer's instrumentation.
-#include <fleet/inventory/inventory.cpp>
-#include <health/report.cpp>
-#include <replay/files.cpp>
+#include <job/replay/files.cpp>
 #include <runbooks/runbooks.cpp>
+#include <site/fleet/inventory/inventory.cpp>
+#include <site/health/report.cpp>
 // NOLINTEND(bugprone-suspicious-include)
 
 #include <common/launcher.hpp>

@@ -1,15 +1,15 @@
 // Feeds any bytes to each parser, and what it makes of them to the checks. Only InputError may come
 // out.
 
-#include <health/gpu_checks.hpp>
-#include <health/isolation.hpp>
-#include <health/parse/dcgm.hpp>
-#include <health/parse/ipmi.hpp>
-#include <health/parse/log_time.hpp>
-#include <health/parse/nccl_tests.hpp>
-#include <health/parse/redfish.hpp>
-#include <health/parse/xid.hpp>
-#include <health/transport.hpp>
+#include <site/health/gpu_checks.hpp>
+#include <site/health/isolation.hpp>
+#include <site/health/parse/dcgm.hpp>
+#include <site/health/parse/ipmi.hpp>
+#include <site/health/parse/log_time.hpp>
+#include <site/health/parse/nccl_tests.hpp>
+#include <site/health/parse/redfish.hpp>
+#include <site/health/parse/xid.hpp>
+#include <site/health/transport.hpp>
 
 #include "refusals.hpp"
 

@@ -1,8 +1,8 @@
 #include <bit>
 #include <functional>
-#include <health/isolation.hpp>
-#include <health/probe_checks.hpp>
 #include <random>
+#include <site/health/isolation.hpp>
+#include <site/health/probe_checks.hpp>
 
 #include "support.hpp"
 

@@ -1,10 +1,10 @@
 // The samples have the shapes that each tool's releases print, with made-up values.
 
-#include <health/parse/dcgm.hpp>
-#include <health/parse/ipmi.hpp>
-#include <health/parse/nccl_tests.hpp>
-#include <health/parse/redfish.hpp>
-#include <health/sources/kernel_log.hpp>
+#include <site/health/parse/dcgm.hpp>
+#include <site/health/parse/ipmi.hpp>
+#include <site/health/parse/nccl_tests.hpp>
+#include <site/health/parse/redfish.hpp>
+#include <site/health/sources/kernel_log.hpp>
 
 #include "support.hpp"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <health/parse/input.hpp>
+#include <site/health/parse/input.hpp>
 
 #include "../support/catch.hpp"
 #include "../support/folder.hpp"

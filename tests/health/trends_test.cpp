@@ -1,6 +1,6 @@
-#include <health/gpu_checks.hpp>
-#include <health/sources/infiniband.hpp>
-#include <health/transport.hpp>
+#include <site/health/gpu_checks.hpp>
+#include <site/health/sources/infiniband.hpp>
+#include <site/health/transport.hpp>
 
 #include "support.hpp"
 

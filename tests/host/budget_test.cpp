@@ -1,7 +1,7 @@
 #include <random>
-#include <sdcwatch/monitor/detail/baseline.hpp>
-#include <sdcwatch/monitor/detail/budget.hpp>
-#include <sdcwatch/monitor/detail/overhead_meter.hpp>
+#include <sdcwatch/monitor/detail/budget/budget.hpp>
+#include <sdcwatch/monitor/detail/observe/baseline.hpp>
+#include <sdcwatch/monitor/detail/observe/overhead_meter.hpp>
 
 #include "../support/catch.hpp"
 

@@ -3,7 +3,7 @@
 
 using namespace sdcwatch;
 using namespace test;
-using Sides = std::vector<std::vector<int>>;
+using Partition = std::vector<std::vector<int>>;
 
 namespace {
 

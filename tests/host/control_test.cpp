@@ -103,7 +103,7 @@ TEST_CASE("A judge's order has every collective scanned, where the budget had th
     int scanned = 0;
     for (int i = 0; i < 16; ++i)
       scanned += detail::Recorder::has_turn(recorder->admit(call, nullptr)) ? 1 : 0;
-    recorder->channel().budget.note([](detail::Demand& demand) { demand.gemms = {1, 1e6, 1e6}; });
+    recorder->shared().budget.note([](detail::Demand& demand) { demand.gemms = {1, 1e6, 1e6}; });
     recorder->end_step(nullptr);
     return scanned;
   };

@@ -1,4 +1,4 @@
-#include <sdcwatch/monitor/detail/call_book.hpp>
+#include <sdcwatch/monitor/detail/observe/flight_recorder.hpp>
 #include <set>
 
 #include "../support/catch.hpp"
@@ -9,33 +9,35 @@ namespace hang_test {
 using namespace sdcwatch;
 using namespace sdcwatch::detail;
 
-Visit call(std::uint64_t sequence, Stage stage, std::uint16_t group = 0, std::uint64_t count = 64) {
+CollectiveState call(std::uint64_t sequence, CollectiveStage stage, std::uint16_t group = 0,
+                     std::uint64_t count = 64) {
   return {sequence, count, 0, group, Operation::kAllReduce, Dtype::kFloat32, stage};
 }
 
-Pulse after(std::uint64_t seconds, std::vector<Visit> visits, Ending ending = Ending::kNone,
-            bool has_failed = false) {
-  return {0, 1000 * seconds, 2000, 1000 * seconds, ending, has_failed, true, std::move(visits)};
+Heartbeat after(std::uint64_t seconds, std::vector<CollectiveState> collectives,
+                ExitCause ending = ExitCause::kNone, bool has_failed = false) {
+  return {0,      1000 * seconds, 2000, 1000 * seconds,
+          ending, has_failed,     true, std::move(collectives)};
 }
 
 /// No step has ended. A rank without a pulse has written only its header.
-Verdict judged(const std::vector<std::optional<Pulse>>& pulses, std::uint32_t per_node = 1) {
+Verdict judged(const std::vector<std::optional<Heartbeat>>& pulses, std::uint32_t per_node = 1) {
   test::Timings logs(static_cast<std::uint32_t>(pulses.size()), per_node);
   for (std::size_t rank = 0; rank < pulses.size(); ++rank) {
-    const std::optional<Pulse>& pulse = pulses[rank];
-    if (pulse) logs[rank].add(*pulse);
-    if (pulse && pulse->ending == Ending::kClosed) logs[rank].close();
+    const std::optional<Heartbeat>& heartbeat = pulses[rank];
+    if (heartbeat) logs[rank].add(*heartbeat);
+    if (heartbeat && heartbeat->ending == ExitCause::kClosed) logs[rank].close();
   }
   return logs.verdict();
 }
 
-std::string found(const std::vector<std::optional<Pulse>>& pulses, std::uint32_t per_node = 1) {
+std::string found(const std::vector<std::optional<Heartbeat>>& pulses, std::uint32_t per_node = 1) {
   return test::findings_of(judged(pulses, per_node));
 }
 
 TEST_CASE("A rank that falls silent while others wait is named, and with its node if all there do",
           "[hang]") {
-  const Pulse waiting = after(4, {call(7, Stage::kInside)});
+  const Heartbeat waiting = after(4, {call(7, CollectiveStage::kInside)});
   const Verdict verdict = judged({waiting, waiting, std::nullopt, waiting});
 
   REQUIRE(test::findings_of(verdict) == "suspicion progress node 2@0");
@@ -44,13 +46,14 @@ TEST_CASE("A rank that falls silent while others wait is named, and with its nod
   CHECK(found({waiting, waiting, std::nullopt, std::nullopt}, 2) == "suspicion progress node 2@0");
   CHECK(found({waiting, waiting, std::nullopt, std::nullopt}) ==
         "suspicion progress unplaced nobody@0");
-  CHECK(found({after(2, {call(7, Stage::kInside)}), std::nullopt}).empty());
+  CHECK(found({after(2, {call(7, CollectiveStage::kInside)}), std::nullopt}).empty());
 }
 
 TEST_CASE("A living rank gets a minute, unless the others time out", "[hang]") {
   const auto awaited = [](std::uint64_t seconds, bool has_failed) {
-    return judged({after(seconds, {call(7, Stage::kInside)}, Ending::kNone, has_failed),
-                   after(seconds, {call(6, Stage::kLeft)})});
+    return judged(
+        {after(seconds, {call(7, CollectiveStage::kInside)}, ExitCause::kNone, has_failed),
+         after(seconds, {call(6, CollectiveStage::kLeft)})});
   };
   CHECK(awaited(32, false).findings.empty());
   CHECK(test::gaps_of(awaited(32, false)).find("awaited") != std::string::npos);
@@ -59,16 +62,19 @@ TEST_CASE("A living rank gets a minute, unless the others time out", "[hang]") {
 }
 
 TEST_CASE("Waits are followed through other groups to the GPU that is stuck", "[hang]") {
-  const Pulse in_world = after(90, {call(7, Stage::kInside), call(3, Stage::kLeft, 1)});
-  const Pulse in_team = after(90, {call(7, Stage::kIssued), call(3, Stage::kInside, 1)});
-  const Pulse stuck = after(90, {call(7, Stage::kIssued), call(3, Stage::kIssued, 1)});
+  const Heartbeat in_world =
+      after(90, {call(7, CollectiveStage::kInside), call(3, CollectiveStage::kLeft, 1)});
+  const Heartbeat in_team =
+      after(90, {call(7, CollectiveStage::kIssued), call(3, CollectiveStage::kInside, 1)});
+  const Heartbeat stuck =
+      after(90, {call(7, CollectiveStage::kIssued), call(3, CollectiveStage::kIssued, 1)});
 
   CHECK(found({in_world, in_world, in_team, stuck}) == "suspicion progress gpu 3@0");
 }
 
 TEST_CASE("Another collective, or another size, is the software's", "[hang]") {
-  const Pulse usual = after(2, {call(7, Stage::kInside)});
-  Visit odd = call(7, Stage::kInside, 0, GENERATE(0U, 64U, 65U));
+  const Heartbeat usual = after(2, {call(7, CollectiveStage::kInside)});
+  CollectiveState odd = call(7, CollectiveStage::kInside, 0, GENERATE(0U, 64U, 65U));
   if (odd.count == 64) odd.operation = Operation::kAllGather;
   const Verdict verdict = judged({usual, after(2, {odd}), usual, usual});
 
@@ -82,16 +88,18 @@ TEST_CASE("Another collective, or another size, is the software's", "[hang]") {
 }
 
 TEST_CASE("Ranks that wait for each other, or all in one call, blame no rank", "[hang]") {
-  const Pulse in_world = after(90, {call(7, Stage::kInside), call(2, Stage::kLeft, 1)});
-  const Pulse in_team = after(90, {call(6, Stage::kLeft), call(3, Stage::kInside, 1)});
+  const Heartbeat in_world =
+      after(90, {call(7, CollectiveStage::kInside), call(2, CollectiveStage::kLeft, 1)});
+  const Heartbeat in_team =
+      after(90, {call(6, CollectiveStage::kLeft), call(3, CollectiveStage::kInside, 1)});
   CHECK(found({in_world, in_team}) == "suspicion progress software nobody@0");
   CHECK(found({in_world, in_world}) == "suspicion progress path nobody@0");
-  const Pulse idle = after(900, {call(7, Stage::kUnknown)});
+  const Heartbeat idle = after(900, {call(7, CollectiveStage::kUnknown)});
   CHECK(found({idle, idle}).empty());
 }
 
 TEST_CASE("Steps that a GPU had queued behind an aborted collective prove nothing", "[hang]") {
-  const Ending ending = GENERATE(Ending::kAborted, Ending::kTerminated);
+  const ExitCause ending = GENERATE(ExitCause::kAborted, ExitCause::kTerminated);
   test::Timings logs(4);
   for (std::uint64_t step = 0; step < 6; ++step) {
     for (std::size_t rank = 0; rank < 4; ++rank) {
@@ -107,12 +115,13 @@ TEST_CASE("Steps that a GPU had queued behind an aborted collective prove nothin
   }
   for (std::size_t rank = 0; rank < 4; ++rank) logs[rank].add(after(0, {}, ending));
 
-  CHECK((logs.verdict().outcome() == Outcome::kCorrupt) == (ending != Ending::kAborted));
+  CHECK((logs.verdict().outcome() == Outcome::kCorrupt) == (ending != ExitCause::kAborted));
 }
 
 TEST_CASE("A receive waits for its sender", "[hang]") {
   const auto receiving = [](std::uint32_t from) {
-    return after(90, {{0, 64, from, 0, Operation::kReceive, Dtype::kFloat32, Stage::kInside}});
+    return after(
+        90, {{0, 64, from, 0, Operation::kReceive, Dtype::kFloat32, CollectiveStage::kInside}});
   };
   CHECK(found({receiving(1), receiving(2), after(90, {}), receiving(0)}) ==
         "suspicion progress unplaced 2@0");
@@ -121,44 +130,47 @@ TEST_CASE("A receive waits for its sender", "[hang]") {
 TEST_CASE(
     "The rank that ended before the launcher's SIGTERM is named, and a cancelled job names none",
     "[hang]") {
-  const Pulse busy = after(0, {call(6, Stage::kLeft)}, Ending::kTerminated);
-  const Pulse waiting = after(0, {call(7, Stage::kInside)}, Ending::kTerminated);
-  const Pulse cut_off = after(0, {call(7, Stage::kInside)}, Ending::kTerminated, true);
+  const Heartbeat busy = after(0, {call(6, CollectiveStage::kLeft)}, ExitCause::kTerminated);
+  const Heartbeat waiting = after(0, {call(7, CollectiveStage::kInside)}, ExitCause::kTerminated);
+  const Heartbeat cut_off =
+      after(0, {call(7, CollectiveStage::kInside)}, ExitCause::kTerminated, true);
 
   CHECK(found({busy, busy, busy, std::nullopt}) == "suspicion progress node 3@0");
-  CHECK(found({busy, after(0, {call(6, Stage::kLeft)}, Ending::kClosed), busy, waiting}) ==
-        "suspicion progress software 1@0");
+  CHECK(found({busy, after(0, {call(6, CollectiveStage::kLeft)}, ExitCause::kClosed), busy,
+               waiting}) == "suspicion progress software 1@0");
   CHECK(found({busy, waiting, cut_off, busy}).empty());
 }
 
 TEST_CASE("A job that has gone on has no hang", "[hang]") {
   test::Timings logs(2);
-  logs[0].add(after(600, {call(7, Stage::kInside)}));
+  logs[0].add(after(600, {call(7, CollectiveStage::kInside)}));
   logs.end_step(0);
 
   CHECK(logs.verdict().findings.empty());
 }
 
 TEST_CASE("The book keeps where a GPU stands, however far the host has run ahead", "[hang]") {
-  CallBook book;
+  FlightRecorder book;
   for (std::uint64_t sequence = 0; sequence < 2000; ++sequence)
-    book.enter(call(sequence, sequence % 50 == 0 ? Stage::kIssued : Stage::kUnknown));
+    book.enter(
+        call(sequence, sequence % 50 == 0 ? CollectiveStage::kIssued : CollectiveStage::kUnknown));
   Label label{};
   label.sequence = 1600;
-  book.move(label, Stage::kLeft);
+  book.move(label, CollectiveStage::kLeft);
   book.fail();
   label.sequence = 1950;
-  book.move(label, Stage::kLeft);  // The abort has let it through.
+  book.move(label, CollectiveStage::kLeft);  // The abort has let it through.
 
-  Pulse pulse;
-  book.describe(pulse);
+  Heartbeat heartbeat;
+  book.describe(heartbeat);
 
-  std::map<Stage, std::set<std::uint64_t>> listed;
-  for (const Visit& visit : pulse.visits) listed[visit.stage].insert(visit.sequence);
-  CHECK(listed[Stage::kLeft] == std::set<std::uint64_t>{1600});
-  CHECK(*listed[Stage::kIssued].begin() == 1650);
-  CHECK(*listed[Stage::kUnknown].begin() == 1601);
-  CHECK(*listed[Stage::kUnknown].rbegin() == 1999);
+  std::map<CollectiveStage, std::set<std::uint64_t>> listed;
+  for (const CollectiveState& visit : heartbeat.collectives)
+    listed[visit.stage].insert(visit.sequence);
+  CHECK(listed[CollectiveStage::kLeft] == std::set<std::uint64_t>{1600});
+  CHECK(*listed[CollectiveStage::kIssued].begin() == 1650);
+  CHECK(*listed[CollectiveStage::kUnknown].begin() == 1601);
+  CHECK(*listed[CollectiveStage::kUnknown].rbegin() == 1999);
 }
 
 }  // namespace hang_test

@@ -1,6 +1,6 @@
 // A step is cleared only as far as the evidence goes, however the job ends or goes on.
 
-#include <sdcwatch/judge/detail/recomputes.hpp>
+#include <sdcwatch/judge/detail/numeric/recompute.hpp>
 
 #include "../support/catch.hpp"
 #include "../support/gemm_job.hpp"
@@ -72,7 +72,7 @@ TEST_CASE("A lone rank whose steady operation starts to scatter is suspected", "
   GemmJob job{.ranks = 1, .steps = 30, .config = {.verify = 1}};
   const int from = GENERATE(0, 20);
   std::uint64_t calls = 0;
-  job.after_kernel = [&](GemmJob::Moment at, std::span<float> result, Values& /*left*/) {
+  job.after_kernel = [&](GemmJob::Timestamp at, std::span<float> result, Values& /*left*/) {
     if (at.step >= from) flip_bit(&result[splitmix(++calls) % result.size()], 0);
   };
 
@@ -98,14 +98,17 @@ TEST_CASE("A loss's all-reduce does not vouch for gradients that came another wa
 
 TEST_CASE("Mismatches that all ranks share crowd no proof out, and a full table says so",
           "[judge]") {
-  using detail::Ruling;
+  using detail::CheckOutcome;
   const auto [ranks, kinds] = GENERATE(std::pair(1024U, 100U), std::pair(8U, 9000U));
-  detail::Recomputes recomputes;
+  detail::RecomputeCheck recomputes;
   for (std::uint32_t i = 0; i < ranks * kinds; ++i)
-    recomputes.add(i % ranks, {.step = 1, .kind = 10 + i / ranks, .ruling = Ruling::kScattered}, 1);
+    recomputes.add(i % ranks,
+                   {.step = 1, .signature = 10 + i / ranks, .outcome = CheckOutcome::kScattered},
+                   1);
   for (std::uint32_t rank = 0; rank < 4; ++rank)
-    recomputes.add(rank, {.step = 2, .kind = 1, .family = 2}, 1);
-  recomputes.add(2, {.step = 3, .kind = 1, .family = 2, .ruling = Ruling::kTransient}, 1);
+    recomputes.add(rank, {.step = 2, .signature = 1, .op_key = 2}, 1);
+  recomputes.add(2, {.step = 3, .signature = 1, .op_key = 2, .outcome = CheckOutcome::kTransient},
+                 1);
 
   const auto found = recomputes.episodes(1, [](auto... /*all*/) { return false; });
 

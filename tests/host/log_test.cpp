@@ -109,7 +109,7 @@ TEST_CASE("A damaged byte costs at most its own record", "[log]") {
     CAPTURE(at);
     REQUIRE(log.records.size() >= 5);
     REQUIRE(log.names.size() + log.groups.size() == 2);
-    REQUIRE((at < 8 || log.lost(LossCause::kDamaged) != 0 || !log.closed));
+    REQUIRE((at < 8 || log.lost(DropCause::kDamaged) != 0 || !log.closed));
     for (const Record& record : log.records)
       REQUIRE(record.result.totals.digest == replica_at(record.label.step).result.totals.digest);
   }
@@ -157,7 +157,7 @@ TEST_CASE("A follower waits for a half-visible tail and for a hole", "[log]") {
       if (const auto status = reader.next(entry, true); status != EntrySource::Status::kEntry)
         return status;
       records += std::holds_alternative<Record>(entry) ? 1 : 0;
-      losses += std::holds_alternative<Loss>(entry) ? 1 : 0;
+      losses += std::holds_alternative<Drop>(entry) ? 1 : 0;
     }
   };
 
@@ -181,7 +181,7 @@ TEST_CASE("The size cap removes the oldest segments, and says what they held", "
   REQUIRE(log.closed);
   CHECK(log.records.back().label.step == 2999);
   REQUIRE(log.losses.size() == 1);
-  CHECK(log.losses[0].cause == LossCause::kSizeCap);
+  CHECK(log.losses[0].cause == DropCause::kSizeCap);
   CHECK(log.losses[0].count == 3000 - log.records.size());
   CHECK(log.losses[0].first_step == 0);
   CHECK(log.losses[0].last_step + 1 == log.records[0].label.step);
@@ -192,7 +192,7 @@ TEST_CASE("A segment that has gone missing is reported, and the rest is read", "
   write_steps(folder, 300, 64 << 10);
   std::filesystem::remove(folder.segments().at(1));
   const Log log = read_log(folder.path);
-  CHECK(log.lost(LossCause::kMissingSegment) == 1);
+  CHECK(log.lost(DropCause::kMissingSegment) == 1);
   CHECK(log.records.back().label.step == 299);
 }
 

@@ -8,7 +8,7 @@
 
 using namespace sdcwatch;
 using namespace test;
-using detail::LossCause;
+using detail::DropCause;
 using namespace std::chrono_literals;
 
 namespace {
@@ -39,7 +39,7 @@ class Variables {
 /// Reaches the channel, to stall the drain or to kill it.
 struct Inspected : Monitor {
   using Monitor::Monitor;
-  detail::Channel& channel() { return recorder_->channel(); }
+  detail::SharedState& shared() { return recorder_->shared(); }
   detail::Recorder& recorder() { return *recorder_; }
 };
 
@@ -114,7 +114,7 @@ TEST_CASE("A bad call of a hook is one warning and a gap", "[monitor]") {
   monitor.close();
   CHECK(warnings.count() == 1);
   CHECK_THAT(warnings.text(), contains("no address"));
-  CHECK(read_log(folder.path).lost(LossCause::kNotRecorded) == 3);
+  CHECK(read_log(folder.path).lost(DropCause::kNotRecorded) == 3);
   CHECK_THAT(gaps_of(judge(folder.path)), contains("not_recorded"));
 }
 
@@ -132,14 +132,14 @@ TEST_CASE("A proof is written at once, and other records wait for their batch", 
   const TempFolder folder;
   Inspected monitor({.out = folder.path, .flush_interval = 1h});
   train(monitor, 3);
-  const std::uint64_t passes = monitor.channel().passes;
-  REQUIRE(eventually([&] { return monitor.channel().passes > passes + 2; }));
+  const std::uint64_t passes = monitor.shared().passes;
+  REQUIRE(eventually([&] { return monitor.shared().passes > passes + 2; }));
   CHECK(read_log(folder.path).records.empty());
 
   detail::Record proof{};
   proof.label.kind = detail::Kind::kDistance;
   proof.result.totals.count = 1;
-  monitor.channel().ring.try_push(proof);
+  monitor.shared().ring.try_push(proof);
   CHECK(eventually([&] { return read_log(folder.path).records.size() == 4; }));
 }
 
@@ -150,16 +150,16 @@ TEST_CASE("An unwritable folder is one warning, and the log says what was lost o
   const Warnings warnings;
   Inspected monitor({.out = folder.path / "out", .flush_interval = 1ms});
   train(monitor, 10);
-  const std::uint64_t passes = monitor.channel().passes;
-  REQUIRE(eventually([&] { return monitor.channel().passes > passes + 3; }));
+  const std::uint64_t passes = monitor.shared().passes;
+  REQUIRE(eventually([&] { return monitor.shared().passes > passes + 3; }));
   std::filesystem::remove(folder.path / "out");
   train(monitor, 10);
   monitor.close();
 
   CHECK(warnings.count() == 1);
   const Log log = read_log(folder.path);
-  CHECK(log.records.size() + log.ended_steps.size() + log.lost(LossCause::kWriteFailed) == 40);
-  CHECK(log.lost(LossCause::kWriteFailed) >= 20);
+  CHECK(log.records.size() + log.ended_steps.size() + log.lost(DropCause::kWriteFailed) == 40);
+  CHECK(log.lost(DropCause::kWriteFailed) >= 20);
   CHECK_THAT(gaps_of(judge(folder.path)), contains("write_failed"));
 }
 
@@ -189,13 +189,13 @@ TEST_CASE("While the drain is stalled, the ring drops and counts, and the count 
   const Warnings warnings;
   Inspected monitor({.out = folder.path, .ring_records = 16});
   {
-    const std::lock_guard stall(monitor.channel().mutex);
+    const std::lock_guard stall(monitor.shared().mutex);
     train(monitor, 100);
   }
   monitor.close();
   const Log log = read_log(folder.path);
-  CHECK(log.lost(LossCause::kRingFull) >= 200 - 2 * 16);
-  CHECK(log.records.size() + log.ended_steps.size() + log.lost(LossCause::kRingFull) == 200);
+  CHECK(log.lost(DropCause::kRingFull) >= 200 - 2 * 16);
+  CHECK(log.records.size() + log.ended_steps.size() + log.lost(DropCause::kRingFull) == 200);
   CHECK(warnings.count() == 1);
   CHECK_THAT(gaps_of(judge(folder.path)), contains("ring_full"));
 }
@@ -206,7 +206,7 @@ TEST_CASE("A dead drain thread is one warning and a gap", "[monitor]") {
   Inspected monitor({.out = folder.path, .ring_records = 16, .close_timeout = 1h});
   detail::Record poison{};
   poison.label.group = 999;
-  monitor.channel().ring.try_push(poison);
+  monitor.shared().ring.try_push(poison);
   REQUIRE(eventually([&] { return warnings.count() != 0; }));
   train(monitor, 100);
   monitor.close();
@@ -238,7 +238,7 @@ TEST_CASE("A forked child leaves its parent's log alone", "[monitor]") {
   const Log log = read_log(folder.path);
   CHECK(log.records.size() == 10);
   CHECK(log.closed);
-  CHECK(log.lost(LossCause::kForkedChild) == 2U * childs_steps);
+  CHECK(log.lost(DropCause::kForkedChild) == 2U * childs_steps);
   CHECK(warnings.count() == (childs_steps == 0 ? 0 : 1));
 }
 
@@ -257,7 +257,7 @@ TEST_CASE("An earlier monitor's group or list is a gap in the next one's", "[mon
   monitor->record(list);
   monitor.reset();
 
-  CHECK(read_log(folder.path).lost(LossCause::kNotRecorded) == 2);
+  CHECK(read_log(folder.path).lost(DropCause::kNotRecorded) == 2);
   CHECK_THROWS_WITH(
       Monitor({.out = folder.path, .close_timeout = std::chrono::milliseconds::max()}),
       contains("close_timeout"));
@@ -268,22 +268,22 @@ TEST_CASE("A second forward pass is no mismatch if its own first one was dropped
   const Warnings quiet;
   const bool is_dropped = GENERATE(false, true);
   Inspected monitor({.out = folder.path, .ring_records = 64});
-  const auto pass = [&](detail::TwinPart part, std::uint64_t run, float value) {
+  const auto pass = [&](detail::ForwardPart part, std::uint64_t run, float value) {
     const detail::Label label =
-        monitor.recorder().named_label("layer", detail::Kind::kTwin, Dtype::kFloat32, {});
-    monitor.recorder().record_twin({Values(4, value), Parts::kDigest, label}, part, run, 0, false,
-                                   nullptr);
+        monitor.recorder().named_label("layer", detail::Kind::kForwardDigest, Dtype::kFloat32, {});
+    monitor.recorder().record_forward_digest({Values(4, value), Parts::kDigest, label}, part, run,
+                                             0, false, nullptr);
   };
   {
-    const std::lock_guard stall(monitor.channel().mutex);
+    const std::lock_guard stall(monitor.shared().mutex);
     pass(detail::kFirstInput, 0, 1);
     pass(detail::kFirstOutput, 0, 2);
     pass(detail::kFirstInput, 1, 1);
     for (int i = 0; is_dropped && i < 200; ++i) monitor.record("x", Values(1), Role::kGradient);
     if (is_dropped) pass(detail::kFirstOutput, 1, 3);
   }
-  const std::uint64_t passes = monitor.channel().passes;
-  REQUIRE(eventually([&] { return monitor.channel().passes > passes + 1; }));
+  const std::uint64_t passes = monitor.shared().passes;
+  REQUIRE(eventually([&] { return monitor.shared().passes > passes + 1; }));
   pass(detail::kSecondInput, 2, 1);
   pass(detail::kSecondOutput, 2, 3);
   monitor.step();

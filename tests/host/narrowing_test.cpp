@@ -1,5 +1,5 @@
-#include <sdcwatch/judge/detail/leads.hpp>
-#include <sdcwatch/monitor/detail/cues.hpp>
+#include <job/replay/candidates.hpp>
+#include <sdcwatch/monitor/detail/control/capture_trigger.hpp>
 
 #include "../support/catch.hpp"
 #include "../support/evidence.hpp"
@@ -65,7 +65,7 @@ struct HybridJob {
     std::map<std::uint32_t, CaptureInfo> wanted;
     for (std::uint32_t rank = 0; rank < ranks(); ++rank) {
       const Identity who = identity(rank);
-      Cues cues(rank, false);
+      CaptureTrigger cues(rank, false);
       cues.enable(rank - rank % kTensor, false);
       std::string bytes(kFileMagic);
       encode(bytes, Header{kFormatVersion, 0, who});
@@ -84,19 +84,19 @@ struct HybridJob {
       encode(bytes, Trailer{true});
       test::write_file(out / segment_name(who, 0), bytes);
 
-      const std::optional<Cue> cue = cues.take(kBadStep, kBadStep);
+      const std::optional<CaptureRequest> cue = cues.take(kBadStep, kBadStep);
       if (!cue || !cue->symptom) continue;
       CaptureInfo& capture = wanted[rank - rank % kTensor];
       capture.step = cue->step;
-      capture.occasion = cue->occasion;
+      capture.reason = cue->reason;
       capture.members.push_back({"", who, cue->symptom->label.kind, stage(rank) != stage(faulty)});
     }
-    Claims claims;
+    CaptureQuota claims;
     std::vector<CaptureInfo> granted;
     for (const bool is_downstream : {false, true}) {
       for (const auto& [group, capture] : wanted) {
         if (capture.is_downstream() != is_downstream) continue;
-        claims.add({capture.step, group, capture.occasion, 1, 100, 0});
+        claims.add({capture.step, group, capture.reason, 1, 100, 0});
         if (claims.find(capture.step, group)) granted.insert(granted.begin(), capture);
       }
     }
@@ -117,11 +117,11 @@ TEST_CASE("The number of replays does not grow with the ranks", "[replay]") {
   EvidenceFolder evidence(folder.path);
   evidence.refresh();
   const std::vector<Attempt> attempts = evidence.attempts();
-  const Leads leads(test::judge(folder.path), attempts);
+  const Candidates leads(test::judge(folder.path), attempts);
   const std::string faulty = job.identity(job.faulty).gpu_uuid;
   bool comes_back = true;
   std::size_t replays = 0;
-  const Replayer replay = [&](const Stand& stand, const Trace* /*like*/) {
+  const Replayer replay = [&](const DeviceSet& stand, const Trace* /*like*/) {
     ++replays;
     const auto error = [&](const std::string& device, std::size_t op, std::size_t /*run*/) {
       return comes_back && device == faulty && op == 1;
@@ -129,55 +129,56 @@ TEST_CASE("The number of replays does not grow with the ranks", "[replay]") {
     return test::Chain{stand.devices, 10, error}.trace(HybridJob::kTensor);
   };
   const auto diagnose = [&] {
-    const auto examine_lead = [&](const Lead& lead) {
+    const auto examine_lead = [&](const Candidate& lead) {
       return examine(lead.stand(), leads.peers_of(lead, [](auto&) { return true; }), false, replay);
     };
     replays = 0;
-    return follow(leads.of(captures), leads.most(), examine_lead, [](const Inquiry&) {}).back();
+    return follow(leads.of(captures), leads.most(), examine_lead, [](const ReplayResult&) {})
+        .back();
   };
 
-  const Inquiry found = diagnose();
+  const ReplayResult found = diagnose();
 
-  CHECK(captures.size() <= Claims::kGroupsAtOnce);
+  CHECK(captures.size() <= CaptureQuota::kGroupsAtOnce);
   CHECK(found.examination.comparison.verdict == ReplayVerdict::kHardware);
   CHECK(found.lead.owners[found.examination.comparison.member].rank == job.faulty);
   CHECK(replays == 4);
   comes_back = false;
   CHECK(diagnose().examination.comparison.verdict == ReplayVerdict::kNotReproduced);
-  CHECK(replays <= 2 * Claims::kGroupsAtOnce);
+  CHECK(replays <= 2 * CaptureQuota::kGroupsAtOnce);
 }
 
 TEST_CASE("Claims are limited in rate, in groups and in bytes", "[replay]") {
-  Claims claims;
-  const auto claim = [&](std::uint64_t step, std::uint64_t group, Occasion occasion) {
-    claims.add({step, group, occasion, 10, 100, 0});
-    const std::optional<Grant> grant = claims.find(step, group);
+  CaptureQuota claims;
+  const auto claim = [&](std::uint64_t step, std::uint64_t group, CaptureReason reason) {
+    claims.add({step, group, reason, 10, 100, 0});
+    const std::optional<CaptureGrant> grant = claims.find(step, group);
     return !grant ? '-' : grant->has_room ? 'T' : 'd';
   };
   std::string got;
 
-  for (std::uint64_t group = 0; group < 5; ++group) got += claim(7, group, Occasion::kSpike);
+  for (std::uint64_t group = 0; group < 5; ++group) got += claim(7, group, CaptureReason::kSpike);
   CHECK(got == "TTTT-");
   got.clear();
-  for (const int step : {8, 106, 107, 306, 307}) got += claim(step, 9, Occasion::kSpike);
+  for (const int step : {8, 106, 107, 306, 307}) got += claim(step, 9, CaptureReason::kSpike);
   CHECK(got == "--T-d");  // The pause doubles, and spikes get half of the room.
   got.clear();
-  for (const int step : {308, 309}) got += claim(step, 9, Occasion::kNan);
-  for (int step = 310; step < 316; ++step) got += claim(step, 9, Occasion::kRequest);
+  for (const int step : {308, 309}) got += claim(step, 9, CaptureReason::kNan);
+  for (int step = 310; step < 316; ++step) got += claim(step, 9, CaptureReason::kRequest);
   CHECK(got == "T-TTTTdd");
 }
 
 TEST_CASE("A member that saw nothing joins its group's capture, once", "[replay]") {
-  Cues cues(5, false);
+  CaptureTrigger cues(5, false);
   cues.enable(4, false);
-  Orders orders;
-  orders.claims.add({7, 0, Occasion::kSpike, 1, 100, 0});
+  ControlState orders;
+  orders.claims.add({7, 0, CaptureReason::kSpike, 1, 100, 0});
   cues.heed(orders, 8, 10);
   CHECK(!cues.take(8, 8));
 
-  orders.claims.add({7, 4, Occasion::kSpike, 1, 100, 0});
+  orders.claims.add({7, 4, CaptureReason::kSpike, 1, 100, 0});
   cues.heed(orders, 8, 10);
-  const Cue cue = cues.take(8, 8).value_or(Cue{});
+  const CaptureRequest cue = cues.take(8, 8).value_or(CaptureRequest{});
   cues.heed(orders, 9, 11);
 
   CHECK((cue.step == 7 && cue.only_joins));

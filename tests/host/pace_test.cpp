@@ -1,7 +1,7 @@
 #include <functional>
 #include <random>
-#include <sdcwatch/judge/detail/lateness.hpp>
-#include <sdcwatch/monitor/detail/pacer.hpp>
+#include <sdcwatch/judge/detail/progress/slow_steps.hpp>
+#include <sdcwatch/monitor/detail/observe/step_timer.hpp>
 
 #include "../support/catch.hpp"
 #include "../support/timings.hpp"
@@ -41,15 +41,15 @@ Verdict run(std::uint32_t ranks, int steps,
       const Work& work = works[rank];
       const Work& partner = works[rank ^ 1];
       const double inside = work.transfer + std::max(0.0, partner.model - work.model);
-      logs[rank].add(Pace{whole(step),
-                          work.role,
-                          whole(slowest),
-                          whole(slowest - work.model - work.outside),
-                          whole(work.model),
-                          whole(work.starved),
-                          work.elements,
-                          10,
-                          {{1, Operation::kAllReduce, whole(step), 1 << 20, whole(inside)}}});
+      logs[rank].add(StepTiming{whole(step),
+                                work.role,
+                                whole(slowest),
+                                whole(slowest - work.model - work.outside),
+                                whole(work.model),
+                                whole(work.starved),
+                                work.elements,
+                                10,
+                                {{1, Operation::kAllReduce, whole(step), 1 << 20, whole(inside)}}});
     }
     logs.end_step(step);
   }
@@ -117,7 +117,7 @@ TEST_CASE("Ranks that are late together share one finding, against no GPU", "[pa
   };
   const Verdict node = late(4, 7);
   REQUIRE(test::findings_of(node) == "suspicion pace node 4@0");
-  CHECK(node.findings[0].sides == Sides{{4, 5, 6, 7}});
+  CHECK(node.findings[0].sides == Partition{{4, 5, 6, 7}});
   CHECK(test::findings_of(late(0, 11)) == "suspicion pace unplaced nobody@0");
 }
 
@@ -128,7 +128,7 @@ TEST_CASE("A slow link is charged to its group's path, and to no rank", "[pace]"
   });
 
   REQUIRE(test::findings_of(verdict) == fmt::format("suspicion pace path nobody@{}", from));
-  CHECK(verdict.findings[0].sides == Sides{{2, 3}});
+  CHECK(verdict.findings[0].sides == Partition{{2, 3}});
   CHECK(verdict.findings[0].site == "all_reduce on team1");
 }
 
@@ -137,7 +137,7 @@ TEST_CASE("The median of the others is what sorting them gives", "[pace]") {
   std::mt19937 random(size);
   std::vector<double> values(size);
   for (double& value : values) value = static_cast<double>(random() % 12);
-  const Others others(values);
+  const LeaveOneOutMedian others(values);
   for (std::size_t own = 0; own < size; ++own) {
     std::vector<double> rest = values;
     rest.erase(rest.begin() + static_cast<std::ptrdiff_t>(own));
@@ -147,9 +147,9 @@ TEST_CASE("The median of the others is what sorting them gives", "[pace]") {
 }
 
 TEST_CASE("Only the time that a job is held up counts as waiting", "[pace]") {
-  Catalog catalog;
+  NameTable catalog;
   catalog.index_of("layer");
-  Pacer pacer(catalog);
+  StepTimer pacer(catalog);
   const auto at = [](std::uint64_t microseconds, Kind kind, std::uint64_t sequence = 0,
                      bool is_background = false) {
     Record record{};
@@ -171,13 +171,13 @@ TEST_CASE("Only the time that a job is held up counts as waiting", "[pace]") {
     pacer.observe(record);
   }
 
-  const Pace pace = pacer.end_step(at(2000, Kind::kStep), 0).value_or(Pace{});
+  const StepTiming pace = pacer.end_step(at(2000, Kind::kStep), 0).value_or(StepTiming{});
 
   CHECK(pace.step_us == 1000);
   CHECK(pace.waited_us == 30 + 5 + 200);
   CHECK(pace.model_us == 600 - 35);
-  REQUIRE(pace.passages.size() == 1);
-  CHECK(pace.passages[0].microseconds == 200);
+  REQUIRE(pace.collectives.size() == 1);
+  CHECK(pace.collectives[0].microseconds == 200);
 }
 
 }  // namespace pace_test

@@ -3,7 +3,7 @@
 
 using namespace sdcwatch;
 using namespace test;
-using Sides = std::vector<std::vector<int>>;
+using Partition = std::vector<std::vector<int>>;
 
 TEST_CASE("A healthy job is clean to its last step", "[judge]") {
   const Verdict verdict = Training{}.verdict();
@@ -30,7 +30,7 @@ TEST_CASE("The one replica that differs is named, even if it is rank 0", "[judge
 TEST_CASE("Two replicas that differ are a proof with no rank", "[judge]") {
   const Verdict verdict = Training{.ranks = 2, .weight = at(1, 20, flip_low_bit)}.verdict();
   REQUIRE(findings_of(verdict) == "proof replica unplaced nobody@20");
-  CHECK(verdict.findings[0].sides == Sides{{0}, {1}});
+  CHECK(verdict.findings[0].sides == Partition{{0}, {1}});
   CHECK(verdict.outcome() == Outcome::kCorrupt);
 }
 
@@ -177,7 +177,7 @@ TEST_CASE("Replicas are compared within their own groups", "[judge]") {
   ranks.close();
   const Verdict verdict = judge(folder.path);
   REQUIRE(findings_of(verdict) == "proof replica gpu 3@4");
-  CHECK(verdict.findings[0].sides == Sides{{1, 5}, {3}});
+  CHECK(verdict.findings[0].sides == Partition{{1, 5}, {3}});
 }
 
 TEST_CASE("What a faulty rank passes to its own data-parallel group is an echo", "[judge]") {

@@ -8,7 +8,7 @@ using namespace test;
 using faults::Effect;
 using faults::Spread;
 using faults::Trigger;
-using Kernel = GemmJob::Moment;
+using Kernel = GemmJob::Timestamp;
 
 namespace {
 

@@ -14,7 +14,8 @@ int main(int argc, char** argv) try {
   if (argc < 4 || job == nullptr) return 2;
   const auto ranks = static_cast<std::uint32_t>(argc - 2);
   const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
-  const Visit waiting{7, 64, 0, 0, Operation::kAllReduce, Dtype::kFloat32, Stage::kInside};
+  const CollectiveState waiting{
+      7, 64, 0, 0, Operation::kAllReduce, Dtype::kFloat32, CollectiveStage::kInside};
 
   for (std::uint32_t rank = 0; rank < ranks; ++rank) {
     const std::string node = argv[rank + 2];
@@ -24,7 +25,7 @@ int main(int argc, char** argv) try {
     encode(bytes, Header{kFormatVersion, 0, who});
     encode(bytes, GroupEntry{0, 0, ranks, rank, "world"});
     if (rank != 1)
-      encode(bytes, Pulse{0, 4000, 2000, 4000, Ending::kTerminated, true, true, {waiting}});
+      encode(bytes, Heartbeat{0, 4000, 2000, 4000, ExitCause::kTerminated, true, true, {waiting}});
     const auto folder = std::filesystem::path(argv[1]) / node;
     std::filesystem::create_directories(folder);
     test::write_file(folder / segment_name(who, 0), bytes);

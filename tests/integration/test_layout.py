@@ -6,14 +6,14 @@ import pytest
 from conftest import ROOT
 
 LIBRARY = "detail scan ring evidence monitor verify faults judge kernels cuda nccl cublas"
-PROGRAM = "common runbooks replay health job fleet cost report cli"
+PROGRAM = "common runbooks job site report cli"
 
 
 @pytest.mark.parametrize(
     ("folders", "order", "include"),
     [
         (["include/sdcwatch", "kernels/sdcwatch"], LIBRARY.split(), r"#include <sdcwatch/(\w+)/"),
-        (["tools"], PROGRAM.split(), r'#include "(?:\.\./)+(\w+)/'),
+        (["tools"], PROGRAM.split(), r'#include "(\w+)/'),
     ],
     ids=["library", "program"],
 )

@@ -22,14 +22,14 @@ struct Log {
   sdcwatch::detail::Identity identity;
   std::vector<sdcwatch::detail::Record> records;  ///< Without the ends of steps.
   std::vector<std::uint64_t> ended_steps;
-  std::vector<sdcwatch::detail::Loss> losses;
+  std::vector<sdcwatch::detail::Drop> losses;
   std::map<std::uint32_t, std::string> names;
   std::map<std::uint32_t, sdcwatch::detail::GroupEntry> groups;
   std::uint64_t operations = 0;  ///< That a verifier has seen.
   std::uint64_t mismatches = 0;
   bool closed = false;
 
-  [[nodiscard]] std::uint64_t lost(sdcwatch::detail::LossCause cause) const;
+  [[nodiscard]] std::uint64_t lost(sdcwatch::detail::DropCause cause) const;
 };
 
 /// The latest log of a rank. Empty if the folder holds none yet.

@@ -2,7 +2,7 @@
 
 // Made-up traces of a chain of operations, in which an error spoils all that follows it.
 
-#include <sdcwatch/judge/detail/examination.hpp>
+#include <job/replay/replay_plan.hpp>
 
 namespace test {
 

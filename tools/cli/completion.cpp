@@ -1,8 +1,8 @@
 #include "completion.hpp"
 
-#include "../common/modes.hpp"
-#include "../common/terminal.hpp"
-#include "../common/text_file.hpp"
+#include "common/failure_modes.hpp"
+#include "common/terminal.hpp"
+#include "common/text_file.hpp"
 
 namespace sdcwatch::cli {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "../health/layers/layers.hpp"
+#include "site/health/commands/commands.hpp"
 
 namespace sdcwatch::cli {
 

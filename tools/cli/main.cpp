@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <sdcwatch/version.hpp>
 
-#include "../common/text.hpp"
+#include "common/text.hpp"
 #include "completion.hpp"
 #include "fleet_options.hpp"
 #include "health_options.hpp"

@@ -1,7 +1,7 @@
 #include "on_call_options.hpp"
 
-#include "../common/modes.hpp"
-#include "../common/text_file.hpp"
+#include "common/failure_modes.hpp"
+#include "common/text_file.hpp"
 
 namespace sdcwatch::cli {
 

@@ -5,7 +5,10 @@
 #include <CLI/CLI.hpp>
 #include <sdcwatch/detail/fmt.hpp>
 
-#include "commands.hpp"
+#include "job/commands.hpp"
+#include "report/command.hpp"
+#include "runbooks/command.hpp"
+#include "site/commands.hpp"
 
 namespace sdcwatch::cli {
 

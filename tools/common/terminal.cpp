@@ -4,7 +4,7 @@
 
 #include <sdcwatch/detail/fmt.hpp>
 
-#include "modes.hpp"
+#include "failure_modes.hpp"
 
 namespace sdcwatch::cli {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <sdcwatch/judge/detail/analysis.hpp>
 
-#include "../common/terminal.hpp"
+#include "common/terminal.hpp"
 
 namespace sdcwatch::cli {
 

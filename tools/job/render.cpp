@@ -1,8 +1,8 @@
 #include "render.hpp"
 
-#include <sdcwatch/judge/detail/fact.hpp>
+#include <sdcwatch/judge/detail/input/global_record.hpp>
 
-#include "../common/modes.hpp"
+#include "common/failure_modes.hpp"
 
 namespace sdcwatch::cli {
 namespace {

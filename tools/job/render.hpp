@@ -2,7 +2,7 @@
 
 #include <sdcwatch/judge/verdict.hpp>
 
-#include "../common/text.hpp"
+#include "common/text.hpp"
 
 namespace sdcwatch::cli {
 

@@ -1,10 +1,10 @@
-#include "../common/dates.hpp"
-#include "../common/modes.hpp"
-#include "../fleet/incidents/dossier.hpp"
-#include "../fleet/inventory/inventory.hpp"
-#include "../fleet/settings.hpp"
-#include "../fleet/views/standing.hpp"
+#include "common/dates.hpp"
+#include "common/failure_modes.hpp"
 #include "report.hpp"
+#include "site/fleet/inventory/inventory.hpp"
+#include "site/fleet/settings.hpp"
+#include "site/fleet/views/state_view.hpp"
+#include "site/incidents/incident_view.hpp"
 
 namespace sdcwatch::report {
 namespace {

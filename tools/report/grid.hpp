@@ -6,7 +6,7 @@
 #include <cmath>
 #include <vector>
 
-#include "../common/text.hpp"
+#include "common/text.hpp"
 
 namespace sdcwatch::report {
 

@@ -1,7 +1,7 @@
-#include "../job/advice.hpp"
-#include "../job/judging.hpp"
-#include "../job/render.hpp"
-#include "counsel.hpp"
+#include "job/judging.hpp"
+#include "job/render.hpp"
+#include "job/resume_plan.hpp"
+#include "next_steps.hpp"
 #include "series.hpp"
 
 namespace sdcwatch::report {
@@ -64,7 +64,7 @@ cli::Json job_data(const Subject& subject) {
   const std::vector<int> charted =
       ranks_to_chart(subject.ranks, verdict, static_cast<int>(attempt), runs);
   const cli::Json advice = cli::advice_from(subject.folder, analysis, verdict);
-  const Counsel counsel(subject, verdict, lead, advice);
+  const NextSteps counsel(subject, verdict, lead, advice);
 
   cli::Json data = cli::as_json(verdict);
   data.update({{"kind", "job"},
@@ -78,7 +78,7 @@ cli::Json job_data(const Subject& subject) {
                {"runbooks", cli::Json::array()}});
   // Lists of ranks and paths may be as long as the job is large.
   for (cli::Json& finding : data["findings"]) {
-    finding["sides"] = detail::describe(finding["sides"].get<detail::Sides>());
+    finding["sides"] = detail::describe(finding["sides"].get<detail::Partition>());
     data["runbooks"].push_back(finding["runbook"]);
   }
   for (cli::Json& gap : data["gaps"])

@@ -3,7 +3,7 @@
 // One figure of each rank in each step, set against its peers', and cut down to a fixed size.
 
 #include <map>
-#include <sdcwatch/judge/detail/lateness.hpp>
+#include <sdcwatch/judge/detail/progress/slow_steps.hpp>
 
 #include "grid.hpp"
 
@@ -39,7 +39,7 @@ class Measure {
       if (!std::isnan(reading.value)) values.push_back(reading.value);
     }
     const bool has_peers = values.size() > 1;
-    const detail::Others others(has_peers ? values : std::vector<double>(2));
+    const detail::LeaveOneOutMedian others(has_peers ? values : std::vector<double>(2));
     for (const Reading& reading : peers) {
       const bool is_nan = std::isnan(reading.value);
       const double deviation = is_nan      ? NAN

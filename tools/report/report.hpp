@@ -2,7 +2,7 @@
 
 // The report is a page of fixed scripts, and its data. docs/report.md says what it shows.
 
-#include "../common/text.hpp"
+#include "common/text.hpp"
 
 namespace sdcwatch::fleet {
 struct Settings;

@@ -2,15 +2,15 @@
 
 #include <sdcwatch/detail/parallel.hpp>
 #include <sdcwatch/evidence/reader.hpp>
-#include <sdcwatch/judge/detail/feed.hpp>
+#include <sdcwatch/judge/detail/input/rank_cursor.hpp>
 
-#include "../common/terminal.hpp"
+#include "common/terminal.hpp"
 #include "measure.hpp"
 
 namespace sdcwatch::report {
 namespace {
 
-using detail::Fact;
+using detail::GlobalRecord;
 using detail::Kind;
 using detail::Step;
 
@@ -22,9 +22,9 @@ template <class Sum>
 class Folded {
  public:
   Sum& part_of(const detail::Label& label) {
-    const bool is_fold = (label.flags & detail::kFold) != 0;
-    has_fold_ = has_fold_ || is_fold;
-    return is_fold ? folds_ : (label.flags & detail::kInFold) != 0 ? members_ : others_;
+    const bool is_aggregate = (label.flags & detail::kAggregate) != 0;
+    has_fold_ = has_fold_ || is_aggregate;
+    return is_aggregate ? folds_ : (label.flags & detail::kInAggregate) != 0 ? members_ : others_;
   }
 
   [[nodiscard]] Sum total() const {
@@ -58,7 +58,7 @@ struct Counts {
 };
 
 /// Of all of a rank's activations, each bin's share: 126 for all, down to 1 for one in 10^7.
-cli::Json histograms_of(const std::shared_ptr<const detail::Run>& run, const Axis& all_steps) {
+cli::Json histograms_of(const std::shared_ptr<const detail::RunLog>& run, const Axis& all_steps) {
   const Axis steps(all_steps.first, all_steps.size, 256);
   std::map<std::int64_t, Folded<Counts>> columns;
   detail::LogReader reader(run, 1 << 20);
@@ -130,7 +130,7 @@ class Survey {
   void read_in_lockstep() {
     cli::Progress progress("charting");
     detail::Workers workers(0);
-    detail::Directory directory;
+    detail::GlobalNames directory;
     for (Step step = 0; step != detail::kForever;) {
       if (step % 16 == 0) progress.set(fmt::format("charting step {}", step));
       workers.for_each(
@@ -139,7 +139,7 @@ class Survey {
       read_gradients(step);
       read_replicas(step);
       Step next = detail::kForever;
-      for (detail::Feed& feed : feeds_) {
+      for (detail::RankCursor& feed : feeds_) {
         static_cast<void>(feed.take_trials());
         static_cast<void>(feed.take_checkpoints());
         next = std::min(next, feed.consume(step));
@@ -151,9 +151,9 @@ class Survey {
   }
 
   void read_gradients(Step step) {
-    for (const detail::Feed& feed : feeds_) {
+    for (const detail::RankCursor& feed : feeds_) {
       Sums& sums = sums_[feed.identity().rank];
-      for (const Fact& fact : feed.facts()) {
+      for (const GlobalRecord& fact : feed.facts()) {
         if (fact.step() != step || fact.label.kind == Kind::kActivation || !fact.is_own_work())
           continue;
         (fact.label.kind == Kind::kGradient ? sums.gradients : sums.inputs).part_of(fact.label) +=
@@ -197,8 +197,8 @@ class Survey {
 
   void add_waits(Step step) {
     Teams teams;
-    for (const detail::Feed& feed : feeds_) {
-      if (const detail::Pace* pace = feed.pace_of(step)) {
+    for (const detail::RankCursor& feed : feeds_) {
+      if (const detail::StepTiming* pace = feed.pace_of(step)) {
         teams[pace->role].push_back({static_cast<int>(feed.identity().rank),
                                      static_cast<double>(pace->waited_us) / 1000,
                                      static_cast<double>(pace->step_us)});
@@ -209,32 +209,33 @@ class Survey {
 
   /// Each rank's distance from the replicas that most ranks hold. Without a majority, all differ.
   void read_replicas(Step step) {
-    std::unordered_map<std::uint64_t, std::vector<const Fact*>> tensors;
-    for (const detail::Feed& feed : feeds_) {
-      for (const Fact& fact : feed.facts()) {
+    std::unordered_map<std::uint64_t, std::vector<const GlobalRecord*>> tensors;
+    for (const detail::RankCursor& feed : feeds_) {
+      for (const GlobalRecord& fact : feed.facts()) {
         if (fact.step() == step && fact.label.kind == Kind::kReplica &&
             detail::has(fact.parts, Parts::kDigest))
-          tensors[detail::mix(fact.series(), fact.label.replay)].push_back(&fact);
+          tensors[detail::mix(fact.series(), fact.label.graph_launch)].push_back(&fact);
       }
     }
     for (auto& [key, copies] : tensors) {
       if (copies.size() < 2) continue;
       if (!detail::digests_agree(copies))
-        std::ranges::sort(copies, {}, [](const Fact* fact) { return fact->totals.digest; });
-      const Fact* middle = copies[copies.size() / 2];
-      const auto is_alike = [&](const Fact* fact) {
+        std::ranges::sort(copies, {}, [](const GlobalRecord* fact) { return fact->totals.digest; });
+      const GlobalRecord* middle = copies[copies.size() / 2];
+      const auto is_alike = [&](const GlobalRecord* fact) {
         return fact->totals.digest == middle->totals.digest;
       };
       const bool is_majority = 2 * std::ranges::count_if(copies, is_alike) > std::ssize(copies);
-      const Fact* reference = is_majority ? middle : *std::ranges::find_if_not(copies, is_alike);
-      for (const Fact* copy : copies) {
+      const GlobalRecord* reference =
+          is_majority ? middle : *std::ranges::find_if_not(copies, is_alike);
+      for (const GlobalRecord* copy : copies) {
         sums_[copy->rank].distances.part_of(copy->label) +=
             {1, distance_between(*copy, is_alike(copy) ? *reference : *middle)};
       }
     }
   }
 
-  static double distance_between(const Fact& one, const Fact& other) {
+  static double distance_between(const GlobalRecord& one, const GlobalRecord& other) {
     if (one.totals.digest == other.totals.digest) return 0;
     if (one.totals.nan_count != 0) return NAN;
     return std::max(1e-30, detail::sketch_distance(one.totals.moments, other.totals.moments).value);
@@ -244,7 +245,7 @@ class Survey {
   const std::vector<int>& charted_;
   Axis steps_;
   Axis ranks_;
-  std::vector<detail::Feed> feeds_;
+  std::vector<detail::RankCursor> feeds_;
   std::vector<Sums> sums_ = std::vector<Sums>(static_cast<std::size_t>(ranks_.size));
   std::map<int, int> fellows_;
   // In sixteenths of an octave, in hundredths of the step, and as all or nothing.

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <sdcwatch/evidence/folder.hpp>
-#include <sdcwatch/judge/detail/fact.hpp>
+#include <sdcwatch/judge/detail/input/global_record.hpp>
 
-#include "../common/text.hpp"
+#include "common/text.hpp"
 
 namespace sdcwatch::report {
 

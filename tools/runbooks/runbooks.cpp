@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "../common/embedded.hpp"
-#include "../common/modes.hpp"
+#include "common/embedded.hpp"
+#include "common/failure_modes.hpp"
 
 namespace sdcwatch::runbooks {
 namespace {
@@ -62,7 +62,7 @@ std::set<std::filesystem::path> pages_in(const std::string& folder) {
 
 }  // namespace
 
-Shelf::Shelf(std::string folder) {
+RunbookStore::RunbookStore(std::string folder) {
   if (const char* named = std::getenv("SDCWATCH_RUNBOOKS"); folder.empty() && named != nullptr)
     folder = named;
   if (!folder.empty()) {
@@ -76,7 +76,7 @@ Shelf::Shelf(std::string folder) {
   }
 }
 
-const Runbook* Shelf::find(std::string_view name) const {
+const Runbook* RunbookStore::find(std::string_view name) const {
   const auto found = std::ranges::find_if(all_, [&](const Runbook& book) {
     return book.name == name || std::ranges::count(book.covers, name) != 0;
   });

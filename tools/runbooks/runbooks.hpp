@@ -2,7 +2,7 @@
 
 // The runbooks in the program, and a site's own. docs/runbooks.md has their format.
 
-#include "../common/dates.hpp"
+#include "common/dates.hpp"
 
 namespace sdcwatch::runbooks {
 
@@ -18,10 +18,10 @@ struct Runbook {
   std::vector<std::string> flaws{};  ///< Of its header.
 };
 
-class Shelf {
+class RunbookStore {
  public:
   /// With no folder, it takes the one in SDCWATCH_RUNBOOKS. Throws if that cannot be read.
-  explicit Shelf(std::string folder = {});
+  explicit RunbookStore(std::string folder = {});
 
   /// The site's come first. A built-in one that they replace is left out.
   [[nodiscard]] const std::vector<Runbook>& all() const noexcept { return all_; }

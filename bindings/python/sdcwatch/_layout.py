@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from . import _deepspeed, _megatron
-from ._C import Source
+from ._C import TensorRef
 from ._imported import is_a
 from ._ranks import ALONE, Ranks, of_grid, of_group, of_mesh
 from ._weight import FlatGradient, Rule, Weight
@@ -122,7 +122,7 @@ class _Survey:
         for key, parameter in module._parameters.items():
             if parameter is not None and id(parameter) not in self._seen:
                 self._seen.add(id(parameter))
-                source = Source(module, "_parameters", key)
+                source = TensorRef(module, "_parameters", key)
                 weight = Weight(prefix + key, source, gradient=source)
                 if sharded := self._fully_sharded.get((id(module), key)):
                     weight = self._fsdp2(weight, sharded)
@@ -173,8 +173,8 @@ class _Survey:
         """The module holds the shard and the gathered parameter by turns."""
         return replace(
             self._dtensor(weight, managed.sharded_param),
-            source=Source(managed, "sharded_param"),
-            gradient=Source(managed, "_unsharded_param"),
+            source=TensorRef(managed, "sharded_param"),
+            gradient=TensorRef(managed, "_unsharded_param"),
             peers=self._of_mesh(managed.mesh_info.mesh),
         )
 
@@ -188,7 +188,9 @@ class _Survey:
             padding = zip(flat._is_padding_mask, flat._numels_with_padding, strict=True)
             stretches = [("" if is_padding else next(names), size) for is_padding, size in padding]
             self.layout.flat_gradients.append(
-                FlatGradient(prefix + "_flat_param", Source(handle, "flat_param"), stretches, peers)
+                FlatGradient(
+                    prefix + "_flat_param", TensorRef(handle, "flat_param"), stretches, peers
+                )
             )
         ignored = {id(parameter) for parameter in module._ignored_params}
 

@@ -22,7 +22,7 @@ class Log(contextlib.AbstractContextManager[None]):
     """As a context manager, it times a hook, and turns what goes wrong in it into a gap."""
 
     def __init__(self, settings: Settings) -> None:
-        self.recording: _C.Recording | None = None
+        self.recording: _C.TorchMonitor | None = None
         self.gpu = -1
         self._settings = settings
         self._groups: dict[tuple[int, ...], _C.Group] = {}
@@ -48,10 +48,10 @@ class Log(contextlib.AbstractContextManager[None]):
             config.first_step = steps_taken
         config.software = _software()
         try:
-            self.recording = _C.Recording(config, gpu := _gpu_of(weights))
+            self.recording = _C.TorchMonitor(config, gpu := _gpu_of(weights))
             self.gpu = gpu
         except _C.Error as error:
-            self.recording = _C.Recording(config, -1)
+            self.recording = _C.TorchMonitor(config, -1)
             self.note_gap(f"not watched: {error}")
             return False
         _C.record_collectives_into(self.recording)

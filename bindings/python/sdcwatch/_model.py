@@ -63,15 +63,17 @@ class WatchedModel:
             id(w) in tensor_ids or id(getattr(w, "main_param", None)) in tensor_ids for w in weights
         )
 
-    def record_rewritten(self) -> None:
+    def record_derived(self) -> None:
         if self._replicas is not None:
-            self._replicas.record_rewritten()
+            self._replicas.record_derived()
 
-    def record_lasting(self, optimizers: list[Optimizer]) -> None:
+    def record_persistent(self, optimizers: list[Optimizer]) -> None:
         if self._is_under_no_sync():
             self.stop_comparing(LOCAL_SGD)
         if self._replicas is not None:
-            self._replicas.record_lasting([o.state for o in optimizers if has_replicated_state(o)])
+            self._replicas.record_persistent(
+                [o.state for o in optimizers if has_replicated_state(o)]
+            )
             rates = sorted({rate for optimizer in optimizers for rate in learning_rates(optimizer)})
             self._recording.record_setting(f"{self.prefix}learning rates", rates, self._closest)
 

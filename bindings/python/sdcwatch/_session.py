@@ -53,7 +53,7 @@ class Session:
             self.detach()
             raise
 
-    def start(self, optimizers: Iterable[Optimizer] = ()) -> _C.Recording | None:
+    def start(self, optimizers: Iterable[Optimizer] = ()) -> _C.TorchMonitor | None:
         """For hooks that may fire although no module was seen, as around a compiled function."""
         if self._steps_ended == 0 and not self.models and not self.steps.capturing:
             with self.log:
@@ -71,7 +71,7 @@ class Session:
         self.log.flush_scans()
         with self.log:
             for model in self.models:
-                model.record_rewritten()
+                model.record_derived()
 
     @hidden
     def before_weights_change(self) -> None:
@@ -91,7 +91,7 @@ class Session:
             self.models.settle()
             for model in self.models:
                 if state_is_current:
-                    model.record_lasting(self.steps.updaters())
+                    model.record_persistent(self.steps.updaters())
                 model.gradients.end_step()
             if state_is_current:
                 self._silence.end_step(recording, replayed)

@@ -19,7 +19,7 @@ class Silence:
         self._quiet_steps = dict.fromkeys(self._counts, 0)
         self._gradients_per_step = 0
 
-    def end_step(self, recording: _C.Recording, replayed: bool) -> None:
+    def end_step(self, recording: _C.TorchMonitor, replayed: bool) -> None:
         """A graph that was `replayed` repeats the scans that were captured in it, uncounted."""
         in_this_step = recording.gradients - self._counts["gradients"]
         self._gradients_per_step = max(self._gradients_per_step, in_this_step)
@@ -30,7 +30,7 @@ class Silence:
             if self._quiet_steps[kind] == _PATIENCE_STEPS:
                 self._log.note_gap(_COMPLAINTS[kind])
 
-    def close(self, recording: _C.Recording) -> None:
+    def close(self, recording: _C.TorchMonitor) -> None:
         for kind, count in self._counts.items():
             if count == 0 and self._quiet_steps[kind] > 1:
                 self._log.note_gap(_COMPLAINTS[kind])

@@ -61,7 +61,7 @@ class _Taps:
 
 
 _taps = _Taps()
-_C.install_taps(_Taps, _taps.by_id, _CALL)
+_C.install_module_hooks(_Taps, _taps.by_id, _CALL)
 
 
 def install(meet: Callable[[nn.Module], None]) -> None:
@@ -73,7 +73,7 @@ def install(meet: Callable[[nn.Module], None]) -> None:
 def seek(meet: Callable[[nn.Module], None] | None) -> None:
     """`meet(module)` hears of each module that checkpointing runs again outside any tap's sight."""
     _taps.meet_run_again = meet
-    _C.seek_second_forwards(meet is not None)
+    _C.expect_recompute(meet is not None)
 
 
 def remove() -> None:
@@ -139,7 +139,7 @@ def context_tap(capturer: "Capturer", model: int) -> Callable[..., Any]:
 
 
 def model_tap(
-    recording: _C.Recording,
+    recording: _C.TorchMonitor,
     site: _C.ActivationSite,
     gradients: _C.Gradients,
     wanted: bool,

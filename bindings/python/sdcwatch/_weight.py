@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ._C import Source
+from ._C import TensorRef
 from ._ranks import ALONE, Ranks
 
 
@@ -12,8 +12,8 @@ class Weight:
     """A parameter, and what other ranks have of it."""
 
     name: str
-    source: Source
-    gradient: Source | None  # The tensor that autograd gives its gradient to.
+    source: TensorRef
+    gradient: TensorRef | None  # The tensor that autograd gives its gradient to.
     peers: Ranks = ALONE  # They compute its gradient too, from other data.
     copies: Ranks = ALONE  # They hold the same bytes.
     rewritten: bool = False  # Each step replaces it, from a master copy or by an all-gather.
@@ -26,7 +26,7 @@ class FlatGradient:
     """A tensor that autograd gives the gradients of many parameters to, end to end."""
 
     name: str
-    source: Source
+    source: TensorRef
     stretches: list[tuple[str, int]]  # Names and sizes. Padding has no name.
     peers: Ranks
 

@@ -2,7 +2,7 @@
 
 #include <sdcwatch/cuda/detail/gpu.cuh>
 #include <sdcwatch/detail/process_wide.hpp>
-#include <sdcwatch/monitor/detail/registry.hpp>
+#include <sdcwatch/monitor/detail/record/registry.hpp>
 #include <sdcwatch/monitor/monitor.hpp>
 
 namespace sdcwatch::cuda {
@@ -26,11 +26,11 @@ class Monitor : public sdcwatch::Monitor {
 
   Monitor(int device, const Config& completed)
       : sdcwatch::Monitor(completed, open(device, completed)), device_(device) {
-    detail::process_wide<detail::Registry>().set(device, recorder_);
+    detail::process_wide<detail::MonitorRegistry>().set(device, recorder_);
   }
 
   static std::shared_ptr<detail::Device> open(int device, const Config& config) {
-    if (detail::process_wide<detail::Registry>().find(device)) {
+    if (detail::process_wide<detail::MonitorRegistry>().find(device)) {
       throw ConfigError(fmt::format("GPU {} already has a monitor; close that one first", device));
     }
     return detail::Gpu::open(device, config.ring_records, config.first_step);

@@ -152,7 +152,7 @@ void layout(Io& io, Self& record) {
   io.number(label.sequence);
   io.number(label.order);
   io.number(label.dtype, up_to(Dtype::kInt64));
-  if ((label.flags & kCaptured) != 0) io.number(label.replay);
+  if ((label.flags & kInGraph) != 0) io.number(label.graph_launch);
   if (is_transfer(label.kind) || (label.flags & kUnlogged) != 0) {
     io.number(label.operation, up_to(Operation::kReceive));
     io.number(label.reduction, up_to(Reduction::kOther));
@@ -206,9 +206,9 @@ void layout(Io& io, Self& group) {
   io.text(group.name);
 }
 
-template <class Io, EntryOf<Loss> Self>
+template <class Io, EntryOf<Drop> Self>
 void layout(Io& io, Self& loss) {
-  io.number(loss.cause, up_to(LossCause::kRemovedProof));
+  io.number(loss.cause, up_to(DropCause::kRemovedProof));
   io.number(loss.count);
   io.number(loss.first_step, kMaxStep);
   io.number(loss.last_step, kMaxStep);
@@ -219,18 +219,18 @@ void layout(Io& io, Self& trailer) {
   io.number(trailer.closed, 1);
 }
 
-template <class Io, EntryOf<TrialEntry> Self>
+template <class Io, EntryOf<CheckEntry> Self>
 void layout(Io& io, Self& trial) {
   io.number(trial.step, kMaxStep);
-  io.fixed(trial.kind);
-  io.fixed(trial.family);
-  io.number(trial.method, up_to(Method::kCheckpoint));
-  io.number(trial.changes);
+  io.fixed(trial.signature);
+  io.fixed(trial.op_key);
+  io.number(trial.method, up_to(CheckMethod::kCheckpoint));
+  io.number(trial.transform);
   io.number(trial.seed);
-  io.number(trial.ruling, up_to(Ruling::kUnconfirmed));
-  io.number(trial.trials, kMaxCount);
-  if (trial.ruling == Ruling::kAgreed) return;
-  io.number(trial.rigorous, 1);
+  io.number(trial.outcome, up_to(CheckOutcome::kUnconfirmed));
+  io.number(trial.count, kMaxCount);
+  if (trial.outcome == CheckOutcome::kAgreed) return;
+  io.number(trial.is_conclusive, 1);
   io.number(trial.reached_job, 1);
   io.number(trial.elements);
   io.number(trial.first_element);
@@ -240,7 +240,7 @@ void layout(Io& io, Self& trial) {
   io.text(trial.shape);
 }
 
-template <class Io, EntryOf<EffortEntry> Self>
+template <class Io, EntryOf<VerifyStats> Self>
 void layout(Io& io, Self& effort) {
   io.number(effort.step, kMaxStep);
   io.number(effort.checkpointing, 1);
@@ -260,21 +260,21 @@ void layout(Io& io, Self& checkpoint) {
   io.text(checkpoint.from, kMaxPathBytes);
 }
 
-template <class Io, EntryOf<Moment> Self>
+template <class Io, EntryOf<Timestamp> Self>
 void layout(Io& io, Self& moment) {
   io.number(moment.step, kMaxStep);
   io.number(moment.unix_ms, kMaxStep);
 }
 
-template <class Io, EntryOf<Pace> Self>
+template <class Io, EntryOf<StepTiming> Self>
 void layout(Io& io, Self& pace) {
   io.number(pace.step, kMaxStep);
   io.fixed(pace.role);
   for (auto* count : {&pace.step_us, &pace.waited_us, &pace.model_us, &pace.starved_us,
                       &pace.elements, &pace.tensors})
     io.number(*count);
-  io.size(pace.passages, Pace::kMaxPassages);
-  for (auto& passage : pace.passages) {
+  io.size(pace.collectives, StepTiming::kMaxCollectives);
+  for (auto& passage : pace.collectives) {
     io.number(passage.group);
     io.number(passage.operation, up_to(Operation::kReceive));
     for (auto* count : {&passage.sequence, &passage.bytes, &passage.microseconds})
@@ -282,23 +282,23 @@ void layout(Io& io, Self& pace) {
   }
 }
 
-template <class Io, EntryOf<Pulse> Self>
-void layout(Io& io, Self& pulse) {
-  io.number(pulse.step, kMaxStep);
-  for (auto* span : {&pulse.idle_ms, &pulse.patience_ms, &pulse.still_ms})
+template <class Io, EntryOf<Heartbeat> Self>
+void layout(Io& io, Self& heartbeat) {
+  io.number(heartbeat.step, kMaxStep);
+  for (auto* span : {&heartbeat.idle_ms, &heartbeat.patience_ms, &heartbeat.still_ms})
     io.number(*span, kMaxCount);
-  io.number(pulse.ending, up_to(Ending::kAborted));
-  io.number(pulse.has_failed, 1);
-  io.number(pulse.is_whole, 1);
-  io.size(pulse.visits, Pulse::kMaxVisits);
-  for (auto& visit : pulse.visits) {
+  io.number(heartbeat.ending, up_to(ExitCause::kAborted));
+  io.number(heartbeat.has_failed, 1);
+  io.number(heartbeat.is_whole, 1);
+  io.size(heartbeat.collectives, Heartbeat::kMaxCollectives);
+  for (auto& visit : heartbeat.collectives) {
     io.number(visit.group);
     io.number(visit.sequence);
     io.number(visit.operation, up_to(Operation::kReceive));
     io.number(visit.dtype, up_to(Dtype::kInt64));
     io.number(visit.count);
     io.number(visit.peer, kMaxRanks);
-    io.number(visit.stage, up_to(Stage::kUnknown));
+    io.number(visit.stage, up_to(CollectiveStage::kUnknown));
   }
 }
 
@@ -310,7 +310,7 @@ void layout(Io& io, Self& overhead) {
   for (auto& spent : overhead.spent_ns) io.number(spent, kMaxStep);
 }
 
-/// A payload's first byte, from the type's index in `Entry`. Those after `Pulse` are optional.
+/// A payload's first byte, from the type's index in `Entry`. Those after `Heartbeat` are optional.
 constexpr std::uint8_t type_code_at(std::size_t index) noexcept {
   constexpr std::size_t kRequired = 12;
   return static_cast<std::uint8_t>(index < kRequired ? index

@@ -8,7 +8,7 @@
 
 #include <charconv>
 #include <optional>
-#include <sdcwatch/evidence/claims.hpp>
+#include <sdcwatch/evidence/capture_quota.hpp>
 #include <sdcwatch/evidence/paths.hpp>
 #include <sstream>
 #include <system_error>
@@ -17,23 +17,23 @@
 namespace sdcwatch::detail {
 
 /// A step that the ranks of a group have agreed to capture.
-struct Booking {
+struct ScheduledCapture {
   std::uint64_t step = 0;
   std::uint64_t group = 0;
-  Occasion occasion = Occasion::kRequest;
+  CaptureReason reason = CaptureReason::kRequest;
 };
 
 /// What the lines ask for, taken together.
-struct Orders {
+struct ControlState {
   std::optional<std::uint64_t> stop_after;  ///< The first such line holds, so that all agree.
   bool halt = false;                        ///< Someone who does not know the step wants a stop.
   bool proof = false;
   std::uint32_t suspicions = 0;
   std::uint32_t scans = 0;  ///< How often whole scans were asked for.
   std::optional<double> verify;
-  std::vector<std::pair<std::uint64_t, Occasion>> requests;  ///< For a capture, by rank.
-  std::vector<Booking> bookings;
-  Claims claims;
+  std::vector<std::pair<std::uint64_t, CaptureReason>> requests;  ///< For a capture, by rank.
+  std::vector<ScheduledCapture> bookings;
+  CaptureQuota claims;
 };
 
 class ControlFile {
@@ -53,8 +53,8 @@ class ControlFile {
   }
 
   /// Lines of another version, and damaged ones, are passed over.
-  [[nodiscard]] Orders read() const {
-    Orders orders;
+  [[nodiscard]] ControlState read() const {
+    ControlState orders;
     const int file = ::open(path_.c_str(), O_RDONLY | O_CLOEXEC);
     if (file < 0) return orders;
     const off_t size = std::clamp<off_t>(::lseek(file, 0, SEEK_END) - start_, 0, kMaxBytes);
@@ -82,7 +82,7 @@ class ControlFile {
  private:
   static constexpr off_t kMaxBytes = 1 << 20;
 
-  static void take(const std::string& line, Orders& orders) {
+  static void take(const std::string& line, ControlState& orders) {
     std::istringstream words(line);
     std::string version;
     std::string order;
@@ -105,14 +105,15 @@ class ControlFile {
   }
 
   static void take_capture(std::string_view order, const std::vector<std::uint64_t>& numbers,
-                           Orders& orders) {
-    if (order == "capture") orders.requests.emplace_back(numbers[0], Occasion::kRequest);
-    if (order == "suspect") orders.requests.emplace_back(numbers[0], Occasion::kFinding);
-    if (numbers.size() < 3 || numbers[2] > static_cast<std::uint64_t>(Occasion::kRequest)) return;
-    const auto occasion = static_cast<Occasion>(numbers[2]);
-    if (order == "book") orders.bookings.push_back({numbers[0], numbers[1], occasion});
+                           ControlState& orders) {
+    if (order == "capture") orders.requests.emplace_back(numbers[0], CaptureReason::kRequest);
+    if (order == "suspect") orders.requests.emplace_back(numbers[0], CaptureReason::kFinding);
+    if (numbers.size() < 3 || numbers[2] > static_cast<std::uint64_t>(CaptureReason::kRequest))
+      return;
+    const auto reason = static_cast<CaptureReason>(numbers[2]);
+    if (order == "book") orders.bookings.push_back({numbers[0], numbers[1], reason});
     if (order == "claim" && numbers.size() >= 6)
-      orders.claims.add({numbers[0], numbers[1], occasion, numbers[3], numbers[4], numbers[5]});
+      orders.claims.add({numbers[0], numbers[1], reason, numbers[3], numbers[4], numbers[5]});
   }
 
   std::filesystem::path path_;

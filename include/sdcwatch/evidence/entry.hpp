@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <sdcwatch/evidence/check_entry.hpp>
 #include <sdcwatch/evidence/checkpoint.hpp>
 #include <sdcwatch/evidence/overhead.hpp>
 #include <sdcwatch/evidence/progress.hpp>
-#include <sdcwatch/evidence/trial.hpp>
 #include <sdcwatch/ring/record.hpp>
 #include <string>
 #include <string_view>
@@ -62,7 +62,7 @@ struct GroupEntry {
 };
 
 /// The values are stored in evidence logs.
-enum class LossCause : std::uint8_t {
+enum class DropCause : std::uint8_t {
   kRingFull,
   kNotRecorded,  ///< A hook could not do its work, and warned why.
   kForkedChild,
@@ -74,21 +74,21 @@ enum class LossCause : std::uint8_t {
   kMissingSegment,
 };
 
-constexpr std::string_view name_of(LossCause cause) noexcept {
+constexpr std::string_view name_of(DropCause cause) noexcept {
   constexpr std::string_view kNames[] = {"ring_full",    "not_recorded",   "forked_child",
                                          "write_failed", "size_cap",       "removed_proof",
                                          "damaged",      "missing_segment"};
   return kNames[static_cast<int>(cause)];
 }
 
-struct Loss {
-  LossCause cause = LossCause::kRingFull;
+struct Drop {
+  DropCause cause = DropCause::kRingFull;
   std::uint64_t count = 0;  ///< Records; bytes if damaged; segments if missing.
   std::uint64_t first_step = 0;
   std::uint64_t last_step = 0;
 
   /// Takes in another loss. One with nothing in it yet has no steps of its own.
-  void widen(const Loss& more) noexcept {
+  void widen(const Drop& more) noexcept {
     first_step = count == 0 ? more.first_step : std::min(first_step, more.first_step);
     last_step = std::max(last_step, more.last_step);
     count += more.count;
@@ -101,13 +101,14 @@ struct Trailer {
 };
 
 /// The host's clock while a step was under way. No check uses it, but the fleet's ledger does.
-struct Moment {
+struct Timestamp {
   std::uint64_t step = 0;
   std::uint64_t unix_ms = 0;
 };
 
-using Entry = std::variant<Record, Header, NameEntry, GroupEntry, Loss, Trailer, TrialEntry,
-                           EffortEntry, CheckpointEntry, Moment, Pace, Pulse, OverheadEntry>;
+using Entry =
+    std::variant<Record, Header, NameEntry, GroupEntry, Drop, Trailer, CheckEntry, VerifyStats,
+                 CheckpointEntry, Timestamp, StepTiming, Heartbeat, OverheadEntry>;
 
 /// One rank's entries, in the order of writing.
 class EntrySource {
@@ -141,7 +142,7 @@ constexpr std::string_view name_of(Kind kind) noexcept {
 
 /// Whether a record's `site` is the index of a name.
 constexpr bool is_named(const Label& label) noexcept {
-  return (label.flags & kFold) == 0 &&
+  return (label.flags & kAggregate) == 0 &&
          (label.kind <= Kind::kReplica || label.kind >= Kind::kDistance);
 }
 

@@ -16,13 +16,13 @@
 namespace sdcwatch::detail {
 
 /// The segments that one monitor wrote.
-struct Run {
+struct RunLog {
   Identity identity;
   std::map<std::uint64_t, std::filesystem::path> segments;
 };
 
 /// The ranks that ran together, from one start of the job.
-using Attempt = std::vector<std::shared_ptr<const Run>>;
+using Attempt = std::vector<std::shared_ptr<const RunLog>>;
 
 /// Splits runs, sorted by start time, so that no rank appears twice in an attempt. Between two runs
 /// of one rank, the restart is taken to be the longest pause between any two starts.
@@ -174,8 +174,8 @@ class EvidenceFolder {
     const Identity& who = header->identity;
     jobs_.insert(who.job_id);
     if (!job_id_.empty() && who.job_id != job_id_) return;
-    std::shared_ptr<Run>& run = runs_[{who.rank, who.run}];
-    if (!run) run = std::make_shared<Run>(Run{who, {}});
+    std::shared_ptr<RunLog>& run = runs_[{who.rank, who.run}];
+    if (!run) run = std::make_shared<RunLog>(RunLog{who, {}});
     // Of two copies of a segment, the longer one is the later.
     std::filesystem::path& kept = run->segments[header->segment];
     std::error_code ignored;
@@ -223,7 +223,7 @@ class EvidenceFolder {
 
   std::filesystem::path path_;
   std::string job_id_;
-  std::map<std::pair<std::uint32_t, std::uint64_t>, std::shared_ptr<Run>> runs_;
+  std::map<std::pair<std::uint32_t, std::uint64_t>, std::shared_ptr<RunLog>> runs_;
   std::map<std::string, Diagnosis> diagnoses_;
   std::set<std::filesystem::path> health_reports_;
   std::set<std::string> placed_;

@@ -31,7 +31,7 @@ constexpr CostPart cost_part_of(Kind kind) noexcept {
   if (kind == Kind::kGradient) return CostPart::kGradients;
   if (kind == Kind::kActivation || kind == Kind::kLoss) return CostPart::kActivations;
   if (kind == Kind::kReplica) return CostPart::kReplicas;
-  if (kind == Kind::kTwin) return CostPart::kVerifying;
+  if (kind == Kind::kForwardDigest) return CostPart::kVerifying;
   return is_transfer(kind) || kind >= Kind::kReach ? CostPart::kCollectives : CostPart::kOther;
 }
 

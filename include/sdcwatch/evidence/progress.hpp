@@ -10,11 +10,11 @@
 namespace sdcwatch::detail {
 
 /// One step of one rank.
-struct Pace {
-  static constexpr std::size_t kMaxPassages = 4;
+struct StepTiming {
+  static constexpr std::size_t kMaxCollectives = 4;
 
   /// A group's largest collective, from this rank's arrival to its end.
-  struct Passage {
+  struct CollectiveTiming {
     std::uint16_t group = 0;
     Operation operation = Operation::kAllReduce;
     std::uint64_t sequence = 0;
@@ -30,10 +30,10 @@ struct Pace {
   std::uint64_t starved_us = 0;  ///< Without a GPU: ready to run, with no core free.
   std::uint64_t elements = 0;    ///< Of its activations.
   std::uint64_t tensors = 0;     ///< Activations and gradients.
-  std::vector<Passage> passages{};
+  std::vector<CollectiveTiming> collectives{};
 };
 
-enum class Stage : std::uint8_t {
+enum class CollectiveStage : std::uint8_t {
   kIssued,  ///< By the host. The GPU has not reached it.
   kInside,
   kLeft,
@@ -41,19 +41,19 @@ enum class Stage : std::uint8_t {
 };
 
 /// An all-reduce of no elements is a barrier.
-struct Visit {
+struct CollectiveState {
   std::uint64_t sequence = 0;
   std::uint64_t count = 0;
   std::uint32_t peer = 0;
   std::uint16_t group = 0;
   Operation operation = Operation::kAllReduce;
   Dtype dtype = Dtype::kFloat32;
-  Stage stage = Stage::kUnknown;
+  CollectiveStage stage = CollectiveStage::kUnknown;
 
   [[nodiscard]] bool is_message() const noexcept { return operation >= Operation::kSend; }
 };
 
-enum class Ending : std::uint8_t {
+enum class ExitCause : std::uint8_t {
   kNone,
   kClosed,
   kTerminated,  ///< By SIGTERM.
@@ -61,18 +61,18 @@ enum class Ending : std::uint8_t {
 };
 
 /// Written while a step takes far too long, when a collective fails, and at the end.
-struct Pulse {
-  static constexpr std::size_t kMaxVisits = 64;
+struct Heartbeat {
+  static constexpr std::size_t kMaxCollectives = 64;
   static constexpr std::uint64_t kLongestPauseMs = 30'000;
 
   std::uint64_t step = 0;
   std::uint64_t idle_ms = 0;      ///< Since the last step ended.
   std::uint64_t patience_ms = 0;  ///< At which `idle_ms` the first pulse is due.
   std::uint64_t still_ms = 0;     ///< Since a collective was last entered or left.
-  Ending ending = Ending::kNone;
+  ExitCause ending = ExitCause::kNone;
   bool has_failed = false;  ///< A collective has. The visits are as they stood then.
   bool is_whole = true;     ///< It has the latest collective of each group.
-  std::vector<Visit> visits{};
+  std::vector<CollectiveState> collectives{};
 
   /// The `idle_ms` of the pulse after one at `idle`.
   static constexpr std::uint64_t next_after(std::uint64_t idle) noexcept {
@@ -80,12 +80,12 @@ struct Pulse {
   }
 };
 
-constexpr std::string_view name_of(Stage stage) noexcept {
+constexpr std::string_view name_of(CollectiveStage stage) noexcept {
   constexpr std::string_view kNames[] = {"issued", "inside", "left", "unknown"};
   return kNames[static_cast<int>(stage)];
 }
 
-constexpr std::string_view name_of(Ending ending) noexcept {
+constexpr std::string_view name_of(ExitCause ending) noexcept {
   constexpr std::string_view kNames[] = {"none", "closed", "terminated", "aborted"};
   return kNames[static_cast<int>(ending)];
 }

@@ -4,11 +4,11 @@
 
 namespace sdcwatch::detail {
 
-/// Reads one run through its segments. Whatever it cannot read comes as a `Loss`. Names and groups
+/// Reads one run through its segments. Whatever it cannot read comes as a `Drop`. Names and groups
 /// may come more than once; headers and trailers stay inside, but for the one that closes the log.
 class LogReader final : public EntrySource {
  public:
-  LogReader(std::shared_ptr<const Run> run, std::size_t buffer_bytes)
+  LogReader(std::shared_ptr<const RunLog> run, std::size_t buffer_bytes)
       : run_(std::move(run)),
         buffer_bytes_(buffer_bytes),
         first_segment_(run_->segments.begin()->first),
@@ -54,15 +54,15 @@ class LogReader final : public EntrySource {
     if (std::holds_alternative<GroupEntry>(entry) || std::holds_alternative<NameEntry>(entry))
       return true;
     // These tell what the earlier segments held, which is lost only if we started after them.
-    const auto* loss = std::get_if<Loss>(&entry);
-    if (loss != nullptr && loss->cause == LossCause::kSizeCap)
+    const auto* loss = std::get_if<Drop>(&entry);
+    if (loss != nullptr && loss->cause == DropCause::kSizeCap)
       return segment_ == first_segment_ && std::exchange(missing_, 0) != 0;
-    if (loss != nullptr && loss->cause == LossCause::kRemovedProof)
+    if (loss != nullptr && loss->cause == DropCause::kRemovedProof)
       return segment_ == first_segment_;
     if (missing_ != 0) {
       cursor_.step_back();
       const auto* record = std::get_if<Record>(&entry);
-      entry = Loss{LossCause::kMissingSegment, std::exchange(missing_, 0), step_,
+      entry = Drop{DropCause::kMissingSegment, std::exchange(missing_, 0), step_,
                    record != nullptr ? std::max(step_, record->label.step) : step_};
       return true;
     }
@@ -80,7 +80,7 @@ class LogReader final : public EntrySource {
     const auto* record = std::get_if<Record>(&entry);
     const std::uint64_t next_step = record != nullptr ? record->label.step : step_;
     entry =
-        Loss{LossCause::kDamaged, skipped, std::min(step_, next_step), std::max(step_, next_step)};
+        Drop{DropCause::kDamaged, skipped, std::min(step_, next_step), std::max(step_, next_step)};
     reported_ = skipped;
     if (!std::exchange(searched_, true)) search_.emplace(cursor_.path(), buffer_bytes_);
     return Status::kEntry;
@@ -117,7 +117,7 @@ class LogReader final : public EntrySource {
     searched_ = false;
   }
 
-  std::shared_ptr<const Run> run_;
+  std::shared_ptr<const RunLog> run_;
   std::size_t buffer_bytes_;
   std::uint64_t first_segment_;
   std::uint64_t segment_;

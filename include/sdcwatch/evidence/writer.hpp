@@ -34,7 +34,7 @@ class LogWriter {
     define(group);
   }
 
-  void add(const Loss& loss) {
+  void add(const Drop& loss) {
     encode(batch_, loss);
     widen(unwritten_, loss);
     added();
@@ -52,20 +52,20 @@ class LogWriter {
 
   /// These are no records, so they count in no loss.
   template <class Timing>
-    requires std::same_as<Timing, Moment> || std::same_as<Timing, Pace> ||
-             std::same_as<Timing, Pulse> || std::same_as<Timing, OverheadEntry>
+    requires std::same_as<Timing, Timestamp> || std::same_as<Timing, StepTiming> ||
+             std::same_as<Timing, Heartbeat> || std::same_as<Timing, OverheadEntry>
   void add(const Timing& timing) {
     encode(batch_, timing);
     added();
   }
 
-  void add(const TrialEntry& trial) { add_of_step(trial, trial.step); }
-  void add(const EffortEntry& effort) { add_of_step(effort, effort.step); }
+  void add(const CheckEntry& trial) { add_of_step(trial, trial.step); }
+  void add(const VerifyStats& effort) { add_of_step(effort, effort.step); }
   void add(const CheckpointEntry& checkpoint) { add_of_step(checkpoint, checkpoint.step); }
 
   /// Every later segment tells of it, so that the size cap cannot make the rank look clean.
   void note_proof(std::uint64_t step) noexcept {
-    proven_.widen({LossCause::kRemovedProof, 1, step, step});
+    proven_.widen({DropCause::kRemovedProof, 1, step, step});
   }
 
   /// `durable` also waits until the disk has it.
@@ -84,7 +84,7 @@ class LogWriter {
     }
     current_.bytes += batch_.size();
     widen(written_, unwritten_);
-    unwritten_ = failed_ = {LossCause::kWriteFailed};
+    unwritten_ = failed_ = {DropCause::kWriteFailed};
     batch_.clear();
   }
 
@@ -99,7 +99,7 @@ class LogWriter {
   /// Definitions are written a second time this far on, so that no one bad disk block loses them.
   static constexpr std::uint64_t kRepeatDistance = 8 << 10;
 
-  static void widen(Loss& total, const Loss& more) noexcept {
+  static void widen(Drop& total, const Drop& more) noexcept {
     if (more.count != 0) total.widen(more);
   }
 
@@ -120,7 +120,7 @@ class LogWriter {
   template <class Type>
   void add_of_step(const Type& entry, std::uint64_t step) {
     encode(batch_, entry);
-    widen(unwritten_, {LossCause::kWriteFailed, 1, step, step});
+    widen(unwritten_, {DropCause::kWriteFailed, 1, step, step});
     added();
   }
 
@@ -141,7 +141,7 @@ class LogWriter {
     named_.clear();
     define(header_);
     for (const GroupEntry& group : groups_) define(group);
-    for (const Loss& loss : {written_, proven_, failed_}) {
+    for (const Drop& loss : {written_, proven_, failed_}) {
       if (loss.count != 0) encode(batch_, loss);
     }
   }
@@ -168,7 +168,7 @@ class LogWriter {
 
   /// The file may end in a torn batch, so nothing more is added to it.
   void abandon_segment() {
-    widen(failed_, std::exchange(unwritten_, {LossCause::kWriteFailed}));
+    widen(failed_, std::exchange(unwritten_, {DropCause::kWriteFailed}));
     if (current_.bytes != 0) return next_segment();
     if (file_) remove(header_.segment);  // A disk that stays full must not collect empty files.
     file_.reset();
@@ -196,11 +196,11 @@ class LogWriter {
 
   std::deque<Segment> kept_;
   std::uint64_t kept_bytes_ = 0;
-  Loss unwritten_{LossCause::kWriteFailed};  ///< What `batch_` holds.
-  Loss failed_{LossCause::kWriteFailed};     ///< Lost, and not yet reported on disk.
+  Drop unwritten_{DropCause::kWriteFailed};  ///< What `batch_` holds.
+  Drop failed_{DropCause::kWriteFailed};     ///< Lost, and not yet reported on disk.
   /// All that is on disk so far. A segment starts with it, to say what is gone if it is the oldest.
-  Loss written_{LossCause::kSizeCap};
-  Loss proven_{LossCause::kRemovedProof};
+  Drop written_{DropCause::kSizeCap};
+  Drop proven_{DropCause::kRemovedProof};
 };
 
 }  // namespace sdcwatch::detail

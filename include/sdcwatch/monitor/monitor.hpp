@@ -2,7 +2,7 @@
 
 #include <sdcwatch/monitor/collective.hpp>
 #include <sdcwatch/monitor/config.hpp>
-#include <sdcwatch/monitor/detail/recorder.hpp>
+#include <sdcwatch/monitor/detail/record/recorder.hpp>
 
 namespace sdcwatch {
 
@@ -36,7 +36,7 @@ class Monitor {
   /// Declares a group. Every member gives the same name, and the same ranks in the same order.
   [[nodiscard]] Group group(std::string_view name, std::span<const int> ranks) {
     require_own_process();
-    const detail::Identity& who = recorder_->channel().identity;
+    const detail::Identity& who = recorder_->shared().identity;
     detail::GroupEntry entry{0, detail::hash_text(name), static_cast<std::uint32_t>(ranks.size()),
                              0, std::string(name)};
     std::vector<bool> listed(who.world_size);
@@ -92,7 +92,7 @@ class Monitor {
   void step(Stream stream = nullptr) noexcept {
     recorder_->guarded([&] {
       recorder_->end_step(stream);
-      detail::Channel& channel = recorder_->channel();
+      detail::SharedState& channel = recorder_->shared();
       if (!channel.config.on_proof) return;
       for (const Proof& proof : channel.control.take_proofs())
         recorder_->guarded([&] { channel.config.on_proof(proof); });
@@ -102,17 +102,19 @@ class Monitor {
   /// Ask after each `step`. It turns true after the same step on all ranks, under
   /// `OnFault::kStop` or at an operator's request. It stays false once `step` is in a CUDA graph.
   [[nodiscard]] bool should_stop() const noexcept {
-    const detail::Channel& channel = recorder_->channel();
+    const detail::SharedState& channel = recorder_->shared();
     return channel.step != 0 && channel.control.stops_after(channel.step - 1);
   }
 
   /// Ask before writing a checkpoint. It is false under `OnFault::kStop` once any rank has a
   /// proof, which is some steps before the stop. It reads a file, and so may wait for the disk.
   /// Ranks may disagree for a moment, so reduce the answer before a save that they make together.
-  [[nodiscard]] bool may_checkpoint() const { return !recorder_->channel().control.is_condemned(); }
+  [[nodiscard]] bool may_checkpoint() const {
+    return !recorder_->shared().control.has_proven_fault();
+  }
 
   /// Has what is recorded so far written soon, without waiting for it.
-  void flush_async() noexcept { recorder_->channel().flush_wanted = true; }
+  void flush_async() noexcept { recorder_->shared().flush_wanted = true; }
 
   /// Writes the rest and ends the log. It waits for at most `Config::close_timeout`.
   void close() noexcept { recorder_->close(); }

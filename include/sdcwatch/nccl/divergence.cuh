@@ -71,7 +71,7 @@ inline void record_divergence(const Tensor& tensor, const nccl::Divergence& dive
                   {}};
     record.label.peer = static_cast<std::uint32_t>(options.reference);
     record.result.totals.count = divergence.differing;
-    recorder->channel().ring.try_push(record);
+    recorder->shared().ring.try_push(record);
   });
 }
 

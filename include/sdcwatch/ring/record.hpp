@@ -46,11 +46,11 @@ enum class Kind : std::uint8_t {
   /// The step has ended. On the host, `factor` is the thread's `starved_ns`. On a GPU, the first
   /// bins of the histogram have `ScanNotes::busy_ns`.
   kStep,
-  kUnscanned,  ///< `count` collectives of the group were left out in this step.
-  kDistance,   ///< The exact distance of a replica from that of member `peer`, in `factor`.
-  kLoss,       ///< The job's loss, in `factor`. It is kept for people, and never judged.
-  kUnwatched,  ///< Something that was asked for is not recorded. Its name says what, and why.
-  kTwin,       ///< A digest for `Twins`. It is never logged.
+  kUnscanned,      ///< `count` collectives of the group were left out in this step.
+  kDistance,       ///< The exact distance of a replica from that of member `peer`, in `factor`.
+  kLoss,           ///< The job's loss, in `factor`. It is kept for people, and never judged.
+  kUnwatched,      ///< Something that was asked for is not recorded. Its name says what, and why.
+  kForwardDigest,  ///< A digest for `ForwardComparator`. It is never logged.
   // Nor are these. They give the time where a collective has no scan to do so.
   kReach,
   kAwait,  ///< The job begins to wait for one that it issued earlier.
@@ -69,15 +69,15 @@ constexpr bool is_piecewise(Operation op) noexcept { return op >= Operation::kAl
 inline constexpr std::uint64_t kLeastJudgedInput = 32;
 
 /// Flags of a Label.
-inline constexpr std::uint8_t kFold = 1;      ///< It stands for many records of one step.
-inline constexpr std::uint8_t kInFold = 2;    ///< A fold of this step includes it.
-inline constexpr std::uint8_t kCaptured = 4;  ///< A CUDA graph repeats it.
+inline constexpr std::uint8_t kAggregate = 1;    ///< It stands for many records of one step.
+inline constexpr std::uint8_t kInAggregate = 2;  ///< A fold of this step includes it.
+inline constexpr std::uint8_t kInGraph = 4;      ///< A CUDA graph repeats it.
 inline constexpr std::uint8_t kUnlogged =
     8;  ///< On kUnscanned: scanned, but not their turn in the log.
 /// On kGradient: a loss scaler multiplied it by `factor`, which the log has divided out again.
 inline constexpr std::uint8_t kScaled = 16;
 /// On kReplica: the job may stop recording it, so its last agreement holds no step back.
-inline constexpr std::uint8_t kRewritten = 32;
+inline constexpr std::uint8_t kDerived = 32;
 /// On kReplica: a setting such as the learning rate, which no GPU computes.
 inline constexpr std::uint8_t kSetting = 64;
 /// On a reduce-scatter: its padding may be garbage, so only conservation can judge it.
@@ -90,9 +90,9 @@ struct Label {
   /// A collective's number in its group; a tensor's occurrence in the step; for a fold, a hash of
   /// its members.
   std::uint64_t sequence;
-  std::uint32_t site;    ///< A tensor's name, by index; a collective's number in the step.
-  std::uint32_t order;   ///< When, within the step, the host issued it.
-  std::uint32_t replay;  ///< How often its CUDA graph had run before.
+  std::uint32_t site;          ///< A tensor's name, by index; a collective's number in the step.
+  std::uint32_t order;         ///< When, within the step, the host issued it.
+  std::uint32_t graph_launch;  ///< How often its CUDA graph had run before.
   /// The root or the other end, as a member of the group. For a replica, which of a step's folds it
   /// goes into.
   std::uint32_t peer;

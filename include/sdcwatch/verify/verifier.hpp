@@ -2,7 +2,7 @@
 
 #include <initializer_list>
 #include <sdcwatch/monitor/monitor.hpp>
-#include <sdcwatch/verify/detail/engine.hpp>
+#include <sdcwatch/verify/detail/op_verifier.hpp>
 
 namespace sdcwatch {
 
@@ -30,7 +30,7 @@ class Verifier {
         name, true, stream,
         {const_cast<void*>(gemm.a.data), const_cast<void*>(gemm.b.data),
          const_cast<void*>(gemm.d.data)},
-        [&](detail::Call& call) { detail::describe_gemm(call, gemm); },
+        [&](detail::OpCall& call) { detail::describe_gemm(call, gemm); },
         [&](const detail::Addresses& at) { multiply(at[0], at[1], at[2]); });
   }
 
@@ -44,7 +44,7 @@ class Verifier {
     detail::Addresses own{};
     std::ranges::transform(buffers, own.begin(),
                            [](const Buffer& b) { return const_cast<void*>(b.tensor.data); });
-    const auto describe = [&](detail::Call& call) {
+    const auto describe = [&](detail::OpCall& call) {
       for (const Buffer& buffer : buffers)
         call.add(detail::as_matrix(buffer.tensor), buffer.access);
     };
@@ -54,8 +54,8 @@ class Verifier {
 
  protected:
   Verifier(Monitor& monitor, std::unique_ptr<detail::Executor> executor)
-      : engine_(detail::Engine::start(recorder_of(monitor), std::move(executor),
-                                      detail::Engine::Timing::kAtOnce)) {}
+      : engine_(detail::OpVerifier::start(recorder_of(monitor), std::move(executor),
+                                          detail::OpVerifier::Timing::kAtOnce)) {}
 
   static const std::shared_ptr<detail::Recorder>& recorder_of(const Monitor& monitor) {
     monitor.require_own_process();
@@ -64,7 +64,7 @@ class Verifier {
 
  private:
   static std::unique_ptr<detail::Executor> host_executor(const Monitor& monitor) {
-    if (recorder_of(monitor)->channel().device)
+    if (recorder_of(monitor)->shared().device)
       throw ConfigError("a cuda::Monitor needs a cuda::Verifier, since this one reads on the host");
     return std::make_unique<detail::HostExecutor>();
   }
@@ -79,18 +79,18 @@ class Verifier {
     } again(run);
     engine_->watch(
         is_gemm, stream, again,
-        [&](detail::Call& call) {
+        [&](detail::OpCall& call) {
           call.name = name;
           describe(call);
           return call.count != 0;
         },
-        [&](detail::Call* /*call*/) {
+        [&](detail::OpCall* /*call*/) {
           run(own);
           return true;
         });
   }
 
-  std::shared_ptr<detail::Engine> engine_;
+  std::shared_ptr<detail::OpVerifier> engine_;
 };
 
 }  // namespace sdcwatch

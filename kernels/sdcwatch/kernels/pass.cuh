@@ -3,7 +3,7 @@
 // Runs the passes of verification, a warp for each unit.
 
 #include <sdcwatch/kernels/ring.cuh>
-#include <sdcwatch/verify/detail/board.hpp>
+#include <sdcwatch/verify/detail/check/check_result.hpp>
 
 namespace sdcwatch::detail {
 
@@ -29,7 +29,7 @@ inline constexpr int kPassThreads = 256;
 
 template <class Pass>
 __global__ void __launch_bounds__(kPassThreads)
-    pass_kernel(Pass pass, Board* board, int field, bool only_if_saving) {
+    pass_kernel(Pass pass, CheckResult* board, int field, bool only_if_saving) {
   if (only_if_saving && board->saving == 0) return;
   constexpr std::uint64_t kWarps = kPassThreads / WarpLanes::kCount;
   PassResult mine{};
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kPassThreads)
 
 /// A board in mapped memory. It is whole once `number` is that of its experiment.
 struct PublishedBoard {
-  Board board;
+  CheckResult board;
   std::uint64_t number;
 };
 
@@ -63,7 +63,7 @@ struct BoardLaunch {
   enum Action : std::uint8_t { kOpen, kToggleClock, kClaimVault, kPublish };
 
   Action action;
-  Board* board;
+  CheckResult* board;
   std::uint64_t value;  ///< The tenancy to claim, or the number to publish.
   unsigned long long* tenancy;
   PublishedBoard* published;
@@ -72,7 +72,7 @@ struct BoardLaunch {
 /// One thread.
 template <int kThreads = 1>
 __global__ void __launch_bounds__(kThreads) board_kernel(BoardLaunch launch) {
-  Board& board = *launch.board;
+  CheckResult& board = *launch.board;
   if (launch.action == BoardLaunch::kClaimVault) {
     if (board.has_mismatch() && atomicMax(launch.tenancy, launch.value) < launch.value)
       board.saving = 1;

@@ -16,8 +16,8 @@ __device__ inline void label_record(const ScanLaunch& launch, const ScanItem& it
   }
   label.step = launch.step_of(item);
   if (launch.replays != nullptr) {
-    label.replay = *launch.replays;
-    label.flags |= kCaptured;
+    label.graph_launch = *launch.replays;
+    label.flags |= kInGraph;
   }
   record.time_ns = device_ns();
   const Dtype factor_type = label.kind == Kind::kGradient ? Dtype::kFloat32 : item.tensor.dtype;

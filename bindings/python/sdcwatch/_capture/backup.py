@@ -13,7 +13,9 @@ _MAX_SET_UPS = 8
 class Backup:
     """`survey()` gives the weights to save, or None if they are sharded or too large."""
 
-    def __init__(self, recording: _C.Recording, survey: Callable[[], list[Tensor] | None]) -> None:
+    def __init__(
+        self, recording: _C.TorchMonitor, survey: Callable[[], list[Tensor] | None]
+    ) -> None:
         self._recording = recording
         self._survey = survey
         self._native: _C.WeightBackup | None = None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _C
-from .._C import Occasion
+from .._C import CaptureReason
 from .._checkpoints import Checkpoints
 from .._dynamo import hidden
 from .._log import ChargedTo, Log
@@ -29,7 +29,7 @@ from .writer import Draft, Writer
 class _Plan:
     """A capture that is being put together."""
 
-    occasion: Occasion
+    occasion: CaptureReason
     step: int
     symptom: dict[str, Any] | None = None
     only_joins: bool = False
@@ -72,7 +72,7 @@ class Capturer:
             self._backup.look_again()
         self._roots[prefix] = weakref.ref(root)
         self._members = max(self._members, list(together.members or ()), key=len)
-        self._recording.enable_cues(self._members[0], len(self._members) == 1)
+        self._recording.enable_captures(self._members[0], len(self._members) == 1)
         return list(self._roots).index(prefix)
 
     @hidden
@@ -102,8 +102,8 @@ class Capturer:
 
     def request(self) -> None:
         """For the step under way, or the next if none is."""
-        plan = _Plan(Occasion.call, self._recording.step)
-        self._recording.note_taken(plan.step)
+        plan = _Plan(CaptureReason.call, self._recording.step)
+        self._recording.note_captured(plan.step)
         if self._plan is None:
             self._next_plan = plan
 
@@ -143,16 +143,16 @@ class Capturer:
         self._step = step
         self._context.forget_before(step, self._unobserved_step)
         self._plan, self._next_plan = self._next_plan, None
-        occasion = self._recording.take_booking()
+        occasion = self._recording.take_scheduled_capture()
         if self._settings.step == step and self._settings.rank in (None, *self._members):
-            occasion = Occasion.request
+            occasion = CaptureReason.request
         if self._plan is None and occasion is not None:
             self._plan = _Plan(occasion, step)
-            self._recording.note_taken(step)
+            self._recording.note_captured(step)
 
     def _decide(self, may_wait: bool) -> None:
         self._unobserved_step = self._recording.unobserved_step
-        cue = self._recording.take_cue()
+        cue = self._recording.take_capture_request()
         if self._plan is not None:  # It is copied already, and so serves for the symptom too.
             if cue is not None and cue[1] == self._plan.step:
                 self._plan.symptom = self._plan.symptom or cue[2]
@@ -162,7 +162,7 @@ class Capturer:
             return
         if all(call.step != plan.step for call in self._context.calls):
             if cue is not None:
-                self._recording.ask_for_capture(Occasion.follow_up)
+                self._recording.ask_for_capture(CaptureReason.follow_up)
             return
         for model in {call.model for call in self._context.calls}:
             self._survey(plan, model)
@@ -173,7 +173,7 @@ class Capturer:
                 if (backup := self._backup.of_step(plan.step)) is not None:
                     weights.backup, weights.updates = backup, updates
         if any(weights.is_sharded for weights in plan.weights.values()):
-            if may_wait and plan.occasion != Occasion.nan:
+            if may_wait and plan.occasion != CaptureReason.nan:
                 plan.weights.clear()
                 self._next_plan = plan
                 return
@@ -192,7 +192,7 @@ class Capturer:
             plan.missing = "the host has too little free memory for a copy of the weights"
 
     def _weights_to_back_up(self) -> list[Tensor] | None:
-        plan = _Plan(Occasion.nan, self._recording.step)
+        plan = _Plan(CaptureReason.nan, self._recording.step)
         for model, root in enumerate(self._roots.values()):
             if root() is not None:
                 self._survey(plan, model)
@@ -231,7 +231,7 @@ class Capturer:
             for index, call in enumerate(calls)
         ]
         if all(call.inputs is None for call in calls if call.step == plan.step):
-            self._recording.ask_for_capture(Occasion.follow_up)
+            self._recording.ask_for_capture(CaptureReason.follow_up)
         copied = None
         if self._log.gpu >= 0:
             copied = torch.cuda.current_stream(self._log.gpu).record_event()

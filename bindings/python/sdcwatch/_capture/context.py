@@ -36,7 +36,9 @@ class Call:
     originals: list[tuple[Tensor, int]] = field(default_factory=list)
     is_borrowed: bool = False
     digests: list[Tensor] = field(default_factory=list)  # Of inputs that are not kept.
-    backflows: list[tuple[_C.Backflow, str]] | None = None  # With the output's kind of device.
+    backflows: list[tuple[_C.OutputGradHook, str]] | None = (
+        None  # With the output's kind of device.
+    )
     output_digest: Tensor | None = None
     nbytes: int = 0
     missing: str | None = None
@@ -170,7 +172,9 @@ class Context:
             outputs, parts = outputs[:1], parts[:1]
         nbytes = sum(part.nbytes for part in parts)
         if call.inputs is not None and (in_full or self._make_room(call, nbytes)):
-            call.backflows = [(_C.Backflow(each, in_full), each.device.type) for each in outputs]
+            call.backflows = [
+                (_C.OutputGradHook(each, in_full), each.device.type) for each in outputs
+            ]
             self._charge(sum(part.numel() > 1 for part in parts), 2 * nbytes)
 
     def _keep(self, call: Call, inputs: list[Tensor], given: list[Tensor]) -> None:

@@ -27,7 +27,7 @@ _ODD_INFLOW = 4
 class Draft:
     """All that the training thread has copied."""
 
-    occasion: _C.Occasion
+    occasion: _C.CaptureReason
     only_joins: bool
     manifest: dict[str, Any]
     shelf: Shelf
@@ -35,7 +35,7 @@ class Draft:
 
 
 class Writer:
-    def __init__(self, recording: _C.Recording, folder: Path, room: int, in_full: bool) -> None:
+    def __init__(self, recording: _C.TorchMonitor, folder: Path, room: int, in_full: bool) -> None:
         self._recording = recording
         self._folder = folder
         self._room = room
@@ -45,11 +45,11 @@ class Writer:
         self._moved = time.monotonic()
         self._closed_at = math.inf
 
-    def refuses(self, occasion: _C.Occasion, step: int) -> bool:
+    def refuses(self, occasion: _C.CaptureReason, step: int) -> bool:
         """Each capture under way holds a copy of the weights. Symptoms may come in every step."""
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         is_busy = len(self._threads) >= 2
-        if is_busy and occasion not in (_C.Occasion.nan, _C.Occasion.spike):
+        if is_busy and occasion not in (_C.CaptureReason.nan, _C.CaptureReason.spike):
             self._warn(step, "two captures are still being written")
         return is_busy
 
@@ -128,7 +128,7 @@ class Writer:
         """Thousands of ranks may want to claim at once. Those that come later need not try."""
         return 2.0 if self._recording.world_size > 64 else 0.0
 
-    def _claim(self, draft: Draft, gives_way: bool) -> tuple[int, bool, _C.Occasion] | None:
+    def _claim(self, draft: Draft, gives_way: bool) -> tuple[int, bool, _C.CaptureReason] | None:
         manifest, members = draft.manifest, draft.manifest["members"]
         turn = self._spread_seconds() * members[0] / self._recording.world_size
         if gives_way:
@@ -138,7 +138,7 @@ class Writer:
         room = max(0, self._room - self._earlier_bytes())
         return self._recording.claim(manifest["step"], members[0], draft.occasion, nbytes, room)
 
-    def _join(self, manifest: dict[str, Any]) -> tuple[int, bool, _C.Occasion] | None:
+    def _join(self, manifest: dict[str, Any]) -> tuple[int, bool, _C.CaptureReason] | None:
         began, spread = time.monotonic(), 2 * self._spread_seconds()
         while (
             grant := self._recording.find_grant(manifest["step"], manifest["members"][0])

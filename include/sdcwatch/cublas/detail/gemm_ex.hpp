@@ -56,14 +56,14 @@ class GemmExCall final : public Rerun {
   cublasStatus_t watch() noexcept {
     const Addresses own{const_cast<void*>(given_.a.data), const_cast<void*>(given_.b.data),
                         const_cast<void*>(given_.c.data)};
-    const std::shared_ptr<Engine> engine = engine_of_current_gpu();
+    const std::shared_ptr<OpVerifier> engine = engine_of_current_gpu();
     cudaStream_t stream = nullptr;
     if (!engine || blas_.get_stream(given_.handle, &stream) != CUBLAS_STATUS_SUCCESS)
       return launch(own);
     cublasStatus_t status = CUBLAS_STATUS_SUCCESS;
     engine->watch(
-        true, stream, *this, [&](Call& call) { return describe(call); },
-        [&](Call* /*call*/) { return (status = launch(own)) == CUBLAS_STATUS_SUCCESS; });
+        true, stream, *this, [&](OpCall& call) { return describe(call); },
+        [&](OpCall* /*call*/) { return (status = launch(own)) == CUBLAS_STATUS_SUCCESS; });
     return status;
   }
 
@@ -126,7 +126,7 @@ class GemmExCall final : public Rerun {
     return given_.c.type == CUDA_R_64F ? Dtype::kFloat64 : Dtype::kFloat32;
   }
 
-  bool describe(Call& call) {
+  bool describe(OpCall& call) {
     cublasPointerMode_t pointers{};
     cublasAtomicsMode_t atomics{};
     require_success(blas_.get_pointer_mode(given_.handle, &pointers));

@@ -59,12 +59,12 @@ class LtCall final : public Rerun {
   LtCall(const Lt& lt, const LtArguments& arguments) noexcept : lt_(lt), given_(arguments) {}
 
   cublasStatus_t watch() noexcept {
-    const std::shared_ptr<Engine> engine = engine_of_current_gpu();
+    const std::shared_ptr<OpVerifier> engine = engine_of_current_gpu();
     if (!engine) return given_.launch(lt_);
     cublasStatus_t status = CUBLAS_STATUS_SUCCESS;
     engine->watch(
-        true, given_.stream, *this, [&](Call& call) { return describe(call); },
-        [&](Call* /*call*/) { return (status = given_.launch(lt_)) == CUBLAS_STATUS_SUCCESS; });
+        true, given_.stream, *this, [&](OpCall& call) { return describe(call); },
+        [&](OpCall* /*call*/) { return (status = given_.launch(lt_)) == CUBLAS_STATUS_SUCCESS; });
     return status;
   }
 
@@ -101,7 +101,7 @@ class LtCall final : public Rerun {
     return lt_.get<T>(given_.operation, attribute);
   }
 
-  bool describe(Call& call) {
+  bool describe(OpCall& call) {
     for (const void* needed : std::initializer_list<const void*>{
              given_.operation, given_.a_layout, given_.b_layout, given_.c_layout, given_.d_layout,
              given_.alpha, given_.beta}) {
@@ -162,13 +162,13 @@ class LtCall final : public Rerun {
   }
 
   /// What the descriptor points to, and is only read, stays where it is.
-  static void add_fixed(Call& call, const Matrix& matrix) {
+  static void add_fixed(OpCall& call, const Matrix& matrix) {
     call.is_portable = false;
     call.add(matrix, Access::kRead);
   }
 
   /// Further runs write it elsewhere, through a descriptor of their own.
-  void add_output(Call& call, Attribute attribute, Matrix matrix, Access access) {
+  void add_output(OpCall& call, Attribute attribute, Matrix matrix, Access access) {
     matrix.data = get<void*>(attribute);
     if (matrix.data == nullptr) return;
     call.is_portable = false;
@@ -178,7 +178,7 @@ class LtCall final : public Rerun {
     call.slots[call.count - 1].is_shared = access == Access::kUpdate;
   }
 
-  bool add_scales(Call& call, GemmForm& form, const Matrix& d) {
+  bool add_scales(OpCall& call, GemmForm& form, const Matrix& d) {
     for (const Attribute scale :
          {CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
           CUBLASLT_MATMUL_DESC_C_SCALE_POINTER, CUBLASLT_MATMUL_DESC_D_SCALE_POINTER}) {
@@ -192,7 +192,7 @@ class LtCall final : public Rerun {
   }
 
   /// False for one that is not known here, since it may write what no check could redirect.
-  bool add_epilogue(Call& call, GemmForm& form, const Matrix& d) {
+  bool add_epilogue(OpCall& call, GemmForm& form, const Matrix& d) {
     const auto is = [&](auto... kinds) { return ((epilogue_ == kinds) || ...); };
     if (is(CUBLASLT_EPILOGUE_DEFAULT)) return true;
     form.formula = GemmForm::kOpaque;
@@ -230,7 +230,8 @@ class LtCall final : public Rerun {
   }
 
   /// Left unset, it is that of d, except for 8-bit factors, where the rule depends on the version.
-  [[nodiscard]] std::optional<Dtype> type_of(Attribute attribute, const Call& call) const noexcept {
+  [[nodiscard]] std::optional<Dtype> type_of(Attribute attribute,
+                                             const OpCall& call) const noexcept {
     const auto type = get<std::int32_t>(attribute);
     if (type != -1) return dtype_of(static_cast<cudaDataType_t>(type));
     const Dtype result = call.slots[GemmForm::kResult].matrix.dtype;

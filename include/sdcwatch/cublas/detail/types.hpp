@@ -5,18 +5,18 @@
 #include <cublas_v2.h>
 
 #include <sdcwatch/detail/process_wide.hpp>
-#include <sdcwatch/monitor/detail/registry.hpp>
-#include <sdcwatch/verify/detail/engine.hpp>
+#include <sdcwatch/monitor/detail/record/registry.hpp>
+#include <sdcwatch/verify/detail/op_verifier.hpp>
 
 namespace sdcwatch::detail {
 
 /// Null unless the current GPU has a verifier.
-inline std::shared_ptr<Engine> engine_of_current_gpu() noexcept {
+inline std::shared_ptr<OpVerifier> engine_of_current_gpu() noexcept {
   int device = 0;
-  if (Nesting::inside() || cudaGetDevice(&device) != cudaSuccess) return nullptr;
+  if (ReentryGuard::inside() || cudaGetDevice(&device) != cudaSuccess) return nullptr;
   try {
-    const auto recorder = process_wide<Registry>().find(device);
-    auto engine = recorder ? std::static_pointer_cast<Engine>(recorder->follower()) : nullptr;
+    const auto recorder = process_wide<MonitorRegistry>().find(device);
+    auto engine = recorder ? std::static_pointer_cast<OpVerifier>(recorder->follower()) : nullptr;
     return engine && engine->is_on_gpu() ? engine : nullptr;
   } catch (const std::exception&) {
     return nullptr;

@@ -36,9 +36,9 @@ class Gpu final : public Device {
     return where.type != cudaMemoryTypeUnregistered && where.devicePointer == data;
   }
 
-  [[nodiscard]] bool capturing(Stream stream) const override {
+  [[nodiscard]] bool is_capturing_graph(Stream stream) const override {
     const DeviceGuard guard(launcher_.device());
-    return Capture(stream).active;
+    return GraphCapture(stream).active;
   }
 
   void scan(std::span<const Request> requests, Stream stream, Summary* copies) override {
@@ -62,7 +62,7 @@ class Gpu final : public Device {
 
   void end_step(std::uint64_t step, Stream stream) override {
     const DeviceGuard guard(launcher_.device());
-    const Capture capture(stream);
+    const GraphCapture capture(stream);
     if (capture.active) counts_steps_ = true;
     const auto launch = [&](const Workspace& workspace) {
       StepLaunch mark{ring_, workspace,      notes_.get(),  step_.get(),

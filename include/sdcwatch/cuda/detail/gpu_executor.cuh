@@ -4,7 +4,7 @@
 
 #include <sdcwatch/cuda/detail/workspaces.cuh>
 #include <sdcwatch/kernels/pass.cuh>
-#include <sdcwatch/verify/detail/executor.hpp>
+#include <sdcwatch/verify/detail/check/executor.hpp>
 
 namespace sdcwatch::detail {
 
@@ -14,8 +14,8 @@ class GpuExecutor final : public Executor {
  public:
   explicit GpuExecutor(int device) : device_(device) {
     const SetUp set_up(device);
-    memory_ = new Memory{device, set_up.array<Board>(kBoards), set_up.array<unsigned long long>(1),
-                         Mapped<PublishedBoard>(kBoards)};
+    memory_ = new Memory{device, set_up.array<CheckResult>(kBoards),
+                         set_up.array<unsigned long long>(1), Mapped<PublishedBoard>(kBoards)};
     memory_->previous = last();
     while (!last().compare_exchange_weak(memory_->previous, memory_)) {
     }
@@ -44,9 +44,9 @@ class GpuExecutor final : public Executor {
   [[nodiscard]] std::uint64_t platform() const override { return platform_; }
   [[nodiscard]] bool is_on_gpu() const noexcept override { return true; }
 
-  [[nodiscard]] bool capturing(Stream stream) const override {
+  [[nodiscard]] bool is_capturing_graph(Stream stream) const override {
     const DeviceGuard guard(device_);
-    return Capture(stream).active;
+    return GraphCapture(stream).active;
   }
 
   [[nodiscard]] std::uint64_t lane_of(Stream stream) const override {
@@ -87,22 +87,22 @@ class GpuExecutor final : public Executor {
     return memory_->arena = {arena, size};
   }
 
-  void open(Bench bench) override {
+  void open(CheckHandle bench) override {
     opened_ = bench.number;
     act(bench, BoardLaunch::kOpen);
   }
-  void toggle_clock(Bench bench) override { act(bench, BoardLaunch::kToggleClock); }
-  void claim_vault(Bench bench, std::uint64_t tenancy) override {
+  void toggle_clock(CheckHandle bench) override { act(bench, BoardLaunch::kToggleClock); }
+  void claim_vault(CheckHandle bench, std::uint64_t tenancy) override {
     act(bench, BoardLaunch::kClaimVault, tenancy);
   }
-  void publish(Bench bench) override { act(bench, BoardLaunch::kPublish, bench.number); }
+  void publish(CheckHandle bench) override { act(bench, BoardLaunch::kPublish, bench.number); }
 
-  void run(Bench bench, const Pass& pass, int field, bool only_if_saving) override {
+  void run(CheckHandle bench, const Pass& pass, int field, bool only_if_saving) override {
     std::visit(
         [&]<class Typed>(Typed typed) {
           const std::uint64_t blocks =
               std::min(max_blocks_, ceil_div(typed.units(), kPassThreads / WarpLanes::kCount));
-          Board* board = board_of(bench);
+          CheckResult* board = board_of(bench);
           void* arguments[] = {&typed, static_cast<void*>(&board), &field, &only_if_saving};
           if (blocks != 0)
             launch(pass_kernel<Typed>, blocks, kPassThreads, arguments, bench.stream);
@@ -110,7 +110,7 @@ class GpuExecutor final : public Executor {
         pass);
   }
 
-  [[nodiscard]] const Board* published(Bench bench) const override {
+  [[nodiscard]] const CheckResult* published(CheckHandle bench) const override {
     PublishedBoard& slot = memory_->published.on_host()[bench.number % kBoards];
     const bool whole = std::atomic_ref(slot.number).load(std::memory_order_acquire) == bench.number;
     return whole ? &slot.board : nullptr;
@@ -125,7 +125,7 @@ class GpuExecutor final : public Executor {
 
   struct Memory {
     int device;
-    SetUp::Array<Board> boards;
+    SetUp::Array<CheckResult> boards;
     SetUp::Array<unsigned long long> tenancy;
     Mapped<PublishedBoard> published;
     std::span<std::byte> arena{};
@@ -152,11 +152,11 @@ class GpuExecutor final : public Executor {
     launch_kernel("launch a kernel for verifying", kernel, blocks, threads, arguments, stream);
   }
 
-  [[nodiscard]] Board* board_of(Bench bench) const noexcept {
+  [[nodiscard]] CheckResult* board_of(CheckHandle bench) const noexcept {
     return memory_->boards.get() + bench.number % kBoards;
   }
 
-  void act(Bench bench, BoardLaunch::Action action, std::uint64_t value = 0) const {
+  void act(CheckHandle bench, BoardLaunch::Action action, std::uint64_t value = 0) const {
     BoardLaunch order{action, board_of(bench), value, memory_->tenancy.get(),
                       memory_->published.on_device() + bench.number % kBoards};
     void* arguments[] = {&order};

@@ -2,7 +2,7 @@
 
 #include <sdcwatch/cuda/detail/workspaces.cuh>
 #include <sdcwatch/kernels/scan.cuh>
-#include <sdcwatch/monitor/detail/device.hpp>
+#include <sdcwatch/monitor/detail/record/device.hpp>
 
 namespace sdcwatch::detail {
 
@@ -136,7 +136,7 @@ class Launcher {
            const std::uint64_t* graph_step) {
     if (launch.item_count == 0) return;
     const DeviceGuard guard(device_);
-    const Capture capture(stream);
+    const GraphCapture capture(stream);
     if (capture.active) {
       const std::uint64_t index = captured_++;
       // Results that go to memory carry no label, so they can share a counter.

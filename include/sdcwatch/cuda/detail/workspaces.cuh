@@ -10,12 +10,12 @@
 
 namespace sdcwatch::detail {
 
-struct Capture {
+struct GraphCapture {
   bool active = false;
   unsigned long long id = 0;
   cudaGraph_t graph = nullptr;
 
-  explicit Capture(cudaStream_t stream) {
+  explicit GraphCapture(cudaStream_t stream) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     checked("query the stream",
             [&] { return cudaStreamGetCaptureInfo(stream, &status, &id, &graph); });
@@ -40,7 +40,7 @@ class Workspaces {
 
   /// Calls `launch(Workspace)`, without a lock: a launch blocks when its queue is full.
   template <class Launch>
-  void lend(cudaStream_t stream, const Capture& capture, Launch&& launch) {
+  void lend(cudaStream_t stream, const GraphCapture& capture, Launch&& launch) {
     const std::uint32_t index =
         capture.active ? lend_to_graph(stream, capture) : lend_to_stream(stream);
     std::uint32_t* counters = counters_.get() + std::size_t{max_blocks_ + 1} * index;
@@ -96,7 +96,7 @@ class Workspaces {
     return index;
   }
 
-  std::uint32_t lend_to_graph(cudaStream_t stream, const Capture& capture) {
+  std::uint32_t lend_to_graph(cudaStream_t stream, const GraphCapture& capture) {
     const std::lock_guard lock(mutex_);
     const std::pair key(capture.id, stream);
     const std::uint32_t index = find(kCount - kForGraphs, [&](const Loan& loan) {

@@ -3,8 +3,8 @@
 // Judges the job in a folder: one attempt after another, and then all of them together.
 
 #include <sdcwatch/evidence/reader.hpp>
-#include <sdcwatch/judge/detail/diagnoses.hpp>
 #include <sdcwatch/judge/detail/judge.hpp>
+#include <sdcwatch/judge/detail/verdict/diagnoses.hpp>
 
 namespace sdcwatch::detail {
 

@@ -4,15 +4,15 @@
 // not grow with the length of the job. It has no clock, file or network: entries come from sources.
 
 #include <sdcwatch/detail/parallel.hpp>
-#include <sdcwatch/judge/detail/hangs.hpp>
-#include <sdcwatch/judge/detail/last_clean.hpp>
-#include <sdcwatch/judge/detail/non_finite.hpp>
-#include <sdcwatch/judge/detail/recomputes.hpp>
-#include <sdcwatch/judge/detail/replicas.hpp>
-#include <sdcwatch/judge/detail/shard.hpp>
-#include <sdcwatch/judge/detail/slow_links.hpp>
-#include <sdcwatch/judge/detail/stragglers.hpp>
-#include <sdcwatch/judge/detail/suspicions.hpp>
+#include <sdcwatch/judge/detail/input/shard.hpp>
+#include <sdcwatch/judge/detail/numeric/alarms.hpp>
+#include <sdcwatch/judge/detail/numeric/non_finite.hpp>
+#include <sdcwatch/judge/detail/numeric/recompute.hpp>
+#include <sdcwatch/judge/detail/numeric/replicas.hpp>
+#include <sdcwatch/judge/detail/progress/hangs.hpp>
+#include <sdcwatch/judge/detail/progress/slow_links.hpp>
+#include <sdcwatch/judge/detail/progress/stragglers.hpp>
+#include <sdcwatch/judge/detail/verdict/last_clean.hpp>
 
 namespace sdcwatch::detail {
 
@@ -30,7 +30,7 @@ class Judge {
         by_rank_(feeds_.at(0).identity().world_size),
         episodes_(feeds_[0].identity().world_size),
         routed_(std::min<std::size_t>(feeds_.size(), 64) + 1) {
-    for (const Feed& feed : feeds_) by_rank_.at(feed.identity().rank) = &feed;
+    for (const RankCursor& feed : feeds_) by_rank_.at(feed.identity().rank) = &feed;
     for (std::size_t i = 0; i < kShards; ++i) shards_.emplace_back(cells_left_);
   }
 
@@ -48,13 +48,13 @@ class Judge {
         readers,
         [&](std::size_t reader) {
           routed_[reader].clear();
-          for (Feed& feed : feeds_of(reader)) {
+          for (RankCursor& feed : feeds_of(reader)) {
             if (!feed.fill(step_, live, directory_)) ready = false;
             routed_[reader].add_all(feed.facts(), step_);
           }
         },
         is_large());
-    const auto has_news = [&](const Feed& feed) {
+    const auto has_news = [&](const RankCursor& feed) {
       return !feed.lagging() && (!feed.ended() || !feed.facts().empty());
     };
     if (!ready || (live && !all_ended() && std::none_of(feeds_.begin(), feeds_.end(), has_news)))
@@ -65,7 +65,7 @@ class Judge {
     workers_.for_each(
         readers,
         [&](std::size_t reader) {
-          for (Feed& feed : feeds_of(reader))
+          for (RankCursor& feed : feeds_of(reader))
             next[reader] = std::min(next[reader], feed.consume(step_));
         },
         is_large());
@@ -81,37 +81,38 @@ class Judge {
   /// Whether some rank has ended the step that is to be judged next.
   [[nodiscard]] bool is_held_up() const {
     return std::any_of(feeds_.begin(), feeds_.end(),
-                       [&](const Feed& feed) { return feed.last_ended_step() >= step_; });
+                       [&](const RankCursor& feed) { return feed.last_ended_step() >= step_; });
   }
 
   /// Goes on without the ranks that hold the others up, if any are ahead of them.
   void stop_waiting() {
     if (!is_held_up()) return;
-    for (Feed& feed : feeds_) feed.stop_waiting(step_);
+    for (RankCursor& feed : feeds_) feed.stop_waiting(step_);
   }
 
   [[nodiscard]] bool all_ended() const {
-    return std::all_of(feeds_.begin(), feeds_.end(), [](const Feed& feed) { return feed.ended(); });
+    return std::all_of(feeds_.begin(), feeds_.end(),
+                       [](const RankCursor& feed) { return feed.ended(); });
   }
 
-  [[nodiscard]] std::span<const Feed> feeds() const noexcept { return feeds_; }
+  [[nodiscard]] std::span<const RankCursor> feeds() const noexcept { return feeds_; }
   /// The next to be judged.
   [[nodiscard]] Step step() const noexcept { return step_; }
 
   /// For a step that has been judged. It may be a minute early.
   [[nodiscard]] std::uint64_t unix_ms_at(std::uint64_t step) const {
-    const auto later = std::ranges::upper_bound(timeline_, step, {}, &Moment::step);
+    const auto later = std::ranges::upper_bound(timeline_, step, {}, &Timestamp::step);
     return later != timeline_.begin() ? std::prev(later)->unix_ms
                                       : feeds_[0].identity().started_ns / 1'000'000;
   }
 
   [[nodiscard]] std::vector<Finding> findings() const {
-    std::vector<Episodes::Episode> all = episodes();
+    std::vector<FindingSet::Episode> all = episodes();
     std::ranges::move(stragglers_.episodes(), std::back_inserter(all));
     std::ranges::move(slow_links_.episodes(), std::back_inserter(all));
     if (const auto found = hangs(); found && found->episode) all.push_back(*found->episode);
     std::vector<Finding> list;
-    for (const Episodes::Episode& episode : all) {
+    for (const FindingSet::Episode& episode : all) {
       Finding& finding = list.emplace_back(episode.finding);
       const Identity& first = feeds_[0].identity();
       const Identity& who =
@@ -134,12 +135,12 @@ class Judge {
   AttemptVerdict finish() {
     while (advance(false)) {
     }
-    for (Routed& routed : routed_) routed.clear();
+    for (ShardQueues& routed : routed_) routed.clear();
     judge_round(true);
     transport_.excuse_software();
 
     AttemptVerdict verdict;
-    for (const Feed& feed : feeds_) {
+    for (const RankCursor& feed : feeds_) {
       verdict.first_step = std::min(verdict.first_step, feed.first_step());
       verdict.resumed_at = std::min(verdict.resumed_at, feed.first_step_written());
       verdict.last_step = std::max(verdict.last_step, feed.last_step());
@@ -162,7 +163,7 @@ class Judge {
       verdict.tallies[Check::kStatistics].merge(shard.statistics.tally());
     verdict.tallies[Check::kReplica] = replicas_.tally();
     verdict.tallies[Check::kConservation] = transport_.tally();
-    for (const Feed& feed : feeds_) {
+    for (const RankCursor& feed : feeds_) {
       verdict.tallies[Check::kRecompute].merge(feed.effort(false));
       verdict.tallies[Check::kCheckpointing].merge(feed.effort(true));
       if (auto own = feed.overhead();
@@ -180,10 +181,10 @@ class Judge {
   static constexpr std::size_t kFactsInMemory = 2 << 20;   // About 450 MiB.
   static constexpr std::int64_t kCellsInMemory = 8 << 20;  // About 512 MiB.
 
-  static std::vector<Feed> make_feeds(std::vector<RankLog> logs) {
+  static std::vector<RankCursor> make_feeds(std::vector<RankLog> logs) {
     const std::size_t max_facts =
         std::clamp<std::size_t>(kFactsInMemory / logs.size(), 128, 1 << 16);
-    std::vector<Feed> feeds;
+    std::vector<RankCursor> feeds;
     feeds.reserve(logs.size());
     for (RankLog& log : logs)
       feeds.emplace_back(std::move(log.identity), std::move(log.source), max_facts);
@@ -192,15 +193,15 @@ class Judge {
 
   /// Empty while a log has more to read, or none has a pulse.
   [[nodiscard]] std::optional<Hangs> hangs() const {
-    if (!std::ranges::all_of(feeds_, &Feed::is_at_end) ||
-        std::ranges::none_of(feeds_, &Feed::pulse))
+    if (!std::ranges::all_of(feeds_, &RankCursor::is_at_end) ||
+        std::ranges::none_of(feeds_, &RankCursor::heartbeat))
       return std::nullopt;
     return std::optional<Hangs>(std::in_place, feeds_, directory_, finished_);
   }
 
   [[nodiscard]] bool is_large() const noexcept { return round_facts_ + feeds_.size() >= 2048; }
 
-  [[nodiscard]] std::vector<Episodes::Episode> episodes() const {
+  [[nodiscard]] std::vector<FindingSet::Episode> episodes() const {
     // Sharded weights are gathered anew for the second forward pass, and may arrive damaged.
     const auto excuse = [this](std::uint32_t rank, Step step) {
       return step >= aborted_from_ ||
@@ -211,7 +212,7 @@ class Judge {
                       other.rank.value_or(rank) == static_cast<int>(rank);
              });
     };
-    std::vector<Episodes::Episode> all = episodes_.all();
+    std::vector<FindingSet::Episode> all = episodes_.all();
     const std::uint64_t settled =
         finished_ ? rounds_ : rounds_ - std::min<std::uint64_t>(rounds_, 2);
     std::ranges::move(recomputes_.episodes(settled, excuse), std::back_inserter(all));
@@ -221,7 +222,7 @@ class Judge {
   /// That of the first rank which has got this far, since the hosts' clocks differ.
   void follow_clock() {
     const auto feed =
-        std::ranges::find_if(feeds_, [&](const Feed& f) { return f.last_step() >= step_; });
+        std::ranges::find_if(feeds_, [&](const RankCursor& f) { return f.last_step() >= step_; });
     if (feed == feeds_.end() || feed->moment().unix_ms == 0) return;
     if (timeline_.empty() || feed->moment().step > timeline_.back().step)
       timeline_.push_back(feed->moment());
@@ -230,8 +231,8 @@ class Judge {
   void judge_round(bool last) {
     finished_ = last;
     follow_clock();
-    for (Feed& feed : feeds_) {
-      for (const TrialEntry& trial : feed.take_trials())
+    for (RankCursor& feed : feeds_) {
+      for (const CheckEntry& trial : feed.take_trials())
         recomputes_.add(feed.identity().rank, trial, rounds_ + 1, feed.last_unscanned_step());
       for (CheckpointEntry& entry : feed.take_checkpoints()) saves_.add(std::move(entry));
     }
@@ -241,13 +242,13 @@ class Judge {
     for (const Shard& shard : shards_)
       waited_.insert(waited_.end(), shard.waiting.begin(), shard.waiting.end());
     routed_.back().clear();
-    for (const Fact& fact : waited_) routed_.back().add_exact(fact);
+    for (const GlobalRecord& fact : waited_) routed_.back().add_exact(fact);
 
     round_facts_ = 0;
-    std::vector<const Fact*> non_finite;
-    for (const Routed& routed : routed_) {
+    std::vector<const GlobalRecord*> non_finite;
+    for (const ShardQueues& routed : routed_) {
       round_facts_ += routed.facts;
-      for (const Fact* fact : routed.notable) {
+      for (const GlobalRecord* fact : routed.notable) {
         if (fact->label.kind == Kind::kUnscanned) transport_.note_unscanned(*fact);
         if (fact->label.kind == Kind::kDistance) replicas_.note_exact_distance(*fact);
         if (fact->label.kind <= Kind::kOutput) non_finite.push_back(fact);
@@ -271,7 +272,7 @@ class Judge {
     // Causes before effects: a bad transfer explains a replica, and either explains odd numbers.
     transport_.judge(gather(&Shard::transfers), [this] { return replicas_.cleared(); });
     for (const Shard& shard : shards_) {
-      for (const Fact& fact : shard.waiting) transport_.note_waiting(fact, step_);
+      for (const GlobalRecord& fact : shard.waiting) transport_.note_waiting(fact, step_);
     }
     replicas_.judge(gather(&Shard::replicas));
     if (!non_finite.empty()) non_finite_.judge(std::move(non_finite));
@@ -291,13 +292,13 @@ class Judge {
   /// results, and update their weights with them, for the step or two that they had queued.
   void excuse_aborts(Step last_step) {
     Step unfinished = kForever;
-    for (const Feed& feed : feeds_) {
+    for (const RankCursor& feed : feeds_) {
       if (feed.last_step() < last_step || !feed.closed())
         unfinished = std::min(unfinished, feed.last_ended_step() + 1);
       // A GPU's queue may hold the ends of those steps too.
-      const Pulse* pulse = feed.pulse();
-      if (pulse != nullptr && !feed.identity().pci_address.empty() &&
-          (pulse->has_failed || pulse->ending == Ending::kAborted))
+      const Heartbeat* heartbeat = feed.heartbeat();
+      if (heartbeat != nullptr && !feed.identity().pci_address.empty() &&
+          (heartbeat->has_failed || heartbeat->ending == ExitCause::kAborted))
         unfinished = std::min(unfinished, feed.last_ended_step() - 1);
     }
     aborted_from_ = std::max(unfinished, last_step - 2);
@@ -312,24 +313,25 @@ class Judge {
   }
 
   Workers& workers_;
-  std::vector<Feed> feeds_;
-  std::vector<const Feed*> by_rank_;
-  Directory directory_;
-  Episodes episodes_;
-  Transport transport_{directory_, episodes_};
+  std::vector<RankCursor> feeds_;
+  std::vector<const RankCursor*> by_rank_;
+  GlobalNames directory_;
+  FindingSet episodes_;
+  CollectiveCheck transport_{directory_, episodes_};
   Replicas replicas_{directory_, episodes_, by_rank_};
   NonFinite non_finite_{directory_, episodes_, by_rank_};
-  Suspicions suspicions_{directory_, episodes_};
-  Recomputes recomputes_;
+  AlarmDebouncer suspicions_{directory_, episodes_};
+  RecomputeCheck recomputes_;
   Stragglers stragglers_{feeds_};
   SlowLinks slow_links_{feeds_, directory_};
   Saves saves_;
-  std::vector<Moment> timeline_;
+  std::vector<Timestamp> timeline_;
 
   std::atomic<std::int64_t> cells_left_ = kCellsInMemory;
   std::vector<Shard> shards_;
-  std::vector<Routed> routed_;  ///< One for each reader, and the last for the facts that waited.
-  std::vector<Fact> waited_;
+  std::vector<ShardQueues>
+      routed_;  ///< One for each reader, and the last for the facts that waited.
+  std::vector<GlobalRecord> waited_;
   Step step_ = 0;
   Step aborted_from_ = kForever;
   bool finished_ = false;

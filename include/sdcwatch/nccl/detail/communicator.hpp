@@ -1,6 +1,6 @@
 #pragma once
 
-#include <sdcwatch/monitor/detail/recorder.hpp>
+#include <sdcwatch/monitor/detail/record/recorder.hpp>
 #include <sdcwatch/nccl/detail/library.hpp>
 
 namespace sdcwatch::detail {

@@ -8,14 +8,14 @@
 // which can block: a watchdog must always be able to poll and to abort.
 
 #include <sdcwatch/detail/process_wide.hpp>
-#include <sdcwatch/monitor/detail/registry.hpp>
+#include <sdcwatch/monitor/detail/record/registry.hpp>
 #include <sdcwatch/nccl/detail/overlap.hpp>
 
 namespace sdcwatch::detail {
 
 /// What a program without a monitor of its own lacks. The preload shim supplies it.
-struct Autopilot {
-  virtual ~Autopilot() = default;
+struct AutoMonitor {
+  virtual ~AutoMonitor() = default;
   /// Called before each use of a communicator whose GPU has never had a monitor.
   virtual void start(const Communicator::Place& place) = 0;
   /// Called for each collective, once its scans are in `stream`. Sends and receives do not count.
@@ -99,7 +99,7 @@ class NcclHook {
   }
 
   Communicators communicators;
-  std::atomic<Autopilot*> autopilot = nullptr;
+  std::atomic<AutoMonitor*> autopilot = nullptr;
 
  private:
   static constexpr std::size_t kMaxInGroup = 1 << 16;
@@ -126,7 +126,7 @@ class NcclHook {
   std::shared_ptr<Recorder> recorder_at(const Communicator::Place& place) {
     if (place.size == 0 || registry_.hooked_above) return nullptr;
     std::shared_ptr<Recorder> recorder = registry_.find(place.device);
-    Autopilot* pilot = autopilot;
+    AutoMonitor* pilot = autopilot;
     if (recorder || pilot == nullptr || registry_.ever_had(place.device)) return recorder;
     pilot->start(place);
     return registry_.find(place.device);
@@ -135,7 +135,7 @@ class NcclHook {
   static void lose(const Watched& watched, const char* why) noexcept {
     if (watched.recorder)
       watched.recorder->guarded(
-          [&] { watched.recorder->channel().losses.add(LossCause::kNotRecorded, why); });
+          [&] { watched.recorder->shared().drops.add(DropCause::kNotRecorded, why); });
   }
 
   void enqueue(const NcclCall& call) {
@@ -223,14 +223,14 @@ class NcclHook {
 
   void scan_outputs(std::span<const Watched> calls) {
     scan(calls, Kind::kOutput);
-    Autopilot* pilot = autopilot;
+    AutoMonitor* pilot = autopilot;
     for (const Watched& watched : calls) {
       if (pilot != nullptr && watched.call.operation < Operation::kSend)
         pilot->passed(watched.device, watched.call.stream);
     }
   }
 
-  Registry& registry_ = process_wide<Registry>();
+  MonitorRegistry& registry_ = process_wide<MonitorRegistry>();
 };
 
 }  // namespace sdcwatch::detail

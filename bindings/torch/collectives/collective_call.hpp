@@ -1,0 +1,175 @@
+#pragma once
+
+#include <c10/core/Event.h>
+
+#include "../core/torch_monitor.hpp"
+#include "side_stream.hpp"
+#include "transfers.hpp"
+
+namespace sdcwatch::pytorch {
+
+/// The transfers of one c10d call, between the scans of their inputs and of their outputs.
+///
+/// Whenever it is in doubt whether an output still holds what was received, the call is left
+/// unscanned. That lowers the coverage, where a wrong scan would blame a healthy path. Thread-safe.
+class CollectiveCall {
+ public:
+  CollectiveCall(std::shared_ptr<TorchMonitor> monitor, Transfers transfers, c10::Device device,
+                 std::shared_ptr<SideStream> side_stream, bool is_async)
+      : monitor_(std::move(monitor)),
+        transfers_(std::move(transfers)),
+        device_(device),
+        side_stream_(std::move(side_stream)),
+        is_async_(is_async),
+        captured_(device.is_cuda() && monitor_->is_capturing_graph()) {}
+  CollectiveCall(const CollectiveCall&) = delete;
+  CollectiveCall& operator=(const CollectiveCall&) = delete;
+  ~CollectiveCall() { abandon(); }
+
+  /// In the stream that the collective is about to wait for.
+  void scan_inputs() noexcept {
+    const std::lock_guard lock(mutex_);
+    if (settled_) return;
+    monitor_->guarded([&] {
+      for (Transfer& transfer : transfers_) scan(transfer, Kind::kInput);
+    });
+  }
+
+  /// The time between a call and its wait is the model's. False if nothing was noted.
+  bool await() noexcept {
+    const std::lock_guard lock(mutex_);
+    bool is_noted = false;
+    monitor_->guarded([&] {
+      if (settled_ || !is_async_) return;
+      for (const Transfer& transfer : transfers_)
+        is_noted =
+            is_noted || monitor_->recorder().await(transfer.pending, current_stream(device_));
+    });
+    return is_noted;
+  }
+
+  /// Scans the outputs. The current stream, or for the CPU this thread, is ordered after the
+  /// collective. Later calls wait for the first one's scans, and do nothing.
+  void finish(bool is_aside = false) noexcept {
+    if (follow()) return;
+    const std::lock_guard lock(mutex_);
+    finished_ = true;
+    const auto timing = monitor_->timed(CostPart::kCollectives);
+    const bool scans = !settled_ && std::ranges::any_of(transfers_, [](const Transfer& transfer) {
+      return detail::Recorder::has_turn(transfer.pending);
+    });
+    scan_outputs(is_aside);
+    // The job may wait again, in another stream.
+    monitor_->guarded([&] {
+      if (scans && is_async_ && device_.is_cuda() && !monitor_->is_capturing_graph())
+        scanned_.emplace(c10::kCUDA).record(torch_stream());
+    });
+  }
+
+  /// The same, in a stream that the job does not know of.
+  void finish_aside() noexcept {
+    if (!device_.is_cuda()) return finish(true);
+    const std::lock_guard lock(mutex_);
+    if (settled_) return;
+    scan_outputs(true);
+    monitor_->guarded([&] { scanned_.emplace(c10::kCUDA).record(torch_stream()); });
+  }
+
+  /// If the outputs were scanned in some stream, puts the current stream behind that, and returns
+  /// true.
+  bool follow() noexcept {
+    const std::lock_guard lock(mutex_);
+    if (!scanned_) return false;
+    monitor_->guarded([&] {
+      if (!monitor_->is_capturing_graph()) scanned_->block(torch_stream());
+    });
+    return finished_ = true;
+  }
+
+  /// The collective is being cut short, so the scans that are queued behind it would read garbage.
+  void interrupt() noexcept {
+    monitor_->guarded([&] { monitor_->recorder().shared().calls.fail(); });
+    abandon();
+    if (device_.is_cuda()) monitor_->recorder().disown_queued_scans();
+  }
+
+  void abandon() noexcept {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(settled_, true)) return;
+    monitor_->guarded([&] {
+      for (Transfer& transfer : transfers_) withdraw(transfer);
+    });
+  }
+
+  /// An abandoned call may still be running.
+  [[nodiscard]] bool finished() const noexcept { return finished_; }
+  [[nodiscard]] bool is_on_gpu() const noexcept { return device_.is_cuda(); }
+  [[nodiscard]] bool captured() const noexcept { return captured_; }
+
+  /// Empty for the CPU, and for messages, which may wait on each other in any order.
+  [[nodiscard]] std::optional<c10::Stream> side_stream() const noexcept {
+    std::optional<c10::Stream> stream;
+    if (device_.is_cuda() && transfers_[0].operation < Operation::kSend)
+      monitor_->guarded([&] { stream = side_stream_->on(device_); });
+    return stream;
+  }
+
+  /// Whether `other` reads or writes memory that this call writes.
+  [[nodiscard]] bool feeds(const CollectiveCall& other) const noexcept {
+    const auto is_written = [&](const Region& region) {
+      return std::ranges::any_of(transfers_, [&](const Transfer& transfer) {
+        return std::ranges::any_of(transfer.outputs,
+                                   [&](const Region& output) { return output.overlaps(region); });
+      });
+    };
+    return std::ranges::any_of(other.transfers_, [&](const Transfer& transfer) {
+      return std::ranges::any_of(transfer.inputs, is_written) ||
+             std::ranges::any_of(transfer.outputs, is_written);
+    });
+  }
+
+ private:
+  [[nodiscard]] c10::Stream torch_stream() const {
+    return c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
+  }
+
+  void scan_outputs(bool is_aside) noexcept {
+    if (std::exchange(settled_, true)) return;
+    monitor_->guarded([&] {
+      const bool in_order = captured_ == (device_.is_cuda() && monitor_->is_capturing_graph());
+      for (Transfer& transfer : transfers_)
+        in_order ? scan(transfer, Kind::kOutput, is_aside) : withdraw(transfer);
+    });
+  }
+
+  void scan(Transfer& transfer, Kind side, bool is_aside = false) {
+    std::vector<c10::intrusive_ptr<c10::StorageImpl>> pinned;
+    std::vector<Tensor> pieces;
+    for (const Region& region : transfer.side(side)) {
+      if (!pinned.emplace_back(region.pin())) return withdraw(transfer);
+      if (detail::is_piecewise(transfer.operation)) pieces.push_back(region.view);
+    }
+    monitor_->recorder().scan(transfer.pending, side, current_stream(device_), pieces, is_aside);
+  }
+
+  void withdraw(Transfer& transfer) {
+    if (settled_) monitor_->recorder().lose_sight_of(transfer.pending);
+    if (transfer.outputs.empty()) return;  // It received nothing.
+    monitor_->recorder().withdraw(transfer.pending, current_stream(device_));
+  }
+
+  const std::shared_ptr<TorchMonitor> monitor_;
+  Transfers transfers_;
+  const c10::Device device_;
+  const std::shared_ptr<SideStream> side_stream_;
+  const bool is_async_;
+  const bool captured_;
+  std::mutex mutex_;
+  bool settled_ = false;  ///< Its outputs are scanned, or never will be.
+  std::atomic<bool> finished_ = false;
+  std::optional<c10::Event> scanned_;
+};
+
+using Calls = std::vector<std::shared_ptr<CollectiveCall>>;
+
+}  // namespace sdcwatch::pytorch

@@ -1,0 +1,77 @@
+#pragma once
+
+// From torch's tensors to the core's views.
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <sdcwatch/monitor/detail/record/device.hpp>
+
+namespace sdcwatch::pytorch {
+
+/// A complex element is two real ones. Types that the core lacks are integers of their size, and
+/// so get a digest alone.
+inline Dtype dtype_of(at::ScalarType type) {
+  switch (type = c10::toRealValueType(type)) {
+    case at::kFloat:
+      return Dtype::kFloat32;
+    case at::kBFloat16:
+      return Dtype::kBFloat16;
+    case at::kHalf:
+      return Dtype::kFloat16;
+    case at::kFloat8_e4m3fn:
+      return Dtype::kFloat8E4M3;
+    case at::kFloat8_e5m2:
+      return Dtype::kFloat8E5M2;
+    case at::kDouble:
+      return Dtype::kFloat64;
+    default:
+      const std::size_t size = c10::elementSize(type);
+      return size == 1   ? Dtype::kInt8
+             : size == 2 ? Dtype::kInt16
+             : size == 4 ? Dtype::kInt32
+                         : Dtype::kInt64;
+  }
+}
+
+/// Whether the elements are in memory that can be read: not a subclass, a tracer's stand-in, or a
+/// parameter whose storage FSDP has given back.
+inline bool is_readable(const at::Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kWrapped({Key::Python, Key::FuncTorchBatched, Key::Batched,
+                                          Key::FuncTorchGradWrapper, Key::Functionalize});
+  if (!tensor.defined() || tensor.key_set().has_any(kWrapped) ||
+      !(tensor.is_cpu() || tensor.is_cuda()) || tensor.layout() != at::kStrided ||
+      tensor.is_nested() || tensor.is_quantized() || !tensor.has_storage()) {
+    return false;
+  }
+  if (tensor.numel() == 0) return true;
+  std::int64_t last = tensor.storage_offset();
+  for (std::int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
+  return tensor.storage().data() != nullptr &&
+         static_cast<std::size_t>(last) < tensor.storage().nbytes() / tensor.element_size();
+}
+
+/// In the order of memory. The tensor is readable, and has no holes or overlaps.
+inline Tensor view_of(const at::Tensor& tensor) {
+  const auto count = static_cast<std::uint64_t>(tensor.numel()) * (tensor.is_complex() ? 2 : 1);
+  return {count == 0 ? nullptr : tensor.const_data_ptr(), count, dtype_of(tensor.scalar_type())};
+}
+
+/// The tensor itself if `view_of` can take it, and else a copy. The job's dispatch modes must not
+/// see the copy: selective checkpointing counts the operations of a forward pass.
+inline at::Tensor without_holes(const at::Tensor& tensor) {
+  if (tensor.is_non_overlapping_and_dense()) return tensor;
+  const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks | c10::autograd_dispatch_keyset |
+                                                  c10::DispatchKeySet(c10::DispatchKey::Tracer));
+  return tensor.contiguous();
+}
+
+/// The calling thread's current stream on `device`. It selects no device, so it makes no context.
+inline Stream current_stream(c10::Device device) {
+  if (!device.is_cuda()) return nullptr;
+  const c10::impl::VirtualGuardImpl cuda(device.type());
+  return static_cast<Stream>(cuda.getStream(device).native_handle());
+}
+
+}  // namespace sdcwatch::pytorch

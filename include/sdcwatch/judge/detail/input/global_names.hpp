@@ -1,0 +1,106 @@
+#pragma once
+
+#include <mutex>
+#include <sdcwatch/judge/detail/input/global_record.hpp>
+#include <set>
+#include <unordered_map>
+
+namespace sdcwatch::detail {
+
+/// The names and groups of one attempt, pieced together from all its logs.
+class GlobalNames {
+ public:
+  struct GroupInfo {
+    std::string name;
+    std::uint32_t size = 0;
+    std::uint32_t writing = 0;      ///< Members whose logs go on.
+    std::set<std::uint32_t> ranks;  ///< Those that have declared it.
+    Step last_checked = kNever;     ///< When what its members received last proved sound.
+    Step last_unscanned = kNever;   ///< When something that they received went unchecked.
+    Step last_waiting = kNever;     ///< When its check was still outstanding.
+    bool communicates = false;
+    bool sampled = false;  ///< Some of its collectives are left out.
+  };
+
+  /// `add`, `name` and `leave` may run on many threads at once, but not beside the other calls.
+  std::uint64_t add(const NameEntry& entry) {
+    const std::uint64_t id = hash_text(entry.name) | 1;
+    const std::lock_guard lock(mutex_);
+    names_.try_emplace(id, entry.name);
+    return id;
+  }
+
+  void add(const GroupEntry& entry, std::uint32_t rank) {
+    const std::lock_guard lock(mutex_);
+    GroupInfo& group = groups_[entry.id];
+    if (group.size == 0) group.name = entry.name;
+    group.size = std::max(group.size, entry.size);
+    ++group.writing;
+    group.ranks.insert(rank);
+  }
+
+  [[nodiscard]] std::string name(std::uint64_t id) {
+    const std::lock_guard lock(mutex_);
+    return names_.at(id);
+  }
+
+  void leave(std::uint64_t id) {
+    const std::lock_guard lock(mutex_);
+    --groups_.at(id).writing;
+  }
+
+  [[nodiscard]] GroupInfo& group(std::uint64_t id) { return groups_.at(id); }
+  [[nodiscard]] const GroupInfo& group(std::uint64_t id) const { return groups_.at(id); }
+
+  /// Whether all that `rank` received from the other members of a group, from `since` to `now`, was
+  /// compared and found sound. Otherwise its replica may differ through no fault of its GPU.
+  [[nodiscard]] bool receipts_are_sound(std::uint64_t id, std::uint32_t rank, Step since,
+                                        Step now) const {
+    const std::set<std::uint32_t>& members = group(id).ranks;
+    const auto is_fellow = [&](std::uint32_t other) {
+      return other != rank && members.contains(other);
+    };
+    bool checked = false;
+    for (const auto& [key, other] : groups_) {
+      if (!other.ranks.contains(rank) || std::ranges::none_of(other.ranks, is_fellow)) continue;
+      if (other.last_unscanned >= since || other.last_waiting >= now) return false;
+      checked = checked || other.last_checked >= std::min(since + 1, now);
+    }
+    return checked;
+  }
+
+  /// Calls `visit(rank)` for the ranks that send to some of these replicas' holders, and not to the
+  /// others. What is wrong on such a rank can make healthy replicas differ. It stops at a true.
+  template <class CollectiveState>
+  bool any_uneven_sender(PeerRecords replicas, CollectiveState&& visit) const {
+    return std::ranges::any_of(groups_, [&](const auto& entry) {
+      const GroupInfo& group = entry.second;
+      const auto is_member = [&](const GlobalRecord* fact) {
+        return group.ranks.contains(fact->rank);
+      };
+      return group.communicates && std::ranges::any_of(replicas, is_member) &&
+             !std::ranges::all_of(replicas, is_member) && std::ranges::any_of(group.ranks, visit);
+    });
+  }
+
+  /// When a rank's own work last had NaN or Inf in it.
+  Step last_non_finite = kNever;
+  /// When the members of a collective last gave it different steps.
+  Step last_skew = kNever;
+
+  [[nodiscard]] std::string site(const GlobalRecord& fact) const {
+    const Label& label = fact.label;
+    if (fact.name != 0) return names_.at(fact.name);
+    const std::string& where = group(fact.group).name;
+    if (!is_transfer(label.kind)) return fmt::format("all {}s of {}", name_of(label.kind), where);
+    if (fact.is_aggregate()) return fmt::format("every {} on {}", name_of(label.operation), where);
+    return fmt::format("{} #{} on {}", name_of(label.operation), label.site, where);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<std::uint64_t, std::string> names_;
+  std::unordered_map<std::uint64_t, GroupInfo> groups_;
+};
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,141 @@
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <sdcwatch/detail/fmt.hpp>
+#include <sdcwatch/evidence/entry.hpp>
+#include <sdcwatch/scan/summary.hpp>
+#include <span>
+#include <vector>
+
+namespace sdcwatch::detail {
+
+/// A step, or `kNever`, which comes before them all.
+using Step = std::int64_t;
+inline constexpr Step kNever = -1;
+inline constexpr Step kForever = std::numeric_limits<Step>::max();
+
+/// The last step in which a kUnscanned record means that something went unchecked. A graph repeats
+/// its omissions in every replay.
+inline Step unscanned_until(const Label& label) noexcept {
+  return (label.flags & kInGraph) != 0 ? kForever : static_cast<Step>(label.step);
+}
+
+/// A record, with the rank's own indices replaced by ids that all ranks share.
+struct GlobalRecord {
+  Label label;
+  Totals totals;
+  double factor;
+  std::uint64_t group;
+  std::uint64_t name;  ///< 0 if it has none.
+  std::uint32_t rank;
+  std::uint32_t member;
+  float mean_octave;  ///< Of the histogram. 0 without one.
+  Parts parts;
+  std::uint8_t waited;  ///< Rounds spent waiting for its counterparts.
+
+  [[nodiscard]] Step step() const noexcept { return static_cast<Step>(label.step); }
+  [[nodiscard]] bool is_padded() const noexcept { return (label.flags & kPadded) != 0; }
+  [[nodiscard]] bool is_aggregate() const noexcept { return (label.flags & kAggregate) != 0; }
+  [[nodiscard]] bool is_finite() const noexcept { return totals.finite_count() == totals.count; }
+
+  /// The rank's device computed it by itself. The input of a copy is not: its padding may be
+  /// garbage.
+  [[nodiscard]] bool is_own_work() const noexcept {
+    return has(parts, Parts::kMoments) && !is_padded() &&
+           (label.kind < Kind::kReplica ||
+            (label.kind == Kind::kInput && reduces(label.operation) &&
+             totals.count >= kLeastJudgedInput));
+  }
+
+  /// The same for the records of one tensor, or one collective, in every step.
+  [[nodiscard]] std::uint64_t series() const noexcept {
+    const std::uint64_t what = mix(group, name, label.kind, label.operation);
+    // A fold of collectives has other members in every step.
+    if (is_aggregate() && is_transfer(label.kind)) return mix(what, totals.count);
+    if (name != 0 || is_aggregate()) return mix(what, label.sequence);
+    return mix(what, label.site, totals.count, label.dtype);
+  }
+};
+
+/// Facts that are compared with each other, sorted by rank.
+using PeerRecords = std::span<const GlobalRecord* const>;
+
+using Partition = std::vector<std::vector<int>>;
+
+/// Sorts ranks into sets with equal `key(fact)`, the largest set first.
+template <class Key>
+Partition sides_by(PeerRecords facts, Key&& key) {
+  std::map<std::uint64_t, std::size_t> index;
+  Partition sides;
+  for (const GlobalRecord* fact : facts) {
+    const auto [found, is_new] = index.try_emplace(key(*fact), sides.size());
+    if (is_new) sides.emplace_back();
+    sides[found->second].push_back(static_cast<int>(fact->rank));
+  }
+  std::stable_sort(sides.begin(), sides.end(),
+                   [](const auto& a, const auto& b) { return a.size() > b.size(); });
+  return sides;
+}
+
+inline Partition sides_by_digest(PeerRecords facts) {
+  return sides_by(facts, [](const GlobalRecord& fact) { return fact.totals.digest; });
+}
+
+inline bool digests_agree(PeerRecords facts) noexcept {
+  return std::all_of(facts.begin(), facts.end(), [&](const GlobalRecord* fact) {
+    return fact->totals.digest == facts[0]->totals.digest;
+  });
+}
+
+inline const GlobalRecord& fact_of(PeerRecords facts, int rank) noexcept {
+  return **std::find_if(facts.begin(), facts.end(), [&](const GlobalRecord* fact) {
+    return static_cast<int>(fact->rank) == rank;
+  });
+}
+
+/// One rank against all the others, who are at least half of the group.
+inline bool one_stands_alone(const Partition& sides, std::size_t group_size) noexcept {
+  return sides.size() == 2 && sides[1].size() == 1 && sides[0].size() >= 2 &&
+         2 * sides[0].size() >= group_size;
+}
+
+/// Sorted ranks as text, such as "ranks 0-5, 8".
+inline std::string describe(const std::vector<int>& ranks) {
+  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  for (std::size_t i = 0, runs = 0; i < ranks.size(); ++i, ++runs) {
+    if (runs == 8) return text + fmt::format(" and {} more", ranks.size() - i);
+    text += fmt::format("{}{}", i == 0 ? "" : ", ", ranks[i]);
+    const std::size_t first = i;
+    while (i + 1 < ranks.size() && ranks[i + 1] == ranks[i] + 1) ++i;
+    if (i > first) text += fmt::format("-{}", ranks[i]);
+  }
+  return text;
+}
+
+inline std::string describe(const Partition& sides) {
+  if (sides.size() > 4) return fmt::format("{} different values", sides.size());
+  std::string text;
+  for (const auto& side : sides) text += (text.empty() ? "" : " against ") + describe(side);
+  return text;
+}
+
+/// How many records were meant for a check, and what became of them.
+struct Tally {
+  std::uint64_t seen = 0;
+  std::uint64_t reachable = 0;
+  std::uint64_t checked = 0;
+
+  void add(std::uint64_t records, bool was_reachable, bool was_checked) noexcept {
+    seen += records;
+    reachable += was_reachable ? records : 0;
+    checked += was_checked ? records : 0;
+  }
+  void merge(const Tally& other) noexcept {
+    seen += other.seen;
+    reachable += other.reachable;
+    checked += other.checked;
+  }
+};
+
+}  // namespace sdcwatch::detail

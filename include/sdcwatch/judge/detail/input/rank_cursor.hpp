@@ -1,0 +1,270 @@
+#pragma once
+
+#include <memory>
+#include <sdcwatch/judge/detail/input/global_names.hpp>
+#include <sdcwatch/judge/detail/verdict/overhead.hpp>
+
+namespace sdcwatch::detail {
+
+/// Reads one rank's log, a step at a time.
+class RankCursor {
+ public:
+  struct Membership {
+    std::uint64_t id;
+    std::uint32_t member;
+  };
+
+  /// A rank that never ends its steps is judged in batches of `max_facts`.
+  RankCursor(Identity identity, std::unique_ptr<EntrySource> source, std::size_t max_facts)
+      : identity_(std::move(identity)), source_(std::move(source)), max_facts_(max_facts) {}
+
+  /// Reads to the end of `step`. False if the log has not got that far yet.
+  bool fill(Step step, bool live, GlobalNames& directory) {
+    Entry entry;
+    while (!ended_ && marked_ < step && !full()) {
+      const EntrySource::Status status = source_->next(entry, live);
+      is_at_end_ = status != EntrySource::Status::kEntry;
+      if (status == EntrySource::Status::kNotYet) return lagging_;
+      if (status == EntrySource::Status::kEnd) {
+        ended_ = true;
+        for (const auto& [index, group] : groups_) directory.leave(group.id);
+      } else {
+        std::visit([&](const auto& typed) { accept(typed, directory); }, entry);
+      }
+    }
+    lagging_ = false;
+    return true;
+  }
+
+  /// The other ranks are judged without this one until it catches up.
+  void stop_waiting(Step step) noexcept {
+    if (ended_ || marked_ >= step || full()) return;
+    lagging_ = true;
+    fell_behind_ = std::min(fell_behind_, step);
+  }
+
+  /// Drops the facts up to `step`, and returns the next step for which this rank may have any.
+  Step consume(Step step) {
+    const bool more_of_this_step = full() && marked_ < step;
+    const std::size_t erased =
+        std::erase_if(facts_, [&](const GlobalRecord& f) { return f.step() <= step; });
+    if (more_of_this_step && erased != 0) return step;
+    Step next = marked_ > step ? marked_ : ended_ || lagging_ || full() ? kForever : step + 1;
+    for (const GlobalRecord& fact : facts_) next = std::min(next, fact.step());
+    return next;
+  }
+
+  [[nodiscard]] std::vector<CheckEntry> take_trials() noexcept {
+    return std::exchange(trials_, {});
+  }
+  [[nodiscard]] std::vector<CheckpointEntry> take_checkpoints() noexcept {
+    return std::exchange(checkpoints_, {});
+  }
+  /// The latest that has been read.
+  [[nodiscard]] const Timestamp& moment() const noexcept { return moment_; }
+  /// Null unless that step is the last to have been read.
+  [[nodiscard]] const StepTiming* pace_of(Step step) const noexcept {
+    return pace_ && static_cast<Step>(pace_->step) == step ? &*pace_ : nullptr;
+  }
+  /// Null if a step has ended since the last one.
+  [[nodiscard]] const Heartbeat* heartbeat() const noexcept { return pulse_ ? &*pulse_ : nullptr; }
+  /// The longest that it has stood still, and then gone on.
+  [[nodiscard]] std::uint64_t longest_stall_ms() const noexcept { return longest_stall_ms_; }
+  [[nodiscard]] bool is_saving() const noexcept { return is_saving_; }
+  /// All that has been written so far has been read.
+  [[nodiscard]] bool is_at_end() const noexcept { return is_at_end_; }
+  /// Whether the end of its log may be what is missing, and not the rank.
+  [[nodiscard]] bool is_blind() const noexcept {
+    return losses_.contains(DropCause::kWriteFailed) ||
+           losses_.contains(DropCause::kMissingSegment);
+  }
+  [[nodiscard]] const std::map<std::uint32_t, Membership>& memberships() const noexcept {
+    return groups_;
+  }
+  [[nodiscard]] const Membership* membership(std::uint32_t index) const noexcept {
+    const auto found = groups_.find(index);
+    return found != groups_.end() ? &found->second : nullptr;
+  }
+  /// The share of what was picked that could be checked stands for the share within reach.
+  [[nodiscard]] Tally effort(bool checkpointing) const noexcept {
+    const VerifyStats& all = efforts_[checkpointing ? 1 : 0];
+    const std::uint64_t hooked = all.seen - std::min(all.seen, all.graphed);
+    const std::uint64_t checked = std::min({all.checked, all.picked, hooked});
+    const double share =
+        all.picked == 0 ? 1 : static_cast<double>(checked) / static_cast<double>(all.picked);
+    return {all.seen,
+            std::max(checked, static_cast<std::uint64_t>(share * static_cast<double>(hooked))),
+            checked};
+  }
+
+  [[nodiscard]] std::optional<Overhead> overhead() const {
+    return overhead_.of_rank(identity_.rank);
+  }
+
+  [[nodiscard]] const Identity& identity() const noexcept { return identity_; }
+  [[nodiscard]] const std::vector<GlobalRecord>& facts() const noexcept { return facts_; }
+  [[nodiscard]] const std::map<DropCause, Drop>& losses() const noexcept { return losses_; }
+  /// What the rank said that it does not record, and since which step.
+  [[nodiscard]] const std::map<std::string, Step>& unwatched() const noexcept { return unwatched_; }
+  [[nodiscard]] bool ended() const noexcept { return ended_; }
+  [[nodiscard]] bool closed() const noexcept { return closed_; }
+  [[nodiscard]] bool lagging() const noexcept { return lagging_; }
+  [[nodiscard]] Step fell_behind() const noexcept { return fell_behind_; }
+  [[nodiscard]] Step first_step() const noexcept { return first_step_; }
+  [[nodiscard]] Step first_step_written() const noexcept {
+    const auto removed = losses_.find(DropCause::kSizeCap);
+    return removed != losses_.end() ? static_cast<Step>(removed->second.first_step) : first_step_;
+  }
+  /// Collectives that follow a finished job's last step, such as a checkpoint's, begin no new one.
+  [[nodiscard]] Step last_step() const noexcept {
+    return closed_ && marked_ != kNever ? std::max(marked_, last_trained_) : last_step_;
+  }
+  [[nodiscard]] Step last_ended_step() const noexcept { return marked_; }
+  [[nodiscard]] Step last_recorded_step() const noexcept { return last_recorded_; }
+  [[nodiscard]] Step last_unscanned_step() const noexcept { return unscanned_; }
+  /// The last step in which a gradient was read only in part.
+  [[nodiscard]] Step last_sampled_step() const noexcept { return sampled_; }
+  /// Whether all that the rank recorded in `step` has been read.
+  [[nodiscard]] bool has_whole(Step step) const noexcept {
+    return (marked_ >= step || closed_) && last_step_ >= step && blind_ < step;
+  }
+  /// The last step of which any record was lost.
+  [[nodiscard]] Step last_blind_step() const noexcept { return blind_; }
+
+ private:
+  static constexpr std::size_t kMaxNotes = 16;
+
+  [[nodiscard]] bool full() const noexcept {
+    return facts_.size() >= max_facts_ || trials_.size() + checkpoints_.size() >= max_facts_;
+  }
+
+  void accept(const Record& record, GlobalNames& directory) {
+    const Label& label = record.label;
+    const auto step = static_cast<Step>(label.step);
+    first_step_ = std::min(first_step_, step);
+    last_step_ = std::max(last_step_, step);
+    if (label.kind == Kind::kStep) {
+      marked_ = std::max(marked_, step);
+      is_saving_ = false;
+      outdate_pulse();
+      return;
+    }
+    if (label.kind == Kind::kLoss) return;
+    if (label.kind <= Kind::kReplica) last_trained_ = std::max(last_trained_, step);
+    if (label.kind != Kind::kUnwatched) last_recorded_ = std::max(last_recorded_, step);
+    if ((label.flags & kScaled) != 0) identity_.loss_scaling = true;
+    if (label.kind == Kind::kGradient && label.one_in != 0) sampled_ = std::max(sampled_, step);
+    if (label.kind == Kind::kUnscanned && (label.flags & kUnlogged) == 0) {
+      unscanned_ = std::max(unscanned_, unscanned_until(label));
+    }
+    const auto group = groups_.find(label.group);
+    const std::uint64_t name =
+        is_named(label) && label.site < names_.size() ? names_[label.site] : 0;
+    if (group == groups_.end() || (is_named(label) && name == 0)) {
+      return lose({DropCause::kDamaged, 0, label.step, label.step});  // Its definition was lost.
+    }
+    if (label.kind == Kind::kUnwatched) {
+      if (unwatched_.size() < kMaxNotes) unwatched_.try_emplace(directory.name(name), step);
+      return;
+    }
+    facts_.push_back({label, record.result.totals, record.factor, group->second.id, name,
+                      identity_.rank, group->second.member, mean_octave(record.result),
+                      record.result.parts, 0});
+  }
+
+  void accept(const NameEntry& entry, GlobalNames& directory) {
+    if (entry.index >= names_.size()) names_.resize(std::size_t{entry.index} + 1);
+    if (names_[entry.index] == 0) names_[entry.index] = directory.add(entry);
+  }
+
+  void accept(const GroupEntry& entry, GlobalNames& directory) {
+    if (groups_.try_emplace(entry.index, Membership{entry.id, entry.member}).second) {
+      directory.add(entry, identity_.rank);
+    }
+  }
+
+  void accept(const CheckEntry& trial, GlobalNames& /*directory*/) { trials_.push_back(trial); }
+
+  void accept(const CheckpointEntry& checkpoint, GlobalNames& /*directory*/) {
+    checkpoints_.push_back(checkpoint);
+    is_saving_ = checkpoint.state == Saving::kBegun;
+  }
+
+  void accept(const StepTiming& pace, GlobalNames& /*directory*/) { pace_ = pace; }
+
+  void accept(const Heartbeat& heartbeat, GlobalNames& /*directory*/) {
+    if (pulse_ && heartbeat.still_ms < pulse_->still_ms) outdate_pulse();
+    pulse_ = heartbeat;
+  }
+
+  void outdate_pulse() noexcept {
+    if (pulse_ && !pulse_->has_failed)
+      longest_stall_ms_ = std::max(longest_stall_ms_, pulse_->still_ms);
+    pulse_.reset();
+  }
+
+  void accept(const VerifyStats& effort, GlobalNames& /*directory*/) {
+    VerifyStats& all = efforts_[effort.checkpointing ? 1 : 0];
+    for (const auto count :
+         {&VerifyStats::seen, &VerifyStats::graphed, &VerifyStats::picked, &VerifyStats::checked})
+      all.*count = std::min(all.*count + effort.*count, kMaxCount);
+    if (effort.checked != 0)
+      last_recorded_ = std::max(last_recorded_, static_cast<Step>(effort.step));
+  }
+
+  void accept(const OverheadEntry& entry, GlobalNames& /*directory*/) { overhead_.add(entry); }
+  void accept(const Timestamp& moment, GlobalNames& /*directory*/) { moment_ = moment; }
+  void accept(const Drop& loss, GlobalNames& /*directory*/) { lose(loss); }
+  void accept(const Trailer& trailer, GlobalNames& /*directory*/) { closed_ = trailer.closed; }
+  static void accept(const Header& /*header*/, GlobalNames& /*directory*/) {}
+
+  void lose(const Drop& loss) {
+    const auto [total, is_new] = losses_.try_emplace(loss.cause, loss);
+    if (!is_new) total->second.widen(loss);
+    blind_ = std::max(blind_, static_cast<Step>(loss.last_step));
+  }
+
+  static float mean_octave(const ScanResult& result) noexcept {
+    if (!has(result.parts, Parts::kHistogram)) return 0;
+    double count = 0;
+    double sum = 0;
+    for (std::uint32_t bin = 0; bin < kHistogramBins; ++bin) {
+      count += static_cast<double>(result.histogram[bin]);
+      sum += static_cast<double>(result.histogram[bin]) * 2 * bin;
+    }
+    return count == 0 ? 0 : static_cast<float>(sum / count);
+  }
+
+  Identity identity_;
+  std::unique_ptr<EntrySource> source_;
+  std::size_t max_facts_;
+  std::vector<std::uint64_t> names_;
+  std::map<std::uint32_t, Membership> groups_;
+  std::vector<GlobalRecord> facts_;
+  std::vector<CheckEntry> trials_;
+  std::vector<CheckpointEntry> checkpoints_;
+  VerifyStats efforts_[2];
+  OverheadTally overhead_;
+  Timestamp moment_;
+  std::optional<StepTiming> pace_;
+  std::optional<Heartbeat> pulse_;
+  std::uint64_t longest_stall_ms_ = 0;
+  std::map<DropCause, Drop> losses_;
+  std::map<std::string, Step> unwatched_;
+  Step first_step_ = kForever;
+  Step last_step_ = kNever;
+  Step marked_ = kNever;
+  Step last_recorded_ = kNever;
+  Step last_trained_ = kNever;
+  Step unscanned_ = kNever;
+  Step sampled_ = kNever;
+  Step blind_ = kNever;
+  Step fell_behind_ = kForever;
+  bool ended_ = false;
+  bool closed_ = false;
+  bool lagging_ = false;
+  bool is_saving_ = false;
+  bool is_at_end_ = false;
+};
+
+}  // namespace sdcwatch::detail

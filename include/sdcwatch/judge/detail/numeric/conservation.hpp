@@ -1,0 +1,224 @@
+#pragma once
+
+// Checks one collective: what came out against what went in. A pure function of its facts.
+
+#include <optional>
+#include <sdcwatch/judge/detail/input/global_record.hpp>
+#include <sdcwatch/judge/verdict.hpp>
+
+namespace sdcwatch::detail {
+
+struct TransferFault {
+  Grade grade;
+  std::optional<int> receiver;
+  Partition sides;  ///< Who received what.
+  Partition wrong;  ///< Those of the sides that must be assumed wrong.
+  std::string detail;
+};
+
+struct TransferResult {
+  bool reachable = false;
+  bool checked = false;
+  std::optional<TransferFault> fault{};
+};
+
+/// The facts of one collective, or of one message in it.
+class Transfer {
+ public:
+  Transfer(PeerRecords facts, std::uint32_t group_size) : first_(*facts[0]), size_(group_size) {
+    for (const GlobalRecord* fact : facts) {
+      std::vector<const GlobalRecord*>& side =
+          fact->label.kind == Kind::kInput ? inputs_ : outputs_;
+      // Ranks that disagree on the call itself have no results to compare.
+      if (!side.empty()) {
+        const GlobalRecord& last = *side.back();
+        consistent_ = consistent_ && last.rank != fact->rank && last.parts == fact->parts &&
+                      last.totals.count == fact->totals.count;
+      }
+      consistent_ =
+          consistent_ && (is_piecewise(operation()) || fact->label.dtype == first_.label.dtype);
+      side.push_back(fact);
+    }
+  }
+
+  /// Whether all that can still come has come. `writing` members have logs that go on.
+  [[nodiscard]] bool is_complete(std::uint32_t writing) const noexcept {
+    if (is_piecewise(operation())) return !inputs_.empty() && !outputs_.empty();
+    if (operation() == Operation::kBroadcast && !first_.is_aggregate()) {
+      return !inputs_.empty() && inputs_.size() + outputs_.size() >= writing;
+    }
+    return operation() == Operation::kReduce ? !outputs_.empty() && inputs_.size() >= writing
+                                             : outputs_.size() >= writing;
+  }
+
+  /// The two ends of a message may rightly be in different steps.
+  [[nodiscard]] Step skew() const noexcept {
+    Step last = kNever;
+    if (is_piecewise(operation())) return last;
+    for (const std::vector<const GlobalRecord*>* side : {&inputs_, &outputs_}) {
+      for (const GlobalRecord* fact : *side) {
+        if (fact->step() != first_.step()) last = std::max({last, fact->step(), first_.step()});
+      }
+    }
+    return last;
+  }
+
+  [[nodiscard]] TransferResult check() const {
+    if (!consistent_ || outputs_.empty()) return {};
+    if (first_.is_aggregate()) return vote();
+    if (!reduces(operation())) return check_copy();
+    if (operation() != Operation::kAllReduce) return check_sum(outputs_);
+
+    TransferResult result = vote();
+    if (result.fault) {
+      if (result.fault->receiver && lone_rank_is_right(*result.fault)) {
+        result.fault->receiver.reset();
+        result.fault->wrong = {result.fault->sides[0]};
+      }
+      return result;
+    }
+    TransferResult sum = check_sum(PeerRecords(outputs_).first(1));
+    return sum.fault ? sum : result;
+  }
+
+ private:
+  [[nodiscard]] Operation operation() const noexcept { return first_.label.operation; }
+
+  /// All members must have received the same bytes.
+  [[nodiscard]] TransferResult vote() const {
+    if (outputs_.size() < 2 || !has(outputs_[0]->parts, Parts::kDigest)) return {};
+    if (digests_agree(outputs_)) return {true, true};
+    TransferFault fault{Grade::kProof, {}, sides_by_digest(outputs_), {}, {}};
+    fault.wrong.assign(fault.sides.begin() + 1, fault.sides.end());
+    // A copy is never judged by vote: the lone rank may be the source, and the only one right.
+    if (operation() == Operation::kAllReduce && one_stands_alone(fault.sides, size_)) {
+      fault.receiver = fault.sides[1][0];
+    }
+    fault.detail = fmt::format("the ranks received different bytes: {}", describe(fault.sides));
+    return {true, true, std::move(fault)};
+  }
+
+  [[nodiscard]] TransferResult check_copy() const {
+    const bool gathers = operation() == Operation::kAllGather;
+    if (inputs_.size() != (gathers ? size_ : 1)) {
+      return operation() == Operation::kBroadcast || gathers ? vote() : TransferResult{};
+    }
+    std::uint64_t digest = 0;
+    std::uint64_t bytes = 0;
+    for (const GlobalRecord* input : inputs_) {
+      digest += input->totals.digest;
+      bytes += input->totals.count * size_of(input->label.dtype);
+    }
+    if (bytes != outputs_[0]->totals.count * size_of(outputs_[0]->label.dtype) ||
+        !has(inputs_[0]->parts & outputs_[0]->parts, Parts::kDigest)) {
+      return {};
+    }
+    std::vector<const GlobalRecord*> wrong;
+    std::copy_if(outputs_.begin(), outputs_.end(), std::back_inserter(wrong),
+                 [&](const GlobalRecord* output) { return output->totals.digest != digest; });
+    if (wrong.empty()) return {true, true};
+
+    TransferFault fault{Grade::kProof, {}, sides_by_digest(outputs_), sides_by_digest(wrong), {}};
+    if (wrong.size() == 1) fault.receiver = static_cast<int>(wrong[0]->rank);
+    fault.detail = fmt::format("{} received other bytes than {} sent",
+                               describe(sides_by(wrong, [](const GlobalRecord&) { return 0U; })[0]),
+                               gathers ? "the group" : fmt::format("rank {}", inputs_[0]->rank));
+    return {true, true, std::move(fault)};
+  }
+
+  struct Balance {
+    double residual;  ///< The distance between the output and the sum of the inputs.
+    double bound;     ///< The most that rounding can explain.
+    double norm;
+  };
+
+  /// Empty if a part is missing, not finite, or of a type that saturates.
+  [[nodiscard]] std::optional<Balance> balance(PeerRecords outputs) const {
+    const Dtype dtype = first_.label.dtype;
+    const std::size_t wanted = operation() == Operation::kReduceScatter ? size_ : 1;
+    if (inputs_.size() != size_ || outputs.size() != wanted || size_of(dtype) == 1) return {};
+    const auto usable = [](const GlobalRecord* fact) {
+      return has(fact->parts, Parts::kSketch) && fact->is_finite() &&
+             fact->totals.moments.unit() == 0;
+    };
+    if (!std::all_of(inputs_.begin(), inputs_.end(), usable) ||
+        !std::all_of(outputs.begin(), outputs.end(), usable)) {
+      return {};
+    }
+    Moments received{};
+    for (const GlobalRecord* output : outputs) received.merge(output->totals.moments);
+    Moments expected{1, 0, 0, {}};  // A largest magnitude of 1 makes its unit 1.
+    double norms = 0;
+    const Reduction reduction = inputs_[0]->label.reduction;
+    for (const GlobalRecord* input : inputs_) {
+      const double factor = reduction == Reduction::kPremultipliedSum ? input->factor
+                            : reduction == Reduction::kAverage        ? 1.0 / size_
+                                                                      : 1.0;
+      norms += std::abs(factor) * std::sqrt(input->totals.moments.sum2);
+      for (std::uint32_t k = 0; k < kSketchSize; ++k) {
+        expected.sketch[k] += factor * input->totals.moments.sketch[k];
+      }
+    }
+    if (!std::isfinite(norms)) return {};
+
+    // Each hop rounds once. A factor is rounded to the type, and so is the product with it.
+    const double roundings = size_ - 1 + (reduction == Reduction::kSum ? 0 : 2);
+    const auto [relative, absolute] = dispatch(dtype, [](auto tag) {
+      using F = Format<decltype(tag)::kValue>;
+      // Whole subnormals may be flushed to zero.
+      return std::pair(std::ldexp(1.0, -F::kMantissaBits - 1), std::ldexp(1.0, 1 - F::kBias));
+    });
+    const double elements = std::sqrt(static_cast<double>(inputs_[0]->totals.count));
+    const double bound =
+        (roundings * relative + kSketchFloor) * norms + 2.0 * size_ * absolute * elements;
+    const double norm = std::max(std::sqrt(received.sum2), sketch_distance(expected, {}).value);
+    return Balance{sketch_distance(expected, received).value, bound, norm};
+  }
+
+  [[nodiscard]] TransferResult check_sum(PeerRecords outputs) const {
+    const std::optional<Balance> sums = balance(outputs);
+    if (!sums) return {inputs_.size() == size_};
+    if (sums->bound > 0.1 * sums->norm) return {true};
+    // A sketch may overstate a distance, but not by this much.
+    if (sums->residual <= 4 * sums->bound) return {true, true};
+    const Partition all = sides_by(outputs_, [](const GlobalRecord&) { return 0U; });
+    return {
+        true, true,
+        TransferFault{Grade::kSuspicion,
+                      {},
+                      all,
+                      {},
+                      fmt::format("the result is about {:.3g} from the sum of the inputs, of norm "
+                                  "{:.3g}; rounding explains at most {:.3g}",
+                                  sums->residual, sums->norm, sums->bound)}};
+  }
+
+  /// A ring forwards what it gets, so all but one may be wrong alike. The inputs can show that.
+  [[nodiscard]] bool lone_rank_is_right(const TransferFault& fault) const {
+    const GlobalRecord* most = &fact_of(outputs_, fault.sides[0][0]);
+    const GlobalRecord* lone = &fact_of(outputs_, fault.sides[1][0]);
+    const std::optional<Balance> theirs = balance({&most, 1});
+    const std::optional<Balance> its = balance({&lone, 1});
+    return its && (!theirs || theirs->residual > 4 * its->residual);
+  }
+
+  const GlobalRecord& first_;
+  std::uint32_t size_;
+  std::vector<const GlobalRecord*> inputs_;
+  std::vector<const GlobalRecord*> outputs_;
+  bool consistent_ = true;
+};
+
+/// The same for the facts of one transfer on all ranks. It leaves the step out, since the two ends
+/// of a message may be in different ones.
+inline std::uint64_t transfer_key(const GlobalRecord& fact) noexcept {
+  const Label& label = fact.label;
+  const Operation op = label.operation == Operation::kReceive ? Operation::kSend : label.operation;
+  const std::uint64_t key =
+      mix(fact.group, label.sequence, label.graph_launch, op, fact.is_aggregate());
+  if (!is_piecewise(op)) return key;
+  return label.kind == Kind::kInput ? mix(key, fact.member, label.peer)
+                                    : mix(key, label.peer, fact.member);
+}
+
+}  // namespace sdcwatch::detail

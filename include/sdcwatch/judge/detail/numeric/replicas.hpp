@@ -1,0 +1,325 @@
+#pragma once
+
+// Compares the replicas of a tensor, and decides whom a difference points at.
+
+#include <sdcwatch/judge/detail/input/global_names.hpp>
+#include <sdcwatch/judge/detail/input/rank_cursor.hpp>
+#include <sdcwatch/judge/detail/verdict/findings.hpp>
+#include <set>
+
+namespace sdcwatch::detail {
+
+class Replicas {
+ public:
+  /// `feeds` is indexed by rank.
+  Replicas(const GlobalNames& directory, FindingSet& episodes,
+           const std::vector<const RankCursor*>& feeds)
+      : directory_(directory), episodes_(episodes), feeds_(feeds) {}
+
+  /// Takes all the cases of a round. Each comes with whether its digests agree.
+  void judge(const std::vector<std::pair<PeerRecords, bool>>& cases) {
+    two_way_splits_.clear();
+    for (const auto& [facts, equal] : cases) {
+      if (!equal && facts.size() == 2 && !facts[0]->is_aggregate())
+        ++two_way_splits_[facts[0]->name];
+    }
+    floor_.reset();
+    for (const auto& [facts, equal] : cases) {
+      if (!equal && is_setting(facts)) settings_differ(facts);
+    }
+    // Differences come first, so that they are weighed against what was known before this step.
+    for (const bool folds : {false, true}) {
+      for (const auto& [facts, equal] : cases) {
+        if (!equal && facts[0]->is_aggregate() == folds && !is_setting(facts)) differ(facts);
+      }
+    }
+    fold_of_.clear();
+    for (const auto& [facts, equal] : cases) {
+      if (facts[0]->is_aggregate()) fold_of_[fold_key(*facts[0])] = facts[0]->series();
+    }
+    for (const auto& [facts, equal] : cases) {
+      if (is_setting(facts)) continue;
+      tally_.add(facts.size(), facts.size() > 1, facts.size() > 1);
+      if (const std::uint32_t one_in = facts[0]->label.one_in; one_in != 0)
+        tally_.add(facts.size() * (one_in - 1), facts.size() > 1, false);
+      if (equal) agree(facts);
+    }
+    exact_.clear();
+    if (series_.size() > 2 * kept_ + 1024) prune();
+  }
+
+  /// Call it before `judge`, which then gives this figure in place of the estimate.
+  void note_exact_distance(const GlobalRecord& fact) {
+    exact_[mix(fact.name, fact.group, fact.rank)] = fact.factor;
+  }
+
+  /// The oldest of the replicas' last agreements. `kForever` if none was recorded.
+  [[nodiscard]] Step cleared() const {
+    Step oldest = kForever;
+    for (const auto& [key, series] : series_) {
+      if (!series.is_aggregate && !series.is_transient)
+        oldest = std::min(oldest, latest(series, &Series::cleared));
+    }
+    return oldest;
+  }
+
+  [[nodiscard]] const Tally& tally() const noexcept { return tally_; }
+
+ private:
+  struct Series {
+    Step agreed = kNever;                    ///< Among the members that reported.
+    Step cleared = kNever;                   ///< Among all members.
+    std::uint64_t fold = 0;                  ///< The fold that stands in for it between its turns.
+    std::uint64_t infs = ~std::uint64_t{0};  ///< The fewest so far, which a mask holds by design.
+    bool is_aggregate = false;
+    bool is_transient = false;
+    bool software = false;  ///< Already reported as differing by design or by a bug.
+  };
+
+  /// The same for a fold and its members.
+  static std::uint64_t fold_key(const GlobalRecord& fact) noexcept {
+    return mix(fact.group, fact.label.step, fact.label.peer);
+  }
+
+  Series& series_of(const GlobalRecord& fact) {
+    Series& series = series_[fact.series()];
+    series.is_aggregate = fact.is_aggregate();
+    series.is_transient = (fact.label.flags & kDerived) != 0;
+    return series;
+  }
+
+  [[nodiscard]] Step latest(const Series& series, Step Series::* which) const {
+    const auto fold = series_.find(series.fold);
+    return std::max(series.*which, fold == series_.end() ? kNever : fold->second.*which);
+  }
+
+  void agree(PeerRecords facts) {
+    const GlobalRecord& first = *facts[0];
+    const std::uint32_t size = directory_.group(first.group).size;
+    if (size == 1) return;
+    Series& series = series_of(first);
+    // A fold is named by its members, so one rank's word is enough.
+    const auto fold = fold_of_.find(fold_key(first));
+    if ((first.label.flags & kInAggregate) != 0 && fold != fold_of_.end())
+      series.fold = fold->second;
+    if (facts.size() < 2) return;
+    series.agreed = std::max(series.agreed, first.step());
+    series.software = false;
+    // Replicas that all went NaN or Inf agree, but nobody should resume from them.
+    series.infs = std::min(series.infs, first.totals.inf_count);
+    if (facts.size() == size && first.totals.nan_count == 0 &&
+        first.totals.inf_count == series.infs) {
+      series.cleared = std::max(series.cleared, first.step());
+    }
+  }
+
+  static bool is_setting(PeerRecords facts) noexcept {
+    return (facts[0]->label.flags & kSetting) != 0;
+  }
+
+  /// Replicas that are updated by different rules part for good, through no fault of a GPU.
+  void settings_differ(PeerRecords facts) {
+    const std::size_t index =
+        report_once(facts, Grade::kProof, "the ranks update their replicas with other settings");
+    const Partition sides = sides_by_digest(facts);
+    episodes_.taint({sides.begin() + 1, sides.end()}, index, facts[0]->step(), kForever);
+  }
+
+  /// Flipping a zero's sign changes no sum, and only the digest's upper bits.
+  static bool differ_in_signs_of_zeros(const GlobalRecord& a, const GlobalRecord& b) noexcept {
+    if (!has(a.parts & b.parts, Parts::kSketch) || a.totals.zero_count == 0) return false;
+    const std::uint32_t sign_bit =
+        a.is_aggregate() ? 7 : std::min(31U, 8 * size_of(a.label.dtype) - 1);
+    return (a.totals.digest - b.totals.digest) % (std::uint64_t{1} << sign_bit) == 0 &&
+           a.totals.zero_count == b.totals.zero_count && a.totals.nan_count == b.totals.nan_count &&
+           a.totals.inf_count == b.totals.inf_count &&
+           a.totals.moments.sum2 == b.totals.moments.sum2 &&
+           std::equal(a.totals.moments.sketch, a.totals.moments.sketch + kSketchSize,
+                      b.totals.moments.sketch);
+  }
+
+  void differ(PeerRecords facts) {
+    const GlobalRecord& first = *facts[0];
+    Series& series = series_of(first);
+    // Ranks may plan other turns, and then the odd one had no part in the last agreement.
+    const Step by_all = latest(series, &Series::cleared);
+    const Step since = by_all != kNever ? by_all : latest(series, &Series::agreed);
+    // A fold that never agreed says nothing that its members will not say better.
+    if (series.software || (first.is_aggregate() && since == kNever)) return;
+
+    const auto all = [&](auto&& test) { return std::all_of(facts.begin(), facts.end(), test); };
+    if (all([&](const GlobalRecord* f) {
+          return f->totals.digest == first.totals.digest || differ_in_signs_of_zeros(first, *f);
+        })) {
+      // A fold mixes types, so a tiny error can look the same. Its members will tell.
+      if (first.is_aggregate()) return;
+      report_once(facts, Grade::kSuspicion, "the replicas seem equal but for the signs of zeros");
+      return agree(facts);
+    }
+    if (!all([&](const GlobalRecord* f) {
+          return f->totals.count == first.totals.count && f->label.dtype == first.label.dtype;
+        })) {
+      series.software = true;
+      report_once(facts, Grade::kProof, "the replicas differ in size or type");
+      return;
+    }
+    // Once every replica holds NaNs, their bits tell nothing more.
+    if (all([](const GlobalRecord* f) { return f->totals.nan_count != 0; })) return;
+
+    // Only a split among ranks that should still agree is news.
+    std::map<std::uint64_t, std::vector<const GlobalRecord*>> classes;
+    for (const GlobalRecord* fact : facts) {
+      const FindingSet::Taint* taint = episodes_.taint_of(fact->rank, since);
+      classes[taint != nullptr ? taint->side : 0].push_back(fact);
+    }
+    for (const auto& [side, members] : classes) {
+      if (side != 0) echo(members, classes.begin()->second[0], classes.begin()->first == 0);
+      if (side == 0 && !digests_agree(members)) split(members, series, since);
+    }
+  }
+
+  /// Keeps an episode open for as long as its ranks differ.
+  void echo(PeerRecords members, const GlobalRecord* reference, bool reference_is_sound) {
+    for (const GlobalRecord* fact : members) {
+      if (reference_is_sound && fact->totals.digest == reference->totals.digest) continue;
+      FindingSet::Taint& taint = *episodes_.taint_of(fact->rank, kNever);
+      episodes_.prolong(taint, fact->step());
+      FindingSet::Episode& episode = episodes_[taint.episode];
+      if (!fact->is_aggregate() && std::exchange(episode.site_is_fold, false)) {
+        episode.finding.site = directory_.site(*fact);
+      }
+    }
+  }
+
+  void split(PeerRecords facts, Series& series, Step since) {
+    const GlobalRecord& first = *facts[0];
+    const Partition sides = sides_by_digest(facts);
+    const bool alone = one_stands_alone(sides, directory_.group(first.group).size);
+    const bool most_differ = sides.size() > 2 && 2 * sides[0].size() < facts.size();
+    const bool every_pair = two_way_splits_.contains(first.name) && two_way_splits_[first.name] > 1;
+    if (directory_.last_skew != kNever && directory_.last_skew >= since) {
+      series.software = true;
+      report_once(facts, Grade::kProof,
+                  "the ranks disagree on the step, so their replicas are of different ages");
+      return;
+    }
+    if (follows_from_another(facts, sides, since)) return;
+    // NaN that was computed reaches replicas unevenly, and has a finding of its own.
+    if (!alone && directory_.last_non_finite >= std::max<Step>(since, 0) &&
+        !std::ranges::all_of(facts, &GlobalRecord::is_finite)) {
+      return;
+    }
+    if (!alone && (since == kNever || most_differ || every_pair)) {
+      series.software = true;
+      if (first.is_aggregate()) return;
+      report_once(facts, Grade::kProof,
+                  since == kNever ? "the replicas have differed from the start, as after "
+                                    "different seeds or a missing reduction"
+                                  : "most replicas drifted apart at once, as after a missing "
+                                    "reduction or a non-deterministic update");
+      return;
+    }
+
+    Finding finding = finding_at(first, directory_.site(first), Check::kReplica, Grade::kProof,
+                                 Component::kUnplaced);
+    finding.sides = sides;
+    finding.detail =
+        fmt::format("the replicas differ{}: {}", distance(facts, sides), describe(sides));
+    if (alone) {
+      finding.rank = sides[1][0];
+      if (since == kNever) {
+        finding.detail += "; they never agreed, so it may have been set up differently";
+      } else if (!received_the_same(facts, sides[1][0], since)) {
+        finding.detail += kReceiptsUnchecked;
+      } else {
+        finding.component = Component::kGpu;
+      }
+    }
+    const std::size_t known = episodes_.all().size();
+    const std::size_t index = episodes_.report(alone ? 0 : first.group, std::move(finding),
+                                               std::min(floor(), first.step() - 1));
+    if (index == known) episodes_[index].site_is_fold = first.is_aggregate();
+    if (first.label.one_in != 0) episodes_[index].sampled = true;
+    episodes_.taint({sides.begin() + 1, sides.end()}, index, first.step(), first.step());
+  }
+
+  /// A rank that is known to be wrong passes that on, as a tensor-parallel rank does to its own
+  /// data-parallel group alone. The sides then join its episode.
+  bool follows_from_another(PeerRecords facts, const Partition& sides, Step since) {
+    if (!episodes_.has_taints_since(since)) return false;
+    return directory_.any_uneven_sender(facts, [&](std::uint32_t rank) {
+      const FindingSet::Taint* cause = episodes_.taint_of(rank, since);
+      if (cause == nullptr) return false;
+      const Step step = facts[0]->step();
+      episodes_.taint({sides.begin() + 1, sides.end()}, cause->episode, step,
+                      std::max(step, cause->last_active));
+      return true;
+    });
+  }
+
+  [[nodiscard]] bool received_the_same(PeerRecords facts, int rank, Step since) const {
+    return directory_.receipts_are_sound(facts[0]->group, static_cast<std::uint32_t>(rank), since,
+                                         facts[0]->step()) &&
+           std::all_of(facts.begin(), facts.end(), [&](const GlobalRecord* fact) {
+             return feeds_[fact->rank]->last_blind_step() < since;
+           });
+  }
+
+  [[nodiscard]] std::string distance(PeerRecords facts, const Partition& sides) const {
+    const GlobalRecord& a = fact_of(facts, sides[0][0]);
+    const GlobalRecord& b = fact_of(facts, sides[1][0]);
+    if (!has(a.parts & b.parts, Parts::kSketch)) return "";
+    if (!a.is_finite() || !b.is_finite()) return ", with NaN or Inf";
+    // Both are distances from one reference, so they give the answer if either side is that.
+    const auto from_a = exact_.find(mix(a.name, a.group, a.rank));
+    const auto from_b = exact_.find(mix(b.name, b.group, b.rank));
+    if (from_a != exact_.end() && from_b != exact_.end() &&
+        (from_a->second == 0) != (from_b->second == 0)) {
+      return fmt::format(" by an L2 distance of exactly {:.6g}", from_a->second + from_b->second);
+    }
+    const Distance d = sketch_distance(a.totals.moments, b.totals.moments);
+    return fmt::format(" by an L2 distance of {} {:.2g} (norm {:.3g})",
+                       d.below_floor ? "less than" : "about", d.value, l2_norm(a.totals.moments));
+  }
+
+  /// One finding for each software cause, however many sites and steps show it.
+  std::size_t report_once(PeerRecords facts, Grade grade, std::string_view cause) {
+    if (const auto found = software_causes_.find(cause); found != software_causes_.end())
+      return found->second;
+    Finding finding = finding_at(*facts[0], directory_.site(*facts[0]), Check::kReplica, grade,
+                                 Component::kSoftware);
+    finding.sides = sides_by_digest(facts);
+    finding.detail = fmt::format("{}: {}", cause, describe(finding.sides));
+    return software_causes_[cause] = episodes_.report(hash_text(cause), std::move(finding),
+                                                      std::min(floor(), facts[0]->step() - 1));
+  }
+
+  Step floor() {
+    if (!floor_) floor_ = cleared();
+    return *floor_;
+  }
+
+  /// Folds with members that no other step has would pile up.
+  void prune() {
+    std::set<std::uint64_t> in_use;
+    for (const auto& [key, series] : series_) in_use.insert(series.fold);
+    std::erase_if(series_, [&](const auto& entry) {
+      return entry.second.is_aggregate && !in_use.contains(entry.first);
+    });
+    kept_ = series_.size();
+  }
+
+  const GlobalNames& directory_;
+  FindingSet& episodes_;
+  const std::vector<const RankCursor*>& feeds_;
+  std::unordered_map<std::uint64_t, Series> series_;
+  std::unordered_map<std::uint64_t, std::uint64_t> fold_of_;
+  std::unordered_map<std::uint64_t, int> two_way_splits_;
+  std::unordered_map<std::uint64_t, double> exact_;
+  std::map<std::string_view, std::size_t> software_causes_;
+  std::optional<Step> floor_;
+  std::size_t kept_ = 0;
+  Tally tally_;
+};
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,102 @@
+#pragma once
+
+// Works out which checkpoints a job has left, and which of them the evidence clears.
+
+#include <sdcwatch/judge/detail/input/global_record.hpp>
+#include <set>
+
+namespace sdcwatch::detail {
+
+/// A file, or a folder that ranks fill together.
+struct SavedPart {
+  CheckpointEntry last;         ///< With the path that it has now.
+  std::int64_t unfinished = 0;  ///< Saves that began and did not end.
+};
+
+/// Gathers the entries of one attempt's ranks.
+class Saves {
+ public:
+  void add(CheckpointEntry entry) {
+    if (entry.state == Saving::kMoved) {
+      if (moves_.size() == kMaxParts) moves_.erase(moves_.begin());
+      moves_.emplace(entry.step, std::move(entry));
+      return;
+    }
+    SavedPart& part = parts_[{entry.step, entry.path}];
+    part.unfinished += entry.state == Saving::kBegun ? 1 : -1;
+    if (entry.state == Saving::kFinished || part.last.path.empty()) part.last = std::move(entry);
+    if (parts_.size() > kMaxParts)
+      parts_.erase(parts_.begin(), parts_.lower_bound({parts_.begin()->first.first + 1, ""}));
+  }
+
+  /// The oldest first.
+  [[nodiscard]] std::vector<SavedPart> parts() const {
+    std::vector<SavedPart> list;
+    std::multimap<std::string, std::size_t> by_path;
+    auto next = parts_.begin();
+    const auto list_up_to = [&](std::uint64_t step) {
+      for (; next != parts_.end() && next->first.first <= step; ++next) {
+        by_path.emplace(next->first.second, list.size());
+        list.push_back(next->second);
+      }
+    };
+    for (const auto& [step, move] : moves_) {
+      list_up_to(step);
+      std::vector<std::size_t> moved;
+      for (auto at = by_path.lower_bound(move.from);
+           at != by_path.end() && at->first.starts_with(move.from);) {
+        const bool is_inside = at->first == move.from || at->first[move.from.size()] == '/';
+        if (is_inside) moved.push_back(at->second);
+        at = is_inside ? by_path.erase(at) : std::next(at);
+      }
+      for (const std::size_t index : moved)
+        by_path.emplace(list[index].last.path.replace(0, move.from.size(), move.path), index);
+    }
+    list_up_to(kMaxStep);
+    return list;
+  }
+
+ private:
+  static constexpr std::size_t kMaxParts = 1 << 18;
+
+  std::map<std::pair<std::uint64_t, std::string>, SavedPart> parts_;
+  std::multimap<std::uint64_t, CheckpointEntry> moves_;
+};
+
+/// What is left of all that was saved between two steps.
+struct Checkpoint {
+  int attempt = 0;
+  std::uint64_t step = 0;  ///< The one to resume with.
+  bool is_cleared = false;
+  std::vector<SavedPart> parts{};
+  std::vector<std::string> overwritten{};  ///< By later saves.
+};
+
+struct SavedByAttempt {
+  std::span<const SavedPart> parts;
+  Step last_clean = kNever;
+};
+
+/// The newest first.
+inline std::vector<Checkpoint> list_checkpoints(std::span<const SavedByAttempt> attempts) {
+  std::vector<Checkpoint> list;
+  std::set<std::string> later;
+  for (int attempt = static_cast<int>(attempts.size()); attempt-- > 0;) {
+    const auto& [parts, last_clean] = attempts[static_cast<std::size_t>(attempt)];
+    for (auto part = parts.rbegin(); part != parts.rend(); ++part) {
+      const std::uint64_t step = part->last.step;
+      if (list.empty() || list.back().attempt != attempt || list.back().step != step) {
+        list.push_back({attempt, step, static_cast<Step>(step) - 1 <= last_clean});
+      }
+      if (later.insert(part->last.path).second) {
+        list.back().parts.push_back(*part);
+      } else {
+        list.back().overwritten.push_back(part->last.path);
+      }
+    }
+  }
+  std::erase_if(list, [](const Checkpoint& checkpoint) { return checkpoint.parts.empty(); });
+  return list;
+}
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,115 @@
+#pragma once
+
+// The findings of one attempt, and the ranks that each has already made different.
+
+#include <sdcwatch/judge/detail/input/global_record.hpp>
+#include <sdcwatch/judge/verdict.hpp>
+#include <unordered_map>
+
+namespace sdcwatch::detail {
+
+class FindingSet {
+ public:
+  /// Further findings are only counted. The first ones hold the origin.
+  static constexpr std::size_t kMaxFindings = 1000;
+
+  struct Episode {
+    std::uint64_t key = 0;
+    Finding finding;
+    Step last_clean = kNever;
+    bool sampled = false;  ///< The check that saw it skips some of the work.
+    bool site_is_fold = false;
+  };
+
+  /// A rank whose state is known to differ. Whatever else then differs on it is an echo.
+  struct Taint {
+    std::size_t episode = 0;
+    std::uint64_t side = 0;  ///< Ranks that went wrong alike share it.
+    Step last_active = kNever;
+  };
+
+  explicit FindingSet(std::uint32_t world_size) : taints_(world_size) {}
+
+  /// Starts an episode, or counts an event of the one with the same `key`. Returns its index.
+  std::size_t report(std::uint64_t key, Finding finding, Step last_clean) {
+    key = mix(key, finding.check, finding.component, finding.grade, finding.rank.value_or(-1));
+    finding.last_step = std::max(finding.last_step, finding.first_step);
+    if (const auto found = index_.find(key); found != index_.end()) {
+      Finding& known = episodes_[found->second].finding;
+      ++known.events;
+      known.last_step = std::max(known.last_step, finding.last_step);
+      return found->second;
+    }
+    if (episodes_.size() == kMaxFindings) {
+      ++omitted_;
+      return kMaxFindings;
+    }
+    index_[key] = episodes_.size();
+    episodes_.push_back({key, std::move(finding), last_clean});
+    return episodes_.size() - 1;
+  }
+
+  void taint(const Partition& sides, std::size_t episode, Step step, Step until) {
+    if (sides.empty()) return;
+    first_tainted_ = std::min(first_tainted_, step);
+    last_tainted_ = std::max(last_tainted_, until);
+    for (const std::vector<int>& side : sides) {
+      ++sides_;
+      for (const int rank : side)
+        taints_[static_cast<std::size_t>(rank)] = {episode, sides_, until};
+    }
+  }
+
+  void prolong(Taint& taint, Step step) noexcept {
+    taint.last_active = std::max(taint.last_active, step);
+    last_tainted_ = std::max(last_tainted_, step);
+  }
+
+  /// A rank whose state is proven wrong feeds others, so odd numbers on any rank may be its echo.
+  [[nodiscard]] bool explain_odd_numbers_at(Step step) const noexcept {
+    return first_tainted_ <= step && step - 1 <= last_tainted_;
+  }
+
+  [[nodiscard]] bool has_taints_since(Step since) const noexcept {
+    return last_tainted_ != kNever && last_tainted_ >= since;
+  }
+
+  /// The rank's taint, if it was active at or after `since`.
+  [[nodiscard]] Taint* taint_of(std::uint32_t rank, Step since) noexcept {
+    Taint& taint = taints_[rank];
+    return taint.side != 0 && taint.last_active >= since ? &taint : nullptr;
+  }
+
+  [[nodiscard]] Episode& operator[](std::size_t index) noexcept {
+    return index == kMaxFindings ? unlisted_ : episodes_[index];
+  }
+  [[nodiscard]] const std::vector<Episode>& all() const noexcept { return episodes_; }
+  [[nodiscard]] std::uint64_t omitted() const noexcept { return omitted_; }
+
+ private:
+  std::vector<Episode> episodes_;
+  Episode unlisted_;  ///< Stands for all that are omitted.
+  std::unordered_map<std::uint64_t, std::size_t> index_;
+  std::vector<Taint> taints_;
+  std::uint64_t sides_ = 0;
+  Step first_tainted_ = kForever;
+  Step last_tainted_ = kNever;
+  std::uint64_t omitted_ = 0;
+};
+
+inline constexpr std::string_view kReceiptsUnchecked =
+    "; not all that it received was checked, so its GPU is not charged";
+
+/// A finding about `fact`'s step, to be completed by the caller.
+inline Finding finding_at(const GlobalRecord& fact, std::string site, Check check, Grade grade,
+                          Component component) {
+  Finding finding;
+  finding.check = check;
+  finding.grade = grade;
+  finding.component = component;
+  finding.site = std::move(site);
+  finding.first_step = fact.label.step;
+  return finding;
+}
+
+}  // namespace sdcwatch::detail

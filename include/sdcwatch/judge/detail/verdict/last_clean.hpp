@@ -1,0 +1,100 @@
+#pragma once
+
+// How far the evidence clears a job's steps: within an attempt, and from one to the next.
+
+#include <sdcwatch/judge/detail/verdict/attempt_verdict.hpp>
+#include <sdcwatch/judge/detail/verdict/findings.hpp>
+#include <sdcwatch/judge/detail/verdict/gaps.hpp>
+
+namespace sdcwatch::detail {
+
+/// Far enough back that a fault at the rate observed would have been seen 99 times in 100. A job
+/// that stops at once shows next to nothing of the rate, so some clean checks are counted in.
+inline Step step_before_onset(const Finding& finding, const AttemptVerdict& verdict,
+                              std::size_t ranks) {
+  constexpr double kAssumedChecks = 100;
+  const auto first = static_cast<double>(finding.first_step);
+  const auto steps = static_cast<double>(verdict.last_step - verdict.first_step + 1);
+  const auto checks = static_cast<double>(verdict.tallies.at(finding.check).checked);
+  const double checks_per_step = std::max(1.0, checks / static_cast<double>(ranks)) / steps;
+  const double window = std::max(1.0, static_cast<double>(verdict.last_step) - first + 1) +
+                        kAssumedChecks / checks_per_step;
+  const double unseen = std::log(100.0) * window / static_cast<double>(finding.events);
+  return static_cast<Step>(std::max(-1.0, first - 1 - std::ceil(unseen)));
+}
+
+/// The last step for which a rank's log leaves nothing in doubt.
+inline Step last_whole_step(const RankCursor& feed, Step last_recorded, bool has_replicas) {
+  Step whole =
+      feed.closed() && feed.last_ended_step() == kNever ? feed.last_step() : feed.last_ended_step();
+  whole = std::min(whole, fell_silent(feed, last_recorded) - 1);
+  // Replicas that agree later vouch for the steps of a gap. Nothing else does.
+  for (const auto& [cause, loss] : feed.losses()) {
+    if (!has_replicas && cause != DropCause::kSizeCap && cause != DropCause::kRemovedProof)
+      whole = std::min(whole, static_cast<Step>(loss.first_step) - 1);
+  }
+  return whole;
+}
+
+/// Each is `kForever` if it sets no limit.
+struct CleanBounds {
+  Step replicas_cleared;
+  Step first_unweighed;
+};
+
+/// Sets `last_clean` and `onsets`. `feeds` is indexed by rank, with null for a missing log.
+inline void find_last_clean(AttemptVerdict& verdict,
+                            const std::vector<FindingSet::Episode>& episodes,
+                            const std::vector<const RankCursor*>& feeds, CleanBounds horizons) {
+  Step clean =
+      std::min({horizons.replicas_cleared, horizons.first_unweighed - 1, verdict.last_recorded});
+  for (const FindingSet::Episode& episode : episodes) {
+    clean = std::min(clean, episode.last_clean);
+    if (!episode.sampled) continue;
+    const Finding& finding = episode.finding;
+    const Step before = step_before_onset(finding, verdict, feeds.size());
+    clean = std::min(clean, before);
+    if (!finding.rank || finding.component != Component::kGpu) continue;
+    const Identity& who = feeds[static_cast<std::size_t>(*finding.rank)]->identity();
+    Step& onset = verdict.onsets.try_emplace(device_of(who), before).first->second;
+    onset = std::min(onset, before);
+  }
+  std::vector<const RankCursor*> once_proven;
+  for (const RankCursor* feed : feeds) {
+    const bool has_replicas = horizons.replicas_cleared != kForever;
+    clean = feed == nullptr
+                ? kNever
+                : std::min(clean, last_whole_step(*feed, verdict.last_recorded, has_replicas));
+    if (feed != nullptr && feed->losses().contains(DropCause::kRemovedProof))
+      once_proven.push_back(feed);
+  }
+  // What most ranks have shown is an operation's habit.
+  if (2 * once_proven.size() > std::max<std::size_t>(2, feeds.size())) once_proven.clear();
+  for (const RankCursor* feed : once_proven)
+    clean = verdict.onsets[device_of(feed->identity())] = kNever;
+  const bool checked = std::ranges::any_of(
+      verdict.tallies, [](const auto& tally) { return tally.second.checked != 0; });
+  if (checked && clean >= verdict.first_step) verdict.last_clean = clean;
+}
+
+/// The last clean step, as it stood when each attempt ended. One that resumed from a step that was
+/// not cleared inherits the doubt. One that starts no later than the first owes nothing to others.
+inline std::vector<Step> cleared_by_attempt(const std::vector<AttemptVerdict>& attempts) {
+  std::vector<Step> cleared;
+  Step clean = kNever;
+  Step first_step = kForever;
+  for (const AttemptVerdict& attempt : attempts) {
+    if (attempt.last_step != kNever) {
+      if (attempt.resumed_at <= first_step) {
+        clean = attempt.last_clean;
+      } else if (attempt.resumed_at <= clean + 1) {
+        clean = std::max(attempt.last_clean, attempt.resumed_at - 1);
+      }
+      first_step = std::min(first_step, attempt.resumed_at);
+    }
+    cleared.push_back(clean);
+  }
+  return cleared;
+}
+
+}  // namespace sdcwatch::detail

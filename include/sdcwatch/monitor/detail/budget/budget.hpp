@@ -1,0 +1,248 @@
+#pragma once
+
+// Shares `Config::budget` among the checks. Each step's plan follows from the counts of the step
+// before it alone, so peers make the same plan without talking.
+
+#include <array>
+#include <cmath>
+#include <mutex>
+#include <sdcwatch/monitor/config.hpp>
+#include <sdcwatch/monitor/detail/budget/cost_model.hpp>
+
+namespace sdcwatch::detail {
+
+/// The gradients or the activations of a step, if every byte were read.
+struct StatisticsDemand {
+  ScanWork work;
+  double passes = 1;  ///< The forward or backward passes that the work is spread over.
+};
+
+/// What a step did, and what checking all of it would have taken.
+struct Demand {
+  OpWork gemms;      ///< That can be verified.
+  OpWork other_ops;  ///< The same.
+  OpWork out_of_reach;
+  double autograd_nodes = 0;
+
+  StatisticsDemand gradients;
+  StatisticsDemand activations;
+  ScanWork replicas;
+  ScanWork twins;
+  std::uint64_t twins_left_out = 0;  ///< Layers that were run again, but did not have their turn.
+  double collective_ns = 0;
+  ScanWork fixed;           ///< What no plan can reduce.
+  double hook_ns = 0;       ///< The host's time in hooks, apart from launches.
+  bool has_graphs = false;  ///< They repeat the scans that they captured, which no hook counts.
+};
+
+/// How much of the gradients or the activations to read.
+struct Sampling {
+  std::uint32_t period = 1;  ///< One pass in this many.
+  std::uint16_t stride = 1;  ///< One tile in this many. It is odd, since rows are often 2^n tiles.
+
+  [[nodiscard]] static std::uint16_t stride_after(std::uint16_t stride) noexcept {
+    return static_cast<std::uint16_t>(stride == 1 ? 3 : 2 * stride - 1);
+  }
+};
+
+/// The shares of a step's operations that are verified.
+struct VerifyShares {
+  double gemms = 0;
+  double others = 0;
+};
+
+/// What to check in a step. Turns are powers of two, so ranks whose plans differ still have the
+/// checks of the poorer one in common.
+struct Plan {
+  static constexpr std::uint32_t kMaxTurns = 64;
+
+  Sampling gradients;
+  Sampling activations;
+  std::uint32_t replica_turns = 1;
+  std::uint32_t twin_turns = 1;
+  std::optional<double> collective_ns;  ///< Empty if the budget sets no limit.
+  VerifyShares verify;
+};
+
+/// Makes one plan.
+class Planner {
+ public:
+  Planner(const Demand& demand, const Config& config, const CostModel& model) noexcept
+      : demand_(demand), config_(config), model_(model) {}
+
+  /// For a step of which nothing is known: everything is scanned.
+  static Plan blind(const Config& config) noexcept {
+    Plan plan;
+    plan.verify = {config.budget / 10, config.budget / 10};
+    return plan;
+  }
+
+  [[nodiscard]] Plan make() const noexcept {
+    OpWork job = demand_.out_of_reach;
+    job += demand_.gemms;
+    job += demand_.other_ops;
+    if (job.ops == 0 && demand_.autograd_nodes == 0) return blind(config_);
+
+    // Both are lower bounds, since no hook sees every kernel.
+    const double device = model_.time_of(job);
+    const double host =
+        demand_.autograd_nodes * CostModel::kAutogradNodeNs + job.ops * model_.launch_ns;
+    const double earned = config_.budget * (model_.is_gpu ? std::max(device, host) : device + host);
+    const double floor = config_.budget * model_.least_step_ns;
+    const double host_idle = model_.is_gpu ? std::max(0.0, device - 2 * host) : 0;
+    const double hooks = std::max(0.0, demand_.hook_ns - host_idle);
+
+    Plan plan;
+    const double for_scans = std::max(kScanShare * earned - hooks, kScanShare * floor);
+    const double scans = std::max(plan_scans(plan, for_scans), demand_.has_graphs ? for_scans : 0);
+    plan_verifying(plan,
+                   std::max(std::max(earned - hooks, floor) - scans, std::max(earned, floor) / 2));
+    return plan;
+  }
+
+ private:
+  /// Just under half, since the collectives whose turn it is vary in size.
+  static constexpr double kScanShare = 0.45;
+  /// Of the scans' time, the most that exact gradient norms take from the other scans.
+  static constexpr double kForExactGradients = 0.7;
+  static constexpr double kGemmShare = 0.75;
+  static constexpr double kMostStatisticsLaunches = 12;
+  static constexpr std::uint16_t kMaxStride = 257;
+
+  /// Returns the time that they will take.
+  double plan_scans(Plan& plan, double allowed) const noexcept {
+    const bool plans_collectives = !given_scan_bytes(config_);
+    const double fixed = model_.time_of(demand_.fixed) + model_.launch_ns;  // And the step's mark.
+    const double room = std::max(allowed - fixed, allowed / 2);
+    const double exact = time_of(demand_.gradients, fewest_passes(demand_.gradients, room));
+    const bool is_exact = exact <= kForExactGradients * room;
+    const double level = fair_share(
+        {is_exact ? 0 : exact, model_.time_of(demand_.activations.work),
+         model_.time_of(demand_.replicas), plans_collectives ? demand_.collective_ns : 0},
+        is_exact ? room - exact : room);
+
+    plan.gradients =
+        is_exact ? fewest_passes(demand_.gradients, room) : fit(demand_.gradients, level);
+    plan.activations = fit(demand_.activations, level);
+    plan.replica_turns = turns_for(demand_.replicas, level);
+    if (plan.replica_turns == 2) plan.replica_turns = 4;  // Else a step would log 32 folds.
+    const double spent = time_of(demand_.gradients, plan.gradients) +
+                         time_of(demand_.activations, plan.activations) +
+                         model_.time_of(demand_.replicas) / plan.replica_turns;
+    if (!plans_collectives) return fixed + spent + std::min(demand_.collective_ns, level);
+    const double for_collectives = demand_.collective_ns <= room - spent ? room - spent : level;
+    plan.collective_ns = for_collectives;
+    return fixed + spent + std::min(demand_.collective_ns, for_collectives);
+  }
+
+  void plan_verifying(Plan& plan, double allowed) const noexcept {
+    plan.twin_turns = turns_for(demand_.twins, given_verify(config_) ? allowed : allowed / 2);
+    allowed = std::max(allowed - model_.time_of(demand_.twins) / plan.twin_turns, allowed / 4);
+    const double gemms = model_.time_to_verify(demand_.gemms, true);
+    const double others = model_.time_to_verify(demand_.other_ops, false);
+    const double for_gemms = std::min(gemms, std::max(kGemmShare * allowed, allowed - others));
+    const VerifyShares unknown = blind(config_).verify;
+    plan.verify = {gemms == 0 ? unknown.gemms : rounded(for_gemms / gemms),
+                   others == 0 ? unknown.others : rounded((allowed - for_gemms) / others)};
+  }
+
+  /// The most that any one may take, if those who need less leave the rest to the others.
+  static double fair_share(std::array<double, 4> needs, double room) noexcept {
+    std::ranges::sort(needs);
+    for (std::size_t i = 0; i + 1 < needs.size(); ++i) {
+      const double even = room / static_cast<double>(needs.size() - i);
+      if (needs[i] > even) return even;
+      room -= needs[i];
+    }
+    return room;
+  }
+
+  [[nodiscard]] double time_of(const StatisticsDemand& demand, Sampling sampling) const noexcept {
+    ScanWork work = demand.work;
+    work.bytes /= sampling.stride;
+    return model_.time_of(work) / sampling.period;
+  }
+
+  /// A smaller sample of each tensor saves no launch, so passes take turns where launches weigh.
+  [[nodiscard]] Sampling fewest_passes(const StatisticsDemand& demand,
+                                       double allowed) const noexcept {
+    const double launches = model_.is_gpu ? demand.work.launches : 0;
+    const double base = model_.time_of(ScanWork{launches, demand.work.tensors, 0});
+    const double wanted =
+        std::max(launches / kMostStatisticsLaunches, 2 * base / std::max(allowed, 1.0));
+    return {static_cast<std::uint32_t>(
+        std::clamp(std::ceil(wanted), 1.0, std::max(1.0, demand.passes)))};
+  }
+
+  [[nodiscard]] Sampling fit(const StatisticsDemand& demand, double allowed) const noexcept {
+    if (model_.time_of(demand.work) <= allowed && demand.work.launches <= kMostStatisticsLaunches)
+      return {};
+    Sampling sampling = fewest_passes(demand, allowed);
+    const double reading = model_.time_of(ScanWork{0, 0, demand.work.bytes}) / sampling.period;
+    const double for_reading =
+        std::max(allowed - (time_of(demand, sampling) - reading), allowed / 4);
+    while (sampling.stride < kMaxStride && reading / sampling.stride > for_reading)
+      sampling.stride = Sampling::stride_after(sampling.stride);
+    return sampling;
+  }
+
+  [[nodiscard]] std::uint32_t turns_for(const ScanWork& work, double allowed) const noexcept {
+    std::uint32_t turns = 1;
+    while (turns < Plan::kMaxTurns && model_.time_of(work) / turns > allowed) turns *= 2;
+    return turns;
+  }
+
+  /// Down to three bits, so that peers whose work differs a little still pick the same operations.
+  static double rounded(double share) noexcept {
+    int exponent = 0;
+    const double mantissa = std::frexp(std::min(share, 1.0), &exponent);
+    return std::ldexp(std::floor(8 * mantissa) / 8, exponent);
+  }
+
+  const Demand& demand_;
+  const Config& config_;
+  const CostModel& model_;
+};
+
+/// Gathers a step's demand, and holds the plan in force. Thread-safe.
+class Budget {
+ public:
+  Budget(const Config& config, const CostModel& model)
+      : config_(config), model_(model), plan_(Planner::blind(config)) {}
+
+  [[nodiscard]] const CostModel& model() const noexcept { return model_; }
+
+  [[nodiscard]] Plan plan() const {
+    const std::lock_guard lock(mutex_);
+    return plan_;
+  }
+
+  /// Calls `add(Demand&)`.
+  template <class Add>
+  void note(Add&& add) {
+    const std::lock_guard lock(mutex_);
+    add(demand_);
+  }
+
+  /// Plans the next step. One that `scans_all` has exact gradients and every collective scanned,
+  /// whatever that costs.
+  Plan end_step(bool scans_all) {
+    const std::lock_guard lock(mutex_);
+    plan_ = Planner(demand_, config_, model_).make();
+    demand_ = {};
+    if (scans_all) {
+      plan_.gradients = {};
+      plan_.collective_ns.reset();
+    }
+    return plan_;
+  }
+
+ private:
+  const Config& config_;
+  const CostModel model_;
+  mutable std::mutex mutex_;
+  Demand demand_;
+  Plan plan_;
+};
+
+}  // namespace sdcwatch::detail

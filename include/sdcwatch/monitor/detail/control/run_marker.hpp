@@ -1,0 +1,35 @@
+#pragma once
+
+// How ranks tell the `sdcwatch run` that started them what to judge. A job may have one of those on
+// every node, and they share nothing but the evidence folder.
+
+#include <fstream>
+#include <sdcwatch/evidence/paths.hpp>
+#include <sdcwatch/monitor/detail/settings/settings.hpp>
+
+namespace sdcwatch::detail {
+
+inline constexpr const char* kRunVariable = "SDCWATCH_RUN_ID";
+
+struct RunMarkers {
+  std::filesystem::path job;   ///< Rank 0 runs under this command. It holds the job id and a NUL.
+  std::filesystem::path rank;  ///< Another rank does.
+
+  RunMarkers(const std::filesystem::path& out, const std::string& run_id)
+      : job(out / (".run-" + folder_name(run_id) + "-job")),
+        rank(out / (".run-" + folder_name(run_id) + "-rank")) {}
+};
+
+/// A failure costs only the live report, and the log's own writer has warned of the cause.
+inline void announce_to_run(const std::filesystem::path& out, const Identity& who) {
+  const std::string run_id = environment(kRunVariable);
+  if (run_id.empty()) return;
+  const RunMarkers markers(out, run_id);
+  if (who.rank == 0) {
+    std::ofstream(markers.job) << who.job_id << '\0';
+  } else if (first_of({environment("LOCAL_RANK"), "0"}) == "0") {
+    const std::ofstream touched(markers.rank, std::ios::app);
+  }
+}
+
+}  // namespace sdcwatch::detail

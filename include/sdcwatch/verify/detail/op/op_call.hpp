@@ -1,0 +1,209 @@
+#pragma once
+
+// An operation, as a hook describes it for verifying.
+
+#include <array>
+#include <cstdlib>
+#include <memory>
+#include <optional>
+#include <sdcwatch/detail/fmt.hpp>
+#include <sdcwatch/error.hpp>
+#include <sdcwatch/evidence/entry.hpp>
+#include <sdcwatch/monitor/detail/record/device.hpp>
+#include <sdcwatch/verify/detail/passes/pass.hpp>
+
+namespace sdcwatch::detail {
+
+inline constexpr std::size_t kMaxOperands = 16;
+
+/// The address of each operand.
+using Addresses = std::array<void*, kMaxOperands>;
+
+struct Operand {
+  Matrix matrix{};
+  Access access = Access::kRead;
+  bool is_shared = false;  ///< Other streams may update it meanwhile.
+
+  [[nodiscard]] bool is_read() const noexcept { return access != Access::kWrite; }
+  [[nodiscard]] bool is_written() const noexcept { return access != Access::kRead; }
+  [[nodiscard]] bool is_compared() const noexcept { return is_written() && !is_shared; }
+  [[nodiscard]] Matrix at(const void* address) const noexcept {
+    Matrix moved = matrix;
+    moved.data = address;
+    return moved;
+  }
+};
+
+/// As one row. What is not aligned to its elements counts as bytes.
+inline Matrix as_matrix(const Tensor& tensor) noexcept {
+  const bool aligned = reinterpret_cast<std::uintptr_t>(tensor.data) % size_of(tensor.dtype) == 0;
+  return {tensor.data, aligned ? tensor.dtype : Dtype::kInt8, 1,
+          aligned ? tensor.count : tensor.size_bytes()};
+}
+
+/// Runs the operation again, on other buffers.
+class Rerun {
+ public:
+  virtual ~Rerun() = default;
+  /// It may put a `kWrite` result elsewhere, with the same strides, and say so in `addresses`. That
+  /// memory lasts until the next run, in stream order. Throws if the run fails.
+  virtual void run(Addresses& addresses, Stream stream) = 0;
+  /// Lets go of that memory.
+  virtual void release() noexcept {}
+  /// A copy that outlives the call. Without one, further runs wait for the next call like it.
+  [[nodiscard]] virtual std::shared_ptr<Rerun> keep() const { return nullptr; }
+  /// What multiplies the same shapes after the call, if need be with another kernel.
+  [[nodiscard]] virtual std::shared_ptr<Rerun> stand_in() const { return keep(); }
+  /// The other arguments, as a JSON value, for the file of a mismatch's operands.
+  [[nodiscard]] virtual std::string arguments() const { return "null"; }
+};
+
+/// `Rerun::run` throws it to leave a trial out, with no gap.
+class CheckSkipped : public Error {
+ public:
+  using Error::Error;
+};
+
+/// What makes an operation a GEMM: result = alpha · left · right + beta · addend. The addend is the
+/// result's old content, or else an operand of the result's shape.
+struct GemmForm {
+  enum Place : std::uint8_t { kLeft, kRight, kResult, kAddend };
+  enum Formula : std::uint8_t {
+    kPlain,
+    kUnbounded,  ///< Scaled by factors that only the device knows, or of an unknown precision.
+    kOpaque,     ///< It has an epilogue, or nothing says whether it has an addend.
+  };
+
+  double alpha = 1;
+  double beta = 0;
+  Accumulation accumulation = Accumulation::kUnknown;
+  Formula formula = kPlain;
+};
+
+/// Whether a variable has cuBLAS or oneDNN use another precision than a call asks for.
+inline bool is_precision_overridden() noexcept {
+  static const bool overridden =
+      std::ranges::any_of(std::array{"NVIDIA_TF32_OVERRIDE", "CUBLAS_EMULATE_SINGLE_PRECISION",
+                                     "CUBLAS_EMULATE_DOUBLE_PRECISION",
+                                     "ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE"},
+                          [](const char* name) {
+                            const char* value = std::getenv(name);
+                            return value != nullptr && std::string_view(value) != "0";
+                          });
+  return overridden;
+}
+
+struct OpCall {
+  std::string name;
+  std::string place{};         ///< Such as a layer's name, if known.
+  std::uint64_t setting = 0;   ///< A hash of all else that may choose another kernel.
+  std::uint64_t identity = 0;  ///< And of all else that must be the same for the same result.
+  std::optional<GemmForm> gemm{};
+  /// False if a run can take no copy in place of some operand that it only reads.
+  bool is_portable = true;
+  Stream stream = nullptr;
+  std::array<Operand, kMaxOperands> slots{};
+  std::size_t count = 0;
+
+  void add(const Matrix& matrix, Access access) {
+    if (count == kMaxOperands)
+      throw ConfigError(fmt::format("'{}' may have {} buffers at most", name, kMaxOperands));
+    if (matrix.dtype > Dtype::kInt64) throw ConfigError("a buffer's type is not a Dtype");
+    slots[count++] = {matrix, access};
+  }
+
+  [[nodiscard]] std::span<const Operand> operands() const noexcept { return {slots.data(), count}; }
+
+  [[nodiscard]] Addresses addresses() const noexcept {
+    Addresses all{};
+    for (std::size_t i = 0; i < count; ++i) all[i] = const_cast<void*>(slots[i].matrix.data);
+    return all;
+  }
+
+  [[nodiscard]] bool is_plain_gemm() const noexcept {
+    return gemm && gemm->formula == GemmForm::kPlain;
+  }
+
+  /// The place of a GEMM's addend, if it has one.
+  [[nodiscard]] std::optional<std::size_t> addend() const noexcept {
+    if (!gemm || gemm->formula == GemmForm::kOpaque || gemm->beta == 0) return std::nullopt;
+    return slots[GemmForm::kResult].is_read() ? GemmForm::kResult : GemmForm::kAddend;
+  }
+
+  [[nodiscard]] std::uint64_t op_key(std::uint64_t platform) const noexcept {
+    return mix(hash_text(name), slots[0].matrix.dtype, platform);
+  }
+
+  /// The part of `signature` that is known before the first run.
+  [[nodiscard]] std::uint64_t input_signature() const noexcept {
+    return mix(hash_text(name), setting, elements_in(slots[0].matrix),
+               gemm ? slots[1].matrix.columns : 0);
+  }
+
+  [[nodiscard]] std::uint64_t signature(std::uint64_t platform) const noexcept {
+    std::uint64_t hash = mix(op_key(platform), setting);
+    if (gemm) {
+      hash = mix(hash, bit_cast<std::uint64_t>(gemm->alpha), bit_cast<std::uint64_t>(gemm->beta),
+                 gemm->accumulation, gemm->formula, overlap(0, 1));
+    }
+    for (const Operand& operand : operands()) {
+      const Matrix& m = operand.matrix;
+      hash = mix(hash, operand.access, m.dtype, m.batches, m.rows, m.columns, m.batch_stride,
+                 m.row_stride, m.column_stride, reinterpret_cast<std::uintptr_t>(m.data) % 64);
+    }
+    return hash;
+  }
+
+  [[nodiscard]] bool overlap(std::size_t i, std::size_t j) const noexcept {
+    const auto begin = [&](std::size_t k) {
+      return reinterpret_cast<std::uintptr_t>(slots[k].matrix.data);
+    };
+    const auto end = [&](std::size_t k) { return begin(k) + extent_bytes(slots[k].matrix); };
+    return std::max(begin(i), begin(j)) < std::min(end(i), end(j));
+  }
+
+  /// A copy could not stand in for an element that the operation also writes by another name.
+  [[nodiscard]] bool is_separable() const noexcept {
+    for (std::size_t i = 0; i < count; ++i) {
+      const Matrix& m = slots[i].matrix;
+      if (reinterpret_cast<std::uintptr_t>(m.data) % size_of(m.dtype) != 0) return false;
+      if (overlaps_itself(m) ||
+          (slots[i].is_written() && elements_in(StridedView(m).matrix) != elements_in(m)))
+        return false;
+      for (std::size_t j = 0; slots[i].is_written() && m.data != nullptr && j < count; ++j) {
+        if (i != j && slots[j].matrix.data != nullptr && overlap(i, j)) return false;
+      }
+    }
+    return true;
+  }
+
+  /// Such as "128x64 by 64x256 bf16".
+  [[nodiscard]] std::string shape() const {
+    const Matrix& a = slots[0].matrix;
+    if (!gemm) return fmt::format("{} {}", elements_in(a), name_of(a.dtype));
+    const Matrix& b = slots[GemmForm::kRight].matrix;
+    return fmt::format("{}{}x{} by {}x{} {}", a.batches > 1 ? fmt::format("{} of ", a.batches) : "",
+                       a.rows, a.columns, b.rows, b.columns, name_of(a.dtype));
+  }
+};
+
+constexpr bool fit_together(const Matrix& a, const Matrix& b, const Matrix& d) noexcept {
+  return a.rows == d.rows && a.columns == b.rows && b.columns == d.columns &&
+         a.batches == d.batches && b.batches == d.batches;
+}
+
+/// Throws if the shapes do not fit together.
+inline void describe_gemm(OpCall& call, const Gemm& gemm) {
+  const auto& [a, b, d, alpha, beta, accumulation] = gemm;
+  if (!fit_together(a, b, d)) {
+    throw ConfigError(fmt::format("'{}' cannot multiply {}x{}x{} by {}x{}x{} into {}x{}x{}",
+                                  call.name, a.batches, a.rows, a.columns, b.batches, b.rows,
+                                  b.columns, d.batches, d.rows, d.columns));
+  }
+  if (elements_in(a) != 0 && elements_in(b) != 0) call.gemm = {alpha, beta, accumulation};
+  call.add(a, Access::kRead);
+  call.add(b, Access::kRead);
+  call.add(d, beta != 0 ? Access::kUpdate : Access::kWrite);
+}
+
+}  // namespace sdcwatch::detail

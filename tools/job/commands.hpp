@@ -1,0 +1,97 @@
+#pragma once
+
+#include <csignal>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/exit_status.hpp"
+#include "job/replay/options.hpp"
+
+namespace sdcwatch::cli {
+
+/// Tells a supervised judge to end once all logs are closed.
+inline constexpr int kJobExitedSignal = SIGUSR1;
+
+struct AnalyzeArguments {
+  std::string folder;
+  std::string job;
+  unsigned threads = 0;
+  bool json = false;
+  bool follow = false;
+  bool supervised = false;  ///< It follows a job for `sdcwatch run`.
+  double interval_seconds = 2;
+  double patience_seconds = 30;
+};
+
+struct DumpArguments {
+  std::string folder;
+  std::string job;
+  std::string format = "jsonl";
+  int rank = -1;
+};
+
+struct ControlArguments {
+  std::string folder;
+  std::string job;
+  std::optional<double> verify;
+  std::optional<std::uint32_t> capture;
+  bool stop = false;
+  bool json = false;
+};
+
+struct RunArguments {
+  std::string out;
+  std::vector<std::string> command;
+  bool json = false;
+};
+
+struct ReplayArguments {
+  std::string capture;
+  std::string device;
+  std::string trace;
+  std::string like;
+  std::string keep;
+  std::string bundle;
+  ReplayOptions options;
+};
+
+struct CompareArguments {
+  std::string suspect;
+  std::vector<std::string> references;
+  bool json = false;
+};
+
+struct DiagnoseArguments {
+  std::string folder;
+  std::string job;
+  std::string suspect;
+  ReplayOptions options;
+};
+
+struct CheckpointArguments {
+  std::string folder;
+  std::string job;
+  bool json = false;
+  bool bad_nodes = false;
+};
+
+struct UnwatchedArguments {
+  std::string why;
+  std::optional<int> rank;
+  std::optional<int> world_size;
+};
+
+int run_command(const RunArguments& arguments);
+int unwatched_command(const UnwatchedArguments& arguments);
+int analyze_command(const AnalyzeArguments& arguments);
+int control_command(const ControlArguments& arguments);
+int dump_command(const DumpArguments& arguments);
+int replay_command(const ReplayArguments& arguments);
+int compare_command(const CompareArguments& arguments);
+int export_command(const ReplayArguments& arguments);
+int diagnose_command(const DiagnoseArguments& arguments);
+int checkpoint_command(const CheckpointArguments& arguments);
+
+}  // namespace sdcwatch::cli

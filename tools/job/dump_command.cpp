@@ -1,0 +1,302 @@
+#include <fmt/ranges.h>
+
+#include <sdcwatch/evidence/reader.hpp>
+#include <sdcwatch/scan/summary.hpp>
+
+#include "commands.hpp"
+#include "common/text.hpp"
+
+namespace sdcwatch::cli {
+namespace {
+
+using namespace detail;
+
+constexpr const char* kCsvColumns[] = {
+    "type",        "job_id",      "attempt",   "rank",          "node_id",    "gpu_uuid",
+    "pci_address", "world_size",  "step",      "order",         "site",       "group",
+    "group_id",    "group_size",  "member",    "operation",     "reduction",  "factor",
+    "peer",        "sequence",    "replay",    "fold",          "dtype",      "count",
+    "digest",      "l2_norm",     "abs_max",   "kurtosis",      "nan_count",  "inf_count",
+    "zero_count",  "sketch",      "histogram", "l2_distance",   "cause",      "first_step",
+    "last_step",   "value",       "kind",      "method",        "changes",    "seed",
+    "ruling",      "shape",       "elements",  "first_element", "bits",       "largest",
+    "seen",        "graphed",     "picked",    "checked",       "seconds",    "saver",
+    "state",       "path",        "from",      "job_name",      "software",   "unix_ms",
+    "role",        "step_us",     "waited_us", "model_us",      "starved_us", "tensors",
+    "bytes",       "transfer_us", "idle_ms",   "still_ms",      "ending",     "has_failed",
+    "stage",       "gpu_model",   "one_in",    "clock",         "part",       "elapsed_ns",
+    "spent_ns"};
+
+std::string hex(std::uint64_t value) { return fmt::format("0x{:016x}", value); }
+
+void add_summary(Json& row, const ScanResult& result) {
+  const Summary summary(result);
+  row["count"] = summary.count();
+  if (summary.has(Parts::kDigest)) row["digest"] = hex(summary.digest());
+  if (!summary.has(Parts::kMoments)) return;
+  row["l2_norm"] = summary.l2_norm();
+  row["abs_max"] = summary.abs_max();
+  row["kurtosis"] = static_cast<float>(summary.kurtosis());
+  row["nan_count"] = summary.nan_count();
+  row["inf_count"] = summary.inf_count();
+  row["zero_count"] = summary.zero_count();
+  if (summary.has(Parts::kSketch)) {
+    const Moments& moments = result.totals.moments;
+    for (const double entry : moments.sketch)
+      row["sketch"].push_back(std::ldexp(entry, moments.unit()));
+  }
+  if (summary.has(Parts::kHistogram)) row["histogram"] = result.histogram;
+}
+
+/// Prints one run, a row for each entry.
+class Dumper {
+ public:
+  Dumper(const Identity& who, int attempt, bool csv) : who_(who), attempt_(attempt), csv_(csv) {
+    Json row = start("rank");
+    row["job_id"] = who.job_id;
+    row["node_id"] = who.node_id;
+    row["gpu_uuid"] = who.gpu_uuid;
+    row["pci_address"] = who.pci_address;
+    row["world_size"] = who.world_size;
+    row["job_name"] = or_null(who.job_name);
+    row["software"] = or_null(who.software);
+    row["gpu_model"] = or_null(who.gpu_model);
+    print(row);
+  }
+
+  void operator()(const Record& record) {
+    constexpr const char* kReductions[] = {"sum", "avg", "premul_sum", "other"};
+    const Label& label = record.label;
+    Json row = start(name_of(label.kind));
+    row["step"] = label.step;
+    if (label.kind == Kind::kStep) return print(row);
+
+    if (label.kind == Kind::kUnwatched || label.kind == Kind::kLoss) {
+      if (label.kind == Kind::kUnwatched) row["cause"] = look_up(names_, label.site);
+      if (label.kind == Kind::kLoss) row["value"] = record.factor;
+      return print(row);
+    }
+    if (is_named(label)) row["site"] = look_up(names_, label.site);
+    row["group"] = look_up(groups_, label.group);
+    if (label.kind == Kind::kUnscanned || label.kind == Kind::kDistance) {
+      row["count"] = record.result.totals.count;
+      if (label.kind == Kind::kDistance)
+        row.update({{"peer", label.peer}, {"l2_distance", record.factor}});
+      return print(row);
+    }
+    row["order"] = label.order;
+    if (is_transfer(label.kind)) {
+      row["operation"] = name_of(label.operation);
+      row["peer"] = label.peer;
+      if (reduces(label.operation))
+        row["reduction"] = kReductions[static_cast<int>(label.reduction)];
+      if (label.kind == Kind::kInput && label.reduction == Reduction::kPremultipliedSum)
+        row["factor"] = record.factor;
+    }
+    if ((label.flags & kAggregate) != 0) {
+      row["fold"] = hex(label.sequence);
+    } else {
+      row["sequence"] = label.sequence;
+      row["dtype"] = name_of(label.dtype);
+    }
+    if ((label.flags & kInGraph) != 0) row["replay"] = label.graph_launch;
+    if (label.one_in != 0) row["one_in"] = label.one_in;
+    add_summary(row, record.result);
+    print(row);
+  }
+
+  void operator()(const GroupEntry& group) {
+    if (!groups_.try_emplace(group.index, group.name).second) return;
+    Json row = start("group");
+    row.update({{"group", group.name},
+                {"group_id", hex(group.id)},
+                {"group_size", group.size},
+                {"member", group.member}});
+    print(row);
+  }
+
+  void operator()(const Drop& loss) {
+    Json row = start("loss");
+    row.update({{"cause", name_of(loss.cause)},
+                {"count", loss.count},
+                {"first_step", loss.first_step},
+                {"last_step", loss.last_step}});
+    print(row);
+  }
+
+  void operator()(const CheckEntry& trial) {
+    Json row = start("trial");
+    row.update({{"step", trial.step},
+                {"kind", hex(trial.signature)},
+                {"method", name_of(trial.method)},
+                {"changes", trial.transform},
+                {"seed", trial.seed},
+                {"ruling", name_of(trial.outcome)},
+                {"count", trial.count}});
+    if (trial.outcome != CheckOutcome::kAgreed) {
+      row.update({{"site", trial.site},
+                  {"shape", trial.shape},
+                  {"elements", trial.elements},
+                  {"first_element", trial.first_element},
+                  {"bits", hex(trial.bits)},
+                  {"largest", trial.largest}});
+    }
+    print(row);
+  }
+
+  void operator()(const VerifyStats& effort) {
+    Json row = start(effort.checkpointing ? "checkpointing" : "effort");
+    row.update({{"step", effort.step},
+                {"seen", effort.seen},
+                {"graphed", effort.graphed},
+                {"picked", effort.picked},
+                {"checked", effort.checked},
+                {"seconds", static_cast<double>(effort.nanoseconds) / 1e9}});
+    print(row);
+  }
+
+  void operator()(const OverheadEntry& overhead) {
+    for (std::size_t part = 0; part < kCostParts; ++part) {
+      Json row = start("overhead");
+      row.update({{"step", overhead.step},
+                  {"clock", overhead.on_device ? "device" : "host"},
+                  {"part", name_of(static_cast<CostPart>(part))},
+                  {"elapsed_ns", overhead.elapsed_ns},
+                  {"spent_ns", overhead.spent_ns[part]}});
+      print(row);
+    }
+  }
+
+  void operator()(const Timestamp& moment) {
+    Json row = start("moment");
+    row.update({{"step", moment.step}, {"unix_ms", moment.unix_ms}});
+    print(row);
+  }
+
+  void operator()(const StepTiming& pace) {
+    Json row = start("pace");
+    row.update({{"step", pace.step},
+                {"role", hex(pace.role)},
+                {"step_us", pace.step_us},
+                {"waited_us", pace.waited_us},
+                {"model_us", pace.model_us},
+                {"starved_us", pace.starved_us},
+                {"elements", pace.elements},
+                {"tensors", pace.tensors}});
+    print(row);
+    for (const StepTiming::CollectiveTiming& passage : pace.collectives) {
+      row = start("passage");
+      row.update({{"step", pace.step},
+                  {"group", look_up(groups_, passage.group)},
+                  {"operation", name_of(passage.operation)},
+                  {"sequence", passage.sequence},
+                  {"bytes", passage.bytes},
+                  {"transfer_us", passage.microseconds}});
+      print(row);
+    }
+  }
+
+  void operator()(const Heartbeat& heartbeat) {
+    Json row = start("pulse");
+    row.update({{"step", heartbeat.step},
+                {"idle_ms", heartbeat.idle_ms},
+                {"still_ms", heartbeat.still_ms},
+                {"ending", name_of(heartbeat.ending)},
+                {"has_failed", heartbeat.has_failed}});
+    print(row);
+    for (const CollectiveState& visit : heartbeat.collectives) {
+      row = start("visit");
+      row.update({{"step", heartbeat.step},
+                  {"group", look_up(groups_, visit.group)},
+                  {"operation", name_of(visit.operation)},
+                  {"sequence", visit.sequence},
+                  {"peer", visit.peer},
+                  {"dtype", name_of(visit.dtype)},
+                  {"count", visit.count},
+                  {"stage", name_of(visit.stage)}});
+      print(row);
+    }
+  }
+
+  void operator()(const CheckpointEntry& checkpoint) {
+    Json row = start("checkpoint");
+    row.update({{"step", checkpoint.step},
+                {"saver", name_of(checkpoint.saver)},
+                {"state", name_of(checkpoint.state)},
+                {"path", checkpoint.path}});
+    if (checkpoint.state == Saving::kMoved) row["from"] = checkpoint.from;
+    print(row);
+  }
+
+  void operator()(const NameEntry& name) { names_[name.index] = name.name; }
+  void operator()(const Trailer& /*trailer*/) { print(start("closed")); }
+  void operator()(const Header& /*header*/) {}
+
+ private:
+  using Names = std::map<std::uint32_t, std::string>;
+
+  static Json look_up(const Names& names, std::uint32_t index) {
+    const auto found = names.find(index);
+    return found != names.end() ? Json(found->second) : Json();
+  }
+
+  [[nodiscard]] Json start(std::string_view type) const {
+    return {{"type", type}, {"attempt", attempt_}, {"rank", who_.rank}};
+  }
+
+  static std::string csv_field(const Json& value) {
+    if (value.is_string()) return for_csv(value.get_ref<const std::string&>());
+    if (!value.is_array()) return value.is_null() ? "" : serialise(value);
+    return '"' + serialise(value) + '"';
+  }
+
+  void print(const Json& row) const {
+    if (!csv_) return fmt::print("{}\n", serialise(row));
+    std::string line;
+    for (const char* column : kCsvColumns) {
+      if (const auto found = row.find(column); found != row.end()) line += csv_field(*found);
+      line += ',';
+    }
+    line.back() = '\n';
+    fmt::print("{}", line);
+  }
+
+  const Identity& who_;
+  int attempt_;
+  bool csv_;
+  Names names_;
+  Names groups_;
+};
+
+}  // namespace
+
+int dump_command(const DumpArguments& arguments) {
+  EvidenceFolder folder(arguments.folder, arguments.job);
+  folder.refresh();
+  std::vector<std::pair<int, std::shared_ptr<const RunLog>>> chosen;
+  int attempt = 0;
+  for (const Attempt& runs : folder.attempts()) {
+    for (const auto& run : runs) {
+      if (arguments.rank < 0 || static_cast<int>(run->identity.rank) == arguments.rank)
+        chosen.emplace_back(attempt, run);
+    }
+    ++attempt;
+  }
+  if (chosen.empty())
+    throw EvidenceError(
+        fmt::format("{} holds no log of rank {}", arguments.folder, arguments.rank));
+  for (const std::string& why : folder.unreadable())
+    fmt::print(stderr, "sdcwatch: warning: {}\n", for_terminal(why));
+
+  const bool csv = arguments.format == "csv";
+  if (csv) fmt::print("{}\n", fmt::join(kCsvColumns, ","));
+  for (const auto& [number, run] : chosen) {
+    Dumper dumper(run->identity, number, csv);
+    LogReader reader(run, 1 << 20);
+    for (Entry entry; reader.next(entry, false) == EntrySource::Status::kEntry;)
+      std::visit(dumper, entry);
+  }
+  return kClean;
+}
+
+}  // namespace sdcwatch::cli

@@ -1,0 +1,305 @@
+#pragma once
+
+// Judges a suspect's trace against those of other devices.
+
+#include <algorithm>
+#include <sdcwatch/evidence/diagnosis.hpp>
+#include <span>
+
+#include "traces.hpp"
+
+namespace sdcwatch::detail {
+
+struct Comparison {
+  ReplayVerdict verdict = ReplayVerdict::kNotComparable;
+  std::string detail{};
+  std::size_t member = 0;
+  std::optional<std::size_t> op{};  ///< Of that member: the first that differs, or is unsteady.
+  std::uint64_t runs = 0;
+  std::uint64_t failures = 0;
+  std::optional<Deviation> deviation{};
+  std::optional<std::size_t> reference{};  ///< The one that has the right result of `op`.
+  std::vector<std::string> notes{};
+  bool wants_witness = false;  ///< Another reference would add to it.
+};
+
+/// The share of runs that a fault must strike to be seen in `runs` of them 99 times in 100.
+inline double rate_ruled_out(std::uint64_t runs) noexcept {
+  return 1 - std::pow(0.01, 1 / static_cast<double>(runs));
+}
+
+class Replays {
+ public:
+  /// References on the same devices have one vote. A lone one `is_trusted`, or is a mere peer.
+  /// Throws `EvidenceError` for traces of other work.
+  Replays(const Trace& suspect, std::span<const Trace> references, bool is_trusted)
+      : suspect_(suspect), references_(references), is_trusted_(is_trusted) {
+    for (const Trace& reference : references) {
+      if (!std::ranges::equal(suspect.members, reference.members, {}, &MemberTrace::subject,
+                              &MemberTrace::subject)) {
+        throw EvidenceError(fmt::format("{} and {} are not traces of the same capture and step",
+                                        suspect.path, reference.path));
+      }
+    }
+    result_.runs = suspect.members.at(0).runs;
+    for (const MemberTrace& member : suspect.members) {
+      for (const std::string& text : member.notes) note(text);
+    }
+  }
+
+  Comparison judge() && {
+    if (references_.empty()) {
+      judge_alone();
+    } else if (elect() && !find_fault()) {
+      judge_agreement();
+    }
+    return std::move(result_);
+  }
+
+ private:
+  static bool share_a_seat(const Trace& one, const Trace& other) {
+    return std::ranges::any_of(one.members, [&](const MemberTrace& a) {
+      return std::ranges::any_of(other.members,
+                                 [&](const MemberTrace& b) { return a.seat.is(b.seat); });
+    });
+  }
+
+  /// For as far as each agrees with itself.
+  static bool agree(const Trace& one, const Trace& other) {
+    return std::ranges::equal(one.members, other.members, [](const auto& a, const auto& b) {
+      return a.departure(0, b) >= std::min(a.steady_until(), b.steady_until());
+    });
+  }
+
+  static std::size_t steadiness(const Trace& trace) {
+    std::size_t ops = 0;
+    for (const MemberTrace& member : trace.members) ops += member.steady_until();
+    return ops;
+  }
+
+  void note(const std::string& text) {
+    if (std::ranges::count(result_.notes, text) == 0) result_.notes.push_back(text);
+  }
+
+  bool refuse(std::string why) {
+    result_.verdict = ReplayVerdict::kNotComparable;
+    result_.detail = std::move(why);
+    return false;
+  }
+
+  /// A member that merely received another's unsteady result is passed over.
+  bool name_unsteady(const Trace& trace) {
+    for (std::size_t m = 0; m < trace.members.size(); ++m) {
+      const MemberTrace& member = trace.members[m];
+      const std::size_t op = member.steady_until();
+      if (op == member.ops.size() || op >= suspect_.members[m].ops.size()) continue;
+      if (result_.op && member.ops[op].sort == TracedOp::kCollective) continue;
+      result_.member = m;
+      result_.op = op;
+    }
+    return result_.op.has_value();
+  }
+
+  [[nodiscard]] std::string site() const {
+    return suspect_.members[result_.member].ops[result_.op.value_or(0)].site();
+  }
+
+  void judge_alone() {
+    refuse(name_unsteady(suspect_)
+               ? fmt::format("its runs differ in {}, but only a reference can tell a fault from an "
+                             "operation that is not deterministic",
+                             site())
+               : "its runs agree, but only a reference can show a fault that repeats");
+  }
+
+  /// Why a reference cannot be used, or nothing.
+  [[nodiscard]] std::string objection_to(const Trace& reference) const {
+    if (share_a_seat(suspect_, reference)) return "the reference is the suspect itself";
+    if (reference.members[0].runs < 2) return "a reference needs two runs to agree with itself";
+    for (std::size_t m = 0; m < reference.members.size(); ++m) {
+      auto ours = suspect_.members[m].platform;
+      auto theirs = reference.members[m].platform;
+      for (const auto& [key, value] : theirs) ours.try_emplace(key, "none");
+      for (const auto& [key, value] : ours) {
+        if (const std::string& other = theirs.try_emplace(key, "none").first->second;
+            other != value) {
+          return fmt::format("{} is {} on the suspect, but {} on the reference", key, value, other);
+        }
+      }
+    }
+    return {};
+  }
+
+  /// Chooses the steadiest of the references that most of them agree with.
+  bool elect() {
+    std::vector<const Trace*> usable;
+    std::string objection;
+    for (const Trace& reference : references_) {
+      const std::string why = objection_to(reference);
+      if (why.empty()) usable.push_back(&reference);
+      if (!why.empty()) objection = why;
+    }
+    result_.wants_witness = !is_trusted_;
+    if (usable.empty()) return refuse(objection);
+    if (!objection.empty()) note("a reference was left out: " + objection);
+    for (const Trace* candidate : usable) {
+      std::vector<const Trace*> backers;
+      for (const Trace* other : usable) {
+        if (agree(*candidate, *other)) backers.push_back(other);
+      }
+      if (2 * backers.size() <= usable.size()) continue;
+      if (standard_ != nullptr && steadiness(*candidate) <= steadiness(*standard_)) continue;
+      standard_ = candidate;
+      backers_ = std::move(backers);
+    }
+    if (standard_ == nullptr) return refuse("the references disagree among themselves");
+    for (const Trace* other : usable) {
+      if (agree(*standard_, *other) && steadiness(*other) == steadiness(*standard_)) continue;
+      std::erase(backers_, other);
+      const DeviceId& seat = other->members[0].seat;
+      note(fmt::format("the reference {} on node {} is unlike the others; replay on it next",
+                       seat.gpu_uuid, seat.node_id));
+    }
+    return true;
+  }
+
+  struct Failures {
+    std::size_t op = 0;  ///< The earliest.
+    std::uint64_t runs = 0;
+  };
+
+  /// Only the same operands, in an operation that the reference is steady in, make a fault.
+  Failures failures_of(std::size_t m) {
+    const MemberTrace& ours = suspect_.members[m];
+    const MemberTrace& theirs = standard_->members[m];
+    const std::size_t horizon = theirs.steady_until();
+    Failures found{ours.ops.size(), 0};
+    for (std::size_t run = 0; run < ours.runs; ++run) {
+      const std::size_t op = ours.departure(run, theirs);
+      if (op >= horizon) continue;
+      if (op == ours.ops.size() ||
+          ours.operands[run * ours.ops.size() + op] != theirs.operands[op]) {
+        doubt_ = fmt::format("the two did not run the same code on the same data, at {}",
+                             theirs.ops[op].site());
+      } else if (ours.ops[op].sort == TracedOp::kInexact) {
+        doubt_ = fmt::format("{} is not deterministic", ours.ops[op].site());
+      } else if (ours.ops[op].sort != TracedOp::kCollective) {
+        found = {std::min(found.op, op), found.runs + 1};
+      } else if (doubt_.empty()) {
+        doubt_ = fmt::format("only the host's part of {} differs", ours.ops[op].site());
+      }
+    }
+    return found;
+  }
+
+  /// That chance alone put all the failures on the suspect.
+  [[nodiscard]] double chance_of(std::uint64_t failures) const {
+    double others = 0;
+    for (const Trace* backer : backers_) others += static_cast<double>(backer->members[0].runs);
+    double chance = 1;
+    for (std::uint64_t i = 0; i < failures; ++i) {
+      const auto left = static_cast<double>(result_.runs - i);
+      chance *= left / (left + others);
+    }
+    return chance;
+  }
+
+  bool find_fault() {
+    std::vector<Failures> all;
+    all.reserve(suspect_.members.size());
+    for (std::size_t m = 0; m < suspect_.members.size(); ++m) all.push_back(failures_of(m));
+    const Failures worst = std::ranges::max(all, {}, &Failures::runs);
+    if (worst.runs == 0) return false;
+    result_.member =
+        static_cast<std::size_t>(std::ranges::find(all, worst.runs, &Failures::runs) - all.begin());
+    result_.op = worst.op;
+    result_.failures = worst.runs;
+    result_.wants_witness = true;
+    const MemberTrace& ours = suspect_.members[result_.member];
+    measure(ours, worst.op);
+
+    const bool is_seconded = std::ranges::any_of(
+        backers_, [&](const Trace* other) { return !share_a_seat(*standard_, *other); });
+    const bool is_steady = ours.steady_until() > worst.op;
+    bool has_twin = false;
+    for (std::size_t m = 0; m < all.size(); ++m) {
+      const MemberTrace& other = suspect_.members[m];
+      has_twin = has_twin || (!other.seat.is(ours.seat) && all[m].op == worst.op);
+    }
+    if (has_twin && is_steady) {
+      refuse(
+          fmt::format("several devices differ alike from the reference, in {}; look for a "
+                      "difference in the nodes' software",
+                      site()));
+    } else if (!is_trusted_ && !is_seconded && is_steady) {
+      refuse(
+          fmt::format("the suspect and one peer differ in {}, and no third device tells which is "
+                      "right",
+                      site()));
+    } else if (ours.ops[worst.op].sort == TracedOp::kOpaque && chance_of(worst.runs) > 1e-3) {
+      refuse(
+          fmt::format("{} differs in {} of {} runs, but a kernel outside torch may not be "
+                      "deterministic; more runs would tell",
+                      site(), worst.runs, result_.runs));
+    } else {
+      result_.verdict = ReplayVerdict::kHardware;
+      result_.detail = fmt::format(
+          "{} of {} runs differ from {}, given the same operands", worst.runs, result_.runs,
+          is_seconded ? "peers that agree with each other" : "a reference that agrees with itself");
+      if (result_.deviation) result_.detail += ": " + describe(*result_.deviation);
+    }
+    return true;
+  }
+
+  void measure(const MemberTrace& ours, std::size_t op) {
+    for (const Trace* backer : backers_) {
+      const std::optional<KeptResult>& right = backer->members[result_.member].kept;
+      if (!ours.kept || !right || ours.kept->op != op || right->op != op ||
+          ours.kept->bytes.size() != right->bytes.size() || ours.kept->bytes == right->bytes) {
+        continue;
+      }
+      result_.deviation = deviation_of(*ours.kept, *right);
+      result_.reference = static_cast<std::size_t>(backer - references_.data());
+    }
+  }
+
+  void judge_agreement() {
+    const auto any = [](const Trace& trace, std::optional<bool> MemberTrace::* field, bool value) {
+      return std::ranges::any_of(trace.members, [&](const auto& m) { return m.*field == value; });
+    };
+    const bool is_unsteady = name_unsteady(*standard_);
+    result_.wants_witness = !is_trusted_ && is_unsteady;
+    if (any(suspect_, &MemberTrace::shows_symptom, true) &&
+        any(*standard_, &MemberTrace::shows_symptom, true)) {
+      result_.verdict = ReplayVerdict::kDataOrSoftware;
+      result_.detail = "every device gives the NaN or spike, from these weights and inputs";
+      if (is_unsteady) doubt_ = site() + " is not deterministic";
+      if (!doubt_.empty()) note("their bits could not be compared to the end: " + doubt_);
+      result_.op.reset();
+    } else if (is_unsteady) {
+      refuse(site() + " is not deterministic: the reference's own runs differ in it");
+    } else if (!doubt_.empty()) {
+      refuse(doubt_);
+    } else {
+      result_.verdict = ReplayVerdict::kNotReproduced;
+      result_.detail = fmt::format(
+          "all {} runs agree with the reference, which rules out a fault in over {:.2g}% of runs, "
+          "with 99% confidence",
+          result_.runs, 100 * rate_ruled_out(result_.runs));
+      if (any(suspect_, &MemberTrace::shows_symptom, false))
+        note("no device gives the job's NaN or spike");
+      if (any(suspect_, &MemberTrace::matches_job, false))
+        note("the job's own output was another: a passing fault, or other kernels, as if compiled");
+    }
+  }
+
+  const Trace& suspect_;
+  std::span<const Trace> references_;
+  bool is_trusted_;
+  const Trace* standard_ = nullptr;
+  std::vector<const Trace*> backers_;  ///< Those that agree with the standard, itself included.
+  std::string doubt_;
+  Comparison result_;
+};
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,179 @@
+// From a job's evidence to the device and the operation.
+
+#include <sdcwatch/detail/clock.hpp>
+#include <sdcwatch/judge/detail/analysis.hpp>
+
+#include "files.hpp"
+#include "job/judging.hpp"
+#include "results.hpp"
+#include "runner.hpp"
+
+namespace sdcwatch::cli {
+namespace {
+
+/// Those of the job that can be replayed. What keeps the others from it goes to `obstacles`.
+std::vector<detail::CaptureInfo> captures_of(const DiagnoseArguments& arguments,
+                                             const std::vector<detail::Attempt>& attempts,
+                                             std::vector<std::string>& obstacles) {
+  std::map<std::uint64_t, const detail::Identity*> runs;
+  for (const detail::Attempt& attempt : attempts) {
+    for (const auto& run : attempt) runs[run->identity.run] = &run->identity;
+  }
+  std::vector<detail::CaptureInfo> captures;
+  const std::filesystem::path folder = std::filesystem::path(arguments.folder) / "captures";
+  if (!exists(folder)) return captures;
+  for (const std::filesystem::path& path : find_captures(folder)) {
+    try {
+      detail::CaptureInfo capture = read_capture(path);
+      if (capture.members.empty()) {
+        obstacles.push_back(
+            fmt::format("{} cannot be replayed: {}", capture.path, capture.missing));
+      } else if (!runs.contains(capture.members[0].who.run) || capture.failure_rate != 0) {
+        continue;  // It is another job's, or the product of an earlier diagnosis.
+      } else if (!capture.is_operation && arguments.options.factory.empty()) {
+        obstacles.push_back(capture.path +
+                            " holds a step, and so needs --factory FILE.py:FUNCTION");
+      } else {
+        for (auto& member : capture.members) {
+          if (runs.contains(member.who.run)) member.who = *runs[member.who.run];
+        }
+        captures.push_back(std::move(capture));
+      }
+    } catch (const std::runtime_error& error) {
+      obstacles.emplace_back(error.what());
+    }
+  }
+  return captures;
+}
+
+const detail::Identity& suspect_in(const std::vector<detail::Attempt>& attempts,
+                                   const std::string& run_id) {
+  for (const detail::Attempt& attempt : attempts) {
+    for (const auto& run : attempt) {
+      if (fmt::format("{:016x}", run->identity.run) == run_id) return run->identity;
+    }
+  }
+  throw ConfigError(fmt::format(
+      "--suspect takes the run id in a log's name, but no log of the job has '{}'", run_id));
+}
+
+std::string describe_lead(const detail::Candidate& lead) {
+  const detail::CaptureInfo& capture = *lead.capture;
+  std::vector<int> ranks;
+  ranks.reserve(capture.members.size());
+  for (const auto& member : capture.members) ranks.push_back(static_cast<int>(member.who.rank));
+  const char* stage = !capture.has_other_stages || capture.reason > detail::CaptureReason::kSpike
+                          ? ""
+                      : capture.is_downstream() ? ", a pipeline stage that was sent odd numbers"
+                                                : ", the pipeline stage that went wrong first";
+  return fmt::format("{} {} of {}{}", capture.is_operation ? "an operation in step" : "step",
+                     capture.step, detail::describe(ranks), stage);
+}
+
+void write_as_evidence(const std::filesystem::path& folder, const detail::ReplayResult& inquiry) {
+  const detail::Comparison& found = inquiry.examination.comparison;
+  const detail::MemberTrace& member = inquiry.examination.suspect.members[found.member];
+  const detail::CaptureInfo& capture = *inquiry.lead.capture;
+  const std::vector<detail::Identity>& owners = inquiry.lead.owners;
+  for (std::size_t i = 0; i < owners.size(); ++i) {
+    const bool is_hardware = found.verdict == detail::ReplayVerdict::kHardware;
+    if (is_hardware && i != found.member % owners.size()) continue;
+    const bool was_odd = capture.reason <= detail::CaptureReason::kSpike &&
+                         capture.members[i].who.run == owners[i].run;
+    detail::write_diagnosis(folder / "diagnoses",
+                            {.run = owners[i].run,
+                             .step = capture.step,
+                             .verdict = found.verdict,
+                             .marks_onset = was_odd,
+                             .runs = found.runs,
+                             .failures = found.failures,
+                             .site = found.op ? member.ops[*found.op].site() : "the whole step",
+                             .detail = found.detail,
+                             .unix_ms = detail::unix_ms()});
+  }
+}
+
+}  // namespace
+
+int diagnose_command(const DiagnoseArguments& arguments) {
+  using detail::ReplayVerdict;
+  detail::Analysis analysis(arguments.folder, arguments.job, 0);
+  analysis.refresh();
+  const Verdict judged = finish_showing_progress(analysis);
+  Runner runner(arguments.options, arguments.folder);
+  runner.report(
+      fmt::format("the evidence of {} ranks is {}", judged.ranks, to_string(judged.outcome())));
+  std::vector<std::string> obstacles;
+  const auto captures = captures_of(arguments, analysis.attempts(), obstacles);
+  const detail::Candidates narrowing(judged, analysis.attempts());
+  const std::vector<detail::Candidate> leads =
+      arguments.suspect.empty()
+          ? narrowing.of(captures)
+          : narrowing.on(suspect_in(analysis.attempts(), arguments.suspect), captures);
+  if (leads.empty()) {
+    for (const std::string& why : obstacles)
+      fmt::print(stderr, "sdcwatch: {}\n", for_terminal(why));
+    if (!obstacles.empty()) throw EvidenceError("none of the captures can be replayed");
+    throw EvidenceError(
+        fmt::format("{} has no capture to replay; a running job makes one on: sdcwatch control DIR "
+                    "--capture RANK",
+                    arguments.folder));
+  }
+
+  std::size_t tried = 0;
+  const auto inquiries = follow(
+      leads, narrowing.most(),
+      [&](const detail::Candidate& lead) -> std::optional<detail::ReplayPlan> {
+        ++tried;
+        runner.report(describe_lead(lead));
+        const auto is_reachable = [&](const std::string& node) { return runner.reaches(node); };
+        try {
+          auto references = runner.references_for(lead.stand());
+          if (references.empty()) references = narrowing.peers_of(lead, is_reachable);
+          return examine(lead.stand(), references, arguments.options.references.size() == 1,
+                         runner.replayer(*lead.capture));
+        } catch (const ReplayFailure& failure) {
+          obstacles.push_back(fmt::format("{}: {}", lead.capture->path, failure.what()));
+          return std::nullopt;
+        }
+      },
+      [&](const detail::ReplayResult& inquiry) { write_as_evidence(arguments.folder, inquiry); });
+  if (inquiries.empty()) throw Error(obstacles.back());
+
+  auto verdict = ReplayVerdict::kNotReproduced;
+  Json results = Json::array();
+  std::string text;
+  for (const detail::ReplayResult& inquiry : inquiries) {
+    const detail::Comparison& found = inquiry.examination.comparison;
+    verdict = gravest(verdict, found.verdict);
+    const auto kept =
+        keep_operation(inquiry.examination, std::filesystem::path(arguments.folder) / "captures");
+    Json& result = results.emplace_back(as_json(inquiry.examination));
+    result.update(
+        {{"capture", inquiry.lead.capture->path}, {"kept", kept ? Json(kept->string()) : Json()}});
+    if (found.verdict == ReplayVerdict::kHardware)
+      result["rank"] = inquiry.lead.owners[found.member % inquiry.lead.owners.size()].rank;
+    text += fmt::format("{}  capture:   {}\n", as_text(inquiry.examination),
+                        for_terminal(inquiry.lead.capture->path));
+    if (kept) text += fmt::format("  kept:      {}\n", for_terminal(kept->string()));
+  }
+  if (verdict != ReplayVerdict::kHardware && tried == narrowing.most() && leads.size() > tried) {
+    obstacles.push_back(
+        fmt::format("{} less likely captures were not replayed", leads.size() - tried));
+  }
+  for (const std::string& why : obstacles) text += fmt::format("gap: {}\n", for_terminal(why));
+  if (verdict == ReplayVerdict::kHardware)
+    text += fmt::format(
+        "to resume: sdcwatch checkpoint {}\nrunbook: sdcwatch runbook silent-corruption\n",
+        for_terminal(for_shell(arguments.folder)));
+  const Json json = {{"format", 1},
+                     {"verdict", name_of(verdict)},
+                     {"replays", runner.replays()},
+                     {"results", results},
+                     {"gaps", obstacles}};
+  print_answer(arguments.options.json, json, text);
+  return verdict == ReplayVerdict::kNotReproduced && !obstacles.empty() ? kCannotJudge
+                                                                        : status_of(verdict);
+}
+
+}  // namespace sdcwatch::cli

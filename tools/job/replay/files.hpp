@@ -1,0 +1,20 @@
+#pragma once
+
+// Captures and traces, from their files. All of it throws `EvidenceError`.
+
+#include "candidates.hpp"
+
+namespace sdcwatch::cli {
+
+/// A folder of its members' files, or one file.
+detail::CaptureInfo read_capture(const std::filesystem::path& path);
+
+/// The capture at `path`, or else those in that folder, by name.
+std::vector<std::filesystem::path> find_captures(const std::filesystem::path& path);
+
+detail::Trace read_trace(const std::filesystem::path& folder);
+
+/// The file in which a replay has kept the first operation that differed. It may not exist.
+std::filesystem::path kept_operation(const detail::Trace& trace, std::size_t member);
+
+}  // namespace sdcwatch::cli

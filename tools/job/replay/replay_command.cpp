@@ -1,0 +1,172 @@
+// `replay`, `compare` and `export`: they take captures and devices from the user.
+
+#include "common/terminal.hpp"
+#include "files.hpp"
+#include "results.hpp"
+#include "runner.hpp"
+
+namespace sdcwatch::cli {
+namespace {
+
+std::filesystem::path folder_around(const std::filesystem::path& path) {
+  return is_directory(path) ? path : absolute(path).parent_path();
+}
+
+/// By default, the devices that the capture came from.
+detail::DeviceSet suspect_of(const ReplayArguments& arguments, const detail::CaptureInfo& capture) {
+  if (!arguments.device.empty()) return parse_stand(arguments.device);
+  detail::Candidate lead{&capture, {}};
+  for (const auto& member : capture.members) {
+    if (member.who.node_id == capture.members[0].who.node_id) lead.owners.push_back(member.who);
+  }
+  detail::DeviceSet stand = lead.stand();
+  // The CPU of another host is not the one that failed, but a GPU is known by its UUID.
+  if (arguments.options.launcher.empty() && stand.devices[0] != "cpu") stand.node_id.clear();
+  return stand;
+}
+
+/// The node's other GPUs, as peers.
+std::vector<detail::DeviceSet> neighbours_of(const detail::Trace& trace,
+                                             const detail::DeviceSet& suspect) {
+  std::vector<std::string> free = trace.members[0].neighbours;
+  for (const detail::MemberTrace& member : trace.members) std::erase(free, member.seat.gpu_uuid);
+  const std::size_t size =
+      std::clamp<std::size_t>(free.size() / detail::kVoters, 1, trace.members.size());
+  std::vector<detail::DeviceSet> stands;
+  for (std::span<const std::string> rest = free; rest.size() >= size; rest = rest.subspan(size))
+    stands.push_back({suspect.node_id, {rest.begin(), rest.first(size).end()}});
+  return stands;
+}
+
+detail::ReplayPlan examine_as_asked(const ReplayArguments& arguments, Runner& runner,
+                                    const detail::CaptureInfo& capture,
+                                    std::optional<std::uint64_t> tile = {}) {
+  const detail::Replayer replay = runner.replayer(capture, tile);
+  const detail::DeviceSet suspect = suspect_of(arguments, capture);
+  std::vector<detail::DeviceSet> references = runner.references_for(suspect);
+  detail::ReplayPlan done =
+      examine(suspect, references, arguments.options.references.size() == 1, replay);
+  if (references.empty()) {
+    references = neighbours_of(done.suspect, suspect);
+    if (!references.empty()) done = examine(suspect, references, false, replay);
+  }
+  weigh(done, capture);
+  return done;
+}
+
+void require_unused(const std::filesystem::path& folder) {
+  if (exists(folder) && !(is_directory(folder) && is_empty(folder)))
+    throw ConfigError(fmt::format("{} exists already; name a new folder", folder.string()));
+}
+
+int trace_only(const ReplayArguments& arguments) {
+  require_unused(arguments.trace);
+  const detail::CaptureInfo capture = read_capture(arguments.capture);
+  Runner runner(arguments.options, folder_around(arguments.capture));
+  const detail::Replayer replay = runner.replayer(capture);
+  const detail::Trace like = arguments.like.empty() ? detail::Trace{} : read_trace(arguments.like);
+  const detail::Trace trace =
+      replay(suspect_of(arguments, capture), arguments.like.empty() ? nullptr : &like);
+  std::filesystem::create_directories(arguments.trace);
+  permissions(std::filesystem::path(arguments.trace), std::filesystem::perms::owner_all);
+  std::filesystem::copy(trace.path, arguments.trace);
+  if (arguments.options.json)
+    fmt::print("{}\n", serialise({{"format", 1}, {"trace", arguments.trace}}, 2));
+  return kClean;
+}
+
+}  // namespace
+
+int replay_command(const ReplayArguments& arguments) {
+  if (!arguments.trace.empty()) return trace_only(arguments);
+  std::vector<detail::CaptureInfo> captures;
+  std::ranges::transform(find_captures(arguments.capture), std::back_inserter(captures),
+                         read_capture);
+  if (captures.empty()) throw EvidenceError(fmt::format("{} holds no capture", arguments.capture));
+  Runner runner(arguments.options, folder_around(arguments.capture));
+  // All that can be refused is, before any takes time.
+  for (const detail::CaptureInfo& capture : captures) static_cast<void>(runner.replayer(capture));
+
+  auto verdict = detail::ReplayVerdict::kNotReproduced;
+  Json results = Json::array();
+  std::size_t passed = 0;
+  for (const detail::CaptureInfo& capture : captures) {
+    runner.report(capture.path);
+    const detail::ReplayPlan done = examine_as_asked(arguments, runner, capture);
+    verdict = gravest(verdict, done.comparison.verdict);
+    passed += status_of(done.comparison.verdict) == kClean ? 1 : 0;
+    const auto kept = arguments.keep.empty() ? std::nullopt : keep_operation(done, arguments.keep);
+    Json& result = results.emplace_back(as_json(done));
+    result.update({{"capture", capture.path}, {"kept", kept ? Json(kept->string()) : Json()}});
+    if (arguments.options.json) continue;
+    print_text(fmt::format("{}  capture:   {}\n", as_text(done), for_terminal(capture.path)));
+    if (kept) fmt::print("  kept:      {}\n", for_terminal(kept->string()));
+    std::fflush(stdout);
+  }
+  if (arguments.options.json) {
+    fmt::print("{}\n",
+               serialise({{"format", 1}, {"verdict", name_of(verdict)}, {"results", results}}, 2));
+  } else if (captures.size() > 1) {
+    fmt::print("the device has passed {} of {} captures\n", passed, captures.size());
+  }
+  return status_of(verdict);
+}
+
+int compare_command(const CompareArguments& arguments) {
+  detail::ReplayPlan done{read_trace(arguments.suspect), {}, {}};
+  std::ranges::transform(arguments.references, std::back_inserter(done.references), read_trace);
+  const bool is_one_device = std::ranges::all_of(done.references, [&](const detail::Trace& trace) {
+    return trace.members[0].seat.is(done.references[0].members[0].seat);
+  });
+  done.comparison = detail::Replays(done.suspect, done.references, is_one_device).judge();
+  const Json json = {{"format", 1},
+                     {"verdict", name_of(done.comparison.verdict)},
+                     {"results", Json::array({as_json(done)})}};
+  print_answer(arguments.json, json, as_text(done));
+  return status_of(done.comparison.verdict);
+}
+
+int export_command(const ReplayArguments& arguments) {
+  require_unused(arguments.bundle);
+  const detail::CaptureInfo capture = read_capture(arguments.capture);
+  Runner runner(arguments.options, folder_around(arguments.capture));
+  const auto require_failure = [](const detail::ReplayPlan& done) {
+    const detail::Comparison& found = done.comparison;
+    if (!found.deviation || !found.reference || found.verdict != detail::ReplayVerdict::kHardware)
+      throw Error("there is no failure to export: " + found.detail);
+    if (!exists(kept_operation(done.suspect, found.member)))
+      throw Error("the failure is in a kernel outside torch, so it cannot be cut out");
+    return std::pair(found.deviation->first_element, done.references[*found.reference].path);
+  };
+  const detail::ReplayPlan whole = examine_as_asked(arguments, runner, capture);
+  const std::uint64_t element = require_failure(whole).first;
+
+  runner.report("cutting the operation down");
+  const std::size_t member = whole.comparison.member;
+  const detail::CaptureInfo operation = read_capture(kept_operation(whole.suspect, member));
+  const detail::DeviceSet suspect = suspect_of(arguments, capture);
+  ReplayArguments narrowed = arguments;
+  narrowed.device = describe({suspect.node_id, {suspect.devices[member % suspect.devices.size()]}});
+  const detail::ReplayPlan tile = examine_as_asked(narrowed, runner, operation, element);
+
+  if (tile.comparison.verdict != detail::ReplayVerdict::kHardware) {
+    throw Error(
+        "the device fails the capture, but not that operation alone; give the vendor the capture "
+        "and the factory");
+  }
+
+  const Json report = {{"tile", as_json(tile)}, {"whole", as_json(whole)}};
+  runner.serve({{"bundle", std::filesystem::absolute(arguments.bundle).string()},
+                {"reference", require_failure(tile).second},
+                {"suspect", tile.suspect.path},
+                {"rank", tile.suspect.members[0].rank},
+                {"report", report}},
+               suspect.node_id);
+  const Json json = {{"format", 1}, {"bundle", arguments.bundle}, {"report", report}};
+  fmt::print("{}", arguments.options.json ? serialise(json, 2) + '\n'
+                                          : fmt::format("{}  bundle:    {}\n", as_text(tile),
+                                                        for_terminal(arguments.bundle)));
+  return kClean;
+}
+
+}  // namespace sdcwatch::cli

@@ -1,0 +1,180 @@
+#include "runner.hpp"
+
+#include <fmt/ranges.h>
+
+#include <sdcwatch/monitor/detail/settings/settings.hpp>
+#include <sdcwatch/version.hpp>
+
+#include "common/process.hpp"
+#include "files.hpp"
+
+namespace sdcwatch::cli {
+namespace {
+
+constexpr int kNoSuchFunction = 78;  ///< A replay's status, if every other replay would fail too.
+
+/// A job names its folders, and a launcher such as ssh would give them to a shell.
+std::string percent_encoded(const std::string& path) {
+  std::string word;
+  for (const unsigned char c : path) {
+    const bool is_plain = (c < 128 && std::isalnum(c) != 0) || c == '/' || c == '.' || c == '-';
+    word += is_plain ? std::string(1, static_cast<char>(c)) : fmt::format("%{:02x}", c);
+  }
+  return word;
+}
+
+std::filesystem::path make_work_folder(const std::filesystem::path& near, bool must_be_near) {
+  std::string name = (absolute(near) / ".replay-XXXXXX").string();
+  if (mkdtemp(name.data()) != nullptr) return name;
+  if (!must_be_near) return make_work_folder(std::filesystem::temp_directory_path(), true);
+  throw std::system_error(errno, std::generic_category(),
+                          "cannot make a folder for traces in " + near.string());
+}
+
+bool is_this_host(const std::string& node_id) {
+  using detail::environment;
+  return node_id.empty() || node_id == detail::host_name() ||
+         node_id == environment("SDCWATCH_NODE_ID") || node_id == environment("SLURMD_NODENAME");
+}
+
+/// By their names alone. The traces tell of a device that has two.
+bool share_a_device(const detail::DeviceSet& one, const detail::DeviceSet& other) {
+  return (one.node_id == other.node_id ||
+          (is_this_host(one.node_id) && is_this_host(other.node_id))) &&
+         std::ranges::find_first_of(one.devices, other.devices) != one.devices.end();
+}
+
+}  // namespace
+
+detail::DeviceSet parse_stand(const std::string& text) {
+  const std::size_t slash = text.find('/');
+  detail::DeviceSet stand{slash == std::string::npos ? "" : text.substr(0, slash), {}};
+  std::istringstream list(text.substr(slash + 1) + ',');
+  for (std::string name; std::getline(list, name, ',');) stand.devices.push_back(name);
+  if (std::ranges::count(stand.devices, "") != 0) {
+    throw ConfigError(fmt::format(
+        "'{}' names no device; write cuda:0, a UUID or cpu, after NODE/ if on another node", text));
+  }
+  return stand;
+}
+
+std::string describe(const detail::DeviceSet& stand) {
+  return fmt::format("{}{}{}", stand.node_id, stand.node_id.empty() ? "" : "/",
+                     fmt::join(stand.devices, ","));
+}
+
+Runner::Runner(ReplayOptions options, const std::filesystem::path& near)
+    : options_(std::move(options)), launcher_(options_.launcher) {
+  if (options_.python.empty()) options_.python = default_python();
+  std::ranges::transform(options_.references, std::back_inserter(references_), parse_stand);
+  if (!options_.factory.empty()) {
+    const std::size_t colon = options_.factory.rfind(':');
+    if (colon == std::string::npos || colon == 0 || colon + 1 == options_.factory.size()) {
+      throw ConfigError(fmt::format(
+          "--factory must be MODULE:FUNCTION or FILE.py:FUNCTION, not '{}'", options_.factory));
+    }
+    if (const std::string file = options_.factory.substr(0, colon); file.ends_with(".py")) {
+      if (launcher_.empty() && !std::filesystem::exists(file))
+        throw ConfigError(fmt::format("the factory's file {} does not exist", file));
+      options_.factory = std::filesystem::absolute(options_.factory).string();
+    }
+  }
+  heed_signals();  // The traces hold training data, and must not be left behind.
+  work_ = make_work_folder(near, !launcher_.empty());
+}
+
+Runner::~Runner() {
+  std::error_code ignored;
+  remove_all(work_, ignored);
+}
+
+bool Runner::reaches(const std::string& node_id) const {
+  return !launcher_.empty() || is_this_host(node_id);
+}
+
+std::vector<detail::DeviceSet> Runner::references_for(const detail::DeviceSet& suspect) const {
+  std::vector<detail::DeviceSet> others = references_;
+  std::erase_if(others,
+                [&](const detail::DeviceSet& each) { return share_a_device(each, suspect); });
+  if (others.empty() && !references_.empty()) {
+    throw ReplayFailure(fmt::format("the reference is the suspect itself, {}; name another device",
+                                    describe(suspect)));
+  }
+  return others;
+}
+
+void Runner::report(std::string_view progress) const {
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - began_;
+  fmt::print(stderr, "[{:4.0f} s] {}\n", elapsed.count(), for_terminal(progress));
+}
+
+/// Enough to see, 99 times in 100, a fault at the rate that the capture once showed.
+std::uint64_t Runner::runs_for(const detail::CaptureInfo& capture) const {
+  if (options_.runs != 0) return options_.runs;
+  const double usual = capture.is_operation ? 100 : 10;
+  const double needed = capture.failure_rate > 0 ? std::log(100.0) / capture.failure_rate : 0;
+  return static_cast<std::uint64_t>(std::clamp(std::ceil(needed), usual, 1e5));
+}
+
+detail::Replayer Runner::replayer(const detail::CaptureInfo& capture,
+                                  std::optional<std::uint64_t> tile) {
+  if (capture.members.empty())
+    throw EvidenceError(fmt::format("{} cannot be replayed: {}", capture.path, capture.missing));
+  if (!capture.is_operation && options_.factory.empty()) {
+    throw ConfigError(fmt::format(
+        "{} holds a step, but no code; name a function that builds the model, as in --factory "
+        "model.py:build",
+        capture.path));
+  }
+  return [this, &capture, tile](const detail::DeviceSet& stand, const detail::Trace* like) {
+    const std::filesystem::path out = work_ / fmt::format("trace{}", ++replays_);
+    Json request = {{"files", Json::array()},
+                    {"devices", stand.devices},
+                    {"runs", runs_for(capture)},
+                    {"factory", options_.factory},
+                    {"step", options_.step ? Json(*options_.step) : Json()},
+                    {"tile", tile ? Json(*tile) : Json()},
+                    {"like", like != nullptr ? Json(like->path) : Json()},
+                    {"out", out.string()}};
+    for (const auto& member : capture.members) request["files"].push_back(member.path);
+    report(fmt::format("replay {}: {} runs on {}", replays_, runs_for(capture), describe(stand)));
+    serve(std::move(request), stand.node_id);
+    detail::Trace trace = read_trace(out);
+    for (detail::MemberTrace& member : trace.members) {
+      // A container has a host name of its own, but a GPU was found by its UUID or address.
+      if (!stand.node_id.empty() && !member.seat.pci_address.empty())
+        member.seat.node_id = stand.node_id;
+    }
+    return trace;
+  };
+}
+
+std::vector<std::string> Runner::command_for(const std::string& node_id) const {
+  if (!reaches(node_id)) {
+    throw ConfigError(fmt::format(
+        "node {} is not this host; say how to reach it, as in --launcher 'srun -N1 -w {{node}}'",
+        node_id));
+  }
+  return node_id.empty() ? std::vector<std::string>() : launcher_.to(node_id);
+}
+
+void Runner::serve(Json request, const std::string& node_id) {
+  std::vector<std::string> command = command_for(node_id);
+  const std::filesystem::path path =
+      work_ / fmt::format("request{}-{}.json", replays_, request.size());
+  request["release"] = kVersion;
+  detail::write_whole(path, serialise(request), 0600);
+  // The job has shown its libraries' warnings already.
+  command.insert(command.end(),
+                 {options_.python, "-Wignore", "-m", "sdcwatch._replay", percent_encoded(path)});
+  const Ended ended = execute({command, {}, options_.timeout_seconds, true});
+  if (ended.failure.empty()) return;
+  if (is_interrupted) throw Error("the replay was interrupted");
+  if (ended.status == kNoSuchFunction)
+    throw ConfigError(fmt::format("--factory {} names no function", options_.factory));
+  throw ReplayFailure(fmt::format("the replay on {} has failed: {}",
+                                  node_id.empty() ? "this host" : "node " + node_id,
+                                  ended.failure));
+}
+
+}  // namespace sdcwatch::cli

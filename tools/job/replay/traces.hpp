@@ -1,0 +1,143 @@
+#pragma once
+
+// What a replay computed, and how two results of one operation differ.
+
+#include <map>
+#include <numeric>
+#include <optional>
+#include <sdcwatch/detail/fmt.hpp>
+#include <sdcwatch/scan/detail/element.hpp>
+#include <string>
+#include <vector>
+
+namespace sdcwatch::detail {
+
+/// Where a replay ran.
+struct DeviceId {
+  std::string node_id;
+  std::string gpu_uuid;
+  std::string pci_address;
+
+  /// A card keeps its UUID, whatever a launcher calls its node.
+  [[nodiscard]] bool is(const DeviceId& other) const noexcept {
+    return gpu_uuid == other.gpu_uuid && (!gpu_uuid.empty() || node_id == other.node_id);
+  }
+};
+
+/// One result of one operation.
+struct TracedOp {
+  enum Sort : std::uint8_t {
+    kExact,       ///< Torch promises the same bits each time.
+    kInexact,     ///< Torch says that it cannot.
+    kOpaque,      ///< It is, or reads, the result of a kernel outside torch.
+    kCollective,  ///< Other members had a part in it.
+  };
+
+  std::string name;
+  std::string module;
+  std::string phase;
+  std::uint64_t call = 0;
+  std::string shape;
+  Sort sort = kExact;
+
+  [[nodiscard]] std::string site() const {
+    return fmt::format("{} in {}, {}", name, module.empty() ? "the model" : module, phase);
+  }
+};
+
+struct KeptResult {
+  std::size_t op = 0;
+  Dtype dtype = Dtype::kInt8;
+  std::string bytes;
+};
+
+/// The runs of one rank's share.
+struct MemberTrace {
+  std::string subject;  ///< The same for traces of the same work.
+  int rank = 0;
+  std::uint64_t step = 0;
+  DeviceId seat;
+  std::map<std::string, std::string> platform;
+  std::vector<TracedOp> ops;
+  std::size_t runs = 0;
+  std::vector<std::uint64_t> results;   ///< Digests, run after run.
+  std::vector<std::uint64_t> operands;  ///< Hashes of each op's name and what it was given.
+  std::optional<KeptResult> kept;
+  std::optional<bool> shows_symptom;  ///< The NaN or spike that the job saw.
+  std::optional<bool> matches_job;    ///< Its outputs have the digests of the job's.
+  std::vector<std::string> notes;     ///< On how it differs from the job's step.
+  std::vector<std::string> neighbours;
+
+  /// The first op at which `run` differs from the first run of `other`, or `ops.size()`.
+  [[nodiscard]] std::size_t departure(std::size_t run, const MemberTrace& other) const noexcept {
+    const std::size_t shared = std::min(ops.size(), other.ops.size());
+    std::size_t op = 0;
+    while (op < shared && results[run * ops.size() + op] == other.results[op]) ++op;
+    return op;
+  }
+
+  /// The first op at which its runs differ among themselves, or `ops.size()`.
+  [[nodiscard]] std::size_t steady_until() const noexcept {
+    std::size_t until = ops.size();
+    for (std::size_t run = 1; run < runs; ++run) until = std::min(until, departure(run, *this));
+    return until;
+  }
+};
+
+/// Of the ranks that are replayed together, in their order.
+struct Trace {
+  std::string path;
+  std::vector<MemberTrace> members;
+};
+
+struct Deviation {
+  std::uint64_t elements = 0;
+  std::uint64_t of = 0;
+  std::uint64_t first_element = 0;
+  std::uint64_t bits = 0;        ///< Those that differ in any element.
+  double largest = 0;            ///< Of the finite differences.
+  std::uint64_t non_finite = 0;  ///< Elements that are NaN or Inf on one side.
+  std::optional<std::uint64_t> period;
+};
+
+/// The results have one type and size.
+inline Deviation deviation_of(const KeptResult& one, const KeptResult& other) {
+  const std::size_t size = size_of(one.dtype);
+  Deviation found{.of = one.bytes.size() / size, .period = {}};
+  std::uint64_t divisor = 0;
+  for (std::uint64_t i = 0; i < found.of; ++i) {
+    std::uint64_t words[2] = {};
+    std::memcpy(&words[0], one.bytes.data() + i * size, size);
+    std::memcpy(&words[1], other.bytes.data() + i * size, size);
+    if (words[0] == words[1]) continue;
+    if (found.elements++ == 0) found.first_element = i;
+    divisor = std::gcd(divisor, i - found.first_element);
+    found.bits |= words[0] ^ words[1];
+    const auto value = [&](std::uint64_t word) {
+      const auto top = static_cast<std::int64_t>(word << (64 - 8 * size));
+      return is_float(one.dtype) ? value_at(&word, one.dtype)
+                                 : static_cast<double>(top >> (64 - 8 * size));
+    };
+    const double distance = std::abs(value(words[0]) - value(words[1]));
+    found.non_finite += std::isfinite(distance) ? 0 : 1;
+    if (std::isfinite(distance)) found.largest = std::max(found.largest, distance);
+  }
+  // A few scattered places share a divisor by chance.
+  if (found.elements > 2 && divisor > 1 &&
+      std::pow(static_cast<double>(divisor), static_cast<double>(found.elements - 2)) >= 100) {
+    found.period = divisor;
+  }
+  return found;
+}
+
+inline std::string describe(const Deviation& deviation) {
+  std::string text = fmt::format("{} of {} elements differ", deviation.elements, deviation.of);
+  if (deviation.non_finite != deviation.elements)
+    text += fmt::format(", by up to {:.3g}", deviation.largest);
+  text += fmt::format(" (bits {:#x})", deviation.bits);
+  if (deviation.non_finite != 0) text += fmt::format(", {} as NaN or Inf", deviation.non_finite);
+  text += fmt::format(", from element {}", deviation.first_element);
+  return deviation.period ? fmt::format("{} with a period of {}", text, *deviation.period) : text;
+}
+
+}  // namespace sdcwatch::detail

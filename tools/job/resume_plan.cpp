@@ -1,0 +1,204 @@
+#include "resume_plan.hpp"
+
+#include <fmt/ranges.h>
+#include <sys/stat.h>
+
+#include "job/replay/files.hpp"
+#include "judging.hpp"
+
+namespace sdcwatch::cli {
+namespace {
+
+/// Why it cannot be loaded as it was saved, or nothing.
+std::string damage_to(const detail::SavedPart& part) {
+  using detail::Saver;
+  const detail::CheckpointEntry& saved = part.last;
+  if (part.unfinished > 0) return "unfinished";
+  if (saved.path.find("://") != std::string::npos) return {};  // Only its own client can look.
+  struct stat status{};
+  if (::stat(saved.path.c_str(), &status) != 0) return "missing";
+  if (saved.saver == Saver::kFile) {
+    // Some file systems, and some copies, keep whole seconds alone.
+    const auto [seconds, rest] =
+        std::lldiv(static_cast<long long>(saved.modified_ns), 1'000'000'000);
+    const timespec now = status.st_mtim;
+    const bool is_same = static_cast<std::uint64_t>(status.st_size) == saved.bytes &&
+                         now.tv_sec == seconds && (now.tv_nsec == rest || now.tv_nsec == 0);
+    return is_same ? "" : "changed";
+  }
+  std::error_code ignored;
+  const bool lacks_marker = saved.saver == Saver::kMegatron &&
+                            !exists(std::filesystem::path(saved.path) / "metadata.json", ignored);
+  return lacks_marker ? "unfinished" : "";
+}
+
+struct Listed {
+  const detail::Checkpoint* checkpoint;
+  std::string state;
+  std::vector<std::string> paths;
+};
+
+/// Several files stand for their folder, unless that holds other checkpoints too.
+std::vector<std::string> paths_of(
+    const detail::Checkpoint& checkpoint,
+    const std::multimap<std::string, const detail::Checkpoint*>& all) {
+  std::vector<std::string> paths;
+  paths.reserve(checkpoint.parts.size());
+  for (const detail::SavedPart& part : checkpoint.parts) paths.push_back(part.last.path);
+  std::ranges::sort(paths);
+  if (paths.size() == 1) return paths;
+  std::string folder(paths[0].begin(), std::ranges::mismatch(paths[0], paths.back()).in1);
+  folder.resize(folder.rfind('/') + 1);
+  for (auto at = all.lower_bound(folder); at != all.end() && at->first.starts_with(folder); ++at) {
+    if (at->second != &checkpoint) return paths;
+  }
+  return folder.size() <= 1 ? paths : std::vector{folder.substr(0, folder.size() - 1)};
+}
+
+std::vector<Listed> inspect(const std::vector<detail::Checkpoint>& checkpoints) {
+  std::multimap<std::string, const detail::Checkpoint*> all;
+  for (const detail::Checkpoint& checkpoint : checkpoints) {
+    for (const detail::SavedPart& part : checkpoint.parts) all.emplace(part.last.path, &checkpoint);
+  }
+  std::vector<Listed> listed;
+  for (const detail::Checkpoint& checkpoint : checkpoints) {
+    std::string state;
+    for (const detail::SavedPart& part : checkpoint.parts) {
+      if (state.empty()) state = damage_to(part);
+    }
+    if (state.empty()) state = checkpoint.is_cleared ? "cleared" : "may_be_tainted";
+    listed.push_back({&checkpoint, state, paths_of(checkpoint, all)});
+  }
+  return listed;
+}
+
+struct Exclusion {
+  std::set<std::string> nodes;
+  std::set<std::string> devices;
+  std::vector<std::string> commands;
+};
+
+/// Only a proof takes a device out.
+Exclusion exclusion_for(const Verdict& verdict, const std::vector<detail::Attempt>& attempts) {
+  Exclusion out;
+  for (const Finding& finding : verdict.findings) {
+    if (finding.grade != Grade::kProof || finding.component != Component::kGpu) continue;
+    out.nodes.insert(finding.node_id);
+    if (!finding.gpu_uuid.empty()) out.devices.insert(finding.gpu_uuid);
+  }
+  if (out.nodes.empty()) return out;
+  out.commands.push_back(fmt::format(
+      "sbatch {} JOB_SCRIPT", for_shell(fmt::format("--exclude={}", fmt::join(out.nodes, ",")))));
+  for (const std::string& node : out.nodes) {
+    out.commands.push_back("kubectl cordon -- " + for_shell(node));
+    std::vector<std::string> others;
+    for (const auto& run : attempts.back()) {
+      const detail::Identity& who = run->identity;
+      if (who.node_id == node && who.gpu_uuid.starts_with("GPU-") &&
+          !out.devices.contains(who.gpu_uuid) && std::ranges::count(others, who.gpu_uuid) == 0) {
+        others.push_back(who.gpu_uuid);
+      }
+    }
+    if (others.empty()) continue;
+    out.commands.push_back(fmt::format(
+        "CUDA_VISIBLE_DEVICES={} torchrun --nproc-per-node {} ...  # on {}",
+        for_shell(fmt::format("{}", fmt::join(others, ","))), others.size(), for_terminal(node)));
+  }
+  return out;
+}
+
+/// A spike is no finding, so the evidence clears its step until a replay says otherwise.
+std::set<std::uint64_t> undiagnosed_steps(const std::filesystem::path& folder,
+                                          const detail::Analysis& analysis) {
+  std::set<std::uint64_t> runs;
+  for (const detail::Attempt& attempt : analysis.attempts()) {
+    for (const auto& run : attempt) runs.insert(run->identity.run);
+  }
+  std::set<std::uint64_t> steps;
+  if (!exists(folder)) return steps;
+  for (const std::filesystem::path& path : find_captures(folder)) {
+    try {
+      const detail::CaptureInfo capture = read_capture(path);
+      if (capture.reason <= detail::CaptureReason::kSpike && !capture.members.empty() &&
+          runs.contains(capture.members[0].who.run)) {
+        steps.insert(capture.step);
+      }
+    } catch (const std::runtime_error&) {
+      continue;  // It may be another user's. `diagnose` names what it cannot read.
+    }
+  }
+  for (const auto& [name, diagnosis] : analysis.diagnoses()) {
+    if (runs.contains(diagnosis.run) && diagnosis.verdict != detail::ReplayVerdict::kNotComparable)
+      steps.erase(diagnosis.step);
+  }
+  return steps;
+}
+
+/// What the advice cannot take into account.
+std::vector<std::string> warnings_on(const Verdict& verdict, const detail::Analysis& analysis) {
+  std::vector<std::string> warnings;
+  for (const Gap& gap : verdict.gaps) {
+    if (gap.kind != "not_closed" && gap.kind != "left_early")  // No later step is cleared.
+      warnings.push_back(fmt::format("evidence is missing ({}): {}", gap.kind, gap.detail));
+  }
+  const std::vector<detail::AttemptVerdict>& attempts = analysis.verdicts();
+  for (std::size_t i = 1; i < attempts.size(); ++i) {
+    if (attempts[i].resumed_at > attempts[0].resumed_at || attempts[i - 1].saved.empty() ||
+        static_cast<detail::Step>(attempts[i - 1].saved.back().last.step) - 1 <=
+            attempts[i - 1].last_clean)
+      continue;
+    warnings.push_back(fmt::format(
+        "attempt {} counts its steps afresh; if it loaded a checkpoint of the one before, it may "
+        "be tainted too (see first_step)",
+        i));
+  }
+  return warnings;
+}
+
+Json listed_json(const Listed& each) {
+  return {{"paths", each.paths},
+          {"step", each.checkpoint->step},
+          {"attempt", each.checkpoint->attempt},
+          {"saver", name_of(each.checkpoint->parts[0].last.saver)},
+          {"state", each.state},
+          {"is_cleared", each.checkpoint->is_cleared},
+          {"overwritten", each.checkpoint->overwritten}};
+}
+
+}  // namespace
+
+Json advice_from(const std::string& folder, const detail::Analysis& analysis,
+                 const Verdict& verdict) {
+  const Exclusion exclusion = exclusion_for(verdict, analysis.attempts());
+  const std::vector<detail::Checkpoint> checkpoints = analysis.checkpoints();
+  const std::vector<Listed> listed = inspect(checkpoints);
+  const auto best = std::ranges::find(listed, "cleared", &Listed::state);
+  std::set<std::uint64_t> odd_steps;
+  if (best != listed.end()) {
+    odd_steps = undiagnosed_steps(std::filesystem::path(folder) / "captures", analysis);
+    odd_steps.erase(odd_steps.lower_bound(best->checkpoint->step), odd_steps.end());
+  }
+  Json json = {{"format", 1},
+               {"verdict", to_string(verdict.outcome())},
+               {"has_numeric_findings",
+                std::ranges::count(verdict.findings, FindingKind::kNumeric, &Finding::kind) != 0},
+               {"last_clean_step", or_null(verdict.last_clean_step)},
+               {"resume_from", best != listed.end() ? listed_json(*best) : Json()},
+               {"checkpoints", Json::array()},
+               {"undiagnosed_steps", odd_steps},
+               {"warnings", warnings_on(verdict, analysis)},
+               {"bad_nodes", exclusion.nodes},
+               {"bad_devices", exclusion.devices},
+               {"commands", exclusion.commands}};
+  for (const Listed& each : listed) json["checkpoints"].push_back(listed_json(each));
+  return json;
+}
+
+Json advice_on(const std::string& folder, const std::string& job) {
+  detail::Analysis analysis(folder, job, 0);
+  analysis.refresh();
+  const Verdict verdict = finish_showing_progress(analysis);
+  return advice_from(folder, analysis, verdict);
+}
+
+}  // namespace sdcwatch::cli

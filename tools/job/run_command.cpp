@@ -1,0 +1,228 @@
+// Starts a job with watching turned on, and stands in for it: signals go to the job, and its exit
+// status is ours. The judge is a process apart, so nothing that befalls it reaches the job.
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+#include <chrono>
+#include <cstring>
+#include <sdcwatch/monitor/detail/control/run_marker.hpp>
+#include <thread>
+
+#include "commands.hpp"
+#include "common/text.hpp"
+
+namespace sdcwatch::cli {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+void say(const std::string& text) {
+  std::fprintf(stderr, "sdcwatch: %s\n", for_terminal(text).c_str());
+}
+
+/// With a shell's statuses if the command cannot be started, after a byte to `alarm`.
+[[noreturn]] void become(const std::vector<std::string>& command, int alarm = -1) {
+  std::vector<char*> words;
+  words.reserve(command.size() + 1);
+  for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
+  words.push_back(nullptr);
+  execvp(words[0], words.data());
+  const int error = errno;
+  say(fmt::format("cannot run {}: {}", command[0], std::strerror(error)));
+  std::ignore = write(alarm, "!", 1);
+  _exit(error == ENOENT ? 127 : 126);
+}
+
+/// Forks a child that SIGKILL, which cannot be passed on, ends along with this process.
+pid_t fork_bound() {
+  const pid_t parent = getpid();
+  const pid_t child = fork();
+  if (child == 0 && (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent)) _exit(1);
+  return child;
+}
+
+/// Empty until rank 0 has written all of it.
+std::optional<std::string> announced_job(const detail::RunMarkers& markers) {
+  std::ifstream file(markers.job);
+  std::string id;
+  return std::getline(file, id, '\0') && !file.eof() ? std::optional(id) : std::nullopt;
+}
+
+/// All the reading of the evidence folder is here, since its disk may stall.
+[[noreturn]] void judge(const std::filesystem::path& out, const detail::RunMarkers& markers,
+                        bool as_json) {
+  setpgid(0, 0);  // Out of reach of Ctrl-C, which is meant for the job.
+  std::signal(SIGTTOU, SIG_IGN);
+  dup2(STDERR_FILENO, STDOUT_FILENO);  // The standard output is the job's.
+  try {
+    std::optional<std::string> job;
+    for (bool last = false; !job && !last;) {
+      sigset_t pending;
+      sigpending(&pending);
+      last = sigismember(&pending, kJobExitedSignal) == 1;
+      job = announced_job(markers);
+      if (!job && !last) std::this_thread::sleep_for(200ms);
+    }
+    std::error_code ignored;
+    if (job) {
+      AnalyzeArguments arguments{
+          .folder = out.string(), .job = *job, .threads = 1, .json = as_json};
+      arguments.follow = arguments.supervised = true;
+      analyze_command(arguments);
+    } else if (!exists(markers.rank, ignored)) {
+      say(fmt::format(
+          "no evidence reached {}: the command made no torch optimizer, cannot write there, or "
+          "uses a Python in which sdcwatch is not installed",
+          out.string()));
+    }
+    remove(markers.job, ignored);
+    remove(markers.rank, ignored);
+  } catch (const std::exception& error) {
+    say(fmt::format("warning: the judge has stopped ({}); the job goes on", error.what()));
+  }
+  std::fflush(stdout);
+  _exit(0);
+}
+
+/// Tells whether a signal went to the job too, as those of a terminal, `timeout` and Slurm do. It
+/// is an idle process beside the job, under another name, in which they stay pending.
+class Witness {
+ public:
+  Witness() { start(); }
+  Witness(const Witness&) = delete;
+  Witness& operator=(const Witness&) = delete;
+  ~Witness() { stop(); }
+
+  /// Call it some time after the signal, since a sender may go from process to process.
+  bool saw(int number) {
+    std::ifstream status(fmt::format("/proc/{}/status", pid_));
+    for (std::string field; status >> field && field != "ShdPnd:";) {
+    }
+    std::uint64_t pending = 0;
+    if (status >> std::hex >> pending && pending != 0) {
+      seen_ |= pending;
+      stop();  // Nothing else clears them.
+      start();
+    }
+    const std::uint64_t bit = std::uint64_t{1} << (number - 1);
+    return (std::exchange(seen_, seen_ & ~bit) & bit) != 0;
+  }
+
+ private:
+  void start() {
+    pid_ = fork_bound();
+    if (pid_ != 0) return;
+    execlp("sleep", "sleep", "infinity", nullptr);
+    for (;;) pause();
+  }
+
+  void stop() const {
+    if (pid_ > 0 && kill(pid_, SIGKILL) == 0) waitpid(pid_, nullptr, 0);
+  }
+
+  pid_t pid_ = 0;
+  std::uint64_t seen_ = 0;
+};
+
+class Supervisor {
+ public:
+  Supervisor() {
+    sigemptyset(&handled_);
+    for (const int number : {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM,
+                             SIGXCPU, SIGURG, SIGPIPE}) {
+      sigaddset(&handled_, number);
+    }
+    sigprocmask(SIG_BLOCK, &handled_, &inherited_);
+    on_child_ = std::signal(SIGCHLD, SIG_DFL);  // If it is ignored, a child's status is lost.
+  }
+
+  /// Returns the job's status as `waitpid` gives it.
+  int run(const RunArguments& arguments, const std::filesystem::path& out,
+          const detail::RunMarkers& markers) {
+    Witness witness;
+    int alarm[2] = {-1, -1};
+    std::ignore = pipe2(alarm, O_CLOEXEC | O_NONBLOCK);
+    const pid_t job = fork_bound();
+    if (job <= 0) {
+      if (job < 0) say("warning: cannot start a judge; judge the evidence with sdcwatch analyze");
+      std::signal(SIGCHLD, on_child_);
+      sigprocmask(SIG_SETMASK, &inherited_, nullptr);
+      become(arguments.command, alarm[1]);
+    }
+    const pid_t judging = fork_bound();
+    if (judging == 0) judge(out, markers, arguments.json);
+
+    int status = 0;
+    while (waitpid(job, &status, WNOHANG) == 0) {
+      const int number = sigwaitinfo(&handled_, nullptr);
+      if (number <= 0 || number == SIGCHLD) continue;
+      std::this_thread::sleep_for(50ms);
+      if (!witness.saw(number)) kill(job, number);
+    }
+    char byte = 0;
+    const bool has_started = read(alarm[0], &byte, 1) != 1;
+    if (judging > 0 && has_started) await_verdict(judging, status == 0 ? 10s : 1s);
+    return status;
+  }
+
+ private:
+  /// Ranks on other nodes get `grace` to close their logs. The job's status must not wait for long
+  /// on a judge that is far behind or stuck, nor on any once someone asks us to end.
+  void await_verdict(pid_t judging, std::chrono::seconds grace) {
+    kill(judging, kJobExitedSignal);
+    if (ends_within(judging, grace)) return;
+    kill(judging, SIGTERM);
+    if (ends_within(judging, 60s)) return;
+    kill(judging, SIGKILL);
+    say("the judge has not finished; judge the evidence with sdcwatch analyze");
+  }
+
+  bool ends_within(pid_t child, std::chrono::seconds time) {
+    const Clock::time_point deadline = Clock::now() + time;
+    while (waitpid(child, nullptr, WNOHANG) == 0) {
+      const timespec moment{0, 100'000'000};
+      const int number = sigtimedwait(&handled_, nullptr, &moment);
+      if (number == SIGINT || number == SIGTERM || Clock::now() >= deadline) return false;
+    }
+    return true;
+  }
+
+  sigset_t handled_{};
+  sigset_t inherited_{};
+  void (*on_child_)(int) = SIG_DFL;
+};
+
+/// Ends this process by the signal that ended the job. The job has left the core that matters.
+int pass_on(int status) {
+  if (WIFEXITED(status)) return WEXITSTATUS(status);
+  const int number = WTERMSIG(status);
+  const rlimit no_core{};
+  setrlimit(RLIMIT_CORE, &no_core);
+  std::signal(number, SIG_DFL);
+  sigset_t only;
+  sigemptyset(&only);
+  sigaddset(&only, number);
+  sigprocmask(SIG_UNBLOCK, &only, nullptr);
+  raise(number);
+  return 128 + number;
+}
+
+}  // namespace
+
+int run_command(const RunArguments& arguments) {
+  if (detail::is_disabled()) become(arguments.command);
+  const std::filesystem::path out = std::filesystem::absolute(detail::first_of(
+      {arguments.out, detail::environment("SDCWATCH_OUT"), Config{}.out.string()}));
+  std::random_device random;
+  const std::string run_id = fmt::format("{:08x}{:08x}", random(), random());
+  setenv("SDCWATCH_AUTO", "1", 1);
+  setenv("SDCWATCH_OUT", out.c_str(), 1);
+  setenv(detail::kRunVariable, run_id.c_str(), 1);
+  return pass_on(Supervisor().run(arguments, out, detail::RunMarkers(out, run_id)));
+}
+
+}  // namespace sdcwatch::cli

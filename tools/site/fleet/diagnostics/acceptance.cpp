@@ -1,0 +1,176 @@
+#include "acceptance.hpp"
+
+#include <fmt/ranges.h>
+
+#include "job/replay/files.hpp"
+#include "programs.hpp"
+#include "site/fleet/clock.hpp"
+#include "site/fleet/ingest/attribution.hpp"
+
+namespace sdcwatch::fleet {
+namespace {
+
+/// Stress tests pass most defective cards, so one that has corrupted must redo the work it got
+/// wrong.
+class Acceptance {
+ public:
+  Acceptance(Database& ledger, const Settings& settings, std::string subject, std::string node)
+      : ledger_(ledger),
+        settings_(settings),
+        subject_(std::move(subject)),
+        node_(std::move(node)) {}
+
+  /// Whether it has passed, and why. Throws if it cannot be tested.
+  std::pair<bool, std::string> run(const std::string& suite) {
+    find_captures(suite);
+    if (has_corrupted_ && captures_.empty()) {
+      throw Error(
+          fmt::format("{} has a proof against it, but no capture of its work can be replayed; give "
+                      "--captures DIR, set tests.factories, or release it with --override REASON",
+                      subject_));
+    }
+    if (captures_.empty() && settings_.acceptance.empty())
+      throw Error(
+          fmt::format("there is nothing to test {} with; run sdcwatch health bootstrap --level "
+                      "full on its node, set tests.acceptance, or release it with "
+                      "--override REASON",
+                      subject_));
+    Words passed;
+    if (!settings_.acceptance.empty()) {
+      const SiteResult result = run_site_command(settings_, settings_.acceptance, node_, subject_);
+      if (result.status != 0 && result.status != 1)
+        throw Error(
+            fmt::format("the site's test has given no verdict on {}: {}", subject_, result.said));
+      if (result.status != 0) return {false, "the site's test: " + result.said};
+      passed.emplace_back("the site's test");
+    }
+    for (const auto& [path, own] : captures_) {
+      const std::int64_t runs = runs_for(own.capture);
+      const Replayed replayed = run_replays(
+          settings_,
+          {"replay", path, fmt::format("--device={}/{}", node_, device_for(own.capture)),
+           fmt::format("--runs={}", runs)},
+          own.family);
+      if (replayed.verdict.empty())
+        throw Error(fmt::format("cannot replay {}: {}", path, replayed.detail));
+      if (replayed.verdict != "not_reproduced" && replayed.verdict != "data_or_software")
+        return {false, fmt::format("{} on {}: {}", replayed.verdict, path, replayed.detail)};
+      passed.push_back(
+          fmt::format("{} runs of {}", runs, std::filesystem::path(path).filename().string()));
+    }
+    return {true, fmt::format("{}", fmt::join(passed, "; "))};
+  }
+
+ private:
+  struct Own {
+    detail::CaptureInfo capture;
+    std::string family;
+  };
+
+  void find_captures(const std::string& suite) {
+    std::map<std::string, std::string> families;  // By folder.
+    std::set<std::string> runs;
+    ledger_.run(
+        "SELECT folder, family, run, trials / events FROM flags f JOIN attempts a ON a.id = "
+        "f.attempt WHERE card = ? AND "
+        "kind = 'numeric' AND strength > 0 AND is_withdrawn = 0 AND excused_events < events",
+        {subject_}, [&](Row& row) {
+          std::string& family = families[row.text()];
+          family = row.text();
+          runs.insert(row.text());
+          rarity_ = std::max(rarity_, row.number());
+          has_corrupted_ = true;
+        });
+    // A replay may have borrowed another rank's capture.
+    std::set<std::string> failed;
+    for (const Note& note : load_notes(
+             ledger_, "subject = ? AND kind = 'replay' AND outcome = 'hardware'", {subject_}))
+      failed.insert(note.evidence.begin(), note.evidence.end());
+    for (const auto& [folder, family] : families) {
+      const std::filesystem::path kept = std::filesystem::path(folder) / "captures";
+      for (const std::filesystem::path& path :
+           exists(kept) ? cli::find_captures(kept) : std::vector<std::filesystem::path>()) {
+        detail::CaptureInfo capture = cli::read_capture(path);
+        const auto is_own = [&](const auto& member) { return runs.contains(run_id(member.who)); };
+        if (failed.contains(path) || std::ranges::any_of(capture.members, is_own))
+          add(std::move(capture), family);
+      }
+    }
+    if (suite.empty()) return;
+    if (subject_ == node_)
+      throw ConfigError(
+          fmt::format("no card keeps {} out, so --captures has none to run on", node_));
+    for (const std::filesystem::path& path : cli::find_captures(std::filesystem::absolute(suite)))
+      add(cli::read_capture(path), families.empty() ? "" : families.begin()->second);
+  }
+
+  void add(detail::CaptureInfo capture, const std::string& family) {
+    if (capture.members.empty() ||
+        (!capture.is_operation && factory_for(settings_, family).empty()))
+      return;
+    const std::string path = capture.path;
+    captures_[path] = {std::move(capture), family};
+  }
+
+  /// Enough to show the fault 99 times in 100: at this capture's own rate, or else at the rarest
+  /// seen.
+  [[nodiscard]] std::int64_t runs_for(const detail::CaptureInfo& capture) const {
+    const double rarity =
+        capture.failure_rate > 0 ? 1 / capture.failure_rate : static_cast<double>(rarity_ + 1);
+    const double most = capture.is_operation ? 1e5 : static_cast<double>(settings_.max_step_runs);
+    return static_cast<std::int64_t>(
+        std::clamp(std::ceil(std::log(100.0) * rarity), capture.is_operation ? 100.0 : 10.0, most));
+  }
+
+  [[nodiscard]] std::string device_for(const detail::CaptureInfo& capture) const {
+    for (const auto& member : capture.members) {
+      if (member.who.gpu_uuid == subject_ && member.who.node_id == node_)
+        return device_name(member.who);
+    }
+    return subject_.ends_with('/') ? "cpu" : subject_;
+  }
+
+  Database& ledger_;
+  const Settings& settings_;
+  std::string subject_;
+  std::string node_;
+  std::map<std::string, Own> captures_;
+  std::int64_t rarity_ = 0;  ///< Trials for each failure.
+  bool has_corrupted_ = false;
+};
+
+}  // namespace
+
+std::vector<Note> test_for_release(Database& ledger, const Settings& settings, const Order& order,
+                                   const std::string& suite) {
+  const Target target = find_target(ledger, order.name);
+  std::vector<Note> notes;
+  Words subjects = awaiting_test(target);
+  const bool is_in_service = subjects.empty();
+  for (const Card& card : target.cards) {
+    if (is_in_service && card.state == State::kOnProbation) subjects.push_back(card.id);
+  }
+  for (const std::string& subject : subjects) {
+    const Time began = now();
+    const auto [has_passed, why] = Acceptance(ledger, settings, subject, target.node.id).run(suite);
+    if (cli::is_interrupted) throw Error("the test was interrupted");
+    notes.push_back({.kind = "test",
+                     .subject = subject,
+                     .node = target.node.id,
+                     .outcome = has_passed ? "passed" : "failed",
+                     .reason = cli::without_secrets(why),
+                     .actor = order.actor,
+                     .at = began});
+    keep_note(ledger, notes.back(), began);
+    // Any lesser state may lapse by itself, or by a remedy.
+    const auto card = std::ranges::find(target.cards, subject, &Card::id);
+    if (!has_passed && card != target.cards.end() && card->state < State::kInRepair)
+      begin_repair(ledger, {subject, "it has failed its acceptance test", order.actor, now()});
+  }
+  if (notes.empty())
+    throw LedgerError(
+        fmt::format("nothing counts against {}, so there is nothing to test", target.name));
+  return notes;
+}
+
+}  // namespace sdcwatch::fleet

@@ -1,0 +1,149 @@
+#include "tasks.hpp"
+
+#include <sdcwatch/evidence/control.hpp>
+
+#include "programs.hpp"
+#include "site/fleet/ingest/ingest.hpp"
+
+namespace sdcwatch::fleet {
+namespace {
+
+class TaskRunner {
+ public:
+  TaskRunner(Database& ledger, const Settings& settings, Task task)
+      : ledger_(ledger), settings_(settings), task_(std::move(task)) {}
+
+  /// Empty if it has to wait, or to be tried again.
+  std::optional<Note> run() {
+    if (task_.kind == "replay") {
+      replay();
+    } else {
+      diagnose_node();
+    }
+    return note_;
+  }
+
+ private:
+  static constexpr std::int64_t kMaxTries = 8;
+  static constexpr int kTryLater = 75;  // EX_TEMPFAIL
+
+  void replay() {
+    std::string folder;
+    std::string job;
+    std::string family;
+    std::int64_t rank = 0;
+    ledger_.run(
+        "SELECT folder, job, family, rank FROM runs r JOIN attempts a ON a.id = r.attempt WHERE "
+        "r.id = ?",
+        {task_.run}, [&](Row& row) {
+          folder = row.text();
+          job = row.text();
+          family = row.text();
+          rank = row.number();
+        });
+    const Card card = load_cards(ledger_, "id = ?", {task_.card}).at(0);
+    const Time flagged_at = ledger_.number(
+        "SELECT MAX(last_at) FROM flags WHERE card = ? AND run = ? AND is_withdrawn = 0 AND "
+        "excused_events < events",
+        {task_.card, task_.run});
+    if (flagged_at <= std::max(card.repaired_at, now() - days(settings_.rules.stale_days)) ||
+        card.state >= State::kInRepair || card.node != task_.node)
+      return end("dropped", "its evidence no longer counts, or the card has left");
+    if (settings_.launcher.empty()) return;
+    if (!begin()) return;
+    const Replayed replayed = run_replays(
+        settings_, {"diagnose", folder, "--job=" + job, "--suspect=" + task_.run}, family);
+    try {
+      if (!replayed.verdict.empty()) {
+        Ingested ignored;
+        ingest(ledger_, folder, job, ignored);
+        return end(replayed.verdict, replayed.detail, replayed.captures);
+      }
+      // A job that still runs can give a step to replay.
+      if (task_.attempts == 1 && !factory_for(settings_, family).empty())
+        detail::ControlFile(folder, job).append("suspect", static_cast<std::uint64_t>(rank));
+    } catch (const LedgerError&) {
+      throw;
+    } catch (const std::runtime_error& error) {
+      return try_later(error.what());
+    }
+    try_later(replayed.detail);
+  }
+
+  void diagnose_node() {
+    const Node node = load_nodes(ledger_, "id = ?", {task_.node}).at(0);
+    if (settings_.diagnostics.empty() || node.state != State::kQuarantined) return end({}, {});
+    if (settings_.scheduler != "none" && node.marked_at < node.since) return;
+    if (!begin()) return;
+    const SiteResult result =
+        run_site_command(settings_, settings_.diagnostics, task_.node, task_.card);
+    if (result.status == kTryLater || cli::is_interrupted) return try_later(result.said);
+    end(result.status == 0 ? "passed" : "failed", result.said);
+  }
+
+  /// The count rises first, so that a task which takes its runner down does not do so for ever.
+  bool begin() {
+    if (task_.attempts >= kMaxTries) {
+      end("failed", "it was cut short too often");
+      return false;
+    }
+    ledger_.transact(Database::Access::kWrite, [&] {
+      ledger_.run("UPDATE tasks SET attempts = ? WHERE id = ?", {++task_.attempts, task_.key});
+    });
+    return true;
+  }
+
+  void try_later(const std::string& why) {
+    if (cli::is_interrupted) return;
+    if (task_.attempts == kMaxTries) return end("failed", why);
+    // At the default interval, the tries span three days.
+    const auto pause = static_cast<Time>(static_cast<double>(seconds(settings_.interval_seconds)) *
+                                         std::pow(4, task_.attempts));
+    ledger_.transact(Database::Access::kWrite, [&] {
+      ledger_.run("UPDATE tasks SET due_at = ? WHERE id = ?", {now() + pause, task_.key});
+      Note note = note_of("postponed", why, {});
+      note.occasion = "postponed " + task_.key;
+      write_note(ledger_, note, now());
+    });
+  }
+
+  /// Without an outcome it leaves no note.
+  void end(const std::string& outcome, const std::string& reason, const Words& evidence = {}) {
+    if (!outcome.empty()) note_ = note_of(outcome, reason, evidence);
+    ledger_.transact(Database::Access::kWrite, [&] {
+      ledger_.run("UPDATE tasks SET due_at = 0 WHERE id = ?", {task_.key});
+      if (note_) write_note(ledger_, *note_, now());
+    });
+  }
+
+  [[nodiscard]] Note note_of(const std::string& outcome, const std::string& reason,
+                             const Words& evidence) const {
+    return {.kind = task_.kind,
+            .subject = task_.card,
+            .node = task_.node,
+            .outcome = outcome,
+            .reason = cli::without_secrets(reason),
+            .evidence = evidence,
+            .is_alert = outcome == "failed"};
+  }
+
+  Database& ledger_;
+  const Settings& settings_;
+  Task task_;
+  std::optional<Note> note_;
+};
+
+}  // namespace
+
+std::vector<Note> run_tasks(Database& ledger, const Settings& settings) {
+  std::vector<Note> notes;
+  if (!ledger.try_lock("tasks")) return notes;
+  for (Task& task : load_tasks(ledger, "kind <> 'remedy' AND due_at BETWEEN 1 AND ?", {now()})) {
+    if (cli::is_interrupted) break;
+    if (std::optional<Note> note = TaskRunner(ledger, settings, std::move(task)).run())
+      notes.push_back(std::move(*note));
+  }
+  return notes;
+}
+
+}  // namespace sdcwatch::fleet

@@ -1,0 +1,177 @@
+// Through kubectl, which has every way of logging in that a cluster may ask for.
+
+#include <fmt/ranges.h>
+
+#include "common/text.hpp"
+#include "scheduler.hpp"
+
+namespace sdcwatch::fleet {
+namespace {
+
+class Kubernetes final : public Scheduler {
+ public:
+  using Scheduler::Scheduler;
+
+  void survey(const Words& names) override {
+    for (const std::string& name : names) nodes_.erase(name);
+    for (Json& node : get("nodes", Words{"--ignore-not-found", "--show-managed-fields"} + names)) {
+      const std::string name = at(node, "/metadata/name");
+      nodes_[name] = std::move(node);
+    }
+  }
+
+  std::optional<std::vector<Step>> steps_to(const Node& node, Mark mark) override {
+    const auto found = nodes_.find(node.id);
+    if (found == nodes_.end()) return std::nullopt;
+    std::vector<Step> steps;
+    Patch patch{found->second};
+    label(patch, node, mark);
+    taint(patch, node, mark);
+    if (!cordon(patch, mark) && mark < Mark::kEmptied)
+      steps.push_back({"someone else has cordoned it, and that stays"});
+    if (!patch.changes.empty()) {
+      // With it, the patch fails if anyone has changed the node since it was read.
+      patch.body["metadata"]["resourceVersion"] = at(patch.node, "/metadata/resourceVersion");
+      steps.push_back({fmt::format("{}", fmt::join(patch.changes, ", ")),
+                       settings().kubectl + Words{"patch", "node", node.id, "--type=merge",
+                                                  "--field-manager=sdcwatch",
+                                                  "--patch=" + cli::serialise(patch.body)}});
+    }
+    return steps;
+  }
+
+  std::vector<Step> steps_to_empty(const std::string& node) override {
+    std::vector<Step> steps;
+    for (const Json& pod : work_on(node)) {
+      if (at(pod, "/metadata/annotations/sdcwatch~1evict-after-proof") != "true" ||
+          !at(pod, "/metadata/deletionTimestamp").is_null())
+        continue;
+      const std::string space = at(pod, "/metadata/namespace");
+      const std::string name = at(pod, "/metadata/name");
+      Json eviction = {{"apiVersion", "policy/v1"}, {"kind", "Eviction"}};
+      eviction["metadata"]["name"] = name;
+      eviction["deleteOptions"]["preconditions"]["uid"] = at(pod, "/metadata/uid");
+      steps.push_back(
+          {fmt::format("evict pod {}/{}", space, name),
+           settings().kubectl +
+               Words{"create",
+                     fmt::format("--raw=/api/v1/namespaces/{}/pods/{}/eviction", space, name),
+                     "--filename=-"},
+           eviction.dump(), true});
+    }
+    return steps;
+  }
+
+  bool holds_back(const std::string& name) override {
+    const auto found = nodes_.find(name);
+    if (found == nodes_.end()) return false;
+    const Json taints = at(found->second, "/spec/taints");
+    Patch unsent{found->second};
+    return cordon(unsent, Mark::kClosed) &&
+           std::any_of(taints.begin(), taints.end(), [](const Json& taint) {
+             return at(taint, "/key") == kState && at(taint, "/effect") == "NoSchedule";
+           });
+  }
+
+  bool is_vacant(const std::string& node) override { return work_on(node).empty(); }
+
+ private:
+  using Json = nlohmann::json;
+  static constexpr const char* kState = "sdcwatch/state";
+
+  struct Patch {
+    const Json& node;
+    Json body{};
+    Words changes{};
+  };
+
+  /// Null if it is not there.
+  static Json at(const Json& object, const char* path) {
+    const Json::json_pointer pointer(path);
+    return object.contains(pointer) ? object.at(pointer) : Json();
+  }
+
+  [[nodiscard]] Json get(const std::string& kind, const Words& more) const {
+    const std::string text =
+        take({"read Kubernetes' " + kind,
+              settings().kubectl + Words{"get", kind, "--output=json"} + more});
+    if (text.empty()) return Json::array();
+    Json found = Json::parse(text, nullptr, false);
+    if (!found.is_object()) throw SchedulerError("kubectl has printed no JSON");
+    return found.contains("items") ? std::move(found["items"]) : Json::array({std::move(found)});
+  }
+
+  static void label(Patch& patch, const Node& node, Mark mark) {
+    const Json state = mark == Mark::kNone ? Json() : Json(name_of(node.state));
+    if (at(patch.node, "/metadata/labels/sdcwatch~1state") == state) return;
+    patch.body["metadata"]["labels"][kState] = state;
+    patch.body["metadata"]["annotations"]["sdcwatch/reason"] =
+        mark == Mark::kNone ? Json() : Json(node.reason);
+    patch.changes.push_back(mark == Mark::kNone ? "remove the label"
+                                                : fmt::format("label it {}", name_of(node.state)));
+  }
+
+  /// A patch replaces the whole list, so others' taints are sent along.
+  static void taint(Patch& patch, const Node& node, Mark mark) {
+    const char* effect = mark == Mark::kAvoided ? "PreferNoSchedule" : "NoSchedule";
+    Json wanted = Json::array();
+    if (mark != Mark::kNone)
+      wanted.push_back({{"key", kState}, {"value", name_of(node.state)}, {"effect", effect}});
+    Json own = Json::array();
+    Json taints = wanted;
+    for (const Json& each : at(patch.node, "/spec/taints"))
+      (at(each, "/key") == kState ? own : taints).push_back(each);
+    if (own == wanted) return;
+    patch.body["spec"]["taints"] = taints;
+    patch.changes.push_back(mark == Mark::kNone ? "remove the taint"
+                                                : fmt::format("taint it {}", effect));
+  }
+
+  /// False if the node has another's cordon. The annotation alone would outlive an uncordon.
+  static bool cordon(Patch& patch, Mark mark) {
+    const bool is_cordoned = at(patch.node, "/spec/unschedulable") == true;
+    const bool is_annotated = !at(patch.node, "/metadata/annotations/sdcwatch~1cordon").is_null();
+    std::set<Json> managers;
+    for (const Json& entry : at(patch.node, "/metadata/managedFields")) {
+      if (!at(entry, "/fieldsV1/f:spec/f:unschedulable").is_null())
+        managers.insert(at(entry, "/manager"));
+    }
+    const bool is_own = is_cordoned && is_annotated && managers == std::set{Json("sdcwatch")};
+    if (mark == Mark::kEmptied && !is_cordoned) {
+      patch.body["spec"]["unschedulable"] = true;
+      patch.body["metadata"]["annotations"]["sdcwatch/cordon"] = "true";
+      patch.changes.emplace_back("cordon it");
+    } else if (mark != Mark::kEmptied && is_annotated) {
+      if (is_own) patch.body["spec"]["unschedulable"] = nullptr;
+      patch.body["metadata"]["annotations"]["sdcwatch/cordon"] = nullptr;
+      patch.changes.emplace_back(is_own ? "uncordon it" : "remove the cordon's annotation");
+    }
+    return is_own || !is_cordoned;
+  }
+
+  /// Its pods that have not ended, but for those that every node has.
+  [[nodiscard]] std::vector<Json> work_on(const std::string& node) const {
+    const auto is_daemon = [](const Json& owner) {
+      return at(owner, "/kind") == "DaemonSet" || at(owner, "/kind") == "Node";
+    };
+    std::vector<Json> pods =
+        get("pods", {"--all-namespaces", "--field-selector=spec.nodeName=" + node});
+    std::erase_if(pods, [&](const Json& pod) {
+      const Json phase = at(pod, "/status/phase");
+      const Json owners = at(pod, "/metadata/ownerReferences");
+      return phase == "Succeeded" || phase == "Failed" ||
+             std::any_of(owners.begin(), owners.end(), is_daemon);
+    });
+    return pods;
+  }
+
+  std::map<std::string, Json> nodes_;
+};
+
+}  // namespace
+
+std::unique_ptr<Scheduler> make_kubernetes(const Settings& settings) {
+  return std::make_unique<Kubernetes>(settings);
+}
+
+}  // namespace sdcwatch::fleet

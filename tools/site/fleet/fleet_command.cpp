@@ -1,0 +1,188 @@
+#include "common/terminal.hpp"
+#include "site.hpp"
+#include "site/fleet/diagnostics/acceptance.hpp"
+#include "site/fleet/diagnostics/tasks.hpp"
+#include "site/fleet/dispatch/scheduler.hpp"
+#include "site/fleet/ingest/ingest.hpp"
+#include "site/fleet/policy/policy.hpp"
+#include "site/fleet/remedies/drill.hpp"
+#include "site/fleet/remedies/remedies.hpp"
+#include "site/fleet/service/alerts.hpp"
+#include "site/fleet/service/service.hpp"
+#include "site/fleet/views/views.hpp"
+
+namespace sdcwatch::cli {
+namespace {
+
+class FleetCommand {
+ public:
+  FleetCommand(const FleetArguments& arguments, const fleet::Settings& settings)
+      : arguments_(arguments),
+        settings_(settings),
+        ledger_(fleet::open_ledger(settings.ledger, arguments.command == "ingest")) {}
+
+  int run() {
+    const std::map<std::string, void (*)(fleet::Database&, const fleet::Order&)> orders{
+        {"release", fleet::release},
+        {"repair", fleet::begin_repair},
+        {"retire", fleet::retire},
+        {"reset-breaker", fleet::reset_breaker}};
+    const std::string& command = arguments_.command;
+    if (command == "ingest") ingest();
+    if (command == "status") view_ = status_of_fleet(*ledger_, settings_);
+    if (command == "explain") view_ = explain(*ledger_, settings_, arguments_.name);
+    if (command == "plan") plan();
+    if (command == "apply") apply();
+    if (command == "test") test();
+    if (orders.contains(command)) obey(orders.at(command));
+    print_answer(arguments_.json, view_.json,
+                 view_.text.empty() ? "nothing changes\n" : view_.text);
+    return status_;
+  }
+
+ private:
+  [[nodiscard]] fleet::Order order() const {
+    return {arguments_.name, as_utf8(arguments_.reason), actor(), fleet::now(),
+            !settings_.acceptance.empty()};
+  }
+
+  void fail(const std::string& why, int status) {
+    fmt::print(stderr, "sdcwatch: {}\n", for_terminal(without_secrets(why)));
+    status_ = std::max(status_, status);
+  }
+
+  /// One bad folder does not keep the others out.
+  void ingest() {
+    const fleet::Words folders =
+        arguments_.folders.empty() ? fleet::expand(settings_.evidence) : arguments_.folders;
+    if (folders.empty())
+      throw ConfigError("name an evidence folder; none matches the setting evidence");
+    fleet::Ingested total;
+    for (const std::string& folder : folders) {
+      try {
+        const Progress progress("judging " + folder);
+        fleet::ingest(*ledger_, folder, {}, total);
+      } catch (const EvidenceError& error) {
+        total.problems.emplace_back(error.what());
+      }
+    }
+    for (const std::string& problem : total.problems) fail(problem, kCannotJudge);
+    view_.json.update({{"attempts", total.attempts},
+                       {"known", total.known},
+                       {"findings", total.findings},
+                       {"gaps", total.gaps},
+                       {"health_reports", total.health_reports},
+                       {"problems", total.problems}});
+    view_.text = fmt::format("took in {} of jobs, with {} and {}; {} known already\n",
+                             fleet::count_of(total.attempts - total.known, "attempt"),
+                             fleet::count_of(total.findings, "finding"),
+                             fleet::count_of(total.gaps, "gap"), total.known);
+    if (total.health_reports != 0)
+      view_.text += fmt::format("and {}\n", fleet::count_of(total.health_reports, "health report"));
+    view_.add(settle(*ledger_, settings_.rules, fleet::now()));
+  }
+
+  void plan() {
+    const fleet::Plan plan = foresee(*ledger_, settings_.rules, fleet::now());
+    view_.add(plan);
+    tell_scheduler(kCannotJudge, &plan);
+    view_.add(actions_);
+  }
+
+  void apply() {
+    heed_signals();
+    fleet::Plan plan = settle(*ledger_, settings_.rules, fleet::now());
+    tell_scheduler(kCannotJudge);
+    std::vector<fleet::Note> tests;
+    std::vector<fleet::Note> remedies;
+    if (settings_.act) {
+      const Progress progress("running the queued tests and remedies");
+      tests = run_tasks(*ledger_, settings_);
+      remedies = run_remedies(*ledger_, settings_);
+    }
+    if (!tests.empty() || !remedies.empty()) {  // What they have found counts at once.
+      const std::vector<fleet::Decision> earlier =
+          std::exchange(plan, settle(*ledger_, settings_.rules, fleet::now())).decisions;
+      plan.decisions.insert(plan.decisions.begin(), earlier.begin(), earlier.end());
+      tell_scheduler(kCannotJudge);
+    }
+    view_.add("tests", tests);
+    view_.add("remedies", remedies);
+    if (std::ranges::count(remedies, "escalated", &fleet::Note::outcome) != 0)
+      status_ = std::max(status_, kFindings);
+    view_.add(plan);
+    view_.add(actions_);
+    const auto is_unfinished = [](const fleet::Action& action) {
+      return action.outcome == "failed" || action.outcome == "waiting";
+    };
+    if (std::ranges::any_of(actions_, is_unfinished)) status_ = std::max(status_, kFindings);
+    if (const std::string failure = send_alerts(*ledger_, settings_); !failure.empty())
+      fail(failure, kFindings);
+  }
+
+  void test() {
+    heed_signals();
+    const Progress progress("testing " + arguments_.name);
+    const std::vector<fleet::Note> notes =
+        test_for_release(*ledger_, settings_, order(), arguments_.captures);
+    view_.add("tests", notes);
+    if (std::ranges::count(notes, "failed", &fleet::Note::outcome) == 0) return;
+    status_ = kFindings;
+    view_.add(settle(*ledger_, settings_.rules, fleet::now()));
+  }
+
+  /// The order stands even if the scheduler is away, since a later pass tells it.
+  void obey(void (*carry_out)(fleet::Database&, const fleet::Order&)) {
+    const std::int64_t last = ledger_->number("SELECT MAX(id) FROM journal");
+    carry_out(*ledger_, order());
+    settle(*ledger_, settings_.rules, fleet::now());
+    view_.add("history", load_notes(*ledger_, "id > ? ORDER BY id", {last}));
+    tell_scheduler(kClean);
+    view_.add(actions_);
+  }
+
+  /// With a plan that has not been kept, it only asks.
+  void tell_scheduler(int status_if_away, const fleet::Plan* plan = nullptr) {
+    std::erase_if(actions_, [](const fleet::Action& action) { return action.outcome != "done"; });
+    try {
+      std::ranges::move(
+          plan != nullptr ? preview(*ledger_, settings_, *plan) : dispatch(*ledger_, settings_),
+          std::back_inserter(actions_));
+    } catch (const fleet::SchedulerError& error) {
+      fail(error.what(), status_if_away);
+    }
+  }
+
+  const FleetArguments& arguments_;
+  const fleet::Settings& settings_;
+  std::unique_ptr<fleet::Database> ledger_;
+  fleet::View view_;
+  std::vector<fleet::Action> actions_;
+  int status_ = kClean;
+};
+
+}  // namespace
+
+int fleet_command(const FleetArguments& arguments) {
+  if (arguments.command == "inventory") return inventory_command(arguments);
+  const bool is_drill = arguments.command == "drill";
+  fleet::Settings settings = settings_of(arguments.site, !is_drill || !arguments.name.empty());
+  settings.act = arguments.act.value_or(settings.act);
+  load_inventory(settings);
+  if (settings.act && settings.scheduler == "none" && arguments.act.has_value())
+    fmt::print(stderr, "sdcwatch: warning: dispatch.scheduler is none, so --act drains no node\n");
+  if (is_drill) {
+    heed_signals();
+    const fleet::View view =
+        drill(settings, arguments.remedy, arguments.name, arguments.timeout_seconds);
+    print_answer(arguments.json, view.json, view.text);
+    return view.json["passed"] == true ? kClean : kFindings;
+  }
+  if (arguments.command != "serve") return FleetCommand(arguments, settings).run();
+  if (settings.evidence.empty())
+    throw ConfigError("serve needs the setting evidence: the folders to follow");
+  fleet::serve(settings, arguments.json);
+  return kClean;
+}
+
+}  // namespace sdcwatch::cli

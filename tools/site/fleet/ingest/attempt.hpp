@@ -1,0 +1,141 @@
+#pragma once
+
+// Brings one attempt of a job into the ledger: at once, or bit by bit while it runs.
+
+#include <sdcwatch/evidence/reader.hpp>
+
+#include "attribution.hpp"
+#include "common/process.hpp"
+#include "site/fleet/clock.hpp"
+
+namespace sdcwatch::fleet {
+
+class FollowedAttempt {
+ public:
+  FollowedAttempt(std::string folder, detail::Attempt runs, detail::Workers& workers)
+      : folder_(std::move(folder)), runs_(std::move(runs)), workers_(workers) {}
+
+  [[nodiscard]] const detail::Attempt& runs() const noexcept { return runs_; }
+  [[nodiscard]] bool is_live() const noexcept { return judge_ != nullptr; }
+  [[nodiscard]] bool is_behind() const noexcept { return is_behind_; }
+
+  void set_diagnoses(Attribution::Diagnoses diagnoses) {
+    if (diagnoses.size() != diagnoses_.size()) looked_at_ = 0;
+    diagnoses_ = std::move(diagnoses);
+  }
+
+  /// Judges it to its end as it stands. Empty if the ledger has it so already.
+  std::optional<detail::AttemptVerdict> conclude(Database& ledger) {
+    // Before the last read, so that what comes after it shows as a change.
+    const std::string files = fingerprint();
+    std::optional<detail::AttemptVerdict> verdict;
+    std::unique_ptr<detail::Judge> judge = std::move(judge_);
+    looked_at_ = 0;
+    if (!has_taken_in(ledger, files)) {
+      if (!judge) judge = make_judge();
+      verdict = judge->finish();
+      Report report = report_of(*judge, *verdict);
+      report.extent += 1;
+      report.fingerprint = files;
+      take_in(ledger, report);
+    }
+    looked_at_ = now();
+    return verdict;
+  }
+
+  /// Takes in what is new. After `patience` it goes on without silent ranks, or takes the job for
+  /// dead.
+  void follow(Database& ledger, Time patience) {
+    if (!judge_ && !wake(ledger, patience)) return;
+    const Time began = now();
+    bool has_moved = false;
+    is_behind_ = false;
+    while (!is_behind_ && !cli::is_interrupted && judge_->advance(true)) {
+      has_moved = true;
+      is_behind_ = now() - began > kTurn;
+    }
+    if (has_moved) looked_at_ = now();
+    bool is_over = !is_behind_ && !cli::is_interrupted && judge_->all_ended();
+    if (!is_over && now() - looked_at_ >= patience) {
+      const std::string files = fingerprint();
+      is_over = std::exchange(files_, files) == files;
+      looked_at_ = now();
+      judge_->stop_waiting();
+    }
+    if (is_over) {
+      conclude(ledger);
+    } else {
+      report_so_far(ledger);
+    }
+  }
+
+ private:
+  static constexpr Time kTurn = 5000;  ///< So that a backlog keeps no other job waiting.
+  static constexpr std::uint64_t kUnsettledSteps = 3;  ///< An abort may yet explain their findings.
+
+  bool wake(Database& ledger, Time patience) {
+    const bool lacks_ranks = runs_.size() < runs_[0]->identity.world_size;
+    if (now() - looked_at_ < patience || (lacks_ranks && now() - found_at_ < patience))
+      return false;
+    files_ = fingerprint();
+    if (!has_taken_in(ledger, files_)) judge_ = make_judge();
+    looked_at_ = now();
+    return is_live();
+  }
+
+  [[nodiscard]] std::unique_ptr<detail::Judge> make_judge() const {
+    const std::size_t buffer_bytes = std::min<std::size_t>((256 << 20) / runs_.size(), 32 << 10);
+    std::vector<detail::RankLog> logs;
+    for (const auto& run : runs_)
+      logs.push_back({run->identity, std::make_unique<detail::LogReader>(run, buffer_bytes)});
+    return std::make_unique<detail::Judge>(std::move(logs), workers_);
+  }
+
+  [[nodiscard]] std::string fingerprint() const {
+    std::uint64_t hash = detail::hash_text(folder_);
+    std::error_code ignored;
+    for (const auto& run : runs_) {
+      for (const auto& [number, path] : run->segments)
+        hash = detail::mix(hash, run->identity.run, number, file_size(path, ignored));
+    }
+    for (const auto& [name, diagnosis] : diagnoses_)
+      hash = detail::mix(hash, detail::hash_text(name), diagnosis.unix_ms);
+    return fmt::format("{:016x}", hash);
+  }
+
+  [[nodiscard]] Report report_of(const detail::Judge& judge,
+                                 const detail::AttemptVerdict& verdict) const {
+    Report report = Attribution(judge, runs_, diagnoses_, now()).report(verdict);
+    report.folder = cli::as_utf8(folder_);
+    return report;
+  }
+
+  void report_so_far(Database& ledger) {
+    detail::AttemptVerdict verdict;
+    verdict.findings = judge_->findings();
+    std::erase_if(verdict.findings, [&](const Finding& finding) {
+      return finding.first_step + kUnsettledSteps >= static_cast<std::uint64_t>(judge_->step());
+    });
+    const Report report = report_of(*judge_, verdict);
+    // Exposure alone is worth a write once a minute.
+    std::uint64_t gist =
+        detail::mix(std::ranges::max(report.runs, {}, &Report::Run::ended).ended / 60'000);
+    for (const Report::Charge& charge : report.charges)
+      gist = detail::mix(gist, detail::hash_text(charge.finding), charge.events);
+    if (gist != reported_) take_in(ledger, report);
+    reported_ = gist;
+  }
+
+  std::string folder_;
+  detail::Attempt runs_;
+  detail::Workers& workers_;
+  Attribution::Diagnoses diagnoses_;
+  std::unique_ptr<detail::Judge> judge_;
+  std::string files_;
+  std::uint64_t reported_ = 0;
+  Time found_at_ = now();
+  Time looked_at_ = 0;  ///< When it last moved, or its files were last looked at.
+  bool is_behind_ = false;
+};
+
+}  // namespace sdcwatch::fleet

@@ -1,0 +1,86 @@
+// Takes the nodes' own reports into the ledger, so that neither repeats nor their order matter.
+
+#include <fmt/ranges.h>
+
+#include "common/failure_modes.hpp"
+#include "journal.hpp"
+#include "ledger.hpp"
+
+namespace sdcwatch::fleet {
+namespace {
+
+/// `last_seen` vouches for work, so a sighting moves it only where that is the news.
+void sight(Database& ledger, const std::string& card, const std::string& node, Time at) {
+  ledger.run("INSERT INTO nodes (id) VALUES (?) ON CONFLICT DO NOTHING", {node});
+  if (card.empty()) return;
+  ledger.run(
+      "INSERT INTO cards (id, node, first_seen, last_seen) VALUES (?,?,?,?) ON CONFLICT (id) DO "
+      "UPDATE SET node = "
+      "excluded.node, last_seen = excluded.last_seen WHERE excluded.last_seen > cards.last_seen "
+      "AND (cards.node <> "
+      "excluded.node OR cards.state = 'retired')",
+      {card, node, at, at});
+}
+
+}  // namespace
+
+void take_in(Database& ledger, const health::Report& report, const std::string& folder, Time now) {
+  using health::Status;
+  // A clock that runs far ahead must not keep evidence fresh.
+  constexpr Time kSkew = kHour;
+  const auto moment = [&](Time at) { return std::clamp<Time>(at, 1, now); };
+  const std::string attempt = fmt::format("health {} {}", report.layer, report.node);
+  ledger.transact(Database::Access::kWrite, [&] {
+    if (report.layer != "fabric") sight(ledger, "", report.node, 0);
+    for (const std::string& gpu : report.gpus) sight(ledger, gpu, report.node, moment(report.at));
+    for (const health::Result& finding : report.results) {
+      if (!finding.is_finding()) continue;
+      const std::string card = finding.gpu.empty() ? finding.node + '/' : finding.gpu;
+      const Strength strength = finding.status == Status::kFailed     ? Strength::kProof
+                                : finding.status == Status::kDegraded ? Strength::kWarning
+                                                                      : Strength::kSuspicion;
+      sight(ledger, card, finding.node, moment(finding.first_at));
+      ledger.run("INSERT INTO attempts VALUES (?,?,?,?,1,1,0,'') ON CONFLICT DO NOTHING",
+                 {attempt, "health " + report.layer, attempt, folder});
+      // Each hour of a lasting fault is an event, so that one which outlasts a storm counts again.
+      const std::int64_t events =
+          std::clamp<std::int64_t>(finding.events, 1, 1 << 30) +
+          (moment(finding.last_at) - std::min(moment(finding.first_at), moment(finding.last_at))) /
+              kHour;
+      ledger.run(
+          "INSERT INTO flags (finding, card, node, run, attempt, software, rank, strength, "
+          "is_placed, events, trials, "
+          "first_at, last_at, kind, mode, grade, component, check_name, step, site, detail) VALUES "
+          "(?,?,?,'',?,'',0,?,1,?,1,?,?,'health',?,?,?,?,0,?,?) ON CONFLICT (finding, card) DO "
+          "UPDATE SET events = "
+          "excluded.events, last_at = excluded.last_at, detail = excluded.detail WHERE "
+          "excluded.last_at > flags.last_at AND ? = 1",
+          {finding.id, card, finding.node, attempt, static_cast<std::int64_t>(strength), events,
+           moment(finding.first_at), moment(finding.last_at),
+           std::string(cli::mode_of("health", finding.check, finding.site)),
+           finding.is_proof ? "proof" : "suspicion", finding.gpu.empty() ? "node" : "gpu",
+           finding.check, finding.site, finding.detail,
+           std::int64_t{finding.last_at <= now + kSkew ? 1 : 0}});
+    }
+    for (const auto& [gpu, model] : report.models)
+      ledger.run("UPDATE cards SET model = ? WHERE id = ?", {model, gpu});
+    if (report.layer != "bootstrap" || report.level != "full") return;
+    std::set<std::string> skipped;
+    for (const health::Result& result : report.results) {
+      if (result.status == Status::kSkipped) skipped.insert(result.check);
+    }
+    skipped.erase("all");
+    write_note(ledger,
+               {.kind = "bootstrap",
+                .subject = report.node,
+                .node = report.node,
+                .outcome = std::string(report.verdict()),
+                .reason = skipped.empty() ? "" : fmt::format("without {}", fmt::join(skipped, " ")),
+                .evidence = report.gpus,
+                .actor = "health",
+                .occasion = fmt::format("bootstrap {} {}", report.at, report.node)},
+               moment(report.at));
+  });
+}
+
+}  // namespace sdcwatch::fleet

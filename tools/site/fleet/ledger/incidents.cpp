@@ -1,0 +1,293 @@
+#include "incidents.hpp"
+
+#include "site/fleet/policy/remedies.hpp"
+
+namespace sdcwatch::fleet {
+namespace {
+
+constexpr std::string_view kLive = "f.is_withdrawn = 0 AND f.excused_events < f.events";
+constexpr std::string_view kOut = "('derated', 'quarantined', 'in_repair')";
+
+void note_on(Database& ledger, const Incident& incident, const std::string& outcome,
+             const Order& order) {
+  write_note(ledger,
+             {.kind = "incident",
+              .subject = incident.subject(),
+              .node = incident.node,
+              .outcome = outcome,
+              .reason = order.reason,
+              .actor = order.actor},
+             order.now);
+}
+
+void end_incident(Database& ledger, const Incident& incident, const std::string& outcome,
+                  const Order& order) {
+  ledger.run("UPDATE incidents SET closed_at = ?, outcome = ? WHERE id = ?",
+             {order.now, outcome, incident.id});
+  note_on(ledger, incident, outcome, order);
+}
+
+class IncidentDesk {
+ public:
+  IncidentDesk(Database& ledger, const Rules& rules, Time now)
+      : ledger_(ledger), rules_(rules), now_(now) {}
+
+  void close_past() {
+    struct Standing {
+      std::int64_t id;
+      std::string state;
+      Time released_at, node_is_out, flagged_at;
+    };
+    std::vector<Standing> standings;
+    ledger_.run(
+        fmt::format(
+            "SELECT i.id, c.state, c.released_at, CASE WHEN n.state IN {} THEN 1 ELSE 0 END, "
+            "(SELECT MAX(last_at) FROM flags f WHERE f.card = i.card AND f.mode = i.mode AND {} "
+            "AND f.last_at >= i.began_at) FROM incidents i JOIN cards c ON c.id = i.card "
+            "JOIN nodes n ON n.id = i.node WHERE i.closed_at = 0 ORDER BY i.id",
+            kOut, kLive),
+        {}, [&](Row& row) {
+          standings.push_back({row.number(), row.text(), row.number(), row.number(), row.number()});
+        });
+    if (standings.empty()) return;
+    const std::vector<Incident> open = load_incidents(ledger_, "closed_at = 0 AND card <> ''");
+    for (const auto& [id, state, released_at, node_is_out, flagged_at] : standings) {
+      const Incident& incident = *std::ranges::lower_bound(open, id, {}, &Incident::id);
+      // A proof never lapses.
+      const bool is_past =
+          incident.mode != "silent-corruption" && now_ - flagged_at > days(rules_.stale_days);
+      if (released_at > incident.opened_at) {
+        end(incident, was_remedied(incident) ? "remediated" : "repaired", released_at);
+      } else if (state == "retired") {
+        if (node_is_out == 0) end(incident, "replaced", now_);
+      } else if (state == "derated" || state == "quarantined" || state == "in_repair") {
+        continue;
+      } else if (flagged_at == 0 || is_past || state != "watched") {
+        end(incident, flagged_at == 0 ? "set_aside" : "lapsed", now_);
+      }
+    }
+  }
+
+  void open_new() {
+    std::vector<Opening> openings = find_openings();
+    // Causes before effects.
+    std::ranges::stable_sort(openings, {}, [](const Opening& each) {
+      return std::pair(each.is_effect(), each.strength == Strength::kSuspicion);
+    });
+    for (Opening& opening : openings) {
+      if (is_covered(opening)) continue;
+      opening.incident.gave_warning = gave_warning(opening);
+      open(opening.incident);
+    }
+    ledger_.run(
+        fmt::format(
+            "UPDATE incidents SET removed_at = ? WHERE closed_at = 0 AND removed_at = 0 AND "
+            "(SELECT state FROM cards WHERE id = card) IN {}",
+            kOut),
+        {now_});
+  }
+
+  /// One incident stands for all storms, until they and the breaker are over.
+  void follow_storms(const Plan& plan) {
+    const Breaker breaker = load_breaker(ledger_);
+    std::pair<Time, std::string> storm{breaker.tripped_at, breaker.reason};
+    for (const Notice& notice : plan.refusals) {
+      if (notice.subject.empty() && notice.is_urgent &&
+          (storm.first == 0 || notice.since < storm.first))
+        storm = {notice.since, notice.reason};
+    }
+    const std::vector<Incident> last =
+        load_incidents(ledger_, "id = (SELECT MAX(id) FROM incidents WHERE card = '')");
+    if (!last.empty() && last[0].closed_at == 0) {
+      if (storm.first == 0) end(last[0], "lapsed", now_);
+    } else if (storm.first != 0 &&
+               (last.empty() || last[0].closed_at < std::max(storm.first, breaker.tripped_at))) {
+      open({0, "storm-guard", {}, {}, {}, {}, storm.second, {}, storm.first});
+    }
+  }
+
+ private:
+  struct Opening {
+    Incident incident;
+    std::string kind;
+    std::string check;
+    std::string site;
+    Strength strength;
+
+    [[nodiscard]] bool is_effect() const { return kind == "hang" || is_advice(check, site); }
+  };
+
+  /// Findings that call for one, and that no incident has taken in.
+  std::vector<Opening> find_openings() {
+    std::vector<Opening> openings;
+    ledger_.run(
+        fmt::format(
+            "SELECT f.mode, c.id, c.node, f.attempt, CASE WHEN f.software = '' THEN c.software "
+            "ELSE "
+            "f.software END, f.detail, f.first_at, f.kind, f.check_name, f.site, "
+            "f.strength, f.last_at, c.released_at, c.repaired_at, c.reset_at "
+            "FROM cards c CROSS JOIN flags f WHERE f.card = c.id AND c.state NOT IN ('healthy', "
+            "'retired') "
+            "AND {0} AND f.last_at > c.repaired_at AND ((f.is_placed = 1 AND (f.strength > 0 OR "
+            "f.kind = "
+            "'hang')) OR (c.state IN {1} AND NOT EXISTS (SELECT 1 FROM incidents i WHERE i.card = "
+            "c.id AND "
+            "(i.closed_at = 0 OR i.closed_at >= c.since)))) AND NOT EXISTS (SELECT 1 FROM "
+            "incidents i WHERE "
+            "i.card = c.id AND i.mode = f.mode AND (i.closed_at = 0 OR (i.closed_at >= f.last_at "
+            "AND i.outcome <> 'remediated'))) "
+            "ORDER BY f.first_at, f.finding",
+            kLive, kOut),
+        {}, [&](Row& row) {
+          Incident incident{0,          row.text(), row.text(), row.text(),  row.text(),
+                            row.text(), row.text(), {},         row.number()};
+          Opening opening{incident, row.text(), row.text(), row.text(),
+                          static_cast<Strength>(row.number())};
+          const Time last_at = row.number();
+          const Card card{.id = incident.card,
+                          .node = incident.node,
+                          .released_at = row.number(),
+                          .repaired_at = row.number(),
+                          .reset_at = row.number()};
+          const Time since =
+              cleared_at(card, opening.kind, opening.check, opening.site, opening.strength);
+          if (last_at <= since) return;
+          opening.incident.began_at = std::max(incident.began_at, since);
+          opening.incident.summary =
+              fmt::format("{}{}{}: {}", opening.check, opening.site.empty() ? "" : " at ",
+                          opening.site, incident.summary);
+          openings.push_back(std::move(opening));
+        });
+    return openings;
+  }
+
+  /// A hang within an hour of another failure on its node is part of that, and mere suspicions
+  /// open only a card's first.
+  bool is_covered(const Opening& opening) {
+    const Incident& incident = opening.incident;
+    const bool is_weak = opening.strength == Strength::kSuspicion && opening.kind != "hang";
+    return ledger_.number(
+               "SELECT COUNT(*) FROM incidents WHERE (card = ? AND closed_at = 0 AND (mode = ? OR "
+               "? = 1)) OR "
+               "(node = ? AND ? = 1 AND outcome <> 'set_aside' AND began_at BETWEEN ? AND ? AND "
+               "(closed_at = 0 OR closed_at > ?))",
+               {incident.card, incident.mode, std::int64_t{is_weak ? 1 : 0}, incident.node,
+                std::int64_t{opening.is_effect() ? 1 : 0}, incident.began_at - kHour,
+                incident.began_at + kHour, incident.began_at}) != 0;
+  }
+
+  /// It asked for a planned drain, or had a lesser finding from an hour to a month before.
+  bool gave_warning(const Opening& opening) {
+    const Incident& incident = opening.incident;
+    if (opening.strength == Strength::kWarning && !opening.is_effect() &&
+        !is_cured_by_reset(opening.check, opening.site, opening.strength))
+      return true;
+    return ledger_.number(
+               fmt::format(
+                   "SELECT COUNT(*) FROM flags f WHERE card = ? AND mode = ? AND strength = 0 AND "
+                   "kind <> 'hang' AND {} AND first_at < ? AND last_at > ?",
+                   kLive),
+               {incident.card, incident.mode, incident.began_at - kHour,
+                incident.began_at - 30 * kDay}) != 0;
+  }
+
+  bool was_remedied(const Incident& incident) {
+    const auto notes = load_notes(
+        ledger_,
+        "subject = ? AND kind = 'card' AND outcome = 'on_probation' AND at > ? ORDER BY id LIMIT 1",
+        {incident.card, incident.opened_at});
+    return !notes.empty() && notes[0].actor == kRemedyActor;
+  }
+
+  void open(Incident incident) {
+    incident.id = ledger_.number("SELECT MAX(id) FROM incidents") + 1;
+    ledger_.run(
+        "INSERT INTO incidents (id, mode, card, node, attempt, software, summary, began_at, "
+        "opened_at, "
+        "gave_warning) VALUES (?,?,?,?,?,?,?,?,?,?)",
+        {incident.id, incident.mode, incident.card, incident.node, incident.attempt,
+         incident.software, cli::as_utf8(incident.summary), std::min(incident.began_at, now_), now_,
+         std::int64_t{incident.gave_warning ? 1 : 0}});
+    note_on(ledger_, incident, "opened", {{}, incident.mode, "policy", now_});
+  }
+
+  void end(const Incident& incident, const std::string& outcome, Time at) {
+    end_incident(ledger_, incident, outcome, {{}, {}, "policy", at});
+  }
+
+  Database& ledger_;
+  const Rules& rules_;
+  Time now_;
+};
+
+}  // namespace
+
+std::vector<Incident> load_incidents(Database& ledger, const std::string& condition,
+                                     const Values& values) {
+  std::vector<Incident> incidents;
+  ledger.run(
+      "SELECT id, mode, card, node, attempt, software, summary, outcome, began_at, opened_at, "
+      "removed_at, closed_at, gave_warning FROM incidents WHERE " +
+          condition + " ORDER BY id",
+      values, [&](Row& row) {
+        incidents.push_back({row.number(), row.text(), row.text(), row.text(), row.text(),
+                             row.text(), row.text(), row.text(), row.number(), row.number(),
+                             row.number(), row.number(), row.number() != 0});
+      });
+  return incidents;
+}
+
+Incident find_incident(Database& ledger, std::int64_t id) {
+  const std::vector<Incident> found = load_incidents(ledger, "id = ?", {id});
+  if (found.empty()) throw LedgerError(fmt::format("the ledger has no incident {}", id));
+  return found[0];
+}
+
+void update_incidents(Database& ledger, const Rules& rules, const Plan& plan, Time now) {
+  IncidentDesk desk(ledger, rules, now);
+  desk.close_past();
+  desk.open_new();
+  desk.follow_storms(plan);
+}
+
+void comment_on_incident(Database& ledger, std::int64_t id, const Order& order) {
+  ledger.transact(Database::Access::kWrite,
+                  [&] { note_on(ledger, find_incident(ledger, id), "note", order); });
+}
+
+void close_incident(Database& ledger, std::int64_t id, const Order& order) {
+  ledger.transact(Database::Access::kWrite, [&] {
+    const Incident incident = find_incident(ledger, id);
+    if (incident.closed_at != 0)
+      throw LedgerError(fmt::format("incident {} is closed already", id));
+    end_incident(ledger, incident, "closed", order);
+  });
+}
+
+std::string mode_of_node(Database& ledger, const std::string& node) {
+  std::string mode;
+  for (const char* sql : {"SELECT mode FROM incidents WHERE node = ? ORDER BY CASE WHEN closed_at "
+                          "= 0 THEN 0 ELSE 1 END, id DESC LIMIT 1",
+                          "SELECT mode FROM flags WHERE card IN (SELECT id FROM cards WHERE node = "
+                          "?) ORDER BY last_at DESC LIMIT 1"}) {
+    if (mode.empty()) ledger.run(sql, {node}, [&](Row& row) { mode = row.text(); });
+  }
+  return mode.empty() ? "fleet-service" : mode;
+}
+
+std::vector<std::pair<Time, std::int64_t>> nodes_out_over_time(Database& ledger) {
+  std::vector<std::pair<Time, std::int64_t>> counts;
+  std::int64_t count = 0;
+  ledger.run(
+      fmt::format(
+          "SELECT at, CASE WHEN outcome IN {0} THEN 1 ELSE -1 END FROM journal WHERE kind = 'node' "
+          "AND (outcome IN {0}) <> (was IN {0}) ORDER BY at, id",
+          kOut),
+      {}, [&](Row& row) {
+        const Time at = row.number();
+        counts.emplace_back(at, count += row.number());
+      });
+  return counts;
+}
+
+}  // namespace sdcwatch::fleet

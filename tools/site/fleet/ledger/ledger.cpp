@@ -1,0 +1,223 @@
+#include "ledger.hpp"
+
+#include "incidents.hpp"
+#include "schema.hpp"
+#include "site/fleet/policy/policy.hpp"
+
+namespace sdcwatch::fleet {
+namespace {
+
+constexpr const char* kFlagsThatCount =
+    "(SELECT {0} FROM flags WHERE last_at > ? AND is_withdrawn = 0 UNION ALL "
+    "SELECT {0} FROM flags WHERE strength > 0 AND excused_events < events AND last_at <= ? AND "
+    "is_withdrawn = 0)";
+
+State state_named(const std::string& name) {
+  const auto* found = std::ranges::find(kStateNames, name);
+  if (found == std::end(kStateNames))
+    throw LedgerError(fmt::format("the ledger has an unknown state, '{}'", name));
+  return static_cast<State>(found - kStateNames);
+}
+
+std::vector<Flag> load_flags(Database& ledger, Time since) {
+  std::vector<Flag> flags;
+  const std::string rows = fmt::format(
+      fmt::runtime(kFlagsThatCount),
+      "finding, card, node, run, attempt, software, rank, strength, is_placed, events, "
+      "excused_events, first_at, last_at, kind, check_name, CASE WHEN kind = 'health' "
+      "THEN detail ELSE '' END AS detail, CASE WHEN kind = 'health' THEN site ELSE '' END AS site");
+  ledger.run(
+      "SELECT finding, card, node, run, CASE WHEN kind = 'health' THEN check_name ELSE family END, "
+      "software, rank, ranks, nodes, strength, is_placed, "
+      "events, excused_events, first_at, last_at, kind, detail, site FROM " +
+          rows + " f JOIN attempts a ON a.id = f.attempt",
+      {since, since}, [&](Row& row) {
+        flags.push_back({row.text(), row.text(), row.text(), row.text(), row.text(), row.text(),
+                         row.number(), row.number(), row.number(),
+                         static_cast<Strength>(row.number()), row.number() != 0, row.number(),
+                         row.number(), row.number(), row.number(), row.text(), row.text(),
+                         row.text()});
+      });
+  return flags;
+}
+
+void write_notices(Database& ledger, const char* kind, const std::vector<Notice>& notices,
+                   Time now) {
+  for (const Notice& notice : notices) {
+    // A storm's start moves as evidence arrives, and its groups may be many.
+    const Time since = notice.subject.empty() ? notice.since / kDay : notice.since;
+    write_note(ledger,
+               {.kind = kind,
+                .subject = notice.subject,
+                .node = notice.node,
+                .outcome = notice.guard,
+                .reason = notice.reason,
+                .is_alert = notice.is_urgent,
+                .occasion = fmt::format("{} {} {} {} {}", notice.guard, since, notice.is_urgent,
+                                        notice.node, notice.subject)},
+               now);
+  }
+}
+
+void write_tasks(Database& ledger, const std::vector<Task>& tasks, Time due_at) {
+  for (const Task& task : tasks) {
+    ledger.run(
+        "INSERT INTO tasks (id, kind, card, node, run, due_at) VALUES (?,?,?,?,?,?) ON CONFLICT DO "
+        "NOTHING",
+        {task.key, task.kind, task.card, task.node, task.run, due_at});
+  }
+}
+
+void trip_breaker(Database& ledger, const std::string& why, Time now) {
+  ledger.run("UPDATE breaker SET tripped_at = ?, reason = ?", {now, cli::as_utf8(why)});
+  write_note(ledger,
+             {.kind = "breaker",
+              .subject = "",
+              .node = "",
+              .outcome = "tripped",
+              .reason = why,
+              .is_alert = true},
+             now);
+}
+
+}  // namespace
+
+std::unique_ptr<Database> open_ledger(const std::string& place, bool may_create) {
+  const bool is_postgres = place.starts_with("postgresql://") || place.starts_with("postgres://");
+  if (!is_postgres &&
+      (place.find("://") != std::string::npos || place.find("password=") != std::string::npos))
+    throw LedgerError("the ledger must be a path, or a URL that starts with postgresql://");
+  auto ledger = is_postgres ? open_postgres(place) : open_sqlite(place, may_create);
+  if (!may_create && !ledger->has_table("sdcwatch_ledger")) {
+    throw LedgerError(fmt::format("{} holds no ledger; sdcwatch fleet ingest creates one",
+                                  cli::without_secrets(place)));
+  }
+  migrate(*ledger);
+  return ledger;
+}
+
+std::vector<Card> load_cards(Database& ledger, const std::string& condition, const Values& values) {
+  std::vector<Card> cards;
+  ledger.run(
+      "SELECT id, node, state, since, reason, released_at, exposure, exposure_at_release, "
+      "first_seen, last_seen, repaired_at, reset_at FROM cards WHERE " +
+          condition,
+      values, [&](Row& row) {
+        cards.push_back({row.text(), row.text(), state_named(row.text()), row.number(), row.text(),
+                         row.number(), row.number(), row.number(), row.number(), row.number(),
+                         row.number(), row.number()});
+      });
+  std::ranges::sort(cards, {}, &Card::id);  // Databases collate differently.
+  return cards;
+}
+
+std::vector<Node> load_nodes(Database& ledger, const std::string& condition, const Values& values) {
+  std::vector<Node> nodes;
+  ledger.run(
+      "SELECT id, state, since, reason, cause, marked_at, removed_at FROM nodes WHERE " + condition,
+      values, [&](Row& row) {
+        nodes.push_back({row.text(), state_named(row.text()), row.number(), row.text(), row.text(),
+                         row.number(), row.number()});
+      });
+  std::ranges::sort(nodes, {}, &Node::id);
+  return nodes;
+}
+
+std::vector<Task> load_tasks(Database& ledger, const std::string& condition, const Values& values) {
+  std::vector<Task> tasks;
+  ledger.run("SELECT id, kind, card, node, run, attempts, stage FROM tasks WHERE " + condition +
+                 " ORDER BY due_at",
+             values, [&](Row& row) {
+               tasks.push_back({row.text(), row.text(), row.text(), row.text(), row.text(),
+                                row.number(), row.text()});
+             });
+  return tasks;
+}
+
+Breaker load_breaker(Database& ledger) {
+  Breaker breaker;
+  ledger.run("SELECT tripped_at, reset_at, reason FROM breaker", {},
+             [&](Row& row) { breaker = {row.number(), row.number(), row.text()}; });
+  return breaker;
+}
+
+FleetState load_snapshot(Database& ledger, const Rules& rules, Time now) {
+  const Time since = now - rules.horizon();
+  FleetState snapshot;
+  snapshot.flags = load_flags(ledger, since);
+  const std::string flagged = fmt::format(fmt::runtime(kFlagsThatCount), "card");
+  for (Card& card : load_cards(ledger, "state <> 'healthy' OR id IN " + flagged, {since, since})) {
+    // A node does no work but its cards', so its probation runs for as long as they give evidence.
+    if (card.id.ends_with('/') && card.exposure == 0 && card.released_at != 0) {
+      card.exposure = std::max<Time>(
+          0, ledger.number("SELECT MAX(last_seen) FROM cards WHERE node = ?", {card.node}) -
+                 card.released_at);
+    }
+    snapshot.cards.emplace_hint(snapshot.cards.end(), card.id, std::move(card));
+  }
+  for (Node& node : load_nodes(ledger, "state <> 'healthy' OR marked_at <> 0"))
+    snapshot.nodes.emplace_hint(snapshot.nodes.end(), node.id, std::move(node));
+  ledger.run("SELECT name, first_seen, nodes FROM software", {}, [&](Row& row) {
+    Software& software = snapshot.software[row.text()];
+    software = {row.number(), row.number()};
+  });
+  ledger.run("SELECT id FROM tasks", {}, [&](Row& row) { snapshot.tasks.insert(row.text()); });
+  snapshot.node_count = ledger.number("SELECT COUNT(*) FROM nodes");
+  const auto life = static_cast<Time>(rules.mean_life());
+  snapshot.recent_exposure = static_cast<double>(ledger.number(
+      "SELECT SUM(CASE WHEN last_seen - first_seen > ? THEN exposure / 1000 * ? / (last_seen - "
+      "first_seen) * 1000 ELSE exposure END) FROM cards WHERE last_seen > ?",
+      {life, life, since}));
+  snapshot.breaker = load_breaker(ledger);
+  ledger.run(
+      "SELECT node FROM journal WHERE at > ? AND kind = 'node' AND outcome IN ('derated', "
+      "'quarantined') AND was IN ('healthy', 'on_probation', 'watched')",
+      {std::max(now - kHour, snapshot.breaker.reset_at - 1)},
+      [&](Row& row) { snapshot.removed.insert(row.text()); });
+  return snapshot;
+}
+
+void record(Database& ledger, const Decision& decision, Time now, const std::string& actor) {
+  const std::string to(name_of(decision.to));
+  const std::string reason = cli::as_utf8(decision.reason);
+  if (decision.is_of_node) {
+    ledger.run(
+        "UPDATE nodes SET state = ?, since = ?, reason = ?, cause = ? WHERE id = ?",
+        {to, now, reason, decision.evidence.empty() ? "" : decision.evidence[0], decision.subject});
+  } else {
+    ledger.run("UPDATE cards SET state = ?, since = ?, reason = ? WHERE id = ?",
+               {to, now, reason, decision.subject});
+  }
+  write_note(ledger, note_of(decision, actor), now);
+}
+
+Plan foresee(Database& ledger, const Rules& rules, Time now) {
+  FleetState snapshot;
+  ledger.transact(Database::Access::kRead, [&] { snapshot = load_snapshot(ledger, rules, now); });
+  return decide(std::move(snapshot), rules, now);
+}
+
+Plan settle(Database& ledger, const Rules& rules, Time now) {
+  Plan plan;
+  ledger.transact(Database::Access::kWrite, [&] {
+    plan = decide(load_snapshot(ledger, rules, now), rules, now);
+    for (const Suppression& excuse : plan.excuses) {
+      ledger.run("UPDATE flags SET excused_events = ?, excuse = ? WHERE finding = ? AND card = ?",
+                 {excuse.events, excuse.guard, excuse.finding, excuse.card});
+    }
+    for (const Decision& decision : plan.decisions) record(ledger, decision, now, "policy");
+    for (const Decision& each : plan.new_causes) {
+      ledger.run("UPDATE nodes SET reason = ?, cause = ? WHERE id = ?",
+                 {cli::as_utf8(each.reason), each.evidence[0], each.node});
+    }
+    write_notices(ledger, "refusal", plan.refusals, now);
+    write_notices(ledger, "warning", plan.warnings, now);
+    write_tasks(ledger, plan.tasks, now);
+    write_tasks(ledger, plan.needless, 0);
+    if (!plan.trip.empty()) trip_breaker(ledger, plan.trip, now);
+    update_incidents(ledger, rules, plan, now);
+  });
+  return plan;
+}
+
+}  // namespace sdcwatch::fleet

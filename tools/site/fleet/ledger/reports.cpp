@@ -1,0 +1,198 @@
+// Takes the judge's reports into the ledger, so that neither repeats nor their order matter.
+
+#include "common/failure_modes.hpp"
+#include "ledger.hpp"
+
+namespace sdcwatch::fleet {
+namespace {
+
+class Intaking {
+ public:
+  Intaking(Database& ledger, const Report& report) : ledger_(ledger), report_(report) {}
+
+  void run() {
+    if (!place_attempt()) return;
+    add_runs();
+    add_software();
+    add_flags();
+  }
+
+ private:
+  /// An attempt is known by any of its runs, since ranks appear in any order. False if the ledger
+  /// has seen more of it.
+  bool place_attempt() {
+    Values ids;
+    for (const Report::Run& run : report_.runs) ids.emplace_back(run.id);
+    ledger_.run_rows("SELECT id, attempt, ended FROM runs WHERE id IN (VALUES", 1, ids, ")",
+                     [&](Row& row) {
+                       const std::string id = row.text();
+                       attempts_.insert(row.text());
+                       ended_[id] = row.number();
+                     });
+    attempt_ = attempts_.empty() ? report_.runs.at(0).id : *attempts_.begin();
+    if (ledger_.number("SELECT extent FROM attempts WHERE id = ?", {attempt_}) > report_.extent)
+      return false;
+    for (const Report::Run& run : report_.runs) nodes_.insert(run.node);
+    ledger_.run(
+        "INSERT INTO attempts VALUES (?,?,?,?,?,?,?,?) ON CONFLICT (id) DO UPDATE SET folder = "
+        "excluded.folder, nodes = excluded.nodes, extent = excluded.extent, fingerprint = "
+        "excluded.fingerprint",
+        {attempt_, report_.job, report_.family, report_.folder, report_.ranks, std::ssize(nodes_),
+         report_.extent, report_.fingerprint});
+    return true;
+  }
+
+  void add_runs() {
+    struct Growth {
+      const Report::Run* run;
+      Time first, last;
+      Time exposure = 0;
+      std::int64_t runs = 0;
+    };
+    std::map<std::string, Growth> cards;
+    Values runs;
+    for (const Report::Run& run : report_.runs) {
+      const auto known = ended_.find(run.id);
+      const bool is_new = known == ended_.end();
+      if (!is_new && run.ended <= known->second) continue;
+      runs.insert(runs.end(),
+                  {run.id, attempt_, run.card, run.node, run.rank, run.started, run.ended});
+      Growth& card =
+          cards.try_emplace(run.card, Growth{&run, run.started, run.ended}).first->second;
+      card.first = std::min(card.first, run.started);
+      card.last = std::max(card.last, run.ended);
+      card.exposure += run.ended - (is_new ? run.started : known->second);
+      card.runs += is_new ? 1 : 0;
+    }
+    for (const Report::Charge& charge : report_.charges) {
+      const Report::Run& run = report_.runs[charge.run];
+      if (charge.card != run.card)
+        cards.try_emplace(charge.card, Growth{&run, run.started, run.ended});
+    }
+    ledger_.run_rows("INSERT INTO runs VALUES", 7, runs,
+                     "ON CONFLICT (id) DO UPDATE SET ended = excluded.ended");
+    Values rows;
+    for (const auto& [id, card] : cards)
+      rows.insert(rows.end(), {id, card.run->node, card.first, card.last, card.exposure, card.runs,
+                               id == card.run->card ? card.run->model : "", card.run->software});
+    ledger_.run_rows(
+        "INSERT INTO cards (id, node, first_seen, last_seen, exposure, runs, model, software) "
+        "VALUES",
+        8, rows,
+        "ON CONFLICT (id) DO UPDATE SET exposure = cards.exposure + excluded.exposure, runs = "
+        "cards.runs + excluded.runs, node = CASE WHEN excluded.last_seen > cards.last_seen THEN "
+        "excluded.node ELSE cards.node END, model = CASE WHEN excluded.model <> '' THEN "
+        "excluded.model ELSE cards.model END, "
+        "software = CASE WHEN excluded.software <> '' AND (cards.software = '' OR "
+        "excluded.last_seen > cards.last_seen) THEN excluded.software ELSE cards.software END, " +
+            extreme("cards", "last_seen", '>') + ", " + extreme("cards", "first_seen", '<'));
+    ledger_.run_rows("INSERT INTO nodes (id) VALUES", 1, Values(nodes_.begin(), nodes_.end()),
+                     "ON CONFLICT DO NOTHING");
+  }
+
+  void add_software() {
+    std::map<std::string, std::pair<Time, std::set<std::string>>> versions;
+    for (const Report::Run& run : report_.runs) {
+      if (run.software.empty() || ended_.contains(run.id)) continue;
+      auto& [first, nodes] =
+          versions.try_emplace(run.software, run.started, std::set<std::string>()).first->second;
+      first = std::min(first, run.started);
+      nodes.insert(run.node);
+    }
+    for (const auto& [name, seen] : versions) {
+      Values rows;
+      for (const std::string& node : seen.second) rows.insert(rows.end(), {name, node});
+      std::int64_t added = 0;
+      ledger_.run_rows("INSERT INTO installations VALUES", 2, rows,
+                       "ON CONFLICT DO NOTHING RETURNING 1", [&](Row& /*row*/) { ++added; });
+      ledger_.run(
+          "INSERT INTO software VALUES (?,?,?) ON CONFLICT (name) DO UPDATE SET nodes = "
+          "software.nodes + excluded.nodes, " +
+              extreme("software", "first_seen", '<'),
+          {name, seen.first, added});
+    }
+  }
+
+  /// Without a rank's log, the judge cannot find again what it showed. Runs have no index by
+  /// attempt, so they are counted only if it can matter.
+  bool has_lost_a_log() {
+    return std::ssize(report_.runs) < report_.ranks &&
+           ledger_.number("SELECT COUNT(*) FROM flags WHERE attempt = ?", {attempt_}) != 0 &&
+           ledger_.number("SELECT COUNT(*) FROM runs WHERE attempt = ?", {attempt_}) >
+               std::ssize(report_.runs);
+  }
+
+  void add_flags() {
+    const bool is_whole = report_.is_whole && !has_lost_a_log();
+    // A replay's verdict stands, even if its file is gone.
+    for (const std::string& attempt : is_whole ? attempts_ : std::set<std::string>())
+      ledger_.run("UPDATE flags SET is_withdrawn = 1 WHERE attempt = ? AND strength < 2",
+                  {attempt});
+    std::set<std::pair<std::string_view, std::string_view>> listed;
+    Values rows;
+    for (const Report::Charge& charge : report_.charges) {
+      if (!listed.emplace(charge.finding, charge.card).second) continue;
+      const Report::Run& run = report_.runs[charge.run];
+      rows.insert(rows.end(), {charge.finding,
+                               charge.card,
+                               run.node,
+                               run.id,
+                               attempt_,
+                               run.software,
+                               run.rank,
+                               static_cast<std::int64_t>(charge.strength),
+                               std::int64_t{charge.is_placed ? 1 : 0},
+                               charge.events,
+                               charge.trials,
+                               charge.first_at,
+                               charge.last_at,
+                               charge.kind,
+                               std::string(cli::mode_of(charge.kind, charge.check, charge.site)),
+                               charge.grade,
+                               charge.component,
+                               charge.check,
+                               charge.step,
+                               charge.site,
+                               charge.detail});
+    }
+    // With records lost, as to the size cap, the judge sees fewer events than there were.
+    const std::string events =
+        is_whole ? "events = excluded.events" : extreme("flags", "events", '>');
+    ledger_.run_rows(
+        "INSERT INTO flags (finding, card, node, run, attempt, software, rank, strength, "
+        "is_placed, "
+        "events, trials, first_at, last_at, kind, mode, grade, component, check_name, step, site, "
+        "detail) VALUES",
+        21, rows,
+        "ON CONFLICT (finding, card) DO UPDATE SET is_withdrawn = 0, detail = excluded.detail, "
+        "trials = excluded.trials, " +
+            events + ", " + extreme("flags", "last_at", '>') + ", " +
+            extreme("flags", "first_at", '<'));
+  }
+
+  /// SQLite has no GREATEST, and PostgreSQL no MAX of two.
+  static std::string extreme(std::string_view table, std::string_view column, char direction) {
+    return fmt::format(
+        "{1} = CASE WHEN excluded.{1} {2} {0}.{1} THEN excluded.{1} ELSE {0}.{1} END", table,
+        column, direction);
+  }
+
+  Database& ledger_;
+  const Report& report_;
+  std::string attempt_;
+  std::set<std::string> attempts_;
+  std::set<std::string> nodes_;
+  std::map<std::string, Time> ended_;  ///< Of the runs that the ledger had.
+};
+
+}  // namespace
+
+void take_in(Database& ledger, const Report& report) {
+  ledger.transact(Database::Access::kWrite, [&] { Intaking(ledger, report).run(); });
+}
+
+bool has_taken_in(Database& ledger, const std::string& fingerprint) {
+  return ledger.number("SELECT COUNT(*) FROM attempts WHERE fingerprint = ?", {fingerprint}) != 0;
+}
+
+}  // namespace sdcwatch::fleet

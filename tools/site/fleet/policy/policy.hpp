@@ -1,0 +1,10 @@
+#pragma once
+
+#include "rules.hpp"
+
+namespace sdcwatch::fleet {
+
+/// What should change. It has no clock, file or network, and the flags' order does not matter.
+Plan decide(FleetState snapshot, const Rules& rules, Time now);
+
+}  // namespace sdcwatch::fleet

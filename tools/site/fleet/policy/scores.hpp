@@ -1,0 +1,101 @@
+#pragma once
+
+// Weighs each card's suspicions against its jobs' other ranks, and against the fleet's own noise.
+
+#include "finding_index.hpp"
+#include "remedies.hpp"
+
+namespace sdcwatch::fleet {
+
+struct Score {
+  double value = 0;       ///< A fresh suspicion that stands alone in its job adds 1.
+  std::int64_t jobs = 0;  ///< Unrelated ones.
+  Time span = 0;
+  double chance = 1;  ///< That a healthy card with this exposure scores as much.
+
+  [[nodiscard]] bool derates(const Rules& rules) const noexcept {
+    return value >= rules.derate_score && jobs >= rules.derate_jobs &&
+           span >= hours(rules.derate_hours) && chance <= rules.derate_chance;
+  }
+  [[nodiscard]] bool keeps_out(const Card& card, const Rules& rules) const noexcept {
+    return card.state == State::kDerated && value >= rules.derate_score / 2;
+  }
+};
+
+class Scores {
+ public:
+  Scores(const FleetState& snapshot, const FindingIndex& docket, const Rules& rules, Time now)
+      : snapshot_(snapshot), rules_(rules) {
+    for (const Flag* flag : docket.all()) {
+      if (flag->strength == Strength::kSuspicion) times_[flag->family].push_back(flag->last_at);
+    }
+    for (const auto& [id, card] : snapshot.cards) {
+      if (docket.of(id).empty()) continue;
+      const Score score = weigh(card, docket.of(id), now);
+      total_ += score.value;
+      scores_[id] = score;
+    }
+  }
+
+  [[nodiscard]] Score of(const Card& card) const {
+    const auto found = scores_.find(card.id);
+    if (found == scores_.end() || found->second.value == 0) return {};
+    Score score = found->second;
+    const double own = recent_exposure(card, rules_);
+    const double others = std::max(1.0, snapshot_.recent_exposure - own);
+    const double expected = std::max(0.0, total_ - score.value) * own / others;
+    score.chance = poisson_tail(static_cast<int>(std::ceil(score.value)), expected);
+    return score;
+  }
+
+ private:
+  /// With this share of its job suspected too, a suspicion counts half.
+  static constexpr double kCrowd = 0.01;
+
+  [[nodiscard]] Score weigh(const Card& card, const std::vector<const Flag*>& flags,
+                            Time now) const {
+    std::map<std::string_view, double> by_family;
+    Score score;
+    Time first = 0;
+    for (const Flag* flag : flags) {
+      if (flag->strength != Strength::kSuspicion || !is_current(*flag, card)) continue;
+      const auto age = static_cast<double>(std::max<Time>(0, now - flag->last_at));
+      const double crowd = others_beside(*flag, flags) / static_cast<double>(flag->job_ranks);
+      double& weight = by_family[flag->family];
+      weight = std::max(weight, std::exp(-age / rules_.mean_life()) / (1 + crowd / kCrowd));
+      first = first == 0 ? flag->last_at : first;
+      score.span = flag->last_at - first;
+    }
+    for (const auto& [family, weight] : by_family) score.value += weight;
+    score.jobs = std::ssize(by_family);
+    return score;
+  }
+
+  [[nodiscard]] double others_beside(const Flag& flag, const std::vector<const Flag*>& own) const {
+    const Time from = flag.last_at - hours(rules_.storm_hours);
+    const Time to = flag.last_at + hours(rules_.storm_hours);
+    const std::vector<Time>& times = times_.at(flag.family);
+    const auto all = std::ranges::upper_bound(times, to) - std::ranges::lower_bound(times, from);
+    return static_cast<double>(all - std::ranges::count_if(own, [&](const Flag* other) {
+                                 return other->strength == Strength::kSuspicion &&
+                                        other->family == flag.family && other->last_at >= from &&
+                                        other->last_at <= to;
+                               }));
+  }
+
+  /// The chance of `count` or more.
+  static double poisson_tail(int count, double expected) noexcept {
+    double term = std::exp(-expected);
+    double below = 0;
+    for (int k = 0; k < count; term *= expected / ++k) below += term;
+    return std::max(0.0, 1 - below);
+  }
+
+  const FleetState& snapshot_;
+  const Rules& rules_;
+  std::unordered_map<std::string_view, std::vector<Time>> times_;
+  std::unordered_map<std::string_view, Score> scores_;
+  double total_ = 0;
+};
+
+}  // namespace sdcwatch::fleet

@@ -1,0 +1,65 @@
+#pragma once
+
+// Posts the journal's alerts. One is marked only after it was taken, so none is lost.
+
+#include "common/process.hpp"
+#include "site/fleet/ledger/incidents.hpp"
+#include "site/fleet/settings.hpp"
+#include "site/fleet/views/audit_log.hpp"
+
+namespace sdcwatch::fleet {
+
+inline std::string runbook_for(Database& ledger, const Note& note) {
+  if (note.outcome == "dispatch") return "fleet-service";
+  const bool is_a_guard =
+      note.kind == "breaker" || note.kind == "refusal" || note.kind == "warning";
+  return is_a_guard ? "storm-guard" : mode_of_node(ledger, note.node);
+}
+
+/// Why it was not taken, or nothing. The URL is a secret, so curl reads it from its input.
+inline std::string post_alert(const std::string& url, const Note& note,
+                              const std::string& runbook) {
+  cli::Json body = {{"format", 1}};
+  body.update(as_json(note));
+  // Chat services show this field, and read these three characters as markup.
+  std::string text = "sdcwatch: ";
+  for (const char c : as_text(note))
+    text += c == '<' ? "&lt;" : c == '>' ? "&gt;" : c == '&' ? "&amp;" : std::string(1, c);
+  body["runbook"] = runbook;
+  body["text"] = fmt::format("{} (sdcwatch runbook {})", text, runbook);
+  const cli::Ended ended = cli::execute(
+      {{"curl", "--disable", "--silent", "--show-error", "--globoff", "--proto", "=http,https",
+        "--max-time", "10", "--output", "/dev/null", "--write-out", "%{http_code}", "--header",
+        "Content-Type: application/json", "--header",
+        fmt::format("Idempotency-Key: sdcwatch-{}-{}", note.at, note.id), "--config", "-"},
+       fmt::format("url = {}\ndata-raw = {}\n", cli::in_quotes(url),
+                   cli::in_quotes(cli::serialise(body)))});
+  if (ended.status < 0) return ended.failure;
+  // Its own messages may quote the URL.
+  if (ended.status != 0) return fmt::format("curl's status was {}", ended.status);
+  return ended.out.starts_with('2') ? "" : "it answered " + ended.out;
+}
+
+/// It stops at the first failure, and returns it. Each alert then waits twice as long as before.
+inline std::string send_alerts(Database& ledger, const Settings& settings) {
+  if (settings.webhook.empty() || !ledger.try_lock("alerts")) return {};
+  const Time oldest = now() - days(settings.rules.stale_days);
+  for (const Note& note :
+       load_notes(ledger, "alert_at > 0 AND alert_at <= ? AND at > ? ORDER BY id LIMIT 100",
+                  {now(), oldest})) {
+    const std::string failure = post_alert(settings.webhook, note, runbook_for(ledger, note));
+    ledger.transact(Database::Access::kWrite, [&] {
+      const std::int64_t tries =
+          ledger.number("SELECT alert_tries FROM journal WHERE id = ?", {note.id});
+      const Time pause =
+          seconds(std::min(600.0, std::ldexp(settings.interval_seconds,
+                                             static_cast<int>(std::min<std::int64_t>(tries, 20)))));
+      ledger.run("UPDATE journal SET alert_at = ?, alert_tries = ? WHERE id = ?",
+                 {failure.empty() ? 0 : now() + pause, tries + 1, note.id});
+    });
+    if (!failure.empty()) return "cannot post to the webhook: " + failure;
+  }
+  return {};
+}
+
+}  // namespace sdcwatch::fleet

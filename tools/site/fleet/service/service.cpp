@@ -1,0 +1,185 @@
+#include "service.hpp"
+
+#include "alerts.hpp"
+#include "endpoint.hpp"
+#include "metrics.hpp"
+#include "site/fleet/diagnostics/tasks.hpp"
+#include "site/fleet/dispatch/dispatch.hpp"
+#include "site/fleet/ingest/ingest.hpp"
+#include "site/fleet/remedies/remedies.hpp"
+
+namespace sdcwatch::fleet {
+namespace {
+
+bool is_log_json = false;
+
+void log_line(const std::string& text) {
+  const std::string line = cli::without_secrets(text);
+  fmt::print(stderr, "{}\n",
+             is_log_json ? cli::serialise({{"format", 1}, {"at", date_of(now())}, {"text", line}})
+                         : date_of(now()) + ' ' + cli::for_terminal(line));
+}
+
+/// Work that is done again and again, on a connection of its own, whatever has failed before.
+class Routine {
+ public:
+  explicit Routine(const Settings& settings) : settings_(settings) {}
+
+  /// What `work` returns is logged when it first appears. False if it has thrown.
+  bool run(const std::function<Words(Database&)>& work) {
+    Words lines;
+    try {
+      if (!ledger_) ledger_ = open_ledger(settings_.ledger, true);
+      lines = work(*ledger_);
+    } catch (const std::exception& error) {
+      lines = {error.what()};
+      ledger_.reset();
+    }
+    for (const std::string& line : lines) {
+      if (!logged_.contains(line) && !cli::is_interrupted) log_line(line);
+    }
+    logged_ = {lines.begin(), lines.end()};
+    return ledger_ != nullptr;
+  }
+
+  /// Its locks go with its connection.
+  void let_go() { ledger_.reset(); }
+
+  void rest(const std::stop_token& stop = {}) const {
+    using namespace std::chrono;
+    const auto until = steady_clock::now() + duration<double>(settings_.interval_seconds);
+    while (!cli::is_interrupted && !stop.stop_requested() && steady_clock::now() < until)
+      std::this_thread::sleep_for(milliseconds(10));
+  }
+
+ private:
+  const Settings& settings_;
+  std::unique_ptr<Database> ledger_;
+  std::set<std::string> logged_;
+};
+
+class Service {
+ public:
+  explicit Service(const Settings& settings) : settings_(settings), intake_(settings) {
+    if (settings.listen.empty()) return;
+    endpoint_.emplace(settings.listen);
+    log_line(fmt::format("metrics are on port {}", endpoint_->port()));
+  }
+
+  void run() {
+    // Replays take minutes, and a webhook may hang. Neither may keep a node in service.
+    const std::jthread tasks = beside([&](Database& ledger) {
+      if (settings_.act) run_tasks(ledger, settings_);
+      return Words();
+    });
+    const std::jthread remedies = beside([&](Database& ledger) {
+      if (settings_.act) run_remedies(ledger, settings_);
+      return Words();
+    });
+    const std::jthread alerts = beside([&](Database& ledger) {
+      const std::string failure = send_alerts(ledger, settings_);
+      return failure.empty() ? Words() : Words{failure};
+    });
+    for (Routine routine(settings_); !cli::is_interrupted;) {
+      Metrics metrics;
+      pass_ = {};
+      const bool is_up = routine.run([&](Database& ledger) { return pass(ledger, metrics); });
+      if (!is_up) {
+        metrics = {};
+        is_leader_ = false;
+      }
+      publish(metrics, is_up);
+      if (!is_up || !pass_.progress.is_behind) routine.rest();
+    }
+  }
+
+ private:
+  struct Pass {
+    Ingester::Progress progress;
+    std::int64_t pending = 0;
+    bool is_scheduler_up = true;
+  };
+
+  std::jthread beside(const std::function<Words(Database&)>& work) {
+    return std::jthread([this, work](const std::stop_token& stop) {
+      for (Routine routine(settings_); !cli::is_interrupted && !stop.stop_requested();
+           routine.rest(stop)) {
+        if (is_leader_) {
+          routine.run(work);
+        } else {
+          routine.let_go();
+        }
+      }
+    });
+  }
+
+  Words pass(Database& ledger, Metrics& metrics) {
+    is_leader_ = ledger.try_lock("serve");
+    Words lines{!is_leader_     ? "another instance leads, so this one stands by"
+                : settings_.act ? "this instance leads, and acts"
+                                : "this instance leads, in a dry run"};
+    if (!logged_note_ || !is_leader_) logged_note_ = ledger.number("SELECT MAX(id) FROM journal");
+    Plan plan;
+    if (is_leader_) {
+      pass_.progress = intake_.follow(ledger);
+      lines.insert(lines.end(), pass_.progress.problems.begin(), pass_.progress.problems.end());
+      plan = settle(ledger, settings_.rules, now());
+      for (const Note& note :
+           load_notes(ledger, "id > ? AND kind <> 'action' ORDER BY id", {*logged_note_})) {
+        log_line(as_text(note));
+        logged_note_ = note.id;
+      }
+      tell_scheduler(ledger, lines);
+    } else {
+      plan = foresee(ledger, settings_.rules, now());
+    }
+    ledger.transact(Database::Access::kRead, [&] { metrics.add_ledger(ledger, settings_, plan); });
+    return lines;
+  }
+
+  void tell_scheduler(Database& ledger, Words& lines) {
+    try {
+      for (const Action& action : dispatch(ledger, settings_)) {
+        lines.push_back(as_text(action));
+        pass_.pending += action.outcome != "done" && action.outcome != "remark" ? 1 : 0;
+      }
+    } catch (const SchedulerError& error) {
+      lines.emplace_back(error.what());
+      pass_.is_scheduler_up = false;
+    }
+  }
+
+  void publish(Metrics& metrics, bool is_ledger_up) {
+    metrics.gauge("ledger_up", "1 if the last pass could use the ledger.", is_ledger_up ? 1 : 0);
+    metrics.gauge("leader", "1 if this instance leads.", is_leader_ ? 1 : 0);
+    metrics.gauge("acting", "0 in a dry run.", settings_.act ? 1 : 0);
+    metrics.gauge("last_pass_timestamp_seconds", "When the last pass ended.", now() / 1000);
+    if (is_leader_) {
+      metrics.gauge("scheduler_up", "0 if the last pass could not read the scheduler.",
+                    pass_.is_scheduler_up ? 1 : 0);
+      metrics.gauge("pending_actions", "What the scheduler should have been told, and was not.",
+                    pass_.pending);
+      metrics.gauge("live_jobs", "Jobs whose evidence is being followed.", pass_.progress.live);
+      metrics.gauge("unreadable_folders", "Evidence folders that cannot be read in full.",
+                    std::ssize(pass_.progress.problems));
+    }
+    if (endpoint_) endpoint_->publish(metrics.page());
+  }
+
+  const Settings& settings_;
+  Ingester intake_;
+  std::optional<Endpoint> endpoint_;
+  std::atomic<bool> is_leader_ = false;
+  std::optional<std::int64_t> logged_note_;
+  Pass pass_;
+};
+
+}  // namespace
+
+void serve(const Settings& settings, bool logs_json) {
+  is_log_json = logs_json;
+  cli::heed_signals();
+  Service(settings).run();
+}
+
+}  // namespace sdcwatch::fleet

@@ -1,0 +1,53 @@
+#pragma once
+
+// The fleet's TOML file. docs/fleet.md explains each setting.
+
+#include "site/fleet/policy/rules.hpp"
+
+namespace sdcwatch::fleet {
+
+using Words = std::vector<std::string>;
+
+struct Settings {
+  std::string ledger;
+  Words evidence;  ///< Folders, or patterns for them.
+  Rules rules;
+
+  std::string scheduler = "none";
+  bool act = false;
+  bool avoid_watched = false;
+  Words kubectl{"kubectl"};
+  Words scontrol{"scontrol"};
+  Words squeue{"squeue"};
+  Words hook;
+  double scheduler_timeout_seconds = 60;
+
+  std::string launcher;
+  Words references;
+  std::string python;
+  std::map<std::string, std::string> factories;  ///< By a pattern for the job's name.
+  std::int64_t max_step_runs = 1000;
+  Words diagnostics;
+  Words acceptance;
+  double test_timeout_seconds = 3600;
+
+  Words reset;
+  Words reboot;
+  Words requeue;
+  double reboot_minutes = 2;
+  double cool_minutes = 90;
+  double repeat_days = 30;
+
+  std::string inventory;
+  std::string inventory_dates;
+
+  double interval_seconds = 10;
+  double patience_seconds = 600;
+  std::string listen = "127.0.0.1:9464";
+  std::string webhook;
+};
+
+/// An empty path gives the defaults. Throws `ConfigError`, which names the line.
+Settings load_settings(const std::string& path);
+
+}  // namespace sdcwatch::fleet

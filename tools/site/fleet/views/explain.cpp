@@ -1,0 +1,92 @@
+#include "site/fleet/ledger/incidents.hpp"
+#include "state_view.hpp"
+#include "views.hpp"
+
+namespace sdcwatch::fleet {
+namespace {
+
+constexpr std::size_t kMostLinesShown = 40;
+
+/// The newest are kept.
+void add_section(View& view, std::string_view title, const Words& lines) {
+  if (lines.empty()) return;
+  const std::size_t hidden = lines.size() - std::min(lines.size(), kMostLinesShown);
+  view.text += fmt::format("{}:\n", title);
+  if (hidden != 0) view.text += fmt::format("  ({} earlier ones, which --json lists)\n", hidden);
+  for (const std::string& line : std::span(lines).subspan(hidden))
+    view.text += fmt::format("  {}\n", cli::for_terminal(line));
+}
+
+void add_evidence(View& view, Database& ledger, const Target& target) {
+  const cli::Json& list = view.json["evidence"] = list_evidence(
+      ledger, target.is_node ? "card IN (SELECT id FROM cards WHERE node = ?)" : "card = ?",
+      {target.name});
+  Words lines;
+  for (const cli::Json& flag : list)
+    lines.push_back(cli::text_of(flag["last_at"]) + ' ' + describe_evidence(flag));
+  add_section(view, "evidence", lines);
+  if (list.empty()) return;
+  view.text += fmt::format("runbook: sdcwatch runbook {}\n", mode_of_node(ledger, target.node.id));
+}
+
+void add_incidents(View& view, Database& ledger, const Target& target) {
+  Words lines;
+  view.json["incidents"] = cli::Json::array();
+  for (const Incident& incident :
+       load_incidents(ledger, target.is_node ? "node = ?" : "card = ?", {target.name})) {
+    view.json["incidents"].push_back(incident.id);
+    lines.push_back(fmt::format("{} {}, {}: sdcwatch incidents show {}", date_of(incident.began_at),
+                                incident.mode, incident.closed_at == 0 ? "open" : incident.outcome,
+                                incident.id));
+  }
+  add_section(view, "incidents", lines);
+}
+
+void add_history(View& view, Database& ledger, const Target& target) {
+  const std::string subjects = target.is_node ? "SELECT id FROM cards WHERE node = ?"
+                                              : "SELECT node FROM cards WHERE id = ?";
+  cli::Json list = cli::Json::array();
+  Words lines;
+  for (const Note& note :
+       load_notes(ledger, "subject IN (SELECT CAST(? AS TEXT) UNION " + subjects + ") ORDER BY id",
+                  {target.name, target.name})) {
+    list.push_back(as_json(note));
+    lines.push_back(date_of(note.at) + ' ' + as_text(note));
+  }
+  view.json["history"] = std::move(list);
+  add_section(view, "history", lines);
+}
+
+}  // namespace
+
+View explain(Database& ledger, const Settings& settings, const std::string& name) {
+  View view;
+  Target target;
+  ledger.transact(Database::Access::kRead, [&] {
+    target = find_target(ledger, name);
+    view.json["node"] = as_json(target.node);
+    view.json["gpus"] = cli::Json::array();
+    view.text = as_text(target.node) + '\n';
+    for (const Card& card : target.cards) {
+      view.json["gpus"].push_back(as_json(card));
+      view.text += "  " + as_text(card) + '\n';
+    }
+    add_evidence(view, ledger, target);
+    add_history(view, ledger, target);
+    add_incidents(view, ledger, target);
+  });
+  Plan plan = foresee(ledger, settings.rules, now());
+  for (std::vector<Notice>* notices : {&plan.refusals, &plan.warnings})
+    std::erase_if(*notices, [&](const Notice& notice) { return notice.node != target.node.id; });
+  view.add_notices(plan);
+  if (is_out(target.node.state)) {
+    view.text +=
+        cli::for_terminal(fmt::format(
+            "to bring it back: sdcwatch fleet test -- {0} && sdcwatch fleet release --act -- {0}",
+            cli::for_shell(target.node.id))) +
+        '\n';
+  }
+  return view;
+}
+
+}  // namespace sdcwatch::fleet

@@ -1,0 +1,106 @@
+#include <fmt/ranges.h>
+
+#include <unordered_map>
+
+#include "site/fleet/policy/policy.hpp"
+#include "state_view.hpp"
+#include "views.hpp"
+
+namespace sdcwatch::fleet {
+namespace {
+
+struct Usage {
+  std::int64_t cards = 0;
+  Time exposure = 0;
+  Time last_seen = 0;
+};
+
+std::unordered_map<std::string, Usage> usage_by_node(Database& ledger) {
+  std::unordered_map<std::string, Usage> nodes;
+  // GROUP BY would go through the index, and look each row up.
+  ledger.run("SELECT node, runs, exposure, last_seen FROM cards WHERE state <> 'retired'", {},
+             [&](Row& row) {
+               Usage& usage = nodes[row.text()];
+               usage.cards += row.number() > 0 ? 1 : 0;
+               usage.exposure += row.number();
+               usage.last_seen = std::max(usage.last_seen, row.number());
+             });
+  return nodes;
+}
+
+void add_nodes(View& view, Database& ledger, const Settings& settings) {
+  constexpr std::size_t kMostWatchedShown = 20;
+  auto usage = usage_by_node(ledger);
+  std::vector<Node> nodes = load_nodes(ledger, "1 = 1");
+  const Time stale = now() - days(settings.rules.stale_days);
+  std::map<State, std::int64_t> counts;
+  std::int64_t silent = 0;
+  cli::Json list = cli::Json::array();
+  for (const Node& node : nodes) {
+    const Usage& used = usage[node.id];
+    const bool is_silent = used.exposure == 0 || used.last_seen <= stale;
+    ++counts[node.state];
+    silent += is_silent ? 1 : 0;
+    cli::Json& entry = list.emplace_back(as_json(node));
+    entry["gpu_count"] = used.cards;
+    entry["exposure_hours"] = in_hours(used.exposure);
+    entry["last_seen"] = cli::or_null(date_of(used.last_seen));
+    entry["is_silent"] = is_silent;
+  }
+  view.json["nodes"] = std::move(list);
+
+  Words parts;
+  for (const auto& [state, count] : counts)
+    parts.push_back(fmt::format("{} {}", count, name_of(state)));
+  view.text += fmt::format("{}{}{}\n", count_of(std::ssize(nodes), "node"),
+                           parts.empty() ? "" : ": ", fmt::join(parts, ", "));
+  if (silent != 0)
+    view.text += fmt::format("gap: {} gave no evidence in the last {:g} days\n",
+                             count_of(silent, "node"), settings.rules.stale_days);
+  std::erase_if(nodes, [](const Node& node) {
+    return node.state == State::kHealthy && node.removed_at == 0;
+  });
+  std::ranges::stable_sort(nodes, std::greater{}, &Node::state);
+  std::size_t watched = 0;
+  for (const Node& node : nodes) {
+    if (is_out(node.state) || node.removed_at != 0 || ++watched <= kMostWatchedShown)
+      view.text += as_text(node) + '\n';
+  }
+  if (watched > kMostWatchedShown)
+    view.text += fmt::format("and {} more, which --json lists\n", watched - kMostWatchedShown);
+}
+
+}  // namespace
+
+View status_of_fleet(Database& ledger, const Settings& settings) {
+  View view;
+  FleetState snapshot;
+  ledger.transact(Database::Access::kRead, [&] {
+    add_nodes(view, ledger, settings);
+    snapshot = load_snapshot(ledger, settings.rules, now());
+    cli::Json cards = cli::Json::array();
+    for (const auto& [id, card] : snapshot.cards) {
+      if (card.state != State::kHealthy) cards.push_back(as_json(card));
+    }
+    view.json["gpus"] = std::move(cards);
+    const std::int64_t tasks =
+        ledger.number("SELECT COUNT(*) FROM tasks WHERE due_at > 0 AND kind = 'replay'");
+    view.json["queued_replays"] = tasks;
+    if (tasks != 0) view.text += fmt::format("queued: {}\n", count_of(tasks, "replay"));
+  });
+  const Breaker breaker = snapshot.breaker;
+  view.json["breaker"] =
+      breaker.tripped_at == 0
+          ? cli::Json()
+          : cli::Json{{"tripped_at", date_of(breaker.tripped_at)}, {"reason", breaker.reason}};
+  if (breaker.tripped_at != 0) {
+    view.text += fmt::format(
+        "the breaker tripped at {}: {}\n  no node is taken out until: sdcwatch fleet reset-breaker "
+        "--reason TEXT\n",
+        date_of(breaker.tripped_at), cli::for_terminal(breaker.reason));
+  }
+  view.add_notices(decide(std::move(snapshot), settings.rules, now()));
+  return view;
+}
+
+}  // namespace sdcwatch::fleet

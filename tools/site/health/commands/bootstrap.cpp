@@ -1,0 +1,107 @@
+// The active checks, before a node takes work and after its repair.
+
+#include <future>
+
+#include "commands.hpp"
+#include "common/terminal.hpp"
+#include "site/health/gpu_checks.hpp"
+#include "site/health/probe_checks.hpp"
+#include "site/health/sources/nvml.hpp"
+
+namespace sdcwatch::health {
+namespace {
+
+/// An idle GPU may narrow its PCIe link, so the best that it shows under the probe's load counts.
+class LinkPeaks {
+ public:
+  void note(const std::vector<GpuSample>& gpus) {
+    for (const GpuSample& gpu : gpus) {
+      for (const Gauge gauge : {Gauge::kPcieGeneration, Gauge::kPcieWidth, Gauge::kUtilisation}) {
+        if (const std::optional<double> value = gpu[gauge])
+          peaks_[gpu.uuid][gauge] = std::max(peaks_[gpu.uuid][gauge], *value);
+      }
+    }
+  }
+
+  void apply(std::vector<GpuSample>& gpus) {
+    note(gpus);
+    for (GpuSample& gpu : gpus) {
+      for (const auto& [gauge, peak] : peaks_[gpu.uuid]) gpu.values[gauge] = peak;
+    }
+  }
+
+ private:
+  std::map<std::string, std::map<Gauge, double>> peaks_;
+};
+
+/// Stress tests pass most defective cards, so each also redoes work that once exposed one.
+Result replay_captures(const Options& options, const std::string& gpu) {
+  Words words{"/proc/self/exe", "replay", "--json", "--device=" + gpu};
+  if (!options.factory.empty()) words.push_back("--factory=" + options.factory);
+  for (const std::string& reference : options.references)
+    words.push_back("--reference=" + reference);
+  words.insert(words.end(), {"--", options.captures});
+  const cli::Ended ended = cli::execute({words, {}, options.timeout_seconds.value_or(86400)});
+  if (!ended.out.starts_with('{')) return skipped("captures", ended.failure, false, gpu);
+  const Json printed = parse_json(ended.out);
+  for (const Json& result : printed.at("results")) {
+    const std::string verdict = text_at(result, {"verdict"});
+    if (verdict != text_at(printed, {"verdict"})) continue;
+    if (verdict == "not_comparable")
+      return skipped("captures", text_at(result, {"detail"}), false, gpu);
+    if (verdict == "hardware")
+      return {"captures",
+              Status::kFailed,
+              text_at(result, {"detail"}),
+              gpu,
+              text_at(result, {"capture"}),
+              true};
+  }
+  return {"captures", Status::kPassed, fmt::format("{} of them", printed.at("results").size()),
+          gpu};
+}
+
+}  // namespace
+
+void bootstrap(const Options& options, Report& report) {
+  constexpr double kQuickSeconds = 25;
+  const cli::Progress progress("testing the GPUs");
+  report.level = options.level;
+  const bool is_quick = options.level == "quick";
+  Words command{find_probe(options.probe), "node", options.level,
+                std::to_string(options.mib.value_or(0))};
+  command.insert(command.end(), options.ignored.begin(), options.ignored.end());
+  auto probing = std::async(std::launch::async, [&] {
+    return Probed(command, options.timeout_seconds.value_or(is_quick ? kQuickSeconds : 1800));
+  });
+
+  std::vector<GpuSample> samples;
+  try {
+    Nvml nvml;
+    LinkPeaks peaks;
+    while (probing.wait_for(std::chrono::milliseconds(200)) != std::future_status::ready)
+      peaks.note(nvml.sample());
+    samples = nvml.sample(true);  // After the load, which may have brought errors out.
+    peaks.apply(samples);
+    append(report.results, GpuChecks(samples, {options.gpus, options.nvlinks}, nullptr).results);
+  } catch (const InputError& error) {
+    report.results.push_back(skipped("nvml", error.what()));
+  }
+  const Probed probed = probing.get();
+  const ProbeChecks active(probed, samples);
+  append(report.results, active.results);
+  report.gpus = active.gpus;
+  for (const Json& device : probed.of("device"))
+    report.models[text_at(device, {"gpu"})] = text_at(device, {"model"});
+  if (options.captures.empty() || report.gpus.empty()) {
+    report.results.push_back(skipped(
+        "captures",
+        options.captures.empty() ? "--captures names no folder" : "there is no GPU to run them on",
+        options.captures.empty()));
+    return;
+  }
+  for (const std::string& gpu : report.gpus)
+    report.results.push_back(replay_captures(options, gpu));
+}
+
+}  // namespace sdcwatch::health

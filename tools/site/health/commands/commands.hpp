@@ -1,0 +1,64 @@
+#pragma once
+
+// The three layers of a node's health, and the doctor.
+
+#include <optional>
+
+#include "site/health/results.hpp"
+
+namespace sdcwatch::health {
+
+/// The command line. docs/health.md explains each option.
+struct Options {
+  std::string command;
+  std::string out;
+  std::string node;
+  Words ignored;
+  bool json = false;
+  std::optional<int> gpus;
+  std::optional<int> nvlinks;
+
+  std::string level = "quick";
+  std::string probe;
+  std::optional<std::uint64_t> mib;
+  std::optional<double> timeout_seconds;
+  std::string captures;
+  std::string factory;
+  Words references;
+
+  bool once = false;
+  double interval_seconds = 30;
+  double bmc_interval_seconds = 600;
+  std::string state;
+  std::string textfile;
+  std::string kernel_log = "/dev/kmsg";
+  std::string infiniband = "/sys/class/infiniband";
+  Words ports;
+  std::optional<int> ib_timeout;
+  std::string dcgm;
+  std::string ipmi;
+  std::string redfish;
+  bool is_insecure = false;
+
+  Words nodes;
+  std::string launcher;
+  Words nccl_tests;
+  double tolerance = 0.25;
+
+  double watchdog_seconds = 600;
+  std::string python;
+};
+
+/// Runs `options.command`, prints its report, and returns the exit status.
+int run_layer(const Options& options);
+
+// Each adds to a report that has its layer, node and time.
+
+void bootstrap(const Options& options, Report& report);
+void fabric(const Options& options, Report& report);
+void doctor(const Options& options, Report& report);
+
+/// Until a signal, or once. It saves its own reports, and leaves the last one in `report`.
+void watch(const Options& options, Report& report);
+
+}  // namespace sdcwatch::health

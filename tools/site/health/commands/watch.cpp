@@ -1,0 +1,303 @@
+// The passive checks, which run beside the jobs.
+
+#include <future>
+#include <sdcwatch/detail/clock.hpp>
+#include <sdcwatch/monitor/detail/settings/settings.hpp>
+#include <thread>
+
+#include "commands.hpp"
+#include "common/launcher.hpp"
+#include "common/terminal.hpp"
+#include "site/health/gpu_checks.hpp"
+#include "site/health/parse/dcgm.hpp"
+#include "site/health/report.hpp"
+#include "site/health/sources/bmc.hpp"
+#include "site/health/sources/infiniband.hpp"
+#include "site/health/sources/kernel_log.hpp"
+#include "site/health/sources/nvml.hpp"
+#include "site/health/transport.hpp"
+
+namespace sdcwatch::health {
+namespace {
+
+Time time_now() { return static_cast<Time>(detail::unix_ms()); }
+
+History load_history(const std::string& path) {
+  std::error_code ignored;
+  if (path.empty() || !std::filesystem::exists(path, ignored)) return {};
+  try {
+    const Json json = parse_json(read_text(path));
+    if (json.at("format") != History().format) throw InputError("it has a newer format");
+    return json;
+  } catch (const std::exception& error) {
+    throw ConfigError(fmt::format("cannot use the state in {}: {}; remove it to start afresh", path,
+                                  error.what()));
+  }
+}
+
+/// For the node exporter's textfile collector.
+std::string as_metrics(const Report& report) {
+  std::map<std::pair<std::string, std::string>, Status> worst;
+  for (const Result& result : report.results) {
+    Status& status = worst[{result.check, result.gpu}];
+    status = std::max(status, result.status);
+  }
+  std::string page =
+      "# HELP sdcwatch_health_status 0 passed, 1 skipped, 2 noticed, 3 degraded, 4 failed.\n"
+      "# TYPE sdcwatch_health_status gauge\n";
+  for (const auto& [key, status] : worst) {
+    page += fmt::format("sdcwatch_health_status{{check={},gpu={}}} {}\n", cli::in_quotes(key.first),
+                        cli::in_quotes(key.second), static_cast<int>(status));
+  }
+  return page;
+}
+
+class Watch {
+ public:
+  explicit Watch(const Options& options)
+      : options_(options),
+        history_(load_history(options.state)),
+        log_(options.kernel_log),
+        infiniband_(options.infiniband, options.ports),
+        ipmitool_(cli::Launcher(options.ipmi).to("localhost")) {}
+
+  void run(Report& report) {
+    using namespace std::chrono;
+    for (auto due = steady_clock::now(); !cli::is_interrupted;) {
+      history_.begin_pass(time_now());
+      if (steady_clock::now() >= due) {
+        due = steady_clock::now() +
+              duration_cast<steady_clock::duration>(duration<double>(options_.interval_seconds));
+        pass(report);
+        if (options_.once) return;
+      } else {
+        infiniband_.poll(history_);
+      }
+      std::this_thread::sleep_until(std::min(due, steady_clock::now() + seconds(1)));
+    }
+  }
+
+ private:
+  void pass(Report& report) {
+    report.at = history_.now();
+    report.results.clear();
+    const std::vector<GpuSample> gpus = sample_gpus(report);
+    append(report.results, infiniband_.check(history_, transport_of(gpus).seconds()));
+    append(report.results, log_.read(history_, options_.once));
+    if (!log_.is_open()) add_last_xids(gpus, report.results);
+    append(report.results, read_bmc());
+    publish(report);
+  }
+
+  /// DCGM fills in what NVML does not give.
+  std::vector<GpuSample> sample_gpus(Report& report) {
+    std::optional<std::vector<GpuSample>> gpus;
+    try {
+      gpus = nvml_.sample();
+    } catch (const InputError& error) {
+      report.results.push_back(skipped("nvml", error.what(), !options_.dcgm.empty()));
+    }
+    nvml_.close();
+    try {
+      if (!options_.dcgm.empty())
+        gpus = merged(gpus.value_or(std::vector<GpuSample>()), parse_dcgm(dcgm_page()));
+    } catch (const InputError& error) {
+      report.results.push_back(skipped("dcgm", error.what()));
+    }
+    report.gpus.clear();
+    if (!gpus) return {};
+    name_lost(*gpus);
+    for (const GpuSample& gpu : *gpus) {
+      if (gpu.lost.empty()) report.gpus.push_back(gpu.uuid);
+      if (!gpu.model.empty()) report.models[gpu.uuid] = gpu.model;
+    }
+    append(report.results, GpuChecks(*gpus, {options_.gpus, options_.nvlinks}, &history_).results);
+    return *gpus;
+  }
+
+  [[nodiscard]] std::string dcgm_page() const {
+    if (!has(options_.dcgm, "://")) return read_text(options_.dcgm);
+    const std::optional<std::string> page = fetch({options_.dcgm})[0];
+    if (!page) throw InputError("the exporter has refused the request");
+    return *page;
+  }
+
+  static std::vector<GpuSample> merged(std::vector<GpuSample> gpus,
+                                       const std::vector<GpuSample>& more) {
+    const bool is_alone = gpus.empty();
+    for (const GpuSample& other : more) {
+      const auto gpu = std::ranges::find(gpus, other.uuid, &GpuSample::uuid);
+      if (gpu != gpus.end()) {
+        gpu->values.insert(other.values.begin(), other.values.end());
+      } else if (is_alone) {
+        gpus.push_back(other);
+      }
+    }
+    return gpus;
+  }
+
+  /// If one GPU does not answer and one is missed, they are the same.
+  void name_lost(std::vector<GpuSample>& gpus) {
+    std::map<std::string, std::string> missed = history_.uuids;
+    for (const GpuSample& gpu : gpus) {
+      missed.erase(gpu.pci);
+      if (!gpu.uuid.empty() && !gpu.pci.empty()) history_.uuids[gpu.pci] = gpu.uuid;
+    }
+    const auto nameless = std::ranges::find(gpus, "", &GpuSample::uuid);
+    if (missed.size() == 1 && std::ranges::count(gpus, "", &GpuSample::uuid) == 1)
+      std::tie(nameless->pci, nameless->uuid) = *missed.begin();
+  }
+
+  /// The least patient of the jobs on the GPUs, and between jobs the last one.
+  Transport transport_of(const std::vector<GpuSample>& gpus) {
+    if (options_.ib_timeout) return {static_cast<double>(*options_.ib_timeout)};
+    std::optional<Transport> least;
+    for (const GpuSample& gpu : gpus) {
+      for (const unsigned process : gpu.processes) {
+        Transport job;
+        for (const std::string& path :
+             {std::string("/etc/nccl.conf"), fmt::format("/proc/{}/environ", process)}) {
+          try {
+            job.take(split(read_text(path), {"\0\n", 2}));
+          } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): it has ended, or is
+                                         // another user's.
+          }
+        }
+        if (!least || job.seconds() < least->seconds()) least = job;
+      }
+    }
+    return transport_ = least.value_or(transport_);
+  }
+
+  /// DCGM keeps only each GPU's last Xid, so one that repeats is seen once.
+  void add_last_xids(const std::vector<GpuSample>& gpus, Results& results) {
+    for (const GpuSample& gpu : gpus) {
+      const std::optional<double> code = gpu[Gauge::kLastXid];
+      if (!code || history_.exchange(gpu.uuid + " xid", *code).value_or(*code) == *code ||
+          *code == 0)
+        continue;
+      const Xid xid{gpu.pci, static_cast<int>(std::min(*code, 1e6))};
+      const auto [status, meaning] = meaning_of(xid);
+      results.push_back({.check = "xid",
+                         .status = status,
+                         .detail = std::string(meaning),
+                         .gpu = gpu.uuid,
+                         .site = fmt::format("Xid {}", xid.code),
+                         .occasion = std::to_string(history_.now())});
+    }
+  }
+
+  /// A controller may take a minute to answer, during which the ports are still polled.
+  Results read_bmc() {
+    if (ipmitool_.empty() && options_.redfish.empty())
+      return {skipped("bmc", "neither --ipmi nor --redfish is given", true)};
+    std::erase_if(bmc_, [](const Result& result) { return !result.occasion.empty(); });
+    if (static_cast<double>(history_.now() - bmc_read_at_) < 1000 * options_.bmc_interval_seconds)
+      return bmc_;
+    bmc_read_at_ = history_.now();
+    auto asking = std::async(std::launch::async, [&] {
+      return std::pair(
+          ipmitool_.empty() ? IpmiAnswer{} : ask_ipmi(ipmitool_),
+          options_.redfish.empty()
+              ? Results()
+              : read_redfish(options_.redfish, detail::environment("SDCWATCH_REDFISH_LOGIN"),
+                             options_.is_insecure));
+    });
+    while (asking.wait_for(std::chrono::seconds(1)) != std::future_status::ready) {
+      history_.begin_pass(time_now());
+      infiniband_.poll(history_);
+    }
+    auto [ipmi, redfish] = asking.get();
+    bmc_ = judge_ipmi(std::move(ipmi), history_);
+    append(bmc_, redfish);
+    return bmc_;
+  }
+
+  /// A finding is saved when it is new, and each hour while it lasts. What could not be saved is
+  /// kept for the next pass.
+  void publish(Report& report) {
+    const auto key_of = [](const Result& result) {
+      return fmt::format("{} {} {} {}", result.check, result.gpu, result.site,
+                         name_of(result.status));
+    };
+    complete(report, options_.ignored);
+    std::map<std::string, History::Spell> spells;
+    for (Result& result : report.results) {
+      if (result.status == Status::kPassed || !result.occasion.empty()) continue;
+      const auto known = history_.spells.find(key_of(result));
+      result.first_at =
+          (spells[key_of(result)] =
+               known != history_.spells.end() ? known->second : History::Spell{report.at})
+              .began;
+    }
+    complete(report, {});
+    for (const Result& result : report.results) {
+      if (result.status == Status::kPassed) continue;
+      History::Spell event;
+      History::Spell& spell = result.occasion.empty() ? spells[key_of(result)] : event;
+      if (spell.reported == 0 || (is_first_ && !result.is_finding())) announce(result);
+      if (report.at - spell.reported < kHour) continue;
+      spell.reported = report.at;
+      if (!result.is_finding() || options_.out.empty()) continue;
+      std::erase_if(unsaved_, [&](const Result& other) { return other.id == result.id; });
+      unsaved_.push_back(result);
+    }
+    history_.spells = std::move(spells);
+    is_first_ = false;
+    write_files(report);
+  }
+
+  void announce(const Result& result) const {
+    if (options_.once || (options_.json && !result.is_finding())) return;
+    cli::print_text(
+        (options_.json ? cli::serialise({{"finding", as_json(result)}}) : as_text(result)) + '\n');
+    std::fflush(stdout);
+  }
+
+  /// The state follows the findings, so that a crash repeats one, under the same id, and loses
+  /// none.
+  void write_files(const Report& report) {
+    try_writing([&] {
+      if (!unsaved_.empty())
+        save({report.layer, {}, report.node, report.at, report.gpus, unsaved_, report.models},
+             options_.out);
+      unsaved_.clear();
+      if (!options_.state.empty())
+        detail::write_whole(std::filesystem::absolute(options_.state),
+                            Json(history_).dump(-1, ' ', false, Json::error_handler_t::replace),
+                            0600);
+    });
+    try_writing([&] {
+      if (!options_.textfile.empty())
+        detail::write_whole(std::filesystem::absolute(options_.textfile), as_metrics(report), 0666);
+    });
+  }
+
+  void try_writing(const std::function<void()>& write) const {
+    try {
+      write();
+    } catch (const std::system_error& error) {
+      if (options_.once) throw;
+      fmt::print(stderr, "sdcwatch: warning: {}; it will be tried again\n",
+                 cli::for_terminal(error.what()));
+    }
+  }
+
+  const Options& options_;
+  History history_;
+  Nvml nvml_;
+  KernelLog log_;
+  Infiniband infiniband_;
+  Words ipmitool_;
+  Transport transport_;
+  Results bmc_;
+  Results unsaved_;
+  Time bmc_read_at_ = 0;
+  bool is_first_ = true;
+};
+
+}  // namespace
+
+void watch(const Options& options, Report& report) { Watch(options).run(report); }
+
+}  // namespace sdcwatch::health

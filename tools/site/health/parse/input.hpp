@@ -1,0 +1,82 @@
+#pragma once
+
+// Other programs' output, taken apart without trusting it.
+
+#include <charconv>
+#include <cmath>
+#include <cstring>
+#include <nlohmann/json.hpp>
+#include <optional>
+
+#include "common/text_file.hpp"
+#include "site/health/results.hpp"
+
+namespace sdcwatch::health {
+
+using Json = nlohmann::json;
+using cli::InputError;
+using cli::lower_case;
+using cli::Pieces;
+using cli::read_text;
+using cli::split;
+using cli::trimmed;
+
+inline Pieces lines_of(std::string_view text) { return split(text, "\r\n"); }
+
+inline bool has(std::string_view text, std::string_view part) noexcept {
+  return text.find(part) != std::string_view::npos;
+}
+
+/// Empty unless all of it is a number from 0 to 2^62. Larger ones are DCGM's marks for "none".
+inline std::optional<double> number_in(std::string_view text) noexcept {
+  double value = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  const bool is_number = error == std::errc() && end == text.end() && value >= 0 && value <= 0x1p62;
+  return is_number ? std::optional(value) : std::nullopt;
+}
+
+/// As `0000:1b:00`, from any width and case, with or without the domain and the function.
+inline std::string pci_of(std::string_view text) {
+  const Pieces parts = split(text.substr(0, text.find('.')), ":");
+  if (parts.size() < 2 || parts.size() > 3) return {};
+  unsigned numbers[3] = {};
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    if (std::from_chars(parts[i].begin(), parts[i].end(), numbers[3 - parts.size() + i], 16).ptr !=
+        parts[i].end())
+      return {};
+  }
+  return fmt::format("{:04x}:{:02x}:{:02x}", numbers[0], numbers[1], numbers[2]);
+}
+
+/// Up to 32 levels deep.
+inline Json parse_json(std::string_view text) {
+  const auto limit = [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
+    return depth <= 32 ? true : throw InputError("its JSON is nested over 32 deep");
+  };
+  Json json = Json::parse(text, limit, false);
+  if (!json.is_object()) throw InputError("it is no JSON object");
+  return json;
+}
+
+/// Null if it is not there.
+inline const Json& at(const Json& json, std::initializer_list<const char*> keys) {
+  static const Json none;
+  const Json* found = &json;
+  for (const char* key : keys) {
+    if (!found->contains(key)) return none;
+    found = &found->at(key);
+  }
+  return *found;
+}
+
+inline std::string text_at(const Json& json, std::initializer_list<const char*> keys) {
+  const Json& value = at(json, keys);
+  return value.is_string() ? value.get<std::string>() : std::string();
+}
+
+inline std::optional<double> number_at(const Json& json, std::initializer_list<const char*> keys) {
+  const Json& value = at(json, keys);
+  return value.is_number() ? number_in(value.dump()) : number_in(text_at(json, keys));
+}
+
+}  // namespace sdcwatch::health

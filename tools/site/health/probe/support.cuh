@@ -1,0 +1,148 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <chrono>
+#include <cstdint>
+#include <cstdio>
+#include <sdcwatch/detail/fmt.hpp>
+#include <stdexcept>
+#include <vector>
+
+namespace sdcwatch::probe {
+
+inline const std::chrono::steady_clock::time_point began = std::chrono::steady_clock::now();
+
+/// The test cannot run, which says nothing of the GPU's health.
+class TestUnavailable : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// Only errors that a sound GPU cannot give are held against it.
+inline void check(cudaError_t error) {
+  if (error == cudaSuccess) return;
+  const std::string text =
+      fmt::format("{} ({})", cudaGetErrorString(error), cudaGetErrorName(error));
+  constexpr auto kContained = static_cast<cudaError_t>(226);  // Older headers lack it.
+  for (const cudaError_t fault :
+       {cudaErrorECCUncorrectable, cudaErrorNvlinkUncorrectable, cudaErrorIllegalAddress,
+        cudaErrorIllegalInstruction, cudaErrorMisalignedAddress, cudaErrorInvalidPc,
+        cudaErrorHardwareStackError, cudaErrorLaunchFailure, kContained}) {
+    if (error == fault) throw std::runtime_error(text);
+  }
+  throw TestUnavailable(text);
+}
+
+inline std::string quoted(std::string text) {
+  for (char& c : text) c = c == '"' || c == '\\' || c < ' ' ? ' ' : c;
+  return '"' + text + '"';
+}
+
+struct Gpu {
+  int index = 0;
+  int sms = 0;
+  std::string uuid;
+
+  /// One JSON line. `fields` follow the test, the GPU and the time since the probe began.
+  void say(const char* test, const std::string& fields) const {
+    const auto ms = (std::chrono::steady_clock::now() - began) / std::chrono::milliseconds(1);
+    const std::string line =
+        fmt::format(R"({{"test":"{}","gpu":"{}","ms":{},{}}})", test, uuid, ms, fields) + '\n';
+    std::fputs(line.c_str(), stdout);
+    std::fflush(stdout);
+  }
+
+  /// Says what `body` returns, or what it throws. False if the GPU has failed, and its context with
+  /// it.
+  template <class Body>
+  bool attempt(const char* test, const std::string& fields, Body&& body) const {
+    try {
+      check(cudaSetDevice(index));
+      say(test, fields + body());
+    } catch (const TestUnavailable& error) {
+      say(test, fields + "\"unable\":" + quoted(error.what()));
+      cudaGetLastError();
+    } catch (const std::runtime_error& error) {
+      say(test, fields + "\"error\":" + quoted(error.what()));
+      return false;
+    }
+    return true;
+  }
+};
+
+/// On the current GPU.
+template <class T>
+class Array {
+ public:
+  explicit Array(std::size_t count) : count_(count) {
+    check(cudaMalloc(&data_, count * sizeof(T)));
+  }
+  explicit Array(const std::vector<T>& values) : Array(values.size()) {
+    check(cudaMemcpy(data_, values.data(), count_ * sizeof(T), cudaMemcpyHostToDevice));
+  }
+  Array(const Array&) = delete;
+  Array& operator=(const Array&) = delete;
+  ~Array() { cudaFree(data_); }
+
+  [[nodiscard]] T* get() const noexcept { return data_; }
+
+  /// It waits for the kernels before it.
+  [[nodiscard]] std::vector<T> read() const {
+    std::vector<T> values(count_);
+    check(cudaGetLastError());
+    check(cudaMemcpy(values.data(), data_, count_ * sizeof(T), cudaMemcpyDeviceToHost));
+    return values;
+  }
+
+ private:
+  std::size_t count_;
+  T* data_ = nullptr;
+};
+
+/// Of the current GPU's default stream.
+class Stopwatch {
+ public:
+  Stopwatch() {
+    for (cudaEvent_t& event : events_) check(cudaEventCreate(&event));
+  }
+  Stopwatch(const Stopwatch&) = delete;
+  Stopwatch& operator=(const Stopwatch&) = delete;
+  ~Stopwatch() {
+    for (cudaEvent_t event : events_) cudaEventDestroy(event);
+  }
+
+  void start() const { check(cudaEventRecord(events_[0])); }
+  void stop() const { check(cudaEventRecord(events_[1])); }
+  [[nodiscard]] double microseconds() const {
+    float milliseconds = 0;
+    check(cudaEventSynchronize(events_[1]));
+    check(cudaEventElapsedTime(&milliseconds, events_[0], events_[1]));
+    return 1000.0 * milliseconds;
+  }
+
+ private:
+  cudaEvent_t events_[2] = {};
+};
+
+inline constexpr int kThreads = 256;
+
+/// For a loop over `count` elements.
+inline unsigned blocks_for(std::uint64_t count, const Gpu& gpu) {
+  return static_cast<unsigned>(
+      std::min<std::uint64_t>((count + kThreads - 1) / kThreads, 8ULL * gpu.sms));
+}
+
+template <class Body>
+__device__ void for_each_index(std::uint64_t count, Body body) {
+  const std::uint64_t stride = std::uint64_t{gridDim.x} * kThreads;
+  for (std::uint64_t i = std::uint64_t{blockIdx.x} * kThreads + threadIdx.x; i < count; i += stride)
+    body(i);
+}
+
+__host__ __device__ inline std::uint64_t scramble(std::uint64_t value) {
+  value = (value + 1) * 0x9e3779b97f4a7c15;
+  return (value ^ value >> 29) * 0xbf58476d1ce4e5b9;
+}
+
+}  // namespace sdcwatch::probe

@@ -1,0 +1,264 @@
+#pragma once
+
+// Judges what sdcwatch-probe has measured on a node.
+
+#include <fmt/ranges.h>
+
+#include <set>
+
+#include "gpu.hpp"
+#include "site/health/sources/probe.hpp"
+
+namespace sdcwatch::health {
+
+class ProbeChecks {
+ public:
+  static constexpr const char* kChecks[] = {"memory", "arithmetic", "tensor_cores", "gemm",
+                                            "peers"};
+
+  ProbeChecks(const Probed& probed, const std::vector<GpuSample>& samples) : probed_(probed) {
+    for (const Json& device : probed.of("device")) {
+      gpus.push_back(text_at(device, {"gpu"}));
+      models_[gpus.back()] = fmt::format("{} {}", text_at(device, {"model"}), count(device, "sms"));
+    }
+    for (const GpuSample& sample : samples) {
+      for (const std::string& peer : sample.nvlink_peers) nvlinks_.insert({sample.uuid, peer});
+      if (!gpus.empty() && sample.lost.empty() && !models_.contains(sample.uuid))
+        results.push_back(skipped("cuda",
+                                  "CUDA does not show it; is CUDA_VISIBLE_DEVICES set, or MIG on?",
+                                  false, sample.uuid));
+    }
+    if (gpus.empty()) {
+      for (const char* check : kChecks)
+        results.push_back(skipped(check, "the probe found no GPU: " + probed.failure));
+      return;
+    }
+    for (const std::string& gpu : gpus) {
+      if (const Json* line = finished("memory", gpu)) check_memory(gpu, *line);
+      for (const char* check : {"arithmetic", "tensor_cores"}) {
+        if (const Json* line = finished(check, gpu)) check_sms(check, gpu, *line);
+      }
+    }
+    check_gemms();
+    check_peers();
+  }
+
+  Words gpus;
+  Results results;
+
+ private:
+  using Pair = std::pair<std::string, std::string>;
+
+  static double count(const Json& line, const char* key) {
+    return number_at(line, {key}).value_or(0);
+  }
+
+  void prove(const char* check, const std::string& gpu, const std::string& site,
+             const std::string& detail) {
+    results.push_back({check, Status::kFailed, detail, gpu, site, true});
+  }
+
+  /// Whether most other GPUs got through a test in a third of the time that one has had for it.
+  [[nodiscard]] bool has_hung(const char* check, const Json& begun) const {
+    constexpr double kLeastMs = 1000;
+    const double given = probed_.cut_after_ms - count(begun, "ms");
+    std::map<std::string, double> began;
+    std::size_t quick = 0;
+    for (const Json& line : probed_.of(check)) {
+      double& start = began[text_at(line, {"gpu"})];
+      if (line.contains("begun")) start = count(line, "ms");
+      if (line.contains("begun") || line.contains("unable") || line.contains("error")) continue;
+      quick += 3 * (count(line, "ms") - start) + kLeastMs < given ? 1 : 0;
+    }
+    return 2 * quick > gpus.size();
+  }
+
+  /// Null if the test has no result, which is then reported.
+  const Json* finished(const char* check, const std::string& gpu) {
+    const Json* last = nullptr;
+    for (const Json& line : probed_.lines) {
+      if (text_at(line, {"test"}) == check && text_at(line, {"gpu"}) == gpu) last = &line;
+    }
+    const bool is_cut = last != nullptr && last->contains("begun");
+    if (last == nullptr || (is_cut && !has_hung(check, *last))) {
+      results.push_back(
+          skipped(check,
+                  "the probe did not finish it: " +
+                      (probed_.failure.empty() ? "an earlier test failed" : probed_.failure),
+                  false, gpu));
+    } else if (is_cut) {
+      results.push_back({check, Status::kFailed, "it hung, while the other GPUs finished", gpu});
+    } else if (last->contains("unable")) {
+      results.push_back(skipped(check, text_at(*last, {"unable"}), false, gpu));
+    } else if (last->contains("error")) {
+      results.push_back({check, Status::kFailed, text_at(*last, {"error"}), gpu});
+    } else {
+      return last;
+    }
+    return nullptr;
+  }
+
+  void check_memory(const std::string& gpu, const Json& line) {
+    if (count(line, "wrong") == 0)
+      return results.push_back({"memory", Status::kPassed,
+                                fmt::format("{:.0f} MiB", count(line, "bytes") / 0x1p20), gpu});
+    prove("memory", gpu, fmt::format("byte {:.0f}", count(line, "first")),
+          fmt::format("{:.0f} words came back wrong, in the bits {}", count(line, "wrong"),
+                      text_at(line, {"bits"})));
+  }
+
+  void check_sms(const char* check, const std::string& gpu, const Json& line) {
+    constexpr std::size_t kMostNamed = 4;
+    const Json& wrong = at(line, {"wrong"});
+    for (std::size_t i = 0; i < std::min(wrong.size(), kMostNamed); ++i) {
+      const Json& sm = wrong.at(i);
+      prove(check, gpu, fmt::format("SM {:.0f}", count(sm, "sm")),
+            fmt::format(
+                "{:.0f} wrong answers in {}{}", count(sm, "answers"), text_at(sm, {"unit"}),
+                wrong.size() > kMostNamed ? fmt::format(", one of {} such", wrong.size()) : ""));
+    }
+    if (!wrong.empty()) return;
+    const std::string reach =
+        fmt::format("it ran on {:.0f} of {:.0f} SMs", count(line, "reached"), count(line, "sms"));
+    results.push_back(
+        {check, count(line, "reached") < count(line, "sms") ? Status::kSkipped : Status::kPassed,
+         reach, gpu});
+  }
+
+  /// cuBLAS gives the same bits on GPUs of one model.
+  void check_gemms() {
+    std::map<std::string, std::map<std::string, Words>> by_model;
+    for (const std::string& gpu : gpus) {
+      const Json* line = finished("gemm", gpu);
+      if (line == nullptr) continue;
+      if (count(*line, "differing") == 0) {
+        by_model[models_[gpu]][text_at(*line, {"digest"})].push_back(gpu);
+      } else {
+        prove("gemm", gpu, "",
+              fmt::format("{:.0f} words differ between runs of one product",
+                          count(*line, "differing")));
+      }
+    }
+    for (const auto& [model, by_digest] : by_model) {
+      std::size_t all = 0;
+      std::size_t most = 0;
+      for (const auto& [digest, alike] : by_digest) {
+        all += alike.size();
+        most = std::max(most, alike.size());
+      }
+      if (2 * most <= all) {
+        prove("gemm", "", "",
+              fmt::format("{} like GPUs give {} results, and none has a majority", all,
+                          by_digest.size()));
+        continue;
+      }
+      for (const auto& [digest, alike] : by_digest) {
+        for (const std::string& gpu : alike) {
+          if (alike.size() < most) {
+            prove("gemm", gpu, "",
+                  fmt::format("its products differ from those of {} like GPUs", most));
+          } else {
+            results.push_back({"gemm", Status::kPassed,
+                               most > 1 ? "" : "it agrees with itself; there is no like GPU", gpu});
+          }
+        }
+      }
+    }
+  }
+
+  void check_peers() {
+    constexpr double kLeastTimedBytes = 16 << 20;
+    const std::vector<Json> lines = probed_.of("peers");
+    if (gpus.size() == 1) return results.push_back(skipped("peers", "there is one GPU", true));
+    if (lines.size() < gpus.size() * (gpus.size() - 1))
+      return results.push_back(skipped(
+          "peers",
+          "the probe did not finish it: " +
+              (probed_.failure.empty() ? "a GPU failed an earlier test" : probed_.failure)));
+    const auto is_unable = [](const Json& line) { return line.contains("unable"); };
+    const auto unable = std::ranges::find_if(lines, is_unable);
+    const bool is_whole = unable == lines.end();
+    if (!is_whole) results.push_back(skipped("peers", text_at(*unable, {"unable"})));
+    std::set<Pair> wrong;
+    std::set<Pair> cut;
+    std::map<Pair, double> speeds;
+    std::map<std::string, std::size_t> links;
+    for (const Json& line : lines) {
+      const Pair pair{text_at(line, {"gpu"}), text_at(line, {"to"})};
+      links[pair.first] += nvlinks_.contains(pair) ? 1 : 0;
+      if (is_unable(line)) continue;
+      if (count(line, "wrong") != 0) wrong.insert(pair);
+      if (line.contains("error") || (nvlinks_.contains(pair) && count(line, "is_direct") == 0))
+        cut.insert(pair);
+      if (nvlinks_.contains(pair) && count(line, "bytes") >= kLeastTimedBytes)
+        speeds[pair] = count(line, "gb_per_s");
+    }
+    // Where most GPUs reach all others but one, all should reach all.
+    const auto is_meshed = [&](const auto& entry) {
+      return entry.second + 2 >= gpus.size() && entry.second > 1;
+    };
+    for (const Json& line : lines) {
+      const Pair pair{text_at(line, {"gpu"}), text_at(line, {"to"})};
+      if (!nvlinks_.contains(pair) &&
+          2 * std::ranges::count_if(links, is_meshed) > std::ssize(gpus))
+        cut.insert(pair);
+    }
+    blame("peers", Status::kFailed, wrong, "copies arrived wrong", true);
+    blame("peers", Status::kFailed, cut, "there is no path over NVLink", false);
+    if (is_whole && wrong.empty() && cut.empty())
+      results.push_back(
+          {"peers", Status::kPassed, fmt::format("{} ways between GPUs", lines.size())});
+    check_speeds(speeds);
+  }
+
+  void check_speeds(const std::map<Pair, double>& speeds) {
+    constexpr double kLeastShare = 0.7;
+    if (speeds.size() < 3)
+      return results.push_back(
+          skipped("peer_speed", "that takes three GPUs on NVLink, and copies of 16 MiB", true));
+    std::vector<double> sorted;
+    sorted.reserve(speeds.size());
+    for (const auto& [pair, speed] : speeds) sorted.push_back(speed);
+    std::ranges::sort(sorted);
+    const double usual = sorted[sorted.size() / 2];
+    std::set<Pair> slow;
+    std::map<std::string, int> slow_ways;
+    for (const auto& [pair, speed] : speeds) {
+      if (speed >= kLeastShare * usual) continue;
+      slow.insert(pair);
+      ++slow_ways[pair.first];
+    }
+    // Some boards give each GPU fewer links to some of its peers.
+    const bool is_by_design =
+        slow_ways.size() == gpus.size() && std::ranges::all_of(slow_ways, [&](const auto& entry) {
+          return entry.second == slow_ways.begin()->second;
+        });
+    const std::string text =
+        fmt::format("the slowest copy ran at {:.0f} GB/s, and most at {:.0f}", sorted[0], usual);
+    if (slow.empty() || is_by_design)
+      return results.push_back({"peer_speed", Status::kPassed, text});
+    blame("peer_speed", Status::kDegraded, slow, text, false);
+  }
+
+  /// The one GPU that is in all of the pairs, or else the node.
+  void blame(const char* check, Status status, const std::set<Pair>& pairs, const std::string& what,
+             bool is_proof) {
+    if (pairs.empty()) return;
+    Words common = gpus;
+    for (const Pair& pair : pairs)
+      std::erase_if(
+          common, [&](const std::string& gpu) { return gpu != pair.first && gpu != pair.second; });
+    results.push_back(
+        {check, status, fmt::format("{}, on {} ways between GPUs", what, pairs.size()),
+         common.size() == 1 ? common[0] : "",
+         common.size() == 1 ? ""
+                            : fmt::format("{} to {}", pairs.begin()->first, pairs.begin()->second),
+         is_proof});
+  }
+
+  const Probed& probed_;
+  std::map<std::string, std::string> models_;
+  std::set<Pair> nvlinks_;
+};
+
+}  // namespace sdcwatch::health

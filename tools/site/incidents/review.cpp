@@ -1,0 +1,156 @@
+// A post-incident review in Markdown, as far as the evidence can write it.
+
+#include "incident_view.hpp"
+#include "job/resume_plan.hpp"
+
+namespace sdcwatch::fleet {
+namespace {
+
+using cli::Json;
+using cli::text_of;
+
+/// A code span, in which no renderer finds markup or a link.
+std::string verbatim(const Json& value) {
+  std::string text = cli::for_terminal(text_of(value));
+  std::ranges::replace(text, '`', '\'');
+  return '`' + text + '`';
+}
+
+/// Those with a finding in it, and those that were on the node when it began.
+Json jobs_in(Database& ledger, const Incident& incident) {
+  std::vector<std::pair<std::string, std::string>> jobs;
+  ledger.run(
+      "SELECT DISTINCT job, folder FROM attempts WHERE id NOT LIKE 'health %' AND id NOT LIKE "
+      "'drill %' AND id IN "
+      "(SELECT attempt FROM flags WHERE card = ? AND mode = ? AND last_at >= ? AND first_at <= ? "
+      "UNION "
+      "SELECT attempt FROM runs WHERE node = ? AND started <= ? AND ended >= ?) ORDER BY job LIMIT "
+      "20",
+      {incident.card, incident.mode, incident.began_at,
+       incident.closed_at != 0 ? incident.closed_at : now(), incident.node, incident.began_at,
+       incident.began_at - kHour / 6},
+      [&](Row& row) {
+        std::string job = row.text();
+        jobs.emplace_back(std::move(job), row.text());
+      });
+  Json list = Json::array();
+  for (const auto& [job, folder] : jobs) {
+    Json& entry = list.emplace_back(Json{{"job_id", job}, {"folder", folder}});
+    try {
+      entry.update(cli::advice_on(folder, job));
+    } catch (const EvidenceError& error) {
+      entry["unreadable"] = error.what();
+    }
+  }
+  return list;
+}
+
+using Answer = std::pair<const char*, std::string>;
+
+Answer corruption_in(const Json& evidence, const Json& jobs) {
+  const auto has_proof = [&](std::initializer_list<const char*> checks) {
+    return std::any_of(evidence.begin(), evidence.end(), [&](const Json& flag) {
+      return flag["kind"] == "numeric" && flag["grade"] == "proof" &&
+             flag["is_withdrawn"] == false && std::ranges::count(checks, flag["check"]) != 0;
+    });
+  };
+  if (has_proof({"replica", "conservation"}))
+    return {"yes", "Ranks held different values where they had to hold the same."};
+  if (has_proof({"recompute", "checkpointing", "replay"}))
+    return {"presumed",
+            "The device computed wrongly while the job trained, and only a sample of its work was "
+            "checked. Do not trust what the job made after its last clean step."};
+  if (jobs.empty()) return {"unknown", "No watched job is known to have been on the node."};
+  if (std::all_of(jobs.begin(), jobs.end(), [](const Json& job) {
+        return job.value("has_numeric_findings", true) == false &&
+               job["last_clean_step"].is_number();
+      }))
+    return {"no_sign", "The jobs' evidence shows no wrong number, up to their last clean steps."};
+  return {"unknown", "The jobs' evidence does not clear them, or is gone."};
+}
+
+Answer reproduction_in(const Json& dossier) {
+  Answer answer{"not_tried", "No conclusive replay or test is on record."};
+  for (const Json& event : dossier["timeline"]) {
+    const std::string outcome = event.value("outcome", "");
+    const bool is_test =
+        event["kind"] == "test" || event["kind"] == "bootstrap" || event["kind"] == "diagnostics";
+    if (outcome == "hardware" || (is_test && outcome == "failed"))
+      return {"yes", verbatim(event["text"])};
+    if (outcome == "not_reproduced" || outcome == "data_or_software" ||
+        (is_test && outcome == "passed"))
+      answer = {"no", verbatim(event["text"])};
+  }
+  for (const Json& flag : dossier["evidence"]) {
+    if (flag["check"] == "replay" && flag["grade"] == "proof")
+      return {"yes", verbatim(describe_evidence(flag))};
+  }
+  return answer;
+}
+
+std::string checkpoints_of(const Json& job) {
+  std::string text = fmt::format("- Job {}: ", verbatim(job["job_id"]));
+  if (job.contains("unreadable"))
+    return text + "unknown, since " + verbatim(job["unreadable"]) + ".\n";
+  text += fmt::format("the verdict is {}, and the last clean step is {}. ", text_of(job["verdict"]),
+                      job["last_clean_step"].is_null() ? "none" : text_of(job["last_clean_step"]));
+  text += job["checkpoints"].empty() ? "It saved no checkpoint while watched.\n"
+          : job["resume_from"].is_null()
+              ? "No checkpoint is cleared.\n"
+              : fmt::format("Resume from {}.\n", verbatim(job["resume_from"]["paths"][0]));
+  for (const Json& checkpoint : job["checkpoints"]) {
+    if (checkpoint["state"] == "may_be_tainted")
+      text += fmt::format("  - {} may be tainted.\n", verbatim(checkpoint["paths"][0]));
+  }
+  return text;
+}
+
+std::string span_of(Time from, Time to) {
+  const double minutes = static_cast<double>(to - from) / 60'000;
+  return minutes < 120 ? fmt::format("{:.1f} minutes", minutes)
+                       : fmt::format("{:.1f} hours", minutes / 60);
+}
+
+}  // namespace
+
+View review_of(Database& ledger, const Incident& incident, const Json& dossier) {
+  View view;
+  const Json jobs = incident.card.empty() ? Json::array() : jobs_in(ledger, incident);
+  view.json.update(dossier);
+  view.json["jobs"] = jobs;
+  std::string& text = view.text;
+  text =
+      fmt::format("# Review of incident {}: {}\n\n", incident.id, verbatim(headline_of(dossier)));
+  text += fmt::format("- State: {}\n- First seen: {}\n- Time to detect: {}\n- Gave warning: {}\n",
+                      text_of(dossier["state"]), date_of(incident.began_at),
+                      span_of(incident.began_at, incident.opened_at),
+                      incident.gave_warning ? "yes" : "no");
+  if (incident.removed_at != 0 && incident.closed_at != 0)
+    text += fmt::format("- Time to repair: {}\n", span_of(incident.removed_at, incident.closed_at));
+  for (const auto& [key, label] : {std::pair("model", "GPU"), {"software", "Software"}}) {
+    if (!dossier[key].is_null()) text += fmt::format("- {}: {}\n", label, verbatim(dossier[key]));
+  }
+  text += fmt::format("- Runbook: `sdcwatch runbook {}`\n\n## Cause\n\n{}\n", incident.mode,
+                      verbatim(incident.summary));
+  for (const Json& part : dossier["shared_parts"])
+    text += fmt::format("\nOther nodes failed with it: {}\n", verbatim(part));
+  for (const auto& [key, question, answer] :
+       {std::tuple("state_corrupted", "Was the model's state corrupted?",
+                   corruption_in(dossier["evidence"], jobs)),
+        std::tuple("reproduces", "Does it reproduce?", reproduction_in(dossier))}) {
+    std::string word = view.json[key] = answer.first;
+    std::ranges::replace(word, '_', ' ');
+    word[0] = static_cast<char>(std::toupper(word[0]));
+    text += fmt::format("\n## {}\n\n**{}.** {}\n", question, word, answer.second);
+  }
+  text += "\n## Checkpoints\n\n";
+  text += jobs.empty() ? "No watched job is known to have been touched.\n"
+                       : "These jobs were on the node at about that time.\n\n";
+  for (const Json& job : jobs) text += checkpoints_of(job);
+  text += "\n## Timeline\n\n";
+  for (const Json& event : dossier["timeline"])
+    text += fmt::format("- {} {}\n", text_of(event["at"]), verbatim(event["text"]));
+  return view;
+}
+
+}  // namespace sdcwatch::fleet
