@@ -4,8 +4,8 @@ import os
 
 from torch.optim import Optimizer
 
+from ._runtime.settings import Settings
 from ._session import Session
-from ._settings import Settings
 
 _started_in: int | None = None
 

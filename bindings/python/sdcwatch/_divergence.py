@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from . import _C, _ranks
 from ._layout import lay_out
 from ._ranks import Ranks
-from ._settings import in_job
+from ._runtime.settings import in_job
 
 _CHUNK_ELEMENTS = 1 << 22
 

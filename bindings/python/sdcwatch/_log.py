@@ -12,7 +12,7 @@ import torch.distributed as dist
 from . import _C
 from ._dynamo import hidden
 from ._ranks import Ranks
-from ._settings import Settings, in_job
+from ._runtime.settings import Settings, in_job
 
 # Holds the watched process's id and world size, so that programs which it starts stay out.
 _OWNER = "_SDCWATCH_OWNER"

@@ -15,7 +15,7 @@ from ._layout import Layout, is_compiled, lay_out, unwrap
 from ._log import Log
 from ._optimizers import has_replicated_state, learning_rates
 from ._ranks import Ranks
-from ._settings import Settings
+from ._runtime.settings import Settings
 
 LOCAL_SGD = "the optimizer steps under no_sync, as in local SGD"
 

@@ -16,7 +16,7 @@ from ._log import Log
 from ._model import LOCAL_SGD, WatchedModel
 from ._optimizers import parameters_of
 from ._ranks import ALONE, Ranks
-from ._settings import Settings, in_job
+from ._runtime.settings import Settings, in_job
 
 _MAX_MODELS = 256
 _METRIC_ELEMENTS = 32

@@ -17,7 +17,7 @@ from ._dynamo import hidden
 from ._imported import Patches
 from ._log import Log
 from ._models import Models
-from ._settings import Settings
+from ._runtime.settings import Settings
 from ._silence import Silence
 from ._steps import Steps
 

@@ -8,8 +8,8 @@ from torch import nn
 from . import _megatron
 from ._C import ConfigError
 from ._optimizers import torch_optimizers
+from ._runtime.settings import Options, Settings, is_disabled
 from ._session import Session
-from ._settings import Options, Settings, is_disabled
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack

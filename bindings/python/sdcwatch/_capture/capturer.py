@@ -15,11 +15,11 @@ from .._checkpoints import Checkpoints
 from .._dynamo import hidden
 from .._log import ChargedTo, Log
 from .._ranks import Ranks
-from .._settings import CaptureSettings
+from .._runtime.settings import CaptureSettings
 from . import environment
 from .backup import Backup
 from .context import Call, Context, is_recordable
-from .tensor_file import Refusal
+from .tensor_file import CaptureError
 from .values import Shelf
 from .weights import Weights
 from .writer import Draft, Writer
@@ -205,8 +205,8 @@ class Capturer:
         if plan.missing is None and model not in plan.models:
             try:
                 plan.models[model] = plan.weights[model].take()
-            except Refusal as refusal:
-                plan.missing = f"the weights cannot be copied: {refusal}"
+            except CaptureError as error:
+                plan.missing = f"the weights cannot be copied: {error}"
 
     def _finish(self, plan: _Plan) -> None:
         self._plan = None

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import _C, _megatron
 from . import environment
-from .tensor_file import Refusal
+from .tensor_file import CaptureError
 from .values import Shelf, encode, form_of, outputs_in
 
 # An error anywhere in a model reaches the end of its output, or is left for a replay to find.
@@ -146,9 +146,9 @@ class Context:
         try:
             call.arguments = encode([*arguments, _megatron.stage_input(module)], tensors)
             if not all(map(_C.is_readable, tensors)):
-                raise Refusal("an input is sparse, or a subclass such as DTensor")
-        except Refusal as refusal:
-            call.missing = str(refusal)
+                raise CaptureError("an input is sparse, or a subclass such as DTensor")
+        except CaptureError as error:
+            call.missing = str(error)
             return call
         call.forms = [form_of(tensor) for tensor in tensors]
         if in_full:

@@ -40,7 +40,7 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-class Refusal(Exception):
+class CaptureError(Exception):
     """What is asked for cannot be done, for a reason that the user can read."""
 
 
@@ -79,7 +79,7 @@ def write(
     header = _compact({"__metadata__": metadata} | table)
     header += " " * (-len(header) % 8)
     if len(header) > _MAX_HEADER_BYTES:
-        raise Refusal(f"{path} would have a header of over {_MAX_HEADER_BYTES} bytes")
+        raise CaptureError(f"{path} would have a header of over {_MAX_HEADER_BYTES} bytes")
 
     unfinished = path.with_name(f".{path.name}.{os.getpid()}")
     try:
@@ -107,14 +107,14 @@ class TensorFile:
         self.path = path
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise Refusal(f"{path} is not a file")
+            raise CaptureError(f"{path} is not a file")
         with path.open("rb") as file:
             start = file.read(9)
             if len(start) < 9 or start[8:] != b"{":
-                raise Refusal(f"{path} is not a safetensors file")
+                raise CaptureError(f"{path} is not a safetensors file")
             (size,) = struct.unpack("<Q", start[:8])
             if size > min(_MAX_HEADER_BYTES, status.st_size - 8):
-                raise Refusal(f"{path} is cut short, inside its header")
+                raise CaptureError(f"{path} is cut short, inside its header")
             header = b"{" + file.read(max(size, 1) - 1)
         self._data = 8 + size
         try:
@@ -124,20 +124,22 @@ class TensorFile:
             self._digests = json.loads(self.metadata.get("digests", "null"))
             self.manifest = json.loads(self.metadata.get("manifest", "null"))
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-            raise Refusal(f"{path} has been altered or damaged: its header is invalid") from None
+            raise CaptureError(
+                f"{path} has been altered or damaged: its header is invalid"
+            ) from None
 
     def _check(self, header: bytes, kinds: tuple[str, ...], file_bytes: int) -> None:
         self.kind = self.metadata.get("format")
         is_unsealed = self.kind == OPERANDS and not {"checksum", "digests"} & set(self.metadata)
         if self.kind not in kinds:
-            raise Refusal(f"{self.path} is no {kinds[0]} file: its format is {self.kind!r}")
+            raise CaptureError(f"{self.path} is no {kinds[0]} file: its format is {self.kind!r}")
         if self.metadata["version"] != VERSION:
-            raise Refusal(
+            raise CaptureError(
                 f"{self.path} has format {self.metadata['version']!r}, but this sdcwatch reads "
                 f"formats up to {VERSION}; use a newer release"
             )
         if not is_unsealed and not _C.is_sealed(header):
-            raise Refusal(f"{self.path} has been altered or damaged: its checksum is wrong")
+            raise CaptureError(f"{self.path} has been altered or damaged: its checksum is wrong")
         for entry in self._table.values():
             begin, end = entry["data_offsets"]
             wanted = math.prod(entry["shape"]) * _DTYPES[entry["dtype"]].itemsize
@@ -146,7 +148,7 @@ class TensorFile:
         whole = self._data + max((e["data_offsets"][1] for e in self._table.values()), default=0)
         if file_bytes != whole:
             what = "is cut short" if file_bytes < whole else "has been added to"
-            raise Refusal(f"{self.path} {what}: it has {file_bytes} bytes, not {whole}")
+            raise CaptureError(f"{self.path} {what}: it has {file_bytes} bytes, not {whole}")
 
     def read(self, key: str) -> Tensor:
         entry = self._table[key]
@@ -156,7 +158,7 @@ class TensorFile:
                 file.seek(self._data + entry["data_offsets"][0])
                 file.readinto(bytes_of(tensor))
         if self._digests is not None and _digest_of_bytes(tensor) != self._digests.get(key):
-            raise Refusal(
+            raise CaptureError(
                 f"{self.path} has been altered or damaged: tensor {key!r} has a wrong digest"
             )
         return tensor

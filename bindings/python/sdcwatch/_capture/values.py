@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .tensor_file import Refusal, TensorFile, digest_text
+from .tensor_file import CaptureError, TensorFile, digest_text
 
 _MAX_DEPTH = 8
 _MAX_ITEMS = 4096
@@ -21,7 +21,7 @@ _ALIGNMENT = 256
 
 
 def encode(value: Any, tensors: list[Tensor], depth: int = _MAX_DEPTH) -> Any:
-    """Appends to `tensors`. Raises `Refusal` for what it has no form for."""
+    """Appends to `tensors`. Raises `CaptureError` for what it has no form for."""
     if value is None or type(value) in (bool, int, str):
         return value
     if isinstance(value, Tensor):
@@ -35,9 +35,9 @@ def encode(value: Any, tensors: list[Tensor], depth: int = _MAX_DEPTH) -> Any:
     if isinstance(value, torch.device):
         return {"device": value.type}
     if isinstance(value, list | tuple | Mapping) and len(value) > _MAX_ITEMS:
-        raise Refusal(f"an argument has over {_MAX_ITEMS} items")
+        raise CaptureError(f"an argument has over {_MAX_ITEMS} items")
     if depth == 0:
-        raise Refusal(f"an argument is nested over {_MAX_DEPTH} deep")
+        raise CaptureError(f"an argument is nested over {_MAX_DEPTH} deep")
     if isinstance(value, list | tuple):
         items = [encode(item, tensors, depth - 1) for item in value]
         if hasattr(value, "_fields"):
@@ -49,7 +49,7 @@ def encode(value: Any, tensors: list[Tensor], depth: int = _MAX_DEPTH) -> Any:
         names = (field.name for field in dataclasses.fields(value))
         fields = {name: encode(getattr(value, name), tensors, depth - 1) for name in names}
         return {"object": fields, "class": _class_name(value)}
-    raise Refusal(f"an argument is a {type(value).__name__}, which has no form in a capture")
+    raise CaptureError(f"an argument is a {type(value).__name__}, which has no form in a capture")
 
 
 def decode(value: Any, tensors: list[Tensor], device: torch.device) -> Any:
@@ -82,7 +82,7 @@ def decode(value: Any, tensors: list[Tensor], device: torch.device) -> Any:
                 object.__setattr__(made, key, inner(item))
             return made
         case dict():
-            raise Refusal(f"the capture has an argument of an unknown form: {str(value)[:80]}")
+            raise CaptureError(f"the capture has an argument of an unknown form: {str(value)[:80]}")
     return value
 
 
@@ -154,7 +154,7 @@ class Shelf:
         """
         local = _C.local_part(tensor).detach().resolve_conj().resolve_neg()
         if not _C.is_readable(local):
-            raise Refusal(f"{key} is a {type(tensor).__name__} whose elements cannot be read")
+            raise CaptureError(f"{key} is a {type(tensor).__name__} whose elements cannot be read")
         form = form_of(local) | {"key": key, "requires_grad": tensor.requires_grad}
         form["alignment"] = local.data_ptr() % _ALIGNMENT
         if not local.is_contiguous():

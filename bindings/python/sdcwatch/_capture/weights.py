@@ -12,7 +12,7 @@ from .._dynamo import hidden
 from .._imported import is_a
 from .._layout import fsdp2_parameters, unwrap, walk
 from . import casts
-from .tensor_file import Refusal
+from .tensor_file import CaptureError
 from .values import Shelf
 
 # Gives the tensor while it is whole, and else None.
@@ -84,7 +84,7 @@ class Weights:
         """The model's part of a manifest. A sharded weight that no call has used is absent."""
         self.stop_waiting()
         if self._sharded and not self._forms:
-            raise Refusal("they are sharded, and no gathering of them was seen")
+            raise CaptureError("they are sharded, and no gathering of them was seen")
         for name, weight in self._plain.items():
             self._add(name, weight)
         buffers = {
@@ -107,7 +107,7 @@ class Weights:
             self.backup is not None
             and (saved := self.backup.copy_of(_C.local_part(weight))) is None
         ):
-            raise Refusal(f"{name} has moved since the GPU saved it")
+            raise CaptureError(f"{name} has moved since the GPU saved it")
         self._forms[name] = self._shelf.add(f"{self._key}.{name}", weight, saved=saved)
         if isinstance(main_grad := getattr(weight, "main_grad", None), Tensor):
             self._forms[name]["main_grad"] = str(main_grad.dtype).removeprefix("torch.")

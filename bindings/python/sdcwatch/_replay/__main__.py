@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from .. import _C
-from .._capture.tensor_file import OPERANDS, Refusal, TensorFile
+from .._capture.tensor_file import OPERANDS, CaptureError, TensorFile
 from .._capture.writer import FORMAT
 from . import bundle, devices, trace
 from .factory import NoSuchFunction
@@ -60,7 +60,7 @@ def _replay(request: Any) -> None:
                 wait(running)
             for member in members:
                 if (member.exitcode or 0) < 0:
-                    raise Refusal(f"the replay was ended by signal {-(member.exitcode or 0)}")
+                    raise CaptureError(f"the replay was ended by signal {-(member.exitcode or 0)}")
             if status := max(member.exitcode or 0 for member in members):
                 sys.exit(status)
         finally:
@@ -78,7 +78,7 @@ def _status_of(work: Callable[[], None]) -> int:
     try:
         work()
         return 0
-    except (Refusal, OSError, _C.Error) as error:
+    except (CaptureError, OSError, _C.Error) as error:
         text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error))
         print(f"sdcwatch: {text}\n", end="", file=sys.stderr, flush=True)
         return error.STATUS if isinstance(error, NoSuchFunction) else 2
@@ -91,7 +91,9 @@ def _serve() -> None:
     path = Path(os.fsdecode(unquote_to_bytes(sys.argv[1])))
     request = json.loads(path.read_bytes().decode(errors="surrogateescape"))
     if request["release"] != _C.version:
-        raise Refusal(f"the program is release {request['release']}, but the package {_C.version}")
+        raise CaptureError(
+            f"the program is release {request['release']}, but the package {_C.version}"
+        )
     os.environ["SDCWATCH_DISABLE"] = "1"  # A factory may share code with the job, `watch` included.
     if "bundle" in request:
         bundle.write(request)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._capture.tensor_file import Refusal, TensorFile, bytes_of
+from .._capture.tensor_file import CaptureError, TensorFile, bytes_of
 from .._capture.writer import FORMAT as CAPTURE
 from . import operation, trace
 
@@ -51,7 +51,7 @@ def write(request: Any) -> None:
         for folder in (suspect, Path(request["reference"]))
     )
     if (dtype := product.left.dtype) not in _CUDA_TYPES:
-        raise Refusal(f"a bundle cannot hold a product of {dtype}")
+        raise CaptureError(f"a bundle cannot hold a product of {dtype}")
     is_tf32 = file.manifest["settings"].get("cuda.matmul.fp32_precision") == "tf32"
     compute = {torch.float64: "64F", torch.float32: "32F_FAST_TF32" if is_tf32 else "32F"}
     by_columns = [not factor.is_contiguous() for factor in (product.left, product.right)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._capture.tensor_file import Refusal
+from .._capture.tensor_file import CaptureError
 
 _GPU = re.compile(r"cuda(:\d+)?|(GPU|MIG)-.*|[0-9A-Fa-f]+:[0-9A-Fa-f]+:[0-9A-Fa-f]+\.\d")
 
@@ -25,7 +25,7 @@ def open_device(name: str) -> tuple[torch.device, dict[str, Any]]:
         index = next((i for i, gpu in enumerate(gpus) if wanted in map(str.lower, gpu)), None)
         if index is None:
             seen = ", ".join(uuid for _, uuid, _ in gpus) or "none"
-            raise Refusal(f"node {identity['node_id']} has no GPU {name}; torch sees {seen}")
+            raise CaptureError(f"node {identity['node_id']} has no GPU {name}; torch sees {seen}")
         identity |= {"gpu_uuid": gpus[index][1], "pci_address": gpus[index][2]}
         identity["neighbours"] = [gpu[1] for gpu in gpus if gpu != gpus[index]]
         device = torch.device("cuda", index)

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from .. import _C
 from .._capture import casts
-from .._capture.tensor_file import Refusal, TensorFile
+from .._capture.tensor_file import CaptureError, TensorFile
 from .._capture.values import decode, restore
 from .._capture.weights import named_weights
 from .._imported import is_a
 from .._layout import unwrap, walk
 
 
-class NoSuchFunction(Refusal):
+class NoSuchFunction(CaptureError):
     """No node would fare better, so the program tries no other."""
 
     STATUS = 78
@@ -29,13 +29,13 @@ def build(factory: str, file: TensorFile, device: torch.device) -> dict[int, nn.
     place, _, name = factory.rpartition(":")
     if place.endswith(".py"):
         if not os.path.isfile(place):
-            raise Refusal(f"the factory's file {place} does not exist")
+            raise CaptureError(f"the factory's file {place} does not exist")
         sys.path.insert(0, str(Path(place).parent))
         place = Path(place).stem
     try:
         function = getattr(importlib.import_module(place), name, None)
     except ModuleNotFoundError as error:
-        raise Refusal(f"cannot import the factory {factory}: {error}") from None
+        raise CaptureError(f"cannot import the factory {factory}: {error}") from None
     if not callable(function):
         raise NoSuchFunction(f"{place} has no function {name}")
     torch.manual_seed(0)
@@ -45,7 +45,7 @@ def build(factory: str, file: TensorFile, device: torch.device) -> dict[int, nn.
     count = 1 + max(model["number"] for model in described)
     if len(models) < count or not all(isinstance(model, nn.Module) for model in models):
         classes = ", ".join(model["class"] for model in described)
-        raise Refusal(
+        raise CaptureError(
             f"the factory must return {'a module' if count == 1 else f'{count} modules'} "
             f"({classes}), but gave {', '.join(type(model).__name__ for model in models)}"
         )
@@ -56,8 +56,10 @@ def build(factory: str, file: TensorFile, device: torch.device) -> dict[int, nn.
 
 
 def _load(root: nn.Module, described: Any, file: TensorFile, device: torch.device) -> None:
-    def refuse(what: str) -> Refusal:
-        return Refusal(f"the factory's model is not the capture's {described['class']}: {what}")
+    def refuse(what: str) -> CaptureError:
+        return CaptureError(
+            f"the factory's model is not the capture's {described['class']}: {what}"
+        )
 
     places = {name: (owner, key) for name, owner, key in named_weights(root)}
     originals: dict[str, Any] = {name: o._parameters[key] for name, (o, key) in places.items()}

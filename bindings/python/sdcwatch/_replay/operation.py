@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from .._capture import environment
-from .._capture.tensor_file import OPERANDS, Refusal, TensorFile
+from .._capture.tensor_file import OPERANDS, CaptureError, TensorFile
 from .._capture.values import decode, restore
 from .tracer import Tracer
 
@@ -103,7 +103,7 @@ def _find(name: str) -> Any:
     base, _, overload = rest.partition(".")
     found = getattr(getattr(torch.ops.aten, base, None), overload or "default", None)
     if space != "aten" or not isinstance(found, torch._ops.OpOverload):
-        raise Refusal(f"{name} is no operation of torch's, so only its own program can run it")
+        raise CaptureError(f"{name} is no operation of torch's, so only its own program can run it")
     return found
 
 
@@ -112,7 +112,7 @@ def _checked(name: str, args: list[Any], kwargs: dict[str, Any]) -> Invocation:
     operation = _find(name)
     names = {argument.name for argument in operation._schema.arguments}
     if "filename" in names or not any(isinstance(x, Tensor) for x in tree_leaves((args, kwargs))):
-        raise Refusal(f"{name} is not replayed, since it does not compute on tensors")
+        raise CaptureError(f"{name} is not replayed, since it does not compute on tensors")
     return Invocation(operation, args, kwargs)
 
 
@@ -134,7 +134,7 @@ def _from_operands(file: TensorFile, device: torch.device) -> Invocation:
         left, right, result, *addend = (view(i, operand) for i, operand in enumerate(operands))
         factors = {name: float(metadata[name]) for name in ("alpha", "beta")}
         if left.dtype != right.dtype or left.element_size() < 2:
-            raise Refusal(
+            raise CaptureError(
                 f"torch has no product of {left.dtype} by {right.dtype} to replay it with"
             )
         first = (addend or [result])[0].to(left.dtype)
@@ -169,7 +169,7 @@ def product_of(call: Invocation, element: int = 0) -> Product:
     """Of the batch that has `element` of the result."""
     name = call.operation._schema.name.removeprefix("aten::").rstrip("_")
     if name not in ("mm", "bmm", "addmm", "baddbmm"):
-        raise Refusal(
+        raise CaptureError(
             f"only a matrix product can run without torch, and this is {call.operation.name()}; "
             "give the vendor the capture of the operation, which needs torch but no model"
         )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import _C
 from .._capture import environment
 from .._capture.context import DIGESTED_ELEMENTS
-from .._capture.tensor_file import Refusal, TensorFile
+from .._capture.tensor_file import CaptureError, TensorFile
 from .._capture.values import decode, outputs_in, restore, tensors_in
 from .._capture.weights import named_buffers, named_weights
 from .._layout import walk
@@ -25,14 +25,14 @@ def choose_calls(manifests: list[Any], wanted: int | None) -> list[list[Any]]:
     first = manifests[0]
     held = sorted({call["step"] for call in first["calls"]}, reverse=True)
     if wanted is not None and wanted not in held:
-        raise Refusal(f"the capture holds steps {sorted(held)}, and not {wanted}")
+        raise CaptureError(f"the capture holds steps {sorted(held)}, and not {wanted}")
     for step in [first["step"], *held] if wanted is None else [wanted]:
         calls = ([call for call in each["calls"] if call["step"] == step] for each in manifests)
         rows = [row for row in zip(*calls, strict=False) if not any(c["missing"] for c in row)]
         if rows:
             return [list(column) for column in zip(*rows, strict=True)]
     reasons = (call["missing"] for each in manifests for call in each["calls"] if call["missing"])
-    raise Refusal(f"the step cannot be replayed: {next(reasons, 'its members share no call')}")
+    raise CaptureError(f"the step cannot be replayed: {next(reasons, 'its members share no call')}")
 
 
 class Step:
@@ -133,7 +133,7 @@ class Step:
                 continue
             sizes = list(_C.local_part(outputs[index]).shape) if index < len(outputs) else None
             if sizes != form["sizes"]:
-                raise Refusal(
+                raise CaptureError(
                     f"the factory's model is not the job's: its output {index} has sizes {sizes}, "
                     f"not {form['sizes']}"
                 )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._capture import environment, tensor_file
-from .._capture.tensor_file import Refusal, TensorFile
+from .._capture.tensor_file import CaptureError, TensorFile
 from .._capture.values import Shelf, encode, form_of
 from .._capture.writer import FORMAT as CAPTURE
 from .tracer import Kept, Tracer
@@ -43,7 +43,7 @@ def record(work: Work, runs: int, identity: dict[str, Any], out: Path, like: Pat
     if like is not None:
         other = TensorFile(path_in(like, rank), FORMAT)
         if other.manifest["subject"] != subject:
-            raise Refusal(f"{other.path} is a trace of another capture, or of another step")
+            raise CaptureError(f"{other.path} is a trace of another capture, or of another step")
         expected = [digest % _BITS for digest in other.read("results")[0].tolist()]
         wanted = other.manifest["kept"] and other.manifest["kept"]["index"]
 
@@ -91,7 +91,7 @@ def _write_operation(path: Path, trace: dict[str, Any], kept: Kept, failure_rate
     try:
         arguments = encode(list(kept.arguments), tensors)
         inputs = [shelf.add(f"input{i}", t, is_private=True) for i, t in enumerate(tensors)]
-    except Refusal:
+    except CaptureError:
         return
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()

@@ -10,8 +10,8 @@ from typing import Any, Literal, TypedDict
 
 import torch.distributed as dist
 
-from . import _C
-from ._C import ConfigError
+from .. import _C
+from .._C import ConfigError
 
 
 class Options(TypedDict, total=False):
