@@ -23,19 +23,50 @@ macro(sdcwatch_require name)
   endif()
 endmacro()
 
-# These two go into the program itself, which must start in a bare training image.
+# The rest serves the program, which must start in a bare training image. So each library is either
+# compiled into the program, or used through its header and loaded on first use.
+
+# Gives the target the headers in the folder that find_path stored in `variable`. If none was found,
+# it takes them from `folder` of a download, and builds nothing there.
+function(sdcwatch_add_headers target variable name repository tag folder)
+  if(NOT ${variable})
+    message(NOTICE "${name} is not installed, so ${repository} ${tag} is downloaded. To build offline, install it first.")
+    FetchContent_Declare(${name} GIT_REPOSITORY https://github.com/${repository}.git GIT_TAG ${tag}
+                         GIT_SHALLOW ON SOURCE_SUBDIR none)
+    FetchContent_MakeAvailable(${name})
+    FetchContent_GetProperties(${name} SOURCE_DIR source)
+    set(${variable} ${source}/${folder})
+  endif()
+  target_include_directories(${target} SYSTEM PRIVATE ${${variable}})
+endfunction()
 
 # The package's own target is a shared library, so only its headers are used.
 function(sdcwatch_embed_toml target)
   find_path(SDCWATCH_TOML_INCLUDE_DIR toml++/toml.h)
-  if(NOT SDCWATCH_TOML_INCLUDE_DIR)
-    message(NOTICE "toml++ is not installed, so v3.4.0 is downloaded. To build offline, install it first.")
-    FetchContent_Declare(toml GIT_REPOSITORY https://github.com/marzer/tomlplusplus.git GIT_TAG v3.4.0
-                         GIT_SHALLOW ON SOURCE_SUBDIR none)
-    FetchContent_MakeAvailable(toml)
-    set(SDCWATCH_TOML_INCLUDE_DIR ${toml_SOURCE_DIR}/include)
+  sdcwatch_add_headers(${target} SDCWATCH_TOML_INCLUDE_DIR tomlplusplus marzer/tomlplusplus v3.4.0 include)
+endfunction()
+
+function(sdcwatch_add_curl_headers target)
+  find_path(SDCWATCH_CURL_INCLUDE_DIR curl/curl.h)
+  sdcwatch_add_headers(${target} SDCWATCH_CURL_INCLUDE_DIR libcurl curl/curl curl-8_10_1 include)
+endfunction()
+
+# PostgreSQL's repository is large, so only the two headers are downloaded. From release 18 on, they
+# include nothing that its build generates.
+function(sdcwatch_add_libpq_headers target)
+  find_path(SDCWATCH_LIBPQ_INCLUDE_DIR libpq-fe.h PATH_SUFFIXES postgresql pgsql)
+  if(SDCWATCH_LIBPQ_INCLUDE_DIR)
+    target_include_directories(${target} SYSTEM PRIVATE ${SDCWATCH_LIBPQ_INCLUDE_DIR})
+    return()
   endif()
-  target_include_directories(${target} SYSTEM PRIVATE ${SDCWATCH_TOML_INCLUDE_DIR})
+  message(NOTICE "libpq-fe.h is not installed, so that of PostgreSQL 18.0 is downloaded. To build offline, install it first.")
+  foreach(path interfaces/libpq/libpq-fe.h include/postgres_ext.h)
+    cmake_path(GET path STEM name)
+    FetchContent_Declare(${name} URL https://raw.githubusercontent.com/postgres/postgres/REL_18_0/src/${path}
+                         DOWNLOAD_NO_EXTRACT ON TLS_VERIFY ON)
+    FetchContent_MakeAvailable(${name})
+    target_include_directories(${target} SYSTEM PRIVATE ${${name}_SOURCE_DIR})
+  endforeach()
 endfunction()
 
 macro(sdcwatch_embed_sqlite target)

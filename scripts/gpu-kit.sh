@@ -9,6 +9,8 @@ fmt_library=$(dpkg-query -W -f '${Depends}' libfmt-dev | grep -oE 'libfmt[0-9]+'
 dpkg -L libfmt-dev "$fmt_library" libcli11-dev nlohmann-json3-dev libtomlplusplus-dev libsqlite3-dev \
   libjs-dygraphs catch2 | grep -E '^/usr/(include|lib|share/(cmake|javascript))/' |
   while read -r path; do [[ -d $path ]] || cp --parents --dereference "$path" build/kit; done
+# Only the headers of these two: the program loads the libraries if it needs them.
+cp -r --parents --dereference /usr/include/postgresql/{libpq-fe,*_ext}.h /usr/include/*/curl build/kit
 rm -f build/kit/usr/lib/*/lib{sqlite3,tomlplusplus}.so
 
 mapfile -t tools < <(grep -hE '^(scikit-build-core|pytest)' scripts/requirements/*.txt)

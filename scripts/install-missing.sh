@@ -19,6 +19,8 @@ if wants build; then
   header nlohmann/json.hpp nlohmann-json3-dev
   header toml++/toml.h libtomlplusplus-dev
   header sqlite3.h libsqlite3-dev
+  header postgresql/libpq-fe.h libpq-dev
+  compgen -G '/usr/include/*/curl/curl.h' >/dev/null || header curl/curl.h libcurl4-openssl-dev
   [[ -e /usr/share/javascript/dygraphs/dygraph.min.js ]] || packages+=(libjs-dygraphs)
 fi
 if wants test; then
@@ -28,7 +30,6 @@ fi
 if wants fleet; then
   compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || program initdb postgresql
   program promtool prometheus
-  program curl curl
 fi
 if wants browser; then
   program chromium chromium

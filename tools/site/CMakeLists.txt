@@ -3,6 +3,7 @@ sdcwatch_part(sdcwatch_ledger STATIC
   fleet/policy/policy.cpp fleet/ledger/health.cpp fleet/ledger/incidents.cpp fleet/ledger/ledger.cpp
   fleet/ledger/postgres.cpp fleet/ledger/repairs.cpp fleet/ledger/reports.cpp fleet/ledger/sqlite.cpp)
 sdcwatch_embed_sqlite(sdcwatch_ledger)
+sdcwatch_add_libpq_headers(sdcwatch_ledger)
 
 sdcwatch_part(sdcwatch_fleet OBJECT
   fleet/fleet_command.cpp fleet/dispatch/dispatch.cpp fleet/dispatch/hook.cpp fleet/dispatch/kubernetes.cpp
@@ -15,3 +16,6 @@ sdcwatch_part(sdcwatch_on_call OBJECT
   cost/cost_command.cpp incidents/incidents_command.cpp fleet/site.cpp cost/month.cpp
   incidents/incident_view.cpp incidents/review.cpp incidents/ticket.cpp fleet/inventory/inventory.cpp
   fleet/remedies/drill.cpp fleet/remedies/remedies.cpp)
+
+# That part holds common/http_client.cpp, which only the commands of this folder use.
+sdcwatch_add_curl_headers(sdcwatch_commands)

@@ -1,45 +1,33 @@
-// libpq is loaded only here, so that the program starts, and builds, without it.
+// The `Database` for PostgreSQL. libpq is loaded on first use, so the program starts without it.
 
-#include <dlfcn.h>
+#include <libpq-fe.h>
 
 #include <algorithm>
 #include <sdcwatch/detail/fmt.hpp>
 
+#include "common/shared_library.hpp"
 #include "common/text.hpp"
 #include "database.hpp"
 
 namespace sdcwatch::fleet {
 namespace {
 
-/// The part of libpq-fe.h that is used. It has been the same since PostgreSQL 9.
-struct Libpq {
-  static constexpr int kConnectionOk = 0;
-  static constexpr int kCommandOk = 1;
-  static constexpr int kTuplesOk = 2;
-  using Texts = const char* const*;
+struct Libpq : cli::SharedLibrary<LedgerError> {
+  Libpq()
+      : SharedLibrary({"libpq.so.5"},
+                      "a PostgreSQL ledger needs libpq.so.5; install libpq5, or libpq") {}
 
-  template <class Function>
-  Function* find(const char* name) const {
-    void* found = library != nullptr ? dlsym(library, name) : nullptr;
-    if (found == nullptr)
-      throw LedgerError("a PostgreSQL ledger needs libpq.so.5; install libpq5, or libpq");
-    return reinterpret_cast<Function*>(found);
-  }
-
-  void* library = dlopen("libpq.so.5", RTLD_NOW | RTLD_LOCAL);
-  void* (*parse)(const char*, char**) = find<void*(const char*, char**)>("PQconninfoParse");
-  void (*free_parsed)(void*) = find<void(void*)>("PQconninfoFree");
-  void* (*connect)(Texts, Texts, int) = find<void*(Texts, Texts, int)>("PQconnectdbParams");
-  int (*status)(void*) = find<int(void*)>("PQstatus");
-  char* (*error)(void*) = find<char*(void*)>("PQerrorMessage");
-  void (*finish)(void*) = find<void(void*)>("PQfinish");
-  using Execute = void*(void*, const char*, int, const unsigned*, Texts, const int*, const int*,
-                        int);
-  Execute* execute = find<Execute>("PQexecParams");
-  int (*result_status)(void*) = find<int(void*)>("PQresultStatus");
-  int (*rows)(void*) = find<int(void*)>("PQntuples");
-  char* (*value)(void*, int, int) = find<char*(void*, int, int)>("PQgetvalue");
-  void (*clear)(void*) = find<void(void*)>("PQclear");
+  SDCWATCH_LIBRARY_FUNCTION(PQconninfoParse);
+  SDCWATCH_LIBRARY_FUNCTION(PQconninfoFree);
+  SDCWATCH_LIBRARY_FUNCTION(PQconnectdbParams);
+  SDCWATCH_LIBRARY_FUNCTION(PQstatus);
+  SDCWATCH_LIBRARY_FUNCTION(PQerrorMessage);
+  SDCWATCH_LIBRARY_FUNCTION(PQfinish);
+  SDCWATCH_LIBRARY_FUNCTION(PQexecParams);
+  SDCWATCH_LIBRARY_FUNCTION(PQresultStatus);
+  SDCWATCH_LIBRARY_FUNCTION(PQntuples);
+  SDCWATCH_LIBRARY_FUNCTION(PQgetvalue);
+  SDCWATCH_LIBRARY_FUNCTION(PQclear);
 };
 
 const Libpq& libpq() {
@@ -49,15 +37,15 @@ const Libpq& libpq() {
 
 class PostgresRow final : public Row {
  public:
-  PostgresRow(void* result, int row) : result_(result), row_(row) {}
+  PostgresRow(PGresult* result, int row) : result_(result), row_(row) {}
 
   std::int64_t number() override { return std::strtoll(next(), nullptr, 10); }
   std::string text() override { return next(); }
 
  private:
-  const char* next() { return libpq().value(result_, row_, column_++); }
+  const char* next() { return libpq().PQgetvalue(result_, row_, column_++); }
 
-  void* result_;
+  PGresult* result_;
   int row_;
   int column_ = 0;
 };
@@ -67,19 +55,19 @@ void require_well_formed(const std::string& url) {
   const std::string rest = url.substr(url.find("://") + 3);
   const std::size_t at = rest.rfind('@');
   const bool is_ambiguous = at != std::string::npos && rest.find_first_of("@/?") < at;
-  void* parsed = is_ambiguous ? nullptr : libpq().parse(url.c_str(), nullptr);
+  PQconninfoOption* parsed = is_ambiguous ? nullptr : libpq().PQconninfoParse(url.c_str(), nullptr);
   if (parsed == nullptr) {
     throw LedgerError(
         "the ledger's URL is not valid; in a password, write @ as %40, / as %2F, ? as %3F and % "
         "as %25");
   }
-  libpq().free_parsed(parsed);
+  libpq().PQconninfoFree(parsed);
 }
 
 class Postgres final : public Database {
  public:
   explicit Postgres(const std::string& url)
-      : shown_(cli::without_secrets(url)), connection_(nullptr, libpq().finish) {
+      : shown_(cli::without_secrets(url)), connection_(nullptr, libpq().PQfinish) {
     require_well_formed(url);
     // The URL comes last, and so overrides these. A dead server is noticed within a minute.
     constexpr const char* kKeys[] = {"connect_timeout",  "keepalives_idle",  "keepalives_interval",
@@ -87,8 +75,8 @@ class Postgres final : public Database {
                                      "application_name", "dbname",           nullptr};
     const char* values[] = {"10",   "20",       "10",        "3",    "60000",
                             "UTF8", "sdcwatch", url.c_str(), nullptr};
-    connection_.reset(libpq().connect(kKeys, values, 1));
-    if (libpq().status(connection_.get()) != Libpq::kConnectionOk) fail();
+    connection_.reset(libpq().PQconnectdbParams(kKeys, values, 1));
+    if (libpq().PQstatus(connection_.get()) != CONNECTION_OK) fail();
     // So that the locks of a host that has vanished go too.
     run("SELECT set_config('tcp_keepalives_idle', '60', false), "
         "set_config('tcp_keepalives_interval', '10', false), set_config('jit', 'off', false)");
@@ -102,11 +90,12 @@ class Postgres final : public Database {
     int count = 0;
     for (const char c : sql)
       numbered += c == '?' ? '$' + std::to_string(++count) : std::string(1, c);
-    constexpr unsigned kBigint = 20;
-    constexpr unsigned kText = 25;
+    // The ids of two built-in types. They are fixed, and only the server's headers define them.
+    constexpr Oid kBigint = 20;
+    constexpr Oid kText = 25;
     std::vector<std::string> digits(values.size());
     std::vector<const char*> texts;
-    std::vector<unsigned> types;
+    std::vector<Oid> types;
     for (const Value& value : values) {
       const auto* text = std::get_if<std::string>(&value);
       types.push_back(text != nullptr ? kText : kBigint);
@@ -114,13 +103,13 @@ class Postgres final : public Database {
         text = &(digits[texts.size()] = std::to_string(std::get<std::int64_t>(value)));
       texts.push_back(text->c_str());
     }
-    const std::unique_ptr<void, void (*)(void*)> result(
-        libpq().execute(connection_.get(), numbered.c_str(), static_cast<int>(texts.size()),
-                        types.data(), texts.data(), nullptr, nullptr, 0),
-        libpq().clear);
-    const int status = libpq().result_status(result.get());
-    if (status != Libpq::kCommandOk && status != Libpq::kTuplesOk) fail();
-    for (int index = 0; read && index < libpq().rows(result.get()); ++index) {
+    const std::unique_ptr<PGresult, void (*)(PGresult*)> result(
+        libpq().PQexecParams(connection_.get(), numbered.c_str(), static_cast<int>(texts.size()),
+                             types.data(), texts.data(), nullptr, nullptr, 0),
+        libpq().PQclear);
+    const ExecStatusType status = libpq().PQresultStatus(result.get());
+    if (status != PGRES_COMMAND_OK && status != PGRES_TUPLES_OK) fail();
+    for (int index = 0; read && index < libpq().PQntuples(result.get()); ++index) {
       PostgresRow row(result.get(), index);
       read(row);
     }
@@ -149,12 +138,12 @@ class Postgres final : public Database {
       "hashtext('sdcwatch ' || current_schema()), hashtext(?)";
 
   [[noreturn]] void fail() const {
-    const std::string why = libpq().error(connection_.get());
+    const std::string why = libpq().PQerrorMessage(connection_.get());
     throw LedgerError(fmt::format("{} (the ledger {})", why.substr(0, why.find('\n')), shown_));
   }
 
   std::string shown_;
-  std::unique_ptr<void, void (*)(void*)> connection_;
+  std::unique_ptr<PGconn, void (*)(PGconn*)> connection_;
 };
 
 }  // namespace

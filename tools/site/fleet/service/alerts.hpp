@@ -2,7 +2,7 @@
 
 // Posts the journal's alerts. One is marked only after it was taken, so none is lost.
 
-#include "common/process.hpp"
+#include "common/http_client.hpp"
 #include "site/fleet/ledger/incidents.hpp"
 #include "site/fleet/settings.hpp"
 #include "site/fleet/views/audit_log.hpp"
@@ -16,7 +16,7 @@ inline std::string runbook_for(Database& ledger, const Note& note) {
   return is_a_guard ? "storm-guard" : mode_of_node(ledger, note.node);
 }
 
-/// Why it was not taken, or nothing. The URL is a secret, so curl reads it from its input.
+/// Why it was not taken, or nothing.
 inline std::string post_alert(const std::string& url, const Note& note,
                               const std::string& runbook) {
   cli::Json body = {{"format", 1}};
@@ -27,17 +27,17 @@ inline std::string post_alert(const std::string& url, const Note& note,
     text += c == '<' ? "&lt;" : c == '>' ? "&gt;" : c == '&' ? "&amp;" : std::string(1, c);
   body["runbook"] = runbook;
   body["text"] = fmt::format("{} (sdcwatch runbook {})", text, runbook);
-  const cli::Ended ended = cli::execute(
-      {{"curl", "--disable", "--silent", "--show-error", "--globoff", "--proto", "=http,https",
-        "--max-time", "10", "--output", "/dev/null", "--write-out", "%{http_code}", "--header",
-        "Content-Type: application/json", "--header",
-        fmt::format("Idempotency-Key: sdcwatch-{}-{}", note.at, note.id), "--config", "-"},
-       fmt::format("url = {}\ndata-raw = {}\n", cli::in_quotes(url),
-                   cli::in_quotes(cli::serialise(body)))});
-  if (ended.status < 0) return ended.failure;
-  // Its own messages may quote the URL.
-  if (ended.status != 0) return fmt::format("curl's status was {}", ended.status);
-  return ended.out.starts_with('2') ? "" : "it answered " + ended.out;
+  try {
+    const cli::HttpResponse response =
+        cli::HttpClient({.timeout_seconds = 10})
+            .post(url,
+                  {"Content-Type: application/json",
+                   fmt::format("Idempotency-Key: sdcwatch-{}-{}", note.at, note.id)},
+                  cli::serialise(body));
+    return response.status / 100 == 2 ? "" : fmt::format("it answered {}", response.status);
+  } catch (const cli::HttpError& error) {
+    return error.what();
+  }
 }
 
 /// It stops at the first failure, and returns it. Each alert then waits twice as long as before.
