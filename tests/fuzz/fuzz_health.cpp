@@ -1,15 +1,15 @@
 // Feeds any bytes to each parser, and what it makes of them to the checks. Only InputError may come
 // out.
 
-#include <site/health/gpu_checks.hpp>
-#include <site/health/isolation.hpp>
+#include <site/health/checks/fabric.hpp>
+#include <site/health/checks/gpu_state.hpp>
 #include <site/health/parse/dcgm.hpp>
+#include <site/health/parse/ib_timeout.hpp>
 #include <site/health/parse/ipmi.hpp>
 #include <site/health/parse/log_time.hpp>
 #include <site/health/parse/nccl_tests.hpp>
 #include <site/health/parse/redfish.hpp>
 #include <site/health/parse/xid.hpp>
-#include <site/health/transport.hpp>
 
 #include "refusals.hpp"
 
@@ -26,15 +26,17 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
       },
       [&] {
         History history;
-        const GpuChecks checks(parse_dcgm(text), {}, &history);
+        const GpuStateChecks checks(parse_dcgm(text), {}, &history);
       },
       [&] { parse_sensors(text); },
-      [&] { parse_events(text); },
-      [&] { Transport().take(lines_of(text)); },
-      [&] { static_cast<void>(Isolation(NcclTests(text).sweeps, 0.25, 1).results("fabric")); },
+      [&] { parse_event_log(text); },
+      [&] { IbTimeout().parse_settings(lines_of(text)); },
+      [&] {
+        static_cast<void>(NodeIsolation(NcclTestsParser(text).sweeps, 0.25, 1).results("fabric"));
+      },
       [&] {
         const Json service = parse_json(text);
-        const Redfish walked([&](const Words& paths) {
+        const RedfishWalker walked([&](const Strings& paths) {
           std::vector<std::optional<std::string>> bodies;
           for (const std::string& path : paths)
             bodies.emplace_back(at(service, {path.c_str()}).dump());

@@ -10,8 +10,8 @@ namespace test {
 using namespace sdcwatch::health;
 
 /// All that has not passed, as "status check site".
-inline Words unpassed(const Results& results) {
-  Words found;
+inline Strings unpassed(const Results& results) {
+  Strings found;
   for (const Result& result : results) {
     if (result.status == Status::kPassed || result.is_optional) continue;
     found.emplace_back(trimmed(

@@ -1,26 +1,27 @@
-#include <site/health/gpu_checks.hpp>
-#include <site/health/sources/infiniband.hpp>
-#include <site/health/transport.hpp>
+#include <site/health/checks/gpu_state.hpp>
+#include <site/health/checks/infiniband.hpp>
+#include <site/health/parse/ib_timeout.hpp>
 
 #include "support.hpp"
 
 namespace test {
 
 /// The status of one check, after a sample every 10 minutes.
-Status after_samples(const std::string& check, Gauge gauge, const std::vector<double>& values,
+Status after_samples(const std::string& check, Metric metric, const std::vector<double>& values,
                      Time pause = 10 * kMinute) {
   History history;
   Results results;
   for (std::size_t i = 0; i < values.size(); ++i) {
-    history.begin_pass(1000 * kHour + static_cast<Time>(i) * pause);
-    results = GpuChecks({{.uuid = "GPU-0", .values = {{gauge, values[i]}}}}, {}, &history).results;
+    history.advance_to(1000 * kHour + static_cast<Time>(i) * pause);
+    results =
+        GpuStateChecks({{.uuid = "GPU-0", .values = {{metric, values[i]}}}}, {}, &history).results;
   }
   return std::ranges::find(results, check, &Result::check)->status;
 }
 
 TEST_CASE("Errors ask for a drain when they are many or climbing, and a reset is no gain") {
   const auto status = [](const std::vector<double>& values, Time pause = 10 * kMinute) {
-    return after_samples("ecc_trend", Gauge::kCorrected, values, pause);
+    return after_samples("ecc_trend", Metric::kCorrected, values, pause);
   };
   CHECK(status({50'000, 50'001}) == Status::kPassed);
   CHECK(status({50'000, 51'000}) == Status::kDegraded);
@@ -33,7 +34,7 @@ TEST_CASE("Errors ask for a drain when they are many or climbing, and a reset is
 
 TEST_CASE("Heat that slows a GPU for minutes asks for a drain, and the power cap does not") {
   const auto status = [](double reasons, std::size_t samples) {
-    return after_samples("throttling", Gauge::kClockEvents, std::vector(samples, reasons),
+    return after_samples("throttling", Metric::kClockEvents, std::vector(samples, reasons),
                          kMinute / 2);
   };
   CHECK(status(0x4, 100) == Status::kPassed);
@@ -63,7 +64,7 @@ class Port {
   void stay(const std::string& state, int seconds) {
     set("state", state);
     for (int second = 0; second < seconds; ++second) {
-      history_.begin_pass(now_ += 1000);
+      history_.advance_to(now_ += 1000);
       ports_.poll(history_);
     }
   }
@@ -76,15 +77,15 @@ class Port {
     }
   }
 
-  Words check(double timeout = 20) {
-    history_.begin_pass(now_);
-    return unpassed(ports_.check(history_, Transport{timeout}.seconds()));
+  Strings check(double timeout = 20) {
+    history_.advance_to(now_);
+    return unpassed(ports_.check(history_, IbTimeout{timeout}.seconds()));
   }
 
  private:
   TempFolder folder_;
   std::filesystem::path path_ = folder_.path / "mlx5_0/ports/1";
-  Infiniband ports_{folder_.path, {}};
+  InfinibandChecks ports_{folder_.path, {}};
   History history_;
   Time now_ = 1000 * kHour;
   int drops_ = 0;
@@ -95,18 +96,18 @@ TEST_CASE("A port is judged by its downtime against the job's timeout, and not b
   SECTION("many short flaps") {
     port.flap(20, 0);
     CHECK(port.check().empty());
-    CHECK(port.check(18) == Words{"degraded ib_downtime mlx5_0:1"});
+    CHECK(port.check(18) == Strings{"degraded ib_downtime mlx5_0:1"});
   }
   SECTION("two long ones, which an hour later are forgotten") {
     port.flap(2, 16);
-    CHECK(port.check() == Words{"degraded ib_downtime mlx5_0:1"});
+    CHECK(port.check() == Strings{"degraded ib_downtime mlx5_0:1"});
     CHECK(port.check(22).empty());
     port.stay("4: ACTIVE", 3700);
     CHECK(port.check().empty());
   }
   SECTION("one that does not end") {
     port.stay("1: DOWN", 250);
-    CHECK(port.check() == Words{"failed ib_downtime mlx5_0:1"});
+    CHECK(port.check() == Strings{"failed ib_downtime mlx5_0:1"});
   }
 }
 
@@ -115,15 +116,15 @@ TEST_CASE("A port's errors count by their gain, and a full counter is unknown") 
   port.set("counters/symbol_error", "500");
   port.set("rate", "200 Gb/sec (2X NDR)");
   CHECK(port.check() ==
-        Words{"degraded ib_errors mlx5_0:1 symbol_error", "degraded ib_rate mlx5_0:1"});
+        Strings{"degraded ib_errors mlx5_0:1 symbol_error", "degraded ib_rate mlx5_0:1"});
   port.set("counters/link_error_recovery", "255");
   CHECK(port.check().at(1) == "skipped ib_errors mlx5_0:1 link_error_recovery");
 }
 
 TEST_CASE("NCCL's patience is what its guide gives") {
-  CHECK(std::abs(Transport::default_of(13).seconds() - 0.47) < 0.01);
-  CHECK(std::abs(Transport::default_of(14).seconds() - 7.5) < 0.1);
-  CHECK(std::abs(Transport::default_of(23).seconds() - 30) < 0.1);
+  CHECK(std::abs(IbTimeout::default_of(13).seconds() - 0.47) < 0.01);
+  CHECK(std::abs(IbTimeout::default_of(14).seconds() - 7.5) < 0.1);
+  CHECK(std::abs(IbTimeout::default_of(23).seconds() - 30) < 0.1);
 }
 
 }  // namespace test

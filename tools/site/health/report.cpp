@@ -54,7 +54,7 @@ Report report_from(const Json& json) {
 
 }  // namespace
 
-void complete(Report& report, const Words& ignored) {
+void finalise(Report& report, const Strings& ignored) {
   for (Result& result : report.results) {
     if (result.node.empty()) result.node = report.node;
     if (std::ranges::count(ignored, result.check) != 0) {
@@ -64,12 +64,12 @@ void complete(Report& report, const Words& ignored) {
     }
     if (result.first_at == 0) result.first_at = report.at;
     if (result.last_at == 0) result.last_at = report.at;
-    const std::string occasion =
-        result.occasion.empty() ? std::to_string(result.first_at) : result.occasion;
+    const std::string event_key =
+        result.event_key.empty() ? std::to_string(result.first_at) : result.event_key;
     result.id = fmt::format(
         "{:016x}",
         detail::hash_text(fmt::format("{}\n{}\n{}\n{}\n{}", result.node, result.check, result.site,
-                                      name_of(result.status), occasion + result.gpu)));
+                                      name_of(result.status), event_key + result.gpu)));
   }
 }
 
@@ -133,18 +133,18 @@ std::string as_text(const Report& report) {
   Results results = report.results;
   std::ranges::stable_sort(results, std::greater{}, &Result::status);
   // What many parts have in common takes one line.
-  const auto gist = [](const Result& result) {
+  const auto group_key = [](const Result& result) {
     return std::tuple(result.check, result.status,
                       result.status == Status::kSkipped ? result.detail : "");
   };
-  std::map<decltype(gist(results[0])), int> counts;
-  for (const Result& result : results) ++counts[gist(result)];
+  std::map<decltype(group_key(results[0])), int> counts;
+  for (const Result& result : results) ++counts[group_key(result)];
   for (Result& result : results) {
     if (result.node == report.node) result.node.clear();
-    const int count = result.is_finding() ? 1 : std::exchange(counts[gist(result)], 0);
+    const int count = result.is_finding() ? 1 : std::exchange(counts[group_key(result)], 0);
     if (count > 1)
       result = {fmt::format("{} ({} times)", result.check, count), result.status,
-                std::get<2>(gist(result))};
+                std::get<2>(group_key(result))};
     if (count != 0) text += as_text(result) + '\n';
   }
   return text;

@@ -10,7 +10,7 @@
 namespace sdcwatch::health {
 
 /// Sets aside the checks in `ignored`, and gives each finding its node, times and id.
-void complete(Report& report, const Words& ignored);
+void finalise(Report& report, const Strings& ignored);
 
 cli::Json as_json(const Report& report);
 cli::Json as_json(const Result& finding);

@@ -10,7 +10,7 @@
 
 namespace sdcwatch::health {
 
-using Words = std::vector<std::string>;
+using Strings = std::vector<std::string>;
 
 /// Milliseconds, or a moment in milliseconds since the Unix epoch.
 using Time = std::int64_t;
@@ -40,7 +40,7 @@ struct Result {
   std::string site{};
   bool is_proof = false;     ///< Data came out wrong.
   bool is_optional = false;  ///< Of a skip: nobody asked for it, or the hardware lacks the part.
-  std::string occasion{};    ///< Tells an event from others like it. A lasting state has none.
+  std::string event_key{};   ///< Tells an event from others like it. A lasting state has none.
   std::int64_t events = 1;
   Time first_at = 0;
   Time last_at = 0;
@@ -67,7 +67,7 @@ struct Report {
   std::string level{};
   std::string node{};
   Time at = 0;  ///< When the checks began.
-  Words gpus{};
+  Strings gpus{};
   Results results{};
   std::map<std::string, std::string> models{};  ///< By UUID.
 

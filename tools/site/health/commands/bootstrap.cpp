@@ -4,39 +4,40 @@
 
 #include "commands.hpp"
 #include "common/terminal.hpp"
-#include "site/health/gpu_checks.hpp"
-#include "site/health/probe_checks.hpp"
+#include "site/health/checks/gpu_state.hpp"
+#include "site/health/checks/probe_results.hpp"
 #include "site/health/sources/nvml.hpp"
 
 namespace sdcwatch::health {
 namespace {
 
 /// An idle GPU may narrow its PCIe link, so the best that it shows under the probe's load counts.
-class LinkPeaks {
+class PciePeaks {
  public:
-  void note(const std::vector<GpuSample>& gpus) {
+  void update(const std::vector<GpuSample>& gpus) {
     for (const GpuSample& gpu : gpus) {
-      for (const Gauge gauge : {Gauge::kPcieGeneration, Gauge::kPcieWidth, Gauge::kUtilisation}) {
-        if (const std::optional<double> value = gpu[gauge])
-          peaks_[gpu.uuid][gauge] = std::max(peaks_[gpu.uuid][gauge], *value);
+      for (const Metric metric :
+           {Metric::kPcieGeneration, Metric::kPcieWidth, Metric::kUtilisation}) {
+        if (const std::optional<double> value = gpu[metric])
+          peaks_[gpu.uuid][metric] = std::max(peaks_[gpu.uuid][metric], *value);
       }
     }
   }
 
   void apply(std::vector<GpuSample>& gpus) {
-    note(gpus);
+    update(gpus);
     for (GpuSample& gpu : gpus) {
-      for (const auto& [gauge, peak] : peaks_[gpu.uuid]) gpu.values[gauge] = peak;
+      for (const auto& [metric, peak] : peaks_[gpu.uuid]) gpu.values[metric] = peak;
     }
   }
 
  private:
-  std::map<std::string, std::map<Gauge, double>> peaks_;
+  std::map<std::string, std::map<Metric, double>> peaks_;
 };
 
 /// Stress tests pass most defective cards, so each also redoes work that once exposed one.
 Result replay_captures(const Options& options, const std::string& gpu) {
-  Words words{"/proc/self/exe", "replay", "--json", "--device=" + gpu};
+  Strings words{"/proc/self/exe", "replay", "--json", "--device=" + gpu};
   if (!options.factory.empty()) words.push_back("--factory=" + options.factory);
   for (const std::string& reference : options.references)
     words.push_back("--reference=" + reference);
@@ -68,30 +69,31 @@ void bootstrap(const Options& options, Report& report) {
   const cli::Progress progress("testing the GPUs");
   report.level = options.level;
   const bool is_quick = options.level == "quick";
-  Words command{find_probe(options.probe), "node", options.level,
-                std::to_string(options.mib.value_or(0))};
+  Strings command{find_probe(options.probe), "node", options.level,
+                  std::to_string(options.mib.value_or(0))};
   command.insert(command.end(), options.ignored.begin(), options.ignored.end());
   auto probing = std::async(std::launch::async, [&] {
-    return Probed(command, options.timeout_seconds.value_or(is_quick ? kQuickSeconds : 1800));
+    return ProbeOutput(command, options.timeout_seconds.value_or(is_quick ? kQuickSeconds : 1800));
   });
 
   std::vector<GpuSample> samples;
   try {
     Nvml nvml;
-    LinkPeaks peaks;
+    PciePeaks peaks;
     while (probing.wait_for(std::chrono::milliseconds(200)) != std::future_status::ready)
-      peaks.note(nvml.sample());
+      peaks.update(nvml.sample());
     samples = nvml.sample(true);  // After the load, which may have brought errors out.
     peaks.apply(samples);
-    append(report.results, GpuChecks(samples, {options.gpus, options.nvlinks}, nullptr).results);
+    append(report.results,
+           GpuStateChecks(samples, {options.gpus, options.nvlinks}, nullptr).results);
   } catch (const InputError& error) {
     report.results.push_back(skipped("nvml", error.what()));
   }
-  const Probed probed = probing.get();
-  const ProbeChecks active(probed, samples);
+  const ProbeOutput output = probing.get();
+  const ProbeChecks active(output, samples);
   append(report.results, active.results);
   report.gpus = active.gpus;
-  for (const Json& device : probed.of("device"))
+  for (const Json& device : output.of("device"))
     report.models[text_at(device, {"gpu"})] = text_at(device, {"model"});
   if (options.captures.empty() || report.gpus.empty()) {
     report.results.push_back(skipped(

@@ -12,7 +12,7 @@ namespace sdcwatch::health {
 
 int run_layer(const Options& options) {
   using detail::environment;
-  const std::map<std::string, void (*)(const Options&, Report&)> layers{
+  const std::map<std::string, void (*)(const Options&, Report&)> commands{
       {"bootstrap", bootstrap}, {"watch", watch}, {"fabric", fabric}, {"doctor", doctor}};
   Report report{options.command,
                 {},
@@ -20,10 +20,10 @@ int run_layer(const Options& options) {
                                   environment("SLURMD_NODENAME"), detail::host_name()}),
                 static_cast<Time>(detail::unix_ms())};
   cli::heed_signals();
-  layers.at(options.command)(options, report);
+  commands.at(options.command)(options, report);
   if (options.command == "watch" && !options.once) return cli::kClean;
   if (cli::is_interrupted) throw Error("it was interrupted");
-  complete(report, options.ignored);
+  finalise(report, options.ignored);
   cli::print_answer(options.json, as_json(report), as_text(report));
   if (!options.out.empty() && (options.command == "bootstrap" || options.command == "fabric"))
     save(report, options.out);

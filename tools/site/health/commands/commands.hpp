@@ -13,7 +13,7 @@ struct Options {
   std::string command;
   std::string out;
   std::string node;
-  Words ignored;
+  Strings ignored;
   bool json = false;
   std::optional<int> gpus;
   std::optional<int> nvlinks;
@@ -24,7 +24,7 @@ struct Options {
   std::optional<double> timeout_seconds;
   std::string captures;
   std::string factory;
-  Words references;
+  Strings references;
 
   bool once = false;
   double interval_seconds = 30;
@@ -33,16 +33,16 @@ struct Options {
   std::string textfile;
   std::string kernel_log = "/dev/kmsg";
   std::string infiniband = "/sys/class/infiniband";
-  Words ports;
+  Strings ports;
   std::optional<int> ib_timeout;
   std::string dcgm;
   std::string ipmi;
   std::string redfish;
   bool is_insecure = false;
 
-  Words nodes;
+  Strings nodes;
   std::string launcher;
-  Words nccl_tests;
+  Strings nccl_tests;
   double tolerance = 0.25;
 
   double watchdog_seconds = 600;

@@ -6,9 +6,9 @@
 #include <sdcwatch/version.hpp>
 
 #include "commands.hpp"
+#include "site/health/parse/ib_timeout.hpp"
 #include "site/health/sources/nvml.hpp"
 #include "site/health/sources/probe.hpp"
-#include "site/health/transport.hpp"
 
 namespace sdcwatch::health {
 namespace {
@@ -20,18 +20,18 @@ class Doctor {
     check_gpus();
     check_tools();
     check_folder();
-    check_transport();
+    check_ib_timeout();
     check_variables();
   }
 
  private:
   /// Nobody needs all of it, so what is absent is no fault.
-  void have(const char* check, bool is_there, const std::string& text) {
+  void add_component(const char* check, bool is_there, const std::string& text) {
     report_.results.push_back(is_there ? Result{check, Status::kPassed, text}
                                        : skipped(check, text, true));
   }
 
-  void weigh(const char* check, bool is_risky, const std::string& text) {
+  void add_setting(const char* check, bool is_risky, const std::string& text) {
     report_.results.push_back({check, is_risky ? Status::kDegraded : Status::kPassed, text});
   }
 
@@ -52,51 +52,53 @@ print(json.dumps(found))
     const std::string python = options_.python.empty() ? cli::default_python() : options_.python;
     const cli::Ended ended = cli::execute({{python, "-Wignore", "-c", kScript}, {}, 120});
     if (!ended.failure.empty())
-      return have("torch", false, fmt::format("{}: {}", python, ended.failure));
+      return add_component("torch", false, fmt::format("{}: {}", python, ended.failure));
     const Json found = parse_json(lines_of(ended.out).empty() ? "" : lines_of(ended.out).back());
     if (found.contains("nccl")) nccl_minor_ = found.at("nccl").at(1);
-    have("torch", true,
-         fmt::format("{} in {}, {} a GPU{}", text_at(found, {"torch"}), python,
-                     found.at("cuda") == true ? "with" : "without",
-                     nccl_minor_ ? fmt::format(", and NCCL 2.{}", *nccl_minor_) : ""));
+    add_component("torch", true,
+                  fmt::format("{} in {}, {} a GPU{}", text_at(found, {"torch"}), python,
+                              found.at("cuda") == true ? "with" : "without",
+                              nccl_minor_ ? fmt::format(", and NCCL 2.{}", *nccl_minor_) : ""));
     const std::string version = text_at(found, {"sdcwatch"});
     if (found.contains("broken"))
-      return weigh("package", true, "it does not load: " + text_at(found, {"broken"}));
+      return add_setting("package", true, "it does not load: " + text_at(found, {"broken"}));
     if (version.empty())
-      return have("package", false, "that Python has no sdcwatch, so its jobs are not watched");
-    weigh("package", version != kVersion,
-          fmt::format("it is {}, and this program is {}", version, kVersion));
+      return add_component("package", false,
+                           "that Python has no sdcwatch, so its jobs are not watched");
+    add_setting("package", version != kVersion,
+                fmt::format("it is {}, and this program is {}", version, kVersion));
   }
 
   void check_gpus() {
     try {
       const std::vector<GpuSample> gpus = Nvml().sample();
-      have("nvml", true, fmt::format("it shows {} GPUs", gpus.size()));
+      add_component("nvml", true, fmt::format("it shows {} GPUs", gpus.size()));
       for (const GpuSample& gpu : gpus) {
         if (!gpu.lost.empty())
           report_.results.push_back({"gpu_lost", Status::kFailed, gpu.lost, gpu.uuid});
-        if (gpu[Gauge::kEccOn] == 0)
+        if (gpu[Metric::kEccOn] == 0)
           report_.results.push_back(
               {"ecc_mode", Status::kDegraded,
                "ECC is off, so memory errors are silent; nvidia-smi -e 1 turns it on", gpu.uuid});
       }
     } catch (const InputError& error) {
-      have("nvml", false, error.what());
+      add_component("nvml", false, error.what());
     }
-    const Probed probed({find_probe(options_.probe), "list"}, 60);
-    have("probe", probed.failure.empty(),
-         probed.failure.empty() ? fmt::format("CUDA shows {} GPUs", probed.of("device").size())
-                                : probed.failure);
+    const ProbeOutput output({find_probe(options_.probe), "list"}, 60);
+    add_component("probe", output.failure.empty(),
+                  output.failure.empty()
+                      ? fmt::format("CUDA shows {} GPUs", output.of("device").size())
+                      : output.failure);
     const int log = open(options_.kernel_log.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-    have("kernel_log", log >= 0,
-         fmt::format("{}{}{}", options_.kernel_log, log >= 0 ? "" : ": ",
-                     log >= 0 ? "" : std::strerror(errno)));
+    add_component("kernel_log", log >= 0,
+                  fmt::format("{}{}{}", options_.kernel_log, log >= 0 ? "" : ": ",
+                              log >= 0 ? "" : std::strerror(errno)));
     if (log >= 0) close(log);
     std::error_code ignored;
     const auto adapters =
         std::distance(std::filesystem::directory_iterator(options_.infiniband, ignored), {});
-    have("infiniband", adapters != 0,
-         fmt::format("{} adapters are under {}", adapters, options_.infiniband));
+    add_component("infiniband", adapters != 0,
+                  fmt::format("{} adapters are under {}", adapters, options_.infiniband));
   }
 
   void check_tools() {
@@ -108,12 +110,14 @@ print(json.dumps(found))
       const bool is_there = std::ranges::any_of(split(path, ":"), [&](std::string_view folder) {
         return access(fmt::format("{}/{}", folder, name).c_str(), X_OK) == 0;
       });
-      have(tool, is_there,
-           fmt::format("{}for {}", is_there ? "" : "it is not on the path; it is ", purpose));
+      add_component(
+          tool, is_there,
+          fmt::format("{}for {}", is_there ? "" : "it is not on the path; it is ", purpose));
     }
     const bool has_libpq = dlopen("libpq.so.5", RTLD_LAZY | RTLD_LOCAL) != nullptr;
-    have("libpq", has_libpq,
-         fmt::format("{}for a PostgreSQL ledger", has_libpq ? "" : "it is not installed; it is "));
+    add_component(
+        "libpq", has_libpq,
+        fmt::format("{}for a PostgreSQL ledger", has_libpq ? "" : "it is not installed; it is "));
   }
 
   void check_folder() {
@@ -124,41 +128,42 @@ print(json.dumps(found))
     while (!exists(folder, error) && folder.has_relative_path()) folder = folder.parent_path();
     const bool is_writable = is_directory(folder, error) && access(folder.c_str(), W_OK) == 0;
     const double free = static_cast<double>(space(folder, error).available) / 0x1p30;
-    weigh("evidence", !is_writable || free < 1,
-          is_writable ? fmt::format("{} has {:.1f} GiB free", out, free)
-                      : fmt::format("{} cannot be written", out));
+    add_setting("evidence", !is_writable || free < 1,
+                is_writable ? fmt::format("{} has {:.1f} GiB free", out, free)
+                            : fmt::format("{} cannot be written", out));
   }
 
   /// A link that comes back in 10 s costs the job 10 s, or else a restart.
-  void check_transport() {
-    constexpr double kLeastShare = 1.0 / 30;
-    Transport transport = nccl_minor_ ? Transport::default_of(*nccl_minor_) : Transport();
+  void check_ib_timeout() {
+    constexpr double kMinShare = 1.0 / 30;
+    IbTimeout timeout = nccl_minor_ ? IbTimeout::default_of(*nccl_minor_) : IbTimeout();
     std::string source = nccl_minor_ ? "this NCCL's default" : "the default from NCCL 2.23 on";
-    const std::string own = detail::first_of(
+    const std::string user_file = detail::first_of(
         {detail::environment("NCCL_CONF_FILE"), detail::environment("HOME") + "/.nccl.conf"});
-    for (const std::string& path : {std::string("/etc/nccl.conf"), own}) {
-      if (access(path.c_str(), R_OK) == 0 && transport.take(lines_of(read_text(path))))
+    for (const std::string& path : {std::string("/etc/nccl.conf"), user_file}) {
+      if (access(path.c_str(), R_OK) == 0 && timeout.parse_settings(lines_of(read_text(path))))
         source = "from " + path;
     }
     Pieces variables;
     for (char** each = environ; *each != nullptr; ++each) variables.emplace_back(*each);
-    if (transport.take(variables)) source = "from the environment";
-    const double least = kLeastShare * options_.watchdog_seconds;
+    if (timeout.parse_settings(variables)) source = "from the environment";
+    const double least = kMinShare * options_.watchdog_seconds;
     const std::string setting =
-        fmt::format("NCCL_IB_TIMEOUT is {:g} ({})", transport.timeout, source);
-    if (std::isinf(transport.seconds()))
-      return weigh("ib_timeout", true,
-                   setting + ", so a dead link is waited for for ever, and names no peer");
-    Transport advised = transport;
-    while (advised.seconds() < least) ++advised.timeout;
-    weigh("ib_timeout", transport.seconds() < least,
-          fmt::format(
-              "{}, so NCCL gives up on a link after {:.1f} s, and the watchdog after {:g} s{}",
-              setting, transport.seconds(), options_.watchdog_seconds,
-              transport.seconds() < least
-                  ? fmt::format("; a short flap would end the job, so set it to {:g}",
-                                advised.timeout)
-                  : ""));
+        fmt::format("NCCL_IB_TIMEOUT is {:g} ({})", timeout.exponent, source);
+    if (std::isinf(timeout.seconds()))
+      return add_setting("ib_timeout", true,
+                         setting + ", so a dead link is waited for for ever, and names no peer");
+    IbTimeout advised = timeout;
+    while (advised.seconds() < least) ++advised.exponent;
+    add_setting(
+        "ib_timeout", timeout.seconds() < least,
+        fmt::format(
+            "{}, so NCCL gives up on a link after {:.1f} s, and the watchdog after {:g} s{}",
+            setting, timeout.seconds(), options_.watchdog_seconds,
+            timeout.seconds() < least
+                ? fmt::format("; a short flap would end the job, so set it to {:g}",
+                              advised.exponent)
+                : ""));
   }
 
   void check_variables() {
@@ -177,12 +182,13 @@ print(json.dumps(found))
     const std::size_t before = report_.results.size();
     for (const Risk& risk : kRisks) {
       if (detail::environment(risk.name) == risk.value)
-        weigh("settings", true, fmt::format("{} is {}, so {}", risk.name, risk.value, risk.effect));
+        add_setting("settings", true,
+                    fmt::format("{} is {}, so {}", risk.name, risk.value, risk.effect));
     }
     if (detail::is_disabled())
-      weigh("settings", true, "SDCWATCH_DISABLE is set, so nothing is watched");
+      add_setting("settings", true, "SDCWATCH_DISABLE is set, so nothing is watched");
     if (report_.results.size() == before)
-      weigh("settings", false, "no variable is known to be risky");
+      add_setting("settings", false, "no variable is known to be risky");
   }
 
   const Options& options_;
@@ -192,6 +198,6 @@ print(json.dumps(found))
 
 }  // namespace
 
-void doctor(const Options& options, Report& report) { const Doctor examined(options, report); }
+void doctor(const Options& options, Report& report) { const Doctor checks(options, report); }
 
 }  // namespace sdcwatch::health

@@ -1,107 +1,111 @@
 // Sweeps NCCL within each idle node, and then between pairs of them.
 
+#include "site/health/checks/fabric.hpp"
+
 #include <bit>
 #include <future>
 
 #include "commands.hpp"
 #include "common/launcher.hpp"
 #include "common/text.hpp"
-#include "site/health/isolation.hpp"
 #include "site/health/parse/nccl_tests.hpp"
 #include "site/health/sources/probe.hpp"
 
 namespace sdcwatch::health {
 namespace {
 
-class Fabric {
+class FabricSweeps {
  public:
-  Fabric(const Options& options, Report& report)
+  FabricSweeps(const Options& options, Report& report)
       : options_(options),
         report_(report),
         launcher_(options.launcher),
         probe_(find_probe(options.probe)) {
     const std::set<std::string> named(options.nodes.begin(), options.nodes.end());
-    nodes_ = named.empty() ? Words{report.node} : Words(named.begin(), named.end());
-    if (launcher_.empty() && nodes_ != Words{report.node})
+    nodes_ = named.empty() ? Strings{report.node} : Strings(named.begin(), named.end());
+    if (launcher_.empty() && nodes_ != Strings{report.node})
       throw ConfigError("say how to reach the nodes, as in --launcher 'ssh {node}'");
     for (const std::string& node : nodes_) static_cast<void>(launcher_.to(node));
     if (nodes_.size() == 1) return;
     if (options.out.empty())
       throw ConfigError("pairs of nodes meet in a folder that all share; name one with --out");
-    meeting_ =
+    rendezvous_ =
         std::filesystem::absolute(options.out) / fmt::format(".fabric-{}-{}", report.at, getpid());
     // A launcher such as ssh gives its words to a shell.
-    if (cli::for_shell(meeting_.string()) != meeting_.string())
+    if (cli::for_shell(rendezvous_.string()) != rendezvous_.string())
       throw ConfigError("the path of --out may have only letters, digits and _-.,/:= here");
   }
-  Fabric(const Fabric&) = delete;
-  Fabric& operator=(const Fabric&) = delete;
-  ~Fabric() {
+  FabricSweeps(const FabricSweeps&) = delete;
+  FabricSweeps& operator=(const FabricSweeps&) = delete;
+  ~FabricSweeps() {
     std::error_code ignored;
-    if (!meeting_.empty()) remove_all(meeting_, ignored);
+    if (!rendezvous_.empty()) remove_all(rendezvous_, ignored);
   }
 
   void run() {
-    std::vector<Sweep> alone;
+    std::vector<SweepResult> alone;
     for (int tries = 0; tries < 2; ++tries) {
-      const Isolation isolation(alone, options_.tolerance, kStrikes);
-      Teams teams;
+      const NodeIsolation isolation(alone, options_.tolerance, kFailuresToBlame);
+      Groups groups;
       for (const std::string& node : nodes_) {
-        if (isolation.is_open(node)) teams.push_back({node});
+        if (isolation.is_undecided(node)) groups.push_back({node});
       }
-      run_round(teams, alone);
+      run_round(groups, alone);
     }
-    const Isolation within(alone, options_.tolerance, kStrikes);
+    const NodeIsolation within(alone, options_.tolerance, kFailuresToBlame);
     append(report_.results, within.results("node_fabric"));
-    if (meeting_.empty()) return;
+    if (rendezvous_.empty()) return;
 
-    std::erase_if(nodes_, [&](const std::string& node) { return !within.is_cleared(node); });
-    std::vector<Sweep> paired;
-    for (std::size_t rounds = std::bit_width(nodes_.size()) + 2 * kStrikes; rounds > 0; --rounds)
-      run_round(Isolation(paired, options_.tolerance, kStrikes).next_pairs(nodes_), paired);
-    append(report_.results, Isolation(paired, options_.tolerance, kStrikes).results("fabric"));
+    std::erase_if(nodes_, [&](const std::string& node) { return !within.has_passed(node); });
+    std::vector<SweepResult> paired;
+    for (std::size_t rounds = std::bit_width(nodes_.size()) + 2 * kFailuresToBlame; rounds > 0;
+         --rounds)
+      run_round(NodeIsolation(paired, options_.tolerance, kFailuresToBlame).next_pairs(nodes_),
+                paired);
+    append(report_.results,
+           NodeIsolation(paired, options_.tolerance, kFailuresToBlame).results("fabric"));
     for (const std::string& node : nodes_) {
-      if (std::ranges::none_of(paired,
-                               [&](const Sweep& sweep) { return sweep.nodes.contains(node); }))
+      if (std::ranges::none_of(
+              paired, [&](const SweepResult& sweep) { return sweep.nodes.contains(node); }))
         skip(node, "it had no sound partner");
     }
   }
 
  private:
-  using Teams = std::vector<std::set<std::string>>;
-  static constexpr std::size_t kStrikes = 2;
+  using Groups = std::vector<std::set<std::string>>;
+  static constexpr std::size_t kFailuresToBlame = 2;
 
   void skip(const std::string& node, const std::string& why) {
     report_.results.emplace_back(skipped("fabric", why)).node = node;
   }
 
-  void run_round(const Teams& teams, std::vector<Sweep>& sweeps) {
-    if (teams.empty() || cli::is_interrupted) return;
-    fmt::print(stderr, "round {}: {} {}\n", ++rounds_, teams.size(),
-               teams[0].size() == 1 ? "alone" : "in pairs");
-    std::map<std::string, std::future<Probed>> running;
-    for (std::size_t team = 0; team < teams.size(); ++team) {
-      const std::filesystem::path folder = meeting_ / fmt::format("{}-{}", rounds_, team);
-      if (teams[team].size() > 1) create_directories(folder);
+  void run_round(const Groups& groups, std::vector<SweepResult>& sweeps) {
+    if (groups.empty() || cli::is_interrupted) return;
+    fmt::print(stderr, "round {}: {} {}\n", ++rounds_, groups.size(),
+               groups[0].size() == 1 ? "alone" : "in pairs");
+    std::map<std::string, std::future<ProbeOutput>> running;
+    for (std::size_t group = 0; group < groups.size(); ++group) {
+      const std::filesystem::path folder = rendezvous_ / fmt::format("{}-{}", rounds_, group);
+      if (groups[group].size() > 1) create_directories(folder);
       int side = 0;
-      for (const std::string& node : teams[team]) {
-        Words words = launcher_.to(node);
+      for (const std::string& node : groups[group]) {
+        Strings words = launcher_.to(node);
         words.insert(words.end(), {probe_, "sweep", std::to_string(options_.mib.value_or(2048))});
-        if (teams[team].size() > 1)
+        if (groups[group].size() > 1)
           words.insert(words.end(), {std::to_string(side++), folder.string()});
         running[node] = std::async(std::launch::async, [this, words] {
-          return Probed(words, options_.timeout_seconds.value_or(300));
+          return ProbeOutput(words, options_.timeout_seconds.value_or(300));
         });
       }
     }
-    for (const std::set<std::string>& team : teams) {
-      Sweep sweep{team};
+    for (const std::set<std::string>& group : groups) {
+      SweepResult sweep{group};
       bool has_run = true;
       std::multiset<std::string> models;
-      for (const std::string& node : team) {
-        const Probed probed = running[node].get();
-        for (const Json& device : probed.of("device")) models.insert(text_at(device, {"model"}));
-        has_run = add(sweep, node, probed) && has_run;
+      for (const std::string& node : group) {
+        const ProbeOutput output = running[node].get();
+        for (const Json& device : output.of("device")) models.insert(text_at(device, {"model"}));
+        has_run = merge_output(sweep, node, output) && has_run;
       }
       sweep.kind = fmt::format("{}", fmt::join(models, ", "));
       if (has_run) sweeps.push_back(std::move(sweep));
@@ -109,12 +113,12 @@ class Fabric {
   }
 
   /// False if the node could not be reached or is in use, which says nothing of its health.
-  bool add(Sweep& sweep, const std::string& node, const Probed& probed) {
-    std::string hindrance =
-        probed.of("device").empty() ? "the probe found no GPU: " + probed.failure : "";
-    sweep.ranks += static_cast<int>(probed.of("device").size());
-    for (const Json& line : probed.of("sweep")) {
-      if (line.contains("unable")) hindrance = text_at(line, {"unable"});
+  bool merge_output(SweepResult& sweep, const std::string& node, const ProbeOutput& output) {
+    std::string skip_reason =
+        output.of("device").empty() ? "the probe found no GPU: " + output.failure : "";
+    sweep.ranks += static_cast<int>(output.of("device").size());
+    for (const Json& line : output.of("sweep")) {
+      if (line.contains("unable")) skip_reason = text_at(line, {"unable"});
       if (line.contains("error")) sweep.error = text_at(line, {"error"});
       if (!line.contains("bytes")) continue;
       const auto bytes = static_cast<std::uint64_t>(number_at(line, {"bytes"}).value_or(0));
@@ -124,11 +128,11 @@ class Fabric {
       sweep.wrong_sizes.insert(bytes);
       sweep.wrong_gpus.insert(text_at(line, {"gpu"}));
     }
-    if (sweep.error.empty() && !probed.failure.empty())
-      sweep.error = "the sweep did not finish: " + probed.failure;
-    if (cli::is_interrupted) hindrance = "it was interrupted";
-    if (hindrance.empty()) return true;
-    skip(node, hindrance);
+    if (sweep.error.empty() && !output.failure.empty())
+      sweep.error = "the sweep did not finish: " + output.failure;
+    if (cli::is_interrupted) skip_reason = "it was interrupted";
+    if (skip_reason.empty()) return true;
+    skip(node, skip_reason);
     std::erase(nodes_, node);
     return false;
   }
@@ -137,28 +141,28 @@ class Fabric {
   Report& report_;
   cli::Launcher launcher_;
   std::string probe_;
-  Words nodes_;
-  std::filesystem::path meeting_;
+  Strings nodes_;
+  std::filesystem::path rendezvous_;
   int rounds_ = 0;
 };
 
 }  // namespace
 
 void fabric(const Options& options, Report& report) {
-  if (options.nccl_tests.empty()) return Fabric(options, report).run();
-  std::vector<Sweep> alone;
-  std::vector<Sweep> together;
+  if (options.nccl_tests.empty()) return FabricSweeps(options, report).run();
+  std::vector<SweepResult> alone;
+  std::vector<SweepResult> together;
   for (const std::string& path : options.nccl_tests) {
     const std::string text = cli::with_plain_spaces(read_text(path));
     try {
-      for (const Sweep& sweep : NcclTests(text).sweeps)
+      for (const SweepResult& sweep : NcclTestsParser(text).sweeps)
         (sweep.nodes.size() == 1 ? alone : together).push_back(sweep);
     } catch (const InputError& error) {
       throw InputError(fmt::format("cannot use {}: {}", path, error.what()));
     }
   }
-  append(report.results, Isolation(alone, options.tolerance, 1).results("node_fabric"));
-  append(report.results, Isolation(together, options.tolerance, 1).results("fabric"));
+  append(report.results, NodeIsolation(alone, options.tolerance, 1).results("node_fabric"));
+  append(report.results, NodeIsolation(together, options.tolerance, 1).results("fabric"));
 }
 
 }  // namespace sdcwatch::health

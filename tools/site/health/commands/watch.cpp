@@ -8,14 +8,14 @@
 #include "commands.hpp"
 #include "common/launcher.hpp"
 #include "common/terminal.hpp"
-#include "site/health/gpu_checks.hpp"
+#include "site/health/checks/bmc.hpp"
+#include "site/health/checks/gpu_state.hpp"
+#include "site/health/checks/infiniband.hpp"
+#include "site/health/checks/kernel_log.hpp"
 #include "site/health/parse/dcgm.hpp"
+#include "site/health/parse/ib_timeout.hpp"
 #include "site/health/report.hpp"
-#include "site/health/sources/bmc.hpp"
-#include "site/health/sources/infiniband.hpp"
-#include "site/health/sources/kernel_log.hpp"
 #include "site/health/sources/nvml.hpp"
-#include "site/health/transport.hpp"
 
 namespace sdcwatch::health {
 namespace {
@@ -52,9 +52,9 @@ std::string as_metrics(const Report& report) {
   return page;
 }
 
-class Watch {
+class WatchLoop {
  public:
-  explicit Watch(const Options& options)
+  explicit WatchLoop(const Options& options)
       : options_(options),
         history_(load_history(options.state)),
         log_(options.kernel_log),
@@ -64,11 +64,11 @@ class Watch {
   void run(Report& report) {
     using namespace std::chrono;
     for (auto due = steady_clock::now(); !cli::is_interrupted;) {
-      history_.begin_pass(time_now());
+      history_.advance_to(time_now());
       if (steady_clock::now() >= due) {
         due = steady_clock::now() +
               duration_cast<steady_clock::duration>(duration<double>(options_.interval_seconds));
-        pass(report);
+        run_pass(report);
         if (options_.once) return;
       } else {
         infiniband_.poll(history_);
@@ -78,11 +78,11 @@ class Watch {
   }
 
  private:
-  void pass(Report& report) {
+  void run_pass(Report& report) {
     report.at = history_.now();
     report.results.clear();
     const std::vector<GpuSample> gpus = sample_gpus(report);
-    append(report.results, infiniband_.check(history_, transport_of(gpus).seconds()));
+    append(report.results, infiniband_.check(history_, shortest_ib_timeout(gpus).seconds()));
     append(report.results, log_.read(history_, options_.once));
     if (!log_.is_open()) add_last_xids(gpus, report.results);
     append(report.results, read_bmc());
@@ -106,17 +106,18 @@ class Watch {
     }
     report.gpus.clear();
     if (!gpus) return {};
-    name_lost(*gpus);
+    identify_lost_gpu(*gpus);
     for (const GpuSample& gpu : *gpus) {
       if (gpu.lost.empty()) report.gpus.push_back(gpu.uuid);
       if (!gpu.model.empty()) report.models[gpu.uuid] = gpu.model;
     }
-    append(report.results, GpuChecks(*gpus, {options_.gpus, options_.nvlinks}, &history_).results);
+    append(report.results,
+           GpuStateChecks(*gpus, {options_.gpus, options_.nvlinks}, &history_).results);
     return *gpus;
   }
 
   [[nodiscard]] std::string dcgm_page() const {
-    if (!has(options_.dcgm, "://")) return read_text(options_.dcgm);
+    if (!contains(options_.dcgm, "://")) return read_text(options_.dcgm);
     const std::optional<std::string> page = fetch({options_.dcgm})[0];
     if (!page) throw InputError("the exporter has refused the request");
     return *page;
@@ -124,12 +125,12 @@ class Watch {
 
   static std::vector<GpuSample> merged(std::vector<GpuSample> gpus,
                                        const std::vector<GpuSample>& more) {
-    const bool is_alone = gpus.empty();
+    const bool is_dcgm_only = gpus.empty();
     for (const GpuSample& other : more) {
       const auto gpu = std::ranges::find(gpus, other.uuid, &GpuSample::uuid);
       if (gpu != gpus.end()) {
         gpu->values.insert(other.values.begin(), other.values.end());
-      } else if (is_alone) {
+      } else if (is_dcgm_only) {
         gpus.push_back(other);
       }
     }
@@ -137,42 +138,42 @@ class Watch {
   }
 
   /// If one GPU does not answer and one is missed, they are the same.
-  void name_lost(std::vector<GpuSample>& gpus) {
-    std::map<std::string, std::string> missed = history_.uuids;
+  void identify_lost_gpu(std::vector<GpuSample>& gpus) {
+    std::map<std::string, std::string> absent = history_.uuids;
     for (const GpuSample& gpu : gpus) {
-      missed.erase(gpu.pci);
+      absent.erase(gpu.pci);
       if (!gpu.uuid.empty() && !gpu.pci.empty()) history_.uuids[gpu.pci] = gpu.uuid;
     }
-    const auto nameless = std::ranges::find(gpus, "", &GpuSample::uuid);
-    if (missed.size() == 1 && std::ranges::count(gpus, "", &GpuSample::uuid) == 1)
-      std::tie(nameless->pci, nameless->uuid) = *missed.begin();
+    const auto unidentified = std::ranges::find(gpus, "", &GpuSample::uuid);
+    if (absent.size() == 1 && std::ranges::count(gpus, "", &GpuSample::uuid) == 1)
+      std::tie(unidentified->pci, unidentified->uuid) = *absent.begin();
   }
 
   /// The least patient of the jobs on the GPUs, and between jobs the last one.
-  Transport transport_of(const std::vector<GpuSample>& gpus) {
+  IbTimeout shortest_ib_timeout(const std::vector<GpuSample>& gpus) {
     if (options_.ib_timeout) return {static_cast<double>(*options_.ib_timeout)};
-    std::optional<Transport> least;
+    std::optional<IbTimeout> shortest;
     for (const GpuSample& gpu : gpus) {
       for (const unsigned process : gpu.processes) {
-        Transport job;
+        IbTimeout job;
         for (const std::string& path :
              {std::string("/etc/nccl.conf"), fmt::format("/proc/{}/environ", process)}) {
           try {
-            job.take(split(read_text(path), {"\0\n", 2}));
+            job.parse_settings(split(read_text(path), {"\0\n", 2}));
           } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): it has ended, or is
                                          // another user's.
           }
         }
-        if (!least || job.seconds() < least->seconds()) least = job;
+        if (!shortest || job.seconds() < shortest->seconds()) shortest = job;
       }
     }
-    return transport_ = least.value_or(transport_);
+    return ib_timeout_ = shortest.value_or(ib_timeout_);
   }
 
   /// DCGM keeps only each GPU's last Xid, so one that repeats is seen once.
   void add_last_xids(const std::vector<GpuSample>& gpus, Results& results) {
     for (const GpuSample& gpu : gpus) {
-      const std::optional<double> code = gpu[Gauge::kLastXid];
+      const std::optional<double> code = gpu[Metric::kLastXid];
       if (!code || history_.exchange(gpu.uuid + " xid", *code).value_or(*code) == *code ||
           *code == 0)
         continue;
@@ -183,7 +184,7 @@ class Watch {
                          .detail = std::string(meaning),
                          .gpu = gpu.uuid,
                          .site = fmt::format("Xid {}", xid.code),
-                         .occasion = std::to_string(history_.now())});
+                         .event_key = std::to_string(history_.now())});
     }
   }
 
@@ -191,26 +192,26 @@ class Watch {
   Results read_bmc() {
     if (ipmitool_.empty() && options_.redfish.empty())
       return {skipped("bmc", "neither --ipmi nor --redfish is given", true)};
-    std::erase_if(bmc_, [](const Result& result) { return !result.occasion.empty(); });
+    std::erase_if(bmc_results_, [](const Result& result) { return !result.event_key.empty(); });
     if (static_cast<double>(history_.now() - bmc_read_at_) < 1000 * options_.bmc_interval_seconds)
-      return bmc_;
+      return bmc_results_;
     bmc_read_at_ = history_.now();
-    auto asking = std::async(std::launch::async, [&] {
+    auto reading = std::async(std::launch::async, [&] {
       return std::pair(
-          ipmitool_.empty() ? IpmiAnswer{} : ask_ipmi(ipmitool_),
+          ipmitool_.empty() ? IpmiOutput{} : read_ipmi(ipmitool_),
           options_.redfish.empty()
               ? Results()
-              : read_redfish(options_.redfish, detail::environment("SDCWATCH_REDFISH_LOGIN"),
-                             options_.is_insecure));
+              : check_redfish(options_.redfish, detail::environment("SDCWATCH_REDFISH_LOGIN"),
+                              options_.is_insecure));
     });
-    while (asking.wait_for(std::chrono::seconds(1)) != std::future_status::ready) {
-      history_.begin_pass(time_now());
+    while (reading.wait_for(std::chrono::seconds(1)) != std::future_status::ready) {
+      history_.advance_to(time_now());
       infiniband_.poll(history_);
     }
-    auto [ipmi, redfish] = asking.get();
-    bmc_ = judge_ipmi(std::move(ipmi), history_);
-    append(bmc_, redfish);
-    return bmc_;
+    auto [ipmi, redfish] = reading.get();
+    bmc_results_ = check_ipmi(std::move(ipmi), history_);
+    append(bmc_results_, redfish);
+    return bmc_results_;
   }
 
   /// A finding is saved when it is new, and each hour while it lasts. What could not be saved is
@@ -220,34 +221,34 @@ class Watch {
       return fmt::format("{} {} {} {}", result.check, result.gpu, result.site,
                          name_of(result.status));
     };
-    complete(report, options_.ignored);
-    std::map<std::string, History::Spell> spells;
+    finalise(report, options_.ignored);
+    std::map<std::string, History::OngoingResult> ongoing;
     for (Result& result : report.results) {
-      if (result.status == Status::kPassed || !result.occasion.empty()) continue;
+      if (result.status == Status::kPassed || !result.event_key.empty()) continue;
       const auto known = history_.spells.find(key_of(result));
       result.first_at =
-          (spells[key_of(result)] =
-               known != history_.spells.end() ? known->second : History::Spell{report.at})
+          (ongoing[key_of(result)] =
+               known != history_.spells.end() ? known->second : History::OngoingResult{report.at})
               .began;
     }
-    complete(report, {});
+    finalise(report, {});
     for (const Result& result : report.results) {
       if (result.status == Status::kPassed) continue;
-      History::Spell event;
-      History::Spell& spell = result.occasion.empty() ? spells[key_of(result)] : event;
-      if (spell.reported == 0 || (is_first_ && !result.is_finding())) announce(result);
-      if (report.at - spell.reported < kHour) continue;
-      spell.reported = report.at;
+      History::OngoingResult event;
+      History::OngoingResult& timing = result.event_key.empty() ? ongoing[key_of(result)] : event;
+      if (timing.reported == 0 || (is_first_pass_ && !result.is_finding())) print_result(result);
+      if (report.at - timing.reported < kHour) continue;
+      timing.reported = report.at;
       if (!result.is_finding() || options_.out.empty()) continue;
       std::erase_if(unsaved_, [&](const Result& other) { return other.id == result.id; });
       unsaved_.push_back(result);
     }
-    history_.spells = std::move(spells);
-    is_first_ = false;
+    history_.spells = std::move(ongoing);
+    is_first_pass_ = false;
     write_files(report);
   }
 
-  void announce(const Result& result) const {
+  void print_result(const Result& result) const {
     if (options_.once || (options_.json && !result.is_finding())) return;
     cli::print_text(
         (options_.json ? cli::serialise({{"finding", as_json(result)}}) : as_text(result)) + '\n');
@@ -286,18 +287,18 @@ class Watch {
   const Options& options_;
   History history_;
   Nvml nvml_;
-  KernelLog log_;
-  Infiniband infiniband_;
-  Words ipmitool_;
-  Transport transport_;
-  Results bmc_;
+  KernelLogCheck log_;
+  InfinibandChecks infiniband_;
+  Strings ipmitool_;
+  IbTimeout ib_timeout_;
+  Results bmc_results_;
   Results unsaved_;
   Time bmc_read_at_ = 0;
-  bool is_first_ = true;
+  bool is_first_pass_ = true;
 };
 
 }  // namespace
 
-void watch(const Options& options, Report& report) { Watch(options).run(report); }
+void watch(const Options& options, Report& report) { WatchLoop(options).run(report); }
 
 }  // namespace sdcwatch::health

@@ -23,12 +23,12 @@ using cli::trimmed;
 
 inline Pieces lines_of(std::string_view text) { return split(text, "\r\n"); }
 
-inline bool has(std::string_view text, std::string_view part) noexcept {
+inline bool contains(std::string_view text, std::string_view part) noexcept {
   return text.find(part) != std::string_view::npos;
 }
 
 /// Empty unless all of it is a number from 0 to 2^62. Larger ones are DCGM's marks for "none".
-inline std::optional<double> number_in(std::string_view text) noexcept {
+inline std::optional<double> parse_number(std::string_view text) noexcept {
   double value = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
   const bool is_number = error == std::errc() && end == text.end() && value >= 0 && value <= 0x1p62;
@@ -36,7 +36,7 @@ inline std::optional<double> number_in(std::string_view text) noexcept {
 }
 
 /// As `0000:1b:00`, from any width and case, with or without the domain and the function.
-inline std::string pci_of(std::string_view text) {
+inline std::string canonical_pci(std::string_view text) {
   const Pieces parts = split(text.substr(0, text.find('.')), ":");
   if (parts.size() < 2 || parts.size() > 3) return {};
   unsigned numbers[3] = {};
@@ -76,7 +76,7 @@ inline std::string text_at(const Json& json, std::initializer_list<const char*> 
 
 inline std::optional<double> number_at(const Json& json, std::initializer_list<const char*> keys) {
   const Json& value = at(json, keys);
-  return value.is_number() ? number_in(value.dump()) : number_in(text_at(json, keys));
+  return value.is_number() ? parse_number(value.dump()) : parse_number(text_at(json, keys));
 }
 
 }  // namespace sdcwatch::health

@@ -7,15 +7,17 @@
 namespace sdcwatch::health {
 
 /// The check that a sensor belongs to, by its name or else its IPMI entity.
-inline std::string part_of(std::string_view name, std::string_view entity) {
+inline std::string check_name_of(std::string_view name, std::string_view entity) {
   const std::string lower = lower_case(name);
   const std::string_view type = entity.substr(0, entity.find('.'));
-  if (lower.starts_with("ps") || has(lower, "power") || type == "10" || type == "19")
+  if (lower.starts_with("ps") || contains(lower, "power") || type == "10" || type == "19")
     return "power_supply";
-  if (has(lower, "fan") || type == "29" || type == "30") return "fan";
-  if (has(lower, "drive") || has(lower, "hdd") || has(lower, "disk") || type == "4" || type == "26")
+  if (contains(lower, "fan") || type == "29" || type == "30") return "fan";
+  if (contains(lower, "drive") || contains(lower, "hdd") || contains(lower, "disk") ||
+      type == "4" || type == "26")
     return "disk";
-  if (has(lower, "dimm") || has(lower, "mem") || type == "32" || type == "8") return "dimm";
+  if (contains(lower, "dimm") || contains(lower, "mem") || type == "32" || type == "8")
+    return "dimm";
   return "sensor";
 }
 
@@ -28,10 +30,11 @@ inline Status status_of_states(std::string_view states) {
   const std::string lower = lower_case(states);
   Status status = Status::kPassed;
   for (const std::string_view state : split(lower, ",")) {
-    if (has(state, "deasserted")) continue;
-    if (std::ranges::any_of(kDegrading, [&](std::string_view each) { return has(state, each); }))
+    if (contains(state, "deasserted")) continue;
+    if (std::ranges::any_of(kDegrading,
+                            [&](std::string_view each) { return contains(state, each); }))
       return Status::kDegraded;
-    if (has(state, "correctable ecc")) status = Status::kNoticed;
+    if (contains(state, "correctable ecc")) status = Status::kNoticed;
   }
   return status;
 }
@@ -42,35 +45,36 @@ inline Results parse_sensors(std::string_view text) {
   for (const std::string_view line : lines_of(text)) {
     const Pieces cells = split(line, "|", true);
     if (cells.size() != 3 && cells.size() != 5) continue;
-    const bool is_plain = cells.size() == 3;
-    const std::string_view reading = cells[is_plain ? 1 : 4];
+    const bool is_short_form = cells.size() == 3;
+    const std::string_view reading = cells[is_short_form ? 1 : 4];
     const std::string_view level = cells[2];
-    if (level == "ns" || (is_plain && reading.starts_with("0x"))) continue;
+    if (level == "ns" || (is_short_form && reading.starts_with("0x"))) continue;
     const Status status = level.ends_with("cr") || level.ends_with("nr") ? Status::kDegraded
                           : level.ends_with("nc") ? Status::kNoticed
                                                   : status_of_states(reading);
     if (status == Status::kPassed && level != "ok") continue;
     results.push_back(
-        {part_of(cells[0], is_plain ? "" : cells[3]),
+        {check_name_of(cells[0], is_short_form ? "" : cells[3]),
          status,
          fmt::format("{} ({})", reading, level),
          {},
-         is_plain ? std::string(cells[0]) : fmt::format("{} {}", cells[0], cells[1])});
+         is_short_form ? std::string(cells[0]) : fmt::format("{} {}", cells[0], cells[1])});
   }
   if (results.empty()) throw InputError("it lists no sensor that can be read");
   return results;
 }
 
 /// The bad events that nothing has deasserted since. Dates follow the locale, so they are not used.
-inline Results parse_events(std::string_view text) {
+inline Results parse_event_log(std::string_view text) {
   Results results;
   for (const std::string_view line : lines_of(text)) {
     const Pieces cells = split(line, "|", true);
     if (cells.size() < 6) continue;
     const Status status = status_of_states(cells[4]);
     if (status == Status::kPassed) continue;
-    Result event{part_of(cells[3], ""), status, std::string(cells[4]), {}, std::string(cells[3])};
-    event.occasion = fmt::format("{}|{}|{}", cells[0], cells[3], cells[4]);
+    Result event{
+        check_name_of(cells[3], ""), status, std::string(cells[4]), {}, std::string(cells[3])};
+    event.event_key = fmt::format("{}|{}|{}", cells[0], cells[3], cells[4]);
     if (lower_case(cells[5]) != "deasserted") {
       results.push_back(std::move(event));
     } else {

@@ -4,44 +4,44 @@
 // are found by their headings.
 
 #include "input.hpp"
-#include "site/health/sweep.hpp"
+#include "site/health/measurements.hpp"
 
 namespace sdcwatch::health {
 
-class NcclTests {
+class NcclTestsParser {
  public:
-  explicit NcclTests(std::string_view text) {
+  explicit NcclTestsParser(std::string_view text) {
     for (std::string_view line : lines_of(text)) {
       // mpirun --tag-output and srun --label put a mark in front.
       if (const std::size_t colon = line.find(':');
           colon != std::string_view::npos &&
-          (line.substr(0, colon).ends_with("<stdout>") || number_in(line.substr(0, colon)))) {
+          (line.substr(0, colon).ends_with("<stdout>") || parse_number(line.substr(0, colon)))) {
         line = trimmed(line.substr(colon + 1));
       }
-      line.starts_with('#') ? take_comment(line.substr(1)) : take_row(line);
+      line.starts_with('#') ? parse_comment(line.substr(1)) : parse_row(line);
     }
-    std::erase_if(sweeps, [](const Sweep& sweep) {
+    std::erase_if(sweeps, [](const SweepResult& sweep) {
       return sweep.microseconds.empty() && sweep.error.empty();
     });
     if (sweeps.empty()) throw InputError("it holds no table of nccl-tests");
-    if (std::ranges::any_of(sweeps, [](const Sweep& sweep) { return sweep.nodes.empty(); }))
+    if (std::ranges::any_of(sweeps, [](const SweepResult& sweep) { return sweep.nodes.empty(); }))
       throw InputError("it lacks the lines that say which rank is on which host");
   }
 
-  std::vector<Sweep> sweeps{Sweep{}};
+  std::vector<SweepResult> sweeps{SweepResult{}};
 
  private:
-  void take_comment(std::string_view line) {
+  void parse_comment(std::string_view line) {
     const Pieces words = split(line, " \t");
     if (words.empty()) return;
     const bool begins =
-        words[0] == "nThread" || words[0] == "Rank" || has(line, "Collective test starting");
+        words[0] == "nThread" || words[0] == "Rank" || contains(line, "Collective test starting");
     if (begins && !sweeps.back().microseconds.empty()) sweeps.emplace_back();
-    Sweep& sweep = sweeps.back();
-    if (has(line, "Collective test starting")) program_ = words.back();
+    SweepResult& sweep = sweeps.back();
+    if (contains(line, "Collective test starting")) program_ = words.back();
     if (words[0] == "size" || words[0] == "bytes") headings_ = words;
-    if (has(line, "Out of bounds values") && has(line, "FAILED") && sweep.wrong_sizes.empty() &&
-        !sweep.microseconds.empty())
+    if (contains(line, "Out of bounds values") && contains(line, "FAILED") &&
+        sweep.wrong_sizes.empty() && !sweep.microseconds.empty())
       sweep.wrong_sizes.insert(sweep.microseconds.rbegin()->first);
     const auto on = std::ranges::find(words, "on");
     if (words[0] != "Rank" || words.end() - on < 2) return;
@@ -49,15 +49,15 @@ class NcclTests {
     ++sweep.ranks;
   }
 
-  void take_row(std::string_view line) {
-    Sweep& sweep = sweeps.back();
-    if (has(line, "Test NCCL failure") || has(line, "Test CUDA failure") ||
-        has(line, "Test timeout")) {
+  void parse_row(std::string_view line) {
+    SweepResult& sweep = sweeps.back();
+    if (contains(line, "Test NCCL failure") || contains(line, "Test CUDA failure") ||
+        contains(line, "Test timeout")) {
       if (sweep.error.empty()) sweep.error = line.substr(0, 300);
       return;
     }
     const Pieces cells = split(line, " \t");
-    const std::optional<double> bytes = cells.empty() ? std::nullopt : number_in(cells[0]);
+    const std::optional<double> bytes = cells.empty() ? std::nullopt : parse_number(cells[0]);
     // Older releases leave the cell of an unused reduction blank, so cells count from the right.
     if (!bytes || *bytes == 0 || cells.size() < 6 || cells.size() + 2 < headings_.size()) return;
     const auto size = static_cast<std::uint64_t>(*bytes);
@@ -71,7 +71,7 @@ class NcclTests {
     for (std::size_t i = blanks; i < columns; ++i) {
       const std::string_view heading = headings_[i];
       const std::string_view cell = cells[i - blanks];
-      const std::optional<double> value = number_in(cell);
+      const std::optional<double> value = parse_number(cell);
       if ((heading == "time" || heading == "cputime") && value)
         time = std::min(time.value_or(*value), *value);
       if ((heading != "#wrong" && heading != "error") || cell == "N/A") continue;

@@ -9,14 +9,14 @@
 
 namespace sdcwatch::health {
 
-class Redfish {
+class RedfishWalker {
  public:
   /// Gives the body of each path, or nothing for one that was refused.
-  using Fetch = std::function<std::vector<std::optional<std::string>>(const Words& paths)>;
+  using Fetch = std::function<std::vector<std::optional<std::string>>(const Strings& paths)>;
 
-  explicit Redfish(const Fetch& fetch) {
+  explicit RedfishWalker(const Fetch& fetch) {
     for (follow(Json{{"@odata.id", kRoot}}); !next_.empty();) {
-      const Words paths = std::exchange(next_, {});
+      const Strings paths = std::exchange(next_, {});
       const std::vector<std::optional<std::string>> bodies = fetch(paths);
       for (std::size_t i = 0; i < paths.size(); ++i) {
         try {
@@ -44,9 +44,9 @@ class Redfish {
     std::string path = text_at(link, {"@odata.id"});
     const bool is_plain =
         std::ranges::all_of(path, [](char c) { return c > ' ' && c < 127 && c != '#'; });
-    if (!path.starts_with(kRoot) || !is_plain || has(path, "..")) return;
+    if (!path.starts_with(kRoot) || !is_plain || contains(path, "..")) return;
     if (seen_.size() == kMaxResources) {
-      if (!std::exchange(is_cut_, true))
+      if (!std::exchange(is_truncated_, true))
         results.push_back(skipped("redfish", "it has over 1,024 resources"));
     } else if (seen_.insert(path).second) {
       next_.push_back(std::move(path));
@@ -58,7 +58,7 @@ class Redfish {
     for (const auto& [prefix, check] :
          {std::pair("#PowerSupply.", "power_supply"), std::pair("#Fan.", "fan"),
           std::pair("#Drive.", "disk"), std::pair("#Memory.", "dimm")}) {
-      if (type.starts_with(prefix)) judge(check, path, resource);
+      if (type.starts_with(prefix)) check_part(check, path, resource);
     }
     if (type.starts_with("#Memory.") && text_at(resource, {"Status", "State"}) != "Absent")
       follow(at(resource, {"Metrics"}));
@@ -75,7 +75,7 @@ class Redfish {
           std::pair(has_redundancy ? "Redundancy" : "", redundant)}) {
       const Json& parts = at(resource, {key});
       for (std::size_t i = 0; parts.is_array() && i < parts.size(); ++i)
-        judge(check, fmt::format("{}#/{}/{}", path, key, i), parts[i]);
+        check_part(check, fmt::format("{}#/{}/{}", path, key, i), parts[i]);
     }
     for (const char* key :
          {"Chassis", "Systems", "Members", "Power", "PowerSubsystem", "PowerSupplies", "Thermal",
@@ -88,7 +88,7 @@ class Redfish {
     }
   }
 
-  void judge(const char* check, const std::string& path, const Json& part) {
+  void check_part(const char* check, const std::string& path, const Json& part) {
     const std::string health = text_at(part, {"Status", "Health"});
     if (health.empty() || text_at(part, {"Status", "State"}) == "Absent") return;
     const std::string name = text_at(part, {"Name"});
@@ -98,8 +98,8 @@ class Redfish {
                   {},
                   path};
     if (health != "OK")
-      result.status =
-          health == "Warning" && !has(path, "Redundancy") ? Status::kNoticed : Status::kDegraded;
+      result.status = health == "Warning" && !contains(path, "Redundancy") ? Status::kNoticed
+                                                                           : Status::kDegraded;
     const std::string line = text_at(part, {"LineInputStatus"});
     const std::optional<double> reading = number_at(part, {"Reading"});
     for (const auto& [holds, why] :
@@ -118,8 +118,8 @@ class Redfish {
   }
 
   std::set<std::string> seen_;
-  Words next_;
-  bool is_cut_ = false;
+  Strings next_;
+  bool is_truncated_ = false;
 };
 
 }  // namespace sdcwatch::health

@@ -37,11 +37,12 @@ inline std::optional<Xid> parse_xid(std::string_view line) {
   constexpr double kFirstUserPriority = 8;
   Xid xid;
   const Pieces head = split(line.substr(0, line.find(';')), ",");
-  if (head.size() >= 4 && number_in(head[0]) && number_in(head[1])) {
-    if (number_in(head[0]) >= kFirstUserPriority) return std::nullopt;  // A process has written it.
-    xid.uptime_us = number_in(head[2]);
+  if (head.size() >= 4 && parse_number(head[0]) && parse_number(head[1])) {
+    if (parse_number(head[0]) >= kFirstUserPriority)
+      return std::nullopt;  // A process has written it.
+    xid.uptime_us = parse_number(head[2]);
   } else if (line.starts_with('[')) {
-    if (const auto seconds = number_in(trimmed(line.substr(1, line.find(']') - 1))))
+    if (const auto seconds = parse_number(trimmed(line.substr(1, line.find(']') - 1))))
       xid.uptime_us = 1e6 * *seconds;
   }
   const std::size_t marker = driver_marker_in(line);
@@ -49,9 +50,9 @@ inline std::optional<Xid> parse_xid(std::string_view line) {
   line.remove_prefix(marker);
   xid.text = line.substr(0, 300);
   xid.is_switch = line.starts_with("SXid (");
-  if (line.starts_with("NVRM: GPU ") && has(line, "has fallen off the bus")) {
+  if (line.starts_with("NVRM: GPU ") && contains(line, "has fallen off the bus")) {
     const Pieces words = split(line, " ");
-    xid.pci = pci_of(words.at(words.at(2) == "at" ? 3 : 2));
+    xid.pci = canonical_pci(words.at(words.at(2) == "at" ? 3 : 2));
     xid.code = kOffTheBus;
   } else if (xid.is_switch || line.starts_with("NVRM: Xid (")) {
     const std::size_t open = line.find('(') + 1;
@@ -59,7 +60,7 @@ inline std::optional<Xid> parse_xid(std::string_view line) {
     if (close == std::string_view::npos) return std::nullopt;
     std::string_view device = line.substr(open, std::min(close, line.find(' ', open)) - open);
     if (device.starts_with("PCI:")) device.remove_prefix(4);
-    xid.pci = pci_of(device);
+    xid.pci = canonical_pci(device);
     const std::string_view code = line.substr(close + 3);
     std::from_chars(code.begin(), code.end(), xid.code);
   }
@@ -88,11 +89,12 @@ inline std::pair<Status, std::string_view> meaning_of(const Xid& xid) {
       {{136, 155}, Status::kFailed, "an NVLink has failed; reset the GPU"},
       {{46, 62, 119, 120, 143, 158}, Status::kFailed, "its firmware has stalled; reset the GPU"}};
   if (xid.is_switch || (xid.code >= 144 && xid.code <= 150)) {
-    return has(xid.text, " Fatal") ? std::pair(Status::kFailed, "a fatal NVLink or NVSwitch error")
-                                   : std::pair(Status::kNoticed, "an NVLink or NVSwitch error");
+    return contains(xid.text, " Fatal")
+               ? std::pair(Status::kFailed, "a fatal NVLink or NVSwitch error")
+               : std::pair(Status::kNoticed, "an NVLink or NVSwitch error");
   }
   if (xid.code == 154)
-    return {has(xid.text, "to 0x0 ") ? Status::kPassed : Status::kDegraded,
+    return {contains(xid.text, "to 0x0 ") ? Status::kPassed : Status::kDegraded,
             "the driver asks for a recovery"};
   for (const Meaning& meaning : meanings) {
     if (std::ranges::count(meaning.codes, xid.code) != 0) return {meaning.status, meaning.text};

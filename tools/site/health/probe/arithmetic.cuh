@@ -28,7 +28,7 @@ __device__ inline SmTally& own_tally(SmTally* tallies) {
 }
 
 template <class To, class From>
-__host__ __device__ To as(From value) {
+__host__ __device__ To from_bits(From value) {
   To result;
   memcpy(&result, &value, sizeof(result));
   return result;
@@ -42,19 +42,20 @@ struct Answers {
 /// is exactly rounded, so the host gets the same bits.
 __host__ __device__ inline Answers compute(unsigned thread, int steps) {
   Answers answers{};
-  std::uint64_t state = scramble(thread);
+  std::uint64_t state = mix_bits(thread);
   for (int step = 0; step < steps; ++step) {
-    state = scramble(state);
+    state = mix_bits(state);
     answers.of[0] += state;
-    const auto single = [&](int shift) {
-      return as<float>((static_cast<std::uint32_t>(state >> shift) & 0x807f'ffffU) | 0x3f80'0000U);
+    const auto fp32 = [&](int shift) {
+      return from_bits<float>((static_cast<std::uint32_t>(state >> shift) & 0x807f'ffffU) |
+                              0x3f80'0000U);
     };
-    const auto twice = [&](std::uint64_t bits) {
-      return as<double>((bits & 0x800f'ffff'ffff'ffff) | 0x3ff0'0000'0000'0000);
+    const auto fp64 = [&](std::uint64_t bits) {
+      return from_bits<double>((bits & 0x800f'ffff'ffff'ffff) | 0x3ff0'0000'0000'0000);
     };
-    answers.of[1] = 3 * answers.of[1] + as<std::uint32_t>(fmaf(single(0), single(16), single(32)));
+    answers.of[1] = 3 * answers.of[1] + from_bits<std::uint32_t>(fmaf(fp32(0), fp32(16), fp32(32)));
     answers.of[2] = 3 * answers.of[2] +
-                    as<std::uint64_t>(fma(twice(state), twice(state * 5), twice(state * 9)));
+                    from_bits<std::uint64_t>(fma(fp64(state), fp64(state * 5), fp64(state * 9)));
   }
   return answers;
 }
@@ -102,13 +103,13 @@ __global__ void known_products(const __half* left, const __half* right, const fl
 
 /// A launch cannot choose its SMs, so it is repeated until all have had a block.
 template <class Launch>
-std::string on_every_sm(const Gpu& gpu, int rounds, std::initializer_list<const char*> units,
-                        Launch&& launch) {
-  constexpr int kMostExtraRounds = 64;
-  const Array<SmTally> tallies(std::vector<SmTally>(kMaxSms, SmTally{}));
+std::string on_every_sm(const GpuUnderTest& gpu, int rounds,
+                        std::initializer_list<const char*> units, Launch&& launch) {
+  constexpr int kMaxExtraRounds = 64;
+  const DeviceArray<SmTally> tallies(std::vector<SmTally>(kMaxSms, SmTally{}));
   std::vector<SmTally> found;
   std::ptrdiff_t reached = 0;
-  for (int round = 0; round < rounds || (reached < gpu.sms && round < rounds + kMostExtraRounds);
+  for (int round = 0; round < rounds || (reached < gpu.sms && round < rounds + kMaxExtraRounds);
        ++round) {
     launch(8 * static_cast<unsigned>(gpu.sms), tallies.get());
     found = tallies.read();
@@ -126,21 +127,21 @@ std::string on_every_sm(const Gpu& gpu, int rounds, std::initializer_list<const 
   return fmt::format(R"("sms":{},"reached":{},"wrong":[{}])", gpu.sms, reached, wrong);
 }
 
-inline std::string test_arithmetic(const Gpu& gpu, int steps, int rounds) {
+inline std::string test_arithmetic(const GpuUnderTest& gpu, int steps, int rounds) {
   std::vector<Answers> answers(kThreads);
   for (unsigned thread = 0; thread < kThreads; ++thread) answers[thread] = compute(thread, steps);
-  const Array<Answers> expected(answers);
+  const DeviceArray<Answers> expected(answers);
   return on_every_sm(gpu, rounds, {"integers", "fp32", "fp64"},
                      [&](unsigned blocks, SmTally* tallies) {
                        known_answers<<<blocks, kThreads>>>(expected.get(), steps, tallies);
                      });
 }
 
-inline std::string test_tensor_cores(const Gpu& gpu, int steps, int rounds) {
+inline std::string test_tensor_cores(const GpuUnderTest& gpu, int steps, int rounds) {
   // 256 products of at most 511 by 15 stay under 2^21.
-  const auto value = [](int index, int most) {
-    return static_cast<float>(static_cast<int>((scramble(index + most) >> 32) % (2 * most + 1)) -
-                              most);
+  const auto value = [](int index, int bound) {
+    return static_cast<float>(static_cast<int>((mix_bits(index + bound) >> 32) % (2 * bound + 1)) -
+                              bound);
   };
   std::vector<__half> left;
   std::vector<__half> right;
@@ -152,9 +153,9 @@ inline std::string test_tensor_cores(const Gpu& gpu, int steps, int rounds) {
     for (int k = 0; k < 16; ++k)
       sums[i % kTile] += value(i / 16 * 16 + k, 511) * value(tile + 16 * k + i % 16, 15);
   }
-  const Array<__half> a(left);
-  const Array<__half> b(right);
-  const Array<float> expected(sums);
+  const DeviceArray<__half> a(left);
+  const DeviceArray<__half> b(right);
+  const DeviceArray<float> expected(sums);
   return on_every_sm(gpu, rounds, {"the tensor cores"}, [&](unsigned blocks, SmTally* tallies) {
     known_products<<<blocks, kThreads>>>(a.get(), b.get(), expected.get(), steps / kTiles, tallies);
   });

@@ -14,7 +14,7 @@ namespace sdcwatch::probe {
 __global__ void write_operands(std::uint32_t* words, std::uint64_t count, std::uint32_t random,
                                std::uint32_t fixed) {
   for_each_index(count, [&](std::uint64_t i) {
-    words[i] = (static_cast<std::uint32_t>(scramble(i) >> 32) & random) | fixed;
+    words[i] = (static_cast<std::uint32_t>(mix_bits(i) >> 32) & random) | fixed;
   });
 }
 
@@ -25,25 +25,25 @@ __global__ void count_differing(const std::uint32_t* first, const std::uint32_t*
   });
 }
 
-inline std::string test_gemm(const Gpu& gpu, int size, int rounds) {
+inline std::string test_gemm(const GpuUnderTest& gpu, int size, int rounds) {
   struct Type {
     cudaDataType type;
     std::uint32_t random;
     std::uint32_t fixed;
   };
-  const auto require = [](cublasStatus_t status) {
+  const auto check_status = [](cublasStatus_t status) {
     check(cudaDeviceSynchronize());
     if (status != CUBLAS_STATUS_SUCCESS)
       throw TestUnavailable(fmt::format("cuBLAS gave status {}", static_cast<int>(status)));
   };
   cublasHandle_t handle = nullptr;
-  require(cublasCreate(&handle));
+  check_status(cublasCreate(&handle));
   const std::shared_ptr<cublasContext> owner(handle, cublasDestroy);
   const std::uint64_t count = static_cast<std::uint64_t>(size) * size;
-  const Array<std::uint32_t> operands(2 * count);
-  const Array<std::uint32_t> first(count);
-  const Array<std::uint32_t> again(count);
-  const Array<unsigned long long> differing(std::vector<unsigned long long>(1));
+  const DeviceArray<std::uint32_t> operands(2 * count);
+  const DeviceArray<std::uint32_t> first(count);
+  const DeviceArray<std::uint32_t> again(count);
+  const DeviceArray<unsigned long long> differing(std::vector<unsigned long long>(1));
   const float one = 1;
   const float zero = 0;
   std::uint64_t digest = 0;
@@ -54,15 +54,15 @@ inline std::string test_gemm(const Gpu& gpu, int size, int rounds) {
                                                              type.fixed);
     for (int round = 0; round <= rounds; ++round) {
       // A result in fp32 keeps the last bits, which rounding to 16 would hide.
-      require(cublasGemmEx(handle, CUBLAS_OP_T, CUBLAS_OP_N, size, size, size, &one, operands.get(),
-                           type.type, size, operands.get() + count, type.type, size, &zero,
-                           (round == 0 ? first : again).get(), CUDA_R_32F, size, CUBLAS_COMPUTE_32F,
-                           CUBLAS_GEMM_DEFAULT));
+      check_status(cublasGemmEx(handle, CUBLAS_OP_T, CUBLAS_OP_N, size, size, size, &one,
+                                operands.get(), type.type, size, operands.get() + count, type.type,
+                                size, &zero, (round == 0 ? first : again).get(), CUDA_R_32F, size,
+                                CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
       if (round != 0)
         count_differing<<<blocks_for(count, gpu), kThreads>>>(first.get(), again.get(), count,
                                                               differing.get());
     }
-    for (const std::uint32_t word : first.read()) digest = scramble(digest + word);
+    for (const std::uint32_t word : first.read()) digest = mix_bits(digest + word);
   }
   return fmt::format(R"("digest":"{:016x}","differing":{})", digest, differing.read()[0]);
 }

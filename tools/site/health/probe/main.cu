@@ -17,34 +17,34 @@
 namespace sdcwatch::probe {
 namespace {
 
-using Words = std::vector<std::string>;
+using Strings = std::vector<std::string>;
 
-std::vector<Gpu> list_gpus() {
+std::vector<GpuUnderTest> list_gpus() {
   int count = 0;
   check(cudaGetDeviceCount(&count));
-  std::vector<Gpu> gpus;
+  std::vector<GpuUnderTest> gpus;
   for (int index = 0; index < count; ++index) {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, index));
     gpus.push_back({index, properties.multiProcessorCount, detail::uuid_of(properties)});
-    gpus.back().say(
+    gpus.back().print_line(
         "device", fmt::format(R"("model":{},"sms":{})", quoted(properties.name), gpus.back().sms));
   }
   return gpus;
 }
 
 /// Under a GiB, the arithmetic shrinks along with the memory.
-void test_node(const std::vector<Gpu>& gpus, bool is_full, std::uint64_t mib,
-               const Words& left_out) {
+void test_node(const std::vector<GpuUnderTest>& gpus, bool is_full, std::uint64_t mib,
+               const Strings& ignored) {
   const std::uint64_t bytes = mib == 0 ? ~0ULL : mib << 20;
   const int scale = static_cast<int>(mib == 0 ? 1024 : std::min<std::uint64_t>(mib, 1024));
   const int size = 128 * static_cast<int>(std::sqrt(scale));
   const int rounds = is_full ? 2 + scale / 2 : 1 + scale / 128;
   const auto is_wanted = [&](const char* test) {
-    return std::count(left_out.begin(), left_out.end(), test) == 0;
+    return std::count(ignored.begin(), ignored.end(), test) == 0;
   };
-  std::atomic<bool> are_sound = true;
-  const auto test_gpu = [&](const Gpu& gpu) {
+  std::atomic<bool> all_healthy = true;
+  const auto test_gpu = [&](const GpuUnderTest& gpu) {
     const std::pair<const char*, std::function<std::string()>> tests[] = {
         {"memory", [&] { return test_memory(gpu, bytes, (rounds + 8) / 9); }},
         {"arithmetic", [&] { return test_arithmetic(gpu, 32 * scale, rounds); }},
@@ -52,39 +52,39 @@ void test_node(const std::vector<Gpu>& gpus, bool is_full, std::uint64_t mib,
         {"gemm", [&] { return test_gemm(gpu, size, 2 * rounds); }}};
     for (const auto& [test, body] : tests) {
       if (!is_wanted(test)) continue;
-      gpu.say(test, R"("begun":true)");
-      if (gpu.attempt(test, "", body)) continue;
-      are_sound = false;
+      gpu.print_line(test, R"("begun":true)");
+      if (gpu.run_test(test, "", body)) continue;
+      all_healthy = false;
       return;
     }
   };
   std::vector<std::thread> threads;
   threads.reserve(gpus.size());
-  for (const Gpu& gpu : gpus) threads.emplace_back(test_gpu, std::cref(gpu));
+  for (const GpuUnderTest& gpu : gpus) threads.emplace_back(test_gpu, std::cref(gpu));
   for (std::thread& thread : threads) thread.join();
-  for (const Gpu& from : gpus) {
-    for (const Gpu& to : gpus) {
-      if (&to == &from || !are_sound || !is_wanted("peers")) continue;
-      from.attempt("peers", fmt::format(R"("to":"{}",)", to.uuid),
-                   [&] { return test_pair(from, to, bytes); });
+  for (const GpuUnderTest& from : gpus) {
+    for (const GpuUnderTest& to : gpus) {
+      if (&to == &from || !all_healthy || !is_wanted("peers")) continue;
+      from.run_test("peers", fmt::format(R"("to":"{}",)", to.uuid),
+                    [&] { return test_pair(from, to, bytes); });
     }
   }
 }
 
-int run(const Words& words) {
+int run(const Strings& words) {
   if (words.size() == 1 && words[0] == "list") {
     list_gpus();
   } else if (words.size() >= 3 && words[0] == "node") {
     test_node(list_gpus(), words[1] == "full", std::stoull(words[2]),
               {words.begin() + 3, words.end()});
   } else if ((words.size() == 2 || words.size() == 4) && words[0] == "sweep") {
-    const std::vector<Gpu> gpus = list_gpus();
+    const std::vector<GpuUnderTest> gpus = list_gpus();
     const bool is_paired = words.size() == 4;
-    std::unique_ptr<Sweep> sweep;
-    gpus.at(0).attempt("sweep", "", [&] {
-      sweep =
-          std::make_unique<Sweep>(gpus, std::stoull(words[1]) << 20,
-                                  is_paired ? std::stoi(words[2]) : 0, is_paired ? words[3] : "");
+    std::unique_ptr<AllReduceSweep> sweep;
+    gpus.at(0).run_test("sweep", "", [&] {
+      sweep = std::make_unique<AllReduceSweep>(gpus, std::stoull(words[1]) << 20,
+                                               is_paired ? std::stoi(words[2]) : 0,
+                                               is_paired ? words[3] : "");
       sweep->run();
       return std::string(R"("done":true)");
     });

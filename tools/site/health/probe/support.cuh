@@ -11,7 +11,7 @@
 
 namespace sdcwatch::probe {
 
-inline const std::chrono::steady_clock::time_point began = std::chrono::steady_clock::now();
+inline const std::chrono::steady_clock::time_point start_time = std::chrono::steady_clock::now();
 
 /// The test cannot run, which says nothing of the GPU's health.
 class TestUnavailable : public std::runtime_error {
@@ -39,14 +39,14 @@ inline std::string quoted(std::string text) {
   return '"' + text + '"';
 }
 
-struct Gpu {
+struct GpuUnderTest {
   int index = 0;
   int sms = 0;
   std::string uuid;
 
   /// One JSON line. `fields` follow the test, the GPU and the time since the probe began.
-  void say(const char* test, const std::string& fields) const {
-    const auto ms = (std::chrono::steady_clock::now() - began) / std::chrono::milliseconds(1);
+  void print_line(const char* test, const std::string& fields) const {
+    const auto ms = (std::chrono::steady_clock::now() - start_time) / std::chrono::milliseconds(1);
     const std::string line =
         fmt::format(R"({{"test":"{}","gpu":"{}","ms":{},{}}})", test, uuid, ms, fields) + '\n';
     std::fputs(line.c_str(), stdout);
@@ -56,15 +56,15 @@ struct Gpu {
   /// Says what `body` returns, or what it throws. False if the GPU has failed, and its context with
   /// it.
   template <class Body>
-  bool attempt(const char* test, const std::string& fields, Body&& body) const {
+  bool run_test(const char* test, const std::string& fields, Body&& body) const {
     try {
       check(cudaSetDevice(index));
-      say(test, fields + body());
+      print_line(test, fields + body());
     } catch (const TestUnavailable& error) {
-      say(test, fields + "\"unable\":" + quoted(error.what()));
+      print_line(test, fields + "\"unable\":" + quoted(error.what()));
       cudaGetLastError();
     } catch (const std::runtime_error& error) {
-      say(test, fields + "\"error\":" + quoted(error.what()));
+      print_line(test, fields + "\"error\":" + quoted(error.what()));
       return false;
     }
     return true;
@@ -73,17 +73,17 @@ struct Gpu {
 
 /// On the current GPU.
 template <class T>
-class Array {
+class DeviceArray {
  public:
-  explicit Array(std::size_t count) : count_(count) {
+  explicit DeviceArray(std::size_t count) : count_(count) {
     check(cudaMalloc(&data_, count * sizeof(T)));
   }
-  explicit Array(const std::vector<T>& values) : Array(values.size()) {
+  explicit DeviceArray(const std::vector<T>& values) : DeviceArray(values.size()) {
     check(cudaMemcpy(data_, values.data(), count_ * sizeof(T), cudaMemcpyHostToDevice));
   }
-  Array(const Array&) = delete;
-  Array& operator=(const Array&) = delete;
-  ~Array() { cudaFree(data_); }
+  DeviceArray(const DeviceArray&) = delete;
+  DeviceArray& operator=(const DeviceArray&) = delete;
+  ~DeviceArray() { cudaFree(data_); }
 
   [[nodiscard]] T* get() const noexcept { return data_; }
 
@@ -101,14 +101,14 @@ class Array {
 };
 
 /// Of the current GPU's default stream.
-class Stopwatch {
+class EventTimer {
  public:
-  Stopwatch() {
+  EventTimer() {
     for (cudaEvent_t& event : events_) check(cudaEventCreate(&event));
   }
-  Stopwatch(const Stopwatch&) = delete;
-  Stopwatch& operator=(const Stopwatch&) = delete;
-  ~Stopwatch() {
+  EventTimer(const EventTimer&) = delete;
+  EventTimer& operator=(const EventTimer&) = delete;
+  ~EventTimer() {
     for (cudaEvent_t event : events_) cudaEventDestroy(event);
   }
 
@@ -128,7 +128,7 @@ class Stopwatch {
 inline constexpr int kThreads = 256;
 
 /// For a loop over `count` elements.
-inline unsigned blocks_for(std::uint64_t count, const Gpu& gpu) {
+inline unsigned blocks_for(std::uint64_t count, const GpuUnderTest& gpu) {
   return static_cast<unsigned>(
       std::min<std::uint64_t>((count + kThreads - 1) / kThreads, 8ULL * gpu.sms));
 }
@@ -140,7 +140,7 @@ __device__ void for_each_index(std::uint64_t count, Body body) {
     body(i);
 }
 
-__host__ __device__ inline std::uint64_t scramble(std::uint64_t value) {
+__host__ __device__ inline std::uint64_t mix_bits(std::uint64_t value) {
   value = (value + 1) * 0x9e3779b97f4a7c15;
   return (value ^ value >> 29) * 0xbf58476d1ce4e5b9;
 }

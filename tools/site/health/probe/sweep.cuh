@@ -14,14 +14,14 @@
 namespace sdcwatch::probe {
 
 /// Small integers, whose sum is exact in any order.
-__device__ inline float share_at(std::uint64_t index, std::uint64_t salt) {
-  return static_cast<float>(scramble(index + (salt << 40)) >> 48);
+__device__ inline float input_at(std::uint64_t index, std::uint64_t salt) {
+  return static_cast<float>(mix_bits(index + (salt << 40)) >> 48);
 }
 
-__global__ void write_shares(float* input, float* output, std::uint64_t count, int rank,
+__global__ void write_inputs(float* input, float* output, std::uint64_t count, int rank,
                              std::uint64_t salt) {
   for_each_index(count, [&](std::uint64_t i) {
-    input[i] = share_at(i, salt) + static_cast<float>(rank);
+    input[i] = input_at(i, salt) + static_cast<float>(rank);
     output[i] = -1;
   });
 }
@@ -30,76 +30,77 @@ __global__ void check_sums(const float* output, std::uint64_t count, int ranks, 
                            unsigned long long* wrong) {
   const int rank_sum = ranks * (ranks - 1) / 2;
   for_each_index(count, [&](std::uint64_t i) {
-    if (output[i] != static_cast<float>(ranks) * share_at(i, salt) + static_cast<float>(rank_sum))
+    if (output[i] != static_cast<float>(ranks) * input_at(i, salt) + static_cast<float>(rank_sum))
       atomicAdd(wrong, 1);
   });
 }
 
-class Sweep {
+class AllReduceSweep {
  public:
   /// With a `folder`, it is side 0 or 1 of a pair, and meets the other there.
-  Sweep(const std::vector<Gpu>& gpus, std::uint64_t most_bytes, int side,
-        const std::filesystem::path& folder)
-      : most_bytes_(most_bytes), ranks_(static_cast<int>(gpus.size())) {
-    for (const Gpu& gpu : gpus) {
+  AllReduceSweep(const std::vector<GpuUnderTest>& gpus, std::uint64_t max_bytes, int side,
+                 const std::filesystem::path& folder)
+      : max_bytes_(max_bytes), ranks_(static_cast<int>(gpus.size())) {
+    for (const GpuUnderTest& gpu : gpus) {
       check(cudaSetDevice(gpu.index));
-      if (usable_bytes() < 2 * most_bytes)
+      if (usable_bytes() < 2 * max_bytes)
         throw TestUnavailable("a GPU has too little memory for the largest size");
-      members_.emplace_back(gpu, most_bytes / sizeof(float));
+      locals_.emplace_back(gpu, max_bytes / sizeof(float));
     }
-    Greeting own{{}, ranks_};
-    if (side == 0) require(ncclGetUniqueId(&own.id));
+    Handshake own{{}, ranks_};
+    if (side == 0) check_status(ncclGetUniqueId(&own.id));
     if (!folder.empty()) {
-      const Greeting other = meet(own, side, folder);
+      const Handshake other = exchange_handshakes(own, side, folder);
       ranks_ += other.gpus;
       first_rank_ = side == 0 ? 0 : other.gpus;
       if (side != 0) own.id = other.id;
     }
-    together([&](Member& member) {
-      require(ncclCommInitRank(&member.comm, ranks_, own.id, first_rank_ + member.gpu.index));
+    in_nccl_group([&](LocalRank& local) {
+      check_status(ncclCommInitRank(&local.comm, ranks_, own.id, first_rank_ + local.gpu.index));
     });
   }
 
   void run() {
-    for (std::uint64_t bytes = 8; bytes <= most_bytes_; bytes *= 2) run_size(bytes);
-    for (Member& member : members_) ncclCommDestroy(member.comm);
+    for (std::uint64_t bytes = 8; bytes <= max_bytes_; bytes *= 2) run_size(bytes);
+    for (LocalRank& local : locals_) ncclCommDestroy(local.comm);
   }
 
  private:
-  struct Greeting {
+  struct Handshake {
     ncclUniqueId id;
     int gpus;
   };
 
-  struct Member {
-    Member(const Gpu& device, std::uint64_t count) : gpu(device), input(count), output(count) {}
+  struct LocalRank {
+    LocalRank(const GpuUnderTest& device, std::uint64_t count)
+        : gpu(device), input(count), output(count) {}
 
-    const Gpu& gpu;
-    Array<float> input;
-    Array<float> output;
-    Array<unsigned long long> wrong{std::vector<unsigned long long>(1)};
-    Stopwatch stopwatch;
+    const GpuUnderTest& gpu;
+    DeviceArray<float> input;
+    DeviceArray<float> output;
+    DeviceArray<unsigned long long> wrong{std::vector<unsigned long long>(1)};
+    EventTimer timer;
     ncclComm_t comm = nullptr;
-    double least_us = 0;
+    double best_us = 0;
   };
 
-  static void require(ncclResult_t result) {
+  static void check_status(ncclResult_t result) {
     if (result != ncclSuccess)
       throw std::runtime_error(fmt::format("NCCL has failed: {}", ncclGetErrorString(result)));
   }
 
   /// It waits until whoever started it gives up, or for an hour if that one has gone.
-  static Greeting meet(const Greeting& own, int side, const std::filesystem::path& folder) {
-    constexpr int kMostLooks = 36'000;
+  static Handshake exchange_handshakes(const Handshake& own, int side,
+                                       const std::filesystem::path& folder) {
+    constexpr int kMaxPolls = 36'000;
     std::ofstream(folder / std::to_string(side), std::ios::binary)
         .write(reinterpret_cast<const char*>(&own), sizeof(own));
     std::error_code ignored;
     // Listing the folder makes NFS forget that the file was absent.
-    for (int looks = 0;
-         looks < kMostLooks && std::filesystem::directory_iterator(folder, ignored) !=
-                                   std::filesystem::directory_iterator();
-         ++looks) {
-      Greeting other{};
+    for (int polls = 0; polls < kMaxPolls && std::filesystem::directory_iterator(folder, ignored) !=
+                                                 std::filesystem::directory_iterator();
+         ++polls) {
+      Handshake other{};
       if (std::ifstream(folder / std::to_string(1 - side), std::ios::binary)
               .read(reinterpret_cast<char*>(&other), sizeof(other)))
         return other;
@@ -110,56 +111,56 @@ class Sweep {
   }
 
   template <class Body>
-  void each(Body&& body) {
-    for (Member& member : members_) {
-      check(cudaSetDevice(member.gpu.index));
-      body(member);
+  void for_each_rank(Body&& body) {
+    for (LocalRank& local : locals_) {
+      check(cudaSetDevice(local.gpu.index));
+      body(local);
     }
   }
 
   template <class Body>
-  void together(Body&& body) {
-    require(ncclGroupStart());
-    each(body);
-    require(ncclGroupEnd());
+  void in_nccl_group(Body&& body) {
+    check_status(ncclGroupStart());
+    for_each_rank(body);
+    check_status(ncclGroupEnd());
   }
 
   /// The first round warms up, and the best of the others counts.
   void run_size(std::uint64_t bytes) {
     constexpr int kRounds = 4;
     const std::uint64_t count = bytes / sizeof(float);
-    const int repeats = bytes * 64 <= most_bytes_ && most_bytes_ > 1 << 20 ? 16 : 1;
-    const auto reduce = [&](Member& member) {
-      require(ncclAllReduce(member.input.get(), member.output.get(), count, ncclFloat, ncclSum,
-                            member.comm, nullptr));
+    const int repeats = bytes * 64 <= max_bytes_ && max_bytes_ > 1 << 20 ? 16 : 1;
+    const auto reduce = [&](LocalRank& local) {
+      check_status(ncclAllReduce(local.input.get(), local.output.get(), count, ncclFloat, ncclSum,
+                                 local.comm, nullptr));
     };
     for (int round = 0; round < kRounds; ++round) {
-      each([&](Member& member) {
-        write_shares<<<blocks_for(count, member.gpu), kThreads>>>(
-            member.input.get(), member.output.get(), count, first_rank_ + member.gpu.index, round);
+      for_each_rank([&](LocalRank& local) {
+        write_inputs<<<blocks_for(count, local.gpu), kThreads>>>(
+            local.input.get(), local.output.get(), count, first_rank_ + local.gpu.index, round);
       });
-      together(reduce);  // It lines the GPUs up.
-      each([](Member& member) { member.stopwatch.start(); });
-      for (int repeat = 0; repeat < repeats; ++repeat) together(reduce);
-      each([&](Member& member) {
-        member.stopwatch.stop();
-        check_sums<<<blocks_for(count, member.gpu), kThreads>>>(member.output.get(), count, ranks_,
-                                                                round, member.wrong.get());
+      in_nccl_group(reduce);  // It lines the GPUs up.
+      for_each_rank([](LocalRank& local) { local.timer.start(); });
+      for (int repeat = 0; repeat < repeats; ++repeat) in_nccl_group(reduce);
+      for_each_rank([&](LocalRank& local) {
+        local.timer.stop();
+        check_sums<<<blocks_for(count, local.gpu), kThreads>>>(local.output.get(), count, ranks_,
+                                                               round, local.wrong.get());
       });
-      each([&](Member& member) {
-        const double time = member.stopwatch.microseconds() / repeats;
-        member.least_us = round <= 1 ? time : std::min(member.least_us, time);
+      for_each_rank([&](LocalRank& local) {
+        const double time = local.timer.microseconds() / repeats;
+        local.best_us = round <= 1 ? time : std::min(local.best_us, time);
       });
     }
-    each([&](Member& member) {
-      member.gpu.say("sweep", fmt::format(R"("bytes":{},"us":{:.2f},"wrong":{})", bytes,
-                                          member.least_us, member.wrong.read()[0]));
-      check(cudaMemset(member.wrong.get(), 0, sizeof(unsigned long long)));
+    for_each_rank([&](LocalRank& local) {
+      local.gpu.print_line("sweep", fmt::format(R"("bytes":{},"us":{:.2f},"wrong":{})", bytes,
+                                                local.best_us, local.wrong.read()[0]));
+      check(cudaMemset(local.wrong.get(), 0, sizeof(unsigned long long)));
     });
   }
 
-  std::deque<Member> members_;
-  std::uint64_t most_bytes_;
+  std::deque<LocalRank> locals_;
+  std::uint64_t max_bytes_;
   int ranks_;
   int first_rank_ = 0;
 };

@@ -113,84 +113,85 @@ class DeviceReader {
   void* handle = nullptr;
 
  private:
-  using Gauges = std::initializer_list<Gauge>;
+  using Metrics = std::initializer_list<Metric>;
 
-  bool note(Return status, Gauges gauges) {
+  bool note(Return status, Metrics metrics) {
     if (status == kGpuIsLost || status == kResetRequired) gpu.lost = text_of(status);
-    for (const Gauge gauge : status != kSuccess ? gauges : Gauges{})
-      gpu.missing[gauge] = text_of(status);
+    for (const Metric metric : status != kSuccess ? metrics : Metrics{})
+      gpu.missing[metric] = text_of(status);
     return status == kSuccess;
   }
 
   template <class... Arguments>
-  bool ask(const char* name, Gauges gauges, Arguments... arguments) {
-    return note(call(library_, name, handle, arguments...), gauges);
+  bool ask(const char* name, Metrics metrics, Arguments... arguments) {
+    return note(call(library_, name, handle, arguments...), metrics);
   }
 
   template <class Number = unsigned, class... Arguments>
-  bool read(Gauge gauge, const char* name, Arguments... arguments) {
+  bool read(Metric metric, const char* name, Arguments... arguments) {
     Number value = 0;
-    if (!ask(name, {gauge}, arguments..., &value)) return false;
-    gpu.values[gauge] = static_cast<double>(value);
+    if (!ask(name, {metric}, arguments..., &value)) return false;
+    gpu.values[metric] = static_cast<double>(value);
     return true;
   }
 
   /// The sum of those that can be read. Each has a status and a type of its own.
-  bool read_fields(Gauge gauge, std::vector<FieldValue> fields) {
+  bool read_fields(Metric metric, std::vector<FieldValue> fields) {
     if (fields.empty() ||
-        !ask("nvmlDeviceGetFieldValues", {gauge}, static_cast<int>(fields.size()), fields.data()))
+        !ask("nvmlDeviceGetFieldValues", {metric}, static_cast<int>(fields.size()), fields.data()))
       return false;
     for (const FieldValue& field : fields) {
-      if (!note(field.status, {gauge})) continue;
+      if (!note(field.status, {metric})) continue;
       const std::uint64_t mask = field.type == 1 || field.type == 5 ? ~0U
                                  : field.type == 6                  ? 0xffff
                                                                     : ~0ULL;
-      gpu.values[gauge] += field.type == 0 ? std::bit_cast<double>(field.bits)
-                                           : static_cast<double>(field.bits & mask);
+      gpu.values[metric] += field.type == 0 ? std::bit_cast<double>(field.bits)
+                                            : static_cast<double>(field.bits & mask);
     }
-    return gpu.values.contains(gauge);
+    return gpu.values.contains(metric);
   }
 
   void read_memory() {
     unsigned words[5] = {};
-    if (ask("nvmlDeviceGetEccMode", {Gauge::kEccOn}, &words[0], &words[1]))
-      gpu.values[Gauge::kEccOn] = words[0];
-    read<unsigned long long>(Gauge::kCorrected, "nvmlDeviceGetTotalEccErrors", 0, 0);
-    read<unsigned long long>(Gauge::kUncorrected, "nvmlDeviceGetTotalEccErrors", 1, 0);
-    if (SramStatus sram; ask("nvmlDeviceGetSramEccErrorStatus", {Gauge::kSramWornOut}, &sram))
-      gpu.values[Gauge::kSramWornOut] = sram.is_over_threshold;
-    if (ask("nvmlDeviceGetRemappedRows", {Gauge::kRemapFailed}, &words[0], &words[1], &words[2],
+    if (ask("nvmlDeviceGetEccMode", {Metric::kEccOn}, &words[0], &words[1]))
+      gpu.values[Metric::kEccOn] = words[0];
+    read<unsigned long long>(Metric::kCorrected, "nvmlDeviceGetTotalEccErrors", 0, 0);
+    read<unsigned long long>(Metric::kUncorrected, "nvmlDeviceGetTotalEccErrors", 1, 0);
+    if (SramStatus sram;
+        ask("nvmlDeviceGetSramEccErrorStatus", {Metric::kSramOverThreshold}, &sram))
+      gpu.values[Metric::kSramOverThreshold] = sram.is_over_threshold;
+    if (ask("nvmlDeviceGetRemappedRows", {Metric::kRemapFailed}, &words[0], &words[1], &words[2],
             &words[3])) {
-      gpu.values[Gauge::kRemapPending] = words[2];
-      gpu.values[Gauge::kRemapFailed] = words[3];
+      gpu.values[Metric::kRemapPending] = words[2];
+      gpu.values[Metric::kRemapFailed] = words[3];
     } else {
-      read_fields(Gauge::kPagesRetired, {{29, 0}, {30, 0}});
-      read_fields(Gauge::kPagesPending, {{31, 0}});
+      read_fields(Metric::kPagesRetired, {{29, 0}, {30, 0}});
+      read_fields(Metric::kPagesPending, {{31, 0}});
     }
-    if (ask("nvmlDeviceGetRowRemapperHistogram", {Gauge::kBanksLow}, +words)) {
-      gpu.values[Gauge::kBanksLow] = words[3];
-      gpu.values[Gauge::kBanksFull] = words[4];
+    if (ask("nvmlDeviceGetRowRemapperHistogram", {Metric::kBanksLow}, +words)) {
+      gpu.values[Metric::kBanksLow] = words[3];
+      gpu.values[Metric::kBanksExhausted] = words[4];
     }
-    read_fields(Gauge::kRecoveryAction, {{230, 0}});
+    read_fields(Metric::kRecoveryAction, {{230, 0}});
   }
 
   void read_load() {
-    if (!read<unsigned long long>(Gauge::kClockEvents, "nvmlDeviceGetCurrentClocksEventReasons"))
-      read<unsigned long long>(Gauge::kClockEvents, "nvmlDeviceGetCurrentClocksThrottleReasons");
-    read(Gauge::kCelsius, "nvmlDeviceGetTemperature", 0);
-    read(Gauge::kSlowdownCelsius, "nvmlDeviceGetTemperatureThreshold", 1);
-    for (const auto& [gauge, name] :
-         {std::pair(Gauge::kPowerLimit, "nvmlDeviceGetEnforcedPowerLimit"),
-          std::pair(Gauge::kDefaultPowerLimit, "nvmlDeviceGetPowerManagementDefaultLimit"),
-          std::pair(Gauge::kPcieGeneration, "nvmlDeviceGetCurrPcieLinkGeneration"),
-          std::pair(Gauge::kMaxPcieGeneration, "nvmlDeviceGetMaxPcieLinkGeneration"),
-          std::pair(Gauge::kPcieWidth, "nvmlDeviceGetCurrPcieLinkWidth"),
-          std::pair(Gauge::kMaxPcieWidth, "nvmlDeviceGetMaxPcieLinkWidth"),
-          std::pair(Gauge::kPcieReplays, "nvmlDeviceGetPcieReplayCounter")}) {
-      read(gauge, name);
+    if (!read<unsigned long long>(Metric::kClockEvents, "nvmlDeviceGetCurrentClocksEventReasons"))
+      read<unsigned long long>(Metric::kClockEvents, "nvmlDeviceGetCurrentClocksThrottleReasons");
+    read(Metric::kCelsius, "nvmlDeviceGetTemperature", 0);
+    read(Metric::kSlowdownCelsius, "nvmlDeviceGetTemperatureThreshold", 1);
+    for (const auto& [metric, name] :
+         {std::pair(Metric::kPowerLimit, "nvmlDeviceGetEnforcedPowerLimit"),
+          std::pair(Metric::kDefaultPowerLimit, "nvmlDeviceGetPowerManagementDefaultLimit"),
+          std::pair(Metric::kPcieGeneration, "nvmlDeviceGetCurrPcieLinkGeneration"),
+          std::pair(Metric::kMaxPcieGeneration, "nvmlDeviceGetMaxPcieLinkGeneration"),
+          std::pair(Metric::kPcieWidth, "nvmlDeviceGetCurrPcieLinkWidth"),
+          std::pair(Metric::kMaxPcieWidth, "nvmlDeviceGetMaxPcieLinkWidth"),
+          std::pair(Metric::kPcieReplays, "nvmlDeviceGetPcieReplayCounter")}) {
+      read(metric, name);
     }
     if (unsigned rates[2] = {}; ask("nvmlDeviceGetUtilizationRates", {}, +rates))
-      gpu.values[Gauge::kUtilisation] = rates[0];
+      gpu.values[Metric::kUtilisation] = rates[0];
     ProcessInfo processes[64] = {};
     unsigned count = std::size(processes);
     if (!ask("nvmlDeviceGetComputeRunningProcesses_v3", {}, &count, +processes)) return;
@@ -203,36 +204,36 @@ class DeviceReader {
     std::vector<unsigned> links;
     for (unsigned link = 0; link < kMaxLinks; ++link) {
       unsigned is_up = 0;
-      const auto first = {Gauge::kNvlinksUp};
-      if (!ask("nvmlDeviceGetNvLinkState", link == 0 ? first : Gauges{}, link, &is_up)) continue;
-      gpu.values[Gauge::kNvlinksUp] += is_up;
+      const auto first = {Metric::kNvlinksUp};
+      if (!ask("nvmlDeviceGetNvLinkState", link == 0 ? first : Metrics{}, link, &is_up)) continue;
+      gpu.values[Metric::kNvlinksUp] += is_up;
       if (is_up != 0) links.push_back(link);
     }
     // Each generation has counters of its own: Blackwell's, Hopper's, and the older call's.
-    for (const auto& [gauge, newest, newer, old] :
-         {std::tuple(Gauge::kNvlinkErrors, 219U, 163U, 2),
-          std::tuple(Gauge::kNvlinkRecoveries, 215U, 162U, 1)}) {
+    for (const auto& [metric, newest, newer, old] :
+         {std::tuple(Metric::kNvlinkErrors, 219U, 163U, 2),
+          std::tuple(Metric::kNvlinkRecoveries, 215U, 162U, 1)}) {
       const auto of_links = [&](unsigned field) {
         std::vector<FieldValue> fields;
         fields.reserve(links.size());
         for (const unsigned link : links) fields.push_back({field, link});
         return fields;
       };
-      gpu.missing[gauge] = "it has no link up";
-      if (read_fields(gauge, of_links(newest)) || read_fields(gauge, of_links(newer))) continue;
+      gpu.missing[metric] = "it has no link up";
+      if (read_fields(metric, of_links(newest)) || read_fields(metric, of_links(newer))) continue;
       for (const unsigned link : links) {
         if (unsigned long long errors = 0;
-            ask("nvmlDeviceGetNvLinkErrorCounter", {gauge}, link, old, &errors))
-          gpu.values[gauge] += static_cast<double>(errors);
+            ask("nvmlDeviceGetNvLinkErrorCounter", {metric}, link, old, &errors))
+          gpu.values[metric] += static_cast<double>(errors);
       }
     }
     FabricInfo fabric;
-    if (!ask("nvmlDeviceGetGpuFabricInfoV", {Gauge::kFabricState}, &fabric) ||
-        !note(fabric.state == 0 ? kNotSupported : kSuccess, {Gauge::kFabricState})) {
+    if (!ask("nvmlDeviceGetGpuFabricInfoV", {Metric::kFabricState}, &fabric) ||
+        !note(fabric.state == 0 ? kNotSupported : kSuccess, {Metric::kFabricState})) {
       return;
     }
-    gpu.values[Gauge::kFabricState] = fabric.state;
-    gpu.values[Gauge::kFabricStatus] = fabric.status;
+    gpu.values[Metric::kFabricState] = fabric.state;
+    gpu.values[Metric::kFabricStatus] = fabric.status;
   }
 
   void* library_;
@@ -246,10 +247,10 @@ std::vector<GpuSample> Nvml::sample(bool with_peers) {
   if (library_ == nullptr)
     library_ = dlopen(path != nullptr ? path : "libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
   if (library_ == nullptr) throw InputError(fmt::format("cannot load NVML: {}", dlerror()));
-  Return status = is_open_ ? kSuccess : call(library_, "nvmlInit_v2");
-  is_open_ = status == kSuccess;
+  Return status = is_initialised_ ? kSuccess : call(library_, "nvmlInit_v2");
+  is_initialised_ = status == kSuccess;
   unsigned count = 0;
-  if (is_open_) status = call(library_, "nvmlDeviceGetCount_v2", &count);
+  if (is_initialised_) status = call(library_, "nvmlDeviceGetCount_v2", &count);
   if (status != kSuccess) throw InputError(text_of(status));
   std::vector<DeviceReader> devices;
   devices.reserve(count);
@@ -271,7 +272,7 @@ std::vector<GpuSample> Nvml::sample(bool with_peers) {
 }
 
 void Nvml::close() noexcept {
-  if (std::exchange(is_open_, false)) call(library_, "nvmlShutdown");
+  if (std::exchange(is_initialised_, false)) call(library_, "nvmlShutdown");
 }
 
 }  // namespace sdcwatch::health

@@ -3,7 +3,7 @@
 // NVIDIA's management library is loaded at run time, so that the program starts, and builds,
 // without it.
 
-#include "site/health/gpu.hpp"
+#include "site/health/measurements.hpp"
 
 namespace sdcwatch::health {
 
@@ -22,7 +22,7 @@ class Nvml {
 
  private:
   void* library_ = nullptr;
-  bool is_open_ = false;
+  bool is_initialised_ = false;
 };
 
 }  // namespace sdcwatch::health

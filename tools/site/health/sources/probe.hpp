@@ -16,18 +16,18 @@ inline std::string find_probe(const std::string& given) {
   return !given.empty() ? given : exists(beside, ignored) ? beside.string() : kName;
 }
 
-struct Probed {
+struct ProbeOutput {
   std::vector<Json> lines;  ///< What it has measured, even if it did not finish.
   std::string failure;
-  double cut_after_ms = 0;  ///< 0 unless it ran out of time.
+  double timed_out_after_ms = 0;  ///< 0 unless it ran out of time.
 
-  Probed() = default;
-  Probed(const Words& command, double timeout_seconds) {
+  ProbeOutput() = default;
+  ProbeOutput(const Strings& command, double timeout_seconds) {
     // One that is stuck in the driver heeds no signal, and a prolog cannot wait for it.
     const cli::Ended ended =
         cli::execute({.words = command, .timeout_seconds = timeout_seconds, .grace_seconds = 2});
     failure = ended.failure;
-    if (failure.starts_with("it took over")) cut_after_ms = 1000 * timeout_seconds;
+    if (failure.starts_with("it took over")) timed_out_after_ms = 1000 * timeout_seconds;
     if (failure.starts_with("cannot run")) failure += "; it is built with -DSDCWATCH_CUDA=ON";
     for (const std::string_view line : lines_of(ended.out)) {
       // NCCL and launchers print here too.

@@ -8,7 +8,7 @@ namespace sdcwatch::health {
 
 /// The body at each URL, or nothing where the status was not 200. They share one connection, and
 /// the `login` is not in any command line. Throws `InputError` if the server cannot be reached.
-inline std::vector<std::optional<std::string>> fetch(const Words& urls,
+inline std::vector<std::optional<std::string>> fetch(const Strings& urls,
                                                      const std::string& login = {},
                                                      bool is_insecure = false) {
   constexpr double kSecondsEach = 20;

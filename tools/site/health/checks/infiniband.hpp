@@ -3,16 +3,16 @@
 // A port may flap a hundred times and harm no job, or drop once and end it. What counts is how long
 // it is down, against the time that the job's transport allows.
 
-#include "site/health/history.hpp"
+#include "history.hpp"
 
 namespace sdcwatch::health {
 
-class Infiniband {
+class InfinibandChecks {
  public:
   /// Ports are named as in `mlx5_0:1`. Without any `expected`, those count that have ever been up.
-  Infiniband(std::filesystem::path root, Words expected)
+  InfinibandChecks(std::filesystem::path root, Strings expected)
       : root_(std::move(root)), expected_(std::move(expected)) {
-    for (std::string& name : expected_) name += has(name, ":") ? "" : ":1";
+    for (std::string& name : expected_) name += contains(name, ":") ? "" : ":1";
   }
 
   /// Call it every second or so. A state is cheap to read, unlike a counter.
@@ -20,19 +20,19 @@ class Infiniband {
     const auto now = static_cast<double>(history.now());
     for (const std::string& name : ports_) {
       const bool is_up = read(name, "state").starts_with("4:");
-      const double pause = now - history.exchange("port " + name + " polled", now).value_or(now);
+      const double elapsed = now - history.exchange("port " + name + " polled", now).value_or(now);
       const bool was_down =
           history.exchange("port " + name + " is down", is_up ? 0 : 1).value_or(0) != 0;
       if (is_up || !was_down) history.exchange("port " + name + " up at", now);
       // A change is taken to have come halfway between the two looks.
       const double share = ((is_up ? 0 : 1) + (was_down ? 1 : 0)) / 2.0;
       history.add("port " + name + " downtime",
-                  share * std::min(pause, is_up == was_down ? 2000.0 : 1.0 * kHour) / 1000);
+                  share * std::min(elapsed, is_up == was_down ? 2000.0 : 1.0 * kHour) / 1000);
       if (!is_up && !was_down) ++seen_drops_[name];
     }
   }
 
-  Results check(History& history, double patience_seconds) {
+  Results check(History& history, double timeout_seconds) {
     find_ports(history);
     poll(history);
     if (ports_.empty())
@@ -42,12 +42,12 @@ class Infiniband {
     for (const std::string& name : ports_) {
       const std::size_t first = results.size();
       check_errors(history, name, results);
-      results.push_back(check_downtime(history, name, patience_seconds));
+      results.push_back(check_downtime(history, name, timeout_seconds));
       const std::string rate = read(name, "rate");
       const std::optional<double> speed =
-          number_in(std::string_view(rate).substr(0, rate.find(' ')));
+          parse_number(std::string_view(rate).substr(0, rate.find(' ')));
       if (speed && read(name, "state").starts_with("4:")) {
-        const double best = history.most("port " + name + " rate", *speed);
+        const double best = history.running_max("port " + name + " rate", *speed);
         results.push_back({"ib_rate", *speed < best ? Status::kDegraded : Status::kPassed,
                            fmt::format("it runs at {:g} Gb/s, and has run at {:g}", *speed, best)});
       }
@@ -91,8 +91,9 @@ class Infiniband {
           std::tuple("link_error_recovery", 255, 10),
           std::tuple("local_link_integrity_errors", 15, 10)}) {
       const std::string key = fmt::format("port {} {}", name, counter);
-      const std::optional<double> value = number_in(read(name, std::string("counters/") + counter));
-      if (value) history.count(key, *value);
+      const std::optional<double> value =
+          parse_number(read(name, std::string("counters/") + counter));
+      if (value) history.add_counter(key, *value);
       const auto [status, text] = history.trend(key, limit, "errors");
       results.push_back(status != Status::kPassed || (value && *value != largest)
                             ? Result{"ib_errors", status, text}
@@ -104,33 +105,34 @@ class Infiniband {
     }
   }
 
-  Result check_downtime(History& history, const std::string& name, double patience_seconds) {
-    constexpr double kDroppedSeconds = 240;
+  Result check_downtime(History& history, const std::string& name, double timeout_seconds) {
+    constexpr double kDeadSeconds = 240;
     constexpr double kUnseenDropSeconds = 0.5;  // It has fitted between two polls.
     const std::string key = "port " + name + " downtime";
-    if (const std::optional<double> drops = number_in(read(name, "counters/link_downed"))) {
-      const double unseen =
-          history.count("port " + name + " drops", *drops) - std::exchange(seen_drops_[name], 0);
+    if (const std::optional<double> drops = parse_number(read(name, "counters/link_downed"))) {
+      const double unseen = history.add_counter("port " + name + " drops", *drops) -
+                            std::exchange(seen_drops_[name], 0);
       history.add(key, kUnseenDropSeconds * unseen);
     }
     const double down_for =
-        (static_cast<double>(history.now()) - history.most("port " + name + " up at", 0)) / 1000;
-    if (down_for >= kDroppedSeconds)
+        (static_cast<double>(history.now()) - history.running_max("port " + name + " up at", 0)) /
+        1000;
+    if (down_for >= kDeadSeconds)
       return {"ib_downtime", Status::kFailed,
               fmt::format("it has been down for {:.0f} s", down_for)};
     const double seconds = history.in_hour(key);
-    const bool is_down = history.most("port " + name + " is down", 0) != 0;
+    const bool is_down = history.running_max("port " + name + " is down", 0) != 0;
     return {"ib_downtime",
-            seconds >= patience_seconds                  ? Status::kDegraded
-            : 2 * seconds >= patience_seconds || is_down ? Status::kNoticed
-                                                         : Status::kPassed,
+            seconds >= timeout_seconds                  ? Status::kDegraded
+            : 2 * seconds >= timeout_seconds || is_down ? Status::kNoticed
+                                                        : Status::kPassed,
             fmt::format("it {} down for {:.1f} s of the last hour; NCCL gives up after {:.1f} s",
-                        is_down ? "is down, and was" : "was", seconds, patience_seconds)};
+                        is_down ? "is down, and was" : "was", seconds, timeout_seconds)};
   }
 
   std::filesystem::path root_;
-  Words expected_;
-  Words ports_;
+  Strings expected_;
+  Strings ports_;
   std::map<std::string, double> seen_drops_;
 };
 

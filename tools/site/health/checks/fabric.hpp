@@ -6,57 +6,58 @@
 
 #include <tuple>
 
-#include "sweep.hpp"
+#include "site/health/measurements.hpp"
 
 namespace sdcwatch::health {
 
-class Isolation {
+class NodeIsolation {
  public:
   /// A node is blamed once it has spoilt `strikes` sweeps whose other nodes have passed elsewhere.
-  Isolation(const std::vector<Sweep>& sweeps, double tolerance, std::size_t strikes)
-      : tolerance_(tolerance), strikes_(strikes) {
-    for (const Sweep& sweep : sweeps) {
+  NodeIsolation(const std::vector<SweepResult>& sweeps, double tolerance,
+                std::size_t failures_to_blame)
+      : tolerance_(tolerance), failures_to_blame_(failures_to_blame) {
+    for (const SweepResult& sweep : sweeps) {
       for (const auto& [bytes, time] : sweep.microseconds)
         times_[key_of(sweep, bytes)].push_back(time);
     }
     for (auto& [key, times] : times_) std::ranges::sort(times);
-    for (const Sweep& sweep : sweeps) {
+    for (const SweepResult& sweep : sweeps) {
       const Outcome outcome = judge(sweep);
       for (const std::string& node : sweep.nodes) {
-        Standing& standing = nodes_[node];
-        standing.partners.insert(sweep.nodes.begin(), sweep.nodes.end());
-        if (!outcome.why.empty()) standing.failures.push_back(outcome);
-        if (!outcome.why.empty()) continue;
-        has_any_passed_ = standing.is_cleared = true;
-        standing.is_timed = standing.is_timed || outcome.is_timed;
-        standing.is_checked = standing.is_checked || sweep.is_checked;
+        NodeRecord& record = nodes_[node];
+        record.partners.insert(sweep.nodes.begin(), sweep.nodes.end());
+        if (!outcome.failure.empty()) record.failures.push_back(outcome);
+        if (!outcome.failure.empty()) continue;
+        has_any_passed_ = record.has_passed = true;
+        record.is_timed = record.is_timed || outcome.is_timed;
+        record.is_checked = record.is_checked || sweep.is_checked;
       }
     }
   }
 
-  [[nodiscard]] bool is_cleared(const std::string& node) const {
+  [[nodiscard]] bool has_passed(const std::string& node) const {
     const auto known = nodes_.find(node);
-    return known != nodes_.end() && known->second.is_cleared;
+    return known != nodes_.end() && known->second.has_passed;
   }
 
-  [[nodiscard]] bool is_open(const std::string& node) const {
-    return !is_cleared(node) && conviction_of(node) == nullptr;
+  [[nodiscard]] bool is_undecided(const std::string& node) const {
+    return !has_passed(node) && blaming_outcome(node) == nullptr;
   }
 
   /// Each pass of a suspect adds a partner for the next round, so rounds grow with the logarithm.
-  [[nodiscard]] std::vector<std::set<std::string>> next_pairs(const Words& nodes) const {
-    Words open;
-    Words partners;
+  [[nodiscard]] std::vector<std::set<std::string>> next_pairs(const Strings& nodes) const {
+    Strings undecided;
+    Strings partners;
     for (const std::string& node : nodes) {
-      if (is_cleared(node)) partners.push_back(node);
-      if (is_open(node)) open.push_back(node);
+      if (has_passed(node)) partners.push_back(node);
+      if (is_undecided(node)) undecided.push_back(node);
     }
     std::vector<std::set<std::string>> pairs;
-    while (!open.empty()) {
-      const std::string node = open.back();
-      open.pop_back();
+    while (!undecided.empty()) {
+      const std::string node = undecided.back();
+      undecided.pop_back();
       const auto known = nodes_.find(node);
-      for (Words* pool : {&partners, &open}) {
+      for (Strings* pool : {&partners, &undecided}) {
         const auto partner =
             std::find_if(pool->rbegin(), pool->rend(), [&](const std::string& other) {
               return known == nodes_.end() || !known->second.partners.contains(other);
@@ -72,36 +73,36 @@ class Isolation {
 
   [[nodiscard]] Results results(const std::string& check) const {
     Results all;
-    for (const auto& [node, standing] : nodes_) {
+    for (const auto& [node, record] : nodes_) {
       const std::size_t first = all.size();
-      const bool has_passed = standing.is_cleared;
-      const auto unexplained = std::ranges::find_if(standing.failures, [&](const Outcome& outcome) {
-        return (!has_passed || !outcome.sweep->wrong_sizes.empty()) &&
+
+      const auto unexplained = std::ranges::find_if(record.failures, [&](const Outcome& outcome) {
+        return (!record.has_passed || !outcome.sweep->wrong_sizes.empty()) &&
                std::ranges::none_of(outcome.sweep->nodes, [&](const std::string& each) {
-                 return conviction_of(each) != nullptr;
+                 return blaming_outcome(each) != nullptr;
                });
       });
-      if (const Outcome* guilt = conviction_of(node)) {
-        const Sweep& sweep = *guilt->sweep;
+      if (const Outcome* blamed = blaming_outcome(node)) {
+        const SweepResult& sweep = *blamed->sweep;
         const bool is_wrong = !sweep.wrong_sizes.empty();
         all.push_back(
             {check,
              is_wrong || !sweep.error.empty() ? Status::kFailed : Status::kDegraded,
-             guilt->why,
+             blamed->failure,
              {},
              sweep.wrong_gpus.size() == 1 ? "the path to " + *sweep.wrong_gpus.begin() : "",
              is_wrong});
-      } else if (unexplained != standing.failures.end()) {
+      } else if (unexplained != record.failures.end()) {
         all.push_back({check, Status::kNoticed,
-                       unexplained->why + "; nothing tells which node is the cause"});
-        all.push_back(skipped(
-            check, has_passed ? "wrong data is unexplained" : "no sweep with it has passed"));
-      } else if (!standing.is_cleared) {
+                       unexplained->failure + "; nothing tells which node is the cause"});
+        all.push_back(skipped(check, record.has_passed ? "wrong data is unexplained"
+                                                       : "no sweep with it has passed"));
+      } else if (!record.has_passed) {
         all.push_back(skipped(check, "all of its partners were bad"));
       } else {
-        all.push_back(standing.is_checked ? Result{check}
-                                          : skipped(check, "its results were not checked"));
-        if (!standing.is_timed)
+        all.push_back(record.is_checked ? Result{check}
+                                        : skipped(check, "its results were not checked"));
+        if (!record.is_timed)
           all.push_back(
               skipped(check + "_speed", "there is no like sweep to compare it with", true));
       }
@@ -112,86 +113,86 @@ class Isolation {
 
  private:
   struct Outcome {
-    const Sweep* sweep;
-    std::string why{};  ///< Empty if it has passed.
+    const SweepResult* sweep;
+    std::string failure{};  ///< Empty if it has passed.
     std::set<std::uint64_t> slow_sizes{};
     bool is_timed = false;
   };
 
-  struct Standing {
+  struct NodeRecord {
     std::vector<Outcome> failures;
     std::set<std::string> partners;
-    bool is_cleared = false;
+    bool has_passed = false;
     bool is_timed = false;
     bool is_checked = false;
   };
 
-  using Key = std::tuple<std::string, int, std::size_t, std::uint64_t>;
+  using TimingKey = std::tuple<std::string, int, std::size_t, std::uint64_t>;
 
-  static Key key_of(const Sweep& sweep, std::uint64_t bytes) {
+  static TimingKey key_of(const SweepResult& sweep, std::uint64_t bytes) {
     return {sweep.kind, sweep.ranks, sweep.nodes.size(), bytes};
   }
 
-  [[nodiscard]] Outcome judge(const Sweep& sweep) const {
+  [[nodiscard]] Outcome judge(const SweepResult& sweep) const {
     constexpr double kJitterUs = 10;
-    constexpr std::uint64_t kBoundByLatency = 1 << 20;
+    constexpr std::uint64_t kLatencyBoundBytes = 1 << 20;
     Outcome outcome{&sweep};
     std::pair<double, std::uint64_t> worst;
     for (const auto& [bytes, time] : sweep.microseconds) {
       const std::vector<double>& times = times_.at(key_of(sweep, bytes));
       // Suspects run again, so over half of a small fleet's sweeps may be slow.
-      const double usual = std::max(1e-3, times[(times.size() - 1) / 3]);
+      const double baseline = std::max(1e-3, times[(times.size() - 1) / 3]);
       outcome.is_timed = outcome.is_timed || times.size() > 1;
-      if (time <= usual * (1 + tolerance_ * (bytes < kBoundByLatency ? 2 : 1)) + kJitterUs)
+      if (time <= baseline * (1 + tolerance_ * (bytes < kLatencyBoundBytes ? 2 : 1)) + kJitterUs)
         continue;
       outcome.slow_sizes.insert(bytes);
-      worst = std::max(worst, {time / usual, bytes});
+      worst = std::max(worst, {time / baseline, bytes});
     }
     if (!sweep.wrong_sizes.empty()) {
-      outcome.why = fmt::format("results were wrong at {} of {} sizes, first at {} bytes",
-                                sweep.wrong_sizes.size(), sweep.microseconds.size(),
-                                *sweep.wrong_sizes.begin());
+      outcome.failure = fmt::format("results were wrong at {} of {} sizes, first at {} bytes",
+                                    sweep.wrong_sizes.size(), sweep.microseconds.size(),
+                                    *sweep.wrong_sizes.begin());
     } else if (!sweep.error.empty()) {
-      outcome.why = sweep.error;
+      outcome.failure = sweep.error;
     } else if (!outcome.slow_sizes.empty()) {
-      outcome.why = fmt::format(
+      outcome.failure = fmt::format(
           "it was slow at {} of {} sizes, and took {:.1f} times as long as its peers at {} bytes",
           outcome.slow_sizes.size(), sweep.microseconds.size(), worst.first, worst.second);
     }
-    if (!outcome.why.empty() && sweep.nodes.size() > 1 && sweep.nodes.size() <= 8)
-      outcome.why = fmt::format("among {}, {}", fmt::join(sweep.nodes, ", "), outcome.why);
+    if (!outcome.failure.empty() && sweep.nodes.size() > 1 && sweep.nodes.size() <= 8)
+      outcome.failure = fmt::format("among {}, {}", fmt::join(sweep.nodes, ", "), outcome.failure);
     return outcome;
   }
 
   /// Slowness must recur at one size, since of thirty sizes some will be slow by chance.
-  [[nodiscard]] const Outcome* conviction_of(const std::string& node) const {
+  [[nodiscard]] const Outcome* blaming_outcome(const std::string& node) const {
     const auto known = nodes_.find(node);
     if (known == nodes_.end()) return nullptr;
-    std::map<std::uint64_t, std::size_t> strikes;
+    std::map<std::uint64_t, std::size_t> failures;
     for (const Outcome& outcome : known->second.failures) {
-      const Sweep& sweep = *outcome.sweep;
+      const SweepResult& sweep = *outcome.sweep;
       const bool is_broken = !sweep.wrong_sizes.empty() || !sweep.error.empty();
       if (sweep.nodes.size() == 1 && !sweep.wrong_sizes.empty()) return &outcome;
       // An error on every node is one of the set-up.
-      if (known->second.is_cleared || !has_any_passed_ ||
+      if (known->second.has_passed || !has_any_passed_ ||
           !std::ranges::all_of(sweep.nodes, [&](const std::string& other) {
-            return other == node || is_cleared(other);
+            return other == node || has_passed(other);
           })) {
         continue;
       }
       for (const std::uint64_t bytes :
            is_broken ? std::set<std::uint64_t>{0} : outcome.slow_sizes) {
-        if (++strikes[bytes] >= strikes_) return &outcome;
+        if (++failures[bytes] >= failures_to_blame_) return &outcome;
       }
     }
     return nullptr;
   }
 
   double tolerance_;
-  std::size_t strikes_;
+  std::size_t failures_to_blame_;
   bool has_any_passed_ = false;
-  std::map<Key, std::vector<double>> times_;
-  std::map<std::string, Standing> nodes_;
+  std::map<TimingKey, std::vector<double>> times_;
+  std::map<std::string, NodeRecord> nodes_;
 };
 
 }  // namespace sdcwatch::health

@@ -13,17 +13,17 @@ namespace sdcwatch::health {
 class History {
  public:
   /// A finding that lasts.
-  struct Spell {
+  struct OngoingResult {
     Time began = 0;
     Time reported = 0;
-    NLOHMANN_DEFINE_TYPE_INTRUSIVE(Spell, began, reported)
+    NLOHMANN_DEFINE_TYPE_INTRUSIVE(OngoingResult, began, reported)
   };
 
   /// Forgets the amounts that no longer matter.
-  void begin_pass(Time now) {
+  void advance_to(Time now) {
     now_ = now;
-    for (auto& [key, slots] : amounts_)
-      slots.erase(slots.begin(), slots.lower_bound(slot_of(now - 3 * kHour)));
+    for (auto& [key, minutes] : amounts_)
+      minutes.erase(minutes.begin(), minutes.lower_bound(minute_of(now - 3 * kHour)));
     std::erase_if(amounts_, [](const auto& entry) { return entry.second.empty(); });
   }
 
@@ -36,13 +36,13 @@ class History {
   }
 
   /// The most that it has ever been.
-  double most(const std::string& key, double value) {
+  double running_max(const std::string& key, double value) {
     return last_[key] = std::max(last_[key], value);
   }
 
   /// Adds what a counter has gained. One that has fallen was reset, and has counted from 0 since.
   /// After a pause, nothing says when it gained.
-  double count(const std::string& key, double value) {
+  double add_counter(const std::string& key, double value) {
     const double last = exchange(key, value).value_or(value);
     const auto now = static_cast<double>(now_);
     const bool is_recent = now - exchange(key + " at", now).value_or(now) <= kHour;
@@ -52,7 +52,7 @@ class History {
   }
 
   void add(const std::string& key, double amount) {
-    if (amount > 0) amounts_[key][slot_of(now_)] += amount;
+    if (amount > 0) amounts_[key][minute_of(now_)] += amount;
   }
 
   /// In the last hour, or in one before it.
@@ -60,9 +60,9 @@ class History {
     const auto found = amounts_.find(key);
     double sum = 0;
     if (found == amounts_.end()) return sum;
-    for (const auto& [slot, amount] : found->second) {
-      if (slot > slot_of(now_ - (hours_ago + 1) * kHour) &&
-          slot <= slot_of(now_ - hours_ago * kHour))
+    for (const auto& [minute, amount] : found->second) {
+      if (minute > minute_of(now_ - (hours_ago + 1) * kHour) &&
+          minute <= minute_of(now_ - hours_ago * kHour))
         sum += amount;
     }
     return sum;
@@ -84,7 +84,7 @@ class History {
     return {Status::kPassed, fmt::format("{:.0f} {} in the last hour", hours[2], what)};
   }
 
-  std::map<std::string, Spell> spells;
+  std::map<std::string, OngoingResult> spells;
   std::map<std::string, std::string> uuids;  ///< By PCI address, since a lost GPU cannot say.
   std::deque<std::uint64_t> log_lines;       ///< Hashes of those that were raised.
   std::set<std::string> bmc_events;
@@ -95,7 +95,7 @@ class History {
                                  last_, amounts_)
 
  private:
-  static Time slot_of(Time moment) noexcept { return moment / kMinute; }
+  static Time minute_of(Time moment) noexcept { return moment / kMinute; }
 
   Time now_ = 0;
   std::map<std::string, double> last_;

@@ -6,7 +6,7 @@
 
 #include <set>
 
-#include "gpu.hpp"
+#include "site/health/measurements.hpp"
 #include "site/health/sources/probe.hpp"
 
 namespace sdcwatch::health {
@@ -16,10 +16,11 @@ class ProbeChecks {
   static constexpr const char* kChecks[] = {"memory", "arithmetic", "tensor_cores", "gemm",
                                             "peers"};
 
-  ProbeChecks(const Probed& probed, const std::vector<GpuSample>& samples) : probed_(probed) {
-    for (const Json& device : probed.of("device")) {
+  ProbeChecks(const ProbeOutput& output, const std::vector<GpuSample>& samples) : output_(output) {
+    for (const Json& device : output.of("device")) {
       gpus.push_back(text_at(device, {"gpu"}));
-      models_[gpus.back()] = fmt::format("{} {}", text_at(device, {"model"}), count(device, "sms"));
+      models_[gpus.back()] =
+          fmt::format("{} {}", text_at(device, {"model"}), number(device, "sms"));
     }
     for (const GpuSample& sample : samples) {
       for (const std::string& peer : sample.nvlink_peers) nvlinks_.insert({sample.uuid, peer});
@@ -30,63 +31,63 @@ class ProbeChecks {
     }
     if (gpus.empty()) {
       for (const char* check : kChecks)
-        results.push_back(skipped(check, "the probe found no GPU: " + probed.failure));
+        results.push_back(skipped(check, "the probe found no GPU: " + output.failure));
       return;
     }
     for (const std::string& gpu : gpus) {
-      if (const Json* line = finished("memory", gpu)) check_memory(gpu, *line);
+      if (const Json* line = result_line("memory", gpu)) check_memory(gpu, *line);
       for (const char* check : {"arithmetic", "tensor_cores"}) {
-        if (const Json* line = finished(check, gpu)) check_sms(check, gpu, *line);
+        if (const Json* line = result_line(check, gpu)) check_sms(check, gpu, *line);
       }
     }
     check_gemms();
     check_peers();
   }
 
-  Words gpus;
+  Strings gpus;
   Results results;
 
  private:
-  using Pair = std::pair<std::string, std::string>;
+  using GpuPair = std::pair<std::string, std::string>;
 
-  static double count(const Json& line, const char* key) {
+  static double number(const Json& line, const char* key) {
     return number_at(line, {key}).value_or(0);
   }
 
-  void prove(const char* check, const std::string& gpu, const std::string& site,
-             const std::string& detail) {
+  void add_proof(const char* check, const std::string& gpu, const std::string& site,
+                 const std::string& detail) {
     results.push_back({check, Status::kFailed, detail, gpu, site, true});
   }
 
   /// Whether most other GPUs got through a test in a third of the time that one has had for it.
   [[nodiscard]] bool has_hung(const char* check, const Json& begun) const {
     constexpr double kLeastMs = 1000;
-    const double given = probed_.cut_after_ms - count(begun, "ms");
+    const double allowed_ms = output_.timed_out_after_ms - number(begun, "ms");
     std::map<std::string, double> began;
     std::size_t quick = 0;
-    for (const Json& line : probed_.of(check)) {
+    for (const Json& line : output_.of(check)) {
       double& start = began[text_at(line, {"gpu"})];
-      if (line.contains("begun")) start = count(line, "ms");
+      if (line.contains("begun")) start = number(line, "ms");
       if (line.contains("begun") || line.contains("unable") || line.contains("error")) continue;
-      quick += 3 * (count(line, "ms") - start) + kLeastMs < given ? 1 : 0;
+      quick += 3 * (number(line, "ms") - start) + kLeastMs < allowed_ms ? 1 : 0;
     }
     return 2 * quick > gpus.size();
   }
 
   /// Null if the test has no result, which is then reported.
-  const Json* finished(const char* check, const std::string& gpu) {
+  const Json* result_line(const char* check, const std::string& gpu) {
     const Json* last = nullptr;
-    for (const Json& line : probed_.lines) {
+    for (const Json& line : output_.lines) {
       if (text_at(line, {"test"}) == check && text_at(line, {"gpu"}) == gpu) last = &line;
     }
-    const bool is_cut = last != nullptr && last->contains("begun");
-    if (last == nullptr || (is_cut && !has_hung(check, *last))) {
+    const bool is_unfinished = last != nullptr && last->contains("begun");
+    if (last == nullptr || (is_unfinished && !has_hung(check, *last))) {
       results.push_back(
           skipped(check,
                   "the probe did not finish it: " +
-                      (probed_.failure.empty() ? "an earlier test failed" : probed_.failure),
+                      (output_.failure.empty() ? "an earlier test failed" : output_.failure),
                   false, gpu));
-    } else if (is_cut) {
+    } else if (is_unfinished) {
       results.push_back({check, Status::kFailed, "it hung, while the other GPUs finished", gpu});
     } else if (last->contains("unable")) {
       results.push_back(skipped(check, text_at(*last, {"unable"}), false, gpu));
@@ -99,12 +100,12 @@ class ProbeChecks {
   }
 
   void check_memory(const std::string& gpu, const Json& line) {
-    if (count(line, "wrong") == 0)
+    if (number(line, "wrong") == 0)
       return results.push_back({"memory", Status::kPassed,
-                                fmt::format("{:.0f} MiB", count(line, "bytes") / 0x1p20), gpu});
-    prove("memory", gpu, fmt::format("byte {:.0f}", count(line, "first")),
-          fmt::format("{:.0f} words came back wrong, in the bits {}", count(line, "wrong"),
-                      text_at(line, {"bits"})));
+                                fmt::format("{:.0f} MiB", number(line, "bytes") / 0x1p20), gpu});
+    add_proof("memory", gpu, fmt::format("byte {:.0f}", number(line, "first")),
+              fmt::format("{:.0f} words came back wrong, in the bits {}", number(line, "wrong"),
+                          text_at(line, {"bits"})));
   }
 
   void check_sms(const char* check, const std::string& gpu, const Json& line) {
@@ -112,54 +113,56 @@ class ProbeChecks {
     const Json& wrong = at(line, {"wrong"});
     for (std::size_t i = 0; i < std::min(wrong.size(), kMostNamed); ++i) {
       const Json& sm = wrong.at(i);
-      prove(check, gpu, fmt::format("SM {:.0f}", count(sm, "sm")),
-            fmt::format(
-                "{:.0f} wrong answers in {}{}", count(sm, "answers"), text_at(sm, {"unit"}),
-                wrong.size() > kMostNamed ? fmt::format(", one of {} such", wrong.size()) : ""));
+      add_proof(
+          check, gpu, fmt::format("SM {:.0f}", number(sm, "sm")),
+          fmt::format(
+              "{:.0f} wrong answers in {}{}", number(sm, "answers"), text_at(sm, {"unit"}),
+              wrong.size() > kMostNamed ? fmt::format(", one of {} such", wrong.size()) : ""));
     }
     if (!wrong.empty()) return;
-    const std::string reach =
-        fmt::format("it ran on {:.0f} of {:.0f} SMs", count(line, "reached"), count(line, "sms"));
+    const std::string coverage =
+        fmt::format("it ran on {:.0f} of {:.0f} SMs", number(line, "reached"), number(line, "sms"));
     results.push_back(
-        {check, count(line, "reached") < count(line, "sms") ? Status::kSkipped : Status::kPassed,
-         reach, gpu});
+        {check, number(line, "reached") < number(line, "sms") ? Status::kSkipped : Status::kPassed,
+         coverage, gpu});
   }
 
   /// cuBLAS gives the same bits on GPUs of one model.
   void check_gemms() {
-    std::map<std::string, std::map<std::string, Words>> by_model;
+    std::map<std::string, std::map<std::string, Strings>> by_model;
     for (const std::string& gpu : gpus) {
-      const Json* line = finished("gemm", gpu);
+      const Json* line = result_line("gemm", gpu);
       if (line == nullptr) continue;
-      if (count(*line, "differing") == 0) {
+      if (number(*line, "differing") == 0) {
         by_model[models_[gpu]][text_at(*line, {"digest"})].push_back(gpu);
       } else {
-        prove("gemm", gpu, "",
-              fmt::format("{:.0f} words differ between runs of one product",
-                          count(*line, "differing")));
+        add_proof("gemm", gpu, "",
+                  fmt::format("{:.0f} words differ between runs of one product",
+                              number(*line, "differing")));
       }
     }
     for (const auto& [model, by_digest] : by_model) {
       std::size_t all = 0;
-      std::size_t most = 0;
-      for (const auto& [digest, alike] : by_digest) {
-        all += alike.size();
-        most = std::max(most, alike.size());
+      std::size_t majority = 0;
+      for (const auto& [digest, agreeing] : by_digest) {
+        all += agreeing.size();
+        majority = std::max(majority, agreeing.size());
       }
-      if (2 * most <= all) {
-        prove("gemm", "", "",
-              fmt::format("{} like GPUs give {} results, and none has a majority", all,
-                          by_digest.size()));
+      if (2 * majority <= all) {
+        add_proof("gemm", "", "",
+                  fmt::format("{} like GPUs give {} results, and none has a majority", all,
+                              by_digest.size()));
         continue;
       }
-      for (const auto& [digest, alike] : by_digest) {
-        for (const std::string& gpu : alike) {
-          if (alike.size() < most) {
-            prove("gemm", gpu, "",
-                  fmt::format("its products differ from those of {} like GPUs", most));
+      for (const auto& [digest, agreeing] : by_digest) {
+        for (const std::string& gpu : agreeing) {
+          if (agreeing.size() < majority) {
+            add_proof("gemm", gpu, "",
+                      fmt::format("its products differ from those of {} like GPUs", majority));
           } else {
             results.push_back({"gemm", Status::kPassed,
-                               most > 1 ? "" : "it agrees with itself; there is no like GPU", gpu});
+                               majority > 1 ? "" : "it agrees with itself; there is no like GPU",
+                               gpu});
           }
         }
       }
@@ -168,50 +171,50 @@ class ProbeChecks {
 
   void check_peers() {
     constexpr double kLeastTimedBytes = 16 << 20;
-    const std::vector<Json> lines = probed_.of("peers");
+    const std::vector<Json> lines = output_.of("peers");
     if (gpus.size() == 1) return results.push_back(skipped("peers", "there is one GPU", true));
     if (lines.size() < gpus.size() * (gpus.size() - 1))
       return results.push_back(skipped(
           "peers",
           "the probe did not finish it: " +
-              (probed_.failure.empty() ? "a GPU failed an earlier test" : probed_.failure)));
+              (output_.failure.empty() ? "a GPU failed an earlier test" : output_.failure)));
     const auto is_unable = [](const Json& line) { return line.contains("unable"); };
     const auto unable = std::ranges::find_if(lines, is_unable);
-    const bool is_whole = unable == lines.end();
-    if (!is_whole) results.push_back(skipped("peers", text_at(*unable, {"unable"})));
-    std::set<Pair> wrong;
-    std::set<Pair> cut;
-    std::map<Pair, double> speeds;
+    const bool all_ran = unable == lines.end();
+    if (!all_ran) results.push_back(skipped("peers", text_at(*unable, {"unable"})));
+    std::set<GpuPair> wrong;
+    std::set<GpuPair> unlinked;
+    std::map<GpuPair, double> speeds;
     std::map<std::string, std::size_t> links;
     for (const Json& line : lines) {
-      const Pair pair{text_at(line, {"gpu"}), text_at(line, {"to"})};
+      const GpuPair pair{text_at(line, {"gpu"}), text_at(line, {"to"})};
       links[pair.first] += nvlinks_.contains(pair) ? 1 : 0;
       if (is_unable(line)) continue;
-      if (count(line, "wrong") != 0) wrong.insert(pair);
-      if (line.contains("error") || (nvlinks_.contains(pair) && count(line, "is_direct") == 0))
-        cut.insert(pair);
-      if (nvlinks_.contains(pair) && count(line, "bytes") >= kLeastTimedBytes)
-        speeds[pair] = count(line, "gb_per_s");
+      if (number(line, "wrong") != 0) wrong.insert(pair);
+      if (line.contains("error") || (nvlinks_.contains(pair) && number(line, "is_direct") == 0))
+        unlinked.insert(pair);
+      if (nvlinks_.contains(pair) && number(line, "bytes") >= kLeastTimedBytes)
+        speeds[pair] = number(line, "gb_per_s");
     }
     // Where most GPUs reach all others but one, all should reach all.
     const auto is_meshed = [&](const auto& entry) {
       return entry.second + 2 >= gpus.size() && entry.second > 1;
     };
     for (const Json& line : lines) {
-      const Pair pair{text_at(line, {"gpu"}), text_at(line, {"to"})};
+      const GpuPair pair{text_at(line, {"gpu"}), text_at(line, {"to"})};
       if (!nvlinks_.contains(pair) &&
           2 * std::ranges::count_if(links, is_meshed) > std::ssize(gpus))
-        cut.insert(pair);
+        unlinked.insert(pair);
     }
     blame("peers", Status::kFailed, wrong, "copies arrived wrong", true);
-    blame("peers", Status::kFailed, cut, "there is no path over NVLink", false);
-    if (is_whole && wrong.empty() && cut.empty())
+    blame("peers", Status::kFailed, unlinked, "there is no path over NVLink", false);
+    if (all_ran && wrong.empty() && unlinked.empty())
       results.push_back(
           {"peers", Status::kPassed, fmt::format("{} ways between GPUs", lines.size())});
     check_speeds(speeds);
   }
 
-  void check_speeds(const std::map<Pair, double>& speeds) {
+  void check_speeds(const std::map<GpuPair, double>& speeds) {
     constexpr double kLeastShare = 0.7;
     if (speeds.size() < 3)
       return results.push_back(
@@ -220,32 +223,32 @@ class ProbeChecks {
     sorted.reserve(speeds.size());
     for (const auto& [pair, speed] : speeds) sorted.push_back(speed);
     std::ranges::sort(sorted);
-    const double usual = sorted[sorted.size() / 2];
-    std::set<Pair> slow;
-    std::map<std::string, int> slow_ways;
+    const double median = sorted[sorted.size() / 2];
+    std::set<GpuPair> slow;
+    std::map<std::string, int> slow_paths;
     for (const auto& [pair, speed] : speeds) {
-      if (speed >= kLeastShare * usual) continue;
+      if (speed >= kLeastShare * median) continue;
       slow.insert(pair);
-      ++slow_ways[pair.first];
+      ++slow_paths[pair.first];
     }
     // Some boards give each GPU fewer links to some of its peers.
     const bool is_by_design =
-        slow_ways.size() == gpus.size() && std::ranges::all_of(slow_ways, [&](const auto& entry) {
-          return entry.second == slow_ways.begin()->second;
+        slow_paths.size() == gpus.size() && std::ranges::all_of(slow_paths, [&](const auto& entry) {
+          return entry.second == slow_paths.begin()->second;
         });
     const std::string text =
-        fmt::format("the slowest copy ran at {:.0f} GB/s, and most at {:.0f}", sorted[0], usual);
+        fmt::format("the slowest copy ran at {:.0f} GB/s, and most at {:.0f}", sorted[0], median);
     if (slow.empty() || is_by_design)
       return results.push_back({"peer_speed", Status::kPassed, text});
     blame("peer_speed", Status::kDegraded, slow, text, false);
   }
 
   /// The one GPU that is in all of the pairs, or else the node.
-  void blame(const char* check, Status status, const std::set<Pair>& pairs, const std::string& what,
-             bool is_proof) {
+  void blame(const char* check, Status status, const std::set<GpuPair>& pairs,
+             const std::string& what, bool is_proof) {
     if (pairs.empty()) return;
-    Words common = gpus;
-    for (const Pair& pair : pairs)
+    Strings common = gpus;
+    for (const GpuPair& pair : pairs)
       std::erase_if(
           common, [&](const std::string& gpu) { return gpu != pair.first && gpu != pair.second; });
     results.push_back(
@@ -256,9 +259,9 @@ class ProbeChecks {
          is_proof});
   }
 
-  const Probed& probed_;
+  const ProbeOutput& output_;
   std::map<std::string, std::string> models_;
-  std::set<Pair> nvlinks_;
+  std::set<GpuPair> nvlinks_;
 };
 
 }  // namespace sdcwatch::health

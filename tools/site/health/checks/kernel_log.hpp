@@ -9,18 +9,18 @@
 #include <sdcwatch/detail/bits.hpp>
 #include <unordered_set>
 
-#include "site/health/history.hpp"
+#include "history.hpp"
 #include "site/health/parse/log_time.hpp"
 #include "site/health/parse/xid.hpp"
 
 namespace sdcwatch::health {
 
-class KernelLog {
+class KernelLogCheck {
  public:
-  explicit KernelLog(std::string path) : path_(std::move(path)) {}
-  KernelLog(const KernelLog&) = delete;
-  KernelLog& operator=(const KernelLog&) = delete;
-  ~KernelLog() { close(); }
+  explicit KernelLogCheck(std::string path) : path_(std::move(path)) {}
+  KernelLogCheck(const KernelLogCheck&) = delete;
+  KernelLogCheck& operator=(const KernelLogCheck&) = delete;
+  ~KernelLogCheck() { close(); }
 
   /// What is new. Unless `is_last`, a line that has no end yet is left for the next call.
   Results read(History& history, bool is_last) {
@@ -29,31 +29,32 @@ class KernelLog {
       open();
       read_lines(batch, is_last);
     } catch (const InputError& error) {
-      batch.notes.push_back(skipped("xid", error.what()));
+      batch.skips.push_back(skipped("xid", error.what()));
       close();
     }
-    while (history.log_lines.size() > kMostRemembered) history.log_lines.pop_front();
-    Results results = std::move(batch.notes);
+    while (history.log_lines.size() > kMaxRemembered) history.log_lines.pop_front();
+    Results results = std::move(batch.skips);
     for (auto& [key, result] : batch.found) results.push_back(std::move(result));
     if (results.empty())
-      results.push_back(
-          {"xid", Status::kPassed,
-           batch.harmless == 0 ? "" : fmt::format("{} were programs' own", batch.harmless)});
+      results.push_back({"xid", Status::kPassed,
+                         batch.application_errors == 0
+                             ? ""
+                             : fmt::format("{} were programs' own", batch.application_errors)});
     return results;
   }
 
   [[nodiscard]] bool is_open() const noexcept { return file_ >= 0; }
 
  private:
-  static constexpr std::size_t kMostRemembered = 1 << 16;
+  static constexpr std::size_t kMaxRemembered = 1 << 16;
   static constexpr std::size_t kLongestLine = 1 << 16;
 
   struct Batch {
     History& history;
     std::unordered_set<std::uint64_t> known{history.log_lines.begin(), history.log_lines.end()};
     std::map<std::tuple<std::string, int, Status>, Result> found{};
-    Results notes{};
-    std::size_t harmless = 0;
+    Results skips{};
+    std::size_t application_errors = 0;
   };
 
   [[noreturn]] void fail() const {
@@ -62,7 +63,7 @@ class KernelLog {
 
   void close() noexcept {
     if (file_ >= 0) ::close(std::exchange(file_, -1));
-    rest_.clear();
+    pending_.clear();
   }
 
   /// A file that was rotated or cut short is read from its start.
@@ -82,48 +83,48 @@ class KernelLog {
     for (;;) {
       const ssize_t got = ::read(file_, chunk.data(), chunk.size());
       if (got < 0 && errno == EPIPE) {
-        if (batch.notes.empty())
-          batch.notes.push_back(
+        if (batch.skips.empty())
+          batch.skips.push_back(
               skipped("xid", "the kernel has overwritten lines before they were read"));
         continue;
       }
       if (got < 0 && errno != EAGAIN && errno != EINTR) fail();
       if (got <= 0) break;
-      keep({chunk.data(), static_cast<std::size_t>(got)});
-      rest_ = cli::with_plain_spaces(std::move(rest_));
+      append_without_nuls({chunk.data(), static_cast<std::size_t>(got)});
+      pending_ = cli::with_plain_spaces(std::move(pending_));
       const std::size_t end =
-          rest_.size() > 2 * kLongestLine ? rest_.size() : rest_.find_last_of("\r\n") + 1;
-      if (driver_marker_in(rest_) != std::string::npos) {
-        for (const std::string_view line : lines_of(std::string_view(rest_).substr(0, end)))
-          take(batch, line);
+          pending_.size() > 2 * kLongestLine ? pending_.size() : pending_.find_last_of("\r\n") + 1;
+      if (driver_marker_in(pending_) != std::string::npos) {
+        for (const std::string_view line : lines_of(std::string_view(pending_).substr(0, end)))
+          check_line(batch, line);
       }
-      rest_.erase(0, end);
+      pending_.erase(0, end);
     }
-    if (is_last) take(batch, trimmed(rest_));
+    if (is_last) check_line(batch, trimmed(pending_));
   }
 
   /// Without its zeros, UTF-16 reads as ASCII. Rotation by copytruncate may leave gigabytes of
   /// them.
-  void keep(std::string_view bytes) {
+  void append_without_nuls(std::string_view bytes) {
     if (bytes.find('\0') == std::string::npos) {
-      rest_ += bytes;
+      pending_ += bytes;
     } else if (bytes[0] != '\0' || !bytes.starts_with(bytes.substr(1))) {
-      std::ranges::remove_copy(bytes, std::back_inserter(rest_), '\0');
+      std::ranges::remove_copy(bytes, std::back_inserter(pending_), '\0');
     }
   }
 
-  static void take(Batch& batch, std::string_view line) {
+  static void check_line(Batch& batch, std::string_view line) {
     while (!line.empty() && static_cast<signed char>(line[0]) < 0)
       line.remove_prefix(1);  // A byte-order mark.
     const std::optional<Xid> xid = parse_xid(line);
     if (!xid) return;
     const auto [status, meaning] = meaning_of(*xid);
-    batch.harmless += status == Status::kPassed ? 1 : 0;
+    batch.application_errors += status == Status::kPassed ? 1 : 0;
     const std::uint64_t hash = detail::hash_text(line);
     if (status == Status::kPassed || !batch.known.insert(hash).second) return;
     batch.history.log_lines.push_back(hash);
 
-    const Time at = moment_of(*xid, line, batch.history.now());
+    const Time at = time_of(*xid, line, batch.history.now());
     const auto [entry, is_new] = batch.found.try_emplace({xid->pci, xid->code, status});
     Result& result = entry->second;
     if (is_new) {
@@ -134,7 +135,7 @@ class KernelLog {
           .detail = fmt::format("{} ({})", meaning, xid->text),
           .gpu = uuid != batch.history.uuids.end() ? uuid->second : "",
           .site = fmt::format("{} {} at {}", xid->is_switch ? "SXid" : "Xid", xid->code, xid->pci),
-          .occasion = std::to_string(hash),
+          .event_key = std::to_string(hash),
           .events = 0,
           .first_at = at};
     }
@@ -143,7 +144,7 @@ class KernelLog {
   }
 
   /// So that a line from before a repair does not count against the repaired node.
-  static Time moment_of(const Xid& xid, std::string_view line, Time now) {
+  static Time time_of(const Xid& xid, std::string_view line, Time now) {
     if (const auto written = written_at(line, now / 1000))
       return std::min<Time>(now, 1000 * *written);
     timespec uptime{};
@@ -154,7 +155,7 @@ class KernelLog {
   }
 
   std::string path_;
-  std::string rest_;
+  std::string pending_;
   int file_ = -1;
   ino_t inode_ = 0;
 };
