@@ -6,7 +6,7 @@ function(health_test_target target)
   target_compile_options(${target} PRIVATE -O0)
 endfunction()
 
-sdcwatch_unity_executable(health_tests parsers_test.cpp trends_test.cpp isolation_test.cpp)
+sdcwatch_unity_executable(health_tests parsers_test.cpp trends_test.cpp isolation_test.cpp no_nvml_test.cpp)
 health_test_target(health_tests)
 target_link_libraries(health_tests PRIVATE catch_main)
 add_test(NAME health COMMAND health_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests/data/health)

@@ -2,7 +2,7 @@
 
 import json
 import os
-import platform
+from pathlib import Path
 
 import pytest
 from conftest import BIN, ROOT, run
@@ -31,10 +31,16 @@ HEALTHY = {
 }
 
 
-def build_stand_in(folder):
-    headers = ROOT / f"build/nvml/targets/{platform.machine()}-linux/include"
-    if not (headers / "nvml.h").exists():
+def nvml_header() -> Path:
+    """NVIDIA's nvml.h, as scripts/install-missing.sh installs it. Skips the test without it."""
+    headers = sorted(ROOT.glob("build/nvml/targets/*/include/nvml.h"))
+    if not headers:
         pytest.skip("NVIDIA's nvml.h is not there")
+    return headers[0]
+
+
+def build_stand_in(folder):
+    headers = nvml_header().parent
     library = folder / "libnvml.so"
     source = ROOT / "tests/integration/nvml_stand_in.cpp"
     run("c++", "-std=c++20", "-shared", "-fPIC", "-isystem", headers, source, "-o", library)

@@ -1,6 +1,8 @@
 sdcwatch_part(sdcwatch_health OBJECT
   report.cpp commands/bootstrap.cpp commands/doctor.cpp commands/fabric.cpp commands/commands.cpp
   commands/watch.cpp sources/nvml.cpp)
+include(${PROJECT_SOURCE_DIR}/cmake/Nvml.cmake)
+sdcwatch_use_nvml_header(sdcwatch_health)
 
 if(SDCWATCH_CUDA)
   sdcwatch_executable(sdcwatch_probe probe/main.cu)

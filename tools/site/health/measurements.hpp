@@ -33,13 +33,21 @@ enum class Metric : std::uint8_t {
   kNvlinksUp,
   kNvlinkErrors,
   kNvlinkRecoveries,
-  kFabricState,
-  kFabricStatus,
+  kFabricJoined,
+  kFabricError,
   kRecoveryAction,
   kLastXid,
 };
 
-/// What NVML or DCGM says of one GPU at one moment.
+/// The bits of `Metric::kClockEvents` for a slowdown by the hardware, and by the driver for heat.
+inline constexpr std::uint64_t kHardwareSlowdowns = 0x8 | 0x40 | 0x80;
+inline constexpr std::uint64_t kThermalSlowdown = 0x20;
+
+/// What each value of `Metric::kRecoveryAction` asks for.
+inline constexpr const char* kRecoveryActions[] = {
+    "nothing", "a reset", "a reboot", "a drain of peer traffic", "a drain and a reset"};
+
+/// What NVML or DCGM reports for one GPU at one moment.
 struct GpuSample {
   std::string uuid{};  ///< Empty if it was lost before it could be asked.
   std::string pci{};

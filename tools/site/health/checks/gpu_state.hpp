@@ -102,11 +102,10 @@ class GpuStateChecks {
       add("sram", Status::kFailed, is_over, is_over ? "its errors have passed NVIDIA's limit" : "");
     }
     if (has_metrics("recovery", {Metric::kRecoveryAction}, true)) {
-      constexpr const char* kActions[] = {"nothing", "a reset", "a reboot",
-                                          "a drain of peer traffic", "a drain and a reset"};
       const double action = value(Metric::kRecoveryAction);
       add("recovery", Status::kDegraded, action > 0,
-          fmt::format("the driver asks for {}", kActions[static_cast<int>(std::min(action, 4.0))]));
+          fmt::format("the driver asks for {}",
+                      kRecoveryActions[static_cast<int>(std::min(action, 4.0))]));
     }
   }
 
@@ -152,7 +151,6 @@ class GpuStateChecks {
   }
 
   void check_nvlink() {
-    constexpr double kRegistered = 3;
     if (has_metrics("nvlink", {Metric::kNvlinksUp}, expected_nvlinks_ == 0)) {
       const double up = value(Metric::kNvlinksUp);
       const double wanted =
@@ -167,12 +165,12 @@ class GpuStateChecks {
             fmt::format("{:.0f} of {:.0f} links are up", up, wanted));
       }
     }
-    if (!has_metrics("nvswitch", {Metric::kFabricState}, true)) return;
-    if (value(Metric::kFabricStatus) != 0 && value(Metric::kFabricState) == kRegistered)
+    if (!has_metrics("nvswitch", {Metric::kFabricJoined}, true)) return;
+    if (value(Metric::kFabricJoined) != 0 && value(Metric::kFabricError) != 0)
       return add("nvswitch", {Status::kFailed,
                               fmt::format("joining the fabric has failed, with NVML's error {:.0f}",
-                                          value(Metric::kFabricStatus))});
-    if (value(Metric::kFabricState) == kRegistered) return add("nvswitch", {Status::kPassed, ""});
+                                          value(Metric::kFabricError))});
+    if (value(Metric::kFabricJoined) != 0) return add("nvswitch", {Status::kPassed, ""});
     // That is so for a while after each boot.
     results.push_back(skipped("nvswitch",
                               "it has not yet joined the fabric; is the fabric manager running?",
@@ -217,18 +215,16 @@ class GpuStateChecks {
 
   /// The power cap is left out, since a busy GPU runs against it.
   void check_throttling() {
-    constexpr std::uint64_t kByHardware = 0x8 | 0x40 | 0x80;
-    constexpr std::uint64_t kByHeat = 0x20;
     constexpr double kMaxSeconds = 300;
     const auto events = static_cast<std::uint64_t>(value(Metric::kClockEvents));
     const std::string key = gpu_->uuid + " throttling";
     const auto now = static_cast<double>(history_->now());
     const double elapsed = (now - history_->exchange(key, now).value_or(now)) / 1000;
-    if ((events & (kByHardware | kByHeat)) != 0)
+    if ((events & (kHardwareSlowdowns | kThermalSlowdown)) != 0)
       history_->add(key, std::min(elapsed, kMaxSeconds / 3));
     const double seconds = history_->in_hour(key);
     add("throttling", seconds >= kMaxSeconds ? Status::kDegraded : Status::kNoticed,
-        seconds >= kMaxSeconds || (events & kByHardware) != 0,
+        seconds >= kMaxSeconds || (events & kHardwareSlowdowns) != 0,
         fmt::format(
             "heat or a power brake slowed it for {:.0f} s of the last hour (reasons now: {:#x})",
             seconds, events));

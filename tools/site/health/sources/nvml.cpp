@@ -1,239 +1,271 @@
+// Reads the GPUs' state through NVML. Types, constants and signatures come from NVIDIA's nvml.h,
+// and each function is looked up by name, since an older driver may lack it.
+
 #include "nvml.hpp"
 
-#include <dlfcn.h>
+#include "site/health/parse/input.hpp"
 
-#include <bit>
+#ifdef SDCWATCH_NO_NVML  // cmake/Nvml.cmake found no header.
+
+namespace sdcwatch::health {
+
+std::vector<GpuSample> Nvml::sample(bool /*with_peers*/) {
+  throw InputError("this sdcwatch was built without nvml.h; install that header and build again");
+}
+
+void Nvml::close() noexcept {}
+
+}  // namespace sdcwatch::health
+
+#else
+
+#include <dlfcn.h>
+#include <nvml.h>
+
 #include <cstdlib>
 
-#include "site/health/parse/input.hpp"
+// The replacements of the deprecated functions are missing from drivers that are still in use.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+
+/// Names a function of nvml.h without linking to it.
+#define SDCWATCH_SYMBOL(function) Symbol<decltype(function)>(#function)
 
 namespace sdcwatch::health {
 namespace {
 
-// The parts of nvml.h that are used. The tests hold them to NVIDIA's header.
+// The checks cannot use these names themselves: they also judge DCGM's values, without the header.
+static_assert(kHardwareSlowdowns ==
+              (nvmlClocksThrottleReasonHwSlowdown | nvmlClocksThrottleReasonHwThermalSlowdown |
+               nvmlClocksThrottleReasonHwPowerBrakeSlowdown));
+static_assert(kThermalSlowdown == nvmlClocksEventReasonSwThermalSlowdown);
+static_assert(std::size(kRecoveryActions) == NVML_GPU_RECOVERY_ACTION_DRAIN_AND_RESET + 1);
 
-enum Return : int {  // NOLINT(performance-enum-size): NVML's.
-  kSuccess = 0,
-  kNotSupported = 3,
-  kNoPermission = 4,
-  kDriverNotLoaded = 9,
-  kFunctionNotFound = 13,
-  kGpuIsLost = 15,
-  kResetRequired = 16,
-  kDriverMismatch = 18,
+/// A function's name in the library, and its type.
+template <class Function>
+struct Symbol {
+  explicit Symbol(const char* symbol) : name(symbol) {}
+  const char* name;
 };
 
-struct PciInfo {
-  char legacy_id[16];
-  unsigned domain, bus, device, device_id, subsystem_id;
-  char id[32];
-};
+template <class Function, class... Arguments>
+nvmlReturn_t call(void* library, Symbol<Function> symbol, Arguments... arguments) {
+  auto* function = reinterpret_cast<Function*>(dlsym(library, symbol.name));
+  return function != nullptr ? function(arguments...) : NVML_ERROR_FUNCTION_NOT_FOUND;
+}
 
-struct FieldValue {
-  unsigned field, scope;
-  long long timestamp = 0, latency = 0;
-  int type = 0;
-  Return status = kNotSupported;
-  std::uint64_t bits = 0;
-};
-
-struct SramStatus {
-  unsigned version = sizeof(SramStatus) | 1U << 24;
-  unsigned long long counts[11] = {};
-  unsigned is_over_threshold = 0;
-};
-
-struct FabricInfo {
-  unsigned version = sizeof(FabricInfo) | 2U << 24;
-  unsigned char cluster[16] = {};
-  int status = 0;
-  unsigned clique = 0;
-  unsigned char state = 0;
-  unsigned health = 0;
-};
-
-struct ProcessInfo {
-  unsigned pid;
-  unsigned long long memory;
-  unsigned instances[2];
-};
-
-std::string text_of(Return status) {
+std::string text_of(nvmlReturn_t status) {
   switch (status) {
-    case kNotSupported:
+    case NVML_ERROR_NOT_SUPPORTED:
       return "the GPU does not support it";
-    case kNoPermission:
+    case NVML_ERROR_NO_PERMISSION:
       return "NVML needs root for it";
-    case kDriverNotLoaded:
+    case NVML_ERROR_DRIVER_NOT_LOADED:
       return "NVIDIA's driver is not loaded";
-    case kFunctionNotFound:
+    case NVML_ERROR_FUNCTION_NOT_FOUND:
       return "the driver is too old for it";
-    case kGpuIsLost:
-      return "it has fallen off the bus, or does not answer";
-    case kResetRequired:
-      return "it must be reset before it can be used";
-    case kDriverMismatch:
+    case NVML_ERROR_GPU_IS_LOST:
+      return "the GPU has fallen off the bus, or does not answer";
+    case NVML_ERROR_RESET_REQUIRED:
+      return "the GPU must be reset before it can be used";
+    case NVML_ERROR_LIB_RM_VERSION_MISMATCH:
       return "NVML and the driver are of different versions";
     default:
       return fmt::format("NVML gave error {}", static_cast<int>(status));
   }
 }
 
-template <class... Arguments>
-Return call(void* library, const char* name, Arguments... arguments) {
-  void* function = dlsym(library, name);
-  return function == nullptr ? kFunctionNotFound
-                             : reinterpret_cast<Return (*)(Arguments...)>(function)(arguments...);
+/// Reads the member of the field's union that its type names.
+double value_of(const nvmlFieldValue_t& field) {
+  switch (field.valueType) {
+    case NVML_VALUE_TYPE_DOUBLE:
+      return field.value.dVal;
+    case NVML_VALUE_TYPE_UNSIGNED_SHORT:
+      return field.value.usVal;
+    case NVML_VALUE_TYPE_UNSIGNED_INT:
+    case NVML_VALUE_TYPE_SIGNED_INT:  // No field that is read here can be negative.
+      return field.value.uiVal;
+    default:
+      return static_cast<double>(field.value.ullVal);
+  }
 }
 
+/// Reads one GPU into `gpu`, on construction. A metric that cannot be read goes into
+/// `gpu.missing`, with the cause.
 class DeviceReader {
  public:
+  /// Throws `InputError` if this process may not open the GPU, as in a container.
   DeviceReader(void* library, unsigned index) : library_(library) {
-    const Return status = call(library, "nvmlDeviceGetHandleByIndex_v2", index, &handle);
-    char uuid[96] = {};
-    char model[96] = {};
-    PciInfo pci{};
-    if (status == kSuccess) {
-      if (ask("nvmlDeviceGetUUID", {}, +uuid, unsigned{sizeof(uuid) - 1})) gpu.uuid = uuid;
-      if (ask("nvmlDeviceGetName", {}, +model, unsigned{sizeof(model) - 1})) gpu.model = model;
-      if (ask("nvmlDeviceGetPciInfo_v3", {}, &pci))
-        gpu.pci = fmt::format("{:04x}:{:02x}:{:02x}", pci.domain, pci.bus, pci.device);
-    } else if (status == kNoPermission) {  // A container may see only some.
+    const nvmlReturn_t status =
+        call(library, SDCWATCH_SYMBOL(nvmlDeviceGetHandleByIndex_v2), index, &handle);
+    if (status == NVML_ERROR_NO_PERMISSION)
       throw InputError(fmt::format("NVML may not open GPU {}", index));
-    } else {
-      gpu.lost = fmt::format("GPU {}: {}", index, text_of(status));
-    }
+    if (status != NVML_SUCCESS) gpu.lost = fmt::format("GPU {}: {}", index, text_of(status));
+    if (gpu.lost.empty()) read_identity();
     if (!gpu.lost.empty()) return;
     read_memory();
     read_load();
     read_nvlink();
+    read_fabric();
   }
 
   GpuSample gpu;
-  void* handle = nullptr;
+  nvmlDevice_t handle = nullptr;
 
  private:
   using Metrics = std::initializer_list<Metric>;
 
-  bool note(Return status, Metrics metrics) {
-    if (status == kGpuIsLost || status == kResetRequired) gpu.lost = text_of(status);
-    for (const Metric metric : status != kSuccess ? metrics : Metrics{})
-      gpu.missing[metric] = text_of(status);
-    return status == kSuccess;
+  /// Whether `status` is a success. If not, it is recorded as the reason that `metrics` are
+  /// missing.
+  bool succeeded(nvmlReturn_t status, Metrics metrics) {
+    if (status == NVML_SUCCESS) return true;
+    if (status == NVML_ERROR_GPU_IS_LOST || status == NVML_ERROR_RESET_REQUIRED)
+      gpu.lost = text_of(status);
+    for (const Metric metric : metrics) gpu.missing[metric] = text_of(status);
+    return false;
   }
 
-  template <class... Arguments>
-  bool ask(const char* name, Metrics metrics, Arguments... arguments) {
-    return note(call(library_, name, handle, arguments...), metrics);
+  /// Calls a function on this GPU, on behalf of `metrics`, and returns whether it succeeded.
+  bool query(Metrics metrics, auto symbol, auto... arguments) {
+    return succeeded(call(library_, symbol, handle, arguments...), metrics);
   }
 
-  template <class Number = unsigned, class... Arguments>
-  bool read(Metric metric, const char* name, Arguments... arguments) {
-    Number value = 0;
-    if (!ask(name, {metric}, arguments..., &value)) return false;
+  /// Reads a metric from a function whose last parameter receives a `Number`.
+  template <class Number = unsigned>
+  bool read(Metric metric, auto symbol, auto... arguments) {
+    Number value{};
+    if (!query({metric}, symbol, arguments..., &value)) return false;
     gpu.values[metric] = static_cast<double>(value);
     return true;
   }
 
-  /// The sum of those that can be read. Each has a status and a type of its own.
-  bool read_fields(Metric metric, std::vector<FieldValue> fields) {
-    if (fields.empty() ||
-        !ask("nvmlDeviceGetFieldValues", {metric}, static_cast<int>(fields.size()), fields.data()))
+  /// Adds the field `id` of each scope to a metric. A scope is an NVLink's number, or 0 for the
+  /// whole GPU. Returns whether the metric now has a value.
+  bool add_field(Metric metric, unsigned id, const std::vector<unsigned>& scopes = {0}) {
+    std::vector<nvmlFieldValue_t> fields;
+    fields.reserve(scopes.size());
+    for (const unsigned scope : scopes)
+      fields.push_back({id, scope, 0, 0, NVML_VALUE_TYPE_DOUBLE, NVML_ERROR_NOT_SUPPORTED, {}});
+    if (fields.empty() || !query({metric}, SDCWATCH_SYMBOL(nvmlDeviceGetFieldValues),
+                                 static_cast<int>(fields.size()), fields.data()))
       return false;
-    for (const FieldValue& field : fields) {
-      if (!note(field.status, {metric})) continue;
-      const std::uint64_t mask = field.type == 1 || field.type == 5 ? ~0U
-                                 : field.type == 6                  ? 0xffff
-                                                                    : ~0ULL;
-      gpu.values[metric] += field.type == 0 ? std::bit_cast<double>(field.bits)
-                                            : static_cast<double>(field.bits & mask);
+    for (const nvmlFieldValue_t& field : fields) {
+      if (succeeded(field.nvmlReturn, {metric})) gpu.values[metric] += value_of(field);
     }
     return gpu.values.contains(metric);
   }
 
+  void read_identity() {
+    char uuid[NVML_DEVICE_UUID_V2_BUFFER_SIZE] = {};
+    char model[NVML_DEVICE_NAME_V2_BUFFER_SIZE] = {};
+    if (query({}, SDCWATCH_SYMBOL(nvmlDeviceGetUUID), uuid, sizeof(uuid) - 1)) gpu.uuid = uuid;
+    if (query({}, SDCWATCH_SYMBOL(nvmlDeviceGetName), model, sizeof(model) - 1)) gpu.model = model;
+    if (nvmlPciInfo_t pci{}; query({}, SDCWATCH_SYMBOL(nvmlDeviceGetPciInfo_v3), &pci))
+      gpu.pci = fmt::format("{:04x}:{:02x}:{:02x}", pci.domain, pci.bus, pci.device);
+  }
+
   void read_memory() {
-    unsigned words[5] = {};
-    if (ask("nvmlDeviceGetEccMode", {Metric::kEccOn}, &words[0], &words[1]))
-      gpu.values[Metric::kEccOn] = words[0];
-    read<unsigned long long>(Metric::kCorrected, "nvmlDeviceGetTotalEccErrors", 0, 0);
-    read<unsigned long long>(Metric::kUncorrected, "nvmlDeviceGetTotalEccErrors", 1, 0);
-    if (SramStatus sram;
-        ask("nvmlDeviceGetSramEccErrorStatus", {Metric::kSramOverThreshold}, &sram))
-      gpu.values[Metric::kSramOverThreshold] = sram.is_over_threshold;
-    if (ask("nvmlDeviceGetRemappedRows", {Metric::kRemapFailed}, &words[0], &words[1], &words[2],
-            &words[3])) {
-      gpu.values[Metric::kRemapPending] = words[2];
-      gpu.values[Metric::kRemapFailed] = words[3];
-    } else {
-      read_fields(Metric::kPagesRetired, {{29, 0}, {30, 0}});
-      read_fields(Metric::kPagesPending, {{31, 0}});
+    if (nvmlEnableState_t current{}, pending{};
+        query({Metric::kEccOn}, SDCWATCH_SYMBOL(nvmlDeviceGetEccMode), &current, &pending))
+      gpu.values[Metric::kEccOn] = current;
+    for (const auto& [metric, type] :
+         {std::pair(Metric::kCorrected, NVML_MEMORY_ERROR_TYPE_CORRECTED),
+          std::pair(Metric::kUncorrected, NVML_MEMORY_ERROR_TYPE_UNCORRECTED)}) {
+      read<unsigned long long>(metric, SDCWATCH_SYMBOL(nvmlDeviceGetTotalEccErrors), type,
+                               NVML_VOLATILE_ECC);
     }
-    if (ask("nvmlDeviceGetRowRemapperHistogram", {Metric::kBanksLow}, +words)) {
-      gpu.values[Metric::kBanksLow] = words[3];
-      gpu.values[Metric::kBanksExhausted] = words[4];
+    nvmlEccSramErrorStatus_t sram{};
+    sram.version = nvmlEccSramErrorStatus_v1;
+    if (query({Metric::kSramOverThreshold}, SDCWATCH_SYMBOL(nvmlDeviceGetSramEccErrorStatus),
+              &sram))
+      gpu.values[Metric::kSramOverThreshold] = sram.bThresholdExceeded;
+    if (unsigned corrected = 0, uncorrected = 0, pending = 0, failed = 0;
+        query({Metric::kRemapFailed}, SDCWATCH_SYMBOL(nvmlDeviceGetRemappedRows), &corrected,
+              &uncorrected, &pending, &failed)) {
+      gpu.values[Metric::kRemapPending] = pending;
+      gpu.values[Metric::kRemapFailed] = failed;
+    } else {  // GPUs before the A100 retire pages instead.
+      add_field(Metric::kPagesRetired, NVML_FI_DEV_RETIRED_SBE);
+      add_field(Metric::kPagesRetired, NVML_FI_DEV_RETIRED_DBE);
+      add_field(Metric::kPagesPending, NVML_FI_DEV_RETIRED_PENDING);
     }
-    read_fields(Metric::kRecoveryAction, {{230, 0}});
+    if (nvmlRowRemapperHistogramValues_t banks{};
+        query({Metric::kBanksLow}, SDCWATCH_SYMBOL(nvmlDeviceGetRowRemapperHistogram), &banks)) {
+      gpu.values[Metric::kBanksLow] = banks.low;
+      gpu.values[Metric::kBanksExhausted] = banks.none;
+    }
+    add_field(Metric::kRecoveryAction, NVML_FI_DEV_GET_GPU_RECOVERY_ACTION);
   }
 
   void read_load() {
-    if (!read<unsigned long long>(Metric::kClockEvents, "nvmlDeviceGetCurrentClocksEventReasons"))
-      read<unsigned long long>(Metric::kClockEvents, "nvmlDeviceGetCurrentClocksThrottleReasons");
-    read(Metric::kCelsius, "nvmlDeviceGetTemperature", 0);
-    read(Metric::kSlowdownCelsius, "nvmlDeviceGetTemperatureThreshold", 1);
-    for (const auto& [metric, name] :
-         {std::pair(Metric::kPowerLimit, "nvmlDeviceGetEnforcedPowerLimit"),
-          std::pair(Metric::kDefaultPowerLimit, "nvmlDeviceGetPowerManagementDefaultLimit"),
-          std::pair(Metric::kPcieGeneration, "nvmlDeviceGetCurrPcieLinkGeneration"),
-          std::pair(Metric::kMaxPcieGeneration, "nvmlDeviceGetMaxPcieLinkGeneration"),
-          std::pair(Metric::kPcieWidth, "nvmlDeviceGetCurrPcieLinkWidth"),
-          std::pair(Metric::kMaxPcieWidth, "nvmlDeviceGetMaxPcieLinkWidth"),
-          std::pair(Metric::kPcieReplays, "nvmlDeviceGetPcieReplayCounter")}) {
-      read(metric, name);
+    // Drivers before 535 have only the second name.
+    for (const auto& symbol : {SDCWATCH_SYMBOL(nvmlDeviceGetCurrentClocksEventReasons),
+                               SDCWATCH_SYMBOL(nvmlDeviceGetCurrentClocksThrottleReasons)}) {
+      if (read<unsigned long long>(Metric::kClockEvents, symbol)) break;
     }
-    if (unsigned rates[2] = {}; ask("nvmlDeviceGetUtilizationRates", {}, +rates))
-      gpu.values[Metric::kUtilisation] = rates[0];
-    ProcessInfo processes[64] = {};
+    read(Metric::kCelsius, SDCWATCH_SYMBOL(nvmlDeviceGetTemperature), NVML_TEMPERATURE_GPU);
+    read(Metric::kSlowdownCelsius, SDCWATCH_SYMBOL(nvmlDeviceGetTemperatureThreshold),
+         NVML_TEMPERATURE_THRESHOLD_SLOWDOWN);
+    read(Metric::kPowerLimit, SDCWATCH_SYMBOL(nvmlDeviceGetEnforcedPowerLimit));
+    read(Metric::kDefaultPowerLimit, SDCWATCH_SYMBOL(nvmlDeviceGetPowerManagementDefaultLimit));
+    read(Metric::kPcieGeneration, SDCWATCH_SYMBOL(nvmlDeviceGetCurrPcieLinkGeneration));
+    read(Metric::kMaxPcieGeneration, SDCWATCH_SYMBOL(nvmlDeviceGetMaxPcieLinkGeneration));
+    read(Metric::kPcieWidth, SDCWATCH_SYMBOL(nvmlDeviceGetCurrPcieLinkWidth));
+    read(Metric::kMaxPcieWidth, SDCWATCH_SYMBOL(nvmlDeviceGetMaxPcieLinkWidth));
+    read(Metric::kPcieReplays, SDCWATCH_SYMBOL(nvmlDeviceGetPcieReplayCounter));
+    if (nvmlUtilization_t rates{};
+        query({}, SDCWATCH_SYMBOL(nvmlDeviceGetUtilizationRates), &rates))
+      gpu.values[Metric::kUtilisation] = rates.gpu;
+    nvmlProcessInfo_t processes[64] = {};
     unsigned count = std::size(processes);
-    if (!ask("nvmlDeviceGetComputeRunningProcesses_v3", {}, &count, +processes)) return;
+    if (!query({}, SDCWATCH_SYMBOL(nvmlDeviceGetComputeRunningProcesses_v3), &count, processes))
+      return;
     for (unsigned i = 0; i < std::min<std::size_t>(count, std::size(processes)); ++i)
       gpu.processes.push_back(processes[i].pid);
   }
 
   void read_nvlink() {
-    constexpr unsigned kMaxLinks = 36;
+    // A GPU may be newer than the header. NVML refuses the numbers of links that it lacks.
+    constexpr unsigned kMaxLinks = std::max(36, NVML_NVLINK_MAX_LINKS);
+    const Metrics links_up = {Metric::kNvlinksUp};
     std::vector<unsigned> links;
     for (unsigned link = 0; link < kMaxLinks; ++link) {
-      unsigned is_up = 0;
-      const auto first = {Metric::kNvlinksUp};
-      if (!ask("nvmlDeviceGetNvLinkState", link == 0 ? first : Metrics{}, link, &is_up)) continue;
-      gpu.values[Metric::kNvlinksUp] += is_up;
-      if (is_up != 0) links.push_back(link);
+      nvmlEnableState_t state{};
+      if (!query(link == 0 ? links_up : Metrics{}, SDCWATCH_SYMBOL(nvmlDeviceGetNvLinkState), link,
+                 &state))
+        continue;
+      if (state == NVML_FEATURE_ENABLED) links.push_back(link);
+      gpu.values[Metric::kNvlinksUp] = static_cast<double>(links.size());
     }
-    // Each generation has counters of its own: Blackwell's, Hopper's, and the older call's.
-    for (const auto& [metric, newest, newer, old] :
-         {std::tuple(Metric::kNvlinkErrors, 219U, 163U, 2),
-          std::tuple(Metric::kNvlinkRecoveries, 215U, 162U, 1)}) {
-      const auto of_links = [&](unsigned field) {
-        std::vector<FieldValue> fields;
-        fields.reserve(links.size());
-        for (const unsigned link : links) fields.push_back({field, link});
-        return fields;
-      };
-      gpu.missing[metric] = "it has no link up";
-      if (read_fields(metric, of_links(newest)) || read_fields(metric, of_links(newer))) continue;
+    // Each GPU generation has counters of its own.
+    for (const auto& [metric, blackwell, hopper, older] :
+         {std::tuple(Metric::kNvlinkErrors, NVML_FI_DEV_NVLINK_COUNT_EFFECTIVE_ERRORS,
+                     NVML_FI_DEV_NVLINK_ERROR_DL_CRC, NVML_NVLINK_ERROR_DL_CRC_FLIT),
+          std::tuple(Metric::kNvlinkRecoveries, NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS,
+                     NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY, NVML_NVLINK_ERROR_DL_RECOVERY)}) {
+      gpu.missing[metric] = "the GPU has no link up";
+      if (add_field(metric, blackwell, links) || add_field(metric, hopper, links)) continue;
       for (const unsigned link : links) {
         if (unsigned long long errors = 0;
-            ask("nvmlDeviceGetNvLinkErrorCounter", {metric}, link, old, &errors))
+            query({metric}, SDCWATCH_SYMBOL(nvmlDeviceGetNvLinkErrorCounter), link, older, &errors))
           gpu.values[metric] += static_cast<double>(errors);
       }
     }
-    FabricInfo fabric;
-    if (!ask("nvmlDeviceGetGpuFabricInfoV", {Metric::kFabricState}, &fabric) ||
-        !note(fabric.state == 0 ? kNotSupported : kSuccess, {Metric::kFabricState})) {
+  }
+
+  void read_fabric() {
+    // The function takes any version of the structure, and more drivers know this one.
+    nvmlGpuFabricInfo_v2_t fabric{};
+    fabric.version = nvmlGpuFabricInfo_v2;
+    if (!query({Metric::kFabricJoined}, SDCWATCH_SYMBOL(nvmlDeviceGetGpuFabricInfoV),
+               reinterpret_cast<nvmlGpuFabricInfoV_t*>(&fabric)))
+      return;
+    if (fabric.state == NVML_GPU_FABRIC_STATE_NOT_SUPPORTED) {
+      gpu.missing[Metric::kFabricJoined] = text_of(NVML_ERROR_NOT_SUPPORTED);
       return;
     }
-    gpu.values[Metric::kFabricState] = fabric.state;
-    gpu.values[Metric::kFabricStatus] = fabric.status;
+    gpu.values[Metric::kFabricJoined] = fabric.state == NVML_GPU_FABRIC_STATE_COMPLETED ? 1 : 0;
+    gpu.values[Metric::kFabricError] = fabric.status;
   }
 
   void* library_;
@@ -242,16 +274,16 @@ class DeviceReader {
 }  // namespace
 
 std::vector<GpuSample> Nvml::sample(bool with_peers) {
-  constexpr int kOverNvlink = 2;
   const char* path = std::getenv("SDCWATCH_NVML");
   if (library_ == nullptr)
     library_ = dlopen(path != nullptr ? path : "libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL);
   if (library_ == nullptr) throw InputError(fmt::format("cannot load NVML: {}", dlerror()));
-  Return status = is_initialised_ ? kSuccess : call(library_, "nvmlInit_v2");
-  is_initialised_ = status == kSuccess;
+  nvmlReturn_t status =
+      is_initialised_ ? NVML_SUCCESS : call(library_, SDCWATCH_SYMBOL(nvmlInit_v2));
+  is_initialised_ = status == NVML_SUCCESS;
   unsigned count = 0;
-  if (is_initialised_) status = call(library_, "nvmlDeviceGetCount_v2", &count);
-  if (status != kSuccess) throw InputError(text_of(status));
+  if (is_initialised_) status = call(library_, SDCWATCH_SYMBOL(nvmlDeviceGetCount_v2), &count);
+  if (status != NVML_SUCCESS) throw InputError(text_of(status));
   std::vector<DeviceReader> devices;
   devices.reserve(count);
   for (unsigned index = 0; index < count; ++index) devices.emplace_back(library_, index);
@@ -259,20 +291,24 @@ std::vector<GpuSample> Nvml::sample(bool with_peers) {
   for (const DeviceReader& device : devices) {
     GpuSample& gpu = gpus.emplace_back(device.gpu);
     for (const DeviceReader& peer : devices) {
-      int refusal = 1;
-      if (with_peers && &peer != &device && gpu.lost.empty() && peer.gpu.lost.empty() &&
-          call(library_, "nvmlDeviceGetP2PStatus", device.handle, peer.handle, kOverNvlink,
-               &refusal) == kSuccess &&
-          refusal == 0) {
+      if (!with_peers || &peer == &device || !gpu.lost.empty() || !peer.gpu.lost.empty()) continue;
+      nvmlGpuP2PStatus_t p2p = NVML_P2P_STATUS_UNKNOWN;
+      status = call(library_, SDCWATCH_SYMBOL(nvmlDeviceGetP2PStatus), device.handle, peer.handle,
+                    NVML_P2P_CAPS_INDEX_NVLINK, &p2p);
+      if (status == NVML_SUCCESS && p2p == NVML_P2P_STATUS_OK)
         gpu.nvlink_peers.push_back(peer.gpu.uuid);
-      }
     }
   }
   return gpus;
 }
 
 void Nvml::close() noexcept {
-  if (std::exchange(is_initialised_, false)) call(library_, "nvmlShutdown");
+  if (std::exchange(is_initialised_, false)) call(library_, SDCWATCH_SYMBOL(nvmlShutdown));
 }
 
 }  // namespace sdcwatch::health
+
+#undef SDCWATCH_SYMBOL
+#pragma GCC diagnostic pop
+
+#endif
