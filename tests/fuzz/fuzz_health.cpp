@@ -36,12 +36,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
       },
       [&] {
         const Json service = parse_json(text);
-        const RedfishWalker walked([&](const Strings& paths) {
-          std::vector<std::optional<std::string>> bodies;
-          for (const std::string& path : paths)
-            bodies.emplace_back(at(service, {path.c_str()}).dump());
-          return bodies;
-        });
+        const RedfishWalker walked(
+            [&](const std::string& path) { return at(service, {path.c_str()}).dump(); });
       }};
   test::read_or_refuse<InputError>(readers);
   return 0;

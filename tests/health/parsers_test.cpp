@@ -95,11 +95,7 @@ TEST_CASE("A sensor that says ok may have failed, and an event counts until it i
 
 TEST_CASE("Redfish is walked in its old and its new form, and never beyond the service") {
   const Json service = parse_json(read_text("redfish.json"));
-  const RedfishWalker walked([&](const Strings& paths) {
-    std::vector<std::optional<std::string>> bodies;
-    for (const std::string& path : paths) bodies.emplace_back(service.at(path).dump());
-    return bodies;
-  });
+  const RedfishWalker walked([&](const std::string& path) { return service.at(path).dump(); });
 
   CHECK(unpassed(walked.results) ==
         Strings{

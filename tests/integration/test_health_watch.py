@@ -6,6 +6,7 @@ import http.server
 import json
 import os
 import shutil
+import socket
 import subprocess
 import threading
 
@@ -164,6 +165,21 @@ def test_redfish_is_read_with_a_login_that_no_report_shows(node):
 
     assert {check for (check,) in found(report, "check")} == {"power_supply", "fan", "dimm", "disk"}
     assert "word" not in json.dumps(report)
+
+
+def test_a_refused_resource_is_skipped_alone_and_a_dead_server_whole(node: Node) -> None:
+    service = json.loads((SAMPLES / "redfish.json").read_text())
+    del service["/redfish/v1/drive1"]
+    with serving({path: json.dumps(body) for path, body in service.items()}) as url:
+        report = node.watch("--redfish", url)
+
+    assert skips(report)["redfish"] == "cannot read /redfish/v1/drive1: the server gave status 404"
+    assert {check for (check,) in found(report, "check")} == {"power_supply", "fan", "dimm"}
+    with socket.socket() as closed:  # Bound and not listening, so it refuses connections.
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        causes = skips(node.watch("--redfish", url, "--dcgm", url))
+    assert "cannot connect" in causes["redfish"] and "cannot connect" in causes["dcgm"]
 
 
 def test_the_bmcs_old_events_are_passed_over_and_a_new_one_is_raised_once(node):

@@ -2,10 +2,11 @@
 
 // Supplies, fans, disks and DIMMs, as the node's management controller sees them.
 
+#include "common/http_client.hpp"
+#include "common/process.hpp"
 #include "history.hpp"
 #include "site/health/parse/ipmi.hpp"
 #include "site/health/parse/redfish.hpp"
-#include "site/health/sources/web.hpp"
 
 namespace sdcwatch::health {
 
@@ -54,13 +55,20 @@ inline Results check_ipmi(IpmiOutput answer, History& history) {
 
 inline Results check_redfish(const std::string& url, const std::string& login, bool is_insecure) {
   const std::string server = url.substr(0, url.find('/', url.find("://") + 3));
-  const auto get = [&](Strings paths) {
-    for (std::string& path : paths) path.insert(0, server);
-    return fetch(paths, login, is_insecure);
-  };
+  // A slow BMC holds up the whole pass, so it gets five minutes, and a second for each request.
+  auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(5);
   try {
+    cli::HttpClient client({login, is_insecure});
+    const auto get = [&](const std::string& path) {
+      if (std::chrono::steady_clock::now() > (deadline += std::chrono::seconds(1)))
+        throw cli::HttpError("the BMC answers too slowly");
+      const auto [status, body] = client.get(server + path);
+      if (status == 401) throw cli::HttpError("the server has refused the login");
+      if (status != 200) throw InputError(fmt::format("the server gave status {}", status));
+      return body;
+    };
     return RedfishWalker(get).results;
-  } catch (const InputError& error) {
+  } catch (const cli::HttpError& error) {
     return {skipped("redfish", error.what())};
   }
 }

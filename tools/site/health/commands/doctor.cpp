@@ -6,6 +6,7 @@
 #include <sdcwatch/version.hpp>
 
 #include "commands.hpp"
+#include "common/http_client.hpp"
 #include "site/health/parse/ib_timeout.hpp"
 #include "site/health/sources/nvml.hpp"
 #include "site/health/sources/probe.hpp"
@@ -105,19 +106,20 @@ print(json.dumps(found))
     const std::string path = detail::environment("PATH");
     for (const auto& [tool, purpose] :
          {std::pair("kubectl", "Kubernetes"), std::pair("scontrol", "Slurm"),
-          std::pair("curl", "alerts, DCGM and Redfish"), std::pair("ipmitool", "the BMC")}) {
+          std::pair("ipmitool", "the BMC")}) {
       const std::string name = tool;
       const bool is_there = std::ranges::any_of(split(path, ":"), [&](std::string_view folder) {
         return access(fmt::format("{}/{}", folder, name).c_str(), X_OK) == 0;
       });
-      add_component(
-          tool, is_there,
-          fmt::format("{}for {}", is_there ? "" : "it is not on the path; it is ", purpose));
+      add_component(tool, is_there,
+                    fmt::format("{}needed for {}", is_there ? "" : "not on the PATH; ", purpose));
     }
-    const bool has_libpq = dlopen("libpq.so.5", RTLD_LAZY | RTLD_LOCAL) != nullptr;
-    add_component(
-        "libpq", has_libpq,
-        fmt::format("{}for a PostgreSQL ledger", has_libpq ? "" : "it is not installed; it is "));
+    for (const auto& [library, is_there, purpose] :
+         {std::tuple("libcurl", cli::HttpClient::is_available(), "alerts, DCGM and Redfish"),
+          std::tuple("libpq", dlopen("libpq.so.5", RTLD_LAZY) != nullptr, "a PostgreSQL ledger")}) {
+      add_component(library, is_there,
+                    fmt::format("{}needed for {}", is_there ? "" : "not installed; ", purpose));
+    }
   }
 
   void check_folder() {

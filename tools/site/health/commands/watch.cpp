@@ -101,7 +101,7 @@ class WatchLoop {
     try {
       if (!options_.dcgm.empty())
         gpus = merged(gpus.value_or(std::vector<GpuSample>()), parse_dcgm(dcgm_page()));
-    } catch (const InputError& error) {
+    } catch (const Error& error) {
       report.results.push_back(skipped("dcgm", error.what()));
     }
     report.gpus.clear();
@@ -118,9 +118,9 @@ class WatchLoop {
 
   [[nodiscard]] std::string dcgm_page() const {
     if (!contains(options_.dcgm, "://")) return read_text(options_.dcgm);
-    const std::optional<std::string> page = fetch({options_.dcgm})[0];
-    if (!page) throw InputError("the exporter has refused the request");
-    return *page;
+    const auto [status, page] = cli::HttpClient().get(options_.dcgm);
+    if (status == 200) return page;
+    throw InputError(fmt::format("the exporter has refused the request, with status {}", status));
   }
 
   static std::vector<GpuSample> merged(std::vector<GpuSample> gpus,

@@ -2,6 +2,7 @@
 
 // Walks a Redfish service from its root, since the parts' paths differ by vendor.
 
+#include <deque>
 #include <functional>
 #include <set>
 
@@ -11,22 +12,18 @@ namespace sdcwatch::health {
 
 class RedfishWalker {
  public:
-  /// Gives the body of each path, or nothing for one that was refused.
-  using Fetch = std::function<std::vector<std::optional<std::string>>(const Strings& paths)>;
+  /// Returns the body at a path. An `InputError` skips that resource, and any other exception ends
+  /// the walk.
+  using Fetch = std::function<std::string(const std::string& path)>;
 
   explicit RedfishWalker(const Fetch& fetch) {
-    for (follow(Json{{"@odata.id", kRoot}}); !next_.empty();) {
-      const Strings paths = std::exchange(next_, {});
-      const std::vector<std::optional<std::string>> bodies = fetch(paths);
-      for (std::size_t i = 0; i < paths.size(); ++i) {
-        try {
-          const std::optional<std::string>& body = bodies.at(i);
-          if (!body) throw InputError("it was refused");
-          visit(paths[i], parse_json(*body));
-        } catch (const InputError& error) {
-          results.push_back(
-              skipped("redfish", fmt::format("cannot read {}: {}", paths[i], error.what())));
-        }
+    for (follow(Json{{"@odata.id", kRoot}}); !next_.empty(); next_.pop_front()) {
+      const std::string& path = next_.front();
+      try {
+        visit(path, parse_json(fetch(path)));
+      } catch (const InputError& error) {
+        results.push_back(
+            skipped("redfish", fmt::format("cannot read {}: {}", path, error.what())));
       }
     }
     if (results.empty())
@@ -118,7 +115,7 @@ class RedfishWalker {
   }
 
   std::set<std::string> seen_;
-  Strings next_;
+  std::deque<std::string> next_;
   bool is_truncated_ = false;
 };
 
