@@ -1,5 +1,5 @@
-// Feeds any bytes to each parser, and what it makes of them to the checks. Only InputError may come
-// out.
+// Feeds arbitrary bytes to each of the health parsers, and their output to the checks. No exception
+// but `InputError` may escape.
 
 #include <site/health/checks/fabric.hpp>
 #include <site/health/checks/gpu_state.hpp>

@@ -1,3 +1,5 @@
+// Blaming the right node from NCCL sweeps, and the right GPU from the probe's output.
+
 #include <bit>
 #include <functional>
 #include <random>
@@ -13,7 +15,8 @@ struct Isolated {
   std::size_t rounds = 0;
 };
 
-/// Each size's time has 5% of noise. `spoil` is called for each node of a pair.
+/// Simulates rounds of paired sweeps on `count` nodes, with 5% of noise in each time. `spoil` is
+/// called for each node of each pair, and may damage the sweep.
 Isolated isolate(int count, const std::function<void(int node, SweepResult&)>& spoil) {
   Strings nodes;
   for (int node = 0; node < count; ++node) nodes.push_back(std::to_string(node));
@@ -85,7 +88,8 @@ TEST_CASE("A GPU that is cut off has hung only if it had far longer than the oth
         (others_ms == 2000 ? 1 : 0));
 }
 
-/// Four GPUs that NVLink joins, whose copies `speed` times. 0 is no direct path, and -1 no room.
+/// Checks the copies between four GPUs on NVLink. `speed` gives each copy's GB/s, or 0 for no
+/// direct path, or -1 for too little memory.
 Results check_copies(const std::function<double(int from, int to)>& speed) {
   ProbeOutput output;
   std::vector<GpuSample> samples(4);

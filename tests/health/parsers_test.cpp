@@ -1,4 +1,5 @@
-// The samples have the shapes that each tool's releases print, with made-up values.
+// The parsers of other tools' output. The samples in tests/data/health have the shapes that each
+// tool's releases print, with made-up values.
 
 #include <site/health/checks/kernel_log.hpp>
 #include <site/health/parse/dcgm.hpp>

@@ -1,5 +1,7 @@
 #pragma once
 
+// What the tests of the health checks share.
+
 #include <site/health/parse/input.hpp>
 
 #include "../support/catch.hpp"
@@ -9,7 +11,7 @@ namespace test {
 
 using namespace sdcwatch::health;
 
-/// All that has not passed, as "status check site".
+/// Describes each result that has not passed as "status check site". Optional skips are left out.
 inline Strings unpassed(const Results& results) {
   Strings found;
   for (const Result& result : results) {

@@ -1,3 +1,6 @@
+// The checks that depend on history: error trends, throttling, and the downtime of InfiniBand
+// ports.
+
 #include <site/health/checks/gpu_state.hpp>
 #include <site/health/checks/infiniband.hpp>
 #include <site/health/parse/ib_timeout.hpp>
@@ -6,7 +9,7 @@
 
 namespace test {
 
-/// The status of one check, after a sample every 10 minutes.
+/// The status of `check` after a GPU has reported `values`, one every `pause`.
 Status after_samples(const std::string& check, Metric metric, const std::vector<double>& values,
                      Time pause = 10 * kMinute) {
   History history;
@@ -43,6 +46,7 @@ TEST_CASE("Heat that slows a GPU for minutes asks for a drain, and the power cap
   CHECK(status(0x20, 11) == Status::kDegraded);
 }
 
+/// A simulated InfiniBand port in sysfs, with a clock that the test advances.
 class Port {
  public:
   Port() {
@@ -121,7 +125,7 @@ TEST_CASE("A port's errors count by their gain, and a full counter is unknown") 
   CHECK(port.check().at(1) == "skipped ib_errors mlx5_0:1 link_error_recovery");
 }
 
-TEST_CASE("NCCL's patience is what its guide gives") {
+TEST_CASE("NCCL's timeout is what its guide gives") {
   CHECK(std::abs(IbTimeout::default_of(13).seconds() - 0.47) < 0.01);
   CHECK(std::abs(IbTimeout::default_of(14).seconds() - 7.5) < 0.1);
   CHECK(std::abs(IbTimeout::default_of(23).seconds() - 30) < 0.1);

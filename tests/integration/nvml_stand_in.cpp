@@ -1,5 +1,5 @@
-// NVML for the tests, compiled against NVIDIA's header. The file that NVML_STATE names has lines
-// `GPU NAME VALUE`, and a line `GPU !NAME STATUS` has that call fail.
+// A stand-in for NVML, compiled against NVIDIA's header. It answers from the file that NVML_STATE
+// names: a line `GPU NAME VALUE` sets a value, and a line `GPU !NAME STATUS` makes reading it fail.
 
 #include <nvml.h>
 
@@ -18,7 +18,7 @@ std::uintptr_t index_of(nvmlDevice_t device) {
   return reinterpret_cast<std::uintptr_t>(device) - 1;
 }
 
-/// What the file lacks is not supported.
+/// Reads one value. A value that the file lacks is "not supported".
 template <class Number>
 nvmlReturn_t get(std::uintptr_t gpu, const std::string& name, Number* value) {
   for (const std::string& failing : {"!" + name, std::string("!all")}) {

@@ -1,5 +1,8 @@
 #pragma once
 
+// What the sources and parsers measure, in a form that does not depend on which of them measured
+// it.
+
 #include <map>
 #include <optional>
 #include <set>
@@ -8,23 +11,24 @@
 
 namespace sdcwatch::health {
 
+/// A number that NVML or DCGM reports for a GPU. Flags are 0 or 1.
 enum class Metric : std::uint8_t {
   kEccOn,
-  kCorrected,  ///< These two start again when the driver is loaded.
+  kCorrected,  ///< ECC errors since the driver was loaded, as is the next.
   kUncorrected,
   kSramOverThreshold,
   kRemapPending,
   kRemapFailed,
-  kBanksLow,
-  kBanksExhausted,
+  kBanksLow,        ///< Memory banks with few spare rows.
+  kBanksExhausted,  ///< Memory banks with no spare row.
   kPagesRetired,
   kPagesPending,
-  kClockEvents,
+  kClockEvents,  ///< NVML's bit mask of the reasons that the clocks are lowered.
   kCelsius,
   kSlowdownCelsius,
-  kPowerLimit,
+  kPowerLimit,  ///< In milliwatts, as is the next.
   kDefaultPowerLimit,
-  kUtilisation,
+  kUtilisation,  ///< In percent.
   kPcieGeneration,
   kMaxPcieGeneration,
   kPcieWidth,
@@ -33,9 +37,9 @@ enum class Metric : std::uint8_t {
   kNvlinksUp,
   kNvlinkErrors,
   kNvlinkRecoveries,
-  kFabricJoined,
-  kFabricError,
-  kRecoveryAction,
+  kFabricJoined,    ///< The GPU has finished registering with the NVSwitch fabric.
+  kFabricError,     ///< NVML's status code for that registration.
+  kRecoveryAction,  ///< An index into `kRecoveryActions`.
   kLastXid,
 };
 
@@ -49,13 +53,13 @@ inline constexpr const char* kRecoveryActions[] = {
 
 /// What NVML or DCGM reports for one GPU at one moment.
 struct GpuSample {
-  std::string uuid{};  ///< Empty if it was lost before it could be asked.
+  std::string uuid{};  ///< Empty if the GPU was lost before it could be identified.
   std::string pci{};
-  std::string lost{};  ///< Why it does not answer.
+  std::string lost{};  ///< Why the GPU does not answer, or empty if it does.
   std::map<Metric, double> values{};
-  std::map<Metric, std::string> missing{};  ///< Why.
-  std::vector<unsigned> processes{};
-  Strings nvlink_peers{};
+  std::map<Metric, std::string> missing{};  ///< Why a metric has no value.
+  std::vector<unsigned> processes{};        ///< The ids of the compute processes on the GPU.
+  Strings nvlink_peers{};                   ///< The UUIDs of the GPUs that it reaches over NVLink.
   std::string model{};
 
   [[nodiscard]] std::optional<double> operator[](Metric metric) const {
@@ -64,16 +68,16 @@ struct GpuSample {
   }
 };
 
-/// One collective at many sizes, on some nodes.
+/// The outcome of a sweep: one collective, run at many message sizes on a set of nodes.
 struct SweepResult {
   std::set<std::string> nodes;
   int ranks = 0;
-  std::string kind{};  ///< Sweeps are compared only within one kind.
-  std::map<std::uint64_t, double> microseconds{};
+  std::string kind{};  ///< The GPU models, or the program and dtype. Only like kinds are compared.
+  std::map<std::uint64_t, double> microseconds{};  ///< The time at each size in bytes.
   std::set<std::uint64_t> wrong_sizes{};
-  std::set<std::string> wrong_gpus{};  ///< Those that received wrong data, if that is known.
+  std::set<std::string> wrong_gpus{};  ///< The GPUs that received wrong data, where that is known.
   std::string error{};
-  bool is_checked = true;
+  bool is_checked = true;  ///< Whether the data was compared with the right answer.
 };
 
 }  // namespace sdcwatch::health

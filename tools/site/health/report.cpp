@@ -1,3 +1,5 @@
+// Converts a `Report` to text and to JSON, and back from JSON.
+
 #include "report.hpp"
 
 #include <map>
@@ -18,6 +20,8 @@ std::string_view runbook_of(const Result& finding) {
              : cli::mode_of("health", finding.check, finding.site);
 }
 
+/// Restores what the ledger needs: the findings, the names of the skipped checks, and one result
+/// named `all` that stands for the verdict.
 Report report_from(const Json& json) {
   const auto text = [](const Json& from, const char* key) {
     return from.at(key).is_null() ? std::string() : cli::as_utf8(from.at(key));
@@ -46,7 +50,7 @@ Report report_from(const Json& json) {
     if (check.at("status") == name_of(Status::kSkipped))
       report.results.push_back(skipped(text(check, "check"), "", true));
   }
-  if (report.node.empty()) throw InputError("it names no node");
+  if (report.node.empty()) throw InputError("the report names no node");
   report.results.push_back(
       {"all", json.at("verdict") == "passed" ? Status::kPassed : Status::kSkipped});
   return report;
@@ -132,7 +136,8 @@ std::string as_text(const Report& report) {
       '\n';
   Results results = report.results;
   std::ranges::stable_sort(results, std::greater{}, &Result::status);
-  // What many parts have in common takes one line.
+  // Results that are not findings take one line for each check, however many GPUs or ports have
+  // them.
   const auto group_key = [](const Result& result) {
     return std::tuple(result.check, result.status,
                       result.status == Status::kSkipped ? result.detail : "");
@@ -154,7 +159,8 @@ void save(const Report& report, const std::filesystem::path& out) {
   std::string ids;
   for (const Result& result : report.results) {
     if (!result.is_finding()) continue;
-    // An active check finds a lasting fault anew before each job.
+    // The file's name follows from the findings. The bootstrap and the sweep give a lasting fault a
+    // new id on each run, so their findings are identified by place instead.
     ids += report.layer == "watch" ? result.id
                                    : fmt::format("{} {} {} {} {}\n", result.node, result.check,
                                                  result.gpu, result.site, name_of(result.status));

@@ -1,6 +1,7 @@
 #pragma once
 
-// Supplies, fans, disks and DIMMs, as the node's management controller sees them.
+// Checks power supplies, fans, disks and DIMMs through the node's management controller (BMC), by
+// IPMI or by Redfish.
 
 #include "common/http_client.hpp"
 #include "common/process.hpp"
@@ -12,9 +13,11 @@ namespace sdcwatch::health {
 
 struct IpmiOutput {
   Results sensors{};
-  std::optional<Results> events{};
+  std::optional<Results> events{};  ///< Absent if the event log could not be read.
 };
 
+/// Runs the command `ipmitool` for the sensors and the event log. A failure becomes a skip. This
+/// may take minutes and does not touch the history, so that it can run on another thread.
 inline IpmiOutput read_ipmi(const Strings& ipmitool) {
   const auto ask = [&](const char* list) {
     Strings words = ipmitool;
@@ -34,8 +37,8 @@ inline IpmiOutput read_ipmi(const Strings& ipmitool) {
   return answer;
 }
 
-/// At the first look the event log is only noted: it goes back years, and the sensors show what
-/// lasts.
+/// Returns the sensors' results, and the events that are new since the last call. The first call
+/// reports no events: the log goes back years, and the sensors show any fault that has lasted.
 inline Results check_ipmi(IpmiOutput answer, History& history) {
   Results results = std::move(answer.sensors);
   if (!answer.events) return results;
@@ -45,7 +48,7 @@ inline Results check_ipmi(IpmiOutput answer, History& history) {
     history.bmc_events.insert(event.event_key);
     if (is_first || known.contains(event.event_key)) continue;
     if (event.status == Status::kNoticed) history.add("dimm errors", 1);
-    // A log that was cleared gives out its ids again.
+    // The time is part of the key, because a log that was cleared uses its ids again.
     results.emplace_back(event).event_key += std::to_string(history.now());
   }
   const auto [status, text] = history.trend("dimm errors", 10, "corrected errors");
@@ -53,6 +56,8 @@ inline Results check_ipmi(IpmiOutput answer, History& history) {
   return results;
 }
 
+/// Checks the Redfish service on the server of `url`. `login` is `USER:PASSWORD`, or empty. If the
+/// server cannot be reached, the result is one skip.
 inline Results check_redfish(const std::string& url, const std::string& login, bool is_insecure) {
   const std::string server = url.substr(0, url.find('/', url.find("://") + 3));
   // A slow BMC holds up the whole pass, so it gets five minutes, and a second for each request.

@@ -1,6 +1,10 @@
 #pragma once
 
-// Judges sweeps against each other, size by size, and picks the pairs that tell which node is bad.
+// Finds the bad nodes from a set of NCCL sweeps, and chooses the pairs of nodes to sweep next.
+//
+// A sweep fails if it has wrong data or an error, or is slower than comparable sweeps at some size.
+// A failed sweep of two nodes does not say which of them is bad. So each is swept again with a node
+// that has passed, and the node that keeps failing is blamed.
 
 #include <fmt/ranges.h>
 
@@ -10,9 +14,11 @@
 
 namespace sdcwatch::health {
 
+/// What a set of sweeps shows about each node. The sweeps must outlive this object.
 class NodeIsolation {
  public:
-  /// A node is blamed once it has spoilt `strikes` sweeps whose other nodes have passed elsewhere.
+  /// A node is blamed once it has failed `failures_to_blame` sweeps whose other nodes have passed
+  /// elsewhere. `tolerance` is the fraction by which a size may be slower than the baseline.
   NodeIsolation(const std::vector<SweepResult>& sweeps, double tolerance,
                 std::size_t failures_to_blame)
       : tolerance_(tolerance), failures_to_blame_(failures_to_blame) {
@@ -35,16 +41,20 @@ class NodeIsolation {
     }
   }
 
+  /// Whether any sweep with the node has passed.
   [[nodiscard]] bool has_passed(const std::string& node) const {
     const auto known = nodes_.find(node);
     return known != nodes_.end() && known->second.has_passed;
   }
 
+  /// Whether the node has neither passed nor been blamed, and so needs another sweep.
   [[nodiscard]] bool is_undecided(const std::string& node) const {
     return !has_passed(node) && blaming_outcome(node) == nullptr;
   }
 
-  /// Each pass of a suspect adds a partner for the next round, so rounds grow with the logarithm.
+  /// Pairs each undecided node with a new partner, preferably one that has passed. Every node that
+  /// passes is one more partner for the next round, so the rounds grow with the logarithm of the
+  /// number of nodes.
   [[nodiscard]] std::vector<std::set<std::string>> next_pairs(const Strings& nodes) const {
     Strings undecided;
     Strings partners;
@@ -71,6 +81,8 @@ class NodeIsolation {
     return pairs;
   }
 
+  /// The results of all nodes, under the name `check`. A failure that no blamed node explains is
+  /// noticed on each of the sweep's nodes, and leaves the verdict incomplete.
   [[nodiscard]] Results results(const std::string& check) const {
     Results all;
     for (const auto& [node, record] : nodes_) {
@@ -94,17 +106,16 @@ class NodeIsolation {
              is_wrong});
       } else if (unexplained != record.failures.end()) {
         all.push_back({check, Status::kNoticed,
-                       unexplained->failure + "; nothing tells which node is the cause"});
+                       unexplained->failure + "; the sweeps do not show which node is the cause"});
         all.push_back(skipped(check, record.has_passed ? "wrong data is unexplained"
-                                                       : "no sweep with it has passed"));
+                                                       : "no sweep with this node has passed"));
       } else if (!record.has_passed) {
-        all.push_back(skipped(check, "all of its partners were bad"));
+        all.push_back(skipped(check, "all of the node's partners were bad"));
       } else {
         all.push_back(record.is_checked ? Result{check}
-                                        : skipped(check, "its results were not checked"));
+                                        : skipped(check, "the sweeps did not check their data"));
         if (!record.is_timed)
-          all.push_back(
-              skipped(check + "_speed", "there is no like sweep to compare it with", true));
+          all.push_back(skipped(check + "_speed", "there is no comparable sweep", true));
       }
       for (std::size_t i = first; i < all.size(); ++i) all[i].node = node;
     }
@@ -112,13 +123,15 @@ class NodeIsolation {
   }
 
  private:
+  /// The judgement of one sweep.
   struct Outcome {
     const SweepResult* sweep;
-    std::string failure{};  ///< Empty if it has passed.
+    std::string failure{};  ///< Empty if the sweep has passed.
     std::set<std::uint64_t> slow_sizes{};
     bool is_timed = false;
   };
 
+  /// What the sweeps with one node have shown.
   struct NodeRecord {
     std::vector<Outcome> failures;
     std::set<std::string> partners;
@@ -127,6 +140,7 @@ class NodeIsolation {
     bool is_checked = false;
   };
 
+  /// Times are comparable if their kind, ranks, number of nodes and message size are equal.
   using TimingKey = std::tuple<std::string, int, std::size_t, std::uint64_t>;
 
   static TimingKey key_of(const SweepResult& sweep, std::uint64_t bytes) {
@@ -140,7 +154,8 @@ class NodeIsolation {
     std::pair<double, std::uint64_t> worst;
     for (const auto& [bytes, time] : sweep.microseconds) {
       const std::vector<double>& times = times_.at(key_of(sweep, bytes));
-      // Suspects run again, so over half of a small fleet's sweeps may be slow.
+      // The baseline is the end of the fastest third. The median would not do: suspects run again,
+      // so over half of a small fleet's sweeps may be slow.
       const double baseline = std::max(1e-3, times[(times.size() - 1) / 3]);
       outcome.is_timed = outcome.is_timed || times.size() > 1;
       if (time <= baseline * (1 + tolerance_ * (bytes < kLatencyBoundBytes ? 2 : 1)) + kJitterUs)
@@ -156,7 +171,8 @@ class NodeIsolation {
       outcome.failure = sweep.error;
     } else if (!outcome.slow_sizes.empty()) {
       outcome.failure = fmt::format(
-          "it was slow at {} of {} sizes, and took {:.1f} times as long as its peers at {} bytes",
+          "the sweep was slow at {} of {} sizes, and took {:.1f} times as long as its peers at {} "
+          "bytes",
           outcome.slow_sizes.size(), sweep.microseconds.size(), worst.first, worst.second);
     }
     if (!outcome.failure.empty() && sweep.nodes.size() > 1 && sweep.nodes.size() <= 8)
@@ -164,7 +180,8 @@ class NodeIsolation {
     return outcome;
   }
 
-  /// Slowness must recur at one size, since of thirty sizes some will be slow by chance.
+  /// The failed sweep for which the node is blamed, or null. Slowness must recur at the same size,
+  /// since some of thirty sizes will be slow by chance.
   [[nodiscard]] const Outcome* blaming_outcome(const std::string& node) const {
     const auto known = nodes_.find(node);
     if (known == nodes_.end()) return nullptr;
@@ -173,7 +190,7 @@ class NodeIsolation {
       const SweepResult& sweep = *outcome.sweep;
       const bool is_broken = !sweep.wrong_sizes.empty() || !sweep.error.empty();
       if (sweep.nodes.size() == 1 && !sweep.wrong_sizes.empty()) return &outcome;
-      // An error on every node is one of the set-up.
+      // If no sweep at all has passed, the set-up is the likely cause, and no node is blamed.
       if (known->second.has_passed || !has_any_passed_ ||
           !std::ranges::all_of(sweep.nodes, [&](const std::string& other) {
             return other == node || has_passed(other);
@@ -191,7 +208,7 @@ class NodeIsolation {
   double tolerance_;
   std::size_t failures_to_blame_;
   bool has_any_passed_ = false;
-  std::map<TimingKey, std::vector<double>> times_;
+  std::map<TimingKey, std::vector<double>> times_;  ///< Sorted.
   std::map<std::string, NodeRecord> nodes_;
 };
 

@@ -1,21 +1,24 @@
 #pragma once
 
-// Judges what NVML and DCGM say of the GPUs. docs/health.md gives the source of each limit.
+// Checks the GPUs' state as NVML and DCGM report it: memory, PCIe, NVLink, heat and power.
+// docs/health.md gives the source of each limit.
 
 #include "history.hpp"
 #include "site/health/measurements.hpp"
 
 namespace sdcwatch::health {
 
-/// What a node should have. Where it is silent, its other GPUs and its past say.
+/// What the command line says that the node has. Where a value is absent, the node's other GPUs and
+/// its history supply it.
 struct ExpectedHardware {
   std::optional<int> gpus;
   std::optional<int> nvlinks;
 };
 
+/// Runs all of these checks on construction, and leaves the outcome in `results`.
 class GpuStateChecks {
  public:
-  /// Without a `history`, trends are left out.
+  /// `history` may be null, which leaves out the checks of trends.
   GpuStateChecks(const std::vector<GpuSample>& gpus, const ExpectedHardware& expected,
                  History* history)
       : history_(history), expected_nvlinks_(expected.nvlinks.value_or(0)) {
@@ -47,14 +50,15 @@ class GpuStateChecks {
 
   [[nodiscard]] double value(Metric metric) const { return (*gpu_)[metric].value_or(0); }
 
+  /// The GPU's power limit, as a fraction of its default limit.
   static std::optional<double> power_limit_share(const GpuSample& gpu) {
     const std::optional<double> limit = gpu[Metric::kPowerLimit];
     const double default_limit = gpu[Metric::kDefaultPowerLimit].value_or(0);
     return limit && default_limit > 0 ? std::optional(*limit / default_limit) : std::nullopt;
   }
 
-  /// Otherwise the check is skipped. One that only some models have is optional if this one lacks
-  /// it.
+  /// Whether the current GPU has all of `metrics`. If not, `check` is recorded as skipped, with the
+  /// cause. `is_optional` is for checks that only some GPU models support.
   bool has_metrics(const char* check, std::initializer_list<Metric> metrics,
                    bool is_optional = false) {
     for (const Metric metric : metrics) {
@@ -99,7 +103,8 @@ class GpuStateChecks {
           value(Metric::kEccOn) == 0 ? "ECC is off" : "ECC is on");
     if (has_metrics("sram", {Metric::kSramOverThreshold}, true)) {
       const bool is_over = value(Metric::kSramOverThreshold) > 0;
-      add("sram", Status::kFailed, is_over, is_over ? "its errors have passed NVIDIA's limit" : "");
+      add("sram", Status::kFailed, is_over,
+          is_over ? "SRAM errors have passed NVIDIA's limit" : "");
     }
     if (has_metrics("recovery", {Metric::kRecoveryAction}, true)) {
       const double action = value(Metric::kRecoveryAction);
@@ -109,7 +114,7 @@ class GpuStateChecks {
     }
   }
 
-  /// Before the A100, pages were retired instead.
+  /// Checks the remapping of bad memory rows or, on GPUs before the A100, the retiring of pages.
   void check_spare_rows() {
     constexpr double kMaxRetiredPages = 63;
     const bool has_pages = !(*gpu_)[Metric::kRemapFailed] && (*gpu_)[Metric::kPagesPending];
@@ -132,6 +137,8 @@ class GpuStateChecks {
                     value(Metric::kBanksLow)));
   }
 
+  /// An idle GPU may lower its link to save power, so only a busy GPU can fail. The skip is
+  /// optional in `watch`, where idle GPUs are normal.
   void check_pcie() {
     constexpr double kBusyPercent = 30;
     if (!has_metrics("pcie",
@@ -145,7 +152,8 @@ class GpuStateChecks {
         "generation {:.0f} of {:.0f}, and {:.0f} lanes of {:.0f}", value(Metric::kPcieGeneration),
         value(Metric::kMaxPcieGeneration), value(Metric::kPcieWidth), value(Metric::kMaxPcieWidth));
     if (is_reduced && value(Metric::kUtilisation) < kBusyPercent)
-      return results.push_back(skipped("pcie", text + ", but an idle GPU may save power so",
+      return results.push_back(skipped("pcie",
+                                       text + ", but the GPU is idle and may be saving power",
                                        history_ != nullptr, gpu_->uuid));
     add("pcie", Status::kDegraded, is_reduced, text);
   }
@@ -171,10 +179,10 @@ class GpuStateChecks {
                               fmt::format("joining the fabric has failed, with NVML's error {:.0f}",
                                           value(Metric::kFabricError))});
     if (value(Metric::kFabricJoined) != 0) return add("nvswitch", {Status::kPassed, ""});
-    // That is so for a while after each boot.
-    results.push_back(skipped("nvswitch",
-                              "it has not yet joined the fabric; is the fabric manager running?",
-                              false, gpu_->uuid));
+    // This is normal for a while after each boot.
+    results.push_back(
+        skipped("nvswitch", "the GPU has not yet joined the fabric; is the fabric manager running?",
+                false, gpu_->uuid));
   }
 
   void check_heat_and_power() {
@@ -183,13 +191,13 @@ class GpuStateChecks {
     if (has_metrics("temperature", {Metric::kCelsius, Metric::kSlowdownCelsius}, true)) {
       add("temperature", Status::kNoticed,
           value(Metric::kCelsius) + kMarginCelsius >= value(Metric::kSlowdownCelsius),
-          fmt::format("it is at {:.0f} C, and slows down at {:.0f}", value(Metric::kCelsius),
+          fmt::format("the GPU is at {:.0f} C, and slows down at {:.0f}", value(Metric::kCelsius),
                       value(Metric::kSlowdownCelsius)));
     }
-    // Sites lower the limit for all GPUs on purpose.
+    // A site may lower the limit of all its GPUs on purpose, so each is compared with the others.
     if (has_metrics("power", {Metric::kPowerLimit, Metric::kDefaultPowerLimit}, true)) {
       add("power", Status::kNoticed, power_limit_share(*gpu_) < kMinShare * highest_power_share_,
-          fmt::format("its limit is {:.0f} W, of {:.0f} by default",
+          fmt::format("the power limit is {:.0f} W, and the default is {:.0f}",
                       value(Metric::kPowerLimit) / 1000, value(Metric::kDefaultPowerLimit) / 1000));
     }
   }
@@ -198,6 +206,7 @@ class GpuStateChecks {
     constexpr double kGigatransfers[] = {2.5, 5, 8, 16, 32, 64};
     const double generation = std::clamp((*gpu_)[Metric::kMaxPcieGeneration].value_or(5), 1.0, 6.0);
     const double lanes = std::max(1.0, (*gpu_)[Metric::kMaxPcieWidth].value_or(16));
+    // DCGM's limit for a minute, scaled to an hour.
     const double replays =
         60 * std::ceil(0.06 * kGigatransfers[static_cast<int>(generation) - 1] * lanes);
     for (const auto& [check, metric, limit, what] :
@@ -213,7 +222,8 @@ class GpuStateChecks {
     if (has_metrics("throttling", {Metric::kClockEvents})) check_throttling();
   }
 
-  /// The power cap is left out, since a busy GPU runs against it.
+  /// Estimates from the samples how long heat or a power brake slowed the GPU. The power cap does
+  /// not count, since a busy GPU always runs against it.
   void check_throttling() {
     constexpr double kMaxSeconds = 300;
     const auto events = static_cast<std::uint64_t>(value(Metric::kClockEvents));
@@ -225,13 +235,13 @@ class GpuStateChecks {
     const double seconds = history_->in_hour(key);
     add("throttling", seconds >= kMaxSeconds ? Status::kDegraded : Status::kNoticed,
         seconds >= kMaxSeconds || (events & kHardwareSlowdowns) != 0,
-        fmt::format(
-            "heat or a power brake slowed it for {:.0f} s of the last hour (reasons now: {:#x})",
-            seconds, events));
+        fmt::format("heat or a power brake slowed the GPU for {:.0f} s of the last hour (reasons "
+                    "now: {:#x})",
+                    seconds, events));
   }
 
   History* history_;
-  const GpuSample* gpu_ = nullptr;
+  const GpuSample* gpu_ = nullptr;  ///< The GPU being checked.
   double expected_nvlinks_;
   double highest_power_share_ = 0;
 };

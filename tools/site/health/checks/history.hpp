@@ -1,6 +1,7 @@
 #pragma once
 
-// What `health watch` remembers from pass to pass, and across restarts.
+// The state that `health watch` carries from one pass to the next, and through `--state` across
+// restarts.
 
 #include <deque>
 #include <map>
@@ -10,16 +11,20 @@
 
 namespace sdcwatch::health {
 
+/// Stores, under keys that the checks choose, the last value of each reading and the amounts
+/// (errors, seconds) that accrued in each minute of the last three hours.
+///
+/// The data members' names, and the checks' keys, are the format of the state file.
 class History {
  public:
-  /// A finding that lasts.
+  /// When a result that lasts over several passes first appeared, and when it was last saved.
   struct OngoingResult {
     Time began = 0;
     Time reported = 0;
     NLOHMANN_DEFINE_TYPE_INTRUSIVE(OngoingResult, began, reported)
   };
 
-  /// Forgets the amounts that no longer matter.
+  /// Sets the current time, and forgets amounts that are over three hours old.
   void advance_to(Time now) {
     now_ = now;
     for (auto& [key, minutes] : amounts_)
@@ -29,19 +34,20 @@ class History {
 
   [[nodiscard]] Time now() const noexcept { return now_; }
 
-  /// Returns the one before.
+  /// Stores `value`, and returns the key's previous value if it had one.
   std::optional<double> exchange(const std::string& key, double value) {
     const auto [found, is_new] = last_.try_emplace(key, value);
     return is_new ? std::nullopt : std::optional(std::exchange(found->second, value));
   }
 
-  /// The most that it has ever been.
+  /// Returns the largest value that the key has had, including this one.
   double running_max(const std::string& key, double value) {
     return last_[key] = std::max(last_[key], value);
   }
 
-  /// Adds what a counter has gained. One that has fallen was reset, and has counted from 0 since.
-  /// After a pause, nothing says when it gained.
+  /// Takes a new reading of a cumulative counter, adds its increase to the key's amounts, and
+  /// returns the increase. A counter that has fallen was reset, and has counted from 0 since. After
+  /// over an hour without a reading the increase is dropped, since it cannot be dated.
   double add_counter(const std::string& key, double value) {
     const double last = exchange(key, value).value_or(value);
     const auto now = static_cast<double>(now_);
@@ -51,11 +57,12 @@ class History {
     return gain;
   }
 
+  /// Adds to the key's amount for the current minute.
   void add(const std::string& key, double amount) {
     if (amount > 0) amounts_[key][minute_of(now_)] += amount;
   }
 
-  /// In the last hour, or in one before it.
+  /// The key's total over the 60 minutes that ended `hours_ago` hours ago.
   [[nodiscard]] double in_hour(const std::string& key, int hours_ago = 0) const {
     const auto found = amounts_.find(key);
     double sum = 0;
@@ -68,7 +75,8 @@ class History {
     return sum;
   }
 
-  /// Errors that pass a limit, or that double from hour to hour on their way to it.
+  /// Judges the key's errors, which the text calls `what`. The status is `kDegraded` if the last
+  /// hour reached `limit`, or if the errors doubled two hours running and reached a tenth of it.
   [[nodiscard]] std::pair<Status, std::string> trend(const std::string& key, double limit,
                                                      std::string_view what) const {
     const double hours[] = {in_hour(key, 2), in_hour(key, 1), in_hour(key)};
@@ -84,11 +92,11 @@ class History {
     return {Status::kPassed, fmt::format("{:.0f} {} in the last hour", hours[2], what)};
   }
 
-  std::map<std::string, OngoingResult> spells;
-  std::map<std::string, std::string> uuids;  ///< By PCI address, since a lost GPU cannot say.
-  std::deque<std::uint64_t> log_lines;       ///< Hashes of those that were raised.
-  std::set<std::string> bmc_events;
-  std::set<std::string> ports;  ///< Those that have been up.
+  std::map<std::string, OngoingResult> spells;  ///< By check, GPU, site and status.
+  std::map<std::string, std::string> uuids;     ///< By PCI address, to identify a GPU that is lost.
+  std::deque<std::uint64_t> log_lines;  ///< Hashes of the kernel log's lines that were reported.
+  std::set<std::string> bmc_events;     ///< The keys of the BMC's events at the last reading.
+  std::set<std::string> ports;          ///< The InfiniBand ports that have ever been up.
   int format = 1;
 
   NLOHMANN_DEFINE_TYPE_INTRUSIVE(History, format, spells, uuids, log_lines, bmc_events, ports,

@@ -1,7 +1,9 @@
 #pragma once
 
-// A port may flap a hundred times and harm no job, or drop once and end it. What counts is how long
-// it is down, against the time that the job's transport allows.
+// Checks the InfiniBand ports through sysfs: their error counters, rate and downtime.
+//
+// A port may flap a hundred times and harm no job, or drop once and end one. So ports are judged by
+// how long they are down, against the time for which NCCL waits, and not by the number of flaps.
 
 #include "history.hpp"
 
@@ -9,13 +11,15 @@ namespace sdcwatch::health {
 
 class InfinibandChecks {
  public:
-  /// Ports are named as in `mlx5_0:1`. Without any `expected`, those count that have ever been up.
+  /// `root` is normally /sys/class/infiniband. `expected` lists ports as in `mlx5_0:1`. If it is
+  /// empty, every port that has ever been up is checked.
   InfinibandChecks(std::filesystem::path root, Strings expected)
       : root_(std::move(root)), expected_(std::move(expected)) {
     for (std::string& name : expected_) name += contains(name, ":") ? "" : ":1";
   }
 
-  /// Call it every second or so. A state is cheap to read, unlike a counter.
+  /// Reads each port's state, and adds to its downtime. Call it about once a second: a state is
+  /// cheap to read, unlike a counter.
   void poll(History& history) {
     const auto now = static_cast<double>(history.now());
     for (const std::string& name : ports_) {
@@ -24,7 +28,7 @@ class InfinibandChecks {
       const bool was_down =
           history.exchange("port " + name + " is down", is_up ? 0 : 1).value_or(0) != 0;
       if (is_up || !was_down) history.exchange("port " + name + " up at", now);
-      // A change is taken to have come halfway between the two looks.
+      // A change of state is assumed to have come halfway between the two polls.
       const double share = ((is_up ? 0 : 1) + (was_down ? 1 : 0)) / 2.0;
       history.add("port " + name + " downtime",
                   share * std::min(elapsed, is_up == was_down ? 2000.0 : 1.0 * kHour) / 1000);
@@ -32,6 +36,7 @@ class InfinibandChecks {
     }
   }
 
+  /// Runs all checks on all ports. `timeout_seconds` is how long NCCL waits for a silent link.
   Results check(History& history, double timeout_seconds) {
     find_ports(history);
     poll(history);
@@ -48,8 +53,9 @@ class InfinibandChecks {
           parse_number(std::string_view(rate).substr(0, rate.find(' ')));
       if (speed && read(name, "state").starts_with("4:")) {
         const double best = history.running_max("port " + name + " rate", *speed);
-        results.push_back({"ib_rate", *speed < best ? Status::kDegraded : Status::kPassed,
-                           fmt::format("it runs at {:g} Gb/s, and has run at {:g}", *speed, best)});
+        results.push_back(
+            {"ib_rate", *speed < best ? Status::kDegraded : Status::kPassed,
+             fmt::format("the port runs at {:g} Gb/s, and has run at {:g}", *speed, best)});
       }
       for (std::size_t i = first; i < results.size(); ++i) results[i].site.insert(0, name);
     }
@@ -57,7 +63,7 @@ class InfinibandChecks {
   }
 
  private:
-  /// Empty if it cannot be read.
+  /// The content of one of the port's sysfs files, or an empty string if it cannot be read.
   [[nodiscard]] std::string read(const std::string& port, const std::string& file) const {
     const std::size_t colon = port.rfind(':');
     try {
@@ -84,7 +90,8 @@ class InfinibandChecks {
     ports_.assign(history.ports.begin(), history.ports.end());
   }
 
-  /// Counters stop at their largest value, and then say nothing more.
+  /// Judges the trend of each error counter. A counter saturates at its largest value, and is then
+  /// skipped.
   void check_errors(History& history, const std::string& name, Results& results) const {
     for (const auto& [counter, largest, limit] :
          {std::tuple("symbol_error", 65535, 120), std::tuple("port_rcv_errors", 65535, 120),
@@ -107,7 +114,8 @@ class InfinibandChecks {
 
   Result check_downtime(History& history, const std::string& name, double timeout_seconds) {
     constexpr double kDeadSeconds = 240;
-    constexpr double kUnseenDropSeconds = 0.5;  // It has fitted between two polls.
+    constexpr double kUnseenDropSeconds =
+        0.5;  // For a drop that began and ended between two polls.
     const std::string key = "port " + name + " downtime";
     if (const std::optional<double> drops = parse_number(read(name, "counters/link_downed"))) {
       const double unseen = history.add_counter("port " + name + " drops", *drops) -
@@ -119,21 +127,23 @@ class InfinibandChecks {
         1000;
     if (down_for >= kDeadSeconds)
       return {"ib_downtime", Status::kFailed,
-              fmt::format("it has been down for {:.0f} s", down_for)};
+              fmt::format("the port has been down for {:.0f} s", down_for)};
     const double seconds = history.in_hour(key);
     const bool is_down = history.running_max("port " + name + " is down", 0) != 0;
-    return {"ib_downtime",
-            seconds >= timeout_seconds                  ? Status::kDegraded
-            : 2 * seconds >= timeout_seconds || is_down ? Status::kNoticed
-                                                        : Status::kPassed,
-            fmt::format("it {} down for {:.1f} s of the last hour; NCCL gives up after {:.1f} s",
-                        is_down ? "is down, and was" : "was", seconds, timeout_seconds)};
+    return {
+        "ib_downtime",
+        seconds >= timeout_seconds                  ? Status::kDegraded
+        : 2 * seconds >= timeout_seconds || is_down ? Status::kNoticed
+                                                    : Status::kPassed,
+        fmt::format("the port {} down for {:.1f} s of the last hour; NCCL gives up after {:.1f} s",
+                    is_down ? "is down, and was" : "was", seconds, timeout_seconds)};
   }
 
   std::filesystem::path root_;
   Strings expected_;
   Strings ports_;
-  std::map<std::string, double> seen_drops_;
+  std::map<std::string, double>
+      seen_drops_;  ///< By port: the drops that `poll` saw since the last check.
 };
 
 }  // namespace sdcwatch::health

@@ -1,7 +1,9 @@
 #pragma once
 
-// Follows the kernel log. A line has its own time stamp, so its hash tells it from any other, also
-// when the log is read again or the node has rebooted.
+// Follows the kernel log, and reports the NVIDIA driver's errors (Xids).
+//
+// Each line has a time stamp, so its hash identifies it. The history keeps the hashes, so that a
+// line is reported once, even if the log is read again after a restart or a reboot.
 
 #include <sys/stat.h>
 
@@ -22,7 +24,8 @@ class KernelLogCheck {
   KernelLogCheck& operator=(const KernelLogCheck&) = delete;
   ~KernelLogCheck() { close(); }
 
-  /// What is new. Unless `is_last`, a line that has no end yet is left for the next call.
+  /// Reports the Xids that were logged since the last call, with one result for each device and
+  /// code. An unfinished last line is left for the next call, unless `is_last`.
   Results read(History& history, bool is_last) {
     Batch batch{history};
     try {
@@ -36,10 +39,11 @@ class KernelLogCheck {
     Results results = std::move(batch.skips);
     for (auto& [key, result] : batch.found) results.push_back(std::move(result));
     if (results.empty())
-      results.push_back({"xid", Status::kPassed,
-                         batch.application_errors == 0
-                             ? ""
-                             : fmt::format("{} were programs' own", batch.application_errors)});
+      results.push_back(
+          {"xid", Status::kPassed,
+           batch.application_errors == 0
+               ? ""
+               : fmt::format("{} Xids were caused by applications", batch.application_errors)});
     return results;
   }
 
@@ -49,6 +53,7 @@ class KernelLogCheck {
   static constexpr std::size_t kMaxRemembered = 1 << 16;
   static constexpr std::size_t kLongestLine = 1 << 16;
 
+  /// What one call of `read` has found so far.
   struct Batch {
     History& history;
     std::unordered_set<std::uint64_t> known{history.log_lines.begin(), history.log_lines.end()};
@@ -66,7 +71,7 @@ class KernelLogCheck {
     pending_.clear();
   }
 
-  /// A file that was rotated or cut short is read from its start.
+  /// Opens the log if it is closed. A file that was rotated or truncated is opened anew.
   void open() {
     struct stat now{};
     if (stat(path_.c_str(), &now) != 0) fail();
@@ -103,8 +108,8 @@ class KernelLogCheck {
     if (is_last) check_line(batch, trimmed(pending_));
   }
 
-  /// Without its zeros, UTF-16 reads as ASCII. Rotation by copytruncate may leave gigabytes of
-  /// them.
+  /// Adds to `pending_`. Dropping NULs makes UTF-16 read as ASCII. A block of nothing but NULs is
+  /// skipped at once, since rotation by copytruncate may leave gigabytes of them.
   void append_without_nuls(std::string_view bytes) {
     if (bytes.find('\0') == std::string::npos) {
       pending_ += bytes;
@@ -143,7 +148,8 @@ class KernelLogCheck {
     result.last_at = at;
   }
 
-  /// So that a line from before a repair does not count against the repaired node.
+  /// When the line was written, from its date or else its uptime. An Xid from before a repair must
+  /// not count against the repaired node.
   static Time time_of(const Xid& xid, std::string_view line, Time now) {
     if (const auto written = written_at(line, now / 1000))
       return std::min<Time>(now, 1000 * *written);
@@ -155,7 +161,7 @@ class KernelLogCheck {
   }
 
   std::string path_;
-  std::string pending_;
+  std::string pending_;  ///< Text that was read, and is not yet a whole line.
   int file_ = -1;
   ino_t inode_ = 0;
 };

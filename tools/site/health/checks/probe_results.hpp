@@ -1,6 +1,7 @@
 #pragma once
 
-// Judges what sdcwatch-probe has measured on a node.
+// Judges the measurements of `sdcwatch-probe node`: memory, known answers, GEMMs, and copies
+// between GPUs. The probe only measures, and all limits and comparisons are here.
 
 #include <fmt/ranges.h>
 
@@ -11,11 +12,13 @@
 
 namespace sdcwatch::health {
 
+/// Runs all of these checks on construction, and leaves the outcome in `results`.
 class ProbeChecks {
  public:
   static constexpr const char* kChecks[] = {"memory", "arithmetic", "tensor_cores", "gemm",
                                             "peers"};
 
+  /// `samples` say which GPUs and NVLinks the probe should have found. They are empty without NVML.
   ProbeChecks(const ProbeOutput& output, const std::vector<GpuSample>& samples) : output_(output) {
     for (const Json& device : output.of("device")) {
       gpus.push_back(text_at(device, {"gpu"}));
@@ -25,9 +28,9 @@ class ProbeChecks {
     for (const GpuSample& sample : samples) {
       for (const std::string& peer : sample.nvlink_peers) nvlinks_.insert({sample.uuid, peer});
       if (!gpus.empty() && sample.lost.empty() && !models_.contains(sample.uuid))
-        results.push_back(skipped("cuda",
-                                  "CUDA does not show it; is CUDA_VISIBLE_DEVICES set, or MIG on?",
-                                  false, sample.uuid));
+        results.push_back(
+            skipped("cuda", "CUDA does not show this GPU; is CUDA_VISIBLE_DEVICES set, or MIG on?",
+                    false, sample.uuid));
     }
     if (gpus.empty()) {
       for (const char* check : kChecks)
@@ -44,11 +47,11 @@ class ProbeChecks {
     check_peers();
   }
 
-  Strings gpus;
+  Strings gpus;  ///< The UUIDs of the GPUs that the probe found.
   Results results;
 
  private:
-  using GpuPair = std::pair<std::string, std::string>;
+  using GpuPair = std::pair<std::string, std::string>;  ///< The source and the target of a copy.
 
   static double number(const Json& line, const char* key) {
     return number_at(line, {key}).value_or(0);
@@ -59,7 +62,9 @@ class ProbeChecks {
     results.push_back({check, Status::kFailed, detail, gpu, site, true});
   }
 
-  /// Whether most other GPUs got through a test in a third of the time that one has had for it.
+  /// Whether a test that the timeout interrupted has hung, and was not merely slow: most GPUs
+  /// finished it in under a third of the time that this GPU had. `begun` is the line that started
+  /// it.
   [[nodiscard]] bool has_hung(const char* check, const Json& begun) const {
     constexpr double kLeastMs = 1000;
     const double allowed_ms = output_.timed_out_after_ms - number(begun, "ms");
@@ -74,7 +79,8 @@ class ProbeChecks {
     return 2 * quick > gpus.size();
   }
 
-  /// Null if the test has no result, which is then reported.
+  /// The probe's line with the test's measurements. If there is none, this records a skip or a
+  /// failure, and returns null.
   const Json* result_line(const char* check, const std::string& gpu) {
     const Json* last = nullptr;
     for (const Json& line : output_.lines) {
@@ -84,11 +90,12 @@ class ProbeChecks {
     if (last == nullptr || (is_unfinished && !has_hung(check, *last))) {
       results.push_back(
           skipped(check,
-                  "the probe did not finish it: " +
+                  "the probe did not finish this test: " +
                       (output_.failure.empty() ? "an earlier test failed" : output_.failure),
                   false, gpu));
     } else if (is_unfinished) {
-      results.push_back({check, Status::kFailed, "it hung, while the other GPUs finished", gpu});
+      results.push_back(
+          {check, Status::kFailed, "the test hung, while the other GPUs finished it", gpu});
     } else if (last->contains("unable")) {
       results.push_back(skipped(check, text_at(*last, {"unable"}), false, gpu));
     } else if (last->contains("error")) {
@@ -108,26 +115,28 @@ class ProbeChecks {
                           text_at(line, {"bits"})));
   }
 
+  /// Reports the SMs that gave wrong answers. A pass needs the test to have run on every SM.
   void check_sms(const char* check, const std::string& gpu, const Json& line) {
     constexpr std::size_t kMostNamed = 4;
     const Json& wrong = at(line, {"wrong"});
     for (std::size_t i = 0; i < std::min(wrong.size(), kMostNamed); ++i) {
       const Json& sm = wrong.at(i);
-      add_proof(
-          check, gpu, fmt::format("SM {:.0f}", number(sm, "sm")),
-          fmt::format(
-              "{:.0f} wrong answers in {}{}", number(sm, "answers"), text_at(sm, {"unit"}),
-              wrong.size() > kMostNamed ? fmt::format(", one of {} such", wrong.size()) : ""));
+      add_proof(check, gpu, fmt::format("SM {:.0f}", number(sm, "sm")),
+                fmt::format(
+                    "{:.0f} wrong answers in {}{}", number(sm, "answers"), text_at(sm, {"unit"}),
+                    wrong.size() > kMostNamed ? fmt::format(", among {} faulty units", wrong.size())
+                                              : ""));
     }
     if (!wrong.empty()) return;
-    const std::string coverage =
-        fmt::format("it ran on {:.0f} of {:.0f} SMs", number(line, "reached"), number(line, "sms"));
+    const std::string coverage = fmt::format("the test ran on {:.0f} of {:.0f} SMs",
+                                             number(line, "reached"), number(line, "sms"));
     results.push_back(
         {check, number(line, "reached") < number(line, "sms") ? Status::kSkipped : Status::kPassed,
          coverage, gpu});
   }
 
-  /// cuBLAS gives the same bits on GPUs of one model.
+  /// Compares each GPU's products between runs, and then between GPUs of one model, on which cuBLAS
+  /// gives the same bits. A GPU that disagrees with the majority has failed.
   void check_gemms() {
     std::map<std::string, std::map<std::string, Strings>> by_model;
     for (const std::string& gpu : gpus) {
@@ -150,7 +159,7 @@ class ProbeChecks {
       }
       if (2 * majority <= all) {
         add_proof("gemm", "", "",
-                  fmt::format("{} like GPUs give {} results, and none has a majority", all,
+                  fmt::format("{} GPUs of one model give {} results, and none has a majority", all,
                               by_digest.size()));
         continue;
       }
@@ -158,10 +167,11 @@ class ProbeChecks {
         for (const std::string& gpu : agreeing) {
           if (agreeing.size() < majority) {
             add_proof("gemm", gpu, "",
-                      fmt::format("its products differ from those of {} like GPUs", majority));
+                      fmt::format("the products differ from those of {} GPUs of the same model",
+                                  majority));
           } else {
             results.push_back({"gemm", Status::kPassed,
-                               majority > 1 ? "" : "it agrees with itself; there is no like GPU",
+                               majority > 1 ? "" : "the runs agree; no other GPU has this model",
                                gpu});
           }
         }
@@ -169,6 +179,8 @@ class ProbeChecks {
     }
   }
 
+  /// Checks that each copy between two GPUs arrived intact, and over NVLink where there should be
+  /// one.
   void check_peers() {
     constexpr double kLeastTimedBytes = 16 << 20;
     const std::vector<Json> lines = output_.of("peers");
@@ -176,7 +188,7 @@ class ProbeChecks {
     if (lines.size() < gpus.size() * (gpus.size() - 1))
       return results.push_back(skipped(
           "peers",
-          "the probe did not finish it: " +
+          "the probe did not finish this test: " +
               (output_.failure.empty() ? "a GPU failed an earlier test" : output_.failure)));
     const auto is_unable = [](const Json& line) { return line.contains("unable"); };
     const auto unable = std::ranges::find_if(lines, is_unable);
@@ -196,7 +208,8 @@ class ProbeChecks {
       if (nvlinks_.contains(pair) && number(line, "bytes") >= kLeastTimedBytes)
         speeds[pair] = number(line, "gb_per_s");
     }
-    // Where most GPUs reach all others but one, all should reach all.
+    // If most GPUs reach all others, or all but one, the board is a full mesh, and a pair without
+    // NVLink is a fault.
     const auto is_meshed = [&](const auto& entry) {
       return entry.second + 2 >= gpus.size() && entry.second > 1;
     };
@@ -210,15 +223,16 @@ class ProbeChecks {
     blame("peers", Status::kFailed, unlinked, "there is no path over NVLink", false);
     if (all_ran && wrong.empty() && unlinked.empty())
       results.push_back(
-          {"peers", Status::kPassed, fmt::format("{} ways between GPUs", lines.size())});
+          {"peers", Status::kPassed, fmt::format("{} paths between GPUs", lines.size())});
     check_speeds(speeds);
   }
 
+  /// Flags the NVLink paths that are much slower than the median.
   void check_speeds(const std::map<GpuPair, double>& speeds) {
     constexpr double kLeastShare = 0.7;
     if (speeds.size() < 3)
-      return results.push_back(
-          skipped("peer_speed", "that takes three GPUs on NVLink, and copies of 16 MiB", true));
+      return results.push_back(skipped(
+          "peer_speed", "the check needs three GPUs on NVLink, and copies of 16 MiB", true));
     std::vector<double> sorted;
     sorted.reserve(speeds.size());
     for (const auto& [pair, speed] : speeds) sorted.push_back(speed);
@@ -231,7 +245,7 @@ class ProbeChecks {
       slow.insert(pair);
       ++slow_paths[pair.first];
     }
-    // Some boards give each GPU fewer links to some of its peers.
+    // On some boards every GPU has fewer links to some of its peers.
     const bool is_by_design =
         slow_paths.size() == gpus.size() && std::ranges::all_of(slow_paths, [&](const auto& entry) {
           return entry.second == slow_paths.begin()->second;
@@ -243,7 +257,8 @@ class ProbeChecks {
     blame("peer_speed", Status::kDegraded, slow, text, false);
   }
 
-  /// The one GPU that is in all of the pairs, or else the node.
+  /// Reports a fault on `pairs`. It is charged to a GPU if exactly one is in every pair, and
+  /// otherwise to the node.
   void blame(const char* check, Status status, const std::set<GpuPair>& pairs,
              const std::string& what, bool is_proof) {
     if (pairs.empty()) return;
@@ -252,7 +267,7 @@ class ProbeChecks {
       std::erase_if(
           common, [&](const std::string& gpu) { return gpu != pair.first && gpu != pair.second; });
     results.push_back(
-        {check, status, fmt::format("{}, on {} ways between GPUs", what, pairs.size()),
+        {check, status, fmt::format("{}, on {} paths between GPUs", what, pairs.size()),
          common.size() == 1 ? common[0] : "",
          common.size() == 1 ? ""
                             : fmt::format("{} to {}", pairs.begin()->first, pairs.begin()->second),

@@ -1,4 +1,5 @@
-// The active checks, before a node takes work and after its repair.
+// `sdcwatch health bootstrap`: tests an idle node's GPUs, before it takes work and after a repair.
+// It runs the probe, and samples NVML while the probe loads the GPUs.
 
 #include <future>
 
@@ -11,7 +12,8 @@
 namespace sdcwatch::health {
 namespace {
 
-/// An idle GPU may narrow its PCIe link, so the best that it shows under the probe's load counts.
+/// Keeps each GPU's highest PCIe generation, width and utilisation. An idle GPU may lower its link
+/// to save power, so the link is judged by its best under the probe's load.
 class PciePeaks {
  public:
   void update(const std::vector<GpuSample>& gpus) {
@@ -24,6 +26,7 @@ class PciePeaks {
     }
   }
 
+  /// Replaces those metrics in `gpus` by their peaks.
   void apply(std::vector<GpuSample>& gpus) {
     update(gpus);
     for (GpuSample& gpu : gpus) {
@@ -35,7 +38,8 @@ class PciePeaks {
   std::map<std::string, std::map<Metric, double>> peaks_;
 };
 
-/// Stress tests pass most defective cards, so each also redoes work that once exposed one.
+/// Runs `sdcwatch replay` on one GPU. Most defective GPUs pass synthetic tests, so each also
+/// repeats captured steps that once exposed a defect.
 Result replay_captures(const Options& options, const std::string& gpu) {
   Strings words{"/proc/self/exe", "replay", "--json", "--device=" + gpu};
   if (!options.factory.empty()) words.push_back("--factory=" + options.factory);
@@ -58,8 +62,8 @@ Result replay_captures(const Options& options, const std::string& gpu) {
               text_at(result, {"capture"}),
               true};
   }
-  return {"captures", Status::kPassed, fmt::format("{} of them", printed.at("results").size()),
-          gpu};
+  return {"captures", Status::kPassed,
+          fmt::format("{} captures were replayed", printed.at("results").size()), gpu};
 }
 
 }  // namespace
@@ -82,7 +86,7 @@ void bootstrap(const Options& options, Report& report) {
     PciePeaks peaks;
     while (probing.wait_for(std::chrono::milliseconds(200)) != std::future_status::ready)
       peaks.update(nvml.sample());
-    samples = nvml.sample(true);  // After the load, which may have brought errors out.
+    samples = nvml.sample(true);  // After the load, which may have provoked errors.
     peaks.apply(samples);
     append(report.results,
            GpuStateChecks(samples, {options.gpus, options.nvlinks}, nullptr).results);
@@ -98,7 +102,7 @@ void bootstrap(const Options& options, Report& report) {
   if (options.captures.empty() || report.gpus.empty()) {
     report.results.push_back(skipped(
         "captures",
-        options.captures.empty() ? "--captures names no folder" : "there is no GPU to run them on",
+        options.captures.empty() ? "--captures names no folder" : "there is no GPU to replay on",
         options.captures.empty()));
     return;
   }

@@ -1,3 +1,5 @@
+// What the subcommands share: naming the node, printing and saving the report, and the exit status.
+
 #include "commands.hpp"
 
 #include <sdcwatch/detail/clock.hpp>
@@ -22,7 +24,7 @@ int run_layer(const Options& options) {
   cli::heed_signals();
   commands.at(options.command)(options, report);
   if (options.command == "watch" && !options.once) return cli::kClean;
-  if (cli::is_interrupted) throw Error("it was interrupted");
+  if (cli::is_interrupted) throw Error("the checks were interrupted");
   finalise(report, options.ignored);
   cli::print_answer(options.json, as_json(report), as_text(report));
   if (!options.out.empty() && (options.command == "bootstrap" || options.command == "fabric"))

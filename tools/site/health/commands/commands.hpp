@@ -1,6 +1,6 @@
 #pragma once
 
-// The three layers of a node's health, and the doctor.
+// The subcommands `health bootstrap`, `health watch`, `health fabric` and `doctor`.
 
 #include <optional>
 
@@ -8,7 +8,7 @@
 
 namespace sdcwatch::health {
 
-/// The command line. docs/health.md explains each option.
+/// The parsed command line. docs/health.md explains each option.
 struct Options {
   std::string command;
   std::string out;
@@ -18,6 +18,7 @@ struct Options {
   std::optional<int> gpus;
   std::optional<int> nvlinks;
 
+  // For bootstrap. Fabric also uses `probe`, `mib` and `timeout_seconds`.
   std::string level = "quick";
   std::string probe;
   std::optional<std::uint64_t> mib;
@@ -26,6 +27,7 @@ struct Options {
   std::string factory;
   Strings references;
 
+  // For watch.
   bool once = false;
   double interval_seconds = 30;
   double bmc_interval_seconds = 600;
@@ -40,25 +42,28 @@ struct Options {
   std::string redfish;
   bool is_insecure = false;
 
+  // For fabric.
   Strings nodes;
   std::string launcher;
   Strings nccl_tests;
   double tolerance = 0.25;
 
+  // For doctor.
   double watchdog_seconds = 600;
   std::string python;
 };
 
-/// Runs `options.command`, prints its report, and returns the exit status.
+/// Runs the subcommand `options.command`, prints its report, and returns the exit status.
 int run_layer(const Options& options);
 
-// Each adds to a report that has its layer, node and time.
+// Each subcommand adds its results to `report`, whose command, node and time are already set.
 
 void bootstrap(const Options& options, Report& report);
 void fabric(const Options& options, Report& report);
 void doctor(const Options& options, Report& report);
 
-/// Until a signal, or once. It saves its own reports, and leaves the last one in `report`.
+/// Runs until a signal, or for one pass with `--once`. It saves its own reports, and leaves the
+/// last pass in `report`.
 void watch(const Options& options, Report& report);
 
 }  // namespace sdcwatch::health

@@ -1,4 +1,5 @@
-// What is installed and usable here, and which settings put a job at risk.
+// `sdcwatch doctor`: lists what is installed and usable on this machine, and the settings that put
+// a job at risk.
 
 #include <dlfcn.h>
 
@@ -14,6 +15,7 @@
 namespace sdcwatch::health {
 namespace {
 
+/// Adds all of its results to the report on construction.
 class Doctor {
  public:
   Doctor(const Options& options, Report& report) : options_(options), report_(report) {
@@ -26,12 +28,14 @@ class Doctor {
   }
 
  private:
-  /// Nobody needs all of it, so what is absent is no fault.
+  /// Reports whether something is installed. No site needs everything, so an absence is an optional
+  /// skip.
   void add_component(const char* check, bool is_there, const std::string& text) {
     report_.results.push_back(is_there ? Result{check, Status::kPassed, text}
                                        : skipped(check, text, true));
   }
 
+  /// Reports a setting. A risky one fails the verdict.
   void add_setting(const char* check, bool is_risky, const std::string& text) {
     report_.results.push_back({check, is_risky ? Status::kDegraded : Status::kPassed, text});
   }
@@ -62,18 +66,20 @@ print(json.dumps(found))
                               nccl_minor_ ? fmt::format(", and NCCL 2.{}", *nccl_minor_) : ""));
     const std::string version = text_at(found, {"sdcwatch"});
     if (found.contains("broken"))
-      return add_setting("package", true, "it does not load: " + text_at(found, {"broken"}));
+      return add_setting("package", true,
+                         "the package does not load: " + text_at(found, {"broken"}));
     if (version.empty())
       return add_component("package", false,
                            "that Python has no sdcwatch, so its jobs are not watched");
-    add_setting("package", version != kVersion,
-                fmt::format("it is {}, and this program is {}", version, kVersion));
+    add_setting(
+        "package", version != kVersion,
+        fmt::format("the package is version {}, and this program is {}", version, kVersion));
   }
 
   void check_gpus() {
     try {
       const std::vector<GpuSample> gpus = Nvml().sample();
-      add_component("nvml", true, fmt::format("it shows {} GPUs", gpus.size()));
+      add_component("nvml", true, fmt::format("NVML shows {} GPUs", gpus.size()));
       for (const GpuSample& gpu : gpus) {
         if (!gpu.lost.empty())
           report_.results.push_back({"gpu_lost", Status::kFailed, gpu.lost, gpu.uuid});
@@ -135,7 +141,8 @@ print(json.dumps(found))
                             : fmt::format("{} cannot be written", out));
   }
 
-  /// A link that comes back in 10 s costs the job 10 s, or else a restart.
+  /// A link that returns after 10 s costs the job 10 s if NCCL waits for it, and a restart if not.
+  /// So NCCL should wait for at least a thirtieth of the framework's watchdog, but not for ever.
   void check_ib_timeout() {
     constexpr double kMinShare = 1.0 / 30;
     IbTimeout timeout = nccl_minor_ ? IbTimeout::default_of(*nccl_minor_) : IbTimeout();
@@ -154,7 +161,7 @@ print(json.dumps(found))
         fmt::format("NCCL_IB_TIMEOUT is {:g} ({})", timeout.exponent, source);
     if (std::isinf(timeout.seconds()))
       return add_setting("ib_timeout", true,
-                         setting + ", so a dead link is waited for for ever, and names no peer");
+                         setting + ", so NCCL waits for ever on a dead link, and names no peer");
     IbTimeout advised = timeout;
     while (advised.seconds() < least) ++advised.exponent;
     add_setting(

@@ -1,4 +1,5 @@
-// Sweeps NCCL within each idle node, and then between pairs of them.
+// `sdcwatch health fabric`: runs NCCL sweeps on idle nodes, or reads the output of nccl-tests, and
+// reports the nodes whose traffic is wrong or slow.
 
 #include "site/health/checks/fabric.hpp"
 
@@ -14,6 +15,8 @@
 namespace sdcwatch::health {
 namespace {
 
+/// Starts the probe's sweeps through the launcher, in rounds: first within each node, and then
+/// between pairs of the nodes that passed. `NodeIsolation` chooses the pairs and judges the sweeps.
 class FabricSweeps {
  public:
   FabricSweeps(const Options& options, Report& report)
@@ -31,7 +34,7 @@ class FabricSweeps {
       throw ConfigError("pairs of nodes meet in a folder that all share; name one with --out");
     rendezvous_ =
         std::filesystem::absolute(options.out) / fmt::format(".fabric-{}-{}", report.at, getpid());
-    // A launcher such as ssh gives its words to a shell.
+    // A launcher such as ssh passes its arguments through a shell.
     if (cli::for_shell(rendezvous_.string()) != rendezvous_.string())
       throw ConfigError("the path of --out may have only letters, digits and _-.,/:= here");
   }
@@ -67,7 +70,7 @@ class FabricSweeps {
     for (const std::string& node : nodes_) {
       if (std::ranges::none_of(
               paired, [&](const SweepResult& sweep) { return sweep.nodes.contains(node); }))
-        skip(node, "it had no sound partner");
+        skip(node, "no healthy node was left to pair it with");
     }
   }
 
@@ -79,6 +82,8 @@ class FabricSweeps {
     report_.results.emplace_back(skipped("fabric", why)).node = node;
   }
 
+  /// Sweeps all groups at the same time, and appends the outcomes to `sweeps`. A group is one node
+  /// or two.
   void run_round(const Groups& groups, std::vector<SweepResult>& sweeps) {
     if (groups.empty() || cli::is_interrupted) return;
     fmt::print(stderr, "round {}: {} {}\n", ++rounds_, groups.size(),
@@ -112,7 +117,8 @@ class FabricSweeps {
     }
   }
 
-  /// False if the node could not be reached or is in use, which says nothing of its health.
+  /// Adds one node's measurements to `sweep`. If the node was unreachable or in use, which says
+  /// nothing of its health, it is skipped from now on and the result is false.
   bool merge_output(SweepResult& sweep, const std::string& node, const ProbeOutput& output) {
     std::string skip_reason =
         output.of("device").empty() ? "the probe found no GPU: " + output.failure : "";
@@ -130,7 +136,7 @@ class FabricSweeps {
     }
     if (sweep.error.empty() && !output.failure.empty())
       sweep.error = "the sweep did not finish: " + output.failure;
-    if (cli::is_interrupted) skip_reason = "it was interrupted";
+    if (cli::is_interrupted) skip_reason = "the sweep was interrupted";
     if (skip_reason.empty()) return true;
     skip(node, skip_reason);
     std::erase(nodes_, node);
@@ -142,7 +148,7 @@ class FabricSweeps {
   cli::Launcher launcher_;
   std::string probe_;
   Strings nodes_;
-  std::filesystem::path rendezvous_;
+  std::filesystem::path rendezvous_;  ///< Where pairs exchange NCCL's id. Empty for a single node.
   int rounds_ = 0;
 };
 

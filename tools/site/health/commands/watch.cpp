@@ -1,4 +1,5 @@
-// The passive checks, which run beside the jobs.
+// `sdcwatch health watch`: the passive checks, which run beside the jobs. Each pass reads NVML,
+// DCGM, the InfiniBand ports, the kernel log and the BMC, and then publishes what is new.
 
 #include <future>
 #include <sdcwatch/detail/clock.hpp>
@@ -22,12 +23,13 @@ namespace {
 
 Time time_now() { return static_cast<Time>(detail::unix_ms()); }
 
+/// Reads the state file, if there is one. Throws `ConfigError` if the file is damaged or too new.
 History load_history(const std::string& path) {
   std::error_code ignored;
   if (path.empty() || !std::filesystem::exists(path, ignored)) return {};
   try {
     const Json json = parse_json(read_text(path));
-    if (json.at("format") != History().format) throw InputError("it has a newer format");
+    if (json.at("format") != History().format) throw InputError("the file has a newer format");
     return json;
   } catch (const std::exception& error) {
     throw ConfigError(fmt::format("cannot use the state in {}: {}; remove it to start afresh", path,
@@ -35,7 +37,7 @@ History load_history(const std::string& path) {
   }
 }
 
-/// For the node exporter's textfile collector.
+/// The worst status of each check and GPU, for the node exporter's textfile collector.
 std::string as_metrics(const Report& report) {
   std::map<std::pair<std::string, std::string>, Status> worst;
   for (const Result& result : report.results) {
@@ -61,6 +63,7 @@ class WatchLoop {
         infiniband_(options.infiniband, options.ports),
         ipmitool_(cli::Launcher(options.ipmi).to("localhost")) {}
 
+  /// Runs a pass every `--interval`, and polls the ports each second in between.
   void run(Report& report) {
     using namespace std::chrono;
     for (auto due = steady_clock::now(); !cli::is_interrupted;) {
@@ -89,7 +92,7 @@ class WatchLoop {
     publish(report);
   }
 
-  /// DCGM fills in what NVML does not give.
+  /// Samples the GPUs, adds their checks to `report`, and returns the samples.
   std::vector<GpuSample> sample_gpus(Report& report) {
     std::optional<std::vector<GpuSample>> gpus;
     try {
@@ -123,6 +126,8 @@ class WatchLoop {
     throw InputError(fmt::format("the exporter has refused the request, with status {}", status));
   }
 
+  /// Fills the metrics that NVML's `gpus` lack from DCGM's `more`. DCGM adds GPUs only if NVML gave
+  /// none.
   static std::vector<GpuSample> merged(std::vector<GpuSample> gpus,
                                        const std::vector<GpuSample>& more) {
     const bool is_dcgm_only = gpus.empty();
@@ -137,7 +142,8 @@ class WatchLoop {
     return gpus;
   }
 
-  /// If one GPU does not answer and one is missed, they are the same.
+  /// A lost GPU cannot report its UUID. If exactly one is unidentified and exactly one known GPU is
+  /// absent, they are the same.
   void identify_lost_gpu(std::vector<GpuSample>& gpus) {
     std::map<std::string, std::string> absent = history_.uuids;
     for (const GpuSample& gpu : gpus) {
@@ -149,7 +155,7 @@ class WatchLoop {
       std::tie(unidentified->pci, unidentified->uuid) = *absent.begin();
   }
 
-  /// The least patient of the jobs on the GPUs, and between jobs the last one.
+  /// The shortest NCCL timeout among the processes on the GPUs. Between jobs, the last one holds.
   IbTimeout shortest_ib_timeout(const std::vector<GpuSample>& gpus) {
     if (options_.ib_timeout) return {static_cast<double>(*options_.ib_timeout)};
     std::optional<IbTimeout> shortest;
@@ -160,8 +166,8 @@ class WatchLoop {
              {std::string("/etc/nccl.conf"), fmt::format("/proc/{}/environ", process)}) {
           try {
             job.parse_settings(split(read_text(path), {"\0\n", 2}));
-          } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): it has ended, or is
-                                         // another user's.
+          } catch (const InputError&) {  // NOLINT(bugprone-empty-catch)
+            // The file is absent, or the process has ended or is another user's.
           }
         }
         if (!shortest || job.seconds() < shortest->seconds()) shortest = job;
@@ -170,7 +176,8 @@ class WatchLoop {
     return ib_timeout_ = shortest.value_or(ib_timeout_);
   }
 
-  /// DCGM keeps only each GPU's last Xid, so one that repeats is seen once.
+  /// Reports Xids from DCGM, for when the kernel log is unreadable. DCGM keeps only each GPU's last
+  /// code, so an Xid that repeats is seen once.
   void add_last_xids(const std::vector<GpuSample>& gpus, Results& results) {
     for (const GpuSample& gpu : gpus) {
       const std::optional<double> code = gpu[Metric::kLastXid];
@@ -188,7 +195,8 @@ class WatchLoop {
     }
   }
 
-  /// A controller may take a minute to answer, during which the ports are still polled.
+  /// Reads the BMC if `--bmc-interval` has passed, and otherwise repeats its lasting results. A BMC
+  /// may take a minute to answer, so it is read on another thread while this one polls the ports.
   Results read_bmc() {
     if (ipmitool_.empty() && options_.redfish.empty())
       return {skipped("bmc", "neither --ipmi nor --redfish is given", true)};
@@ -214,8 +222,8 @@ class WatchLoop {
     return bmc_results_;
   }
 
-  /// A finding is saved when it is new, and each hour while it lasts. What could not be saved is
-  /// kept for the next pass.
+  /// Prints the results that are new. Saves each finding when it is new, and again each hour while
+  /// it lasts.
   void publish(Report& report) {
     const auto key_of = [](const Result& result) {
       return fmt::format("{} {} {} {}", result.check, result.gpu, result.site,
@@ -231,7 +239,7 @@ class WatchLoop {
                known != history_.spells.end() ? known->second : History::OngoingResult{report.at})
               .began;
     }
-    finalise(report, {});
+    finalise(report, {});  ///< The ids depend on the times just set.
     for (const Result& result : report.results) {
       if (result.status == Status::kPassed) continue;
       History::OngoingResult event;
@@ -255,8 +263,8 @@ class WatchLoop {
     std::fflush(stdout);
   }
 
-  /// The state follows the findings, so that a crash repeats one, under the same id, and loses
-  /// none.
+  /// Writes the findings, then the state, then the metrics. In that order a crash may repeat a
+  /// finding, under the same id, but cannot lose one.
   void write_files(const Report& report) {
     try_writing([&] {
       if (!unsaved_.empty())
@@ -274,6 +282,7 @@ class WatchLoop {
     });
   }
 
+  /// A running watch only warns of a failed write, since the next pass tries again.
   void try_writing(const std::function<void()>& write) const {
     try {
       write();
@@ -292,7 +301,7 @@ class WatchLoop {
   Strings ipmitool_;
   IbTimeout ib_timeout_;
   Results bmc_results_;
-  Results unsaved_;
+  Results unsaved_;  ///< Findings that have yet to be written to `--out`.
   Time bmc_read_at_ = 0;
   bool is_first_pass_ = true;
 };

@@ -1,13 +1,14 @@
 #pragma once
 
-// The page of NVIDIA's DCGM exporter, in Prometheus' text format.
+// Parses the metrics page of NVIDIA's DCGM exporter, which is in Prometheus' text format.
 
 #include "input.hpp"
 #include "site/health/measurements.hpp"
 
 namespace sdcwatch::health {
 
-/// Takes `{name="value",...}` off the front of `rest`.
+/// Removes `{name="value",...}` from the front of `rest`, and returns the labels by lower-case
+/// name.
 inline std::map<std::string, std::string> take_labels(std::string_view& rest) {
   std::map<std::string, std::string> labels;
   for (std::size_t open = 0; (open = rest.find_first_of("\"}")) != std::string_view::npos;) {
@@ -25,9 +26,12 @@ inline std::map<std::string, std::string> take_labels(std::string_view& rest) {
   return labels;
 }
 
+/// Returns one sample for each GPU. Throws `InputError` if the page has no metric that is used
+/// here.
 inline std::vector<GpuSample> parse_dcgm(std::string_view page) {
   constexpr std::string_view kPrefix = "DCGM_FI_DEV_";
-  constexpr double kFirstBlank32 = 0x7ffffff0;
+  constexpr double kFirstBlank32 =
+      0x7ffffff0;  ///< DCGM's 32-bit markers for "no value" start here.
   static const std::map<std::string_view, Metric> metrics{
       {"ECC_CURRENT", Metric::kEccOn},
       {"ECC_SBE_VOL_TOTAL", Metric::kCorrected},
@@ -59,10 +63,10 @@ inline std::vector<GpuSample> parse_dcgm(std::string_view page) {
     gpu.uuid = labels["uuid"];
     gpu.model = labels["modelname"];
     gpu.pci = canonical_pci(labels["pci_bus_id"]);
-    // Each MIG instance and each pod repeats its GPU's value.
+    // The exporter repeats a GPU's value for each MIG instance and each pod.
     gpu.values[metric->second] = std::max(gpu.values[metric->second], *value);
   }
-  if (by_uuid.empty()) throw InputError("it has none of DCGM's metrics of a GPU's health");
+  if (by_uuid.empty()) throw InputError("the page has none of DCGM's health metrics");
   std::vector<GpuSample> gpus;
   gpus.reserve(by_uuid.size());
   for (auto& [uuid, gpu] : by_uuid) gpus.push_back(std::move(gpu));

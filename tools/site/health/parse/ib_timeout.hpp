@@ -1,6 +1,7 @@
 #pragma once
 
-// How long NCCL lets an InfiniBand link stay silent before it fails the job.
+// Works out from NCCL's settings how long it waits for a silent InfiniBand link before it fails the
+// job.
 
 #include <cmath>
 
@@ -9,14 +10,16 @@
 namespace sdcwatch::health {
 
 struct IbTimeout {
-  double exponent = 20;  ///< NCCL_IB_TIMEOUT. This is its default from NCCL 2.23 on.
-  double retries = 7;
+  double exponent = 20;  ///< NCCL_IB_TIMEOUT. 20 is the default from NCCL 2.23 on.
+  double retries = 7;    ///< NCCL_IB_RETRY_CNT.
 
+  /// The default of NCCL 2.`nccl_minor`.
   static IbTimeout default_of(int nccl_minor) noexcept {
     return {nccl_minor >= 23 ? 20.0 : nccl_minor >= 14 ? 18.0 : 14.0};
   }
 
-  /// From `NAME=VALUE` entries, as in an environment or nccl.conf. True if one sets the timeout.
+  /// Applies `NAME=VALUE` entries from an environment or an nccl.conf. Returns whether one of them
+  /// sets NCCL_IB_TIMEOUT.
   bool parse_settings(const Pieces& entries) {
     bool is_set = false;
     for (const std::string_view entry : entries) {
@@ -29,7 +32,7 @@ struct IbTimeout {
     return is_set;
   }
 
-  /// A timeout of 0, or of 32 and more, waits for ever.
+  /// The wait over all retries. An exponent of 0, or of 32 or more, means no limit.
   [[nodiscard]] double seconds() const noexcept {
     return exponent == 0 || exponent >= 32
                ? INFINITY

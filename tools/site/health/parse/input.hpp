@@ -1,6 +1,7 @@
 #pragma once
 
-// Other programs' output, taken apart without trusting it.
+// Helpers for parsing other programs' output. That output is untrusted: the parsers in this folder
+// accept any bytes, and throw nothing but `InputError`.
 
 #include <charconv>
 #include <cmath>
@@ -27,7 +28,8 @@ inline bool contains(std::string_view text, std::string_view part) noexcept {
   return text.find(part) != std::string_view::npos;
 }
 
-/// Empty unless all of it is a number from 0 to 2^62. Larger ones are DCGM's marks for "none".
+/// Returns nothing unless all of `text` is a number from 0 to 2^62. Larger numbers are DCGM's
+/// markers for "no value".
 inline std::optional<double> parse_number(std::string_view text) noexcept {
   double value = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
@@ -35,7 +37,8 @@ inline std::optional<double> parse_number(std::string_view text) noexcept {
   return is_number ? std::optional(value) : std::nullopt;
 }
 
-/// As `0000:1b:00`, from any width and case, with or without the domain and the function.
+/// Brings a PCI address into the form `0000:1b:00`. The input may have any width and case, and may
+/// lack the domain or the function. Returns an empty string if it is no address.
 inline std::string canonical_pci(std::string_view text) {
   const Pieces parts = split(text.substr(0, text.find('.')), ":");
   if (parts.size() < 2 || parts.size() > 3) return {};
@@ -48,17 +51,17 @@ inline std::string canonical_pci(std::string_view text) {
   return fmt::format("{:04x}:{:02x}:{:02x}", numbers[0], numbers[1], numbers[2]);
 }
 
-/// Up to 32 levels deep.
+/// Parses a JSON object of up to 32 levels, or throws `InputError`.
 inline Json parse_json(std::string_view text) {
   const auto limit = [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    return depth <= 32 ? true : throw InputError("its JSON is nested over 32 deep");
+    return depth <= 32 ? true : throw InputError("the JSON is nested over 32 deep");
   };
   Json json = Json::parse(text, limit, false);
-  if (!json.is_object()) throw InputError("it is no JSON object");
+  if (!json.is_object()) throw InputError("the text is not a JSON object");
   return json;
 }
 
-/// Null if it is not there.
+/// The value at a path of keys, or null if there is none.
 inline const Json& at(const Json& json, std::initializer_list<const char*> keys) {
   static const Json none;
   const Json* found = &json;
@@ -69,11 +72,13 @@ inline const Json& at(const Json& json, std::initializer_list<const char*> keys)
   return *found;
 }
 
+/// The string at a path of keys, or an empty one.
 inline std::string text_at(const Json& json, std::initializer_list<const char*> keys) {
   const Json& value = at(json, keys);
   return value.is_string() ? value.get<std::string>() : std::string();
 }
 
+/// The number at a path of keys, which may also be written as a string.
 inline std::optional<double> number_at(const Json& json, std::initializer_list<const char*> keys) {
   const Json& value = at(json, keys);
   return value.is_number() ? parse_number(value.dump()) : parse_number(text_at(json, keys));

@@ -1,12 +1,13 @@
 #pragma once
 
-// What `ipmitool sdr elist` and `ipmitool sel elist` print.
+// Parses the sensors and the event log, as `ipmitool sdr elist` and `ipmitool sel elist` print
+// them.
 
 #include "input.hpp"
 
 namespace sdcwatch::health {
 
-/// The check that a sensor belongs to, by its name or else its IPMI entity.
+/// The check that a sensor belongs to, from the sensor's name or its IPMI entity id.
 inline std::string check_name_of(std::string_view name, std::string_view entity) {
   const std::string lower = lower_case(name);
   const std::string_view type = entity.substr(0, entity.find('.'));
@@ -21,7 +22,7 @@ inline std::string check_name_of(std::string_view name, std::string_view entity)
   return "sensor";
 }
 
-/// Of a discrete sensor's states, which commas separate.
+/// The worst status among a discrete sensor's comma-separated states.
 inline Status status_of_states(std::string_view states) {
   constexpr std::string_view kDegrading[] = {
       "failure detected",       "predictive failure", "ac lost",           "redundancy lost",
@@ -39,7 +40,8 @@ inline Status status_of_states(std::string_view states) {
   return status;
 }
 
-/// A discrete sensor's status is `ok` whenever it can be read, so its states decide.
+/// Returns a result for each readable sensor. A discrete sensor says `ok` whenever it can be read,
+/// so its states decide. Throws `InputError` if no sensor is readable.
 inline Results parse_sensors(std::string_view text) {
   Results results;
   for (const std::string_view line : lines_of(text)) {
@@ -60,11 +62,12 @@ inline Results parse_sensors(std::string_view text) {
          {},
          is_short_form ? std::string(cells[0]) : fmt::format("{} {}", cells[0], cells[1])});
   }
-  if (results.empty()) throw InputError("it lists no sensor that can be read");
+  if (results.empty()) throw InputError("ipmitool lists no sensor that can be read");
   return results;
 }
 
-/// The bad events that nothing has deasserted since. Dates follow the locale, so they are not used.
+/// Returns the bad events that have not been deasserted since. Their dates are ignored, because the
+/// format depends on the locale.
 inline Results parse_event_log(std::string_view text) {
   Results results;
   for (const std::string_view line : lines_of(text)) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// When a line of syslog, the journal or `dmesg -T` was written.
+// Parses the date at the start of a line of syslog, the journal or `dmesg -T`.
 
 #include <cstring>
 #include <ctime>
@@ -9,8 +9,8 @@
 
 namespace sdcwatch::health {
 
-/// In seconds since the epoch. A time without a zone is local, and one without a year is the last
-/// such before `now`.
+/// Returns seconds since the epoch, or nothing if the line has no date. A time without a zone is
+/// local, and a date without a year is its last occurrence before `now`.
 inline std::optional<std::time_t> written_at(std::string_view line, std::time_t now) {
   constexpr std::time_t kDay = 86'400;
   const std::string start(line.substr(0, 48));

@@ -1,7 +1,7 @@
 #pragma once
 
-// The table that NVIDIA's nccl-tests print. Its columns change with versions and options, so they
-// are found by their headings.
+// Parses the tables that NVIDIA's nccl-tests print. The columns change with versions and options,
+// so they are found by their headings.
 
 #include "input.hpp"
 #include "site/health/measurements.hpp"
@@ -10,9 +10,11 @@ namespace sdcwatch::health {
 
 class NcclTestsParser {
  public:
+  /// Fills `sweeps`, with one for each run in `text`. Throws `InputError` if there is no table, or
+  /// the hosts are not named.
   explicit NcclTestsParser(std::string_view text) {
     for (std::string_view line : lines_of(text)) {
-      // mpirun --tag-output and srun --label put a mark in front.
+      // Removes the prefix that `mpirun --tag-output` or `srun --label` adds.
       if (const std::size_t colon = line.find(':');
           colon != std::string_view::npos &&
           (line.substr(0, colon).ends_with("<stdout>") || parse_number(line.substr(0, colon)))) {
@@ -76,12 +78,14 @@ class NcclTestsParser {
         time = std::min(time.value_or(*value), *value);
       if ((heading != "#wrong" && heading != "error") || cell == "N/A") continue;
       is_checked = true;
-      // An `error` is the largest difference, which rounding makes too. The last line judges it.
+      // The column `error` is the largest difference, which rounding also causes. For such tables,
+      // the closing line "Out of bounds values" decides.
       if (heading == "#wrong" && value > 0) sweep.wrong_sizes.insert(size);
     }
     if (!time) return;
     const std::string kind = fmt::format("{} {}", program_, cells[2]);
-    if (!sweep.microseconds.empty() && sweep.kind != kind) return;  // Only its first type is timed.
+    if (!sweep.microseconds.empty() && sweep.kind != kind)
+      return;  // Only the first dtype is timed.
     sweep.kind = kind;
     sweep.is_checked = sweep.is_checked && is_checked;
     double& best = sweep.microseconds.try_emplace(size, *time).first->second;

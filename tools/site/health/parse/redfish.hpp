@@ -1,6 +1,7 @@
 #pragma once
 
-// Walks a Redfish service from its root, since the parts' paths differ by vendor.
+// Reads the health of power supplies, fans, disks and DIMMs from a Redfish service. Their paths
+// differ by vendor, so the service is walked from its root.
 
 #include <deque>
 #include <functional>
@@ -10,6 +11,7 @@
 
 namespace sdcwatch::health {
 
+/// Walks the service breadth first on construction, and leaves a result for each part in `results`.
 class RedfishWalker {
  public:
   /// Returns the body at a path. An `InputError` skips that resource, and any other exception ends
@@ -27,7 +29,7 @@ class RedfishWalker {
       }
     }
     if (results.empty())
-      results.push_back(skipped("redfish", "it shows no supply, fan, disk or DIMM"));
+      results.push_back(skipped("redfish", "the service shows no power supply, fan, disk or DIMM"));
   }
 
   Results results;
@@ -36,7 +38,8 @@ class RedfishWalker {
   static constexpr const char* kRoot = "/redfish/v1";
   static constexpr std::size_t kMaxResources = 1024;
 
-  /// The password goes along, so a link must stay within the service.
+  /// Queues a link's target. Each request carries the password, so links that could lead out of the
+  /// service are ignored.
   void follow(const Json& link) {
     std::string path = text_at(link, {"@odata.id"});
     const bool is_plain =
@@ -44,12 +47,13 @@ class RedfishWalker {
     if (!path.starts_with(kRoot) || !is_plain || contains(path, "..")) return;
     if (seen_.size() == kMaxResources) {
       if (!std::exchange(is_truncated_, true))
-        results.push_back(skipped("redfish", "it has over 1,024 resources"));
+        results.push_back(skipped("redfish", "the service has over 1,024 resources"));
     } else if (seen_.insert(path).second) {
       next_.push_back(std::move(path));
     }
   }
 
+  /// Checks the parts that a resource describes, and queues its links to further parts.
   void visit(const std::string& path, const Json& resource) {
     const std::string type = text_at(resource, {"@odata.type"});
     for (const auto& [prefix, check] :
@@ -77,7 +81,7 @@ class RedfishWalker {
     for (const char* key :
          {"Chassis", "Systems", "Members", "Power", "PowerSubsystem", "PowerSupplies", "Thermal",
           "ThermalSubsystem", "Fans", "Memory", "Storage", "SimpleStorage", "Drives"}) {
-      // A service that has both forms describes the same parts twice.
+      // A service with both `Power` and `PowerSubsystem`, say, describes the same parts twice.
       if (resource.contains(key + std::string("Subsystem"))) continue;
       const Json& links = at(resource, {key});
       if (!links.is_array()) follow(links);

@@ -1,11 +1,12 @@
 #pragma once
 
-// The NVIDIA driver's lines in the kernel log, and what each code means.
+// Parses the NVIDIA driver's error lines in the kernel log, and says what each code means.
 
 #include "input.hpp"
 
 namespace sdcwatch::health {
 
+/// One error line: an Xid from a GPU, or an SXid from an NVSwitch.
 struct Xid {
   std::string pci;
   int code = 0;
@@ -14,13 +15,15 @@ struct Xid {
   std::optional<double> uptime_us{};
 };
 
-/// Where the driver's first marker is, if `text` has one. A process's name may follow it.
+/// The position of the driver's first marker in `text`, or `npos`. Only the first counts, since the
+/// rest of the line may hold a process's name, which a user chooses.
 inline std::size_t driver_marker_in(std::string_view text) noexcept {
   return std::min(text.find("NVRM: "), text.find("SXid ("));
 }
 
-/// Whether all before the marker is a log's own: time stamps, the host and the kernel's tag. The
-/// kernel also prints names that users choose, as in a segfault's line.
+/// Whether `text`, which precedes the marker, is only what a log adds: time stamps, the host and
+/// the kernel's tag. Otherwise the line merely quotes an Xid, as a segfault's line may in a file's
+/// name.
 inline bool is_preamble(std::string_view text) {
   if (const std::size_t device = text.rfind("nvidia-nvswitch");
       device != std::string::npos && text.find(": ", device) + 2 == text.size())
@@ -31,15 +34,16 @@ inline bool is_preamble(std::string_view text) {
          (text.substr(0, tag).ends_with("kernel") && tag == text.rfind(": "));
 }
 
-/// From a record of /dev/kmsg, or a line of dmesg, syslog or the journal.
+/// Parses a record of /dev/kmsg, or a line of dmesg, syslog or the journal. Returns nothing unless
+/// the driver logged an error in it.
 inline std::optional<Xid> parse_xid(std::string_view line) {
   constexpr int kOffTheBus = 79;
   constexpr double kFirstUserPriority = 8;
   Xid xid;
   const Pieces head = split(line.substr(0, line.find(';')), ",");
   if (head.size() >= 4 && parse_number(head[0]) && parse_number(head[1])) {
-    if (parse_number(head[0]) >= kFirstUserPriority)
-      return std::nullopt;  // A process has written it.
+    if (parse_number(head[0]) >= kFirstUserPriority)  ///< Written from user space.
+      return std::nullopt;                            // A process has written it.
     xid.uptime_us = parse_number(head[2]);
   } else if (line.starts_with('[')) {
     if (const auto seconds = parse_number(trimmed(line.substr(1, line.find(']') - 1))))
@@ -67,7 +71,8 @@ inline std::optional<Xid> parse_xid(std::string_view line) {
   return xid.pci.empty() || xid.code <= 0 ? std::nullopt : std::optional(xid);
 }
 
-/// `kPassed` for what a program can cause by itself.
+/// The status that an Xid deserves, and a description. Codes that an application can cause on a
+/// healthy GPU get `kPassed`.
 inline std::pair<Status, std::string_view> meaning_of(const Xid& xid) {
   struct Meaning {
     std::vector<int> codes;
@@ -82,12 +87,14 @@ inline std::pair<Status, std::string_view> meaning_of(const Xid& xid) {
       {{109}, Status::kNoticed, "a context switch timed out"},
       {{48, 171, 172}, Status::kDegraded, "a double-bit ECC error; reset the GPU"},
       {{74}, Status::kDegraded, "an NVLink error"},
-      {{54}, Status::kFailed, "its auxiliary power is missing"},
+      {{54}, Status::kFailed, "the GPU's auxiliary power is missing"},
       {{64}, Status::kFailed, "a row could not be remapped"},
-      {{79}, Status::kFailed, "it has fallen off the bus; reboot the node"},
+      {{79}, Status::kFailed, "the GPU has fallen off the bus; reboot the node"},
       {{95, 140}, Status::kFailed, "a memory error that was not contained; reset the GPU"},
       {{136, 155}, Status::kFailed, "an NVLink has failed; reset the GPU"},
-      {{46, 62, 119, 120, 143, 158}, Status::kFailed, "its firmware has stalled; reset the GPU"}};
+      {{46, 62, 119, 120, 143, 158},
+       Status::kFailed,
+       "the GPU's firmware has stalled; reset the GPU"}};
   if (xid.is_switch || (xid.code >= 144 && xid.code <= 150)) {
     return contains(xid.text, " Fatal")
                ? std::pair(Status::kFailed, "a fatal NVLink or NVSwitch error")
@@ -99,7 +106,7 @@ inline std::pair<Status, std::string_view> meaning_of(const Xid& xid) {
   for (const Meaning& meaning : meanings) {
     if (std::ranges::count(meaning.codes, xid.code) != 0) return {meaning.status, meaning.text};
   }
-  return {Status::kNoticed, "a code whose meaning is not known here"};
+  return {Status::kNoticed, "a code that sdcwatch does not know"};
 }
 
 }  // namespace sdcwatch::health

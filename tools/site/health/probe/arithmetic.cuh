@@ -1,7 +1,7 @@
 #pragma once
 
-// Sums whose answers the host knows, on every SM. A wrong one is counted against the SM that gave
-// it.
+// The probe's known-answer tests, for the arithmetic units and the tensor cores. They run on every
+// SM, and each wrong answer is counted against the SM that gave it.
 
 #include <cuda_fp16.h>
 #include <mma.h>
@@ -14,8 +14,9 @@
 namespace sdcwatch::probe {
 
 inline constexpr int kMaxSms = 1024;
-inline constexpr int kUnits = 3;
+inline constexpr int kUnits = 3;  ///< Integer, fp32 and fp64.
 
+/// How many blocks ran on one SM, and how many wrong answers each of its units gave.
 struct SmTally {
   unsigned blocks;
   unsigned wrong[kUnits];
@@ -38,8 +39,9 @@ struct Answers {
   std::uint64_t of[kUnits];
 };
 
-/// Each result goes into the answer, and each operand has a random mantissa. A fused multiply-add
-/// is exactly rounded, so the host gets the same bits.
+/// One thread's work, which the host repeats to get the expected answers. Operands have random
+/// mantissas, and every intermediate result feeds the answer. A fused multiply-add is exactly
+/// rounded, so host and device agree to the bit.
 __host__ __device__ inline Answers compute(unsigned thread, int steps) {
   Answers answers{};
   std::uint64_t state = mix_bits(thread);
@@ -67,15 +69,15 @@ __global__ void known_answers(const Answers* expected, int steps, SmTally* talli
   for (int unit = 0; unit < kUnits; ++unit) {
     if (answers.of[unit] == expected[threadIdx.x].of[unit]) continue;
     atomicAdd(&tally.wrong[unit], 1);
-    if (unit == 0) break;  // The others' operands came from it.
+    if (unit == 0) break;  // The floating-point operands came from the wrong integers.
   }
 }
 
 inline constexpr int kTile = 16 * 16;
 inline constexpr int kTiles = 16;
 
-/// The operands are integers whose sums fp32 holds exactly, however a tensor core orders and rounds
-/// them.
+/// Sums the products of `kTiles` pairs of tiles on the tensor cores. The operands are small
+/// integers, so the fp32 sum is exact in any order and with any rounding.
 __global__ void known_products(const __half* left, const __half* right, const float* expected,
                                int steps, SmTally* tallies) {
   namespace wmma = nvcuda::wmma;
@@ -101,7 +103,8 @@ __global__ void known_products(const __half* left, const __half* right, const fl
   }
 }
 
-/// A launch cannot choose its SMs, so it is repeated until all have had a block.
+/// Calls `launch` for `rounds` rounds, and returns the tallies as JSON fields. A launch cannot
+/// choose its SMs, so further rounds follow until every SM has run a block.
 template <class Launch>
 std::string on_every_sm(const GpuUnderTest& gpu, int rounds,
                         std::initializer_list<const char*> units, Launch&& launch) {

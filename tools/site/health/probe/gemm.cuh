@@ -1,6 +1,7 @@
 #pragma once
 
-// The same products on every GPU, through the kernels that training uses.
+// The probe's GEMM test. Every GPU computes the same products with cuBLAS, whose kernels training
+// uses too.
 
 #include <cublas_v2.h>
 
@@ -10,7 +11,8 @@
 
 namespace sdcwatch::probe {
 
-/// Random signs and mantissas under fixed exponents, for fp32 or for two 16-bit values.
+/// Fills words of one fp32 value, or of two 16-bit values. The bits in `random` (signs and
+/// mantissas) are pseudo-random, and `fixed` gives the exponents.
 __global__ void write_operands(std::uint32_t* words, std::uint64_t count, std::uint32_t random,
                                std::uint32_t fixed) {
   for_each_index(count, [&](std::uint64_t i) {
@@ -25,6 +27,8 @@ __global__ void count_differing(const std::uint32_t* first, const std::uint32_t*
   });
 }
 
+/// Repeats a square product in bf16, fp16 and fp32. Returns the number of words that differed
+/// between runs, and a digest of the results for comparing GPUs.
 inline std::string test_gemm(const GpuUnderTest& gpu, int size, int rounds) {
   struct Type {
     cudaDataType type;

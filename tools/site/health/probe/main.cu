@@ -1,9 +1,9 @@
-// Measures this node's GPUs for `sdcwatch health`, which starts it and judges the lines that it
-// prints.
+// sdcwatch-probe, the CUDA test program. It measures this node's GPUs and prints JSON lines.
+// `sdcwatch health` starts it and judges them.
 //
 //   sdcwatch-probe list
-//   sdcwatch-probe node quick|full MIB [TEST_TO_LEAVE_OUT...]     0 MiB stands for all that is free
-//   sdcwatch-probe sweep MIB [SIDE FOLDER]
+//   sdcwatch-probe node quick|full MIB [TEST_TO_LEAVE_OUT...]    MIB 0 means all free memory
+//   sdcwatch-probe sweep MIB [SIDE FOLDER]                      ~SIDE is 0 or 1 of a pair of nodes
 
 #include <algorithm>
 #include <atomic>
@@ -19,6 +19,7 @@ namespace {
 
 using Strings = std::vector<std::string>;
 
+/// Prints a `device` line for each GPU, and returns them all.
 std::vector<GpuUnderTest> list_gpus() {
   int count = 0;
   check(cudaGetDeviceCount(&count));
@@ -33,7 +34,8 @@ std::vector<GpuUnderTest> list_gpus() {
   return gpus;
 }
 
-/// Under a GiB, the arithmetic shrinks along with the memory.
+/// Tests all GPUs at once, with a thread each, and then the copies between them. A `mib` under
+/// 1,024 shortens the arithmetic tests too.
 void test_node(const std::vector<GpuUnderTest>& gpus, bool is_full, std::uint64_t mib,
                const Strings& ignored) {
   const std::uint64_t bytes = mib == 0 ? ~0ULL : mib << 20;

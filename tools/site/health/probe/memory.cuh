@@ -1,6 +1,6 @@
 #pragma once
 
-// Writes patterns and reads them back: within a GPU, and from each to each other.
+// The probe's tests of memory and of copies between GPUs. Each writes a pattern and reads it back.
 
 #include <limits>
 
@@ -8,7 +8,8 @@
 
 namespace sdcwatch::probe {
 
-/// Words that follow from their address show a fault in addressing, and constant ones a weak cell.
+/// The word to store at each index. Words derived from the index expose faults in addressing, and
+/// constant words expose weak cells.
 struct Pattern {
   std::uint64_t seed;  ///< 0 for a constant.
   std::uint64_t mask;
@@ -18,6 +19,7 @@ struct Pattern {
   }
 };
 
+/// The words that came back wrong: their number, the lowest index, and the union of the wrong bits.
 struct Mismatches {
   unsigned long long words = 0;
   unsigned long long first = std::numeric_limits<unsigned long long>::max();
@@ -39,12 +41,13 @@ __global__ void read_pattern(const std::uint64_t* words, std::uint64_t count, Pa
   });
 }
 
-/// A GPU that a job is using is left alone.
+/// 90% of the current GPU's free memory. Throws `TestUnavailable` if a job seems to be using the
+/// GPU.
 inline std::uint64_t usable_bytes() {
   std::size_t free = 0;
   std::size_t total = 0;
   check(cudaMemGetInfo(&free, &total));
-  if (free < total / 2) throw TestUnavailable("over half of its memory is in use");
+  if (free < total / 2) throw TestUnavailable("over half of the GPU's memory is in use");
   return free / 10 * 9;
 }
 
@@ -66,7 +69,8 @@ inline std::string test_memory(const GpuUnderTest& gpu, std::uint64_t max_bytes,
                      found.words == 0 ? 0 : 8 * found.first, found.bits);
 }
 
-/// `from` is the current GPU.
+/// Copies a pattern from the current GPU, `from`, to `to`, and measures the speed and the wrong
+/// words.
 inline std::string test_pair(const GpuUnderTest& from, const GpuUnderTest& to,
                              std::uint64_t max_bytes) {
   const std::uint64_t count = std::min<std::uint64_t>(max_bytes, 256 << 20) / 8;

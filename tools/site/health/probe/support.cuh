@@ -1,5 +1,11 @@
 #pragma once
 
+// What the probe's tests share: error handling, output, device memory, timing and launch sizes.
+//
+// The output is one JSON object a line, with `test`, `gpu` and `ms`. The other fields are the
+// test's measurements, or `begun` at its start, or `unable` if it cannot run, or `error` if the GPU
+// failed.
+
 #include <cuda_runtime.h>
 
 #include <chrono>
@@ -19,7 +25,8 @@ class TestUnavailable : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// Only errors that a sound GPU cannot give are held against it.
+/// Throws `std::runtime_error` for an error that a healthy GPU cannot give in these tests, and
+/// `TestUnavailable` for any other.
 inline void check(cudaError_t error) {
   if (error == cudaSuccess) return;
   const std::string text =
@@ -34,6 +41,7 @@ inline void check(cudaError_t error) {
   throw TestUnavailable(text);
 }
 
+/// `text` as a JSON string. Characters that would need an escape become spaces.
 inline std::string quoted(std::string text) {
   for (char& c : text) c = c == '"' || c == '\\' || c < ' ' ? ' ' : c;
   return '"' + text + '"';
@@ -44,7 +52,8 @@ struct GpuUnderTest {
   int sms = 0;
   std::string uuid;
 
-  /// One JSON line. `fields` follow the test, the GPU and the time since the probe began.
+  /// Prints one line of output. `fields` are JSON members without braces. The line is flushed, so
+  /// that it survives if the probe is killed.
   void print_line(const char* test, const std::string& fields) const {
     const auto ms = (std::chrono::steady_clock::now() - start_time) / std::chrono::milliseconds(1);
     const std::string line =
@@ -53,8 +62,9 @@ struct GpuUnderTest {
     std::fflush(stdout);
   }
 
-  /// Says what `body` returns, or what it throws. False if the GPU has failed, and its context with
-  /// it.
+  /// Runs `body` with this GPU current, and prints `fields` followed by the fields that `body`
+  /// returns, or by its error. Returns false if the GPU has failed, which leaves its context
+  /// unusable.
   template <class Body>
   bool run_test(const char* test, const std::string& fields, Body&& body) const {
     try {
@@ -71,7 +81,7 @@ struct GpuUnderTest {
   }
 };
 
-/// On the current GPU.
+/// Owns an array on the GPU that is current at construction.
 template <class T>
 class DeviceArray {
  public:
@@ -87,7 +97,7 @@ class DeviceArray {
 
   [[nodiscard]] T* get() const noexcept { return data_; }
 
-  /// It waits for the kernels before it.
+  /// Copies the array to the host, after waiting for earlier kernels.
   [[nodiscard]] std::vector<T> read() const {
     std::vector<T> values(count_);
     check(cudaGetLastError());
@@ -100,7 +110,7 @@ class DeviceArray {
   T* data_ = nullptr;
 };
 
-/// Of the current GPU's default stream.
+/// Times work on the current GPU's default stream, with two CUDA events.
 class EventTimer {
  public:
   EventTimer() {
@@ -127,12 +137,13 @@ class EventTimer {
 
 inline constexpr int kThreads = 256;
 
-/// For a loop over `count` elements.
+/// The grid size for a kernel that calls `for_each_index` on `count` elements.
 inline unsigned blocks_for(std::uint64_t count, const GpuUnderTest& gpu) {
   return static_cast<unsigned>(
       std::min<std::uint64_t>((count + kThreads - 1) / kThreads, 8ULL * gpu.sms));
 }
 
+/// A grid-stride loop, for blocks of `kThreads`.
 template <class Body>
 __device__ void for_each_index(std::uint64_t count, Body body) {
   const std::uint64_t stride = std::uint64_t{gridDim.x} * kThreads;
@@ -140,6 +151,7 @@ __device__ void for_each_index(std::uint64_t count, Body body) {
     body(i);
 }
 
+/// A cheap hash, from which host and device derive the same test data.
 __host__ __device__ inline std::uint64_t mix_bits(std::uint64_t value) {
   value = (value + 1) * 0x9e3779b97f4a7c15;
   return (value ^ value >> 29) * 0xbf58476d1ce4e5b9;

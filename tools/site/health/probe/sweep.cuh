@@ -1,6 +1,7 @@
 #pragma once
 
-// All-reduces of doubling sizes over the GPUs of one node or of two, timed and checked.
+// The probe's NCCL sweep: timed and checked all-reduces of doubling sizes, over the GPUs of one
+// node or of two.
 
 #include <nccl.h>
 
@@ -13,7 +14,8 @@
 
 namespace sdcwatch::probe {
 
-/// Small integers, whose sum is exact in any order.
+/// An all-reduce's input, before the rank is added. It is a small integer, so the sum is exact in
+/// any order.
 __device__ inline float input_at(std::uint64_t index, std::uint64_t salt) {
   return static_cast<float>(mix_bits(index + (salt << 40)) >> 48);
 }
@@ -37,7 +39,8 @@ __global__ void check_sums(const float* output, std::uint64_t count, int ranks, 
 
 class AllReduceSweep {
  public:
-  /// With a `folder`, it is side 0 or 1 of a pair, and meets the other there.
+  /// Creates a communicator over `gpus`. If `folder` is not empty, this node is `side` 0 or 1 of a
+  /// pair, and the two exchange their handshakes through files in that folder.
   AllReduceSweep(const std::vector<GpuUnderTest>& gpus, std::uint64_t max_bytes, int side,
                  const std::filesystem::path& folder)
       : max_bytes_(max_bytes), ranks_(static_cast<int>(gpus.size())) {
@@ -60,6 +63,7 @@ class AllReduceSweep {
     });
   }
 
+  /// Prints a line for each size and GPU.
   void run() {
     for (std::uint64_t bytes = 8; bytes <= max_bytes_; bytes *= 2) run_size(bytes);
     for (LocalRank& local : locals_) ncclCommDestroy(local.comm);
@@ -71,6 +75,7 @@ class AllReduceSweep {
     int gpus;
   };
 
+  /// One of this node's GPUs, with its buffers and its communicator.
   struct LocalRank {
     LocalRank(const GpuUnderTest& device, std::uint64_t count)
         : gpu(device), input(count), output(count) {}
@@ -89,14 +94,15 @@ class AllReduceSweep {
       throw std::runtime_error(fmt::format("NCCL has failed: {}", ncclGetErrorString(result)));
   }
 
-  /// It waits until whoever started it gives up, or for an hour if that one has gone.
+  /// Writes this side's handshake, and waits for the other's. Normally the caller's timeout ends a
+  /// vain wait; the limit of an hour is for when the caller has gone.
   static Handshake exchange_handshakes(const Handshake& own, int side,
                                        const std::filesystem::path& folder) {
     constexpr int kMaxPolls = 36'000;
     std::ofstream(folder / std::to_string(side), std::ios::binary)
         .write(reinterpret_cast<const char*>(&own), sizeof(own));
     std::error_code ignored;
-    // Listing the folder makes NFS forget that the file was absent.
+    // Listing the folder clears NFS's cached answer that the file is absent.
     for (int polls = 0; polls < kMaxPolls && std::filesystem::directory_iterator(folder, ignored) !=
                                                  std::filesystem::directory_iterator();
          ++polls) {
@@ -106,8 +112,9 @@ class AllReduceSweep {
         return other;
       std::this_thread::sleep_for(std::chrono::milliseconds(100));
     }
-    throw TestUnavailable(fmt::format(
-        "it cannot meet its partner in {}, which all nodes must share", folder.string()));
+    throw TestUnavailable(
+        fmt::format("the node cannot reach its partner through {}, which all nodes must share",
+                    folder.string()));
   }
 
   template <class Body>
@@ -125,7 +132,7 @@ class AllReduceSweep {
     check_status(ncclGroupEnd());
   }
 
-  /// The first round warms up, and the best of the others counts.
+  /// Measures one size. The first round warms up, and the fastest of the others counts.
   void run_size(std::uint64_t bytes) {
     constexpr int kRounds = 4;
     const std::uint64_t count = bytes / sizeof(float);
@@ -139,7 +146,7 @@ class AllReduceSweep {
         write_inputs<<<blocks_for(count, local.gpu), kThreads>>>(
             local.input.get(), local.output.get(), count, first_rank_ + local.gpu.index, round);
       });
-      in_nccl_group(reduce);  // It lines the GPUs up.
+      in_nccl_group(reduce);  // Synchronises the GPUs before the timers start.
       for_each_rank([](LocalRank& local) { local.timer.start(); });
       for (int repeat = 0; repeat < repeats; ++repeat) in_nccl_group(reduce);
       for_each_rank([&](LocalRank& local) {

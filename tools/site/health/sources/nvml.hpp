@@ -1,12 +1,13 @@
 #pragma once
 
-// NVIDIA's management library is loaded at run time, so that the program starts, and builds,
-// without it.
+// Reads the GPUs' state from NVIDIA's management library (NVML). The library is loaded at run time,
+// so that the program starts on a machine without a driver.
 
 #include "site/health/measurements.hpp"
 
 namespace sdcwatch::health {
 
+/// A session with NVML, which `sample` opens when needed.
 class Nvml {
  public:
   Nvml() = default;
@@ -14,10 +15,11 @@ class Nvml {
   Nvml& operator=(const Nvml&) = delete;
   ~Nvml() { close(); }
 
-  /// Throws `InputError` if the library or the driver is not there.
+  /// Reads every GPU, and if `with_peers` also which GPUs NVLink joins. Throws `InputError` if the
+  /// library or the driver is missing, or the program was built without nvml.h.
   std::vector<GpuSample> sample(bool with_peers = false);
 
-  /// A GPU cannot be reset while a process has it open.
+  /// Ends the session. Call it between samples: a GPU cannot be reset while a process has it open.
   void close() noexcept;
 
  private:

@@ -1,13 +1,15 @@
 #pragma once
 
-// Runs sdcwatch-probe. It is a program apart, since it needs CUDA, and since a GPU may hang it.
+// Runs sdcwatch-probe, the CUDA test program, and collects its output. It is a separate program
+// because it needs CUDA, and because a faulty GPU may hang it.
 
 #include "common/process.hpp"
 #include "site/health/parse/input.hpp"
 
 namespace sdcwatch::health {
 
-/// `given`, or else the one beside this program, or else the one on the path.
+/// The probe's path: `given` if that is set, or else the one beside this program, or else the one
+/// on the PATH.
 inline std::string find_probe(const std::string& given) {
   constexpr const char* kName = "sdcwatch-probe";
   std::error_code ignored;
@@ -16,25 +18,29 @@ inline std::string find_probe(const std::string& given) {
   return !given.empty() ? given : exists(beside, ignored) ? beside.string() : kName;
 }
 
+/// What one run of the probe printed. probe/support.cuh describes the lines.
 struct ProbeOutput {
-  std::vector<Json> lines;  ///< What it has measured, even if it did not finish.
-  std::string failure;
-  double timed_out_after_ms = 0;  ///< 0 unless it ran out of time.
+  std::vector<Json> lines;        ///< Present even if the probe did not finish.
+  std::string failure;            ///< Empty if the probe exited with status 0.
+  double timed_out_after_ms = 0;  ///< 0 unless the probe ran out of time.
 
   ProbeOutput() = default;
+  /// Runs `command`, and waits until it ends or times out.
   ProbeOutput(const Strings& command, double timeout_seconds) {
-    // One that is stuck in the driver heeds no signal, and a prolog cannot wait for it.
+    // The grace is short: a process that is stuck in the driver ignores signals, and a Slurm prolog
+    // cannot wait for it.
     const cli::Ended ended =
         cli::execute({.words = command, .timeout_seconds = timeout_seconds, .grace_seconds = 2});
     failure = ended.failure;
     if (failure.starts_with("it took over")) timed_out_after_ms = 1000 * timeout_seconds;
-    if (failure.starts_with("cannot run")) failure += "; it is built with -DSDCWATCH_CUDA=ON";
+    if (failure.starts_with("cannot run")) failure += "; build the probe with -DSDCWATCH_CUDA=ON";
     for (const std::string_view line : lines_of(ended.out)) {
-      // NCCL and launchers print here too.
+      // NCCL and launchers print to the same stream.
       if (line.starts_with(R"({"test":)") && line.ends_with('}')) lines.push_back(parse_json(line));
     }
   }
 
+  /// The lines of one test.
   [[nodiscard]] std::vector<Json> of(std::string_view test) const {
     std::vector<Json> found;
     std::ranges::copy_if(lines, std::back_inserter(found),
