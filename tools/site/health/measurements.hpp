@@ -3,7 +3,6 @@
 // What the sources and parsers measure, in a form that does not depend on which of them measured
 // it.
 
-#include <map>
 #include <optional>
 #include <set>
 

@@ -2,7 +2,6 @@
 
 #include "report.hpp"
 
-#include <map>
 #include <sdcwatch/detail/bits.hpp>
 #include <sdcwatch/evidence/paths.hpp>
 

@@ -4,7 +4,6 @@
 // restarts.
 
 #include <deque>
-#include <map>
 #include <set>
 
 #include "site/health/parse/input.hpp"

@@ -5,8 +5,6 @@
 
 #include <fmt/ranges.h>
 
-#include <set>
-
 #include "site/health/measurements.hpp"
 #include "site/health/sources/probe.hpp"
 
@@ -15,9 +13,6 @@ namespace sdcwatch::health {
 /// Runs all of these checks on construction, and leaves the outcome in `results`.
 class ProbeChecks {
  public:
-  static constexpr const char* kChecks[] = {"memory", "arithmetic", "tensor_cores", "gemm",
-                                            "peers"};
-
   /// `samples` say which GPUs and NVLinks the probe should have found. They are empty without NVML.
   ProbeChecks(const ProbeOutput& output, const std::vector<GpuSample>& samples) : output_(output) {
     for (const Json& device : output.of("device")) {
@@ -33,7 +28,7 @@ class ProbeChecks {
                     false, sample.uuid));
     }
     if (gpus.empty()) {
-      for (const char* check : kChecks)
+      for (const char* check : {"memory", "arithmetic", "tensor_cores", "gemm", "peers"})
         results.push_back(skipped(check, "the probe found no GPU: " + output.failure));
       return;
     }
@@ -57,6 +52,11 @@ class ProbeChecks {
     return number_at(line, {key}).value_or(0);
   }
 
+  void skip_unfinished(const char* check, const std::string& gpu = {}) {
+    const std::string why = output_.failure.empty() ? "an earlier test failed" : output_.failure;
+    results.push_back(skipped(check, "the probe did not finish: " + why, false, gpu));
+  }
+
   void add_proof(const char* check, const std::string& gpu, const std::string& site,
                  const std::string& detail) {
     results.push_back({check, Status::kFailed, detail, gpu, site, true});
@@ -66,7 +66,7 @@ class ProbeChecks {
   /// finished it in under a third of the time that this GPU had. `begun` is the line that started
   /// it.
   [[nodiscard]] bool has_hung(const char* check, const Json& begun) const {
-    constexpr double kLeastMs = 1000;
+    constexpr double kMinMs = 1000;
     const double allowed_ms = output_.timed_out_after_ms - number(begun, "ms");
     std::map<std::string, double> began;
     std::size_t quick = 0;
@@ -74,7 +74,7 @@ class ProbeChecks {
       double& start = began[text_at(line, {"gpu"})];
       if (line.contains("begun")) start = number(line, "ms");
       if (line.contains("begun") || line.contains("unable") || line.contains("error")) continue;
-      quick += 3 * (number(line, "ms") - start) + kLeastMs < allowed_ms ? 1 : 0;
+      quick += 3 * (number(line, "ms") - start) + kMinMs < allowed_ms ? 1 : 0;
     }
     return 2 * quick > gpus.size();
   }
@@ -88,14 +88,9 @@ class ProbeChecks {
     }
     const bool is_unfinished = last != nullptr && last->contains("begun");
     if (last == nullptr || (is_unfinished && !has_hung(check, *last))) {
-      results.push_back(
-          skipped(check,
-                  "the probe did not finish this test: " +
-                      (output_.failure.empty() ? "an earlier test failed" : output_.failure),
-                  false, gpu));
+      skip_unfinished(check, gpu);
     } else if (is_unfinished) {
-      results.push_back(
-          {check, Status::kFailed, "the test hung, while the other GPUs finished it", gpu});
+      results.push_back({check, Status::kFailed, "the GPU hung, while the others finished", gpu});
     } else if (last->contains("unable")) {
       results.push_back(skipped(check, text_at(*last, {"unable"}), false, gpu));
     } else if (last->contains("error")) {
@@ -117,15 +112,15 @@ class ProbeChecks {
 
   /// Reports the SMs that gave wrong answers. A pass needs the test to have run on every SM.
   void check_sms(const char* check, const std::string& gpu, const Json& line) {
-    constexpr std::size_t kMostNamed = 4;
+    constexpr std::size_t kMaxNamed = 4;
     const Json& wrong = at(line, {"wrong"});
-    for (std::size_t i = 0; i < std::min(wrong.size(), kMostNamed); ++i) {
+    const auto more =
+        wrong.size() > kMaxNamed ? fmt::format("; {} units failed", wrong.size()) : "";
+    for (std::size_t i = 0; i < std::min(wrong.size(), kMaxNamed); ++i) {
       const Json& sm = wrong.at(i);
       add_proof(check, gpu, fmt::format("SM {:.0f}", number(sm, "sm")),
-                fmt::format(
-                    "{:.0f} wrong answers in {}{}", number(sm, "answers"), text_at(sm, {"unit"}),
-                    wrong.size() > kMostNamed ? fmt::format(", among {} faulty units", wrong.size())
-                                              : ""));
+                fmt::format("{:.0f} wrong answers in {}{}", number(sm, "answers"),
+                            text_at(sm, {"unit"}), more));
     }
     if (!wrong.empty()) return;
     const std::string coverage = fmt::format("the test ran on {:.0f} of {:.0f} SMs",
@@ -182,30 +177,28 @@ class ProbeChecks {
   /// Checks that each copy between two GPUs arrived intact, and over NVLink where there should be
   /// one.
   void check_peers() {
-    constexpr double kLeastTimedBytes = 16 << 20;
+    constexpr double kMinTimedBytes = 16 << 20;
     const std::vector<Json> lines = output_.of("peers");
     if (gpus.size() == 1) return results.push_back(skipped("peers", "there is one GPU", true));
-    if (lines.size() < gpus.size() * (gpus.size() - 1))
-      return results.push_back(skipped(
-          "peers",
-          "the probe did not finish this test: " +
-              (output_.failure.empty() ? "a GPU failed an earlier test" : output_.failure)));
+    if (lines.size() < gpus.size() * (gpus.size() - 1)) return skip_unfinished("peers");
     const auto is_unable = [](const Json& line) { return line.contains("unable"); };
     const auto unable = std::ranges::find_if(lines, is_unable);
     const bool all_ran = unable == lines.end();
     if (!all_ran) results.push_back(skipped("peers", text_at(*unable, {"unable"})));
     std::set<GpuPair> wrong;
     std::set<GpuPair> unlinked;
+    std::set<GpuPair> without_nvlink;
     std::map<GpuPair, double> speeds;
     std::map<std::string, std::size_t> links;
     for (const Json& line : lines) {
       const GpuPair pair{text_at(line, {"gpu"}), text_at(line, {"to"})};
       links[pair.first] += nvlinks_.contains(pair) ? 1 : 0;
+      if (!nvlinks_.contains(pair)) without_nvlink.insert(pair);
       if (is_unable(line)) continue;
       if (number(line, "wrong") != 0) wrong.insert(pair);
       if (line.contains("error") || (nvlinks_.contains(pair) && number(line, "is_direct") == 0))
         unlinked.insert(pair);
-      if (nvlinks_.contains(pair) && number(line, "bytes") >= kLeastTimedBytes)
+      if (nvlinks_.contains(pair) && number(line, "bytes") >= kMinTimedBytes)
         speeds[pair] = number(line, "gb_per_s");
     }
     // If most GPUs reach all others, or all but one, the board is a full mesh, and a pair without
@@ -213,12 +206,8 @@ class ProbeChecks {
     const auto is_meshed = [&](const auto& entry) {
       return entry.second + 2 >= gpus.size() && entry.second > 1;
     };
-    for (const Json& line : lines) {
-      const GpuPair pair{text_at(line, {"gpu"}), text_at(line, {"to"})};
-      if (!nvlinks_.contains(pair) &&
-          2 * std::ranges::count_if(links, is_meshed) > std::ssize(gpus))
-        unlinked.insert(pair);
-    }
+    if (2 * std::ranges::count_if(links, is_meshed) > std::ssize(gpus))
+      unlinked.merge(without_nvlink);
     blame("peers", Status::kFailed, wrong, "copies arrived wrong", true);
     blame("peers", Status::kFailed, unlinked, "there is no path over NVLink", false);
     if (all_ran && wrong.empty() && unlinked.empty())
@@ -229,7 +218,7 @@ class ProbeChecks {
 
   /// Flags the NVLink paths that are much slower than the median.
   void check_speeds(const std::map<GpuPair, double>& speeds) {
-    constexpr double kLeastShare = 0.7;
+    constexpr double kMinShare = 0.7;
     if (speeds.size() < 3)
       return results.push_back(skipped(
           "peer_speed", "the check needs three GPUs on NVLink, and copies of 16 MiB", true));
@@ -241,7 +230,7 @@ class ProbeChecks {
     std::set<GpuPair> slow;
     std::map<std::string, int> slow_paths;
     for (const auto& [pair, speed] : speeds) {
-      if (speed >= kLeastShare * median) continue;
+      if (speed >= kMinShare * median) continue;
       slow.insert(pair);
       ++slow_paths[pair.first];
     }

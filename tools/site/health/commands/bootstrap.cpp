@@ -12,31 +12,22 @@
 namespace sdcwatch::health {
 namespace {
 
-/// Keeps each GPU's highest PCIe generation, width and utilisation. An idle GPU may lower its link
-/// to save power, so the link is judged by its best under the probe's load.
-class PciePeaks {
- public:
-  void update(const std::vector<GpuSample>& gpus) {
-    for (const GpuSample& gpu : gpus) {
-      for (const Metric metric :
-           {Metric::kPcieGeneration, Metric::kPcieWidth, Metric::kUtilisation}) {
-        if (const std::optional<double> value = gpu[metric])
-          peaks_[gpu.uuid][metric] = std::max(peaks_[gpu.uuid][metric], *value);
-      }
-    }
-  }
+using Peaks = std::map<std::string, std::map<Metric, double>>;  ///< By UUID.
 
-  /// Replaces those metrics in `gpus` by their peaks.
-  void apply(std::vector<GpuSample>& gpus) {
-    update(gpus);
-    for (GpuSample& gpu : gpus) {
-      for (const auto& [metric, peak] : peaks_[gpu.uuid]) gpu.values[metric] = peak;
+/// Updates `peaks` with each GPU's PCIe generation, width and utilisation, and returns `gpus` with
+/// those metrics at their peaks. An idle GPU may lower its link to save power, so the link is
+/// judged by its best under the probe's load.
+std::vector<GpuSample> at_peaks(std::vector<GpuSample> gpus, Peaks& peaks) {
+  for (GpuSample& gpu : gpus) {
+    std::map<Metric, double>& own = peaks[gpu.uuid];
+    for (const Metric metric :
+         {Metric::kPcieGeneration, Metric::kPcieWidth, Metric::kUtilisation}) {
+      if (const auto value = gpu[metric]) own[metric] = std::max(own[metric], *value);
     }
+    for (const auto& [metric, peak] : own) gpu.values[metric] = peak;
   }
-
- private:
-  std::map<std::string, std::map<Metric, double>> peaks_;
-};
+  return gpus;
+}
 
 /// Runs `sdcwatch replay` on one GPU. Most defective GPUs pass synthetic tests, so each also
 /// repeats captured steps that once exposed a defect.
@@ -83,11 +74,10 @@ void bootstrap(const Options& options, Report& report) {
   std::vector<GpuSample> samples;
   try {
     Nvml nvml;
-    PciePeaks peaks;
+    Peaks peaks;
     while (probing.wait_for(std::chrono::milliseconds(200)) != std::future_status::ready)
-      peaks.update(nvml.sample());
-    samples = nvml.sample(true);  // After the load, which may have provoked errors.
-    peaks.apply(samples);
+      at_peaks(nvml.sample(), peaks);
+    samples = at_peaks(nvml.sample(true), peaks);  // After the load, which may provoke errors.
     append(report.results,
            GpuStateChecks(samples, {options.gpus, options.nvlinks}, nullptr).results);
   } catch (const InputError& error) {

@@ -109,23 +109,21 @@ print(json.dumps(found))
   }
 
   void check_tools() {
-    const std::string path = detail::environment("PATH");
-    for (const auto& [tool, purpose] :
-         {std::pair("kubectl", "Kubernetes"), std::pair("scontrol", "Slurm"),
-          std::pair("ipmitool", "the BMC")}) {
-      const std::string name = tool;
-      const bool is_there = std::ranges::any_of(split(path, ":"), [&](std::string_view folder) {
-        return access(fmt::format("{}/{}", folder, name).c_str(), X_OK) == 0;
-      });
-      add_component(tool, is_there,
-                    fmt::format("{}needed for {}", is_there ? "" : "not on the PATH; ", purpose));
-    }
-    for (const auto& [library, is_there, purpose] :
-         {std::tuple("libcurl", cli::HttpClient::is_available(), "alerts, DCGM and Redfish"),
-          std::tuple("libpq", dlopen("libpq.so.5", RTLD_LAZY) != nullptr, "a PostgreSQL ledger")}) {
-      add_component(library, is_there,
-                    fmt::format("{}needed for {}", is_there ? "" : "not installed; ", purpose));
-    }
+    const auto add = [&](const char* name, bool is_there, const char* purpose) {
+      add_component(name, is_there,
+                    fmt::format("{}for {}", is_there ? "" : "not found; needed ", purpose));
+    };
+    add("kubectl", is_on_path("kubectl"), "Kubernetes");
+    add("scontrol", is_on_path("scontrol"), "Slurm");
+    add("ipmitool", is_on_path("ipmitool"), "the BMC");
+    add("libcurl", cli::HttpClient::is_available(), "alerts, DCGM and Redfish");
+    add("libpq", dlopen("libpq.so.5", RTLD_LAZY) != nullptr, "a PostgreSQL ledger");
+  }
+
+  static bool is_on_path(const char* program) {
+    return std::ranges::any_of(split(detail::environment("PATH"), ":"), [&](auto folder) {
+      return access(fmt::format("{}/{}", folder, program).c_str(), X_OK) == 0;
+    });
   }
 
   void check_folder() {
@@ -176,12 +174,7 @@ print(json.dumps(found))
   }
 
   void check_variables() {
-    struct Risk {
-      const char* name;
-      const char* value;
-      const char* effect;
-    };
-    constexpr Risk kRisks[] = {
+    constexpr const char* kRisks[][3] = {
         {"TORCH_NCCL_ASYNC_ERROR_HANDLING", "0", "a hung collective never ends the job"},
         {"NCCL_ASYNC_ERROR_HANDLING", "0", "a hung collective never ends the job"},
         {"CUDA_LAUNCH_BLOCKING", "1", "each launch waits, and NCCL may deadlock"},
@@ -189,10 +182,9 @@ print(json.dumps(found))
         {"NCCL_P2P_DISABLE", "1", "NVLink goes unused"},
         {"SDCWATCH_VERIFY", "0", "nothing is run again, so most faults in computing stay unseen"}};
     const std::size_t before = report_.results.size();
-    for (const Risk& risk : kRisks) {
-      if (detail::environment(risk.name) == risk.value)
-        add_setting("settings", true,
-                    fmt::format("{} is {}, so {}", risk.name, risk.value, risk.effect));
+    for (const auto& [name, value, effect] : kRisks) {
+      if (detail::environment(name) == value)
+        add_setting("settings", true, fmt::format("{} is {}, so {}", name, value, effect));
     }
     if (detail::is_disabled())
       add_setting("settings", true, "SDCWATCH_DISABLE is set, so nothing is watched");

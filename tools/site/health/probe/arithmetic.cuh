@@ -7,7 +7,7 @@
 #include <mma.h>
 
 #include <cmath>
-#include <cstring>
+#include <sdcwatch/detail/bits.hpp>
 
 #include "support.cuh"
 
@@ -28,13 +28,6 @@ __device__ inline SmTally& own_tally(SmTally* tallies) {
   return tallies[sm % kMaxSms];
 }
 
-template <class To, class From>
-__host__ __device__ To from_bits(From value) {
-  To result;
-  memcpy(&result, &value, sizeof(result));
-  return result;
-}
-
 struct Answers {
   std::uint64_t of[kUnits];
 };
@@ -49,15 +42,16 @@ __host__ __device__ inline Answers compute(unsigned thread, int steps) {
     state = mix_bits(state);
     answers.of[0] += state;
     const auto fp32 = [&](int shift) {
-      return from_bits<float>((static_cast<std::uint32_t>(state >> shift) & 0x807f'ffffU) |
-                              0x3f80'0000U);
+      return detail::bit_cast<float>((static_cast<std::uint32_t>(state >> shift) & 0x807f'ffffU) |
+                                     0x3f80'0000U);
     };
     const auto fp64 = [&](std::uint64_t bits) {
-      return from_bits<double>((bits & 0x800f'ffff'ffff'ffff) | 0x3ff0'0000'0000'0000);
+      return detail::bit_cast<double>((bits & 0x800f'ffff'ffff'ffff) | 0x3ff0'0000'0000'0000);
     };
-    answers.of[1] = 3 * answers.of[1] + from_bits<std::uint32_t>(fmaf(fp32(0), fp32(16), fp32(32)));
-    answers.of[2] = 3 * answers.of[2] +
-                    from_bits<std::uint64_t>(fma(fp64(state), fp64(state * 5), fp64(state * 9)));
+    answers.of[1] =
+        3 * answers.of[1] + detail::bit_cast<std::uint32_t>(fmaf(fp32(0), fp32(16), fp32(32)));
+    answers.of[2] = 3 * answers.of[2] + detail::bit_cast<std::uint64_t>(
+                                            fma(fp64(state), fp64(state * 5), fp64(state * 9)));
   }
   return answers;
 }

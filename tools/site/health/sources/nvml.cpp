@@ -29,7 +29,7 @@ void Nvml::close() noexcept {}
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 
 /// Names a function of nvml.h without linking to it.
-#define SDCWATCH_SYMBOL(function) Symbol<decltype(function)>(#function)
+#define SDCWATCH_SYMBOL(function) (Symbol<decltype(function)>{#function})
 
 namespace sdcwatch::health {
 namespace {
@@ -44,7 +44,6 @@ static_assert(std::size(kRecoveryActions) == NVML_GPU_RECOVERY_ACTION_DRAIN_AND_
 /// A function's name in the library, and its type.
 template <class Function>
 struct Symbol {
-  explicit Symbol(const char* symbol) : name(symbol) {}
   const char* name;
 };
 
@@ -113,6 +112,7 @@ class DeviceReader {
   nvmlDevice_t handle = nullptr;
 
  private:
+  using enum Metric;
   using Metrics = std::initializer_list<Metric>;
 
   /// Whether `status` is a success. If not, it is recorded as the reason that `metrics` are
@@ -166,56 +166,55 @@ class DeviceReader {
 
   void read_memory() {
     if (nvmlEnableState_t current{}, pending{};
-        query({Metric::kEccOn}, SDCWATCH_SYMBOL(nvmlDeviceGetEccMode), &current, &pending))
-      gpu.values[Metric::kEccOn] = current;
+        query({kEccOn}, SDCWATCH_SYMBOL(nvmlDeviceGetEccMode), &current, &pending))
+      gpu.values[kEccOn] = current;
     for (const auto& [metric, type] :
-         {std::pair(Metric::kCorrected, NVML_MEMORY_ERROR_TYPE_CORRECTED),
-          std::pair(Metric::kUncorrected, NVML_MEMORY_ERROR_TYPE_UNCORRECTED)}) {
+         {std::pair(kCorrected, NVML_MEMORY_ERROR_TYPE_CORRECTED),
+          std::pair(kUncorrected, NVML_MEMORY_ERROR_TYPE_UNCORRECTED)}) {
       read<unsigned long long>(metric, SDCWATCH_SYMBOL(nvmlDeviceGetTotalEccErrors), type,
                                NVML_VOLATILE_ECC);
     }
     nvmlEccSramErrorStatus_t sram{};
     sram.version = nvmlEccSramErrorStatus_v1;
-    if (query({Metric::kSramOverThreshold}, SDCWATCH_SYMBOL(nvmlDeviceGetSramEccErrorStatus),
-              &sram))
-      gpu.values[Metric::kSramOverThreshold] = sram.bThresholdExceeded;
+    if (query({kSramOverThreshold}, SDCWATCH_SYMBOL(nvmlDeviceGetSramEccErrorStatus), &sram))
+      gpu.values[kSramOverThreshold] = sram.bThresholdExceeded;
     if (unsigned corrected = 0, uncorrected = 0, pending = 0, failed = 0;
-        query({Metric::kRemapFailed}, SDCWATCH_SYMBOL(nvmlDeviceGetRemappedRows), &corrected,
-              &uncorrected, &pending, &failed)) {
-      gpu.values[Metric::kRemapPending] = pending;
-      gpu.values[Metric::kRemapFailed] = failed;
+        query({kRemapFailed}, SDCWATCH_SYMBOL(nvmlDeviceGetRemappedRows), &corrected, &uncorrected,
+              &pending, &failed)) {
+      gpu.values[kRemapPending] = pending;
+      gpu.values[kRemapFailed] = failed;
     } else {  // GPUs before the A100 retire pages instead.
-      add_field(Metric::kPagesRetired, NVML_FI_DEV_RETIRED_SBE);
-      add_field(Metric::kPagesRetired, NVML_FI_DEV_RETIRED_DBE);
-      add_field(Metric::kPagesPending, NVML_FI_DEV_RETIRED_PENDING);
+      add_field(kPagesRetired, NVML_FI_DEV_RETIRED_SBE);
+      add_field(kPagesRetired, NVML_FI_DEV_RETIRED_DBE);
+      add_field(kPagesPending, NVML_FI_DEV_RETIRED_PENDING);
     }
     if (nvmlRowRemapperHistogramValues_t banks{};
-        query({Metric::kBanksLow}, SDCWATCH_SYMBOL(nvmlDeviceGetRowRemapperHistogram), &banks)) {
-      gpu.values[Metric::kBanksLow] = banks.low;
-      gpu.values[Metric::kBanksExhausted] = banks.none;
+        query({kBanksLow}, SDCWATCH_SYMBOL(nvmlDeviceGetRowRemapperHistogram), &banks)) {
+      gpu.values[kBanksLow] = banks.low;
+      gpu.values[kBanksExhausted] = banks.none;
     }
-    add_field(Metric::kRecoveryAction, NVML_FI_DEV_GET_GPU_RECOVERY_ACTION);
+    add_field(kRecoveryAction, NVML_FI_DEV_GET_GPU_RECOVERY_ACTION);
   }
 
   void read_load() {
     // Drivers before 535 have only the second name.
     for (const auto& symbol : {SDCWATCH_SYMBOL(nvmlDeviceGetCurrentClocksEventReasons),
                                SDCWATCH_SYMBOL(nvmlDeviceGetCurrentClocksThrottleReasons)}) {
-      if (read<unsigned long long>(Metric::kClockEvents, symbol)) break;
+      if (read<unsigned long long>(kClockEvents, symbol)) break;
     }
-    read(Metric::kCelsius, SDCWATCH_SYMBOL(nvmlDeviceGetTemperature), NVML_TEMPERATURE_GPU);
-    read(Metric::kSlowdownCelsius, SDCWATCH_SYMBOL(nvmlDeviceGetTemperatureThreshold),
+    read(kCelsius, SDCWATCH_SYMBOL(nvmlDeviceGetTemperature), NVML_TEMPERATURE_GPU);
+    read(kSlowdownCelsius, SDCWATCH_SYMBOL(nvmlDeviceGetTemperatureThreshold),
          NVML_TEMPERATURE_THRESHOLD_SLOWDOWN);
-    read(Metric::kPowerLimit, SDCWATCH_SYMBOL(nvmlDeviceGetEnforcedPowerLimit));
-    read(Metric::kDefaultPowerLimit, SDCWATCH_SYMBOL(nvmlDeviceGetPowerManagementDefaultLimit));
-    read(Metric::kPcieGeneration, SDCWATCH_SYMBOL(nvmlDeviceGetCurrPcieLinkGeneration));
-    read(Metric::kMaxPcieGeneration, SDCWATCH_SYMBOL(nvmlDeviceGetMaxPcieLinkGeneration));
-    read(Metric::kPcieWidth, SDCWATCH_SYMBOL(nvmlDeviceGetCurrPcieLinkWidth));
-    read(Metric::kMaxPcieWidth, SDCWATCH_SYMBOL(nvmlDeviceGetMaxPcieLinkWidth));
-    read(Metric::kPcieReplays, SDCWATCH_SYMBOL(nvmlDeviceGetPcieReplayCounter));
+    read(kPowerLimit, SDCWATCH_SYMBOL(nvmlDeviceGetEnforcedPowerLimit));
+    read(kDefaultPowerLimit, SDCWATCH_SYMBOL(nvmlDeviceGetPowerManagementDefaultLimit));
+    read(kPcieGeneration, SDCWATCH_SYMBOL(nvmlDeviceGetCurrPcieLinkGeneration));
+    read(kMaxPcieGeneration, SDCWATCH_SYMBOL(nvmlDeviceGetMaxPcieLinkGeneration));
+    read(kPcieWidth, SDCWATCH_SYMBOL(nvmlDeviceGetCurrPcieLinkWidth));
+    read(kMaxPcieWidth, SDCWATCH_SYMBOL(nvmlDeviceGetMaxPcieLinkWidth));
+    read(kPcieReplays, SDCWATCH_SYMBOL(nvmlDeviceGetPcieReplayCounter));
     if (nvmlUtilization_t rates{};
         query({}, SDCWATCH_SYMBOL(nvmlDeviceGetUtilizationRates), &rates))
-      gpu.values[Metric::kUtilisation] = rates.gpu;
+      gpu.values[kUtilisation] = rates.gpu;
     nvmlProcessInfo_t processes[64] = {};
     unsigned count = std::size(processes);
     if (!query({}, SDCWATCH_SYMBOL(nvmlDeviceGetComputeRunningProcesses_v3), &count, processes))
@@ -227,7 +226,7 @@ class DeviceReader {
   void read_nvlink() {
     // A GPU may be newer than the header. NVML refuses the numbers of links that it lacks.
     constexpr unsigned kMaxLinks = std::max(36, NVML_NVLINK_MAX_LINKS);
-    const Metrics links_up = {Metric::kNvlinksUp};
+    const Metrics links_up = {kNvlinksUp};
     std::vector<unsigned> links;
     for (unsigned link = 0; link < kMaxLinks; ++link) {
       nvmlEnableState_t state{};
@@ -235,13 +234,13 @@ class DeviceReader {
                  &state))
         continue;
       if (state == NVML_FEATURE_ENABLED) links.push_back(link);
-      gpu.values[Metric::kNvlinksUp] = static_cast<double>(links.size());
+      gpu.values[kNvlinksUp] = static_cast<double>(links.size());
     }
     // Each GPU generation has counters of its own.
     for (const auto& [metric, blackwell, hopper, older] :
-         {std::tuple(Metric::kNvlinkErrors, NVML_FI_DEV_NVLINK_COUNT_EFFECTIVE_ERRORS,
+         {std::tuple(kNvlinkErrors, NVML_FI_DEV_NVLINK_COUNT_EFFECTIVE_ERRORS,
                      NVML_FI_DEV_NVLINK_ERROR_DL_CRC, NVML_NVLINK_ERROR_DL_CRC_FLIT),
-          std::tuple(Metric::kNvlinkRecoveries, NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS,
+          std::tuple(kNvlinkRecoveries, NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS,
                      NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY, NVML_NVLINK_ERROR_DL_RECOVERY)}) {
       gpu.missing[metric] = "the GPU has no link up";
       if (add_field(metric, blackwell, links) || add_field(metric, hopper, links)) continue;
@@ -257,15 +256,15 @@ class DeviceReader {
     // The function takes any version of the structure, and more drivers know this one.
     nvmlGpuFabricInfo_v2_t fabric{};
     fabric.version = nvmlGpuFabricInfo_v2;
-    if (!query({Metric::kFabricJoined}, SDCWATCH_SYMBOL(nvmlDeviceGetGpuFabricInfoV),
+    if (!query({kFabricJoined}, SDCWATCH_SYMBOL(nvmlDeviceGetGpuFabricInfoV),
                reinterpret_cast<nvmlGpuFabricInfoV_t*>(&fabric)))
       return;
     if (fabric.state == NVML_GPU_FABRIC_STATE_NOT_SUPPORTED) {
-      gpu.missing[Metric::kFabricJoined] = text_of(NVML_ERROR_NOT_SUPPORTED);
+      gpu.missing[kFabricJoined] = text_of(NVML_ERROR_NOT_SUPPORTED);
       return;
     }
-    gpu.values[Metric::kFabricJoined] = fabric.state == NVML_GPU_FABRIC_STATE_COMPLETED ? 1 : 0;
-    gpu.values[Metric::kFabricError] = fabric.status;
+    gpu.values[kFabricJoined] = fabric.state == NVML_GPU_FABRIC_STATE_COMPLETED ? 1 : 0;
+    gpu.values[kFabricError] = fabric.status;
   }
 
   void* library_;
