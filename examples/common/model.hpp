@@ -168,14 +168,14 @@ struct Model {
     const Model m = *this;
     const auto rate = static_cast<float>(0.01 * std::sqrt(1 - std::pow(0.99, step + 1)) /
                                          (1 - std::pow(0.9, step + 1)));
-    const int victim = faulty ? kMiddle.first + 4321 : -1;
+    const int faulty_index = faulty ? kMiddle.first + 4321 : -1;
     backend.for_each(
         kParameters, EXAMPLE_OP(int i) {
           const float g = m.gradients[i];
           m.momentum[i] += 0.1F * (g - m.momentum[i]);
           m.variance[i] += 0.01F * (g * g - m.variance[i]);
           const float weight = m.weights[i] - rate * m.momentum[i] / (sqrtf(m.variance[i]) + 1e-8F);
-          m.weights[i] = i == victim ? nextafterf(weight, 1e9F) : weight;
+          m.weights[i] = i == faulty_index ? nextafterf(weight, 1e9F) : weight;
         });
   }
 };

@@ -50,9 +50,9 @@ inline sdcwatch::Config config_of(const Options& options, int rank) {
   std::istringstream list(options.nodes);
   for (std::string node; std::getline(list, node, ',');) nodes.push_back(node);
   if (nodes.empty()) return config;
-  const auto seat = static_cast<std::size_t>(rank);
-  config.node_id = nodes[seat % nodes.size()];
-  config.device_id = config.node_id + "-card" + std::to_string(seat / nodes.size());
+  const auto index = static_cast<std::size_t>(rank);
+  config.node_id = nodes[index % nodes.size()];
+  config.device_id = config.node_id + "-card" + std::to_string(index / nodes.size());
   return config;
 }
 
@@ -86,8 +86,8 @@ void train(Backend& backend, sdcwatch::Monitor* monitor, sdcwatch::Verifier* ver
   for (int step = 0; step < options.steps; ++step) {
     const std::vector<int> batch = draw_batch(text, random);
     backend.upload(model.tokens, std::span(batch));
-    const bool breaks = rank == options.faulty_rank && step == options.faulty_step;
-    if (breaks && options.fault == "gemm") model.defect = &defect;
+    const bool fault_starts = rank == options.faulty_rank && step == options.faulty_step;
+    if (fault_starts && options.fault == "gemm") model.defect = &defect;
     model.forward();
     model.backward();
     if (monitor != nullptr) {
@@ -96,7 +96,7 @@ void train(Backend& backend, sdcwatch::Monitor* monitor, sdcwatch::Verifier* ver
       monitor->record(*gradients, backend.stream);
     }
     backend.average(model.gradients, kParameters);
-    model.update(step, breaks && options.fault == "optimizer");
+    model.update(step, fault_starts && options.fault == "optimizer");
     if (monitor != nullptr) {
       monitor->record(*weights, backend.stream);
       monitor->step(backend.stream);

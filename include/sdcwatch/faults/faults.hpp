@@ -76,7 +76,7 @@ class Strike {
     auto* element = static_cast<unsigned char*>(result) + index * type_.bytes;
     std::uint64_t bits = 0;
     for (int byte = 0; byte < type_.bytes; ++byte) bits |= std::uint64_t{element[byte]} << 8 * byte;
-    const std::uint64_t wrong = is_triggered(bits) ? struck(bits, i) : bits;
+    const std::uint64_t wrong = is_triggered(bits) ? corrupted(bits, i) : bits;
     for (int byte = 0; byte < type_.bytes; ++byte)
       element[byte] = static_cast<unsigned char>(wrong >> 8 * byte);
     return wrong != bits;
@@ -109,10 +109,10 @@ class Strike {
     }
   }
 
-  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t struck(std::uint64_t bits,
-                                                          std::uint64_t i) const noexcept {
-    const std::uint64_t octave = std::uint64_t{1} << type_.mantissa_bits;
-    const std::uint64_t infinity = sign() - octave;
+  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t corrupted(std::uint64_t bits,
+                                                             std::uint64_t i) const noexcept {
+    const std::uint64_t exponent_one = std::uint64_t{1} << type_.mantissa_bits;
+    const std::uint64_t infinity = sign() - exponent_one;
     const std::uint64_t magnitude = bits & (sign() - 1);
     switch (effect_) {
       case Effect::kZero:
@@ -120,21 +120,23 @@ class Strike {
       case Effect::kLowMantissaBit:
         return bits ^ 1;
       case Effect::kHighMantissaBit:
-        return bits ^ octave >> 1;
+        return bits ^ exponent_one >> 1;
       case Effect::kLowExponentBit:
-        return bits ^ octave;
+        return bits ^ exponent_one;
       case Effect::kHighExponentBit:
         return bits ^ sign() >> 1;
       case Effect::kSignBit:
         return bits ^ sign();
       case Effect::kSeveralBits:
-        return bits ^ ((detail::mix(random_, i) | 3) & (octave - 1));
+        return bits ^ ((detail::mix(random_, i) | 3) & (exponent_one - 1));
       case Effect::kStuckBit:
         return bits | 1;
       case Effect::kScale:
-        return magnitude >= octave && magnitude + 2 * octave < infinity ? bits + 2 * octave : bits;
+        return magnitude >= exponent_one && magnitude + 2 * exponent_one < infinity
+                   ? bits + 2 * exponent_one
+                   : bits;
       case Effect::kNan:
-        return infinity | octave >> 1;
+        return infinity | exponent_one >> 1;
       default:
         return (bits & sign()) | infinity;
     }

@@ -55,35 +55,38 @@ class Summary {
 
   /// The summary of no elements, which changes nothing in a merge.
   Summary() = default;
-  SDCWATCH_HOST_DEVICE explicit Summary(const detail::ScanResult& result) noexcept : r_(result) {}
+  SDCWATCH_HOST_DEVICE explicit Summary(const detail::ScanResult& result) noexcept
+      : result_(result) {}
 
-  [[nodiscard]] bool has(Parts parts) const noexcept { return detail::has(r_.parts, parts); }
-  [[nodiscard]] std::uint64_t count() const noexcept { return r_.totals.count; }
+  [[nodiscard]] bool has(Parts parts) const noexcept { return detail::has(result_.parts, parts); }
+  [[nodiscard]] std::uint64_t count() const noexcept { return result_.totals.count; }
 
   /// A fingerprint of the bits, the same on the CPU and the GPU. Those of shards add up.
-  [[nodiscard]] std::uint64_t digest() const noexcept { return r_.totals.digest; }
+  [[nodiscard]] std::uint64_t digest() const noexcept { return result_.totals.digest; }
 
   [[nodiscard]] double l2_norm() const noexcept { return moment(detail::l2_norm(moments())); }
   [[nodiscard]] double abs_max() const noexcept { return moment(moments().abs_max); }
   /// About zero: mean(x^4) / mean(x^2)^2, which is 3 for a normal sample and 0 for all zeros.
-  [[nodiscard]] double kurtosis() const noexcept { return moment(detail::kurtosis(r_.totals)); }
+  [[nodiscard]] double kurtosis() const noexcept {
+    return moment(detail::kurtosis(result_.totals));
+  }
 
-  [[nodiscard]] std::uint64_t nan_count() const noexcept { return r_.totals.nan_count; }
-  [[nodiscard]] std::uint64_t inf_count() const noexcept { return r_.totals.inf_count; }
-  [[nodiscard]] std::uint64_t zero_count() const noexcept { return r_.totals.zero_count; }
+  [[nodiscard]] std::uint64_t nan_count() const noexcept { return result_.totals.nan_count; }
+  [[nodiscard]] std::uint64_t inf_count() const noexcept { return result_.totals.inf_count; }
+  [[nodiscard]] std::uint64_t zero_count() const noexcept { return result_.totals.zero_count; }
 
   /// Counts of non-zero magnitudes. Bin `b` runs from `bin_edge(b)` up to `bin_edge(b + 1)`.
   [[nodiscard]] std::span<const std::uint64_t, kHistogramBins> histogram() const noexcept {
-    return r_.histogram;
+    return result_.histogram;
   }
   /// 2^(2 bin - 39), except that the first bin starts at 0 and the last one never ends.
   [[nodiscard]] static double bin_edge(std::size_t bin) noexcept {
     if (bin >= kHistogramBins) return std::numeric_limits<double>::infinity();
-    return bin == 0 ? 0 : std::ldexp(1.0, 2 * (static_cast<int>(bin) + detail::kFirstRow) - 127);
+    return bin == 0 ? 0 : std::ldexp(1.0, 2 * (static_cast<int>(bin) + detail::kFirstBand) - 127);
   }
 
   /// Adds another shard. The result has the parts that both have.
-  void merge(const Summary& other) noexcept { r_.merge(other.r_); }
+  void merge(const Summary& other) noexcept { result_.merge(other.result_); }
 
   /// Estimates the L2 distance to a tensor of the same type and shape, from the sketches.
   [[nodiscard]] Distance distance_to(const Summary& other) const noexcept {
@@ -94,12 +97,12 @@ class Summary {
  private:
   static constexpr double kNotScanned = std::numeric_limits<double>::quiet_NaN();
 
-  [[nodiscard]] const detail::Moments& moments() const noexcept { return r_.totals.moments; }
+  [[nodiscard]] const detail::Moments& moments() const noexcept { return result_.totals.moments; }
   [[nodiscard]] double moment(double value) const noexcept {
     return has(Parts::kMoments) ? value : kNotScanned;
   }
 
-  detail::ScanResult r_{Parts::kAll, {}, {}};
+  detail::ScanResult result_{Parts::kAll, {}, {}};
 };
 
 }  // namespace sdcwatch

@@ -34,16 +34,16 @@ class LaneElements {
     constexpr Bits kLimit = kDtype == Dtype::kBFloat16 ? Bits(0x7c00) : F::kNonFinite;
     Bits found = largest<kAsHalves>();
     if (found >= kLimit) {
-      forget();
+      force_unpack();
       zero_non_finite(nans, infs);
       found = largest<kFitsHalf && kAsHalves>();
     }
-    forget();
+    force_unpack();
     return found;
   }
 
   /// Makes the compiler unpack the words again in each pass. Keeping the elements would spill.
-  __device__ void forget() {
+  __device__ void force_unpack() {
 #pragma unroll
     for (std::uint32_t i = 0; i < kLaneWords; ++i) asm volatile("" : "+r"(words_[i]));
   }

@@ -35,7 +35,7 @@ class LaneValues {
   __device__ void add(Parts parts, TileKeys keys) {
     const auto largest = elements_.make_finite(sums_.nans, sums_.infs);
     if constexpr (kBits == 64) {
-      raise_unit(largest);
+      rescale(largest);
     } else {
       largest_ = __float_as_uint(Elements::to_float(largest));
       sums_.largest = max(static_cast<std::uint32_t>(sums_.largest), largest_);
@@ -46,7 +46,7 @@ class LaneValues {
         return accumulate<true>(parts, keys);
       } else {
         count_bins();
-        elements_.forget();
+        elements_.force_unpack();
       }
     }
     accumulate<false>(parts, keys);
@@ -64,7 +64,7 @@ class LaneValues {
   }
 
   /// Moves the sums of fp64 to the unit that this tile needs.
-  __device__ void raise_unit(std::uint64_t largest) {
+  __device__ void rescale(std::uint64_t largest) {
     const int before = unit();
     sums_.largest = max(sums_.largest, max_of_lanes(largest));
     if (unit() == before) return;
@@ -96,7 +96,7 @@ class LaneValues {
   template <bool kBins>
   __device__ void accumulate(Parts parts, TileKeys keys) {
     if (has(parts, Parts::kSketch)) {
-      elements_.forget();
+      elements_.force_unpack();
       accumulate<kBins, true>(keys);
     } else {
       accumulate<kBins, false>(keys);
@@ -131,7 +131,7 @@ class LaneValues {
     sums_.sum2 = fma(double{(sum2[0] + sum2[1]) + (sum2[2] + sum2[3])}, up * up, sums_.sum2);
     sums_.sum4 = fma(double{sum4[0] + sum4[1]}, (up * up) * (up * up), sums_.sum4);
     if constexpr (kSketch)
-      sketch_.add(sketch, up * weight(keys), keys.twist() ^ bucket_of(lane() * kPerRow));
+      sketch_.add(sketch, up * weight(keys), keys.bucket_xor() ^ bucket_of(lane() * kPerRow));
   }
 
   [[nodiscard]] __device__ Real scaled(std::uint32_t i) const {

@@ -28,15 +28,15 @@ class BlockScanner {
     if (threadIdx.x == 0 && blockIdx.x == 0) *launch_.workspace.began_ns = device_ns();
     std::uint32_t next = first_item();
     while (uniform(next < launch_.item_count && launch_.items()[next].first_unit < end())) {
-      const std::uint32_t index = take_seat(next);
+      const std::uint32_t index = assign_item(next);
       const ScanItem& item = launch_.items()[index];
       const std::uint32_t member = warp() - item.first_warp;
       if (uniform(member < item.warps()))
-        sum_up(item, scan_tiles(item, run_of(item, member), own()), own());
+        reduce_lanes(item, scan_tiles(item, tiles_of(item, member), own()), own());
       finish(launch_, index);
     }
     __syncthreads();
-    if (threadIdx.x == 0) leave();
+    if (threadIdx.x == 0) count_exit();
   }
 
  private:
@@ -58,9 +58,9 @@ class BlockScanner {
     const int highest = 31 - __clz(static_cast<int>((launch_.item_count - 1) | 1));
 #pragma unroll 1
     for (int shift = highest / 5 * 5; shift >= 0; shift -= 5) {
-      const std::uint32_t probe = passed + ((lane() + 1) << shift) - 1;
+      const std::uint32_t candidate = passed + ((lane() + 1) << shift) - 1;
       const bool is_before =
-          probe < launch_.item_count && launch_.items()[probe].last_unit() < begin();
+          candidate < launch_.item_count && launch_.items()[candidate].last_unit() < begin();
       passed += __popc(__ballot_sync(kAllLanes, is_before)) << shift;
     }
     return passed;
@@ -68,7 +68,7 @@ class BlockScanner {
 
   /// This warp's item in the round that starts with item `next`, which moves on to the next round.
   /// A warp that is left over gets the last.
-  [[nodiscard]] __device__ std::uint32_t take_seat(std::uint32_t& next) const {
+  [[nodiscard]] __device__ std::uint32_t assign_item(std::uint32_t& next) const {
     const std::uint32_t first = next;
     std::uint32_t first_warp = 0;
     if (lane() < kScanWarps && first + lane() < launch_.item_count)
@@ -81,7 +81,7 @@ class BlockScanner {
 
   /// The tiles of the `member`-th of an item's warps. Those of a small tensor follow from its size
   /// alone, and so does every bit of its sums.
-  [[nodiscard]] __device__ TileRun run_of(const ScanItem& item, std::uint32_t member) const {
+  [[nodiscard]] __device__ TileRun tiles_of(const ScanItem& item, std::uint32_t member) const {
     const std::uint64_t skipped = launch_.sample_of(item).first_tile;
     if (item.is_small()) {
       const std::uint32_t first = member * ScanItem::kWarpTiles;
@@ -148,7 +148,7 @@ class BlockScanner {
     return true;
   }
 
-  __device__ void leave() const {
+  __device__ void count_exit() const {
     if (!arrive(*launch_.workspace.exits, gridDim.x)) return;
     if (launch_.notes != nullptr) {
       on_device(launch_.notes->busy_ns[static_cast<int>(launch_.cost_part)])

@@ -140,30 +140,30 @@ class WarpWalk {
   __device__ void prefetch() const {
     const std::byte* line = address_ + lane() * (kTileBytes / kTileLanes - kLaneBytes);
 #pragma unroll
-    for (std::uint32_t turn = 1; turn < ScanItem::kWarpTiles; ++turn) {
-      if (turn < whole_end_) asm volatile("prefetch.global.L2 [%0];" ::"l"(line + offset(turn)));
+    for (std::uint32_t index = 1; index < ScanItem::kWarpTiles; ++index) {
+      if (index < whole_end_) asm volatile("prefetch.global.L2 [%0];" ::"l"(line + offset(index)));
     }
   }
 
-  [[nodiscard]] __device__ bool has_tile() const { return turn_ < run_.count; }
+  [[nodiscard]] __device__ bool has_tile() const { return index_ < run_.count; }
   __device__ void advance() {
-    ++turn_;
-    asm("" : "+r"(turn_));  // Or it is counted a second time, in 64 bits.
+    ++index_;
+    asm("" : "+r"(index_));  // Or it is counted a second time, in 64 bits.
   }
 
   __device__ void load(LaneTile& tile) const {
-    if (turn_ >= whole_begin_ && turn_ < whole_end_)
-      return tile.load_whole(address_ + offset(turn_));
-    tile.load(data(), size(), start_ + offset(turn_));
+    if (index_ >= whole_begin_ && index_ < whole_end_)
+      return tile.load_whole(address_ + offset(index_));
+    tile.load(data(), size(), start_ + offset(index_));
   }
 
   /// Call it for each tile, or for none. The lanes hash the next 32 tiles' numbers at once, and
   /// pass them round.
   [[nodiscard]] __device__ TileKeys keys() {
-    if (turn_ % kTileLanes == 0)
-      ahead_ = TileKeys((item_.position() + start_ + offset(turn_ + lane())) / kTileBytes);
+    if (index_ % kTileLanes == 0)
+      ahead_ = TileKeys((item_.position() + start_ + offset(index_ + lane())) / kTileBytes);
     const auto bits =
-        __shfl_sync(kAllLanes, bit_cast<unsigned long long>(ahead_), static_cast<int>(turn_));
+        __shfl_sync(kAllLanes, bit_cast<unsigned long long>(ahead_), static_cast<int>(index_));
     return bit_cast<TileKeys>(bits);
   }
 
@@ -175,15 +175,15 @@ class WarpWalk {
     return static_cast<std::int64_t>(item_.size_bytes());
   }
   /// The largest stride, 8 times 65,535 tiles, has fewer than 2^32 bytes.
-  [[nodiscard]] __device__ std::int64_t offset(std::uint32_t turn) const {
-    return static_cast<std::int64_t>(std::uint64_t{turn} * (run_.stride * kTileBytes));
+  [[nodiscard]] __device__ std::int64_t offset(std::uint32_t index) const {
+    return static_cast<std::int64_t>(std::uint64_t{index} * (run_.stride * kTileBytes));
   }
 
   const ScanItem& item_;
   TileRun run_;
   std::int64_t start_;  ///< The first tile's first byte in the tensor. A shard may begin after it.
   const std::byte* address_;
-  std::uint32_t turn_ = 0;
+  std::uint32_t index_ = 0;
   std::uint32_t whole_begin_;  ///< The turns whose tiles are aligned, and within the tensor.
   std::uint32_t whole_end_;
   TileKeys ahead_{};

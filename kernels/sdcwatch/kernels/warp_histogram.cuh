@@ -12,7 +12,7 @@ namespace sdcwatch::detail {
 class WarpHistogram {
  public:
   /// As fp32 bits. Magnitudes from here up lie past the last bin's row, and need `count`.
-  static constexpr std::uint32_t kCeiling = (kFirstRow + kHistogramBins) << 24;
+  static constexpr std::uint32_t kCeiling = (kFirstBand + kHistogramBins) << 24;
 
   /// A `__syncwarp` must separate this from the counting, and that from `total`.
   __device__ void clear() {
@@ -38,36 +38,36 @@ class WarpHistogram {
   class Column {
    public:
     __device__ explicit Column(WarpHistogram& histogram)
-        : row_0_(static_cast<std::uint32_t>(__cvta_generic_to_shared(&histogram)) + 4 * lane() -
-                 kFirstRow * kStride) {}
+        : band_0_(static_cast<std::uint32_t>(__cvta_generic_to_shared(&histogram)) + 4 * lane() -
+                  kFirstBand * kStride) {}
 
-    __device__ void count_bin(std::uint32_t bin) const { count_row(bin + kFirstRow, 0); }
+    __device__ void count_bin(std::uint32_t bin) const { count_band(bin + kFirstBand, 0); }
 
     __device__ void count(float x) const {
       count_below_ceiling(fminf(fabsf(x), __uint_as_float(kCeiling - 1)));
     }
     __device__ void count_below_ceiling(float x) const {
-      count_row(__float_as_uint(fmaxf(fabsf(x), __uint_as_float(kFloor))), 3);
+      count_band(__float_as_uint(fmaxf(fabsf(x), __uint_as_float(kFloor))), 3);
     }
     /// Two bf16. Below the ceiling, their bits have the same order as fp16.
     __device__ void count_pair_below_ceiling(std::uint32_t pair) const {
       const auto raised = bit_cast<std::uint32_t>(
           __hmax2(__habs2(bit_cast<__half2>(pair)), bit_cast<__half2>(kFloor | kFloor >> 16)));
-      count_row(raised, 1);
-      count_row(raised, 3);
+      count_band(raised, 1);
+      count_band(raised, 3);
     }
 
    private:
-    static constexpr std::uint32_t kFloor = kFirstRow << 24;
+    static constexpr std::uint32_t kFloor = kFirstBand << 24;
     static constexpr std::uint32_t kStride = 4 * kTileLanes;
 
     /// The row is a byte of `word`. One dot product picks the byte and makes the address.
-    __device__ void count_row(std::uint32_t word, std::uint32_t byte) const {
+    __device__ void count_band(std::uint32_t word, std::uint32_t byte) const {
       static_assert(kStride < 256);
-      asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(__dp4a(word, kStride << 8 * byte, row_0_)));
+      asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(__dp4a(word, kStride << 8 * byte, band_0_)));
     }
 
-    std::uint32_t row_0_;  ///< Where row 0 would be, modulo 2^32.
+    std::uint32_t band_0_;  ///< Where row 0 would be, modulo 2^32.
   };
 
  private:

@@ -43,7 +43,8 @@ __device__ inline LaneSums scan_tiles(const ScanItem& item, TileRun run, WarpSto
 }
 
 /// Leaves the warp's raw sums in the result of its record, with zeros for the other parts.
-__device__ inline void sum_up(const ScanItem& item, const LaneSums& sums, WarpStorage& storage) {
+__device__ inline void reduce_lanes(const ScanItem& item, const LaneSums& sums,
+                                    WarpStorage& storage) {
   const Parts parts = uniform(item.parts);
   __syncwarp();
   const double entry = has(parts, Parts::kSketch) ? storage.sketch.total() : 0;

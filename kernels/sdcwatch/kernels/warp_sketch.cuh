@@ -17,12 +17,12 @@ class WarpSketch {
     for (std::uint32_t k = 0; k < kSketchSize; ++k) entries_[k][lane()] *= factor;
   }
 
-  /// Adds `sums[k] * weight` to this lane's entry `k ^ twist`.
+  /// Adds `sums[k] * weight` to this lane's entry `k ^ bucket_xor`.
   template <class Real>
-  __device__ void add(const Real (&sums)[kSketchSize], double weight, std::uint32_t twist) {
+  __device__ void add(const Real (&sums)[kSketchSize], double weight, std::uint32_t bucket_xor) {
     // As an offset in bytes, each further `k` costs one instruction.
     constexpr auto kRow = static_cast<std::uint32_t>(sizeof(entries_[0]));
-    std::uint32_t first = twist * kRow + lane() * std::uint32_t{sizeof(double)};
+    std::uint32_t first = bucket_xor * kRow + lane() * std::uint32_t{sizeof(double)};
     asm("" : "+r"(first));
 #pragma unroll
     for (std::uint32_t k = 0; k < kSketchSize; ++k) {

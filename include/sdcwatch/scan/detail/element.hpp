@@ -10,10 +10,10 @@ namespace sdcwatch::detail {
 
 inline constexpr std::uint32_t kHistogramBins = 32;
 /// A row is two octaves: the top seven bits of an fp32 exponent. This one is the last of bin 0.
-inline constexpr int kFirstRow = 44;
+inline constexpr int kFirstBand = 44;
 
-SDCWATCH_HOST_DEVICE constexpr std::uint32_t bin_of_row(int row) noexcept {
-  const int bin = row - kFirstRow;
+SDCWATCH_HOST_DEVICE constexpr std::uint32_t bin_of_band(int band) noexcept {
+  const int bin = band - kFirstBand;
   constexpr int kLast = kHistogramBins - 1;
   return static_cast<std::uint32_t>(bin < 0 ? 0 : bin > kLast ? kLast : bin);
 }
@@ -24,7 +24,7 @@ SDCWATCH_HOST_DEVICE inline int exponent_of(double value) noexcept {
 }
 
 SDCWATCH_HOST_DEVICE inline std::uint32_t bin_of(double value) noexcept {
-  return bin_of_row((exponent_of(value) + 127) >> 1);
+  return bin_of_band((exponent_of(value) + 127) >> 1);
 }
 
 /// Two to the power of `exponent`, which is at most 1023. Zero below the normal range.

@@ -97,13 +97,13 @@ constexpr std::uint64_t piece_count(Dtype dtype) noexcept { return (4 << 20) / s
 inline ScanResult scan_on_host(const Tensor& tensor, Parts wanted, unsigned threads = 1,
                                Isa isa = best_isa()) {
   const Parts parts = parts_for(tensor.dtype, wanted);
-  const std::uint64_t most = piece_count(tensor.dtype);
-  if (tensor.count <= most) return scan_piece(tensor, parts, isa);
+  const std::uint64_t per_piece = piece_count(tensor.dtype);
+  if (tensor.count <= per_piece) return scan_piece(tensor, parts, isa);
 
-  const std::uint64_t pieces = ceil_div(tensor.count, most);
+  const std::uint64_t pieces = ceil_div(tensor.count, per_piece);
   const auto piece = [&](std::uint64_t index) {
-    const std::uint64_t first = index * most;
-    return scan_piece(tensor.shard(first, std::min(most, tensor.count - first)), parts, isa);
+    const std::uint64_t first = index * per_piece;
+    return scan_piece(tensor.shard(first, std::min(per_piece, tensor.count - first)), parts, isa);
   };
   std::vector<ScanResult> done;
   if (threads != 1) {

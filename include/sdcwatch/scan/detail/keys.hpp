@@ -68,7 +68,7 @@ class TileKeys {
     return hash_ | 1;
   }
   /// XORed into each element's bucket.
-  [[nodiscard]] SDCWATCH_HOST_DEVICE constexpr std::uint32_t twist() const noexcept {
+  [[nodiscard]] SDCWATCH_HOST_DEVICE constexpr std::uint32_t bucket_xor() const noexcept {
     return static_cast<std::uint32_t>(hash_ >> 32) % kSketchSize;
   }
   /// A random sign times a size in [0.75, 1.25).

@@ -58,7 +58,7 @@ void add_values(const std::byte* tile, TileKeys keys, Parts parts, ScanResult& r
     moments.sum2 += sum2[k];
     moments.sum4 += sum4[k];
     for (std::uint32_t bucket = 0; bucket < kSketchSize; ++bucket) {
-      moments.sketch[k ^ bucket ^ keys.twist()] += runs[bucket][k] * keys.weight();
+      moments.sketch[k ^ bucket ^ keys.bucket_xor()] += runs[bucket][k] * keys.weight();
     }
   }
   result.totals.moments.merge(moments);

@@ -6,17 +6,17 @@
 class BinCounter {
  public:
   /// One byte per element: its bin less one. Rows of bin 0 wrap to 128 or more, and match nothing.
-  SDCWATCH_SIMD static Ints to_indices(Ints rows) { return add8(rows, splat8(255 - kFirstRow)); }
+  SDCWATCH_SIMD static Ints to_indices(Ints bands) { return add8(bands, splat8(255 - kFirstBand)); }
 
   /// `indices` holds a multiple of 16 vectors. `low` is the least, and `top_row` the highest row.
   SDCWATCH_SIMD void count(std::byte* indices, std::size_t size, std::uint32_t low,
-                           std::uint32_t top_row) {
+                           std::uint32_t top_band) {
     constexpr std::uint32_t kLast = kHistogramBins - 2;
     if (low >= 128) return;
-    const std::uint32_t high = std::min(top_row - kFirstRow - 1, kLast);
+    const std::uint32_t high = std::min(top_band - kFirstBand - 1, kLast);
     low = std::min(low, kLast);
     // The last bin is open-ended. That is rare, and so not done for all tiles.
-    for (std::size_t at = 0; top_row - kFirstRow - 1 > kLast && at < size; at += sizeof(Ints))
+    for (std::size_t at = 0; top_band - kFirstBand - 1 > kLast && at < size; at += sizeof(Ints))
       store_ints(indices + at, signed_min8(load_ints(indices + at), splat8(kLast)));
     for (std::uint32_t first = low; first <= high; first += 8) {
       if (high - low < 16) {

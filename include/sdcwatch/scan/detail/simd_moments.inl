@@ -4,7 +4,7 @@
 struct SketchKeys {
   const float* weights;
   float tile_weight;
-  std::uint32_t twist;
+  std::uint32_t bucket_xor;
 };
 
 /// One load of bf16 gives two vectors: its even elements, and its odd ones. This has their weights.
@@ -102,7 +102,7 @@ class MomentSums {
       sum2 = plus(sum2, plus(run2[0], run2[1]));
       if constexpr (kSketch) {
         const Floats both = plus(run[0], kBf16 ? rebucket(run[1], 1) : run[1]);
-        sketch = plus(sketch, rebucket(both, bucket ^ keys.twist));
+        sketch = plus(sketch, rebucket(both, bucket ^ keys.bucket_xor));
       }
     }
     const double up = scale.up();

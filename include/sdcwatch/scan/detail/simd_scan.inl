@@ -185,15 +185,15 @@ SDCWATCH_SIMD void scan_tiles(const Tensor& tensor, std::uint32_t stride, Parts 
     if (!has(parts, Parts::kMoments)) {
       digest = tile_digest(tile, walk.ahead());
     } else if constexpr (!kIsWidened) {
-      digest =
-          scanner.add(tile, walk.ahead(), {weights, keys.weight(), keys.twist()}, result.totals);
+      digest = scanner.add(tile, walk.ahead(), {weights, keys.weight(), keys.bucket_xor()},
+                           result.totals);
     } else {
       if (has(parts, Parts::kDigest)) digest = tile_digest(tile, tile);
       alignas(64) std::byte wide[kTileBytes];
       for (std::uint32_t first = 0; first < kTileBytes / size_of(kDtype); first += kTileWords) {
         widen<kDtype>(tile + std::size_t{first} * size_of(kDtype), wide);
         scanner.add(wide, walk.ahead(),
-                    {weights + first, keys.weight(), keys.twist() ^ bucket_of(first)},
+                    {weights + first, keys.weight(), keys.bucket_xor() ^ bucket_of(first)},
                     result.totals);
       }
     }
