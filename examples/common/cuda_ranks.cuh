@@ -1,5 +1,7 @@
 #pragma once
 
+// Starts one rank for each GPU of this machine, and gives them all the same NCCL id.
+
 #include <cuda_runtime.h>
 #include <nccl.h>
 

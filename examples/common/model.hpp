@@ -1,8 +1,8 @@
 #pragma once
 
-// A small language model: it predicts the next character from the last eight, through an embedding
-// and one hidden layer. Each operation is a function of an index, which a backend runs for all
-// indices, as a loop or as a kernel.
+// The examples' model: a small language model that predicts the next character from the last eight,
+// through an embedding and one hidden layer. Each operation is a function of an index, which a
+// backend runs for all indices, as a loop on the CPU or as a kernel on a GPU.
 
 #include <cmath>
 #include <cstdint>
@@ -27,6 +27,7 @@ inline constexpr int kInputs = kContext * kWidth;
 inline constexpr int kHidden = 128;
 inline constexpr int kBatch = 64;
 
+/// A layer's range within the flat arrays of parameters.
 struct Layer {
   const char* name;
   int first;
@@ -37,7 +38,7 @@ inline constexpr Layer kMiddle{"hidden", kEmbedding.size, kInputs * kHidden};
 inline constexpr Layer kOutput{"output", kMiddle.first + kMiddle.size, kHidden * kVocabulary};
 inline constexpr int kParameters = kOutput.first + kOutput.size;
 
-/// A matrix, as the strides of its two indices.
+/// A view of a matrix. `row` and `column` are the strides of its two indices, in elements.
 struct Matrix {
   const float* data;
   int row;
@@ -53,6 +54,7 @@ struct Matrix {
   }
 };
 
+/// The model's arrays, which live in the backend's memory, and its training step.
 template <class Backend>
 struct Model {
   Backend& backend;
@@ -70,7 +72,7 @@ struct Model {
   float* hidden_gradient = backend.template array<float>(kBatch * kHidden);
   float* input_gradient = backend.template array<float>(kBatch * kInputs);
 
-  /// The same on every rank.
+  /// Sets the same random weights on every rank.
   void initialise() {
     std::mt19937 random(1);
     std::normal_distribution<float> normal;
@@ -80,6 +82,8 @@ struct Model {
     backend.upload(weights, std::span<const float>(values));
   }
 
+  /// Computes `product = a * b`. With a verifier, it describes the product and passes a callback
+  /// that computes it, so that the verifier can run it again on other buffers.
   void multiply(Matrix a, Matrix b, float* product, int rows, int inner, int columns) {
     if (verifier == nullptr) return compute(a, b, product, rows, inner, columns);
     const sdcwatch::Gemm gemm{.a = a.view(rows, inner),
@@ -92,7 +96,8 @@ struct Model {
     verifier->gemm("multiply", gemm, on, backend.stream);
   }
 
-  /// A `defect` is part of the device, and so strikes any run.
+  /// The GEMM kernel. An injected `defect` acts here, so it strikes the verifier's runs just as it
+  /// does the job's.
   void compute(Matrix a, Matrix b, float* product, int rows, int inner, int columns) {
     backend.for_each(
         rows * columns, EXAMPLE_OP(int i) {
@@ -110,7 +115,7 @@ struct Model {
           static_cast<int>(strike.size()), EXAMPLE_OP(int i) { strike.apply(product, i); });
   }
 
-  /// Leaves the loss's gradient in `logits`.
+  /// Computes the losses, and leaves their gradient with respect to the logits in `logits`.
   void forward() {
     const Model m = *this;
     backend.for_each(
@@ -163,7 +168,7 @@ struct Model {
         });
   }
 
-  /// Adam. A `faulty` device gets the last bit of one result wrong, and raises no error.
+  /// One step of Adam. If `faulty`, the last bit of one weight comes out wrong, with no error.
   void update(int step, bool faulty) {
     const Model m = *this;
     const auto rate = static_cast<float>(0.01 * std::sqrt(1 - std::pow(0.99, step + 1)) /

@@ -1,5 +1,7 @@
 #pragma once
 
+// The examples' command line.
+
 #include <charconv>
 #include <cstdio>
 #include <cstdlib>
@@ -12,7 +14,7 @@ struct Options {
   std::string text = EXAMPLE_TEXT;
   std::string out = "evidence";
   std::string fault = "gemm";
-  std::string nodes;  ///< With commas. Ranks pretend to be on these in turn, to try the fleet.
+  std::string nodes;  ///< Comma-separated names that the ranks pretend to run on, for fleet demos.
   int ranks = 4;
   int steps = 200;
   int faulty_rank = -1;

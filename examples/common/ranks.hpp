@@ -16,7 +16,7 @@
 
 namespace example {
 
-/// Zeroed memory that the ranks will share.
+/// Allocates zeroed memory that ranks started after this call will share.
 template <class T>
 T* shared_array(std::size_t count) {
   void* memory =
@@ -25,7 +25,8 @@ T* shared_array(std::size_t count) {
   return static_cast<T*>(memory);
 }
 
-/// Runs `body(rank)` in each. Returns 0, or 1 once a rank has failed and the rest are ended.
+/// Runs `body(rank)` in `count` child processes, and waits for them. Returns 0, or 1 if a rank
+/// failed, in which case the others are killed.
 template <class Body>
 int run_ranks(int count, Body&& body) {
   std::fflush(nullptr);

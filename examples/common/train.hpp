@@ -1,7 +1,7 @@
 #pragma once
 
-// The data-parallel training loop of both examples. The lines that mention `monitor` or `verifier`
-// are all that watching it takes.
+// The data-parallel training loop of the CPU and the CUDA example. The lines that mention `monitor`
+// or `verifier` are all that sdcwatch adds to it.
 
 #include <unistd.h>
 
@@ -24,6 +24,7 @@ inline std::string read_text(const std::string& path) {
   return text;
 }
 
+/// Draws `kBatch` random excerpts, each of `kContext` characters and the target that follows them.
 inline std::vector<int> draw_batch(const std::string& text, std::mt19937& random) {
   std::vector<int> tokens;
   for (int row = 0; row < kBatch; ++row) {
@@ -43,6 +44,7 @@ inline void show_progress(int step, int steps, const std::vector<float>& losses)
   std::fflush(stdout);
 }
 
+/// The monitor's settings for one rank. With `--nodes`, the ranks are dealt to those nodes in turn.
 inline sdcwatch::Config config_of(const Options& options, int rank) {
   sdcwatch::Config config{
       .out = options.out, .rank = rank, .world_size = options.ranks, .job_id = "demo"};
@@ -56,7 +58,7 @@ inline sdcwatch::Config config_of(const Options& options, int rank) {
   return config;
 }
 
-/// `monitor` and `verifier` are null for an unwatched run.
+/// Trains one rank. `monitor` and `verifier` are null for an unwatched run.
 template <class Backend>
 void train(Backend& backend, sdcwatch::Monitor* monitor, sdcwatch::Verifier* verifier,
            const Options& options, int rank) {

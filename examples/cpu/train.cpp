@@ -8,8 +8,10 @@
 
 namespace {
 
+/// Runs the model's operations as loops, in host memory.
 class CpuBackend {
  public:
+  /// The shared memory and the barrier through which the ranks average their gradients.
   struct Exchange {
     explicit Exchange(int count)
         : ranks(count),
@@ -47,7 +49,8 @@ class CpuBackend {
     for (int i = 0; i < count; ++i) operation(i);
   }
 
-  /// A collective of one's own is watched by describing it to the monitor.
+  /// An all-reduce that does not use NCCL. Such a collective is watched by calling the monitor's
+  /// `before` and `after` around it.
   void average(float* values, int size) {
     sdcwatch::PendingCollective call;
     if (monitor_ != nullptr) {

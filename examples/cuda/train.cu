@@ -1,4 +1,4 @@
-// The same training on CUDA and NCCL, one GPU per rank.
+// Trains with CUDA and NCCL, one process and one GPU per rank.
 
 #include <sdcwatch/cuda/verifier.cuh>
 #include <sdcwatch/nccl/nccl.hpp>
@@ -14,6 +14,7 @@ __global__ void for_each_kernel(int count, Operation operation) {
   if (i < count) operation(i);
 }
 
+/// Runs the model's operations as kernels, on one stream.
 class GpuBackend {
  public:
   GpuBackend(const ncclUniqueId& id, int rank, int ranks) {
@@ -53,7 +54,7 @@ class GpuBackend {
     check(cudaGetLastError());
   }
 
-  /// The wrapper has ncclAllReduce's signature, and finds the monitor by itself.
+  /// sdcwatch's wrapper has the signature of `ncclAllReduce`, and finds the monitor by itself.
   void average(float* values, int size) const {
     check(sdcwatch::nccl::all_reduce(values, values, size, ncclFloat, ncclAvg, comm_, stream));
   }

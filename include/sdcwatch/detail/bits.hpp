@@ -1,5 +1,7 @@
 #pragma once
 
+// Bit casts, hashes and rounding up, mostly for host and device code alike.
+
 #include <cstdint>
 #include <cstring>
 #include <sdcwatch/detail/host_device.hpp>
@@ -7,7 +9,7 @@
 
 namespace sdcwatch::detail {
 
-/// `std::bit_cast`, which device code cannot call.
+/// Like `std::bit_cast`, which device code cannot call.
 template <class To, class From>
 SDCWATCH_HOST_DEVICE inline To bit_cast(const From& from) noexcept {
   static_assert(sizeof(To) == sizeof(From));
@@ -31,7 +33,7 @@ SDCWATCH_HOST_DEVICE constexpr std::uint64_t mix(std::uint64_t first, Next next,
   return mix(mix(first) ^ static_cast<std::uint64_t>(next), rest...);
 }
 
-/// The same in every process and release, which `std::hash` is not.
+/// A hash of text that is the same in every process and release, unlike `std::hash`.
 constexpr std::uint64_t hash_text(std::string_view text) noexcept {
   std::uint64_t hash = text.size();
   for (const char c : text) hash = mix(hash ^ static_cast<unsigned char>(c));

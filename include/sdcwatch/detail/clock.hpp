@@ -1,5 +1,7 @@
 #pragma once
 
+// The host's clocks.
+
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -20,7 +22,8 @@ inline std::uint64_t steady_ns() noexcept {
   return static_cast<std::uint64_t>(steady_clock::now().time_since_epoch() / nanoseconds(1));
 }
 
-/// How long this thread has been ready to run with no core free. 0 if the kernel does not say.
+/// The total time for which the calling thread has been runnable, but waiting for a core. Returns 0
+/// if the kernel does not report it.
 inline std::uint64_t starved_ns() noexcept {
   char text[96] = {};
   const int file = ::open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC);

@@ -1,5 +1,7 @@
 #pragma once
 
+// Macros for code that compiles both as C++ and as CUDA.
+
 // Marks the per-element definitions that the CPU and the GPU share.
 #ifdef __CUDACC__
 #define SDCWATCH_HOST_DEVICE __host__ __device__

@@ -1,5 +1,7 @@
 #pragma once
 
+// A small thread pool for parallel loops.
+
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
@@ -14,9 +16,11 @@
 
 namespace sdcwatch::detail {
 
-/// Threads that share out loops with the caller. 0 asks for one per core.
+/// A pool of threads that run a loop's iterations together with the calling thread. Only one thread
+/// may call `for_each` at a time.
 class Workers {
  public:
+  /// `threads` includes the caller, and 0 means one per core.
   explicit Workers(unsigned threads) {
     if (threads == 0) threads = std::thread::hardware_concurrency();
     threads_.reserve(threads);
@@ -37,8 +41,9 @@ class Workers {
     for (std::thread& thread : threads_) thread.join();
   }
 
-  /// Calls `body(i)` for each `i` below `count`, and rethrows one of its exceptions.
-  /// Waking threads takes microseconds, so a caller with little work passes `share = false`.
+  /// Calls `body(i)` for each `i` below `count`, and waits for all calls. If any throws, one of the
+  /// exceptions is rethrown. Waking the threads takes microseconds, so for little work pass `share
+  /// = false`, which runs the loop on the caller alone.
   void for_each(std::size_t count, const std::function<void(std::size_t)>& body,
                 bool share = true) {
     if (!share || threads_.empty()) {
@@ -67,6 +72,7 @@ class Workers {
     }
   }
 
+  /// Runs iterations until none is left. `lock` is held on entry and on return, but not in between.
   void work(std::unique_lock<std::mutex>& lock) {
     lock.unlock();
     std::exception_ptr error;

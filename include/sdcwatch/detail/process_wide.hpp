@@ -1,5 +1,7 @@
 #pragma once
 
+// Singletons that a program shares with the preload shim.
+
 #include <dlfcn.h>
 
 #include <sdcwatch/version.hpp>
@@ -7,11 +9,15 @@
 
 namespace sdcwatch::detail {
 
-/// The preload shim exports this. It returns the object for `key`, and calls `make` the first time.
+/// The type of `sdcwatch_shared_object`, which the shim exports. It returns the object for `key`,
+/// and calls `make` to create it the first time.
 using SharedObjectFunction = void*(const char* key, void* (*make)());
 
-/// The process's one `T`, which is never destroyed, since hooks may run during exit. A program and
-/// the shim each have their own copy of every static, so they meet through the shim.
+/// The process's only `T`. It is never destroyed, since hooks may run during exit.
+///
+/// A program and the shim each have their own copy of every static variable. So if the shim is
+/// loaded, both get the object from the shim. The key includes the version and the size, so that
+/// different builds share nothing.
 template <class T>
 T& process_wide() {
   static T& instance = *static_cast<T*>([]() -> void* {

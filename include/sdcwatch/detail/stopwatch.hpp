@@ -1,19 +1,21 @@
 #pragma once
 
-// Measures the host's time in hooks, which may nest.
+// Measures the host time that sdcwatch's hooks take, for the budget. Hooks may nest.
 
 #include <atomic>
 #include <sdcwatch/detail/clock.hpp>
 
 namespace sdcwatch::detail {
 
-/// Charges the calling thread's time to an account, in nanoseconds, for a scope. An inner stopwatch
-/// pauses the outer one. One without an account stands for the job's own work.
+/// Adds the calling thread's time within a scope to an account, in nanoseconds. An inner stopwatch
+/// pauses the outer one, so no time counts twice. A null account charges nobody, and marks the
+/// job's own work inside a hook.
 class Stopwatch {
  public:
   using Account = std::atomic<std::uint64_t>;
 
-  /// Within its scope, no more than `most_ns` is charged.
+  /// Limits what the running stopwatch charges for a scope to `most_ns`. It is for calls that may
+  /// block on the job's own work.
   class AtMost {
    public:
     explicit AtMost(std::uint64_t most_ns) noexcept
@@ -35,7 +37,8 @@ class Stopwatch {
   Stopwatch& operator=(const Stopwatch&) = delete;
   ~Stopwatch() { switch_to(outer_); }
 
-  /// Returns the account that was being charged, for a caller that has no C++ scope.
+  /// Starts charging `account`, and returns the previous one. It is for callers that have no C++
+  /// scope, and they must switch back themselves.
   static Account* switch_to(Account* account) noexcept {
     Running& state = running();
     Account* const before = state.account;

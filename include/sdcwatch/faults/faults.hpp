@@ -1,7 +1,10 @@
 #pragma once
 
-// Makes results wrong in the ways that defective cards do, for drills and tests. Nothing that
-// detects faults includes this. docs/faults.md is the manual.
+// Fault injection, for drills and tests: makes results wrong in the ways that defective GPUs do. No
+// detector includes this header. docs/faults.md is the manual.
+//
+// A `Fault` describes a kind of error. A `Defect` decides for each call whether the error occurs,
+// and returns a `Strike`, which applies it to that call's result.
 
 #include <algorithm>
 #include <atomic>
@@ -13,6 +16,7 @@
 
 namespace sdcwatch::faults {
 
+/// What happens to an affected element. The effects that name a bit flip it.
 enum class Effect : std::uint8_t {
   kZero,
   kLowMantissaBit,
@@ -20,41 +24,45 @@ enum class Effect : std::uint8_t {
   kLowExponentBit,
   kHighExponentBit,
   kSignBit,
-  kSeveralBits,  ///< Of the mantissa.
-  kStuckBit,     ///< The lowest of the mantissa is always 1.
-  kScale,        ///< By 4.
+  kSeveralBits,  ///< Flips several bits of the mantissa.
+  kStuckBit,     ///< Sets the lowest bit of the mantissa.
+  kScale,        ///< Multiplies by 4.
   kNan,
   kInf,
 };
 
+/// Which elements of a result the fault reaches.
 enum class Spread : std::uint8_t {
   kOne,
   kPeriodic,  ///< Every `period`th element.
-  kTile,      ///< 8 by 8.
+  kTile,      ///< A block of 8 by 8 elements.
 };
 
-/// Which of those elements are struck.
+/// Which values the fault affects, among the elements that it reaches.
 enum class Trigger : std::uint8_t {
   kAny,
   kSize,      ///< Magnitudes from 2 up.
-  kExponent,  ///< Those of one octave in four.
-  kMantissa,  ///< Those with one value in the last four bits.
+  kExponent,  ///< One exponent in four.
+  kMantissa,  ///< One pattern of the last four bits.
 };
 
+/// Describes a fault: what it does, where in a result, and how often.
 struct Fault {
   Effect effect = Effect::kLowMantissaBit;
   Spread spread = Spread::kOne;
   Trigger trigger = Trigger::kAny;
   std::uint64_t period = 32;
-  double rate = 1;    ///< The share of calls that are struck.
-  double growth = 0;  ///< What each call adds to the rate.
+  double rate = 1;    ///< The fraction of calls that are struck.
+  double growth = 0;  ///< How much the rate rises with each call.
   std::uint64_t skipped_calls = 0;
   std::uint64_t max_strikes = std::numeric_limits<std::uint64_t>::max();
-  /// The same places in every call. At a rate of 1, the same data then gives the same error.
+  /// Strikes the same elements in every call. At a rate of 1, the same data then gives the same
+  /// error.
   bool fixed = false;
   std::uint64_t seed = 0;
 };
 
+/// The layout of a result's elements.
 struct FloatType {
   int bytes;
   int mantissa_bits;
@@ -64,13 +72,14 @@ inline constexpr FloatType kFloat32{4, 23};
 inline constexpr FloatType kFloat16{2, 10};
 inline constexpr FloatType kBFloat16{2, 7};
 
-/// What a defect does to the result of one call. A kernel may take it by value.
+/// The damage that a defect does to the result of one call. It is trivially copyable, so that a
+/// kernel can take it by value.
 class Strike {
  public:
-  /// How many elements it reaches. 0 for a call that is spared.
+  /// How many elements the strike reaches. 0 if this call is not struck.
   [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t size() const noexcept { return size_; }
 
-  /// Strikes the `i`th of them, and says whether its bits have changed.
+  /// Applies the fault to the `i`th of those elements, and returns whether its bits changed.
   SDCWATCH_HOST_DEVICE bool apply(void* result, std::uint64_t i) const noexcept {
     const std::uint64_t index = first_ + i / width_ * stride_ + i % width_;
     auto* element = static_cast<unsigned char*>(result) + index * type_.bytes;
@@ -82,7 +91,7 @@ class Strike {
     return wrong != bits;
   }
 
-  /// Strikes them all, in host memory, and returns how many have changed.
+  /// Applies the fault to all of those elements, in host memory, and returns how many changed.
   std::uint64_t apply(void* result) const noexcept {
     std::uint64_t changed = 0;
     for (std::uint64_t i = 0; i < size_; ++i) changed += apply(result, i) ? 1 : 0;
@@ -147,17 +156,18 @@ class Strike {
   Trigger trigger_ = Trigger::kAny;
   std::uint64_t pattern_ = 0;
   std::uint64_t random_ = 0;
+  // The elements form runs of `width_`, which start at `first_` and lie `stride_` apart.
   std::uint64_t first_ = 0;
   std::uint64_t width_ = 1;
   std::uint64_t stride_ = 1;
   std::uint64_t size_ = 0;
 };
 
-/// One defective unit. Call it at the end of a backend's kernel, so that it strikes a second run
-/// just as it does the first. Thread-safe.
+/// Simulates one defective unit. Use it at the end of a backend's kernel, so that it strikes a
+/// check's second run just as it does the job's own. Thread-safe.
 class Defect {
  public:
-  /// Throws `ConfigError`.
+  /// Throws `ConfigError` if the rate, the growth or the period is out of range.
   explicit Defect(const Fault& fault) : fault_(fault) {
     for (const auto& [name, share] :
          {std::pair("rate", fault.rate), std::pair("growth", fault.growth)}) {
@@ -167,7 +177,8 @@ class Defect {
     if (fault.period == 0) throw ConfigError("a fault's period must be 1 or more, but is 0");
   }
 
-  /// For the next call, whose result is `count` dense elements, in rows of `row_length`.
+  /// Decides what happens to the next call, whose result is `count` contiguous elements in rows of
+  /// `row_length`.
   [[nodiscard]] Strike next(FloatType type, std::uint64_t count,
                             std::uint64_t row_length) noexcept {
     Strike strike;

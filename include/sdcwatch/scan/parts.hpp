@@ -1,11 +1,13 @@
 #pragma once
 
+// Selects what a scan computes.
+
 #include <cstdint>
 #include <sdcwatch/scan/tensor.hpp>
 
 namespace sdcwatch {
 
-/// What a scan computes. Combine with `|`. The values are stored in evidence logs.
+/// The parts of a `Summary`. Combine them with `|`. The values are stored in evidence logs.
 enum class Parts : std::uint8_t {
   kNone = 0,
   kDigest = 1,
@@ -25,11 +27,13 @@ SDCWATCH_HOST_DEVICE constexpr Parts operator&(Parts a, Parts b) noexcept {
 
 namespace detail {
 
+/// Whether `parts` includes all of `wanted`.
 SDCWATCH_HOST_DEVICE constexpr bool has(Parts parts, Parts wanted) noexcept {
   return (parts & wanted) == wanted;
 }
 
-/// Bits that would be NaN as floats are ordinary integers, so those get a digest alone.
+/// The wanted parts that apply to a type. Integers get only a digest: read as floats, ordinary
+/// integers could look like NaN.
 SDCWATCH_HOST_DEVICE constexpr Parts parts_for(Dtype dtype, Parts wanted) noexcept {
   return is_float(dtype) ? wanted : wanted & Parts::kDigest;
 }

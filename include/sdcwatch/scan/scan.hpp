@@ -1,5 +1,8 @@
 #pragma once
 
+// The scan of a tensor in host memory: one pass that yields its digest, moments, sketch and
+// histogram. cuda/scanner.cuh does the same on a GPU, and docs/scan.md has the definitions.
+
 #include <sdcwatch/scan/detail/host_scan.hpp>
 #include <sdcwatch/scan/summary.hpp>
 
@@ -7,11 +10,11 @@ namespace sdcwatch {
 
 struct ScanOptions {
   Parts parts = Parts::kAll;
-  /// 0 means one per core. The result is the same, bit for bit, for any number.
+  /// How many threads to use, or 0 for one per core. The result has the same bits for any number.
   unsigned threads = 1;
 };
 
-/// Summarises a tensor in host memory, in one pass. Integers get a digest alone.
+/// Summarises a tensor in host memory, in one pass. A tensor of integers gets only a digest.
 [[nodiscard]] inline Summary scan(const Tensor& tensor, const ScanOptions& options = {}) {
   return Summary(detail::scan_on_host(tensor, options.parts, options.threads));
 }

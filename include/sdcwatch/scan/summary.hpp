@@ -1,5 +1,7 @@
 #pragma once
 
+// `Summary`, the result of a scan, and the statistics that are derived from its sums.
+
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -12,13 +14,15 @@ namespace sdcwatch {
 /// An estimate of the L2 distance between two tensors.
 struct Distance {
   double value = 0;
-  /// The sketches cannot tell the tensors apart: the distance is less than about `value`.
+  /// True if the sketches differ by no more than their rounding. `value` is then a rough upper
+  /// bound.
   bool below_floor = false;
 };
 
 namespace detail {
 
-/// Rounding in the sketch, as a share of the tensor's norm. docs/scan.md has the measurement.
+/// The sketch's rounding error, as a fraction of the tensor's norm. docs/performance.md has the
+/// measurement.
 inline constexpr double kSketchFloor = 0x1p-20;
 
 SDCWATCH_HOST_DEVICE inline double l2_norm(const Moments& m) noexcept {
@@ -30,6 +34,8 @@ SDCWATCH_HOST_DEVICE inline double kurtosis(const Totals& t) noexcept {
   return t.moments.sum4 / t.moments.sum2 / t.moments.sum2 * static_cast<double>(t.finite_count());
 }
 
+/// Estimates the L2 distance between two tensors as that between their sketches, which are linear
+/// in the elements.
 inline Distance sketch_distance(const Moments& a, const Moments& b) noexcept {
   const int unit = std::max(a.unit(), b.unit());
   const double scale_a = power_of_two(a.unit() - unit);
@@ -47,13 +53,13 @@ inline Distance sketch_distance(const Moments& a, const Moments& b) noexcept {
 
 }  // namespace detail
 
-/// What one pass over a tensor yields. Moments and the histogram cover the finite elements.
-/// A part that was not scanned reads as NaN where it is a real number, and else as 0.
+/// The result of scanning a tensor. The moments and the histogram cover only the finite elements. A
+/// part that was not scanned reads as NaN if it is a real number, and otherwise as 0.
 class Summary {
  public:
   static constexpr std::size_t kHistogramBins = detail::kHistogramBins;
 
-  /// The summary of no elements, which changes nothing in a merge.
+  /// The summary of no elements. Merging it into another summary changes nothing.
   Summary() = default;
   SDCWATCH_HOST_DEVICE explicit Summary(const detail::ScanResult& result) noexcept
       : result_(result) {}
@@ -61,12 +67,14 @@ class Summary {
   [[nodiscard]] bool has(Parts parts) const noexcept { return detail::has(result_.parts, parts); }
   [[nodiscard]] std::uint64_t count() const noexcept { return result_.totals.count; }
 
-  /// A fingerprint of the bits, the same on the CPU and the GPU. Those of shards add up.
+  /// A fingerprint of the tensor's bits, the same on the CPU and the GPU. The digests of shards add
+  /// up to that of the whole.
   [[nodiscard]] std::uint64_t digest() const noexcept { return result_.totals.digest; }
 
   [[nodiscard]] double l2_norm() const noexcept { return moment(detail::l2_norm(moments())); }
   [[nodiscard]] double abs_max() const noexcept { return moment(moments().abs_max); }
-  /// About zero: mean(x^4) / mean(x^2)^2, which is 3 for a normal sample and 0 for all zeros.
+  /// The kurtosis about zero, mean(x^4) / mean(x^2)^2. It is 3 for a normal sample, and 0 if all
+  /// elements are zero.
   [[nodiscard]] double kurtosis() const noexcept {
     return moment(detail::kurtosis(result_.totals));
   }
@@ -79,13 +87,14 @@ class Summary {
   [[nodiscard]] std::span<const std::uint64_t, kHistogramBins> histogram() const noexcept {
     return result_.histogram;
   }
-  /// 2^(2 bin - 39), except that the first bin starts at 0 and the last one never ends.
+  /// The lower edge of a bin: 2^(2 bin - 39), except that the first bin starts at 0 and the last
+  /// has no upper edge.
   [[nodiscard]] static double bin_edge(std::size_t bin) noexcept {
     if (bin >= kHistogramBins) return std::numeric_limits<double>::infinity();
     return bin == 0 ? 0 : std::ldexp(1.0, 2 * (static_cast<int>(bin) + detail::kFirstBand) - 127);
   }
 
-  /// Adds another shard. The result has the parts that both have.
+  /// Adds the summary of another shard. The result has only the parts that both have.
   void merge(const Summary& other) noexcept { result_.merge(other.result_); }
 
   /// Estimates the L2 distance to a tensor of the same type and shape, from the sketches.

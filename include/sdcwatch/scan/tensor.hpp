@@ -1,5 +1,7 @@
 #pragma once
 
+// How a caller describes a tensor to the library: a pointer, a count and an element type.
+
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -9,8 +11,8 @@
 
 namespace sdcwatch {
 
-/// Element types. Integers get a digest alone, so their sign does not matter.
-/// The values are stored in evidence logs.
+/// Element types. Integers get only a digest, so signed and unsigned ones share a value. The values
+/// are stored in evidence logs.
 enum class Dtype : std::uint8_t {
   kFloat32,
   kBFloat16,
@@ -47,6 +49,7 @@ SDCWATCH_HOST_DEVICE constexpr std::uint32_t size_of(Dtype dtype) noexcept {
   }
 }
 
+/// A C++ type whose `Dtype` can be deduced.
 template <class T>
 concept Element = std::same_as<T, float> || std::same_as<T, double> || std::same_as<T, std::byte> ||
                   (std::integral<T> && sizeof(T) <= 8);
@@ -62,7 +65,7 @@ constexpr Dtype dtype_of() noexcept {
 
 }  // namespace detail
 
-/// A view of contiguous elements, at any alignment. It owns nothing.
+/// A view of contiguous elements, at any alignment. It does not own them.
 struct Tensor {
   const void* data = nullptr;
   std::uint64_t count = 0;
@@ -87,7 +90,8 @@ struct Tensor {
     return count * detail::size_of(dtype);
   }
 
-  /// `size` elements from `first` on, which keep their place in the whole.
+  /// A view of `size` elements from index `first` on. Its `offset` keeps their position in the
+  /// whole tensor.
   [[nodiscard]] Tensor shard(std::uint64_t first, std::uint64_t size) const noexcept {
     return {static_cast<const std::byte*>(data) + first * detail::size_of(dtype), size, dtype,
             offset + first};

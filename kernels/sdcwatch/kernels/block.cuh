@@ -1,5 +1,7 @@
 #pragma once
 
+// A block-wide reduction of `Totals`.
+
 #include <cub/block/block_reduce.cuh>
 #include <sdcwatch/scan/detail/totals.hpp>
 
@@ -18,7 +20,8 @@ struct BlockTotals {
     }
   };
 
-  /// Thread 0 stores the result. A barrier must come before `storage` is used again.
+  /// All threads call it, and thread 0 stores the result. A barrier must come before `storage` is
+  /// used again.
   __device__ static void merge(const Totals& mine, Storage& storage, Totals& result) {
     const Totals total = Reduce(storage).Reduce(mine, Merge{});
     if (threadIdx.x == 0) result = total;

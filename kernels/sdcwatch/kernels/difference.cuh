@@ -1,11 +1,14 @@
 #pragma once
 
+// The kernel that compares two copies of a tensor element by element, to show where replicas have
+// diverged.
+
 #include <sdcwatch/kernels/block.cuh>
 
 namespace sdcwatch::detail {
 
-/// Adds one pair of elements. `count` counts those whose bits differ, and `nan_count` those of them
-/// that have no finite difference.
+/// Adds the difference of two elements to `totals`. There, `count` is the number of pairs whose
+/// bits differ, and `nan_count` the number of those without a finite difference.
 __device__ inline void add_difference(const std::byte* a, const std::byte* b, Dtype dtype,
                                       Totals& totals) {
   bool equal = true;
@@ -22,7 +25,8 @@ __device__ inline void add_difference(const std::byte* a, const std::byte* b, Dt
   totals.moments.merge({difference, scaled * scaled, 0, {}});
 }
 
-/// Compares `size` bytes, one chunk per block. Equal stretches, the usual case, cost two loads.
+/// Compares `size` bytes. Each block compares one chunk, and writes its totals to `chunks`. Equal,
+/// aligned data, which is the usual case, costs two loads for every 16 bytes.
 template <int kThreads>
 __global__ void __launch_bounds__(kThreads)
     difference_kernel(const std::byte* mine, const std::byte* reference, std::uint64_t size,

@@ -1,7 +1,7 @@
 #pragma once
 
-// A lane's words, seen as elements. Conversions and products are written as PTX, since
-// `--use_fast_math` would flush their subnormals to zero.
+// Decodes the words that a lane has loaded into elements of one type. Conversions and products are
+// written in PTX, because `--use_fast_math` would otherwise flush subnormals to zero.
 
 #include <cuda_fp16.h>
 
@@ -9,12 +9,14 @@
 
 namespace sdcwatch::detail {
 
+/// Converts to double, and keeps subnormals.
 __device__ inline double widen_exactly(float a) {
   double wide = 0;
   asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(a));
   return wide;
 }
 
+/// A view of a `LaneTile` as `kCount` elements of `kDtype`.
 template <Dtype kDtype>
 class LaneElements {
  public:
@@ -22,7 +24,8 @@ class LaneElements {
   using Bits = typename F::Bits;
   static constexpr std::uint32_t kBits = 8 * sizeof(Bits);
   static constexpr std::uint32_t kCount = kLaneWords * 32 / kBits;
-  /// Every element is an fp16, so its fourth power is a normal fp32 or zero.
+  /// True for fp16 and fp8, whose values are all exact in fp16. Their fourth powers are then normal
+  /// fp32 numbers or zero, and need no scaling.
   static constexpr bool kFitsHalf = F::kBias <= 15;
 
   __device__ explicit LaneElements(LaneTile& tile) : words_(tile.words) {}
@@ -42,7 +45,8 @@ class LaneElements {
     return found;
   }
 
-  /// Makes the compiler unpack the words again in each pass. Keeping the elements would spill.
+  /// Makes the compiler unpack the words again in the next pass. If it kept the unpacked elements,
+  /// registers would spill.
   __device__ void force_unpack() {
 #pragma unroll
     for (std::uint32_t i = 0; i < kLaneWords; ++i) asm volatile("" : "+r"(words_[i]));
@@ -58,7 +62,8 @@ class LaneElements {
     }
   }
 
-  /// Elements `2 * i` and `2 * i + 1`. Those of bf16 keep their bits, so that a zero is a zero.
+  /// Elements `2 * i` and `2 * i + 1`, as fp16. bf16 is not converted but keeps its bits, which is
+  /// enough to test for zero.
   [[nodiscard]] __device__ __half2 pair(std::uint32_t i) const {
     if constexpr (kBits == 16) {
       return bit_cast<__half2>(words_[i]);
@@ -85,8 +90,8 @@ class LaneElements {
     }
   }
 
-  /// `down` is a power of two, so its bits are also the bf16 pair (0, down). The product of pairs
-  /// then scales an element and widens it to fp32, in one instruction.
+  /// Element `i` times `down`, which is a power of two. For bf16, the bits of `down` are also the
+  /// bf16 pair (0, down), so one product of pairs both scales the element and widens it to fp32.
   [[nodiscard]] __device__ float scaled(std::uint32_t i, float down) const {
     if constexpr (kDtype == Dtype::kBFloat16) {
       std::uint32_t pair = words_[i / 2];
@@ -103,12 +108,13 @@ class LaneElements {
   }
 
  private:
-  // Masks for the elements of a word. fp64 has no use for them.
+  // Masks within a 32-bit word: one element, each element's lowest bit, and each sign. fp64 does
+  // not use them.
   static constexpr auto kElement = static_cast<std::uint32_t>(static_cast<Bits>(~Bits{0}));
   static constexpr std::uint32_t kOnes = ~0U / kElement;
   static constexpr std::uint32_t kSigns = kOnes * (kElement / 2 + 1);
 
-  /// Converts one half of a word of fp8.
+  /// Converts the lower or the upper two fp8 elements of a word to fp16.
   __device__ static __half2 to_halves(std::uint32_t word, bool upper) {
     if constexpr (kDtype == Dtype::kFloat8E5M2) {
       return bit_cast<__half2>(__byte_perm(word, 0, upper ? 0x3424 : 0x1404));
@@ -127,9 +133,12 @@ class LaneElements {
     }
   }
 
-  /// Floats of any layout have the order of their bits, until those read as NaN. So narrow types
-  /// are compared in pairs, as fp16 (up to 0x7c00) or as bf16 (up to 0x7f80), and beyond that the
-  /// result is all ones. An fp8 stands in the top byte of each, over bits that only break ties.
+  /// The bits of the largest magnitude.
+  ///
+  /// Magnitudes in any float layout are ordered like their bits. So narrow types are compared two
+  /// at a time, as if they were fp16 (`kAsHalves`) or bf16. That holds up to 0x7c00 or 0x7f80;
+  /// larger bits read as NaN, and give a result of all ones. An fp8 element is compared in the top
+  /// byte of a half, where the lower byte only breaks ties.
   template <bool kAsHalves>
   [[nodiscard]] __device__ Bits largest() const {
     if constexpr (kBits == 64) {
@@ -151,6 +160,7 @@ class LaneElements {
     }
   }
 
+  /// One step of `largest`: the maximum in each half or in the whole word, which propagates NaN.
   template <bool kAsHalves>
   __device__ static std::uint32_t larger(std::uint32_t found, std::uint32_t word) {
     if constexpr (kBits == 32) {
@@ -163,8 +173,9 @@ class LaneElements {
     return found;
   }
 
-  /// Adding to a magnitude carries into the sign's place if it has reached a bound. That tests all
-  /// elements of a word at once.
+  /// Counts the NaNs and Infs, and replaces them by zeros. All elements of a word are tested at
+  /// once: adding a constant to a magnitude carries into the sign bit if the magnitude has reached
+  /// the bound.
   __device__ void zero_non_finite(std::uint32_t& nans, std::uint32_t& infs) {
     std::uint32_t all = 0;
     std::uint32_t not_numbers = 0;

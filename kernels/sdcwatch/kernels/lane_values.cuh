@@ -1,6 +1,6 @@
 #pragma once
 
-// The moments, counts, sketch and histogram of the elements that one lane holds.
+// Accumulates the moments, counts, sketch and histogram of the elements that one lane holds.
 
 #include <sdcwatch/kernels/lane_elements.cuh>
 #include <sdcwatch/kernels/warp_histogram.cuh>
@@ -9,15 +9,17 @@
 
 namespace sdcwatch::detail {
 
-/// What one lane has found in a tensor. As on the CPU, ScanResult::finish derives the zeros.
+/// One lane's raw sums over its part of a tensor. As on the CPU, `ScanResult::finish` derives the
+/// number of zeros.
 struct LaneSums {
   std::uint64_t digest;
-  /// For fp64, the bits of the whole warp's largest magnitude, which sets the unit of its sums.
-  /// For other types, those of the lane's own, as an fp32.
+  /// The largest magnitude. For fp64 it is the bits of the whole warp's, which sets the
+  /// `Moments::unit` of the sums. For other types it is the lane's own, as fp32 bits.
   std::uint64_t largest;
   double sum2;
   double sum4;
-  /// With a histogram, fp16 and fp8 leave it 0: only their zeros fall into the first bin.
+  /// Stays 0 for fp16 and fp8 with a histogram. Only their zeros fall into bin 0, so the other bins
+  /// add up to this count.
   std::uint32_t nonzero;
   std::uint32_t nans;
   std::uint32_t infs;
@@ -31,7 +33,7 @@ class LaneValues {
                         WarpHistogram& histogram)
       : elements_(tile), sums_(sums), sketch_(sketch), column_(histogram) {}
 
-  /// `keys` matter only to the sketch.
+  /// Adds the tile's `parts`. Only the sketch uses `keys`.
   __device__ void add(Parts parts, TileKeys keys) {
     const auto largest = elements_.make_finite(sums_.nans, sums_.infs);
     if constexpr (kBits == 64) {
@@ -41,7 +43,7 @@ class LaneValues {
       sums_.largest = max(static_cast<std::uint32_t>(sums_.largest), largest_);
     }
     if (has(parts, Parts::kHistogram)) {
-      // Where an element must be converted to find its bin, one pass does everything.
+      // fp16 and fp8 must be converted to find their bins, so one pass does the bins and the sums.
       if constexpr (Elements::kFitsHalf) {
         return accumulate<true>(parts, keys);
       } else {
@@ -63,7 +65,8 @@ class LaneValues {
     return Moments::unit_for(bit_cast<double>(sums_.largest));
   }
 
-  /// Moves the sums of fp64 to the unit that this tile needs.
+  /// For fp64: takes in this tile's largest magnitude, and rescales the sums if that changes their
+  /// unit.
   __device__ void rescale(std::uint64_t largest) {
     const int before = unit();
     sums_.largest = max(sums_.largest, max_of_lanes(largest));
@@ -103,7 +106,8 @@ class LaneValues {
     }
   }
 
-  /// Sums in `Real`, scaled so that fourth powers fit. Rounding is the same for all parts.
+  /// Sums the tile in `Real`, scaled so that fourth powers fit, and adds the result to the lane's
+  /// sums. The rounding does not depend on which parts are computed.
   template <bool kBins, bool kSketch>
   __device__ void accumulate(TileKeys keys) {
     Real sum2[4] = {};  // Short chains keep the rounding small.
@@ -144,8 +148,9 @@ class LaneValues {
     }
   }
 
-  /// Narrow types are compared in pairs, where each zero gives 0xffff in its half. So their marks
-  /// add up to low + (high - low) * 2^16.
+  /// A value whose sum over all elements `zeros_in` turns into the number of zeros. Narrow types
+  /// are compared in pairs, where a zero gives 0xffff in its half. With `low` and `high` zeros in
+  /// the two halves, the negated masks add up to low + (high - low) * 2^16.
   [[nodiscard]] __device__ std::uint32_t zero_marks(std::uint32_t i) const {
     if constexpr (kBits == 64) {
       return (elements_.bits(i) & Elements::F::kMagnitude) == 0 ? 1 : 0;
@@ -175,7 +180,7 @@ class LaneValues {
   LaneSums& sums_;
   WarpSketch& sketch_;
   WarpHistogram::Column column_;
-  std::uint32_t largest_ = 0;  ///< In this tile, as fp32 bits. It is not set for fp64.
+  std::uint32_t largest_ = 0;  ///< This tile's largest magnitude, as fp32 bits. Unused for fp64.
 };
 
 }  // namespace sdcwatch::detail

@@ -1,6 +1,7 @@
 #pragma once
 
-// `ScanResult::merge` for a warp: each lane adds up one word of the totals, and one bin.
+// `ScanResult::merge`, parallelised over a warp: each lane merges one 64-bit word of the totals,
+// and one bin of the histogram.
 
 #include <cstddef>
 #include <sdcwatch/kernels/launch.cuh>
@@ -8,8 +9,8 @@
 
 namespace sdcwatch::detail {
 
-/// Merges the raw results `part(0)` to `part(count - 1)` of an item, in that order. `merged` may
-/// be one of them. All lanes of a warp call it.
+/// Merges an item's raw results `part(0)` to `part(count - 1)`, in that order, into `merged`, which
+/// may be one of them. All lanes of a warp call it.
 template <int kUnroll, class Part>
 __device__ void merge_by_warp(const ScanItem& item, std::uint32_t count, Part&& part,
                               ScanResult& merged) {
@@ -24,7 +25,8 @@ __device__ void merge_by_warp(const ScanItem& item, std::uint32_t count, Part&& 
     return reinterpret_cast<const std::uint64_t*>(&part(i).totals)[word];
   };
 
-  // Each lane treats its word in all three ways, and keeps the one that applies.
+  // To avoid divergence, each lane computes an integer sum, a maximum and a real sum of its word,
+  // and stores the one that applies.
   std::uint64_t integer = 0;
   double largest = 0;
   double real = 0;
@@ -37,7 +39,7 @@ __device__ void merge_by_warp(const ScanItem& item, std::uint32_t count, Part&& 
     real += bit_cast<double>(bits);
     if (has_bins) bin += part(i).histogram[lane()];
   }
-  if (item.tensor.dtype == Dtype::kFloat64) {  // No other type has sums in different units.
+  if (item.tensor.dtype == Dtype::kFloat64) {  // Only fp64 sums can differ in `Moments::unit`.
     const int unit = Moments::unit_for(__shfl_sync(kAllLanes, largest, kMax));
     real = 0;
 #pragma unroll 1

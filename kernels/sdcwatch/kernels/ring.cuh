@@ -35,7 +35,7 @@ __device__ void copy_by_warp(To& to, const From& from, std::size_t bytes = sizeo
   }
 }
 
-/// In device memory, and zeros at first.
+/// The writers' counters, in device memory. They start as zeros.
 struct RingClaims {
   std::uint64_t reserved;  ///< Positions handed out, plus writers that are about to be refused.
   std::uint64_t head;
@@ -43,6 +43,7 @@ struct RingClaims {
   std::uint64_t dropped;
 };
 
+/// The handle through which kernels write to a ring.
 struct DeviceRing {
   RingView view;
   RingClaims* claims;

@@ -20,6 +20,7 @@ struct ScanPolicy {
   static constexpr int kBlocksPerSm = 2;  // 64 KiB of loads in flight on each SM.
 };
 
+/// The work of one block of `scan_kernel`.
 class BlockScanner {
  public:
   __device__ explicit BlockScanner(const ScanLaunch& launch) : launch_(launch) {}
@@ -51,7 +52,8 @@ class BlockScanner {
   }
   [[nodiscard]] __device__ std::uint64_t end() const { return begin() + launch_.units_per_block; }
 
-  /// The first item that reaches this block's stretch. Each look narrows the search 32 times.
+  /// The first item that reaches this block's stretch. The lanes test 32 items at once, so each
+  /// iteration narrows the search 32 times.
   [[nodiscard]] __device__ std::uint32_t first_item() const {
     if (blockIdx.x == 0) return 0;
     std::uint32_t passed = 0;
@@ -66,8 +68,8 @@ class BlockScanner {
     return passed;
   }
 
-  /// This warp's item in the round that starts with item `next`, which moves on to the next round.
-  /// A warp that is left over gets the last.
+  /// Returns this warp's item in the round that starts with item `next`, and advances `next` to the
+  /// following round. A spare warp gets the round's last item.
   [[nodiscard]] __device__ std::uint32_t assign_item(std::uint32_t& next) const {
     const std::uint32_t first = next;
     std::uint32_t first_warp = 0;
@@ -79,8 +81,8 @@ class BlockScanner {
     return first + __popc(__ballot_sync(kAllLanes, lane() < size && first_warp <= warp())) - 1;
   }
 
-  /// The tiles of the `member`-th of an item's warps. Those of a small tensor follow from its size
-  /// alone, and so does every bit of its sums.
+  /// The tiles that the `member`-th of an item's warps reads. For a small tensor they depend only
+  /// on its size, so its sums have the same bits in any launch.
   [[nodiscard]] __device__ TileRun tiles_of(const ScanItem& item, std::uint32_t member) const {
     const std::uint64_t skipped = launch_.sample_of(item).first_tile;
     if (item.is_small()) {
@@ -94,7 +96,8 @@ class BlockScanner {
             static_cast<std::uint32_t>((last - first + kScanWarps - 1 - member) / kScanWarps)};
   }
 
-  /// All threads call it. Inlined, its addresses would be worked out ahead, and spill in the scan.
+  /// Merges and publishes the results of a round. All threads call it. It is not inlined, because
+  /// the compiler would then compute its addresses early, and spill registers in the scan's loop.
   __device__ __noinline__ static void finish(const ScanLaunch& launch, std::uint32_t index) {
     const ScanItem& item = launch.items()[index];
     merge_warps(item);
@@ -114,8 +117,8 @@ class BlockScanner {
     __syncthreads();
   }
 
-  /// Leaves this block's part of a tensor. True in the last block to do so, whose first warp then
-  /// has it all.
+  /// For a tensor that spans several blocks, stores this block's partial result, and in the last
+  /// block to arrive merges them all. Returns whether this block now has the tensor's whole result.
   [[nodiscard]] __device__ bool merge_blocks(const ScanItem& item) const {
     if (item.is_small() || (item.first_unit >= begin() && item.last_unit() < end())) return true;
     const auto first = static_cast<std::uint32_t>(item.first_unit / launch_.units_per_block);
@@ -148,6 +151,8 @@ class BlockScanner {
     return true;
   }
 
+  /// Counts this block as finished. The last block records the launch's duration and its
+  /// completion.
   __device__ void count_exit() const {
     if (!arrive(*launch_.workspace.exits, gridDim.x)) return;
     if (launch_.notes != nullptr) {

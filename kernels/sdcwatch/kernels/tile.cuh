@@ -1,6 +1,7 @@
 #pragma once
 
-// How a warp reads its tiles. Each lane holds 16 bytes of each row in registers.
+// How a warp loads its tiles into registers, at any alignment and without reading outside the
+// tensor. Each lane holds 16 bytes of each of a tile's 8 rows.
 
 #include <sdcwatch/kernels/launch.cuh>
 #include <sdcwatch/kernels/warp.cuh>
@@ -10,17 +11,19 @@ namespace sdcwatch::detail {
 
 inline constexpr std::uint32_t kLaneWords = kTileRows * kLaneBytes / 4;
 
+/// One lane's 128 bytes of a tile.
 struct LaneTile {
   std::uint32_t words[kLaneWords];
 
-  /// `address` is that of this lane's first bytes, and is aligned to them.
+  /// The fast path, for a tile that lies wholly within the tensor. `address` points at this lane's
+  /// first 16 bytes, and must be 16-byte aligned.
   __device__ void load_whole(const std::byte* address) {
 #pragma unroll
     for (std::uint32_t row = 0; row < kTileRows; ++row) load_aligned(row, address);
   }
 
-  /// The tile starts at byte `at` of a tensor of `size` bytes. What lies outside reads as zeros,
-  /// and is never touched.
+  /// The general path. The tile starts at byte `at`, which may be negative, of a tensor of `size`
+  /// bytes. Bytes outside the tensor become zeros, and are never read.
   __device__ void load(const std::byte* data, std::int64_t size, std::int64_t at) {
     const auto skew = static_cast<int>(reinterpret_cast<std::uintptr_t>(data + at) % 4);
     const std::byte* base = data + at - skew;
@@ -39,7 +42,8 @@ struct LaneTile {
     }
   }
 
-  /// Before the tile key.
+  /// This lane's part of the tile's digest, before it is multiplied by the tile's key. `own_key` is
+  /// the lane's key.
   [[nodiscard]] __device__ std::uint64_t digest(std::uint32_t own_key) const {
     // Hides that the key is the same in every tile, or 32 products would be kept in registers.
     asm volatile("mov.b32 %0, %0;" : "+r"(own_key));
@@ -60,6 +64,7 @@ struct LaneTile {
     words[4 * row + 3] = loaded.w;
   }
 
+  /// For a partial tile whose ends, `begin` and `end`, are both 16-byte aligned.
   __device__ void load_aligned_part(const std::byte* base, int begin, int end) {
     const auto mine = static_cast<int>(lane() * kLaneBytes);
 #pragma unroll
@@ -71,8 +76,8 @@ struct LaneTile {
     }
   }
 
-  /// The tile starts `skew` bytes after `base`. `read(offset, address)` gives the aligned word at
-  /// an offset from this lane's first.
+  /// Loads a tile that starts `skew` bytes after the aligned `base`, by shifting pairs of aligned
+  /// words. `read(offset, address)` returns the word at `offset` bytes from this lane's first.
   template <class Read>
   __device__ void load_shifted(const std::byte* base, int skew, Read&& read) {
     const auto* mine = reinterpret_cast<const std::uint32_t*>(base + lane() * kLaneBytes);
@@ -91,7 +96,8 @@ struct LaneTile {
     }
   }
 
-  /// Each end of the tensor may cut an aligned word. Eight lanes fetch the bytes of those two.
+  /// For an unaligned, partial tile. Each end of the tensor may cut through an aligned word, so
+  /// eight lanes fetch those two words byte by byte.
   __device__ void load_edge(const std::byte* base, int skew, int begin, int end) {
     const int head = begin & ~3;
     const int tail = end & ~3;
@@ -120,7 +126,7 @@ struct TileRun {
   std::uint32_t count;
 };
 
-/// All lanes of a warp walk together.
+/// Iterates over the tiles of a `TileRun`. All lanes of a warp use it together.
 class WarpWalk {
  public:
   __device__ WarpWalk(const ScanItem& item, TileRun run)
@@ -148,7 +154,7 @@ class WarpWalk {
   [[nodiscard]] __device__ bool has_tile() const { return index_ < run_.count; }
   __device__ void advance() {
     ++index_;
-    asm("" : "+r"(index_));  // Or it is counted a second time, in 64 bits.
+    asm("" : "+r"(index_));  // Otherwise the compiler keeps a second, 64-bit counter.
   }
 
   __device__ void load(LaneTile& tile) const {
@@ -157,8 +163,8 @@ class WarpWalk {
     tile.load(data(), size(), start_ + offset(index_));
   }
 
-  /// Call it for each tile, or for none. The lanes hash the next 32 tiles' numbers at once, and
-  /// pass them round.
+  /// The current tile's keys. Call it for every tile or for none: on every 32nd tile the lanes hash
+  /// the next 32 tiles' numbers, one each, and later calls fetch those by a shuffle.
   [[nodiscard]] __device__ TileKeys keys() {
     if (index_ % kTileLanes == 0)
       ahead_ = TileKeys((item_.position() + start_ + offset(index_ + lane())) / kTileBytes);
@@ -174,17 +180,18 @@ class WarpWalk {
   [[nodiscard]] __device__ std::int64_t size() const {
     return static_cast<std::int64_t>(item_.size_bytes());
   }
-  /// The largest stride, 8 times 65,535 tiles, has fewer than 2^32 bytes.
+  /// The distance in bytes from the run's first tile. The stride in bytes fits 32 bits, since it is
+  /// at most 8 times 65,535 tiles.
   [[nodiscard]] __device__ std::int64_t offset(std::uint32_t index) const {
     return static_cast<std::int64_t>(std::uint64_t{index} * (run_.stride * kTileBytes));
   }
 
   const ScanItem& item_;
   TileRun run_;
-  std::int64_t start_;  ///< The first tile's first byte in the tensor. A shard may begin after it.
+  std::int64_t start_;  ///< The first tile's byte offset. Negative if a shard starts mid-tile.
   const std::byte* address_;
   std::uint32_t index_ = 0;
-  std::uint32_t whole_begin_;  ///< The turns whose tiles are aligned, and within the tensor.
+  std::uint32_t whole_begin_;  ///< The range of indices for which `load_whole` applies.
   std::uint32_t whole_end_;
   TileKeys ahead_{};
 };

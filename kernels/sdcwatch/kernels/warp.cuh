@@ -1,5 +1,8 @@
 #pragma once
 
+// Warp-level helpers: lane numbers, reductions, and hints to the compiler. All lanes must call the
+// functions that shuffle.
+
 #include <cstdint>
 #include <sdcwatch/scan/detail/keys.hpp>
 
@@ -10,19 +13,20 @@ inline constexpr std::uint32_t kAllLanes = ~0U;
 __device__ inline std::uint32_t lane() { return threadIdx.x % kTileLanes; }
 __device__ inline std::uint32_t warp() { return threadIdx.x / kTileLanes; }
 
-/// Tells the compiler that all lanes have this value, so that a branch on it needs no rejoining.
+/// Returns `value`, which must be equal in all lanes and fit 32 bits. The compiler then knows that
+/// a branch on it cannot diverge, and emits no code to reconverge.
 template <class T>
 __device__ T uniform(T value) {
   return static_cast<T>(__shfl_sync(kAllLanes, static_cast<std::uint32_t>(value), 0));
 }
 
-/// The same value, but the compiler cannot tell. So it neither computes it again after this point,
-/// nor computes what follows from it before a loop, where that would hold registers.
+/// Returns `value`, but hides that from the compiler. The compiler can then neither recompute the
+/// value later, nor hoist what depends on it out of a loop, where it would occupy registers.
 __device__ inline std::uint32_t opaque(std::uint32_t value) {
   return __shfl_sync(kAllLanes, value, static_cast<int>(lane()));
 }
 
-/// The sum over each `kWidth` neighbouring lanes. They all get the same bits.
+/// The sum over each group of `kWidth` neighbouring lanes. All lanes of a group get the same bits.
 template <std::uint32_t kWidth = kTileLanes, class T>
 __device__ T sum_lanes(T value) {
 #pragma unroll

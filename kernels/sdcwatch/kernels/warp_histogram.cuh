@@ -1,5 +1,7 @@
 #pragma once
 
+// Accumulates the histogram within a warp. scan/detail/element.hpp defines bins and bands.
+
 #include <cuda_fp16.h>
 
 #include <sdcwatch/kernels/warp.cuh>
@@ -7,34 +9,36 @@
 
 namespace sdcwatch::detail {
 
-/// One warp's histogram, in shared memory. Each lane has its own counter for each bin, so that
-/// lanes never share a bank. The top byte of an fp32 or bf16 magnitude is its row.
+/// One warp's histogram, in shared memory. Each lane has its own counter for each bin, so lanes
+/// never conflict on a bank. The top byte of an fp32 or bf16 magnitude is its band.
 class WarpHistogram {
  public:
-  /// As fp32 bits. Magnitudes from here up lie past the last bin's row, and need `count`.
+  /// The first magnitude above the last bin's band, as fp32 bits. From here up, elements must be
+  /// clamped, which only `Column::count` does.
   static constexpr std::uint32_t kCeiling = (kFirstBand + kHistogramBins) << 24;
 
-  /// A `__syncwarp` must separate this from the counting, and that from `total`.
+  /// A `__syncwarp` must come between clearing and counting, and between counting and `total`.
   __device__ void clear() {
 #pragma unroll
     for (std::uint32_t i = 0; i < kQuads; ++i)
       counters_[i * kTileLanes / kQuads + lane() / kQuads][lane() % kQuads] = {};
   }
 
-  /// Each lane gets the count of the bin with its number. Bin 0 includes the zeros.
+  /// Sums over the warp. Each lane gets the count of the bin with its number. Bin 0 includes the
+  /// zeros.
   [[nodiscard]] __device__ std::uint32_t total() const {
     static_assert(kHistogramBins == kTileLanes);
     const std::uint32_t bin = opaque(lane());
     std::uint32_t sum = 0;
 #pragma unroll
     for (std::uint32_t i = 0; i < kQuads; ++i) {
-      const uint4 quad = counters_[bin][(bin % kQuads) ^ i];  // Again in different banks.
+      const uint4 quad = counters_[bin][(bin % kQuads) ^ i];  // The XOR avoids bank conflicts.
       sum += quad.x + quad.y + quad.z + quad.w;
     }
     return sum;
   }
 
-  /// One lane's counters. It takes finite elements only.
+  /// One lane's counters. The elements must be finite.
   class Column {
    public:
     __device__ explicit Column(WarpHistogram& histogram)
@@ -49,7 +53,7 @@ class WarpHistogram {
     __device__ void count_below_ceiling(float x) const {
       count_band(__float_as_uint(fmaxf(fabsf(x), __uint_as_float(kFloor))), 3);
     }
-    /// Two bf16. Below the ceiling, their bits have the same order as fp16.
+    /// Counts two bf16 elements. Below the ceiling, their bits can be compared as fp16.
     __device__ void count_pair_below_ceiling(std::uint32_t pair) const {
       const auto raised = bit_cast<std::uint32_t>(
           __hmax2(__habs2(bit_cast<__half2>(pair)), bit_cast<__half2>(kFloor | kFloor >> 16)));
@@ -61,13 +65,14 @@ class WarpHistogram {
     static constexpr std::uint32_t kFloor = kFirstBand << 24;
     static constexpr std::uint32_t kStride = 4 * kTileLanes;
 
-    /// The row is a byte of `word`. One dot product picks the byte and makes the address.
+    /// Counts the band in byte number `byte` of `word`. One dot product both selects the byte and
+    /// computes the counter's address.
     __device__ void count_band(std::uint32_t word, std::uint32_t byte) const {
       static_assert(kStride < 256);
       asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(__dp4a(word, kStride << 8 * byte, band_0_)));
     }
 
-    std::uint32_t band_0_;  ///< Where row 0 would be, modulo 2^32.
+    std::uint32_t band_0_;  ///< The address that band 0's counter would have, modulo 2^32.
   };
 
  private:

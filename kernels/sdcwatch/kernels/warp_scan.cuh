@@ -1,12 +1,13 @@
 #pragma once
 
-// One warp scans some tiles of a tensor by itself, and sums up only the parts that were asked for.
+// One warp's share of a scan: the loop over its tiles, and the reduction of its lanes' sums. Only
+// the parts that were asked for are computed.
 
 #include <sdcwatch/kernels/lane_values.cuh>
 
 namespace sdcwatch::detail {
 
-/// A warp's shared memory. The record takes the place of the sketch once that is summed up.
+/// A warp's shared memory. The record reuses the sketch's space, once the sketch has been reduced.
 struct WarpStorage {
   WarpHistogram histogram;
   union {
@@ -15,6 +16,8 @@ struct WarpStorage {
   };
 };
 
+/// Scans the tiles in `run`. Returns this lane's sums, and leaves the sketch and the histogram in
+/// `storage`.
 __device__ inline LaneSums scan_tiles(const ScanItem& item, TileRun run, WarpStorage& storage) {
   const Parts parts = uniform(item.parts);
   const Dtype dtype = uniform(item.tensor.dtype);
@@ -42,7 +45,8 @@ __device__ inline LaneSums scan_tiles(const ScanItem& item, TileRun run, WarpSto
   return sums;
 }
 
-/// Leaves the warp's raw sums in the result of its record, with zeros for the other parts.
+/// Reduces the lanes' sums, and stores the warp's raw result in `storage.record.result`. Parts that
+/// were not asked for are zeros.
 __device__ inline void reduce_lanes(const ScanItem& item, const LaneSums& sums,
                                     WarpStorage& storage) {
   const Parts parts = uniform(item.parts);
@@ -58,7 +62,7 @@ __device__ inline void reduce_lanes(const ScanItem& item, const LaneSums& sums,
     totals.nan_count = __reduce_add_sync(kAllLanes, sums.nans);
     totals.inf_count = __reduce_add_sync(kAllLanes, sums.infs);
     const std::uint32_t nonzero = __reduce_add_sync(kAllLanes, sums.nonzero);
-    // See `LaneSums::nonzero`.
+    // For fp16 and fp8 with a histogram, the bins count the non-zeros; see `LaneSums::nonzero`.
     totals.zero_count = nonzero != 0 ? nonzero : __reduce_add_sync(kAllLanes, bin);
     const std::uint32_t largest =
         __reduce_max_sync(kAllLanes, static_cast<std::uint32_t>(sums.largest));

@@ -1,10 +1,13 @@
 #pragma once
 
+// Accumulates the sketch within a warp.
+
 #include <sdcwatch/kernels/warp.cuh>
 
 namespace sdcwatch::detail {
 
-/// The sketches of a warp's lanes. They are in shared memory, since each tile picks other entries.
+/// One sketch for each lane of a warp. They are in shared memory because each tile permutes the
+/// entries, and registers cannot be indexed at run time.
 class WarpSketch {
  public:
   __device__ void clear() {
@@ -20,7 +23,7 @@ class WarpSketch {
   /// Adds `sums[k] * weight` to this lane's entry `k ^ bucket_xor`.
   template <class Real>
   __device__ void add(const Real (&sums)[kSketchSize], double weight, std::uint32_t bucket_xor) {
-    // As an offset in bytes, each further `k` costs one instruction.
+    // With the index as a byte offset, each further `k` costs one instruction.
     constexpr auto kRow = static_cast<std::uint32_t>(sizeof(entries_[0]));
     std::uint32_t first = bucket_xor * kRow + lane() * std::uint32_t{sizeof(double)};
     asm("" : "+r"(first));
@@ -34,7 +37,8 @@ class WarpSketch {
 
   static constexpr std::uint32_t kLanesPerEntry = kTileLanes / kSketchSize;
 
-  /// Each lane gets the warp's entry `lane() / kLanesPerEntry`. A `__syncwarp` must come first.
+  /// Sums over the warp. Each lane gets entry `lane() / kLanesPerEntry`. A `__syncwarp` must come
+  /// first.
   [[nodiscard]] __device__ double total() const {
     const std::uint32_t own = opaque(lane());
     double sum = 0;

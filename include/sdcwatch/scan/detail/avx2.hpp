@@ -1,6 +1,7 @@
 #pragma once
 
-// The vector operations that simd_scan.inl is written in, for AVX2.
+// The vector operations in which simd_scan.inl is written, implemented with AVX2. A number in a
+// name is the width of the lanes in bits.
 
 #include <immintrin.h>
 
@@ -80,7 +81,8 @@ SDCWATCH_SIMD std::uint64_t total64(Ints a) {
   return static_cast<std::uint64_t>(_mm_cvtsi128_si64(_mm_add_epi64(x, _mm_unpackhi_epi64(x, x))));
 }
 
-/// Adds each lane, times `factor`, to its sum.
+/// Converts each lane of `a` to double, multiplies it by `factor`, and adds it to its entry of
+/// `sums`.
 SDCWATCH_SIMD void add_scaled(double* sums, Floats a, double factor) {
   const __m256d times = _mm256_set1_pd(factor);
   const __m256d low = _mm256_cvtps_pd(_mm256_castps256_ps128(a));

@@ -1,6 +1,6 @@
 #pragma once
 
-// The vector operations that simd_scan.inl is written in, for AVX-512 F and BW.
+// The vector operations in which simd_scan.inl is written, implemented with AVX-512 F and BW.
 
 #include <sdcwatch/scan/detail/avx2.hpp>
 

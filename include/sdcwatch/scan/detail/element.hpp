@@ -1,6 +1,7 @@
 #pragma once
 
-// What the bits of one element mean, for the CPU and the GPU alike.
+// Decodes one element of each floating-point type, and finds its histogram bin. The CPU and the GPU
+// share these definitions.
 
 #include <cstdint>
 #include <sdcwatch/detail/bits.hpp>
@@ -9,7 +10,9 @@
 namespace sdcwatch::detail {
 
 inline constexpr std::uint32_t kHistogramBins = 32;
-/// A row is two octaves: the top seven bits of an fp32 exponent. This one is the last of bin 0.
+/// A *band* is a factor of four in magnitude. Its number is the top seven bits of an fp32 exponent,
+/// which is the top byte of the magnitude. Each bin is one band, except that bin 0 has all bands up
+/// to this one, and the last bin all from its own up.
 inline constexpr int kFirstBand = 44;
 
 SDCWATCH_HOST_DEVICE constexpr std::uint32_t bin_of_band(int band) noexcept {
@@ -40,6 +43,7 @@ class Float32Scale {
   SDCWATCH_HOST_DEVICE constexpr explicit Float32Scale(std::uint32_t magnitude_bits) noexcept
       : field_(magnitude_bits >> 23 > 253 ? 253 : magnitude_bits >> 23) {}
 
+  /// The factor that scales a magnitude to near 1. `up` is its inverse.
   [[nodiscard]] SDCWATCH_HOST_DEVICE float down() const noexcept {
     return bit_cast<float>((254 - field_) << 23);
   }
@@ -51,6 +55,8 @@ class Float32Scale {
   std::uint32_t field_;
 };
 
+/// The bit layout of a floating-point type. fp8 e4m3 has no Inf, and only its largest magnitude is
+/// NaN.
 template <class Word, int kExponentBits, bool kHasInf = true>
 struct FloatLayout {
   using Bits = Word;
@@ -68,11 +74,11 @@ struct FloatLayout {
     return kHasInf && (bits & kMagnitude) == kNonFinite;
   }
 
-  /// Exact for finite elements.
+  /// The element's value, which is exact if the element is finite.
   SDCWATCH_HOST_DEVICE static double value(Bits bits) noexcept {
     if constexpr (sizeof(Bits) == 8) {
       return bit_cast<double>(bits);
-#ifndef __CUDA_ARCH__  // There, `--use_fast_math` would flush subnormals in this conversion.
+#ifndef __CUDA_ARCH__  // On a GPU, `--use_fast_math` would flush subnormals in this conversion.
     } else if constexpr (kExponentBits == 8) {
       return bit_cast<float>(std::uint32_t{bits} << (32 - 8 * sizeof(Bits)));
 #endif
@@ -86,6 +92,7 @@ struct FloatLayout {
   }
 };
 
+/// The `FloatLayout` of a `Dtype`.
 template <Dtype kDtype>
 struct Format;
 template <>
@@ -106,7 +113,8 @@ struct DtypeTag {
   static constexpr Dtype kValue = kDtype;
 };
 
-/// Calls `visit(DtypeTag<dtype>{})`. Integers, whose values no scan looks at, come as fp32.
+/// Calls `visit(DtypeTag<dtype>{})`, to turn a run-time type into a compile-time one. Integers are
+/// passed as fp32, which is harmless because no scan reads their values.
 #ifdef __NVCC__
 #pragma nv_exec_check_disable
 #endif
@@ -128,7 +136,7 @@ SDCWATCH_HOST_DEVICE decltype(auto) dispatch(Dtype dtype, Visitor&& visit) {
   }
 }
 
-/// The element at any alignment. NaN if it is not finite.
+/// Reads one element at any alignment. Returns NaN if the element is not finite.
 SDCWATCH_HOST_DEVICE inline double value_at(const void* element, Dtype dtype) noexcept {
   return dispatch(dtype, [element](auto tag) {
     using F = Format<decltype(tag)::kValue>;

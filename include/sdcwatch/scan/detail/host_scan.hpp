@@ -1,6 +1,7 @@
 #pragma once
 
-// Chooses the CPU's scanner at run time, and shares large tensors among threads.
+// The scan on the CPU. It chooses the instruction set at run time, and divides a large tensor among
+// threads.
 
 #include <cfenv>
 #include <sdcwatch/detail/parallel.hpp>
@@ -17,6 +18,7 @@ namespace sdcwatch::detail {
 
 enum class Isa { kPortable, kAvx2, kAvx512 };
 
+/// The widest instruction set that this processor supports.
 inline Isa best_isa() noexcept {
 #ifdef SDCWATCH_DETAIL_X86
   __builtin_cpu_init();
@@ -50,7 +52,7 @@ class DefaultFloatModes {
 #endif
 };
 
-/// The sums over every `stride`-th tile, which `ScanResult::finish` has yet to complete.
+/// The raw sums over every `stride`-th tile. The caller completes them with `ScanResult::finish`.
 inline ScanResult sum_tiles(const Tensor& tensor, std::uint32_t stride, Parts parts,
                             [[maybe_unused]] Isa isa) noexcept {
   const DefaultFloatModes modes;
@@ -68,13 +70,15 @@ inline ScanResult sum_tiles(const Tensor& tensor, std::uint32_t stride, Parts pa
   return result;
 }
 
+/// Scans all of a tensor on the calling thread.
 inline ScanResult scan_piece(const Tensor& tensor, Parts parts, Isa isa) noexcept {
   ScanResult result = sum_tiles(tensor, 1, parts, isa);
   result.finish(tensor.count, parts);
   return result;
 }
 
-/// Estimates the moments and the histogram from the `TileSample` of `step`.
+/// Estimates the moments and the histogram from every `stride`-th tile. `step` chooses which tiles,
+/// as in `TileSample`.
 inline ScanResult sample_on_host(const Tensor& tensor, Parts wanted, std::uint32_t stride,
                                  std::uint64_t step, Isa isa = best_isa()) noexcept {
   const Parts parts = parts_for(tensor.dtype, wanted);
@@ -92,8 +96,9 @@ inline ScanResult sample_on_host(const Tensor& tensor, Parts wanted, std::uint32
 /// Large tensors are scanned in pieces of this many elements.
 constexpr std::uint64_t piece_count(Dtype dtype) noexcept { return (4 << 20) / size_of(dtype); }
 
-/// The pieces, and the order in which they merge, do not depend on the number of threads, so
-/// neither does any bit of the result. With one thread it allocates nothing and cannot throw.
+/// Scans a tensor in pieces, on up to `threads` threads. The pieces and the order in which they
+/// merge do not depend on the number of threads, so neither does any bit of the result. With one
+/// thread it allocates nothing and cannot throw.
 inline ScanResult scan_on_host(const Tensor& tensor, Parts wanted, unsigned threads = 1,
                                Isa isa = best_isa()) {
   const Parts parts = parts_for(tensor.dtype, wanted);

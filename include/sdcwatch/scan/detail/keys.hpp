@@ -1,12 +1,12 @@
 #pragma once
 
-// How the digest and the sketch depend on an element's position. Stored evidence depends on every
-// constant here; docs/scan.md has the definitions.
+// The pseudo-random keys and weights through which the digest and the sketch depend on an element's
+// position. Stored evidence depends on every constant here. docs/scan.md has the definitions.
 //
-// A tensor is cut into tiles by logical position. Each key is the product of one for the tile and
-// one for the place within it, so no element needs a hash of its own: the CPU reads the inner keys
-// from a table in L1, and a GPU thread, which sees the same places in every tile, has them as
-// immediates. A tile is what one warp loads: 8 rows of 32 lanes of 16 bytes.
+// A tensor is cut into *tiles* of 4 KiB by logical position. A tile is what one warp loads: 8
+// *rows* of 32 *lanes* of 16 bytes. Each key is the product of a key for the tile and a key for the
+// place within the tile, so no element needs a hash of its own. The CPU reads the inner keys from a
+// table in L1. A GPU thread sees the same places in every tile, and has them as immediates.
 
 #include <cstdint>
 #include <sdcwatch/detail/bits.hpp>
@@ -21,10 +21,10 @@ inline constexpr std::uint32_t kTileBytes = kTileRows * kRowBytes;
 inline constexpr std::uint32_t kTileWords = kTileBytes / 4;
 inline constexpr std::uint32_t kSketchSize = 8;
 
-/// Where the `index`-th item of a tile lies, for items of `item_bytes`.
+/// The lane and slot of the `index`-th item of a tile, for items of `item_bytes` each.
 struct Place {
   std::uint32_t lane;
-  std::uint32_t slot;  ///< Its number among the items of that lane, over all rows.
+  std::uint32_t slot;  ///< The item's number among those of its lane, over all rows.
 
   SDCWATCH_HOST_DEVICE constexpr Place(std::uint32_t index, std::uint32_t item_bytes) noexcept
       : lane(index * item_bytes / kLaneBytes % kTileLanes),
@@ -32,7 +32,7 @@ struct Place {
              index % (kLaneBytes / item_bytes)) {}
 };
 
-// Digest keys are odd, so that a product with one loses no bit.
+// Digest keys are odd, so that multiplying a word by a key loses none of the word's bits.
 SDCWATCH_HOST_DEVICE constexpr std::uint32_t lane_key(std::uint32_t lane) noexcept {
   return static_cast<std::uint32_t>(mix(0x1000 + lane)) | 1;
 }
@@ -40,8 +40,8 @@ SDCWATCH_HOST_DEVICE constexpr std::uint32_t slot_key(std::uint32_t slot) noexce
   return static_cast<std::uint32_t>(mix(0x2000 + slot)) | 1;
 }
 
-// Sketch weights have a mean square of 1. They vary in size as well as sign, since equal errors
-// would cancel under bare signs half of the time.
+// Sketch weights have a mean square of 1. They vary in size as well as in sign: with weights of
+// only 1 and -1, two equal errors would cancel half of the time.
 SDCWATCH_HOST_DEVICE constexpr float lane_weight(std::uint32_t lane) noexcept {
   return (mix(0x3000 + lane) & 1) != 0 ? -1.0F : 1.0F;
 }
@@ -51,13 +51,15 @@ SDCWATCH_HOST_DEVICE constexpr float slot_weight(std::uint32_t slot) noexcept {
   return (hash & 1) != 0 ? -size : size;
 }
 
-/// The sketch entry for an element, before its tile's twist. XOR of the octal digits sends
-/// elements at any power-of-two stride to different entries, and real faults have such strides.
+/// The sketch entry for the element at `index` in a tile, before `TileKeys::bucket_xor` is applied.
+/// It is the XOR of the index's octal digits, which spreads elements at any power-of-two stride
+/// over different entries. Real faults have such strides.
 SDCWATCH_HOST_DEVICE constexpr std::uint32_t bucket_of(std::uint32_t index) noexcept {
   index ^= index >> 6;
   return (index ^ (index >> 3)) % kSketchSize;
 }
 
+/// The keys of one tile, which all come from one hash of the tile's number.
 class TileKeys {
  public:
   TileKeys() = default;
@@ -71,7 +73,7 @@ class TileKeys {
   [[nodiscard]] SDCWATCH_HOST_DEVICE constexpr std::uint32_t bucket_xor() const noexcept {
     return static_cast<std::uint32_t>(hash_ >> 32) % kSketchSize;
   }
-  /// A random sign times a size in [0.75, 1.25).
+  /// The factor on all of the tile's sketch weights: a random sign times a size in [0.75, 1.25).
   [[nodiscard]] SDCWATCH_HOST_DEVICE float weight() const noexcept {
     const auto bits = static_cast<std::uint32_t>(hash_);
     const float size = bit_cast<float>(0x3f800000 | (bits & 0x003fff00)) - 0.25F;

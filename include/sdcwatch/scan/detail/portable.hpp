@@ -1,12 +1,13 @@
 #pragma once
 
-// The scan in plain C++: for fp64, and for processors without AVX2.
+// The scan in plain C++, for fp64 and for processors without AVX2.
 
 #include <cmath>
 #include <sdcwatch/scan/detail/tiles.hpp>
 
 namespace sdcwatch::detail::portable {
 
+/// The digest of one tile, before it is multiplied by the tile's key.
 inline std::uint64_t tile_digest(const std::byte* tile) noexcept {
   const std::uint32_t* keys = word_keys();
   std::uint64_t sum = 0;
@@ -16,6 +17,7 @@ inline std::uint64_t tile_digest(const std::byte* tile) noexcept {
   return sum;
 }
 
+/// Adds one tile's moments, counts, sketch and histogram to the raw sums in `result`.
 template <Dtype kDtype>
 void add_values(const std::byte* tile, TileKeys keys, Parts parts, ScanResult& result) noexcept {
   using F = Format<kDtype>;
@@ -64,6 +66,7 @@ void add_values(const std::byte* tile, TileKeys keys, Parts parts, ScanResult& r
   result.totals.moments.merge(moments);
 }
 
+/// Adds every `stride`-th tile to the raw sums in `result`.
 template <Dtype kDtype>
 void scan_tiles(const Tensor& tensor, std::uint32_t stride, Parts parts,
                 ScanResult& result) noexcept {

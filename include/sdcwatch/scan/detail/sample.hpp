@@ -1,17 +1,18 @@
 #pragma once
 
-// Reads a large tensor in part, and estimates the statistics of the whole.
+// Scanning only a sample of a large tensor's tiles, and estimating the statistics of the whole from
+// it.
 
 #include <sdcwatch/scan/detail/totals.hpp>
 
 namespace sdcwatch::detail {
 
-/// Every `stride`-th tile of a tensor. The first one moves on in each step, so that every tile is
-/// read within `2 * stride` steps. Unless `stride` is 1, the tensor's offset must be 0, and it must
-/// have `stride` tiles or more.
+/// Selects every `stride`-th tile of a tensor. The first tile advances with `step`, so that every
+/// tile is read within `2 * stride` steps. Unless `stride` is 1, the tensor must have offset 0 and
+/// at least `stride` tiles.
 struct TileSample {
   std::uint64_t first_tile = 0;
-  std::uint64_t elements;  ///< How many are read.
+  std::uint64_t elements;  ///< How many elements the selected tiles hold.
 
   SDCWATCH_HOST_DEVICE TileSample(const Tensor& tensor, std::uint32_t stride,
                                   std::uint64_t step) noexcept

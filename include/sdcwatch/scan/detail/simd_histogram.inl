@@ -1,21 +1,26 @@
-// The histogram as a positional population count. Included by simd_scan.inl.
+// The vector scan's histogram, computed as a positional population count. simd_scan.inl includes
+// it.
 //
 // A table look-up turns each element's bin into one bit of a byte, and carry-save adders sum those
-// bytes. One pass covers a window of 8 bins, and most tiles need only one or two.
+// bytes bit by bit. One pass covers a *window* of 8 bins, and most tiles need only one or two
+// windows.
 
+/// Counts bins 1 and up, over all tiles of a scan. `ScanResult::finish` derives bin 0.
 class BinCounter {
  public:
-  /// One byte per element: its bin less one. Rows of bin 0 wrap to 128 or more, and match nothing.
+  /// Turns each byte from an element's band into its *index*, which is its bin less one. The bands
+  /// of bin 0 wrap to 128 or more, and so fall in no window.
   SDCWATCH_SIMD static Ints to_indices(Ints bands) { return add8(bands, splat8(255 - kFirstBand)); }
 
-  /// `indices` holds a multiple of 16 vectors. `low` is the least, and `top_row` the highest row.
+  /// Counts one tile's `size` indices, which must fill a multiple of 16 vectors. `low` is the
+  /// lowest index, and `top_band` the highest band.
   SDCWATCH_SIMD void count(std::byte* indices, std::size_t size, std::uint32_t low,
                            std::uint32_t top_band) {
     constexpr std::uint32_t kLast = kHistogramBins - 2;
     if (low >= 128) return;
     const std::uint32_t high = std::min(top_band - kFirstBand - 1, kLast);
     low = std::min(low, kLast);
-    // The last bin is open-ended. That is rare, and so not done for all tiles.
+    // Clamps the indices to the last bin, which is open-ended. Few tiles need this pass.
     for (std::size_t at = 0; top_band - kFirstBand - 1 > kLast && at < size; at += sizeof(Ints))
       store_ints(indices + at, signed_min8(load_ints(indices + at), splat8(kLast)));
     for (std::uint32_t first = low; first <= high; first += 8) {
@@ -27,6 +32,7 @@ class BinCounter {
     }
   }
 
+  /// Adds the counts to `histogram`, including those that are still in the adders.
   SDCWATCH_SIMD void finish(std::uint64_t* histogram) {
     for (std::uint32_t first = 0; first < kHistogramBins; ++first) {
       if ((used_ >> first & 1) == 0) continue;
@@ -36,8 +42,9 @@ class BinCounter {
   }
 
  private:
-  /// The look-up sees an index's low four bits. Only if the tile spans over 16 bins (`kWide`) can
-  /// two of them collide, and must those outside the window be masked.
+  /// Loads a vector of indices, and turns each into the bit for its place in the window, or 0. The
+  /// look-up sees only an index's low four bits. So if the tile spans over 16 bins (`kWide`),
+  /// indices outside the window must be masked first.
   template <bool kWide>
   SDCWATCH_SIMD static Ints one_hot(const std::byte* at, Ints table, Ints shift) {
     Ints index = load_ints(at);
@@ -59,6 +66,7 @@ class BinCounter {
     }
   }
 
+  /// Counts the indices from `first` to `first + 7`.
   template <bool kWide>
   SDCWATCH_SIMD void count_window(const std::byte* indices, std::size_t size, std::uint32_t first) {
     static constexpr std::uint8_t kBits[32] = {1, 2, 4, 8, 16, 32, 64, 128, 0, 0, 0, 0, 0, 0, 0, 0,
@@ -76,6 +84,8 @@ class BinCounter {
     kept[0] = sums[0], kept[1] = sums[1], kept[2] = sums[2], kept[3] = sums[3];
   }
 
+  /// For each of the window's 8 bits, adds 2^`level` to its count for every byte that has the bit
+  /// set.
   SDCWATCH_SIMD void tally(Ints bits, std::uint32_t first, int level) {
     SDCWATCH_SIMD_UNROLL
     for (std::uint32_t k = 0; k < 8; ++k) {
@@ -84,7 +94,7 @@ class BinCounter {
     }
   }
 
-  Ints adders_[kHistogramBins][4];  // Ones to eights, for the window that starts at each index.
-  std::uint32_t used_ = 0;
+  Ints adders_[kHistogramBins][4];  // The 1s, 2s, 4s and 8s, by each window's first index.
+  std::uint32_t used_ = 0;          ///< A bit for each window whose adders are initialised.
   std::uint64_t counts_[kHistogramBins + 8] = {};
 };

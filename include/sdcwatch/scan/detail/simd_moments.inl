@@ -1,13 +1,15 @@
-// The float pass over a tile: its moments and its sketch. Included by simd_scan.inl.
+// The vector scan's floating-point pass over a tile, which sums the moments and the sketch.
+// simd_scan.inl includes it.
 
-/// What places a tile's elements in the sketch.
+/// The weights and the bucket permutation with which one tile enters the sketch.
 struct SketchKeys {
   const float* weights;
   float tile_weight;
   std::uint32_t bucket_xor;
 };
 
-/// One load of bf16 gives two vectors: its even elements, and its odd ones. This has their weights.
+/// The sketch weights for bf16, in the order that the loop needs. One load of bf16 yields two
+/// vectors of floats: the even elements, and then the odd ones.
 inline const float* paired_weights() noexcept {
   alignas(64) static const auto table = [] {
     std::array<float, kTileBytes / 2> weights{};
@@ -20,15 +22,18 @@ inline const float* paired_weights() noexcept {
   return table.data();
 }
 
-/// Keeps a sum for each lane, so that no tile has to add up its lanes.
+/// Accumulates the moments and the sketch over the tiles of a scan. It keeps a sum for each vector
+/// lane, and adds the lanes together only in `total`.
 template <bool kBf16>
 class MomentSums {
  public:
-  /// The tile is finite, and `largest` has the fp32 bits of its largest magnitude.
+  /// Adds a tile whose elements are all finite. `largest` is its largest magnitude, as fp32 bits,
+  /// and `ahead` is memory to prefetch.
   SDCWATCH_SIMD void add(const std::byte* tile, const std::byte* ahead, std::uint32_t largest,
                          const SketchKeys& keys, bool with_sketch) {
     largest_ = std::max(largest_, largest);
-    // The multipliers are the bottleneck, and ordinary magnitudes need no scaling.
+    // Scaling costs a multiplication, and those are the bottleneck. So only extreme magnitudes are
+    // scaled.
     if (const auto top = bit_cast<float>(largest); top < 0x1p-20F || top > 0x1p24F)
       return add_tile<true, true>(tile, ahead, Float32Scale(largest), keys);
     const Float32Scale none(bit_cast<std::uint32_t>(1.0F));
@@ -51,7 +56,8 @@ class MomentSums {
   static constexpr std::size_t kPerLoad = kBf16 ? 2 * kFloatLanes : kFloatLanes;
   static constexpr std::size_t kUnroll = kBf16 ? 4 : 8;
 
-  /// The first element of each load, ordered by bucket, so that a run of them shares accumulators.
+  /// The index of each load's first element, sorted by bucket, so that consecutive loads share
+  /// accumulators.
   static constexpr auto kLoadsByBucket = [] {
     std::array<std::uint16_t, kLoads> order{};
     std::size_t next = 0;

@@ -1,9 +1,11 @@
-// The vector scan. avx2.hpp and avx512.hpp each include it in their own namespace, since a
-// function template cannot take its instruction set as a parameter.
+// The vectorised scan, written once for both instruction sets. avx2.hpp and avx512.hpp each include
+// it in their own namespace, because a function template cannot take its instruction set as a
+// parameter.
 //
-// A tile is read from memory once and then from L1: first as integers, for the digest and the
-// largest magnitude, then as floats scaled by that magnitude, so that no power of them overflows.
-// Both passes prefetch, to keep memory busy throughout.
+// Each tile is read from memory once and then from L1, in two passes. The integer pass finds the
+// digest and the largest magnitude. The floating-point pass scales the elements by that magnitude,
+// so that their fourth powers cannot overflow. Both passes prefetch, to keep memory busy
+// throughout.
 
 #ifndef SDCWATCH_SIMD_UNROLL
 #ifdef __NVCC__
@@ -29,7 +31,7 @@ SDCWATCH_SIMD std::uint32_t smallest8(Ints a) {
 #include <sdcwatch/scan/detail/simd_histogram.inl>
 #include <sdcwatch/scan/detail/simd_moments.inl>
 
-/// The digest of one tile, before its tile key.
+/// Accumulates the digest of one tile, before it is multiplied by the tile's key.
 struct WordSum {
   Ints sum;
 
@@ -39,6 +41,7 @@ struct WordSum {
   }
 };
 
+/// The digest of one tile, for scans that need no other integer pass.
 SDCWATCH_SIMD std::uint64_t tile_digest(const std::byte* tile, const std::byte* ahead) {
   const std::uint32_t* keys = word_keys();
   WordSum digest{splat32(0)};
@@ -49,6 +52,7 @@ SDCWATCH_SIMD std::uint64_t tile_digest(const std::byte* tile, const std::byte* 
   return total64(digest.sum);
 }
 
+/// What the integer pass finds in one tile.
 struct Magnitudes {
   std::uint64_t digest;
   std::uint64_t nonzero;
@@ -56,7 +60,8 @@ struct Magnitudes {
   std::uint32_t lowest_index;  ///< See BinCounter::to_indices.
 };
 
-/// The integer pass over a tile's worth of fp32 or bf16.
+/// The integer pass over 4 KiB of fp32 or bf16. With `kHistogram`, it also writes each element's
+/// histogram index to `indices`.
 template <bool kBf16, bool kHistogram, bool kDigest>
 SDCWATCH_SIMD Magnitudes magnitudes_of(const std::byte* tile, const std::byte* ahead,
                                        std::byte* indices) {
@@ -97,7 +102,7 @@ SDCWATCH_SIMD Magnitudes magnitudes_of(const std::byte* tile, const std::byte* a
           kHistogram ? smallest8(lowest) : 255};
 }
 
-/// Widens the fp16 or fp8 elements that fill one tile as fp32.
+/// Converts 1,024 elements of fp16 or fp8 to fp32, which then fill one tile.
 template <Dtype kDtype>
 SDCWATCH_SIMD void widen(const std::byte* from, std::byte* to) {
   alignas(64) std::uint16_t halves[kTileWords];
@@ -106,10 +111,11 @@ SDCWATCH_SIMD void widen(const std::byte* from, std::byte* to) {
     for (std::size_t at = 0; at < kTileWords; at += 16) {
       __m256i bits = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load128(from + at)), 7);
       if constexpr (kDtype == Dtype::kFloat8E5M2) {
-        bits = _mm256_add_epi16(bits, bits);  // It is the high byte of an fp16.
+        bits = _mm256_add_epi16(bits, bits);  // e5m2 is the high byte of an fp16.
       } else {
-        // An fp16 that is 256 times too small, once the spare copy of the sign is cleared. That bit
-        // is set instead if all the others are, which keeps a NaN a NaN.
+        // With the extra copy of the sign cleared, this is an fp16 that is 256 times too small. For
+        // a NaN, whose magnitude bits are all set, the carry sets that bit again, so that it stays
+        // a NaN.
         bits = _mm256_andnot_si256(_mm256_set1_epi16(0x4000), bits);
         const __m256i carried = _mm256_add_epi16(bits, _mm256_set1_epi16(0x0080));
         bits = _mm256_or_si256(bits, _mm256_and_si256(carried, _mm256_set1_epi16(0x4000)));
@@ -125,13 +131,13 @@ SDCWATCH_SIMD void widen(const std::byte* from, std::byte* to) {
   }
 }
 
-/// Takes tiles of bf16, or else of fp32.
+/// Runs both passes on each tile of a scan. The tiles are bf16 if `kBf16`, and otherwise fp32.
 template <bool kBf16>
 class TileScanner {
  public:
   SDCWATCH_SIMD explicit TileScanner(Parts parts) : parts_(parts) {}
 
-  /// Adds a tile's worth, and returns its digest before the tile key.
+  /// Adds 4 KiB of elements, and returns their digest, before it is multiplied by the tile's key.
   SDCWATCH_SIMD std::uint64_t add(const std::byte* tile, const std::byte* ahead,
                                   const SketchKeys& keys, Totals& totals) {
     constexpr Dtype kDtype = kBf16 ? Dtype::kBFloat16 : Dtype::kFloat32;
@@ -171,6 +177,8 @@ class TileScanner {
   alignas(64) std::byte finite_[kTileBytes];
 };
 
+/// Adds every `stride`-th tile to the raw sums in `result`. fp16 and fp8 are converted to fp32
+/// first.
 template <Dtype kDtype>
 SDCWATCH_SIMD void scan_tiles(const Tensor& tensor, std::uint32_t stride, Parts parts,
                               ScanResult& result) noexcept {

@@ -1,6 +1,7 @@
 #pragma once
 
-// What every CPU scanner needs: the walk over a tensor's tiles, and the keys within a tile.
+// What all CPU scanners share: the iteration over a tensor's tiles, and the tables of keys within a
+// tile.
 
 #include <algorithm>
 #include <array>
@@ -20,8 +21,8 @@ T load(const std::byte* from) noexcept {
   return value;
 }
 
-/// Yields every `stride`-th tile, whole. Those at the ends of the tensor are copied and padded with
-/// zeros.
+/// Iterates over every `stride`-th tile of a tensor. A partial tile at either end is copied and
+/// padded with zeros, so that callers always get 4 KiB.
 class TileWalk {
  public:
   TileWalk(const Tensor& tensor, std::uint32_t stride) noexcept
@@ -30,7 +31,7 @@ class TileWalk {
         left_(tensor.size_bytes()),
         gap_(std::uint64_t{stride - 1} * kTileBytes) {}
 
-  /// Null after the last tile.
+  /// The next tile, which is valid until the following call, or null after the last.
   const std::byte* next() noexcept {
     if (left_ == 0) return nullptr;
     const std::uint64_t start = position_ % kTileBytes;
@@ -65,8 +66,9 @@ class TileWalk {
   alignas(64) std::byte padded_[kTileBytes];
 };
 
+/// The digest key of each 32-bit word in a tile.
 inline const std::uint32_t* word_keys() noexcept {
-  // Vector code takes the odd keys from a second copy, which starts one word further on.
+  // A second copy follows, shifted by one word, from which vector code loads the odd words' keys.
   alignas(64) static const auto table = [] {
     std::array<std::uint32_t, std::size_t{2} * kTileWords> keys{};
     for (std::uint32_t word = 0; word < kTileWords; ++word) {
@@ -79,6 +81,7 @@ inline const std::uint32_t* word_keys() noexcept {
   return table.data();
 }
 
+/// The sketch weight of each element in a tile.
 template <std::uint32_t kElementBytes>
 const float* element_weights() noexcept {
   alignas(64) static const auto table = [] {

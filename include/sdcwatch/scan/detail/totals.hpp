@@ -1,17 +1,21 @@
 #pragma once
 
+// The sums that a scan accumulates, and how those of two shards merge. The CPU and the GPU share
+// them.
+//
+// The structs have no member initialisers, so that they can live in GPU shared memory. Write
+// `Totals t{}` for zeros.
+
 #include <cstdint>
 #include <sdcwatch/scan/detail/element.hpp>
 #include <sdcwatch/scan/detail/keys.hpp>
 #include <sdcwatch/scan/parts.hpp>
 
-// The structs here have no member initialisers, so that they can live in GPU shared memory.
-// Write `Totals t{}` for zeros.
-
 namespace sdcwatch::detail {
 
-/// Sums over the finite elements, in units of 2^unit(). The unit is 1 except at the ends of the
-/// fp64 range, where fourth powers would not fit a double.
+/// The sums of squares, of fourth powers and of the sketch, over the finite elements. Each element
+/// is first divided by 2^`unit()`. That exponent is 0 except near the ends of the fp64 range, where
+/// fourth powers would not fit a double.
 struct Moments {
   double abs_max;
   double sum2;
@@ -25,7 +29,8 @@ struct Moments {
   }
   [[nodiscard]] SDCWATCH_HOST_DEVICE int unit() const noexcept { return unit_for(abs_max); }
 
-  /// As if each element had been divided. It does nothing where that would change the unit.
+  /// Changes the sums as if each element had been divided by `divisor`. Does nothing if `divisor`
+  /// is not positive, or if `unit()` would be other than 0 before or after.
   void divide(double divisor) noexcept {
     if (!(divisor > 0) || unit() != 0 || unit_for(abs_max / divisor) != 0) return;
     abs_max /= divisor;
@@ -48,7 +53,7 @@ struct Moments {
   }
 };
 
-/// Everything that a scan yields but the histogram.
+/// Everything that a scan yields except the histogram.
 struct Totals {
   std::uint64_t count;
   std::uint64_t digest;
@@ -71,6 +76,7 @@ struct Totals {
   }
 };
 
+/// The data behind a `Summary`.
 struct ScanResult {
   Parts parts;
   Totals totals;
@@ -82,9 +88,11 @@ struct ScanResult {
     for (std::uint32_t bin = 0; bin < kHistogramBins; ++bin) histogram[bin] += other.histogram[bin];
   }
 
-  /// Turns a scanner's raw sums into the result. Scanners replace non-finite elements and the
-  /// padding of edge tiles by zeros, and so count only what is *not* zero: they leave that count
-  /// in `zero_count`, and anything in bin 0.
+  /// Turns a scanner's raw sums over `count` elements into the result.
+  ///
+  /// Scanners replace non-finite elements and the padding of partial tiles by zeros, so they cannot
+  /// count the real zeros. Instead they leave the number of *non-zero* elements in `zero_count`,
+  /// and an arbitrary value in bin 0. This derives both.
   SDCWATCH_HOST_DEVICE void finish(std::uint64_t count, Parts wanted) noexcept {
     parts = wanted;
     totals.count = count;

@@ -114,8 +114,7 @@ class InfinibandChecks {
 
   Result check_downtime(History& history, const std::string& name, double timeout_seconds) {
     constexpr double kDeadSeconds = 240;
-    constexpr double kUnseenDropSeconds =
-        0.5;  // For a drop that began and ended between two polls.
+    constexpr double kUnseenDropSeconds = 0.5;  // For a drop that fell between two polls.
     const std::string key = "port " + name + " downtime";
     if (const std::optional<double> drops = parse_number(read(name, "counters/link_downed"))) {
       const double unseen = history.add_counter("port " + name + " drops", *drops) -
@@ -142,8 +141,7 @@ class InfinibandChecks {
   std::filesystem::path root_;
   Strings expected_;
   Strings ports_;
-  std::map<std::string, double>
-      seen_drops_;  ///< By port: the drops that `poll` saw since the last check.
+  std::map<std::string, double> seen_drops_;  ///< By port: those seen since the last check.
 };
 
 }  // namespace sdcwatch::health

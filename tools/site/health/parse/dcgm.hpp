@@ -30,8 +30,7 @@ inline std::map<std::string, std::string> take_labels(std::string_view& rest) {
 /// here.
 inline std::vector<GpuSample> parse_dcgm(std::string_view page) {
   constexpr std::string_view kPrefix = "DCGM_FI_DEV_";
-  constexpr double kFirstBlank32 =
-      0x7ffffff0;  ///< DCGM's 32-bit markers for "no value" start here.
+  constexpr double kFirstBlank32 = 0x7ffffff0;  // DCGM's first 32-bit marker for "no value".
   static const std::map<std::string_view, Metric> metrics{
       {"ECC_CURRENT", Metric::kEccOn},
       {"ECC_SBE_VOL_TOTAL", Metric::kCorrected},

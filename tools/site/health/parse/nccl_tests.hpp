@@ -84,8 +84,8 @@ class NcclTestsParser {
     }
     if (!time) return;
     const std::string kind = fmt::format("{} {}", program_, cells[2]);
-    if (!sweep.microseconds.empty() && sweep.kind != kind)
-      return;  // Only the first dtype is timed.
+    // Only the first dtype is timed.
+    if (!sweep.microseconds.empty() && sweep.kind != kind) return;
     sweep.kind = kind;
     sweep.is_checked = sweep.is_checked && is_checked;
     double& best = sweep.microseconds.try_emplace(size, *time).first->second;
