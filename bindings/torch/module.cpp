@@ -3,8 +3,10 @@
 #include <pybind11/stl.h>
 
 #include "captures/captures.hpp"
+#include "captures/tensor_files.hpp"
 #include "collectives/hook.hpp"
 #include "core/defects.hpp"
+#include "core/settings.hpp"
 #include "scan/scan.hpp"
 #include "tensors/gradients.hpp"
 #include "tensors/module_hooks.hpp"
@@ -76,37 +78,6 @@ void bind_scan(py::module_& module) {
 }
 
 void bind_recording(py::module_& module) {
-  py::class_<Config>(module, "Config")
-      .def(py::init<>())
-      .def_property(
-          "out", [](const Config& c) { return py::bytes(c.out.string()); },
-          [](Config& c, const std::string& out) { c.out = out; })
-      .def_readwrite("rank", &Config::rank)
-      .def_readwrite("world_size", &Config::world_size)
-      .def_readwrite("job_id", &Config::job_id)
-      .def_readwrite("node_id", &Config::node_id)
-      .def_readwrite("device_id", &Config::device_id)
-      .def_readwrite("software", &Config::software)
-      .def_readwrite("first_step", &Config::first_step)
-      .def_readwrite("loss_scaling", &Config::loss_scaling)
-      .def_readwrite("scan_bytes_per_step", &Config::scan_bytes_per_step)
-      .def_readwrite("log_bytes_per_step", &Config::log_bytes_per_step)
-      .def_readwrite("max_log_bytes", &Config::max_log_bytes)
-      .def_readwrite("ring_records", &Config::ring_records)
-      .def_readwrite("budget", &Config::budget)
-      .def_readwrite("verify", &Config::verify)
-      .def_readwrite("checksums", &Config::checksums)
-      .def_readwrite("verify_bytes", &Config::verify_bytes)
-      .def_readwrite("max_capture_bytes", &Config::max_capture_bytes)
-      .def_property(
-          "stops", [](const Config& c) { return c.on_fault == OnFault::kStop; },
-          [](Config& c, bool stops) { c.on_fault = stops ? OnFault::kStop : OnFault::kLog; })
-      .def("completed", [](const Config& given) {
-        Config config = detail::with_environment(given);
-        detail::checked_capacity(config.ring_records);
-        detail::identify(config);
-        return config;
-      });
   const py::class_<Group> group(module, "Group");
   py::class_<Proof>(module, "Proof", "A fault that this rank has proven by itself.")
       .def_readonly("step", &Proof::step)
@@ -118,7 +89,7 @@ void bind_recording(py::module_& module) {
 
   py::class_<TorchMonitor, std::shared_ptr<TorchMonitor>> monitor(module, "TorchMonitor");
   bind_captures(monitor);
-  monitor.def(py::init<const Config&, int>(), WithoutGil())
+  monitor.def(py::init<const TorchConfig&, int>(), WithoutGil())
       .def_property_readonly(
           "rank", [](const TorchMonitor& r) { return r.recorder().shared().identity.rank; })
       .def_property_readonly(
@@ -149,8 +120,7 @@ void bind_recording(py::module_& module) {
       .def("record_setting",
            [](TorchMonitor& r, std::string_view name, const std::vector<double>& values,
               Group copies) { r.guarded([&] { r.record_setting(name, values, copies); }); })
-      .def("expect_padding",
-           [](TorchMonitor& r) { r.recorder().shared().pads_with_garbage = true; })
+      .def("expect_padding", [](TorchMonitor& r) { r.recorder().collectives().expect_padding(); })
       .def("note_unwatched",
            [](TorchMonitor& r, const std::string& what) {
              r.guarded([&] { r.note_unwatched(what); });
@@ -175,7 +145,7 @@ void bind_recording(py::module_& module) {
       .def("should_stop", [](TorchMonitor& r) { return r.should_stop(); })
       .def(
           "may_checkpoint", [](TorchMonitor& r) { return r.may_checkpoint(); }, WithoutGil())
-      .def("note_abort", [](TorchMonitor& r) { r.recorder().disown_queued_scans(); })
+      .def("note_abort", [](TorchMonitor& r) { r.recorder().note_abort(); })
       .def(
           "close",
           [](TorchMonitor& r) {
@@ -281,16 +251,38 @@ void bind_operations(py::module_& module) {
   module.def("hook_shim", hook_shim);
 }
 
-/// Python has the names of the enumerators, in their order.
 void bind_defects(py::module_& module) {
-  using faults::Defect;
+  using namespace faults;
+  py::enum_<Effect>(module, "Effect")
+      .value("zero", Effect::kZero)
+      .value("low_mantissa_bit", Effect::kLowMantissaBit)
+      .value("high_mantissa_bit", Effect::kHighMantissaBit)
+      .value("low_exponent_bit", Effect::kLowExponentBit)
+      .value("high_exponent_bit", Effect::kHighExponentBit)
+      .value("sign_bit", Effect::kSignBit)
+      .value("several_bits", Effect::kSeveralBits)
+      .value("stuck_bit", Effect::kStuckBit)
+      .value("scale", Effect::kScale)
+      .value("nan", Effect::kNan)
+      .value("inf", Effect::kInf);
+  py::enum_<Spread>(module, "Spread")
+      .value("one", Spread::kOne)
+      .value("periodic", Spread::kPeriodic)
+      .value("tile", Spread::kTile);
+  py::enum_<Trigger>(module, "Trigger")
+      .value("any", Trigger::kAny)
+      .value("size", Trigger::kSize)
+      .value("exponent", Trigger::kExponent)
+      .value("mantissa", Trigger::kMantissa);
+  py::implicitly_convertible<int, Effect>();
+  py::implicitly_convertible<int, Spread>();
+  py::implicitly_convertible<int, Trigger>();
   py::class_<Defect>(module, "Defect")
-      .def(py::init([](int effect, int spread, int trigger, std::uint64_t period, double rate,
-                       double growth, std::uint64_t skipped_calls, std::uint64_t max_strikes,
-                       bool fixed, std::uint64_t seed) {
-        return new Defect({static_cast<faults::Effect>(effect), static_cast<faults::Spread>(spread),
-                           static_cast<faults::Trigger>(trigger), period, rate, growth,
-                           skipped_calls, max_strikes, fixed, seed});
+      .def(py::init([](Effect effect, Spread spread, Trigger trigger, std::uint64_t period,
+                       double rate, double growth, std::uint64_t skipped_calls,
+                       std::uint64_t max_strikes, bool fixed, std::uint64_t seed) {
+        return new Defect({effect, spread, trigger, period, rate, growth, skipped_calls,
+                           max_strikes, fixed, seed});
       }))
       .def("strike", strike)
       .def_property_readonly("strikes", [](const Defect& defect) { return defect.strikes(); });
@@ -306,6 +298,8 @@ PYBIND11_MODULE(_C, module) {
                                             py::make_tuple(error, py::handle(PyExc_ValueError)));
   module.attr("version") = kVersion;
   module.attr("built_with_cuda") = built_with_cuda();
+  bind_settings(module);
+  bind_tensor_files(module);
   bind_scan(module);
   bind_capture_types(module);
   bind_recording(module);

@@ -60,17 +60,18 @@ TEST_CASE("A graph's replays read the loss and its scale from the GPU, and copy 
   const DeviceArray<Summary> copies(2);
   Request requests[] = {{{gradient.get(), 16, Dtype::kBFloat16},
                          Parts::kMoments,
-                         recorder.named_label("weight", Kind::kGradient, {}, {}),
+                         recorder.tensors().named_label("weight", Kind::kGradient, {}, {}),
                          1,
                          scale.get()},
                         {{scale.get(), 1, Dtype::kFloat32},
                          Parts::kMoments,
-                         recorder.named_label("loss", Kind::kLoss, {}, {}),
+                         recorder.tensors().named_label("loss", Kind::kLoss, {}, {}),
                          1,
                          scale.get()}};
   requests[0].label.flags = detail::kScaled;
   const Stream stream = pytorch::new_stream(0);
-  const Graph graph(stream, [&] { recorder.record(requests, true, stream, copies.get()); });
+  const Graph graph(stream,
+                    [&] { recorder.tensors().record(requests, true, stream, copies.get()); });
 
   for (const float value : {1024.0F, 512.0F}) {
     scale.write({&value, 1});

@@ -126,14 +126,25 @@ class Gemms {
   DeviceArray<float> scales_{std::vector<float>(8, 0.3F)};
 };
 
-struct Watched {
-  explicit Watched(double verify = 1)
-      : monitor({.out = folder.path, .verify = verify, .verify_bytes = 1 << 20}) {}
+struct InspectedMonitor : sdcwatch::cuda::Monitor {
+  using Monitor::Monitor;
+  [[nodiscard]] detail::SharedState& shared() const { return recorder_->shared(); }
+};
 
-  /// As a job does when it reads its loss.
+struct Watched {
+  explicit Watched(std::uint64_t ring_records = 1 << 14)
+      : monitor({.out = folder.path,
+                 .ring_records = ring_records,
+                 .verify = 1,
+                 .verify_bytes = 1 << 20}) {}
+
+  /// Waits for the GPU, as a job does when it reads its loss. A real step also outlasts the drain's
+  /// sleep, so this waits for the step's results too.
   void step(cudaStream_t stream) {
     monitor.step(stream);
     check(cudaStreamSynchronize(stream));
+    const detail::SharedState& shared = monitor.shared();
+    REQUIRE(eventually([&] { return shared.drain.first_unread_step() == shared.step; }));
   }
 
   Verdict verdict() {
@@ -143,7 +154,7 @@ struct Watched {
   }
 
   TempFolder folder;
-  sdcwatch::cuda::Monitor monitor;
+  InspectedMonitor monitor;
   sdcwatch::cuda::Verifier verifier{monitor};
 };
 
@@ -265,6 +276,39 @@ TEST_CASE("The device saves the operands of a mismatch before the job overwrites
   const float first =
       detail::load<float>(reinterpret_cast<const std::byte*>(&kept[kept.size() - 256]));
   CHECK(std::abs(first - (10 - 9 * std::pow(0.9, 20))) < 1e-4);
+}
+
+TEST_CASE("Results that a full ring drops are a gap, and a later fault is still proven",
+          "[verify]") {
+  const Warnings quiet;
+  Watched watched(16);
+  const OwnedStream stream;
+  const DeviceArray<float> weights(std::vector<float>(64, 1.0F));
+  const auto call = [&](bool is_faulty) {
+    faults::Defect defect({.rate = is_faulty ? 1.0 : 0.0, .max_strikes = 1});
+    const auto update = [&](std::span<void* const> at) {
+      update_kernel<<<1, 64, 0, stream>>>(static_cast<float*>(at[0]));
+      pytorch::strike_on_gpu(0, defect.next(faults::kFloat32, 64, 64), at[0], stream);
+    };
+    watched.verifier.run("update", {{{weights.get(), 64, Dtype::kFloat32}, Access::kUpdate}},
+                         update, stream);
+  };
+  {
+    const auto stall = watched.monitor.shared().drain.stall();
+    for (int i = 0; i < 40; ++i) call(i == 39);
+    check(cudaStreamSynchronize(stream));
+  }
+  const std::uint64_t rounds = watched.monitor.shared().drain.rounds();
+  REQUIRE(eventually([&] { return watched.monitor.shared().drain.rounds() > rounds + 1; }));
+
+  for (int step = 0; step < 6; ++step) {
+    call(step == 3);
+    watched.step(stream);
+  }
+
+  const Verdict verdict = watched.verdict();
+  CHECK(findings_of(verdict) == "proof recompute gpu 0@3");
+  CHECK_THAT(gaps_of(verdict), contains("ring_full"));
 }
 
 TEST_CASE("A capture holds the job's GEMMs alone, and they count as out of reach", "[verify]") {

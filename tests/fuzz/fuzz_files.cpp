@@ -32,9 +32,9 @@ std::string resealed(std::string bytes) {
   if (bytes.size() < sizeof(size)) return bytes;
   std::memcpy(&size, bytes.data(), sizeof(size));
   const std::string header = bytes.substr(sizeof(size), size);
-  if (!header.starts_with(kSealStart) || header.size() < kSealStart.size() + kSealDigits)
+  if (!header.starts_with(kHeaderStart) || header.size() < kHeaderStart.size() + kChecksumDigits)
     return bytes;
-  return bytes.replace(sizeof(size), header.size(), sealed(header));
+  return bytes.replace(sizeof(size), header.size(), with_checksum(header));
 }
 
 std::string as_diagnosis(std::string_view bytes) {

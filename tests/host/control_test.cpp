@@ -102,7 +102,9 @@ TEST_CASE("A judge's order has every collective scanned, where the budget had th
   const auto scanned_in_a_step = [&] {
     int scanned = 0;
     for (int i = 0; i < 16; ++i)
-      scanned += detail::Recorder::has_turn(recorder->admit(call, nullptr)) ? 1 : 0;
+      scanned +=
+          detail::CollectiveRecorder::is_sampled(recorder->collectives().admit(call, nullptr)) ? 1
+                                                                                               : 0;
     recorder->shared().budget.note([](detail::Demand& demand) { demand.gemms = {1, 1e6, 1e6}; });
     recorder->end_step(nullptr);
     return scanned;

@@ -72,7 +72,7 @@ TEST_CASE("A lone rank whose steady operation starts to scatter is suspected", "
   GemmJob job{.ranks = 1, .steps = 30, .config = {.verify = 1}};
   const int from = GENERATE(0, 20);
   std::uint64_t calls = 0;
-  job.after_kernel = [&](GemmJob::Timestamp at, std::span<float> result, Values& /*left*/) {
+  job.after_kernel = [&](GemmJob::Kernel at, std::span<float> result, Values& /*left*/) {
     if (at.step >= from) flip_bit(&result[splitmix(++calls) % result.size()], 0);
   };
 

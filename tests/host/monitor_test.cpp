@@ -36,7 +36,7 @@ class Variables {
   std::vector<std::pair<const char*, const char*>> settings_;
 };
 
-/// Reaches the channel, to stall the drain or to kill it.
+/// Reaches the shared state, to stall the drain or to kill it.
 struct Inspected : Monitor {
   using Monitor::Monitor;
   detail::SharedState& shared() { return recorder_->shared(); }
@@ -88,7 +88,7 @@ TEST_CASE("A bad setting is an error that names it", "[monitor]") {
   CHECK_THROWS_WITH(Monitor({.out = folder.path, .rank = 4, .world_size = 4}),
                     contains("they are 4 and 4"));
   CHECK_THROWS_WITH(Monitor({.out = folder.path, .max_log_bytes = 5}),
-                    contains("max_log_bytes must be from 65536"));
+                    contains("max_log_bytes must be a whole number from 65536"));
   CHECK_THROWS_WITH(Monitor({.out = folder.path, .job_id = std::string(256, 'j')}),
                     contains("may have 255 bytes"));
   CHECK_THROWS_WITH(Monitor({.out = ""}), contains("out must name"));
@@ -132,8 +132,8 @@ TEST_CASE("A proof is written at once, and other records wait for their batch", 
   const TempFolder folder;
   Inspected monitor({.out = folder.path, .flush_interval = 1h});
   train(monitor, 3);
-  const std::uint64_t passes = monitor.shared().passes;
-  REQUIRE(eventually([&] { return monitor.shared().passes > passes + 2; }));
+  const std::uint64_t passes = monitor.shared().drain.rounds();
+  REQUIRE(eventually([&] { return monitor.shared().drain.rounds() > passes + 2; }));
   CHECK(read_log(folder.path).records.empty());
 
   detail::Record proof{};
@@ -150,8 +150,8 @@ TEST_CASE("An unwritable folder is one warning, and the log says what was lost o
   const Warnings warnings;
   Inspected monitor({.out = folder.path / "out", .flush_interval = 1ms});
   train(monitor, 10);
-  const std::uint64_t passes = monitor.shared().passes;
-  REQUIRE(eventually([&] { return monitor.shared().passes > passes + 3; }));
+  const std::uint64_t passes = monitor.shared().drain.rounds();
+  REQUIRE(eventually([&] { return monitor.shared().drain.rounds() > passes + 3; }));
   std::filesystem::remove(folder.path / "out");
   train(monitor, 10);
   monitor.close();
@@ -189,7 +189,7 @@ TEST_CASE("While the drain is stalled, the ring drops and counts, and the count 
   const Warnings warnings;
   Inspected monitor({.out = folder.path, .ring_records = 16});
   {
-    const std::lock_guard stall(monitor.shared().mutex);
+    const auto stall = monitor.shared().drain.stall();
     train(monitor, 100);
   }
   monitor.close();
@@ -269,21 +269,21 @@ TEST_CASE("A second forward pass is no mismatch if its own first one was dropped
   const bool is_dropped = GENERATE(false, true);
   Inspected monitor({.out = folder.path, .ring_records = 64});
   const auto pass = [&](detail::ForwardPart part, std::uint64_t run, float value) {
-    const detail::Label label =
-        monitor.recorder().named_label("layer", detail::Kind::kForwardDigest, Dtype::kFloat32, {});
-    monitor.recorder().record_forward_digest({Values(4, value), Parts::kDigest, label}, part, run,
-                                             0, false, nullptr);
+    const detail::Label label = monitor.recorder().tensors().named_label(
+        "layer", detail::Kind::kForwardDigest, Dtype::kFloat32, {});
+    monitor.recorder().tensors().record_forward_digest({Values(4, value), Parts::kDigest, label},
+                                                       part, run, 0, false, nullptr);
   };
   {
-    const std::lock_guard stall(monitor.shared().mutex);
+    const auto stall = monitor.shared().drain.stall();
     pass(detail::kFirstInput, 0, 1);
     pass(detail::kFirstOutput, 0, 2);
     pass(detail::kFirstInput, 1, 1);
     for (int i = 0; is_dropped && i < 200; ++i) monitor.record("x", Values(1), Role::kGradient);
     if (is_dropped) pass(detail::kFirstOutput, 1, 3);
   }
-  const std::uint64_t passes = monitor.shared().passes;
-  REQUIRE(eventually([&] { return monitor.shared().passes > passes + 1; }));
+  const std::uint64_t passes = monitor.shared().drain.rounds();
+  REQUIRE(eventually([&] { return monitor.shared().drain.rounds() > passes + 1; }));
   pass(detail::kSecondInput, 2, 1);
   pass(detail::kSecondOutput, 2, 3);
   monitor.step();

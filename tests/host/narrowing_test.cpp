@@ -85,11 +85,11 @@ struct HybridJob {
       test::write_file(out / segment_name(who, 0), bytes);
 
       const std::optional<CaptureRequest> cue = cues.take(kBadStep, kBadStep);
-      if (!cue || !cue->symptom) continue;
+      if (!cue || !cue->anomaly) continue;
       CaptureInfo& capture = wanted[rank - rank % kTensor];
       capture.step = cue->step;
       capture.reason = cue->reason;
-      capture.members.push_back({"", who, cue->symptom->label.kind, stage(rank) != stage(faulty)});
+      capture.members.push_back({"", who, cue->anomaly->label.kind, stage(rank) != stage(faulty)});
     }
     CaptureQuota claims;
     std::vector<CaptureInfo> granted;
@@ -172,14 +172,14 @@ TEST_CASE("A member that saw nothing joins its group's capture, once", "[replay]
   CaptureTrigger cues(5, false);
   cues.enable(4, false);
   ControlState orders;
-  orders.claims.add({7, 0, CaptureReason::kSpike, 1, 100, 0});
-  cues.heed(orders, 8, 10);
+  orders.quota.add({7, 0, CaptureReason::kSpike, 1, 100, 0});
+  cues.poll(orders, 8, 10);
   CHECK(!cues.take(8, 8));
 
-  orders.claims.add({7, 4, CaptureReason::kSpike, 1, 100, 0});
-  cues.heed(orders, 8, 10);
+  orders.quota.add({7, 4, CaptureReason::kSpike, 1, 100, 0});
+  cues.poll(orders, 8, 10);
   const CaptureRequest cue = cues.take(8, 8).value_or(CaptureRequest{});
-  cues.heed(orders, 9, 11);
+  cues.poll(orders, 9, 11);
 
   CHECK((cue.step == 7 && cue.only_joins));
   CHECK(!cues.take(9, 9));

@@ -26,10 +26,10 @@ class PlannedRanks {
     const bool is_replica = kind == detail::Kind::kReplica;
     detail::Request request{Tensor(values),
                             detail::parts_of(is_replica ? Role::kReplica : Role::kGradient),
-                            recorder.named_label("w", kind, Dtype::kFloat32, {})};
+                            recorder.tensors().named_label("w", kind, Dtype::kFloat32, {})};
     request.label.one_in = one_in;
     request.label.peer = is_replica && one_in != 0 ? 1 : 0;
-    recorder.record({&request, 1}, false, nullptr);
+    recorder.tensors().record({&request, 1}, false, nullptr);
   }
 
   void step() {

@@ -8,7 +8,7 @@ using namespace test;
 using faults::Effect;
 using faults::Spread;
 using faults::Trigger;
-using Kernel = GemmJob::Timestamp;
+using Kernel = GemmJob::Kernel;
 
 namespace {
 
@@ -54,7 +54,7 @@ TEST_CASE("A card that is wrong in every call from the start does not pass as in
   require_proof_on_the_faulty_rank_alone(GemmJob{.steps = 100, .fault = fault}.verdict());
 }
 
-TEST_CASE("A fault that no exact change exposes is proven by a known answer", "[verify]") {
+TEST_CASE("A fault that no exact transform exposes is proven by a known answer", "[verify]") {
   const faults::Fault fault{
       .spread = Spread::kPeriodic, .trigger = Trigger::kMantissa, .period = 1, .fixed = true};
 
@@ -75,9 +75,8 @@ TEST_CASE("At a budget of 1, a single transient is proven, and its operands are 
   const Verdict verdict = judge(folder.path);
   REQUIRE(findings_of(verdict) == fmt::format("proof recompute gpu 2@{}", struck.step));
   CHECK(verdict.findings[0].site == fmt::format("multiply #{}", struck.site));
-  CHECK_THAT(
-      verdict.findings[0].detail,
-      contains(struck.run == 0 ? "the job's result was wrong" : "got a run of the check wrong"));
+  CHECK_THAT(verdict.findings[0].detail, contains(struck.run == 0 ? "the job's result was wrong"
+                                                                  : "the job's result was right"));
   const std::filesystem::path kept = *std::filesystem::directory_iterator(folder.path / "captures");
   CHECK(status(kept).permissions() == static_cast<std::filesystem::perms>(0600));
   std::string operands;
@@ -110,7 +109,6 @@ TEST_CASE("Verifying changes no bit of the job's, at any budget", "[verify]") {
   const std::uint64_t expected = job.run(passive.path);
   REQUIRE(runs == 30 * 6);
   job.config.verify = GENERATE(0.001, 0.3, 1.0);
-  job.config.checksums = GENERATE(0.0, 0.5);
   const TempFolder folder;
 
   CHECK(job.run(folder.path) == expected);
@@ -155,7 +153,7 @@ TEST_CASE("A peer that could not confirm a mismatch does not count as clean", "[
                   {b.data(), Dtype::kFloat32, 128, 8},
                   {d.data(), Dtype::kFloat32, 67, 8}};
   for (int rank = 0; rank < 4; ++rank) {
-    // The others have room for a probe, but not for its operands in the vault.
+    // The others have room for a probe, but not for its operands in the snapshot buffer.
     Monitor monitor({.out = folder.path,
                      .rank = rank,
                      .world_size = 4,
@@ -226,21 +224,6 @@ TEST_CASE("Sampling reaches every site, within the budget, and alike on all rank
   CHECK(coverage.checked == static_cast<double>(picked[0].size()) / (102 * 40));
 }
 
-TEST_CASE("A failed checksum has that very operation run again", "[verify]") {
-  GemmJob job{.steps = 10, .config = {.verify = 0.25, .checksums = 1}};
-  std::set<std::tuple<int, int, int>> run_again;
-  job.after_kernel = [&](Kernel at, std::span<float> result, Values& /*left*/) {
-    if (at.run != 0) run_again.emplace(at.rank, at.step, at.site);
-    if (at.rank == 2 && at.step == 6 && at.site == 3 && at.run == 0) result[50] += 0.01F;
-  };
-
-  const Verdict verdict = job.verdict();
-
-  REQUIRE(findings_of(verdict) == "proof recompute gpu 2@6");
-  CHECK_THAT(verdict.findings[0].detail, contains("row sums"));
-  CHECK(run_again == std::set{std::tuple(2, 6, 3)});
-}
-
 TEST_CASE("What does not fit in the arena is skipped, and that is said", "[verify]") {
   const TempFolder folder;
   const Warnings warnings;
@@ -291,7 +274,7 @@ TEST_CASE("Any callable is verified, counted once, and may throw", "[verify]") {
   CHECK(verdict.coverage.at(Check::kRecompute).checked == 30.0 / 31);
 }
 
-TEST_CASE("A rank whose statistics turn odd spends its budget there", "[verify]") {
+TEST_CASE("A rank whose statistics spike spends its budget there", "[verify]") {
   constexpr int kSite = 150;
   GemmJob job{.ranks = 1, .steps = 20, .sites = 200};
   std::vector<int> picked;

@@ -31,7 +31,7 @@ struct GemmJob {
   static constexpr int kFaulty = 2;
 
   /// Where a kernel is running.
-  struct Timestamp {
+  struct Kernel {
     int rank;
     int step;
     int site;
@@ -47,8 +47,8 @@ struct GemmJob {
   std::optional<sdcwatch::faults::Fault> fault{};  ///< Of rank `kFaulty`.
   int faulty_from = 0;
   std::function<void(Values&)> prepare{};  ///< Changes each factor.
-  std::function<void(Timestamp, std::span<float> result, Values& left)> after_kernel{};
-  std::function<void(Ranks&, Timestamp)> after_site{};
+  std::function<void(Kernel, std::span<float> result, Values& left)> after_kernel{};
+  std::function<void(Ranks&, Kernel)> after_site{};
 
   /// Gives the digest of all that the job has computed.
   std::uint64_t run(const std::filesystem::path& out) const {
@@ -66,7 +66,7 @@ struct GemmJob {
                               .accumulation = sdcwatch::Accumulation::kFloat32};
     for (int step = 0; step < steps; ++step) {
       for (int i = 0; i < ranks * sites; ++i) {
-        Timestamp at{i / sites, step, i % sites, 0};
+        Kernel at{i / sites, step, i % sites, 0};
         fill(a, at, 0);
         fill(b, at, 1);
         fill(d, at, 2);
@@ -93,7 +93,7 @@ struct GemmJob {
     return judge(folder.path);
   }
 
-  void fill(Values& values, Timestamp at, int operand) const {
+  void fill(Values& values, Kernel at, int operand) const {
     static const Values pool = normal_values(1 << 14, 1);
     const std::uint64_t seed =
         splitmix(splitmix(at.step) + 1000ULL * at.rank + 10ULL * at.site + operand);

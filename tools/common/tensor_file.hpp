@@ -1,26 +1,25 @@
 #pragma once
 
-// Reads the sealed safetensors files that hold captures and traces. docs/captures.md has the
-// format.
+// Reads the safetensors files that hold captures, traces and operands, for the program and for the
+// Python package. evidence/safetensors.hpp writes them.
 
+#include <nlohmann/json.hpp>
 #include <sdcwatch/error.hpp>
 #include <sdcwatch/evidence/file.hpp>
 #include <sdcwatch/evidence/safetensors.hpp>
 
-#include "text.hpp"
-
 namespace sdcwatch::cli {
 
-inline constexpr std::string_view kOperandsFormat = "sdcwatch-operands";
+using detail::kOperandsFormat;
 
-/// Opening checks the header and the length, and `read` checks that tensor. Both throw
-/// `EvidenceError`.
+/// An open file. Opening checks the header and the file's length, and `read` checks that tensor's
+/// digest. Both throw `EvidenceError`.
 class TensorFile {
  public:
   /// Objects are sorted, since an ordered one takes linear time to find a key in.
   using Tree = nlohmann::json;
 
-  TensorFile(std::filesystem::path path, std::initializer_list<std::string_view> formats)
+  TensorFile(std::filesystem::path path, const std::vector<std::string_view>& formats)
       : path_(std::move(path)) {
     const detail::File file = detail::File::open(path_);
     std::error_code error;
@@ -30,7 +29,8 @@ class TensorFile {
       refuse("is not a safetensors file");
     std::uint64_t size = 0;
     std::memcpy(&size, start, sizeof(size));
-    if (size > std::min(kMaxHeaderBytes, file_bytes - 8)) refuse("is cut short, inside its header");
+    if (size > std::min(detail::kMaxHeaderBytes, file_bytes - 8))
+      refuse("is cut short, inside its header");
     std::string header(size, '\0');
     file.read_at(8, header.data(), size);
     data_ = 8 + size;
@@ -41,14 +41,23 @@ class TensorFile {
   [[nodiscard]] const Tree& metadata() const noexcept { return metadata_; }
   [[nodiscard]] const Tree& manifest() const noexcept { return manifest_; }
 
+  /// Each tensor's type, shape and offsets, by its name.
+  [[nodiscard]] const Tree& table() const noexcept { return table_; }
+
   [[nodiscard]] std::string read(const std::string& key) const {
     const Tree& offsets = table_.at(key).at("data_offsets");
-    const auto begin = offsets.at(0).get<std::uint64_t>();
-    std::string bytes(offsets.at(1).get<std::uint64_t>() - begin, '\0');
-    detail::File::open(path_).read_at(data_ + begin, bytes.data(), bytes.size());
-    if (detail::digest_text(bytes) != digests_.at(key).get<std::string>())
-      refuse(fmt::format("has been altered or damaged: tensor '{}' has a wrong digest", key));
+    std::string bytes(offsets.at(1).get<std::uint64_t>() - offsets.at(0).get<std::uint64_t>(),
+                      '\0');
+    read_into(key, bytes);
     return bytes;
+  }
+
+  /// `bytes` has the size of the tensor.
+  void read_into(const std::string& key, std::span<char> bytes) const {
+    const auto begin = table_.at(key).at("data_offsets").at(0).get<std::uint64_t>();
+    detail::File::open(path_).read_at(data_ + begin, bytes.data(), bytes.size());
+    if (detail::digest_text({bytes.data(), bytes.size()}) != digests_.value(key, ""))
+      refuse(fmt::format("has been altered or damaged: tensor '{}' has a wrong digest", key));
   }
 
   /// Runs `take`, for which a missing or mistyped field is a refusal of this file.
@@ -66,10 +75,9 @@ class TensorFile {
   }
 
  private:
-  static constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;
   static constexpr int kMaxDepth = 64;
 
-  /// The parser does not recurse, but copying and comparing what it gives do.
+  /// Parses JSON of limited depth. The parser does not recurse, but copying a tree does.
   [[nodiscard]] Tree tree_of(const std::string& text) const {
     int depth = 0;
     bool quoted = false;
@@ -86,7 +94,19 @@ class TensorFile {
     return Tree::parse(text);
   }
 
-  void check(const std::string& header, std::initializer_list<std::string_view> formats,
+  /// Where a tensor's bytes end. Refuses one whose offsets do not fit its type and shape.
+  [[nodiscard]] std::uint64_t end_of(const Tree& entry) const {
+    std::uint64_t bytes = detail::safetensors_element_bytes(entry.at("dtype").get<std::string>());
+    bool is_valid = bytes != 0;
+    for (const std::int64_t size : entry.at("shape").get<std::vector<std::int64_t>>())
+      is_valid = is_valid && size >= 0 && !__builtin_mul_overflow(bytes, size, &bytes);
+    const auto [begin, end] = entry.at("data_offsets").get<std::array<std::uint64_t, 2>>();
+    if (!is_valid || begin > end || end - begin != bytes)
+      refuse("has been altered or damaged: its header is invalid");
+    return end;
+  }
+
+  void check(const std::string& header, const std::vector<std::string_view>& formats,
              std::uint64_t file_bytes) {
     table_ = tree_of(header);
     metadata_ = table_.value("__metadata__", Tree::object());
@@ -94,28 +114,22 @@ class TensorFile {
     format_ = metadata_.value("format", "");
     if (std::ranges::count(formats, format_) == 0)
       refuse(fmt::format("is no {} file: its format is '{}'", *formats.begin(), format_));
-    if (const auto version = metadata_.at("version").get<std::string>(); version != "1") {
+    if (const auto version = metadata_.at("version").get<std::string>();
+        version != detail::kTensorFileVersion) {
       refuse(fmt::format(
           "has format '{}', but this sdcwatch reads formats up to 1; use a newer release",
           version));
     }
-    const bool is_unsealed = format_ == kOperandsFormat && !metadata_.contains("checksum") &&
-                             !metadata_.contains("digests");
-    if (!is_unsealed && !detail::is_sealed(header))
+    if (!header.starts_with(detail::kHeaderStart) || detail::with_checksum(header) != header)
       refuse("has been altered or damaged: its checksum is wrong");
     std::uint64_t end = 0;
-    for (const Tree& entry : table_) {
-      const Tree& offsets = entry.at("data_offsets");
-      end = std::max(end, offsets.at(1).get<std::uint64_t>());
-      if (offsets.at(0).get<std::uint64_t>() > offsets.at(1).get<std::uint64_t>())
-        refuse("has been altered or damaged: its header is invalid");
-    }
+    for (const Tree& entry : table_) end = std::max(end, end_of(entry));
     if (file_bytes - data_ != end) {
       refuse(fmt::format("{}: it has {} bytes, not {}",
                          file_bytes - data_ < end ? "is cut short" : "has been added to",
                          file_bytes, data_ + end));
     }
-    digests_ = tree_of(metadata_.value("digests", "{}"));
+    digests_ = tree_of(metadata_.at("digests"));
     manifest_ = tree_of(metadata_.value("manifest", "{}"));
   }
 

@@ -1,9 +1,9 @@
 from collections.abc import Callable, Sequence
 from enum import Enum
 from types import CodeType
-from typing import Any, final
+from typing import Any, Final, final
 
-from torch import Tensor
+from torch import Tensor, dtype
 from torch.distributed import Work
 
 version: str
@@ -44,27 +44,31 @@ class Summary:
 def scan(tensors: Sequence[Tensor], /) -> list[Summary]: ...
 def scan_moments(tensors: Sequence[Tensor], /) -> tuple[Tensor, Tensor]: ...
 
+setting_names: list[str]
+variable_names: list[str]
+
+def is_disabled() -> bool: ...
+
 class Config:
-    out: bytes
     rank: int | None
     world_size: int | None
-    job_id: str
-    node_id: str
-    device_id: str
     software: str
     first_step: int
-    loss_scaling: bool
-    scan_bytes_per_step: int
-    log_bytes_per_step: int
-    max_log_bytes: int
-    ring_records: int
-    budget: float
-    verify: float
-    checksums: float
-    verify_bytes: int
-    max_capture_bytes: int
-    stops: bool
-    def completed(self) -> Config: ...
+    activations: list[str] | None
+    out: Final[bytes]
+    stops: Final[bool]
+    verify: Final[float]
+    replicas: Final[bool]
+    state_bytes_per_step: Final[int | None]
+    captures: Final[bool]
+    captures_tensors: Final[bool]
+    context_steps: Final[int]
+    context_bytes: Final[int]
+    job_capture_bytes: Final[int]
+    capture_step: Final[int | None]
+    capture_rank: Final[int | None]
+    def assign(self, name: str, text: bytes, shown: str, /) -> None: ...
+    def complete(self) -> None: ...
 
 class Group: ...
 
@@ -112,8 +116,16 @@ def is_readable(tensor: Tensor, /) -> bool: ...
 def digest(tensor: Tensor, /) -> int: ...
 def digest_of_end(tensor: Tensor, most: int, /) -> Tensor: ...
 def read_digest(made: Tensor, /) -> int: ...
-def sealed(header: str, /) -> bytes: ...
-def is_sealed(header: bytes, /) -> bool: ...
+def dtype_named(name: str, /) -> dtype: ...
+def tensor_file_header(
+    kind: str, manifest: str, tensors: Sequence[tuple[str, Tensor]], /
+) -> bytes: ...
+
+class TensorFile:
+    def __init__(self, path: bytes, kinds: Sequence[str], /) -> None: ...
+    def metadata(self) -> str: ...
+    def table(self) -> str: ...
+    def read_into(self, key: str, tensor: Tensor, /) -> None: ...
 
 class TorchMonitor:
     def __init__(self, completed: Config, gpu: int, /) -> None: ...
@@ -238,12 +250,36 @@ class Traffic:
     @property
     def all_reduced_after(self) -> dict[str, int]: ...
 
+class Effect(Enum):
+    zero = 0
+    low_mantissa_bit = 1
+    high_mantissa_bit = 2
+    low_exponent_bit = 3
+    high_exponent_bit = 4
+    sign_bit = 5
+    several_bits = 6
+    stuck_bit = 7
+    scale = 8
+    nan = 9
+    inf = 10
+
+class Spread(Enum):
+    one = 0
+    periodic = 1
+    tile = 2
+
+class Trigger(Enum):
+    any = 0
+    size = 1
+    exponent = 2
+    mantissa = 3
+
 class Defect:
     def __init__(
         self,
-        effect: int,
-        spread: int,
-        trigger: int,
+        effect: Effect | int,
+        spread: Spread | int,
+        trigger: Trigger | int,
         period: int,
         rate: float,
         growth: float,

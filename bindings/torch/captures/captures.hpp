@@ -5,8 +5,6 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/function.h>
 
-#include <sdcwatch/evidence/safetensors.hpp>
-
 #include "../core/python_values.hpp"
 #include "../core/torch_monitor.hpp"
 #include "../scan/scan.hpp"
@@ -19,11 +17,11 @@ namespace sdcwatch::pytorch {
 class OutputGradHook {
  public:
   static std::shared_ptr<OutputGradHook> of(const at::Tensor& output, bool goes_to_host) {
-    auto backflow = std::make_shared<OutputGradHook>();
-    backflow->goes_to_host_ = goes_to_host;
+    auto owner = std::make_shared<OutputGradHook>();
+    owner->goes_to_host_ = goes_to_host;
     if (const auto& node = output.grad_fn())
-      node->add_tensor_pre_hook(std::make_unique<Hook>(backflow, output.output_nr()));
-    return backflow;
+      node->add_tensor_pre_hook(std::make_unique<Hook>(owner, output.output_nr()));
+    return owner;
   }
 
   /// Empty if none has come, or it has been overwritten since.
@@ -39,20 +37,19 @@ class OutputGradHook {
  private:
   class Hook final : public torch::autograd::FunctionPreHook {
    public:
-    Hook(std::weak_ptr<OutputGradHook> backflow, std::size_t index) noexcept
-        : backflow_(std::move(backflow)), index_(index) {}
+    Hook(std::weak_ptr<OutputGradHook> owner, std::size_t index) noexcept
+        : owner_(std::move(owner)), index_(index) {}
 
     torch::autograd::variable_list operator()(
         const torch::autograd::variable_list& grads) override {
-      const std::shared_ptr<OutputGradHook> backflow = backflow_.lock();
-      if (backflow && index_ < grads.size() && grads[index_].defined())
-        backflow->keep(grads[index_]);
+      const std::shared_ptr<OutputGradHook> owner = owner_.lock();
+      if (owner && index_ < grads.size() && grads[index_].defined()) owner->keep(grads[index_]);
       return grads;
     }
     void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& /*args*/) const override {}
 
    private:
-    std::weak_ptr<OutputGradHook> backflow_;
+    std::weak_ptr<OutputGradHook> owner_;
     std::size_t index_;
   };
 
@@ -132,8 +129,6 @@ inline void bind_capture_types(py::module_& module) {
         return summaries_in(scan_tensors(tensor, Parts::kDigest).cpu())->digest();
       },
       py::call_guard<py::gil_scoped_release>());
-  module.def("sealed", [](const std::string& header) { return py::bytes(sealed(header)); });
-  module.def("is_sealed", is_sealed);
 }
 
 /// Of a grant: its token, whether there is room, and its occasion.
@@ -142,11 +137,11 @@ using Granted = std::optional<std::tuple<std::uint64_t, bool, detail::CaptureRea
 inline void bind_captures(py::class_<TorchMonitor, std::shared_ptr<TorchMonitor>>& monitor) {
   using namespace detail;
   using WithoutGil = py::call_guard<py::gil_scoped_release>;
-  static constexpr auto kChannel = [](TorchMonitor& r) -> SharedState& {
+  static constexpr auto kShared = [](TorchMonitor& r) -> SharedState& {
     return r.recorder().shared();
   };
-  static constexpr auto kCues = [](TorchMonitor& r) -> CaptureTrigger& {
-    return kChannel(r).control.cues();
+  static constexpr auto kTrigger = [](TorchMonitor& r) -> CaptureTrigger& {
+    return kShared(r).control.captures();
   };
   static constexpr auto kGranted = [](const std::optional<CaptureGrant>& grant) -> Granted {
     if (!grant) return std::nullopt;
@@ -154,7 +149,7 @@ inline void bind_captures(py::class_<TorchMonitor, std::shared_ptr<TorchMonitor>
   };
   // A CPU's records are observed as they are made, and a GPU's by the drain.
   static constexpr auto kUnobserved = [](TorchMonitor& r) {
-    return kChannel(r).device ? kChannel(r).drained_steps.load() : r.current_step();
+    return kShared(r).device ? kShared(r).drain.first_unread_step() : r.current_step();
   };
   monitor.def_property_readonly("step", &TorchMonitor::current_step)
       .def_property_readonly("unobserved_step", kUnobserved)
@@ -169,45 +164,46 @@ inline void bind_captures(py::class_<TorchMonitor, std::shared_ptr<TorchMonitor>
            })
       .def("identity",
            [](TorchMonitor& r) {
-             const Identity& who = kChannel(r).identity;
+             const Identity& who = kShared(r).identity;
              return std::tuple(py::bytes(who.job_id), py::bytes(who.node_id),
                                py::bytes(who.gpu_uuid), py::bytes(who.pci_address), who.run);
            })
       .def("enable_captures", [](TorchMonitor& r, std::uint64_t group,
-                                 bool is_alone) { kCues(r).enable(group, is_alone); })
+                                 bool is_alone) { kTrigger(r).enable(group, is_alone); })
       .def("take_scheduled_capture",
-           [](TorchMonitor& r) { return kCues(r).take_booking(r.current_step()); })
-      .def("note_captured", [](TorchMonitor& r, std::uint64_t step) { kCues(r).note_taken(step); })
+           [](TorchMonitor& r) { return kTrigger(r).take_scheduled(r.current_step()); })
+      .def("note_captured",
+           [](TorchMonitor& r, std::uint64_t step) { kTrigger(r).note_captured(step); })
       .def("ask_for_capture",
-           [](TorchMonitor& r, CaptureReason reason) { kCues(r).ask(reason, r.current_step()); })
+           [](TorchMonitor& r, CaptureReason reason) { kTrigger(r).ask(reason, r.current_step()); })
       .def("take_capture_request",
            [](TorchMonitor& r) -> py::object {
              using namespace pybind11::literals;
-             const std::optional<CaptureRequest> cue =
-                 kCues(r).take(r.current_step(), kUnobserved(r));
-             if (!cue) return py::none();
-             py::object symptom = py::none();
-             if (const std::optional<Anomaly>& own = cue->symptom) {
-               symptom = py::dict("kind"_a = name_of(own->label.kind),
-                                  "site"_a = kChannel(r).catalog.name(own->label.site),
+             const std::optional<CaptureRequest> request =
+                 kTrigger(r).take(r.current_step(), kUnobserved(r));
+             if (!request) return py::none();
+             py::object anomaly = py::none();
+             if (const std::optional<Anomaly>& own = request->anomaly) {
+               anomaly = py::dict("kind"_a = name_of(own->label.kind),
+                                  "site"_a = kShared(r).names.name(own->label.site),
                                   "is_non_finite"_a = own->is_non_finite, "value"_a = own->value,
                                   "usual"_a = own->usual);
              }
-             return py::make_tuple(cue->reason, cue->step, symptom, cue->only_joins);
+             return py::make_tuple(request->reason, request->step, anomaly, request->only_joins);
            })
       .def(
           "find_grant",
           [](TorchMonitor& r, std::uint64_t step, std::uint64_t group) {
-            return kGranted(kChannel(r).control.claims().find(step, group));
+            return kGranted(kShared(r).control.quota().find(step, group));
           },
           WithoutGil())
       .def(
           "claim",
           [](TorchMonitor& r, std::uint64_t step, std::uint64_t group, CaptureReason reason,
              std::uint64_t bytes, std::uint64_t room) {
-            SharedState& channel = kChannel(r);
+            SharedState& shared = kShared(r);
             return kGranted(
-                channel.control.claim({step, group, reason, bytes, room, channel.identity.run}));
+                shared.control.claim({step, group, reason, bytes, room, shared.identity.run}));
           },
           WithoutGil())
       .def("note_checkpoint",

@@ -42,8 +42,8 @@ class CollectiveCall {
     monitor_->guarded([&] {
       if (settled_ || !is_async_) return;
       for (const Transfer& transfer : transfers_)
-        is_noted =
-            is_noted || monitor_->recorder().await(transfer.pending, current_stream(device_));
+        is_noted = is_noted || monitor_->recorder().collectives().await(transfer.pending,
+                                                                        current_stream(device_));
     });
     return is_noted;
   }
@@ -56,7 +56,7 @@ class CollectiveCall {
     finished_ = true;
     const auto timing = monitor_->timed(CostPart::kCollectives);
     const bool scans = !settled_ && std::ranges::any_of(transfers_, [](const Transfer& transfer) {
-      return detail::Recorder::has_turn(transfer.pending);
+      return detail::CollectiveRecorder::is_sampled(transfer.pending);
     });
     scan_outputs(is_aside);
     // The job may wait again, in another stream.
@@ -88,9 +88,9 @@ class CollectiveCall {
 
   /// The collective is being cut short, so the scans that are queued behind it would read garbage.
   void interrupt() noexcept {
-    monitor_->guarded([&] { monitor_->recorder().shared().calls.fail(); });
+    monitor_->guarded([&] { monitor_->recorder().shared().flight_recorder.fail(); });
     abandon();
-    if (device_.is_cuda()) monitor_->recorder().disown_queued_scans();
+    if (device_.is_cuda()) monitor_->recorder().note_abort();
   }
 
   void abandon() noexcept {
@@ -109,7 +109,7 @@ class CollectiveCall {
   /// Empty for the CPU, and for messages, which may wait on each other in any order.
   [[nodiscard]] std::optional<c10::Stream> side_stream() const noexcept {
     std::optional<c10::Stream> stream;
-    if (device_.is_cuda() && transfers_[0].operation < Operation::kSend)
+    if (device_.is_cuda() && !detail::is_point_to_point(transfers_[0].operation))
       monitor_->guarded([&] { stream = side_stream_->on(device_); });
     return stream;
   }
@@ -149,13 +149,14 @@ class CollectiveCall {
       if (!pinned.emplace_back(region.pin())) return withdraw(transfer);
       if (detail::is_piecewise(transfer.operation)) pieces.push_back(region.view);
     }
-    monitor_->recorder().scan(transfer.pending, side, current_stream(device_), pieces, is_aside);
+    monitor_->recorder().collectives().scan(transfer.pending, side, current_stream(device_), pieces,
+                                            is_aside);
   }
 
   void withdraw(Transfer& transfer) {
-    if (settled_) monitor_->recorder().lose_sight_of(transfer.pending);
+    if (settled_) monitor_->recorder().collectives().stop_tracking(transfer.pending);
     if (transfer.outputs.empty()) return;  // It received nothing.
-    monitor_->recorder().withdraw(transfer.pending, current_stream(device_));
+    monitor_->recorder().collectives().withdraw(transfer.pending, current_stream(device_));
   }
 
   const std::shared_ptr<TorchMonitor> monitor_;

@@ -216,12 +216,13 @@ class CollectiveHook {
         call.reduction = factor.reduction;
         call.factor = factor.value;
         PendingCollective& pending = transfers[i].pending;
-        pending = recorder.admit(
+        pending = recorder.collectives().admit(
             call, current_stream(device),
             detail::LibraryCall{sequences[i], factor.on_gpu, on_gpu, transfers[i].is_barrier});
-        if (!transfers[i].fits(detail::Recorder::boundary(pending), device) ||
-            (on_gpu && !seen.is_async && recorder.would_hold_up(current_stream(device))))
-          recorder.withdraw(pending, current_stream(device));
+        if (!transfers[i].fits(detail::CollectiveRecorder::buffers(pending), device) ||
+            (on_gpu && !seen.is_async &&
+             recorder.collectives().would_hold_up(current_stream(device))))
+          recorder.collectives().withdraw(pending, current_stream(device));
       }
       seen.call = std::make_shared<CollectiveCall>(monitor, std::move(transfers), device,
                                                    state->side_stream, seen.is_async);

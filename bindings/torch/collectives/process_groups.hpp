@@ -25,7 +25,7 @@ class ProcessGroups {
 
     /// Messages match in order, among those of one link and `tag`.
     std::uint64_t number(Operation operation, int peer, std::int64_t tag) {
-      if (operation < Operation::kSend) return collectives++;
+      if (!detail::is_point_to_point(operation)) return collectives++;
       // A job that gives each message a tag of its own must not fill the memory, so tags that are
       // alike in their low bits share a count.
       const std::uint64_t count = messages[{operation, peer, tag % kTags}]++;
@@ -34,7 +34,7 @@ class ProcessGroups {
 
     Group group_in(const std::shared_ptr<TorchMonitor>& monitor) {
       if (declared_in.lock() != monitor) {
-        group = monitor->recorder().add_group(entry);
+        group = monitor->recorder().collectives().add_group(entry);
         declared_in = monitor;
       }
       return group;

@@ -69,7 +69,7 @@ class ScanQueue {
   enum class Due : std::uint8_t { kEndOfPass, kEndOfStep };
 
   struct Item {
-    detail::Request request;  ///< Its label is from `Recorder::named_label`.
+    detail::Request request;  ///< Its label is from `TensorRecorder::named_label`.
     HeldMemory memory;
     SitePatience patience;
     at::Tensor scale{};  ///< It owns `request.device_factor`.
@@ -89,14 +89,14 @@ class ScanQueue {
   void add(Item item) {
     const c10::Stream stream = current();
     if (must_flush_before(stream)) launch(false);
-    recorder_.number({&item.request, 1});
+    recorder_.tensors().number({&item.request, 1});
     const bool can_be_read = !item.memory.awaits_a_write;
     const Patience patience = *item.patience;
     const bool is_large = static_cast<double>(item.memory.bytes()) > most_held_;
     // The time of a step's first record tells where the model's work began.
     const bool is_first = !has_begun_.exchange(true);
     if (can_be_read && patience == Patience::kUntried && !is_large && !is_first) {
-      recorder_.submit({&item.request, 1}, device_.is_cuda(), handle_of(stream));
+      recorder_.tensors().submit({&item.request, 1}, device_.is_cuda(), handle_of(stream));
       item.is_scanned = true;
     }
     const bool is_urgent = is_large || is_first || patience == Patience::kCannotWait;
@@ -217,7 +217,8 @@ class ScanQueue {
     }
     if (requests.empty()) return;
     ++launches_[kind == detail::Kind::kGradient ? 0 : 1];
-    recorder_.submit({requests.data(), requests.size()}, device_.is_cuda(), handle_of(stream));
+    recorder_.tensors().submit({requests.data(), requests.size()}, device_.is_cuda(),
+                               handle_of(stream));
     const c10::Stream waiting = orders_current_stream ? current() : stream;
     if (waiting == stream || is_capturing(waiting) != was_capturing) return;
     c10::Event scanned(c10::kCUDA);

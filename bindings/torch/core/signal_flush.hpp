@@ -1,26 +1,25 @@
 #pragma once
 
-// When one rank dies, its launcher sends SIGTERM to the rest, and watchdogs abort. Left to the
-// default, all logs would end alike, and nothing would tell who went first.
-
 #include <unistd.h>
 
 #include <csignal>
-#include <ctime>
-#include <sdcwatch/monitor/detail/shared_state.hpp>
+#include <sdcwatch/monitor/detail/record/recorder.hpp>
 
 namespace sdcwatch::pytorch {
 
+/// Has the log say that SIGTERM or SIGABRT ended the process. When one rank dies, its launcher
+/// sends SIGTERM to the rest, and watchdogs abort. Otherwise all logs would just stop, and nothing
+/// would tell which rank went first.
 class SignalFlush {
  public:
-  /// It takes only signals that would end the process anyway, and they still do.
-  static void install(const std::shared_ptr<detail::SharedState>& channel) {
-    if (channel->identity.world_size == 1) return;
-    static auto* kept =
-        new std::shared_ptr<detail::SharedState>[2];  // A handler may be using the last.
-    kept[1] = std::exchange(kept[0], channel);
+  /// Handles only signals that would end the process anyway, and they still do.
+  static void install(const detail::Recorder& recorder) {
+    if (recorder.shared().identity.world_size == 1) return;
+    // A handler may still be using the last one.
+    static auto* kept = new std::shared_ptr<detail::DrainHandle>[2];
+    kept[1] = std::exchange(kept[0], recorder.drain());
     process = getpid();
-    current = channel.get();
+    current = kept[0].get();
     for (const int number : {SIGTERM, SIGABRT}) {
       struct sigaction action{};
       if (sigaction(number, nullptr, &action) != 0 || action.sa_handler == handle) continue;
@@ -41,24 +40,20 @@ class SignalFlush {
   }
 
   static void handle(int number) {
-    constexpr int kMostPauses = 60;
-    constexpr timespec kPause{0, 5'000'000};
     const int saved = errno;
     struct sigaction action{};
     // A later handler that passes the signal on has taken over the decision.
     if (sigaction(number, nullptr, &action) != 0 || action.sa_handler != handle) return;
     if (getpid() == process) {
-      detail::SharedState& channel = *current;
-      channel.ending =
-          number == SIGTERM ? detail::ExitCause::kTerminated : detail::ExitCause::kAborted;
-      for (int i = 0; i < kMostPauses && !channel.has_last_words; ++i) nanosleep(&kPause, nullptr);
+      current.load()->flush_before_exit(number == SIGTERM ? detail::ExitCause::kTerminated
+                                                          : detail::ExitCause::kAborted);
     }
     sigaction(number, &former(number), nullptr);
     raise(number);
     errno = saved;
   }
 
-  static inline std::atomic<detail::SharedState*> current = nullptr;
+  static inline std::atomic<detail::DrainHandle*> current = nullptr;
   static inline std::atomic<pid_t> process = 0;
 };
 

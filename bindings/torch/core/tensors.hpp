@@ -9,29 +9,31 @@
 
 namespace sdcwatch::pytorch {
 
-/// A complex element is two real ones. Types that the core lacks are integers of their size, and
-/// so get a digest alone.
+/// torch's types that the core has too.
+inline constexpr std::pair<at::ScalarType, Dtype> kDtypes[] = {
+    {at::kFloat, Dtype::kFloat32},
+    {at::kBFloat16, Dtype::kBFloat16},
+    {at::kHalf, Dtype::kFloat16},
+    {at::kFloat8_e4m3fn, Dtype::kFloat8E4M3},
+    {at::kFloat8_e5m2, Dtype::kFloat8E5M2},
+    {at::kDouble, Dtype::kFloat64},
+    {at::kChar, Dtype::kInt8},
+    {at::kShort, Dtype::kInt16},
+    {at::kInt, Dtype::kInt32},
+    {at::kLong, Dtype::kInt64}};
+
+/// The core's type for torch's. A complex element is two real ones. Types that the core lacks are
+/// integers of their size, and so get a digest alone.
 inline Dtype dtype_of(at::ScalarType type) {
-  switch (type = c10::toRealValueType(type)) {
-    case at::kFloat:
-      return Dtype::kFloat32;
-    case at::kBFloat16:
-      return Dtype::kBFloat16;
-    case at::kHalf:
-      return Dtype::kFloat16;
-    case at::kFloat8_e4m3fn:
-      return Dtype::kFloat8E4M3;
-    case at::kFloat8_e5m2:
-      return Dtype::kFloat8E5M2;
-    case at::kDouble:
-      return Dtype::kFloat64;
-    default:
-      const std::size_t size = c10::elementSize(type);
-      return size == 1   ? Dtype::kInt8
-             : size == 2 ? Dtype::kInt16
-             : size == 4 ? Dtype::kInt32
-                         : Dtype::kInt64;
+  type = c10::toRealValueType(type);
+  for (const auto& [theirs, ours] : kDtypes) {
+    if (theirs == type) return ours;
   }
+  const std::size_t size = c10::elementSize(type);
+  return size == 1   ? Dtype::kInt8
+         : size == 2 ? Dtype::kInt16
+         : size == 4 ? Dtype::kInt32
+                     : Dtype::kInt64;
 }
 
 /// Whether the elements are in memory that can be read: not a subclass, a tracer's stand-in, or a

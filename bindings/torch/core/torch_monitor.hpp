@@ -5,6 +5,7 @@
 #include <sdcwatch/detail/process_wide.hpp>
 #include <sdcwatch/monitor/detail/record/registry.hpp>
 #include <sdcwatch/monitor/monitor.hpp>
+#include <sdcwatch/verify/detail/check/host_executor.hpp>
 #include <sdcwatch/verify/detail/op_verifier.hpp>
 #include <set>
 
@@ -37,13 +38,13 @@ class TorchMonitor : public Monitor {
   TorchMonitor(const Config& completed, int gpu)
       : Monitor(completed, open(completed, gpu), gpu < 0 ? detail::CostModel::cpu() : gpu_model),
         gpu_(gpu),
-        engine_(detail::OpVerifier::start(
+        verifier_(detail::OpVerifier::start(
             recorder_, gpu < 0 ? std::make_unique<detail::HostExecutor>() : executor_on_gpu(gpu),
-            gpu < 0 ? detail::OpVerifier::Timing::kAtOnce
-                    : detail::OpVerifier::Timing::kAfterFirstStep)),
+            gpu < 0 ? detail::OpVerifier::Allocation::kAtOnce
+                    : detail::OpVerifier::Allocation::kAfterFirstSteps)),
         queue_(*recorder_, device()) {
     if (gpu >= 0) detail::process_wide<detail::MonitorRegistry>().set(gpu, recorder_);
-    SignalFlush::install(recorder_->shared_state());
+    SignalFlush::install(*recorder_);
   }
 
   TorchMonitor(const TorchMonitor&) = delete;
@@ -51,7 +52,7 @@ class TorchMonitor : public Monitor {
   ~TorchMonitor() override { close(); }  // While the engine is still there to report.
 
   [[nodiscard]] detail::Recorder& recorder() const noexcept { return *recorder_; }
-  [[nodiscard]] detail::OpVerifier& engine() const noexcept { return *engine_; }
+  [[nodiscard]] detail::OpVerifier& verifier() const noexcept { return *verifier_; }
   [[nodiscard]] c10::Device device() const noexcept {
     return gpu_ < 0 ? c10::Device(c10::kCPU)
                     : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu_));
@@ -99,7 +100,7 @@ class TorchMonitor : public Monitor {
     // The end of a long name is what tells it from its neighbours.
     constexpr std::size_t kKept = detail::kMaxTextBytes - 19;
     if (name.size() <= detail::kMaxTextBytes)
-      return recorder_->named_label(name, kind, Dtype::kFloat32, group);
+      return recorder_->tensors().named_label(name, kind, Dtype::kFloat32, group);
     std::string_view end = name.substr(name.size() - kKept);
     while (!end.empty() && (end[0] & 0xc0) == 0x80) end.remove_prefix(1);  // Half a character.
     return site(fmt::format("{:016x}...{}", detail::hash_text(name), end), kind, group);
@@ -113,8 +114,8 @@ class TorchMonitor : public Monitor {
   }
 
   void submit(Batch& batch) {
-    if (!batch.requests[1].empty()) recorder_->record(batch.requests[1], true, stream());
-    if (!batch.requests[0].empty()) recorder_->record(batch.requests[0], false, nullptr);
+    if (!batch.requests[1].empty()) recorder_->tensors().record(batch.requests[1], true, stream());
+    if (!batch.requests[0].empty()) recorder_->tensors().record(batch.requests[0], false, nullptr);
   }
 
   /// What gradients are multiplied by from now on: a number, or a float32 tensor of one element.
@@ -153,7 +154,7 @@ class TorchMonitor : public Monitor {
   /// Scans a tensor now if it is on the host, and else in a launch with others.
   void record_soon(ScanQueue::Item item, c10::Device where) {
     if (is_gpu(where) || item.memory.awaits_a_write) return queue_.add(std::move(item));
-    recorder_->record({&item.request, 1}, false, nullptr);
+    recorder_->tensors().record({&item.request, 1}, false, nullptr);
   }
 
   /// `loss` has one floating-point element, in the readable `local`. It waits for neither.
@@ -188,11 +189,11 @@ class TorchMonitor : public Monitor {
       count_launches(demand.activations, Kind::kActivation, plan.activations);
       demand.autograd_nodes =
           static_cast<double>(nodes - std::min(nodes, std::exchange(nodes_, nodes)));
-      if (demand.twins_left_out != 0) {
-        recorder_->shared().trials.add(detail::VerifyStats{
-            .step = current_step(), .checkpointing = true, .seen = demand.twins_left_out});
+      if (demand.recomputes_left_out != 0) {
+        recorder_->shared().check_log.add(detail::VerifyStats{
+            .step = current_step(), .checkpointing = true, .seen = demand.recomputes_left_out});
       }
-      demand.hook_ns += hook_ns::kStep + hook_ns::kOperation * engine_->gate()->meter.ops() +
+      demand.hook_ns += hook_ns::kStep + hook_ns::kOperation * verifier_->gate()->meter.ops() +
                         hook_ns::kGradient * since_last_step(gradients, counted_[0]) +
                         hook_ns::kLayer * since_last_step(layer_calls, counted_[1]) +
                         hook_ns::kCollective * since_last_step(collectives, counted_[2]);
@@ -202,23 +203,23 @@ class TorchMonitor : public Monitor {
 
   /// Waits, for up to two seconds, until the drain has read all that the GPU was given to scan.
   void catch_up() {
-    const detail::SharedState& channel = recorder_->shared();
-    if (!channel.device || is_capturing_graph()) return;
+    const detail::SharedState& shared = recorder_->shared();
+    if (!shared.device || is_capturing_graph()) return;
     queue_.flush();
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(2);
     const auto wait_until = [&](auto&& is_done) {
       while (!is_done() && std::chrono::steady_clock::now() < deadline)
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
     };
-    wait_until([&] { return channel.device->unfinished() == 0; });
-    wait_until([&, before = channel.passes.load()] { return channel.passes >= before + 2; });
+    wait_until([&] { return shared.device->unfinished() == 0; });
+    wait_until([&, before = shared.drain.rounds()] { return shared.drain.rounds() >= before + 2; });
   }
 
   void record_setting(std::string_view name, std::span<const double> values, Group group,
                       std::uint8_t flags = 0) {
     Request request{values, Parts::kDigest, site(name, Kind::kReplica, group)};
     request.label.flags = detail::kSetting | flags;
-    recorder_->record({&request, 1}, false, nullptr);
+    recorder_->tensors().record({&request, 1}, false, nullptr);
   }
 
   /// Warns, and has the verdict show a gap. Once for each text.
@@ -264,7 +265,7 @@ class TorchMonitor : public Monitor {
   }
 
   const int gpu_;
-  const std::shared_ptr<detail::OpVerifier> engine_;
+  const std::shared_ptr<detail::OpVerifier> verifier_;
   ScanQueue queue_;
   const SitePatience loss_patience_ = std::make_shared<std::atomic<Patience>>();
   std::uint64_t nodes_ = at::sequence_number::peek();

@@ -121,11 +121,11 @@ class Layer : public std::enable_shared_from_this<Layer> {
 
   /// Layers take turns where comparing all of them would not fit the budget.
   bool has_turn(std::uint64_t step, bool is_second) const {
-    const bool is_due = (step + turn_) % monitor_->budget().plan().twin_turns == 0;
+    const bool is_due = (step + turn_) % monitor_->budget().plan().forward_digest_turns == 0;
     if (!is_second) return is_due;
     monitor_->budget().note([&](detail::Demand& demand) {
-      demand.twins += {4, 4, 2 * (input_bytes_ + output_bytes_)};
-      demand.twins_left_out += is_due ? 0 : 1;
+      demand.forward_digests += {4, 4, 2 * (input_bytes_ + output_bytes_)};
+      demand.recomputes_left_out += is_due ? 0 : 1;
     });
     return is_due;
   }
@@ -144,8 +144,8 @@ class Layer : public std::enable_shared_from_this<Layer> {
     (is_input ? input_bytes_ : output_bytes_) = static_cast<double>(tensor.nbytes());
     Batch batch;
     const Request& request = monitor_->add(batch, tensor, label_.value_or(Label{}), Parts::kDigest);
-    monitor_->recorder().record_forward_digest(request, part, run.number, run.point,
-                                               tensor.is_cuda(), current_stream(tensor.device()));
+    monitor_->recorder().tensors().record_forward_digest(
+        request, part, run.number, run.point, tensor.is_cuda(), current_stream(tensor.device()));
   }
 
   std::shared_ptr<TorchMonitor> monitor_;

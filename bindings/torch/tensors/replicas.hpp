@@ -105,8 +105,9 @@ class Replicas {
       }
       const c10::Device device = batch.held.at(0).device();
       const at::Tensor summaries = new_summaries(batch.held.size(), device);
-      monitor_->recorder().record(batch.requests[device.is_cuda() ? 1 : 0], device.is_cuda(),
-                                  monitor_->stream(), summaries_in(summaries));
+      monitor_->recorder().tensors().record(batch.requests[device.is_cuda() ? 1 : 0],
+                                            device.is_cuda(), monitor_->stream(),
+                                            summaries_in(summaries));
       result = unpack_all(summaries);
     });
     return result;

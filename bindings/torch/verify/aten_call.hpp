@@ -6,7 +6,8 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
 
-#include <sdcwatch/verify/detail/check/operand_file.hpp>
+#include <sdcwatch/evidence/safetensors.hpp>
+#include <sdcwatch/verify/detail/op/op_call.hpp>
 
 #include "op_registry.hpp"
 #include "op_settings.hpp"

@@ -25,7 +25,7 @@ class OperationHook {
     const auto memory = static_cast<double>(monitor->recorder().shared().config.verify_bytes);
     const auto backend =
         monitor->device().is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
-    all.gates.push_back({monitor->engine().gate(), backend, memory * 2 / 3});
+    all.gates.push_back({monitor->verifier().gate(), backend, memory * 2 / 3});
     current() = &all.gates.back();
   }
 
@@ -97,7 +97,7 @@ class OperationHook {
   /// Counts the op, and says whether the engine must see it.
   static bool is_stopped(const Gate& gate, bool is_gemm) noexcept {
     if (may_be_captured().load(std::memory_order_relaxed)) return true;
-    const std::uint64_t number = gate.ops->schedule.count(is_gemm);
+    const std::uint64_t number = gate.ops->sampler.count(is_gemm);
     if (!gate.ops->stops(is_gemm, number)) return false;
     counted_as() = number;
     return true;
@@ -126,11 +126,11 @@ class OperationHook {
       const std::size_t base = stack->size() - op.schema().arguments().size();
       OpShapes shapes;
       for (const c10::IValue& value : c10::ArrayRef(*stack).slice(base)) shapes.add_boxed(value);
-      const detail::ReentryGuard nesting;
+      const detail::ReentryGuard reentry;
       const std::shared_ptr<TorchMonitor> watched = stops ? monitor() : nullptr;
       detail::OpMeter* meter = &gate->ops->meter;
-      if (watched && watched->engine().gate() == gate->ops) {
-        meter = &watched->engine().meter_for(verify(*watched, number, op, keys, stack));
+      if (watched && watched->verifier().gate() == gate->ops) {
+        meter = &watched->verifier().meter_for(verify(*watched, number, op, keys, stack));
       } else {
         op.redispatchBoxed(keys, stack);
       }
@@ -145,9 +145,10 @@ class OperationHook {
       const std::size_t base = stack->size() - op.schema().arguments().size();
       const auto values = [&] { return c10::ArrayRef(*stack).slice(base); };
       const CheckedOp& checked = kCheckedOps[index_];
-      const detail::Pick pick = watched.engine().pick(checked.is_gemm(), watched.stream(), number);
+      const detail::Pick pick =
+          watched.verifier().pick(checked.is_gemm(), watched.stream(), number);
       AtenCall again(op, checked.sort, keys, watched.device());
-      watched.engine().run(
+      watched.verifier().run(
           pick, watched.stream(), again,
           [&](detail::OpCall& call) {
             bool described = false;
@@ -202,7 +203,7 @@ class OperationHook {
       }
       OpShapes shapes;
       (shapes.add(arguments), ...);
-      const detail::ReentryGuard nesting(is_nested);
+      const detail::ReentryGuard reentry(is_nested);
       if constexpr (std::is_void_v<Result>) {
         Op::redispatch(keys, std::forward<Arguments>(arguments)...);
         finish(target->index, shapes, nullptr, *gate, gate->ops->meter);

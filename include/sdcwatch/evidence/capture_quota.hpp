@@ -17,25 +17,33 @@ enum class CaptureReason : std::uint8_t {
   kSpike,
   kFinding,
   kFollowUp,  ///< An earlier capture lacked a member or its inputs.
-  // These two have no limit on their rate.
-  kCall,
-  kRequest,
+  kCall,      ///< The job's own code asked.
+  kRequest,   ///< An operator asked.
 };
 
+/// Whether captures for this reason are automatic, and so must leave a pause between them.
+constexpr bool is_rate_limited(CaptureReason reason) noexcept {
+  return reason != CaptureReason::kCall && reason != CaptureReason::kRequest;
+}
+
+/// A group's request for a share of the quota.
 struct CaptureClaim {
   std::uint64_t step = 0;
   std::uint64_t group = 0;  ///< The first of the ranks that are replayed together.
   CaptureReason reason = CaptureReason::kNan;
-  std::uint64_t bytes = 0;  ///< For all of those.
-  std::uint64_t room = 0;   ///< For this attempt's captures, as the claimant found it.
+  std::uint64_t bytes = 0;  ///< The size of the whole group's capture.
+  std::uint64_t room = 0;   ///< The bytes left for this attempt's captures, as the claimant saw.
   std::uint64_t token = 0;  ///< Makes the capture's name unique.
 };
 
+/// A claim that was admitted.
 struct CaptureGrant {
   CaptureClaim claim;
   bool has_room = false;  ///< Otherwise only digests may be written.
 };
 
+/// Decides which claims are granted. Every rank that adds the same claims in the same order gets
+/// the same grants.
 class CaptureQuota {
  public:
   static constexpr std::uint64_t kQuietSteps = 100;
@@ -55,11 +63,12 @@ class CaptureQuota {
     grants_[{claim.group, claim.step}] = {claim, has_room};
   }
 
-  /// Each incident doubles the pause before the next of its occasion.
+  /// Whether a claim would be granted. The claims of one step are an incident, and each incident
+  /// doubles the pause before the next one with the same reason.
   [[nodiscard]] bool admits(CaptureReason reason, std::uint64_t step) const noexcept {
     if (grants_.size() == kMaxGrants) return false;
     const Incident& last = incidents_[static_cast<std::size_t>(reason)];
-    if (reason >= CaptureReason::kCall || last.count == 0) return true;
+    if (!is_rate_limited(reason) || last.count == 0) return true;
     if (step <= last.step) return last.groups < kGroupsAtOnce;
     return step - last.step >= kQuietSteps << std::min<std::uint64_t>(last.count - 1, 32);
   }

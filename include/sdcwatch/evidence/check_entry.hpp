@@ -11,57 +11,66 @@
 
 namespace sdcwatch::detail {
 
-/// What a result was compared with.
+/// What a check compared a result with.
 enum class CheckMethod : std::uint8_t {
-  kRepeat,       ///< The same again.
+  kRepeat,       ///< The same operation, run again.
   kRescaled,     ///< A run with one operand negated, or scaled by a power of two.
   kRolled,       ///< A run with the rows moved.
-  kProbe,        ///< On made-up operands, a run with such changes. It shows whether they are exact.
-  kKnownAnswer,  ///< On made-up operands, the exact product.
-  kBound,        ///< Sampled outputs in a wider precision.
-  kChecksum,     ///< The sums of the rows.
+  kProbe,        ///< A run with such a transform on synthetic operands, to learn if it is exact.
+  kKnownAnswer,  ///< The exact product of synthetic operands.
+  kBound,        ///< Sampled outputs, computed in double precision.
+  kChecksum,     ///< The sums of the rows. No rank writes it now, but format 1 has it.
   kCheckpoint,   ///< The second forward pass of activation checkpointing.
 };
 
-/// What further runs made of a mismatch.
+/// How a check came out. A mismatch is classed by the reruns that followed it.
 enum class CheckOutcome : std::uint8_t {
-  kAgreed,      ///< There was none.
-  kTransient,   ///< They side with one of the two results.
-  kRepeatable,  ///< They give both results again.
-  kScattered,   ///< They disagree among themselves.
-  kUnconfirmed,
+  kAgreed,       ///< There was no mismatch.
+  kTransient,    ///< The reruns side with one of the two results, so the other was a fault.
+  kRepeatable,   ///< The reruns give both results again.
+  kScattered,    ///< The reruns disagree among themselves.
+  kUnconfirmed,  ///< No rerun could be made, or they side with neither result.
 };
 
+/// One check, or several that came out alike. `sdcwatch dump` calls it a trial.
 struct CheckEntry {
   std::uint64_t step = 0;
-  /// The same on ranks that ran one operation alike: its shapes, strides, types and platform.
+  /// A hash of the operation with its shapes, strides, types and platform. Calls with one signature
+  /// run the same kernel.
   std::uint64_t signature = 0;
-  std::uint64_t op_key = 0;  ///< The same without the shapes.
+  std::uint64_t op_key = 0;  ///< The same hash without the shapes.
   CheckMethod method = CheckMethod::kRepeat;
-  std::uint8_t transform = 0;
-  std::uint8_t seed = 0;  ///< Of made-up operands.
+  std::uint8_t transform = 0;  ///< The `Transform` of the second run's operands.
+  std::uint8_t seed = 0;       ///< Of synthetic operands.
   CheckOutcome outcome = CheckOutcome::kAgreed;
-  std::uint64_t count = 1;  ///< How many like it this entry stands for.
+  std::uint64_t count = 1;  ///< How many checks this entry stands for.
 
   // The rest is for a mismatch alone.
-  /// A healthy result is known to pass, whatever other ranks find. Or the layer had long agreed.
+
+  /// A healthy device is known to pass this check, whatever the peers find. For activation
+  /// checkpointing: the layer had agreed for a long time.
   bool is_conclusive = false;
   bool reached_job = false;    ///< The job went on with the wrong result.
-  std::uint64_t elements = 0;  ///< That differ. 0 if only digests were compared.
+  std::uint64_t elements = 0;  ///< How many differ. 0 if only digests were compared.
   std::uint64_t first_element = 0;
-  std::uint64_t bits = 0;  ///< Those that differ in any element.
-  double largest = 0;      ///< Of the finite differences.
+  std::uint64_t bits = 0;  ///< The bits that differ in any element.
+  double largest = 0;      ///< The largest finite difference.
   std::string site{};
   std::string shape{};
 
-  /// The same for trials that must all come out alike.
+  /// A hash that is equal for checks which must all come out alike on healthy devices.
   [[nodiscard]] std::uint64_t test_key() const noexcept {
     return mix(signature, method, transform, seed);
   }
-  [[nodiscard]] bool compares_two_runs() const noexcept {
-    return method <= CheckMethod::kProbe || method == CheckMethod::kCheckpoint;
+  [[nodiscard]] bool is_synthetic() const noexcept {
+    return method == CheckMethod::kProbe || method == CheckMethod::kKnownAnswer;
   }
-  /// Whether the same operands gave two results.
+  /// False where a result was compared with a reference, and not with a second run.
+  [[nodiscard]] bool compares_two_runs() const noexcept {
+    return method != CheckMethod::kKnownAnswer && method != CheckMethod::kBound &&
+           method != CheckMethod::kChecksum;
+  }
+  /// Whether the very same operands gave two results.
   [[nodiscard]] bool is_unsteady() const noexcept {
     return outcome == CheckOutcome::kTransient || outcome == CheckOutcome::kScattered ||
            (outcome == CheckOutcome::kUnconfirmed &&
@@ -69,14 +78,14 @@ struct CheckEntry {
   }
 };
 
-/// What verifying covered and cost, since the last such entry. The counts are of operations.
+/// What verifying covered and cost since the last such entry. `sdcwatch dump` calls it effort.
 struct VerifyStats {
   std::uint64_t step = 0;
-  bool checkpointing = false;  ///< It counts the layers that checkpointing ran again.
-  std::uint64_t seen = 0;
-  std::uint64_t graphed = 0;  ///< Of those, the ones that a CUDA graph replays.
-  std::uint64_t picked = 0;
-  std::uint64_t checked = 0;  ///< Of those, the ones that could be.
+  bool checkpointing = false;  ///< It counts the layers that activation checkpointing ran again.
+  std::uint64_t seen = 0;      ///< Operations that the job ran.
+  std::uint64_t graphed = 0;   ///< Of those, the ones that ran inside a CUDA graph.
+  std::uint64_t picked = 0;    ///< Operations that were sampled.
+  std::uint64_t checked = 0;   ///< Of those, the ones that could be checked.
   std::uint64_t nanoseconds = 0;
 };
 
@@ -92,26 +101,27 @@ constexpr std::string_view name_of(CheckOutcome outcome) noexcept {
   return kNames[static_cast<int>(outcome)];
 }
 
-/// A mismatch, in words.
-inline std::string describe(const CheckEntry& trial) {
-  if (trial.method == CheckMethod::kCheckpoint)
+/// A mismatch in words, for a finding or a warning.
+inline std::string describe(const CheckEntry& check) {
+  if (check.method == CheckMethod::kCheckpoint)
     return "activation checkpointing got two results from the same input";
   constexpr std::string_view kAgainst[] = {"a second run",
                                            "a run with an operand negated or scaled",
                                            "a run with the rows moved",
-                                           "a second run on made-up operands",
-                                           "the exact answer for made-up operands",
+                                           "a second run on synthetic operands",
+                                           "the exact answer for synthetic operands",
                                            "its value in double precision, beyond rounding",
                                            "its row sums, beyond rounding"};
   std::string text = fmt::format("the result ({}) differs from {} in {} place{}, by up to {:.3g}",
-                                 trial.shape, kAgainst[static_cast<int>(trial.method)],
-                                 trial.elements, trial.elements == 1 ? "" : "s", trial.largest);
-  if (trial.bits != 0) text += fmt::format(" (bits {:#x})", trial.bits);
-  switch (trial.outcome) {
+                                 check.shape, kAgainst[static_cast<int>(check.method)],
+                                 check.elements, check.elements == 1 ? "" : "s", check.largest);
+  if (check.bits != 0) text += fmt::format(" (bits {:#x})", check.bits);
+  switch (check.outcome) {
     case CheckOutcome::kTransient:
-      return text + (trial.reached_job
-                         ? "; further runs show that the job's result was wrong"
-                         : "; further runs show that the device got a run of the check wrong");
+      return text +
+             (check.reached_job
+                  ? "; further runs show that the job's result was wrong"
+                  : "; the job's result was right, but the device computed another run wrongly");
     case CheckOutcome::kRepeatable:
       return text + "; further runs repeat the error";
     case CheckOutcome::kScattered:

@@ -11,8 +11,10 @@ namespace sdcwatch::detail {
 
 inline constexpr std::size_t kMaxPathBytes = 960;
 
+/// What wrote a checkpoint.
 enum class Saver : std::uint8_t { kFile, kTorchDistributed, kMegatron, kDeepSpeed };
 
+/// What has happened to it.
 enum class Saving : std::uint8_t {
   kBegun,
   kFinished,
@@ -20,10 +22,10 @@ enum class Saving : std::uint8_t {
 };
 
 struct CheckpointEntry {
-  std::uint64_t step = 0;  ///< The first whose update it lacks, and so the one to resume with.
+  std::uint64_t step = 0;  ///< The first step whose update it lacks: the one to resume with.
   Saver saver = Saver::kFile;
   Saving state = Saving::kBegun;
-  std::uint64_t bytes = 0;  ///< Of a finished file, which tell if it has been replaced since.
+  std::uint64_t bytes = 0;  ///< A finished file's size and time, to tell if it is replaced later.
   std::uint64_t modified_ns = 0;
   std::string path{};
   std::string from{};

@@ -10,6 +10,7 @@
 
 namespace sdcwatch::detail {
 
+/// The `Io` that writes a payload. A `number` is a varint, and a `fixed` value is its bytes.
 class Encoder {
  public:
   template <class T>
@@ -46,6 +47,7 @@ class Encoder {
   std::size_t size_ = 0;
 };
 
+/// The `Io` that reads one. After a value that is cut short or out of range, `valid` is false.
 class Decoder {
  public:
   explicit Decoder(std::string_view payload) noexcept : rest_(payload) {}
@@ -105,6 +107,7 @@ constexpr std::uint64_t up_to(Enum last) noexcept {
   return static_cast<std::uint64_t>(last);
 }
 
+/// `Type`, const for the encoder and mutable for the decoder.
 template <class Self, class Type>
 concept EntryOf = std::same_as<std::remove_const_t<Self>, Type>;
 
@@ -143,7 +146,7 @@ void layout(Io& io, Self& result) {
 template <class Io, EntryOf<Record> Self>
 void layout(Io& io, Self& record) {
   auto& label = record.label;
-  io.number(label.kind, up_to(Kind::kUnwatched));
+  io.number(label.kind, up_to(kLastLoggedKind));
   io.number(label.step, kMaxStep);
   if (label.kind == Kind::kStep) return;
   io.number(label.flags, kAllFlags);
@@ -163,7 +166,7 @@ void layout(Io& io, Self& record) {
     io.fixed(record.factor);
   }
   layout(io, record.result);
-  if (label.kind <= Kind::kActivation && io.has_more(label.one_in != 0)) io.number(label.one_in);
+  if (is_statistic(label.kind) && io.has_more(label.one_in != 0)) io.number(label.one_in);
   if (label.kind == Kind::kReplica && io.has_more(label.peer != 0)) {
     io.number(label.peer);
     io.number(label.one_in);
@@ -207,11 +210,11 @@ void layout(Io& io, Self& group) {
 }
 
 template <class Io, EntryOf<Drop> Self>
-void layout(Io& io, Self& loss) {
-  io.number(loss.cause, up_to(DropCause::kRemovedProof));
-  io.number(loss.count);
-  io.number(loss.first_step, kMaxStep);
-  io.number(loss.last_step, kMaxStep);
+void layout(Io& io, Self& drop) {
+  io.number(drop.cause, up_to(DropCause::kRemovedProof));
+  io.number(drop.count);
+  io.number(drop.first_step, kMaxStep);
+  io.number(drop.last_step, kMaxStep);
 }
 
 template <class Io, EntryOf<Trailer> Self>
@@ -220,33 +223,33 @@ void layout(Io& io, Self& trailer) {
 }
 
 template <class Io, EntryOf<CheckEntry> Self>
-void layout(Io& io, Self& trial) {
-  io.number(trial.step, kMaxStep);
-  io.fixed(trial.signature);
-  io.fixed(trial.op_key);
-  io.number(trial.method, up_to(CheckMethod::kCheckpoint));
-  io.number(trial.transform);
-  io.number(trial.seed);
-  io.number(trial.outcome, up_to(CheckOutcome::kUnconfirmed));
-  io.number(trial.count, kMaxCount);
-  if (trial.outcome == CheckOutcome::kAgreed) return;
-  io.number(trial.is_conclusive, 1);
-  io.number(trial.reached_job, 1);
-  io.number(trial.elements);
-  io.number(trial.first_element);
-  io.number(trial.bits);
-  io.fixed(trial.largest);
-  io.text(trial.site);
-  io.text(trial.shape);
+void layout(Io& io, Self& check) {
+  io.number(check.step, kMaxStep);
+  io.fixed(check.signature);
+  io.fixed(check.op_key);
+  io.number(check.method, up_to(CheckMethod::kCheckpoint));
+  io.number(check.transform);
+  io.number(check.seed);
+  io.number(check.outcome, up_to(CheckOutcome::kUnconfirmed));
+  io.number(check.count, kMaxCount);
+  if (check.outcome == CheckOutcome::kAgreed) return;
+  io.number(check.is_conclusive, 1);
+  io.number(check.reached_job, 1);
+  io.number(check.elements);
+  io.number(check.first_element);
+  io.number(check.bits);
+  io.fixed(check.largest);
+  io.text(check.site);
+  io.text(check.shape);
 }
 
 template <class Io, EntryOf<VerifyStats> Self>
-void layout(Io& io, Self& effort) {
-  io.number(effort.step, kMaxStep);
-  io.number(effort.checkpointing, 1);
-  for (auto* count : {&effort.seen, &effort.graphed, &effort.picked, &effort.checked})
+void layout(Io& io, Self& stats) {
+  io.number(stats.step, kMaxStep);
+  io.number(stats.checkpointing, 1);
+  for (auto* count : {&stats.seen, &stats.graphed, &stats.picked, &stats.checked})
     io.number(*count, kMaxCount);
-  io.number(effort.nanoseconds);
+  io.number(stats.nanoseconds);
 }
 
 template <class Io, EntryOf<CheckpointEntry> Self>
@@ -261,23 +264,23 @@ void layout(Io& io, Self& checkpoint) {
 }
 
 template <class Io, EntryOf<Timestamp> Self>
-void layout(Io& io, Self& moment) {
-  io.number(moment.step, kMaxStep);
-  io.number(moment.unix_ms, kMaxStep);
+void layout(Io& io, Self& timestamp) {
+  io.number(timestamp.step, kMaxStep);
+  io.number(timestamp.unix_ms, kMaxStep);
 }
 
 template <class Io, EntryOf<StepTiming> Self>
-void layout(Io& io, Self& pace) {
-  io.number(pace.step, kMaxStep);
-  io.fixed(pace.role);
-  for (auto* count : {&pace.step_us, &pace.waited_us, &pace.model_us, &pace.starved_us,
-                      &pace.elements, &pace.tensors})
+void layout(Io& io, Self& timing) {
+  io.number(timing.step, kMaxStep);
+  io.fixed(timing.role);
+  for (auto* count : {&timing.step_us, &timing.waited_us, &timing.model_us, &timing.starved_us,
+                      &timing.elements, &timing.tensors})
     io.number(*count);
-  io.size(pace.collectives, StepTiming::kMaxCollectives);
-  for (auto& passage : pace.collectives) {
-    io.number(passage.group);
-    io.number(passage.operation, up_to(Operation::kReceive));
-    for (auto* count : {&passage.sequence, &passage.bytes, &passage.microseconds})
+  io.size(timing.collectives, StepTiming::kMaxCollectives);
+  for (auto& collective : timing.collectives) {
+    io.number(collective.group);
+    io.number(collective.operation, up_to(Operation::kReceive));
+    for (auto* count : {&collective.sequence, &collective.bytes, &collective.microseconds})
       io.number(*count);
   }
 }
@@ -291,14 +294,14 @@ void layout(Io& io, Self& heartbeat) {
   io.number(heartbeat.has_failed, 1);
   io.number(heartbeat.is_whole, 1);
   io.size(heartbeat.collectives, Heartbeat::kMaxCollectives);
-  for (auto& visit : heartbeat.collectives) {
-    io.number(visit.group);
-    io.number(visit.sequence);
-    io.number(visit.operation, up_to(Operation::kReceive));
-    io.number(visit.dtype, up_to(Dtype::kInt64));
-    io.number(visit.count);
-    io.number(visit.peer, kMaxRanks);
-    io.number(visit.stage, up_to(CollectiveStage::kUnknown));
+  for (auto& collective : heartbeat.collectives) {
+    io.number(collective.group);
+    io.number(collective.sequence);
+    io.number(collective.operation, up_to(Operation::kReceive));
+    io.number(collective.dtype, up_to(Dtype::kInt64));
+    io.number(collective.count);
+    io.number(collective.peer, kMaxRanks);
+    io.number(collective.stage, up_to(CollectiveStage::kUnknown));
   }
 }
 
@@ -326,6 +329,7 @@ constexpr std::uint8_t type_code() noexcept {
   }
 }
 
+/// Appends an entry to `out`, as one frame.
 template <class Type>
 void encode(std::string& out, const Type& entry) {
   Encoder encoder;

@@ -25,17 +25,20 @@ struct ScheduledCapture {
 
 /// What the lines ask for, taken together.
 struct ControlState {
-  std::optional<std::uint64_t> stop_after;  ///< The first such line holds, so that all agree.
-  bool halt = false;                        ///< Someone who does not know the step wants a stop.
+  std::optional<std::uint64_t>
+      stop_after;     ///< The first `stop` line holds, so that all ranks agree.
+  bool halt = false;  ///< Someone who does not know the step wants a stop.
   bool proof = false;
   std::uint32_t suspicions = 0;
   std::uint32_t scans = 0;  ///< How often whole scans were asked for.
   std::optional<double> verify;
-  std::vector<std::pair<std::uint64_t, CaptureReason>> requests;  ///< For a capture, by rank.
-  std::vector<ScheduledCapture> bookings;
-  CaptureQuota claims;
+  std::vector<std::pair<std::uint64_t, CaptureReason>>
+      requests;  ///< Captures that a rank is to make.
+  std::vector<ScheduledCapture> scheduled;
+  CaptureQuota quota;
 };
 
+/// Reads and appends to one job's control file. Each call opens the file anew, as NFS needs.
 class ControlFile {
  public:
   static constexpr std::uint64_t kParts = 1'000'000;  ///< A share is written in millionths.
@@ -52,22 +55,22 @@ class ControlFile {
     ::close(file);
   }
 
-  /// Lines of another version, and damaged ones, are passed over.
+  /// Reads all lines since `start`. It skips those of another version, and damaged ones.
   [[nodiscard]] ControlState read() const {
-    ControlState orders;
+    ControlState state;
     const int file = ::open(path_.c_str(), O_RDONLY | O_CLOEXEC);
-    if (file < 0) return orders;
+    if (file < 0) return state;
     const off_t size = std::clamp<off_t>(::lseek(file, 0, SEEK_END) - start_, 0, kMaxBytes);
     std::string text(static_cast<std::size_t>(size), '\0');
     const ssize_t got = ::pread(file, text.data(), text.size(), start_);
     ::close(file);
     text.resize(static_cast<std::size_t>(std::max<ssize_t>(got, 0)));
     std::istringstream lines(text);
-    for (std::string line; std::getline(lines, line) && !lines.eof();) take(line, orders);
-    return orders;
+    for (std::string line; std::getline(lines, line) && !lines.eof();) take(line, state);
+    return state;
   }
 
-  /// Throws `std::system_error`.
+  /// Appends one line, in a single write. Throws `std::system_error`.
   template <class... More>
   void append(std::string_view order, std::uint64_t value = 0, More... more) const {
     std::string line = fmt::format("1 {} {}", order, value);
@@ -82,7 +85,7 @@ class ControlFile {
  private:
   static constexpr off_t kMaxBytes = 1 << 20;
 
-  static void take(const std::string& line, ControlState& orders) {
+  static void take(const std::string& line, ControlState& state) {
     std::istringstream words(line);
     std::string version;
     std::string order;
@@ -95,25 +98,25 @@ class ControlFile {
     }
     if (version != "1" || numbers.empty()) return;
     const std::uint64_t value = numbers[0];
-    take_capture(order, numbers, orders);
-    if (order == "stop" && !orders.stop_after) orders.stop_after = value;
-    if (order == "verify" && value <= kParts) orders.verify = static_cast<double>(value) / kParts;
-    orders.halt = orders.halt || order == "halt";
-    orders.proof = orders.proof || order == "proof";
-    orders.suspicions += order == "suspicion" ? 1 : 0;
-    orders.scans += order == "scan" ? 1 : 0;
+    take_capture(order, numbers, state);
+    if (order == "stop" && !state.stop_after) state.stop_after = value;
+    if (order == "verify" && value <= kParts) state.verify = static_cast<double>(value) / kParts;
+    state.halt = state.halt || order == "halt";
+    state.proof = state.proof || order == "proof";
+    state.suspicions += order == "suspicion" ? 1 : 0;
+    state.scans += order == "scan" ? 1 : 0;
   }
 
   static void take_capture(std::string_view order, const std::vector<std::uint64_t>& numbers,
-                           ControlState& orders) {
-    if (order == "capture") orders.requests.emplace_back(numbers[0], CaptureReason::kRequest);
-    if (order == "suspect") orders.requests.emplace_back(numbers[0], CaptureReason::kFinding);
+                           ControlState& state) {
+    if (order == "capture") state.requests.emplace_back(numbers[0], CaptureReason::kRequest);
+    if (order == "suspect") state.requests.emplace_back(numbers[0], CaptureReason::kFinding);
     if (numbers.size() < 3 || numbers[2] > static_cast<std::uint64_t>(CaptureReason::kRequest))
       return;
     const auto reason = static_cast<CaptureReason>(numbers[2]);
-    if (order == "book") orders.bookings.push_back({numbers[0], numbers[1], reason});
+    if (order == "book") state.scheduled.push_back({numbers[0], numbers[1], reason});
     if (order == "claim" && numbers.size() >= 6)
-      orders.claims.add({numbers[0], numbers[1], reason, numbers[3], numbers[4], numbers[5]});
+      state.quota.add({numbers[0], numbers[1], reason, numbers[3], numbers[4], numbers[5]});
   }
 
   std::filesystem::path path_;

@@ -15,7 +15,7 @@ inline constexpr std::string_view kDiagnosisExtension = ".sdcd";
 inline constexpr std::string_view kDiagnosisMagic = "SDCWDIAG";
 inline constexpr std::uint64_t kDiagnosisVersion = 1;
 
-/// The values are stored.
+/// What the replays of a step came to. The values are stored.
 enum class ReplayVerdict : std::uint8_t {
   kHardware,
   kDataOrSoftware,
@@ -29,7 +29,7 @@ constexpr std::string_view name_of(ReplayVerdict verdict) noexcept {
   return kNames[static_cast<int>(verdict)];
 }
 
-/// About the device that one monitor ran on.
+/// The result of replaying a step on the device that one monitor ran on.
 struct Diagnosis {
   std::uint64_t version = kDiagnosisVersion;
   std::uint64_t run = 0;  ///< As in that monitor's `Identity`.
@@ -58,7 +58,8 @@ void layout(Io& io, Self& diagnosis) {
   if (io.has_more()) io.number(diagnosis.unix_ms, kMaxStep);
 }
 
-/// One that says the same of the same step and device is replaced. Throws `std::system_error`.
+/// Writes a file, which replaces one with the same step, device and verdict. Throws
+/// `std::system_error`.
 inline void write_diagnosis(const std::filesystem::path& folder, const Diagnosis& diagnosis) {
   Encoder encoder;
   layout(encoder, diagnosis);
@@ -69,7 +70,8 @@ inline void write_diagnosis(const std::filesystem::path& folder, const Diagnosis
               bytes, 0666);
 }
 
-/// Empty if it is damaged or foreign. Throws `EvidenceError` if it is too new.
+/// Reads a file. Empty if it is damaged or foreign. Throws `EvidenceError` if its format is too
+/// new.
 inline std::optional<Diagnosis> read_diagnosis(const std::filesystem::path& path) {
   std::string bytes(kDiagnosisMagic.size() + kMaxFrame, '\0');
   bytes.resize(File::open(path).read_at(0, bytes.data(), bytes.size()));

@@ -42,17 +42,20 @@ struct Identity {
   std::string gpu_model{};
 };
 
+/// The first entry of a segment.
 struct Header {
   std::uint64_t version = kFormatVersion;
   std::uint64_t segment = 0;
   Identity identity;
 };
 
+/// Defines the index by which records name a tensor.
 struct NameEntry {
   std::uint32_t index = 0;
   std::string name;
 };
 
+/// Defines the index by which records name a group of ranks.
 struct GroupEntry {
   std::uint32_t index = 0;
   std::uint64_t id = 0;  ///< The same on every member.
@@ -61,7 +64,7 @@ struct GroupEntry {
   std::string name;
 };
 
-/// The values are stored in evidence logs.
+/// Why evidence is missing. The values are stored in evidence logs.
 enum class DropCause : std::uint8_t {
   kRingFull,
   kNotRecorded,  ///< A hook could not do its work, and warned why.
@@ -81,13 +84,14 @@ constexpr std::string_view name_of(DropCause cause) noexcept {
   return kNames[static_cast<int>(cause)];
 }
 
+/// Evidence that is missing from a range of steps. The judge makes a gap of it.
 struct Drop {
   DropCause cause = DropCause::kRingFull;
   std::uint64_t count = 0;  ///< Records; bytes if damaged; segments if missing.
   std::uint64_t first_step = 0;
   std::uint64_t last_step = 0;
 
-  /// Takes in another loss. One with nothing in it yet has no steps of its own.
+  /// Merges another drop into this one. An empty drop has no steps of its own.
   void widen(const Drop& more) noexcept {
     first_step = count == 0 ? more.first_step : std::min(first_step, more.first_step);
     last_step = std::max(last_step, more.last_step);
@@ -106,6 +110,7 @@ struct Timestamp {
   std::uint64_t unix_ms = 0;
 };
 
+/// Anything that a log holds. An alternative's index gives its type code, so new ones go last.
 using Entry =
     std::variant<Record, Header, NameEntry, GroupEntry, Drop, Trailer, CheckEntry, VerifyStats,
                  CheckpointEntry, Timestamp, StepTiming, Heartbeat, OverheadEntry>;
@@ -142,8 +147,8 @@ constexpr std::string_view name_of(Kind kind) noexcept {
 
 /// Whether a record's `site` is the index of a name.
 constexpr bool is_named(const Label& label) noexcept {
-  return (label.flags & kAggregate) == 0 &&
-         (label.kind <= Kind::kReplica || label.kind >= Kind::kDistance);
+  return !label.has(kAggregate) && !is_transfer(label.kind) && label.kind != Kind::kStep &&
+         label.kind != Kind::kUnscanned;
 }
 
 }  // namespace sdcwatch::detail

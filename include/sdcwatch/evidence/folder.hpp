@@ -48,6 +48,8 @@ inline void split_at_restarts(const Attempt& runs, std::vector<Attempt>& attempt
   attempts.emplace_back(run_at(begin), runs.end());
 }
 
+/// An index of the logs, diagnoses and health reports under one path. It can be refreshed while
+/// jobs write there.
 class EvidenceFolder {
  public:
   static constexpr int kMaxDepth = 4;
@@ -79,17 +81,18 @@ class EvidenceFolder {
   /// Why each file or folder that may hold evidence could not be read.
   [[nodiscard]] const std::set<std::string>& unreadable() const noexcept { return unreadable_; }
 
-  /// Of all the folder's jobs.
+  /// The diagnoses of all the folder's jobs, by file name.
   [[nodiscard]] const std::map<std::string, Diagnosis>& diagnoses() const noexcept {
     return diagnoses_;
   }
 
-  /// Of `sdcwatch health`. They belong to no job.
+  /// The reports of `sdcwatch health`, which belong to no job.
   [[nodiscard]] const std::set<std::filesystem::path>& health_reports() const noexcept {
     return health_reports_;
   }
 
-  /// Oldest first, each sorted by rank. Throws unless the folder holds exactly one job.
+  /// The job's attempts, oldest first, each sorted by rank. Throws unless the folder holds exactly
+  /// one job.
   [[nodiscard]] std::vector<Attempt> attempts() const {
     require_one_job();
     return all_attempts();
@@ -98,7 +101,7 @@ class EvidenceFolder {
   /// Whether most of the logs that it remembers have been removed.
   [[nodiscard]] bool is_mostly_gone() const noexcept { return 2 * listed_ < placed_.size(); }
 
-  /// The same for all of its jobs, and for none.
+  /// The attempts of all jobs in the folder, however many there are.
   [[nodiscard]] std::vector<Attempt> all_attempts() const {
     std::map<std::tuple<std::string_view, std::uint64_t, std::uint32_t>, Attempt> launches;
     for (const auto& [key, run] : runs_) {
@@ -230,7 +233,7 @@ class EvidenceFolder {
   std::set<std::string> jobs_;
   std::set<std::string> unreadable_;
   std::filesystem::path foreign_;
-  std::string too_new_;  ///< The refusal of a log, whose job cannot be told.
+  std::string too_new_;  ///< The error for a log of a newer format, whose job is unknown.
   std::size_t listed_ = 0;
 };
 

@@ -33,6 +33,7 @@ inline std::uint32_t crc32c_portable(std::string_view bytes) noexcept {
   return ~crc;
 }
 
+/// CRC-32C, by the CPU's instruction where there is one.
 inline std::uint32_t crc32c(std::string_view bytes) noexcept {
 #if defined(__x86_64__) && !defined(__CUDA_ARCH__)
   if (__builtin_cpu_supports("sse4.2")) {

@@ -32,14 +32,14 @@ constexpr CostPart cost_part_of(Kind kind) noexcept {
   if (kind == Kind::kActivation || kind == Kind::kLoss) return CostPart::kActivations;
   if (kind == Kind::kReplica) return CostPart::kReplicas;
   if (kind == Kind::kForwardDigest) return CostPart::kVerifying;
-  return is_transfer(kind) || kind >= Kind::kReach ? CostPart::kCollectives : CostPart::kOther;
+  return is_transfer(kind) || is_timing(kind) ? CostPart::kCollectives : CostPart::kOther;
 }
 
 using PartTimes = std::array<std::uint64_t, kCostParts>;
 
-/// The steps since the last such entry of the same clock.
+/// The overhead of the steps since the last such entry of the same clock.
 struct OverheadEntry {
-  std::uint64_t step = 0;  ///< The last of them.
+  std::uint64_t step = 0;  ///< The last of those steps.
   bool on_device = false;  ///< Which clock: the GPU's, or the host's.
   std::uint64_t elapsed_ns = 0;
   PartTimes spent_ns{};

@@ -9,7 +9,8 @@ namespace sdcwatch::detail {
 inline constexpr std::string_view kSegmentExtension = ".sdcw";
 inline constexpr std::string_view kHealthExtension = ".sdch";
 
-/// A node id is the user's text, and must not lead out of the evidence folder.
+/// The folder of a node's logs. A node id is the user's text, and must not lead out of the evidence
+/// folder.
 inline std::string folder_name(std::string node_id) {
   for (char& c : node_id) {
     const bool letter = (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z');
@@ -19,7 +20,8 @@ inline std::string folder_name(std::string node_id) {
   return node_id;
 }
 
-/// The random run id keeps a restarted rank from meeting its own earlier files.
+/// The file name of a segment. The random run id keeps a restarted rank from meeting its own
+/// earlier files.
 inline std::string segment_name(const Identity& who, std::uint64_t segment) {
   return fmt::format("rank{:05}-{:016x}-{:06}{}", who.rank, who.run, segment, kSegmentExtension);
 }

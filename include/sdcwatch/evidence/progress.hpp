@@ -9,7 +9,7 @@
 
 namespace sdcwatch::detail {
 
-/// One step of one rank.
+/// Where the time of one step went, on one rank.
 struct StepTiming {
   static constexpr std::size_t kMaxCollectives = 4;
 
@@ -33,6 +33,7 @@ struct StepTiming {
   std::vector<CollectiveTiming> collectives{};
 };
 
+/// How far a collective has got on one rank.
 enum class CollectiveStage : std::uint8_t {
   kIssued,  ///< By the host. The GPU has not reached it.
   kInside,
@@ -40,7 +41,7 @@ enum class CollectiveStage : std::uint8_t {
   kUnknown,  ///< Issued, but no scan tells how far the GPU is.
 };
 
-/// An all-reduce of no elements is a barrier.
+/// A collective in the flight recorder. An all-reduce of no elements is a barrier.
 struct CollectiveState {
   std::uint64_t sequence = 0;
   std::uint64_t count = 0;
@@ -50,9 +51,10 @@ struct CollectiveState {
   Dtype dtype = Dtype::kFloat32;
   CollectiveStage stage = CollectiveStage::kUnknown;
 
-  [[nodiscard]] bool is_message() const noexcept { return operation >= Operation::kSend; }
+  [[nodiscard]] bool is_message() const noexcept { return is_point_to_point(operation); }
 };
 
+/// Why a log or its process is ending.
 enum class ExitCause : std::uint8_t {
   kNone,
   kClosed,
@@ -60,21 +62,22 @@ enum class ExitCause : std::uint8_t {
   kAborted,     ///< By SIGABRT, as watchdogs and failed assertions do.
 };
 
-/// Written while a step takes far too long, when a collective fails, and at the end.
+/// Where a rank stands. It is written while a step takes far too long, when a collective fails, and
+/// at the end.
 struct Heartbeat {
   static constexpr std::size_t kMaxCollectives = 64;
   static constexpr std::uint64_t kLongestPauseMs = 30'000;
 
   std::uint64_t step = 0;
   std::uint64_t idle_ms = 0;      ///< Since the last step ended.
-  std::uint64_t patience_ms = 0;  ///< At which `idle_ms` the first pulse is due.
+  std::uint64_t patience_ms = 0;  ///< The `idle_ms` at which the first heartbeat is due.
   std::uint64_t still_ms = 0;     ///< Since a collective was last entered or left.
   ExitCause ending = ExitCause::kNone;
-  bool has_failed = false;  ///< A collective has. The visits are as they stood then.
+  bool has_failed = false;  ///< A collective failed, and `collectives` is from that moment.
   bool is_whole = true;     ///< It has the latest collective of each group.
   std::vector<CollectiveState> collectives{};
 
-  /// The `idle_ms` of the pulse after one at `idle`.
+  /// The `idle_ms` of the heartbeat after one at `idle`.
   static constexpr std::uint64_t next_after(std::uint64_t idle) noexcept {
     return idle + (idle < kLongestPauseMs ? idle : kLongestPauseMs);
   }

@@ -54,10 +54,10 @@ class LogReader final : public EntrySource {
     if (std::holds_alternative<GroupEntry>(entry) || std::holds_alternative<NameEntry>(entry))
       return true;
     // These tell what the earlier segments held, which is lost only if we started after them.
-    const auto* loss = std::get_if<Drop>(&entry);
-    if (loss != nullptr && loss->cause == DropCause::kSizeCap)
+    const auto* drop = std::get_if<Drop>(&entry);
+    if (drop != nullptr && drop->cause == DropCause::kSizeCap)
       return segment_ == first_segment_ && std::exchange(missing_, 0) != 0;
-    if (loss != nullptr && loss->cause == DropCause::kRemovedProof)
+    if (drop != nullptr && drop->cause == DropCause::kRemovedProof)
       return segment_ == first_segment_;
     if (missing_ != 0) {
       cursor_.step_back();
@@ -75,7 +75,7 @@ class LogReader final : public EntrySource {
     return true;
   }
 
-  /// Leaves the cursor before the entry that follows the damage.
+  /// Replaces `entry` by a `Drop` for the damage before it. The cursor will give the entry again.
   Status report_damage(Entry& entry, std::uint64_t skipped) {
     const auto* record = std::get_if<Record>(&entry);
     const std::uint64_t next_step = record != nullptr ? record->label.step : step_;

@@ -34,9 +34,9 @@ class LogWriter {
     define(group);
   }
 
-  void add(const Drop& loss) {
-    encode(batch_, loss);
-    widen(unwritten_, loss);
+  void add(const Drop& drop) {
+    encode(batch_, drop);
+    widen(unwritten_, drop);
     added();
   }
 
@@ -50,7 +50,7 @@ class LogWriter {
     add_of_step(record, label.step);
   }
 
-  /// These are no records, so they count in no loss.
+  /// These entries are no evidence, so a failed write does not count them as dropped.
   template <class Timing>
     requires std::same_as<Timing, Timestamp> || std::same_as<Timing, StepTiming> ||
              std::same_as<Timing, Heartbeat> || std::same_as<Timing, OverheadEntry>
@@ -59,16 +59,16 @@ class LogWriter {
     added();
   }
 
-  void add(const CheckEntry& trial) { add_of_step(trial, trial.step); }
-  void add(const VerifyStats& effort) { add_of_step(effort, effort.step); }
+  void add(const CheckEntry& check) { add_of_step(check, check.step); }
+  void add(const VerifyStats& stats) { add_of_step(stats, stats.step); }
   void add(const CheckpointEntry& checkpoint) { add_of_step(checkpoint, checkpoint.step); }
 
-  /// Every later segment tells of it, so that the size cap cannot make the rank look clean.
+  /// Has every later segment mention a proof, so that the size cap cannot make the rank look clean.
   void note_proof(std::uint64_t step) noexcept {
     proven_.widen({DropCause::kRemovedProof, 1, step, step});
   }
 
-  /// `durable` also waits until the disk has it.
+  /// Writes the batch. `durable` also waits until the disk has it.
   void flush(bool durable = false) {
     if (batch_.empty() && !(durable && file_)) return;
     try {
@@ -124,6 +124,7 @@ class LogWriter {
     added();
   }
 
+  /// Call it after adding to the batch. It flushes, or ends the segment, when that is due.
   void added() {
     if (!to_repeat_.empty() && position() >= repeat_at_) batch_ += std::exchange(to_repeat_, {});
     if (position() + to_repeat_.size() + kMaxFrame >= segment_bytes()) {
@@ -133,7 +134,7 @@ class LogWriter {
     }
   }
 
-  /// A segment can be read without the others, which the size cap may have removed.
+  /// Starts a segment with all the definitions, since the size cap may remove the earlier ones.
   void begin_segment() {
     current_ = {header_.segment, 0};
     batch_ = kFileMagic;
@@ -141,8 +142,8 @@ class LogWriter {
     named_.clear();
     define(header_);
     for (const GroupEntry& group : groups_) define(group);
-    for (const Drop& loss : {written_, proven_, failed_}) {
-      if (loss.count != 0) encode(batch_, loss);
+    for (const Drop& drop : {written_, proven_, failed_}) {
+      if (drop.count != 0) encode(batch_, drop);
     }
   }
 
@@ -166,7 +167,7 @@ class LogWriter {
     begin_segment();
   }
 
-  /// The file may end in a torn batch, so nothing more is added to it.
+  /// Gives up a segment after a failed write. It may end in a torn batch, so it gets no more.
   void abandon_segment() {
     widen(failed_, std::exchange(unwritten_, {DropCause::kWriteFailed}));
     if (current_.bytes != 0) return next_segment();
@@ -198,7 +199,8 @@ class LogWriter {
   std::uint64_t kept_bytes_ = 0;
   Drop unwritten_{DropCause::kWriteFailed};  ///< What `batch_` holds.
   Drop failed_{DropCause::kWriteFailed};     ///< Lost, and not yet reported on disk.
-  /// All that is on disk so far. A segment starts with it, to say what is gone if it is the oldest.
+  /// All that is on disk so far. Each segment starts with this, to say what is gone should the size
+  /// cap remove those before it.
   Drop written_{DropCause::kSizeCap};
   Drop proven_{DropCause::kRemovedProof};
 };

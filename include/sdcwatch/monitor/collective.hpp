@@ -2,13 +2,15 @@
 
 #include <cstdint>
 #include <optional>
+#include <sdcwatch/error.hpp>
 #include <sdcwatch/ring/record.hpp>
 
 namespace sdcwatch {
 
 namespace detail {
-class Recorder;
-}
+class CollectiveRecorder;
+class TensorRecorder;
+}  // namespace detail
 
 /// Ranks that communicate, or that do the same work. It belongs to the monitor that made it.
 /// The default is all the ranks of the job.
@@ -17,10 +19,17 @@ class Group {
   Group() = default;
 
  private:
-  friend class detail::Recorder;
+  friend class detail::CollectiveRecorder;
+  friend class detail::TensorRecorder;
   Group(std::uint64_t run, std::uint16_t index) noexcept : run_(run), index_(index) {}
 
-  std::uint64_t run_ = 0;  ///< Of the monitor that made it.
+  /// The group's index in the monitor with this `Identity::run`. Throws for another monitor.
+  [[nodiscard]] std::uint16_t index_in(std::uint64_t run) const {
+    if (index_ != 0 && run_ != run) throw ConfigError("the group is another monitor's");
+    return index_;
+  }
+
+  std::uint64_t run_ = 0;  ///< Identifies the monitor that made it.
   std::uint16_t index_ = 0;
 };
 
@@ -46,7 +55,7 @@ class PendingCollective {
   PendingCollective() = default;
 
  private:
-  friend class detail::Recorder;
+  friend class detail::CollectiveRecorder;
 
   Collective call_;
   detail::Label label_{};

@@ -40,7 +40,7 @@ struct Config {
   std::string node_id{};    ///< By default the host name.
   std::string device_id{};  ///< By default the GPU's UUID, if there is one.
 
-  /// The versions of what computes. The fleet does not blame cards for faults that follow them.
+  /// The versions of the job's libraries. The fleet blames no card for faults that began with them.
   std::string software{};
 
   /// The step that a resumed job starts with.
@@ -51,7 +51,7 @@ struct Config {
   /// Bytes of collectives to scan in a step. Past this, all members pick the same sample. By
   /// default it follows from `budget`, or is 16 GiB where no `Verifier` sees how long a step is.
   std::uint64_t scan_bytes_per_step = kBytesByBudget;
-  /// Bytes to log in an average step. Past this, records are folded, and rotate through the room.
+  /// Bytes to log in an average step. Past this, records are merged, and take turns.
   std::uint64_t log_bytes_per_step = 8 << 10;
   /// Past this size, a rank's oldest segments are removed.
   std::uint64_t max_log_bytes = std::uint64_t{256} << 20;
@@ -66,8 +66,6 @@ struct Config {
   /// The share of a `Verifier`'s operations that it runs again. By default it follows from
   /// `budget`. 0 adds no arithmetic at all.
   double verify = kShareByBudget;
-  /// The part of the GEMMs' share which goes to checksums, and so to four times as many GEMMs.
-  double checksums = 0;
   /// The most memory that verifying takes. Operations that need more are out of reach.
   std::uint64_t verify_bytes = std::uint64_t{1} << 30;
   /// The most that a rank stores of the operands of mismatches. They are training data.
@@ -83,10 +81,12 @@ struct Config {
 
 namespace detail {
 
+/// `Config::verify` if the user gave it, and empty if the budget decides.
 inline std::optional<double> given_verify(const Config& config) noexcept {
   return config.verify == Config::kShareByBudget ? std::nullopt : std::optional(config.verify);
 }
 
+/// The same for `Config::scan_bytes_per_step`.
 inline std::optional<std::uint64_t> given_scan_bytes(const Config& config) noexcept {
   if (config.scan_bytes_per_step == Config::kBytesByBudget) return std::nullopt;
   return config.scan_bytes_per_step;

@@ -53,25 +53,25 @@ class Monitor {
     if (!listed[who.rank]) {
       throw ConfigError(fmt::format("group '{}' does not list this rank, {}", name, who.rank));
     }
-    return recorder_->add_group(std::move(entry));
+    return recorder_->collectives().add_group(std::move(entry));
   }
 
   /// Records a tensor, to be compared with those of the same name in `group`. Record replicas
   /// after the optimizer's update. Memory that a GPU can reach is scanned in the order of `stream`.
   void record(std::string_view name, const Tensor& tensor, Role role, Stream stream = nullptr,
               Group group = {}) noexcept {
-    recorder_->guarded([&] { recorder_->record(name, tensor, role, group, stream); });
+    recorder_->guarded([&] { recorder_->tensors().record(name, tensor, role, group, stream); });
   }
 
   /// Set-up for recording many tensors at once. It may allocate and wait for a copy.
   [[nodiscard]] TensorSet prepare(std::span<const NamedTensor> tensors, Role role,
                                   Group group = {}) {
     require_own_process();
-    return TensorSet(recorder_->prepare(tensors, role, group));
+    return TensorSet(recorder_->tensors().prepare(tensors, role, group));
   }
 
   void record(const TensorSet& tensors, Stream stream = nullptr) noexcept {
-    recorder_->guarded([&] { recorder_->record(tensors.list_, stream); });
+    recorder_->guarded([&] { recorder_->tensors().record(tensors.list_, stream); });
   }
 
   /// Call these around a collective of any library but NCCL, which has wrappers. Every member
@@ -79,31 +79,32 @@ class Monitor {
   [[nodiscard]] PendingCollective before(const Collective& call, Stream stream = nullptr) noexcept {
     PendingCollective pending;
     recorder_->guarded([&] {
-      pending = recorder_->admit(call, stream);
-      recorder_->scan(pending, detail::Kind::kInput, stream);
+      pending = recorder_->collectives().admit(call, stream);
+      recorder_->collectives().scan(pending, detail::Kind::kInput, stream);
     });
     return pending;
   }
   void after(const PendingCollective& pending, Stream stream = nullptr) noexcept {
-    recorder_->guarded([&] { recorder_->scan(pending, detail::Kind::kOutput, stream); });
+    recorder_->guarded(
+        [&] { recorder_->collectives().scan(pending, detail::Kind::kOutput, stream); });
   }
 
   /// Ends the step. `stream` must be ordered after the step's graphs, and before the next one's.
   void step(Stream stream = nullptr) noexcept {
     recorder_->guarded([&] {
       recorder_->end_step(stream);
-      detail::SharedState& channel = recorder_->shared();
-      if (!channel.config.on_proof) return;
-      for (const Proof& proof : channel.control.take_proofs())
-        recorder_->guarded([&] { channel.config.on_proof(proof); });
+      detail::SharedState& shared = recorder_->shared();
+      if (!shared.config.on_proof) return;
+      for (const Proof& proof : shared.control.take_proofs())
+        recorder_->guarded([&] { shared.config.on_proof(proof); });
     });
   }
 
   /// Ask after each `step`. It turns true after the same step on all ranks, under
   /// `OnFault::kStop` or at an operator's request. It stays false once `step` is in a CUDA graph.
   [[nodiscard]] bool should_stop() const noexcept {
-    const detail::SharedState& channel = recorder_->shared();
-    return channel.step != 0 && channel.control.stops_after(channel.step - 1);
+    const detail::SharedState& shared = recorder_->shared();
+    return shared.step != 0 && shared.control.stops_after(shared.step - 1);
   }
 
   /// Ask before writing a checkpoint. It is false under `OnFault::kStop` once any rank has a
@@ -114,7 +115,7 @@ class Monitor {
   }
 
   /// Has what is recorded so far written soon, without waiting for it.
-  void flush_async() noexcept { recorder_->shared().flush_wanted = true; }
+  void flush_async() noexcept { recorder_->shared().drain.request_flush(); }
 
   /// Writes the rest and ends the log. It waits for at most `Config::close_timeout`.
   void close() noexcept { recorder_->close(); }

@@ -61,14 +61,15 @@ inline void record_divergence(const Tensor& tensor, const nccl::Divergence& dive
   Recorder* recorder = watched.first.get();
   if (recorder == nullptr) return;
   recorder->guarded([&] {
-    recorder->record(options.name, tensor, Role::kReplica, watched.second, stream);
+    recorder->tensors().record(options.name, tensor, Role::kReplica, watched.second, stream);
     // The distance goes last, since it has the log written at once, and that must include the
     // digest.
     checked("record the replica", [&] { return cudaStreamSynchronize(stream); });
-    Record record{recorder->label(options.name, Kind::kDistance, tensor.dtype, watched.second),
-                  divergence.l2,
-                  0,
-                  {}};
+    Record record{
+        recorder->tensors().label(options.name, Kind::kDistance, tensor.dtype, watched.second),
+        divergence.l2,
+        0,
+        {}};
     record.label.peer = static_cast<std::uint32_t>(options.reference);
     record.result.totals.count = divergence.differing;
     recorder->shared().ring.try_push(record);

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <sdcwatch/ring/check_result.hpp>
 #include <sdcwatch/scan/detail/totals.hpp>
 
 namespace sdcwatch {
@@ -55,6 +56,7 @@ enum class Kind : std::uint8_t {
 
   // The kinds below end in the drain. The log never has them, so their values may change.
   kForwardDigest,  ///< A layer's input or output, for `ForwardComparator`.
+  kCheckResult,    ///< The result of the verifier's check number `sequence`.
   kReach,          ///< The time at which a collective began, where it has no input to scan.
   kAwait,          ///< The time at which the job began to wait for an asynchronous collective.
   kLeave,          ///< The time at which a collective ended, where it has no output to scan.
@@ -140,7 +142,7 @@ struct Label {
   /// read. It is 0 for an exact record. On a derived replica: it is read in one step of this many.
   std::uint32_t one_in;
 
-  [[nodiscard]] SDCWATCH_HOST_DEVICE bool has(std::uint8_t flag) const noexcept {
+  [[nodiscard]] SDCWATCH_HOST_DEVICE constexpr bool has(std::uint8_t flag) const noexcept {
     return (flags & flag) != 0;
   }
 };
@@ -151,7 +153,10 @@ struct Record {
   /// One number whose meaning depends on the kind. Read it through the accessors.
   double factor;
   std::uint64_t time_ns;  ///< When it was made, by the host's clock or the GPU's. Not logged.
-  ScanResult result;
+  union {
+    ScanResult result;
+    CheckResult check;  ///< On kCheckResult.
+  };
 
   /// On kInput: this rank's multiplier in a pre-multiplied sum.
   [[nodiscard]] double multiplier() const noexcept { return factor; }
@@ -168,10 +173,11 @@ struct Record {
 
   /// The bytes that a copy needs. Most records have no histogram, which is over half of their size.
   [[nodiscard]] SDCWATCH_HOST_DEVICE std::size_t bytes_in_use() const noexcept {
-    const bool is_whole = has(result.parts, Parts::kHistogram);
+    const bool is_whole = label.kind == Kind::kCheckResult || has(result.parts, Parts::kHistogram);
     return sizeof(Record) - (is_whole ? 0 : sizeof(result.histogram));
   }
 };
+static_assert(sizeof(CheckResult) <= sizeof(ScanResult), "a check must not widen the ring's slots");
 
 }  // namespace detail
 }  // namespace sdcwatch

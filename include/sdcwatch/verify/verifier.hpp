@@ -2,6 +2,7 @@
 
 #include <initializer_list>
 #include <sdcwatch/monitor/monitor.hpp>
+#include <sdcwatch/verify/detail/check/host_executor.hpp>
 #include <sdcwatch/verify/detail/op_verifier.hpp>
 
 namespace sdcwatch {
@@ -19,7 +20,7 @@ class Verifier {
   Verifier(const Verifier&) = delete;
   Verifier& operator=(const Verifier&) = delete;
   virtual ~Verifier() {
-    if (!engine_->recorder().forked()) engine_->recorder().guarded([&] { engine_->close(); });
+    if (!verifier_->recorder().forked()) verifier_->recorder().guarded([&] { verifier_->close(); });
   }
 
   /// `multiply(a, b, d)` computes `gemm` on the matrices at those addresses. Calls with the same
@@ -54,8 +55,8 @@ class Verifier {
 
  protected:
   Verifier(Monitor& monitor, std::unique_ptr<detail::Executor> executor)
-      : engine_(detail::OpVerifier::start(recorder_of(monitor), std::move(executor),
-                                          detail::OpVerifier::Timing::kAtOnce)) {}
+      : verifier_(detail::OpVerifier::start(recorder_of(monitor), std::move(executor),
+                                            detail::OpVerifier::Allocation::kAtOnce)) {}
 
   static const std::shared_ptr<detail::Recorder>& recorder_of(const Monitor& monitor) {
     monitor.require_own_process();
@@ -77,7 +78,7 @@ class Verifier {
       void run(detail::Addresses& addresses, Stream /*stream*/) override { work(addresses); }
       const Run& work;
     } again(run);
-    engine_->watch(
+    verifier_->watch(
         is_gemm, stream, again,
         [&](detail::OpCall& call) {
           call.name = name;
@@ -90,7 +91,7 @@ class Verifier {
         });
   }
 
-  std::shared_ptr<detail::OpVerifier> engine_;
+  std::shared_ptr<detail::OpVerifier> verifier_;
 };
 
 }  // namespace sdcwatch

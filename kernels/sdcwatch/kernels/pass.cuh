@@ -1,12 +1,13 @@
 #pragma once
 
-// Runs the passes of verification, a warp for each unit.
+// The verifier's kernels: one that runs a pass, with a warp for each unit, and one that opens,
+// times and publishes a check.
 
 #include <sdcwatch/kernels/ring.cuh>
-#include <sdcwatch/verify/detail/check/check_result.hpp>
 
 namespace sdcwatch::detail {
 
+/// The lanes of a GPU. See verify/detail/passes/pass.hpp.
 struct WarpLanes {
   static constexpr std::uint64_t kCount = 32;
 
@@ -27,10 +28,11 @@ struct WarpLanes {
 
 inline constexpr int kPassThreads = 256;
 
+/// Runs a pass, and merges its result into a field of `check`. See `Executor::run`.
 template <class Pass>
 __global__ void __launch_bounds__(kPassThreads)
-    pass_kernel(Pass pass, CheckResult* board, int field, bool only_if_saving) {
-  if (only_if_saving && board->saving == 0) return;
+    pass_kernel(Pass pass, CheckResult* check, int field, bool only_with_snapshot) {
+  if (only_with_snapshot && check->snapshot_epoch == 0) return;
   constexpr std::uint64_t kWarps = kPassThreads / WarpLanes::kCount;
   PassResult mine{};
   const std::uint64_t units = pass.units();
@@ -45,46 +47,49 @@ __global__ void __launch_bounds__(kPassThreads)
   const Word bits = WarpLanes::reduce<Word>(mine.bits, [](Word a, Word b) { return a | b; });
   const Word largest = WarpLanes::reduce<Word>(mine.largest, larger);
   const Word least = WarpLanes::reduce<Word>(mine.least, larger);
-  if (WarpLanes::index() != 0) return;
-  PassResult& all = board->results[field];
+  if (WarpLanes::index() != 0 || field == CheckResult::kNone) return;
+  if (field < CheckResult::kDigests) {
+    atomicAdd(reinterpret_cast<Word*>(&check->digests[field]), sum);
+    return;
+  }
+  PassResult& all = check->passes[field - CheckResult::kDigests];
   if (sum != 0) atomicAdd(reinterpret_cast<Word*>(&all.sum), sum);
   if (bits != 0) atomicOr(reinterpret_cast<Word*>(&all.bits), bits);
   if (largest != 0) atomicMax(reinterpret_cast<Word*>(&all.largest), largest);
   if (least != 0) atomicMax(reinterpret_cast<Word*>(&all.least), least);
 }
 
-/// A board in mapped memory. It is whole once `number` is that of its experiment.
-struct PublishedBoard {
-  CheckResult board;
-  std::uint64_t number;
-};
-
-struct BoardLaunch {
-  enum Action : std::uint8_t { kOpen, kToggleClock, kClaimVault, kPublish };
+struct CheckLaunch {
+  enum Action : std::uint8_t { kOpen, kToggleClock, kClaimSnapshot, kPublish };
 
   Action action;
-  CheckResult* board;
-  std::uint64_t value;  ///< The tenancy to claim, or the number to publish.
-  unsigned long long* tenancy;
-  PublishedBoard* published;
+  CheckResult* check;
+  std::uint64_t value;                ///< The epoch to claim, or the number to publish under.
+  unsigned long long* claimed_epoch;  ///< The last epoch in which the snapshot buffer was claimed.
+  DeviceRing ring;
 };
 
-/// One thread.
-template <int kThreads = 1>
-__global__ void __launch_bounds__(kThreads) board_kernel(BoardLaunch launch) {
-  CheckResult& board = *launch.board;
-  if (launch.action == BoardLaunch::kClaimVault) {
-    if (board.has_mismatch() && atomicMax(launch.tenancy, launch.value) < launch.value)
-      board.saving = 1;
-    return;
+/// Does one of the actions of `Executor` that are no pass. One warp.
+template <int kThreads = 32>
+__global__ void __launch_bounds__(kThreads) check_kernel(CheckLaunch launch) {
+  __shared__ Record record;
+  CheckResult& check = *launch.check;
+  if (threadIdx.x == 0 && launch.action == CheckLaunch::kClaimSnapshot) {
+    if (check.has_mismatch() && atomicMax(launch.claimed_epoch, launch.value) < launch.value)
+      check.snapshot_epoch = launch.value;
+  } else if (threadIdx.x == 0) {
+    if (launch.action == CheckLaunch::kOpen) check = {};
+    check.nanoseconds = device_ns() - check.nanoseconds;
   }
-  if (launch.action == BoardLaunch::kOpen) board = {};
-  std::uint64_t now = 0;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  board.nanoseconds = now - board.nanoseconds;
-  if (launch.action != BoardLaunch::kPublish) return;
-  launch.published->board = board;
-  on_system(launch.published->number).store(launch.value, ::cuda::memory_order_release);
+  if (launch.action != CheckLaunch::kPublish) return;
+  if (threadIdx.x == 0) {
+    record = {};
+    record.label.kind = Kind::kCheckResult;
+    record.label.sequence = launch.value;
+    record.check = check;
+  }
+  __syncwarp();
+  launch.ring.push_by_warp(record);
 }
 
 }  // namespace sdcwatch::detail

@@ -7,6 +7,8 @@
 
 namespace sdcwatch::detail {
 
+/// Completes a record with what only the GPU knows: the step and launch of a graph, the time, and a
+/// factor in device memory.
 __device__ inline void label_record(const ScanLaunch& launch, const ScanItem& item,
                                     Record& record) {
   Label& label = record.label = item.label;
@@ -25,12 +27,12 @@ __device__ inline void label_record(const ScanLaunch& launch, const ScanItem& it
       item.device_factor == nullptr ? item.factor : value_at(item.device_factor, factor_type);
 }
 
-/// Inf in an activation may be a mask's.
+/// Notes the step of a NaN or an Inf, for the kernel that backs up the weights. Inf in an
+/// activation does not count, since it may be a mask's.
 __device__ inline void note_non_finite(const Record& record, ScanNotes& notes) {
   const Label& label = record.label;
   const Totals& totals = record.result.totals;
-  if ((label.kind > Kind::kActivation && label.kind != Kind::kLoss) || (label.flags & kScaled) != 0)
-    return;
+  if ((!is_statistic(label.kind) && label.kind != Kind::kLoss) || label.has(kScaled)) return;
   if (totals.nan_count != 0 || (totals.inf_count != 0 && label.kind != Kind::kActivation))
     on_device(notes.non_finite_step).store(label.step + 1, ::cuda::memory_order_relaxed);
 }

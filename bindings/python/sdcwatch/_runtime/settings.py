@@ -1,4 +1,4 @@
-"""Reads a watcher's settings from its arguments and the environment. A variable wins."""
+"""Hands a watcher's arguments to the extension's table of settings, where a variable overrides each."""
 
 import difflib
 import os
@@ -15,12 +15,11 @@ from .._C import ConfigError
 
 
 class Options(TypedDict, total=False):
-    """The keyword arguments of `watch`. docs/pytorch.md describes them."""
+    """The keyword arguments of `watch`, for type checkers. docs/pytorch.md describes them."""
 
     out: str | os.PathLike[str]
     budget: float
     verify: float
-    checksums: float
     verify_bytes: int
     max_capture_bytes: int
     on_fault: Literal["log", "stop"] | Callable[[_C.Proof], object]
@@ -44,42 +43,22 @@ class Options(TypedDict, total=False):
     ring_records: int
 
 
-_OPTIONS = list(Options.__annotations__)
-_OWN = (
-    "on_fault",
-    "activations",
-    "replicas",
-    "state_bytes_per_step",
-    "captures",
-    "context_steps",
-    "context_bytes",
-    "job_capture_bytes",
-    "capture_step",
-    "capture_rank",
-)
-_VARIABLES = [
-    f"SDCWATCH_{name.upper()}"
-    for name in (*_OPTIONS, "auto", "disable", "attempt", "run_id", "step_collectives")
-]
-# The program reads these, and a site may set them for all its processes.
-_VARIABLES += [f"SDCWATCH_{name}" for name in ("JOB_NAME", "SOFTWARE", "LEDGER", "FLEET_CONFIG")]
-_VARIABLES += [f"SDCWATCH_{name}" for name in ("WEBHOOK", "RUNBOOKS", "NVML", "REDFISH_LOGIN")]
+_VARIABLES = _C.variable_names
 # Kubernetes sets these in every pod, for each service whose name starts with sdcwatch.
 _SERVICE_LINK = re.compile(r"SDCWATCH_(\w+_)?(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_\w+)?)")
-_SWITCH = {"1": True, "true": True, "yes": True, "on": True}
-_SWITCH |= {"0": False, "false": False, "no": False, "off": False}
 
-
-def is_disabled() -> bool:
-    return _SWITCH.get(_variable("disable").lower() or "0", True)
+is_disabled = _C.is_disabled
 
 
 def in_job() -> bool:
+    """Whether torch.distributed has been set up."""
     return dist.is_available() and dist.is_initialized()
 
 
 @dataclass(frozen=True)
 class CaptureSettings:
+    """The settings of docs/captures.md."""
+
     folder: Path
     in_full: bool  # Otherwise digests alone.
     context_steps: int
@@ -89,24 +68,22 @@ class CaptureSettings:
     rank: int | None
 
     @staticmethod
-    def read(own: Mapping[str, Any], out: bytes) -> "CaptureSettings | None":
-        mode = "1" if own["captures"] is None else str(own["captures"]).lower()
-        if mode != "digests" and mode not in _SWITCH:
-            raise _refuse("captures", "1, 0 or digests", own["captures"])
-        settings = CaptureSettings(
-            folder=Path(os.fsdecode(out), "captures"),
-            in_full=mode != "digests",
-            context_steps=_number("context_steps", own["context_steps"]) or 3,
-            context_bytes=_number("context_bytes", own["context_bytes"]) or 256 << 20,
-            job_bytes=_number("job_capture_bytes", own["job_capture_bytes"]) or 64 << 30,
-            step=_number("capture_step", own["capture_step"], least=0),
-            rank=_number("capture_rank", own["capture_rank"], least=0),
+    def of(config: _C.Config) -> "CaptureSettings":
+        return CaptureSettings(
+            folder=Path(os.fsdecode(config.out), "captures"),
+            in_full=config.captures_tensors,
+            context_steps=config.context_steps,
+            context_bytes=config.context_bytes,
+            job_bytes=config.job_capture_bytes,
+            step=config.capture_step,
+            rank=config.capture_rank,
         )
-        return settings if _SWITCH.get(mode, True) else None
 
 
 @dataclass(frozen=True)
 class Settings:
+    """What a watcher runs with."""
+
     config: _C.Config
     first_step_given: bool
     on_proof: Callable[[_C.Proof], object] | None
@@ -117,38 +94,46 @@ class Settings:
 
     @staticmethod
     def read(options: Mapping[str, Any]) -> "Settings":
-        _require_known("setting", options, _OPTIONS)
+        """Raises `ConfigError` for an unknown name or a bad value, in either place."""
+        _require_known("setting", options, _C.setting_names)
         ours = (name for name in os.environ if name.startswith("SDCWATCH_"))
         _require_known("variable", (n for n in ours if not _SERVICE_LINK.fullmatch(n)), _VARIABLES)
 
         config = _C.Config()
         for name, value in options.items():
-            if name not in _OWN:
+            if value is not None:
                 _assign(config, name, value)
         if in_job():
             config.rank, config.world_size = dist.get_rank(), dist.get_world_size()
-        action = options.get("on_fault", "log")
-        if action not in ("log", "stop") and not callable(action):
-            raise ConfigError(f'on_fault must be "log", "stop" or a function, but is {action!r}')
-        config.stops = action == "stop"
-        own = {name: _variable(name) or options.get(name) for name in _OWN}
-        config = config.completed()
-        captures = CaptureSettings.read(own, config.out)
-        if captures is None or not captures.in_full:
-            config.max_capture_bytes = 0  # Operands are training data too.
+        config.complete()
+        action = options.get("on_fault")
+        patterns = config.activations
         return Settings(
             config=config,
-            captures=captures,
-            first_step_given="first_step" in options or bool(_variable("first_step")),
+            first_step_given=options.get("first_step") is not None
+            or bool(os.environ.get("SDCWATCH_FIRST_STEP", "").strip()),
             on_proof=action if callable(action) else None,
-            activations=_patterns(own["activations"]),
-            replicas=_switch("replicas", own["replicas"]),
-            state_bytes_per_step=_number("state_bytes_per_step", own["state_bytes_per_step"]),
+            activations=patterns is None or [p.strip() for p in patterns if p.strip()] or False,
+            replicas=config.replicas,
+            state_bytes_per_step=config.state_bytes_per_step,
+            captures=CaptureSettings.of(config) if config.captures else None,
         )
 
 
-def _variable(name: str) -> str:
-    return os.environ.get(f"SDCWATCH_{name.upper()}", "").strip()
+def _assign(config: _C.Config, name: str, value: Any) -> None:
+    """The table reads text. These three arguments can also be what no text could stand for."""
+    if name == "on_fault" and value not in ("log", "stop"):
+        if not callable(value):
+            raise ConfigError(f'on_fault must be "log", "stop" or a function, but is {value!r}')
+    elif name == "activations" and not isinstance(value, str | int):
+        if not isinstance(value, list | tuple) or not all(isinstance(p, str) for p in value):
+            wanted = "1, 0 or patterns of module names"
+            raise ConfigError(f"activations must be {wanted}, but is {value!r}")
+        config.activations = list(value)
+    elif name == "out" and not isinstance(value, str | bytes | os.PathLike):
+        raise ConfigError(f"out must be a path, but is {value!r}")
+    else:
+        config.assign(name, os.fsencode(value if name == "out" else str(value)), repr(value))
 
 
 def _require_known(what: str, names: Iterable[str], known: list[str]) -> None:
@@ -161,46 +146,3 @@ def _require_known(what: str, names: Iterable[str], known: list[str]) -> None:
             )
             hint = f"did you mean {short[near[0]]}?" if near else f"there are {', '.join(known)}"
             raise ConfigError(f"unknown {what} {name}; {hint}")
-
-
-def _refuse(name: str, wanted: str, value: object) -> ConfigError:
-    source = f"SDCWATCH_{name.upper()}" if _variable(name) else name
-    return ConfigError(f"{source} must be {wanted}, but is {value!r}")
-
-
-def _assign(config: _C.Config, name: str, value: Any) -> None:
-    try:
-        setattr(config, name, os.fsencode(value) if name == "out" else value)
-    except TypeError:
-        kinds = {
-            str: "text",
-            bool: "True or False",
-            int: "a whole number from 0 up",
-            float: "a share from 0 to 1",
-        }
-        wanted = kinds.get(Options.__annotations__[name], "a path")
-        raise ConfigError(f"{name} must be {wanted}, but is {value!r}") from None
-
-
-def _switch(name: str, value: object) -> bool:
-    switch = True if value is None else _SWITCH.get(str(value).lower())
-    if switch is None:
-        raise _refuse(name, "1 or 0", value)
-    return switch
-
-
-def _number(name: str, value: object, least: int = 1) -> int | None:
-    if value is None:
-        return None
-    if not re.fullmatch(r"[0-9]{1,18}", str(value)) or int(str(value)) < least:
-        raise _refuse(name, f"a whole number from {least} up", value)
-    return int(str(value))
-
-
-def _patterns(value: object) -> bool | list[str]:
-    if value is None or str(value).lower() in _SWITCH:
-        return _switch("activations", value)
-    patterns = value.split(",") if isinstance(value, str) else value
-    if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
-        raise _refuse("activations", "1, 0 or patterns of module names", value)
-    return [pattern.strip() for pattern in patterns if pattern.strip()] or False

@@ -56,12 +56,12 @@ class GemmExCall final : public Rerun {
   cublasStatus_t watch() noexcept {
     const Addresses own{const_cast<void*>(given_.a.data), const_cast<void*>(given_.b.data),
                         const_cast<void*>(given_.c.data)};
-    const std::shared_ptr<OpVerifier> engine = engine_of_current_gpu();
+    const std::shared_ptr<OpVerifier> verifier = verifier_of_current_gpu();
     cudaStream_t stream = nullptr;
-    if (!engine || blas_.get_stream(given_.handle, &stream) != CUBLAS_STATUS_SUCCESS)
+    if (!verifier || blas_.get_stream(given_.handle, &stream) != CUBLAS_STATUS_SUCCESS)
       return launch(own);
     cublasStatus_t status = CUBLAS_STATUS_SUCCESS;
-    engine->watch(
+    verifier->watch(
         true, stream, *this, [&](OpCall& call) { return describe(call); },
         [&](OpCall* /*call*/) { return (status = launch(own)) == CUBLAS_STATUS_SUCCESS; });
     return status;

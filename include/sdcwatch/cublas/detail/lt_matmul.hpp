@@ -59,10 +59,10 @@ class LtCall final : public Rerun {
   LtCall(const Lt& lt, const LtArguments& arguments) noexcept : lt_(lt), given_(arguments) {}
 
   cublasStatus_t watch() noexcept {
-    const std::shared_ptr<OpVerifier> engine = engine_of_current_gpu();
-    if (!engine) return given_.launch(lt_);
+    const std::shared_ptr<OpVerifier> verifier = verifier_of_current_gpu();
+    if (!verifier) return given_.launch(lt_);
     cublasStatus_t status = CUBLAS_STATUS_SUCCESS;
-    engine->watch(
+    verifier->watch(
         true, given_.stream, *this, [&](OpCall& call) { return describe(call); },
         [&](OpCall* /*call*/) { return (status = given_.launch(lt_)) == CUBLAS_STATUS_SUCCESS; });
     return status;

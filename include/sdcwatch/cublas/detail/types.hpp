@@ -11,13 +11,13 @@
 namespace sdcwatch::detail {
 
 /// Null unless the current GPU has a verifier.
-inline std::shared_ptr<OpVerifier> engine_of_current_gpu() noexcept {
+inline std::shared_ptr<OpVerifier> verifier_of_current_gpu() noexcept {
   int device = 0;
   if (ReentryGuard::inside() || cudaGetDevice(&device) != cudaSuccess) return nullptr;
   try {
     const auto recorder = process_wide<MonitorRegistry>().find(device);
-    auto engine = recorder ? std::static_pointer_cast<OpVerifier>(recorder->follower()) : nullptr;
-    return engine && engine->is_on_gpu() ? engine : nullptr;
+    auto verifier = recorder ? std::static_pointer_cast<OpVerifier>(recorder->follower()) : nullptr;
+    return verifier && verifier->is_on_gpu() ? verifier : nullptr;
   } catch (const std::exception&) {
     return nullptr;
   }

@@ -26,6 +26,9 @@ class Gpu final : public Device {
     return {slots_.on_host(), counters_.on_host(), ring_.view.capacity};
   }
 
+  /// The same ring, for kernels.
+  [[nodiscard]] DeviceRing device_ring() const noexcept { return ring_; }
+
   [[nodiscard]] bool reaches(const void* data) const override {
     const DeviceGuard guard(launcher_.device());
     const cudaPointerAttributes where = locate(data);

@@ -1,21 +1,20 @@
 #pragma once
 
-#include <unistd.h>
-
-#include <sdcwatch/cuda/detail/workspaces.cuh>
+#include <sdcwatch/cuda/detail/gpu.cuh>
 #include <sdcwatch/kernels/pass.cuh>
 #include <sdcwatch/verify/detail/check/executor.hpp>
 
 namespace sdcwatch::detail {
 
+/// Runs a check's passes as kernels, and publishes its result on the ring of the monitor's `Gpu`.
+///
 /// Its memory stays until the process ends, since freeing it would wait for the whole GPU. The next
 /// executor takes over its arena.
 class GpuExecutor final : public Executor {
  public:
   explicit GpuExecutor(int device) : device_(device) {
     const SetUp set_up(device);
-    memory_ = new Memory{device, set_up.array<CheckResult>(kBoards),
-                         set_up.array<unsigned long long>(1), Mapped<PublishedBoard>(kBoards)};
+    memory_ = new Memory{device, set_up.array<unsigned long long>(1), Mapped<std::uint64_t>(1)};
     memory_->previous = last();
     while (!last().compare_exchange_weak(memory_->previous, memory_)) {
     }
@@ -25,20 +24,10 @@ class GpuExecutor final : public Executor {
     max_blocks_ = 8 * static_cast<std::uint64_t>(properties.multiProcessorCount);
     platform_ = mix(hash_text(properties.name), properties.multiProcessorCount);
     // Loading a kernel at its first launch would wait for the GPU, which may be in a collective.
-    load(board_kernel<>);
+    load(check_kernel<>);
     [&]<class... Passes>(std::variant<Passes...>* /*all*/) {
       (load(pass_kernel<Passes>), ...);
     }(static_cast<Pass*>(nullptr));
-  }
-
-  GpuExecutor(const GpuExecutor&) = delete;
-  GpuExecutor& operator=(const GpuExecutor&) = delete;
-  ~GpuExecutor() override {
-    if (getpid() != process_) return;  // A forked child lacks the mapped pages.
-    for (std::uint64_t back = 0; back < std::min(opened_, kBoards); ++back) {
-      if (published({opened_ - back}) == nullptr) return;
-    }
-    memory_->is_spare = true;
   }
 
   [[nodiscard]] std::uint64_t platform() const override { return platform_; }
@@ -49,7 +38,7 @@ class GpuExecutor final : public Executor {
     return GraphCapture(stream).active;
   }
 
-  [[nodiscard]] std::uint64_t lane_of(Stream stream) const override {
+  [[nodiscard]] std::uint64_t stream_id(Stream stream) const override {
     const DeviceGuard guard(device_);
     unsigned long long id = 0;
     checked("query the stream", [&] { return cudaStreamGetId(stream, &id); });
@@ -65,7 +54,7 @@ class GpuExecutor final : public Executor {
     const SetUp set_up(device_);
     for (Memory* earlier = last(); earlier != nullptr; earlier = earlier->previous) {
       if (earlier->device != device_) continue;
-      if (is_lost_to_reset(earlier->boards.get(), earlier->published.on_host())) {
+      if (is_lost_to_reset(earlier->claimed_epoch.get(), earlier->canary.on_host())) {
         ++gpu_resets;
         break;  // So were all before it.
       }
@@ -87,33 +76,29 @@ class GpuExecutor final : public Executor {
     return memory_->arena = {arena, size};
   }
 
-  void open(CheckHandle bench) override {
-    opened_ = bench.number;
-    act(bench, BoardLaunch::kOpen);
-  }
-  void toggle_clock(CheckHandle bench) override { act(bench, BoardLaunch::kToggleClock); }
-  void claim_vault(CheckHandle bench, std::uint64_t tenancy) override {
-    act(bench, BoardLaunch::kClaimVault, tenancy);
-  }
-  void publish(CheckHandle bench) override { act(bench, BoardLaunch::kPublish, bench.number); }
+  void release_arena() noexcept override { memory_->is_spare = true; }
 
-  void run(CheckHandle bench, const Pass& pass, int field, bool only_if_saving) override {
+  void open(CheckHandle check) override { act(check, CheckLaunch::kOpen); }
+  void toggle_clock(CheckHandle check) override { act(check, CheckLaunch::kToggleClock); }
+  void claim_snapshot(CheckHandle check, std::uint64_t epoch) override {
+    act(check, CheckLaunch::kClaimSnapshot, epoch);
+  }
+  void publish(CheckHandle check, SharedState& shared) override {
+    act(check, CheckLaunch::kPublish, check.number,
+        static_cast<Gpu&>(*shared.device).device_ring());
+  }
+
+  void run(CheckHandle check, const Pass& pass, int field, bool only_with_snapshot) override {
     std::visit(
         [&]<class Typed>(Typed typed) {
           const std::uint64_t blocks =
               std::min(max_blocks_, ceil_div(typed.units(), kPassThreads / WarpLanes::kCount));
-          CheckResult* board = board_of(bench);
-          void* arguments[] = {&typed, static_cast<void*>(&board), &field, &only_if_saving};
+          void* arguments[] = {&typed, static_cast<void*>(&check.result), &field,
+                               &only_with_snapshot};
           if (blocks != 0)
-            launch(pass_kernel<Typed>, blocks, kPassThreads, arguments, bench.stream);
+            launch(pass_kernel<Typed>, blocks, kPassThreads, arguments, check.stream);
         },
         pass);
-  }
-
-  [[nodiscard]] const CheckResult* published(CheckHandle bench) const override {
-    PublishedBoard& slot = memory_->published.on_host()[bench.number % kBoards];
-    const bool whole = std::atomic_ref(slot.number).load(std::memory_order_acquire) == bench.number;
-    return whole ? &slot.board : nullptr;
   }
 
   void download(const void* from, void* to, std::uint64_t bytes) override {
@@ -123,11 +108,11 @@ class GpuExecutor final : public Executor {
  private:
   static constexpr std::uint64_t kLeastArenaBytes = 16 << 20;
 
+  /// What outlives an executor, in a list of all that the process has made.
   struct Memory {
     int device;
-    SetUp::Array<CheckResult> boards;
-    SetUp::Array<unsigned long long> tenancy;
-    Mapped<PublishedBoard> published;
+    SetUp::Array<unsigned long long> claimed_epoch;
+    Mapped<std::uint64_t> canary;  ///< A reset of the GPU unmaps it.
     std::span<std::byte> arena{};
     std::atomic<bool> is_spare = false;  ///< Its executor is gone, and none of its work is queued.
     Memory* previous = nullptr;
@@ -152,23 +137,17 @@ class GpuExecutor final : public Executor {
     launch_kernel("launch a kernel for verifying", kernel, blocks, threads, arguments, stream);
   }
 
-  [[nodiscard]] CheckResult* board_of(CheckHandle bench) const noexcept {
-    return memory_->boards.get() + bench.number % kBoards;
-  }
-
-  void act(CheckHandle bench, BoardLaunch::Action action, std::uint64_t value = 0) const {
-    BoardLaunch order{action, board_of(bench), value, memory_->tenancy.get(),
-                      memory_->published.on_device() + bench.number % kBoards};
+  void act(CheckHandle check, CheckLaunch::Action action, std::uint64_t value = 0,
+           DeviceRing ring = {}) const {
+    CheckLaunch order{action, check.result, value, memory_->claimed_epoch.get(), ring};
     void* arguments[] = {&order};
-    launch(board_kernel<>, 1, 1, arguments, bench.stream);
+    launch(check_kernel<>, 1, WarpLanes::kCount, arguments, check.stream);
   }
 
   int device_;
-  pid_t process_ = getpid();
   Memory* memory_ = nullptr;
   std::uint64_t max_blocks_ = 0;
   std::uint64_t platform_ = 0;
-  std::uint64_t opened_ = 0;
 };
 
 }  // namespace sdcwatch::detail

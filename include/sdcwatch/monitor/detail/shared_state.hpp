@@ -1,15 +1,37 @@
 #pragma once
 
-#include <condition_variable>
+// Note [The threads of a monitor]
+//
+// The job's threads run the hooks. They write records to a ring and never wait. One drain thread
+// reads the rings and does all file I/O. `SharedState` is everything that both sides touch. Each
+// member is constant, atomic, or guards itself with a lock that nobody holds across I/O.
+// docs/internals.md has the table of who may touch what.
+
 #include <sdcwatch/detail/stopwatch.hpp>
 #include <sdcwatch/monitor/detail/budget/budget.hpp>
 #include <sdcwatch/monitor/detail/control/control.hpp>
 #include <sdcwatch/monitor/detail/drain/check_log.hpp>
+#include <sdcwatch/monitor/detail/drain/drain_handle.hpp>
+#include <sdcwatch/monitor/detail/drain/inbox.hpp>
 #include <sdcwatch/monitor/detail/observe/flight_recorder.hpp>
 #include <sdcwatch/monitor/detail/record/device.hpp>
 #include <sdcwatch/monitor/detail/record/name_table.hpp>
 
 namespace sdcwatch::detail {
+
+/// The first steps whose records can be trusted. Both only grow.
+struct TrustedSteps {
+  /// Earlier scans may have read garbage, such as the output of an aborted collective.
+  std::atomic<std::uint64_t> scans = 0;
+  /// In earlier steps a forward digest may be missing, so the rest could be paired wrongly.
+  std::atomic<std::uint64_t> forward_digests = 0;
+
+  void distrust_forward_digests(std::uint64_t up_to) noexcept {
+    std::uint64_t seen = forward_digests;
+    while (seen <= up_to && !forward_digests.compare_exchange_weak(seen, up_to + 1)) {
+    }
+  }
+};
 
 /// What the hooks and the drain share. The drain keeps it alive if closing gives up on the disk.
 struct SharedState {
@@ -22,44 +44,29 @@ struct SharedState {
         drops(identity.rank),
         control(config, identity),
         budget(config, model),
-        step(config.first_step),
-        drained_steps(config.first_step) {}
+        drain(config.first_step),
+        step(config.first_step) {}
 
+  /// Where a `Stopwatch` adds up the host's time for one part of the overhead.
   [[nodiscard]] Stopwatch::Account* account(CostPart part) noexcept {
     return &host_ns[static_cast<std::size_t>(part)];
   }
 
   HostRing ring;
   const Config config;
-  const std::shared_ptr<Device> device;
+  const std::shared_ptr<Device> device;  ///< Null on a CPU.
   const Identity identity;
-  NameTable catalog;
+  NameTable names;
   DropCounters drops;
-  CheckLog trials;
+  CheckLog check_log;  ///< From the verifier to the log.
+  Inbox inbox;         ///< From the drain back to the verifier.
   Control control;
   Budget budget;
-  FlightRecorder calls;
+  FlightRecorder flight_recorder;
+  DrainHandle drain;
+  TrustedSteps trusted_from;
   std::array<Stopwatch::Account, kCostParts> host_ns{};
-  std::atomic<std::uint64_t> step;
-  std::atomic<std::uint64_t> drained_steps;  ///< The first step whose end the drain has not seen.
-  std::atomic<std::uint64_t> passes = 0;     ///< Stands still while the drain is stalled or dead.
-  std::atomic<bool> flush_wanted = false;
-  std::atomic<bool> pads_with_garbage = false;  ///< See `kPadded`.
-  std::atomic<std::uint64_t> void_before =
-      0;  ///< Scans of earlier steps are no evidence from now on.
-  std::atomic<std::uint64_t> twins_whole_from = 0;  ///< Before it, a twin's scan has failed.
-  /// One more than the `order` of a record that was odd. Whoever follows it up sets it to 0.
-  std::atomic<std::uint32_t> scent = 0;
-
-  std::atomic<ExitCause> ending = ExitCause::kNone;  ///< A signal is about to end the process.
-  std::atomic<bool> has_last_words = false;          ///< The log says so, or is closed.
-
-  std::mutex mutex;
-  std::condition_variable changed;
-  std::vector<std::function<void()>> chores;  ///< File I/O for the drain to do.
-  std::vector<CheckpointEntry> checkpoints;   ///< For the drain to log at once.
-  bool closing = false;
-  bool finished = false;
+  std::atomic<std::uint64_t> step;  ///< The step that the host is in.
 };
 
 }  // namespace sdcwatch::detail

@@ -56,8 +56,8 @@ class Communicator {
   std::uint64_t number(const NcclCall& call) {
     ++calls_;
     const std::lock_guard lock(mutex_);
-    return call.operation < Operation::kSend ? collectives_++
-                                             : messages_[{call.operation, call.peer}]++;
+    return !is_point_to_point(call.operation) ? collectives_++
+                                              : messages_[{call.operation, call.peer}]++;
   }
   [[nodiscard]] std::uint64_t calls() const noexcept { return calls_; }
 
@@ -71,8 +71,9 @@ class Communicator {
           "a communicator was made past sdcwatch's wrappers, or with NCCL_COMM_ID, so its ranks "
           "cannot be matched");
     recorder->require_device();  // A reset ends all communicators, so a new one is the time to ask.
-    const Group group = recorder->add_group({0, *id, static_cast<std::uint32_t>(where.size),
-                                             static_cast<std::uint32_t>(where.member), name});
+    const Group group =
+        recorder->collectives().add_group({0, *id, static_cast<std::uint32_t>(where.size),
+                                           static_cast<std::uint32_t>(where.member), name});
     lock.lock();
     recorder_ = recorder;
     return group_ = group;

@@ -88,7 +88,7 @@ class NcclHook {
   /// Call it before NCCL cuts running collectives short. What follows them would scan garbage.
   void interrupted(ncclComm_t comm) {
     communicators.cancel_splits(comm);
-    if (const auto recorder = communicators.find(comm)->recorder()) recorder->disown_queued_scans();
+    if (const auto recorder = communicators.find(comm)->recorder()) recorder->note_abort();
   }
 
   /// The open monitor of the communicator's GPU, and the communicator's group in it.
@@ -171,7 +171,7 @@ class NcclHook {
                                   : call.op == ncclAvg ? Reduction::kAverage
                                                        : Reduction::kOther;
       const Communicator::Factor factor = watched.factor.value_or(Communicator::Factor{});
-      watched.pending = watched.recorder->admit(
+      watched.pending = watched.recorder->collectives().admit(
           {call.operation, call.input, call.output, call.count, *dtype,
            watched.communicator->group_in(watched.recorder), call.peer, reduction, factor.value},
           call.stream, LibraryCall{sequence, factor.on_device});
@@ -184,12 +184,13 @@ class NcclHook {
     for (Watched& watched : state.queued) admit(watched);
     const auto withdraw = [](Watched& watched) {
       if (Recorder* recorder = watched.recorder.get())
-        recorder->guarded([&] { recorder->withdraw(watched.pending, watched.call.stream); });
+        recorder->guarded(
+            [&] { recorder->collectives().withdraw(watched.pending, watched.call.stream); });
     };
     state.overlaps.for_each(state.queued, withdraw);
     state.overlaps.for_each_joined(state.queued, withdraw);
     for (Watched& watched : state.queued) {
-      if (watched.recorder && watched.recorder->would_hold_up(watched.call.stream))
+      if (watched.recorder && watched.recorder->collectives().would_hold_up(watched.call.stream))
         withdraw(watched);
     }
     scan(state.queued, Kind::kInput);
@@ -217,7 +218,8 @@ class NcclHook {
     for (const Watched& watched : calls) {
       Recorder* recorder = watched.recorder.get();
       if (recorder != nullptr)
-        recorder->guarded([&] { recorder->scan(watched.pending, side, watched.call.stream); });
+        recorder->guarded(
+            [&] { recorder->collectives().scan(watched.pending, side, watched.call.stream); });
     }
   }
 
@@ -225,7 +227,7 @@ class NcclHook {
     scan(calls, Kind::kOutput);
     AutoMonitor* pilot = autopilot;
     for (const Watched& watched : calls) {
-      if (pilot != nullptr && watched.call.operation < Operation::kSend)
+      if (pilot != nullptr && !is_point_to_point(watched.call.operation))
         pilot->passed(watched.device, watched.call.stream);
     }
   }

@@ -14,7 +14,7 @@ class Overlaps {
     ranges_.clear();
     for (Watched& call : calls) {
       for (const Kind side : {Kind::kInput, Kind::kOutput}) {
-        const Tensor buffer = Recorder::boundary(call.pending).buffer(side);
+        const Tensor buffer = CollectiveRecorder::buffers(call.pending).buffer(side);
         const auto begin = reinterpret_cast<std::uintptr_t>(buffer.data);
         if (buffer.count != 0)
           ranges_.push_back({begin, begin + buffer.size_bytes(), &call, side == Kind::kOutput});

@@ -1,83 +1,55 @@
 #pragma once
 
-// Verifies the operations that hooks tell it of: it picks them, and chooses their experiments.
+// The verifier runs a sample of the job's operations a second time, and compares the results on the
+// device. docs/internals.md follows one operation through its parts:
+//
+//   op/       which operations are sampled, and what is known about each
+//   check/    how a check is queued, and how its mismatch is confirmed and classified
+//   passes/   the loops over matrices, which the CPU and the GPU share
+//   graphs/   operations inside CUDA graphs
 
 #include <sdcwatch/monitor/detail/record/recorder.hpp>
-#include <sdcwatch/verify/detail/check/check_queue.hpp>
-#include <sdcwatch/verify/detail/op/op_meter.hpp>
-#include <sdcwatch/verify/detail/op/op_sampler.hpp>
+#include <sdcwatch/verify/detail/graphs/graph_ops.hpp>
+#include <sdcwatch/verify/detail/op/op_gate.hpp>
 #include <thread>
 
 namespace sdcwatch::detail {
 
-/// Marks this thread as inside an operation, so that a hook beneath does not count it again.
-class ReentryGuard {
- public:
-  /// `flag` is `inside()`, for a caller that has looked it up already.
-  explicit ReentryGuard(bool& flag = inside()) noexcept
-      : is_outermost(!std::exchange(flag, true)), flag_(flag) {}
-  ReentryGuard(const ReentryGuard&) = delete;
-  ReentryGuard& operator=(const ReentryGuard&) = delete;
-  ~ReentryGuard() { flag_ = !is_outermost; }
-
-  /// In a shared library each look-up is a call, which the compiler repeats if it sees this body.
-  [[gnu::noinline]] static bool& inside() noexcept {
-    static thread_local bool value = false;
-    return value;
-  }
-
-  const bool is_outermost;
-
- private:
-  bool& flag_;
-};
-
-/// All of an engine that an operation touches unless it is due. It takes no lock, allocates nothing
-/// and makes no CUDA call. A hook may keep it after the engine is gone.
-struct OpGate {
-  OpSampler schedule;
-  OpMeter meter;
-  std::atomic<bool> awaits_a_call = false;  ///< The further runs of a mismatch do.
-
-  /// Whether the engine must be told of the operation with this number from `OpSampler::count`.
-  [[nodiscard]] bool stops(bool is_gemm, std::uint64_t number) const noexcept {
-    return schedule.may_pick(is_gemm, number) || awaits_a_call.load(std::memory_order_relaxed);
-  }
-};
-
-/// Thread-safe. No thread waits for another: what finds the engine busy goes unchecked.
+/// Samples a step's operations, and queues a check of each. Hooks call `watch` around an operation.
+///
+/// Thread-safe. No thread waits for another: one that finds the verifier busy skips its check.
 class OpVerifier final : public StepFollower {
  public:
-  /// When the arena is allocated, and so how much of the free memory it may take.
-  enum class Timing : std::uint8_t { kAtOnce, kAfterFirstStep };
+  /// When the arena is allocated. Once the job has had its peak, it may take more of what is free.
+  enum class Allocation : std::uint8_t { kAtOnce, kAfterFirstSteps };
 
+  /// Throws `ConfigError` if the recorder has a verifier already.
   static std::shared_ptr<OpVerifier> start(const std::shared_ptr<Recorder>& recorder,
-                                           std::unique_ptr<Executor> executor, Timing timing) {
-    std::shared_ptr<OpVerifier> engine(new OpVerifier(recorder, std::move(executor), timing));
-    recorder->set_follower(engine);
+                                           std::unique_ptr<Executor> executor,
+                                           Allocation allocation) {
+    std::shared_ptr<OpVerifier> verifier(new OpVerifier(recorder, std::move(executor), allocation));
+    recorder->set_follower(verifier);
     const Config& config = recorder->shared().config;
-    if (timing == Timing::kAtOnce && given_verify(config).value_or(config.budget) > 0)
-      engine->allocate();
-    engine->begin_step(recorder->shared().step);
-    return engine;
+    if (allocation == Allocation::kAtOnce && given_verify(config).value_or(config.budget) > 0)
+      verifier->allocate();
+    verifier->begin_step(recorder->shared().step);
+    return verifier;
   }
 
   [[nodiscard]] Recorder& recorder() const noexcept { return *recorder_; }
-
-  [[nodiscard]] bool is_on_gpu() const noexcept { return lab_.executor().is_on_gpu(); }
-
+  [[nodiscard]] bool is_on_gpu() const noexcept { return executor().is_on_gpu(); }
   [[nodiscard]] const std::shared_ptr<OpGate>& gate() const noexcept { return gate_; }
 
-  /// Counts an operation, and verifies it if it is due. Only then is `describe(call)` called, which
-  /// returns false for one that is out of reach.
+  /// Counts an operation, runs it, and checks it if it is due. Only then is `describe(OpCall&)`
+  /// called, which returns false for an operation that cannot be checked.
   ///
-  /// `first(call)` is the job's own run, and is called exactly once. Its exceptions pass through.
-  /// Unless `call` is null, it may add the results that it allocates, and returns false if there is
-  /// nothing to verify after all.
+  /// `first(OpCall*)` is the job's own run, and is called exactly once. Its exceptions pass
+  /// through. Unless its argument is null, it may add the results that it allocates, and returns
+  /// false if there is nothing to check after all.
   template <class Describe, class First>
   void watch(bool is_gemm, Stream stream, Rerun& rerun, Describe&& describe, First&& first) {
-    const ReentryGuard nesting;
-    if (!nesting.is_outermost || !active_.load(std::memory_order_relaxed)) {
+    const ReentryGuard reentry;
+    if (!reentry.is_outermost || !is_active_.load(std::memory_order_relaxed)) {
       first(static_cast<OpCall*>(nullptr));
       return;
     }
@@ -92,59 +64,56 @@ class OpVerifier final : public StepFollower {
     meter_for(picked).add(is_gemm ? OpMeter::kGemm : OpMeter::kOther, mean.of_one());
   }
 
-  // `watch` in three parts, for a hook that knows each operation's work. It holds a `ReentryGuard`.
+  // The three parts of `watch`, for a hook that meters each operation's work itself. Such a hook
+  // holds a `ReentryGuard`.
 
-  /// Counts the operation, unless the gate has given it a `number`.
+  /// Decides what to do with an operation. It counts it, unless the gate has given it a `number`.
   Pick pick(bool is_gemm, Stream stream, std::optional<std::uint64_t> number = {}) noexcept {
     Pick pick;
     recorder_->guarded([&] {
-      if (lab_.executor().is_capturing_graph(stream)) {
-        pick = {is_gemm && active_ ? Pick::kAttend : Pick::kNothing, 0, true};
+      if (executor().is_capturing_graph(stream)) {
+        pick = {is_gemm && is_active_ ? Pick::kObserve : Pick::kNothing, 0, true};
         return;
       }
-      OpSampler& schedule = gate_->schedule;
-      pick = schedule.pick(is_gemm, number ? *number : schedule.count(is_gemm), recorder_->order());
-      if (!has_arena_) pick.task = Pick::kNothing;
-      picked_ += pick ? 1 : 0;
-      if (!pick && gate_->awaits_a_call) pick.task = Pick::kAttend;
+      OpSampler& sampler = gate_->sampler;
+      pick.number = number ? *number : sampler.count(is_gemm);
+      if (sampler.is_picked(is_gemm, pick.number, recorder_->tensors().order()) && has_arena_) {
+        pick.task = Pick::kCheck;
+        ++picked_;
+      } else if (gate_->needs_next_calls) {
+        pick.task = Pick::kObserve;
+      }
     });
     return pick;
   }
 
+  /// Runs the operation, and does what `pick` decided.
   template <class Describe, class First>
   void run(Pick picked, Stream stream, Rerun& rerun, Describe&& describe, First&& first) {
     if (!picked) {
       first(static_cast<OpCall*>(nullptr));
       return;
     }
-    const Stopwatch timed(recorder_->shared().account(CostPart::kVerifying));
+    const Stopwatch timed(shared_.account(CostPart::kVerifying));
     const auto jobs_own = [&](OpCall* call) {
       const Stopwatch paused(nullptr);
       return first(call);
     };
     OpCall call;
     call.stream = stream;
-    bool described = false;
-    recorder_->guarded([&] { described = describe(call); });
-    if (described) return verify(picked, call, rerun, [&] { return jobs_own(&call); });
+    bool is_described = false;
+    recorder_->guarded([&] { is_described = describe(call); });
+    if (is_described) return verify(picked, call, rerun, [&] { return jobs_own(&call); });
     jobs_own(nullptr);
   }
 
+  /// Where the operation's work is to be added.
   [[nodiscard]] OpMeter& meter_for(Pick picked) noexcept {
-    return picked.is_captured ? captured_ : gate_->meter;
+    return picked.is_in_graph ? graph_work_.captured : gate_->meter;
   }
 
   void count_operations(Demand& demand) override {
-    // A job may capture its graphs anew, so their operations do not add up over the steps.
-    const std::array<OpWork, 3> captured = captured_.take();
-    const auto count =
-        static_cast<std::uint64_t>(captured[0].ops + captured[1].ops + captured[2].ops);
-    if (count > in_graphs_) {
-      in_graphs_ = count;
-      work_in_graphs_ = captured;
-      gemms_in_graphs_ = captured[OpMeter::kGemm].ops;
-    }
-    for (const auto& work : {gate_->meter.take(), work_in_graphs_}) {
+    for (const auto& work : {gate_->meter.take(), graph_work_.end_step()}) {
       demand.gemms += work[OpMeter::kGemm];
       demand.other_ops += work[OpMeter::kOther];
       demand.out_of_reach += work[OpMeter::kOutOfReach];
@@ -152,302 +121,200 @@ class OpVerifier final : public StepFollower {
   }
 
   void end_step(Stream stream) override {
-    const ReentryGuard nesting;
-    const Turn turn(busy_);
-    const std::uint64_t step = recorder_->shared().step;
-    if (!turn) return;
-    const Stopwatch timed(recorder_->shared().account(CostPart::kVerifying));
-    const bool was_active = active_;
+    const ReentryGuard reentry;
+    const TryLock lock(is_busy_);
+    if (!lock) return;
+    const std::uint64_t step = shared_.step;
+    const Stopwatch timed(shared_.account(CostPart::kVerifying));
+    const bool was_active = is_active_;
     const std::uint64_t seen = begin_step(step + 1);
     if (!was_active) return;
-    lab_.effort.seen += seen;
-    if (lab_.executor().is_capturing_graph(stream)) return;
+    tracker_.stats.seen += seen;
+    if (executor().is_capturing_graph(stream)) return;
     // An optimizer's state is made in the first step, so a later one has the peak.
-    if (!allocated_ && (!lab_.executor().is_on_gpu() || ++steps_ended_ == 3)) allocate();
-    lab_.executor().on_own_device([&] {
-      if (has_arena_) drill(step, stream);
-      lab_.end_step(stream);
+    if (!has_allocated_ && (!is_on_gpu() || ++steps_ended_ == 3)) allocate();
+    executor().on_own_device([&] {
+      if (has_arena_) test_graph_shapes(step, stream);
+      tracker_.end_step(stream);
     });
-    gate_->awaits_a_call = lab_.awaits_a_call();
-    count_graphed();
-    if (picked_ != 0 || lab_.effort.nanoseconds != 0 || step % 64 == 0) report(step);
+    gate_->needs_next_calls = tracker_.needs_next_calls();
+    count_graph_ops();
+    if (picked_ != 0 || tracker_.stats.nanoseconds != 0 || step % 64 == 0) log_stats(step);
   }
 
-  /// It queues nothing more, and waits a while for what is queued.
+  /// Queues nothing more, and waits a quarter of `close_timeout` at most for what is queued.
   void close() override {
-    const Turn turn(busy_);
-    if (!turn || !active_.exchange(false)) return;
-    const SharedState& channel = recorder_->shared();
-    const auto deadline = std::chrono::steady_clock::now() + channel.config.close_timeout / 4;
-    for (lab_.collect(); !lab_.is_idle() && std::chrono::steady_clock::now() < deadline;
-         lab_.collect())
+    const TryLock lock(is_busy_);
+    if (!lock || !is_active_.exchange(false)) return;
+    const auto deadline = std::chrono::steady_clock::now() + shared_.config.close_timeout / 4;
+    for (tracker_.collect();
+         !tracker_.queue.is_idle() && std::chrono::steady_clock::now() < deadline;
+         tracker_.collect())
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    lab_.give_up();
-    graphed_.clear();
-    lab_.effort.seen += gate_->schedule.begin_step(0, {}, false, 0, 0);
-    count_graphed();
-    report(std::max(channel.step.load(), channel.config.first_step + 1) - 1);
+    tracker_.give_up();
+    graph_shapes_.clear();
+    tracker_.stats.seen += gate_->sampler.begin_step(0, {}, false, {});
+    count_graph_ops();
+    log_stats(std::max(shared_.step.load(), shared_.config.first_step + 1) - 1);
   }
 
  private:
-  static constexpr std::uint64_t kTrialsPerAnswer = 4;
-  static constexpr std::size_t kMaxHabits = 1 << 14;
-  static constexpr std::size_t kMaxGraphed = 256;
-
-  class Turn {
+  /// Holds a flag for a scope, unless another has it. Unlike a mutex, its holder may try it again.
+  class TryLock {
    public:
-    explicit Turn(std::atomic<bool>& busy) noexcept
-        : busy_(busy.exchange(true) ? nullptr : &busy) {}
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn() {
-      if (busy_ != nullptr) *busy_ = false;
+    explicit TryLock(std::atomic<bool>& flag) noexcept
+        : flag_(flag.exchange(true) ? nullptr : &flag) {}
+    TryLock(const TryLock&) = delete;
+    TryLock& operator=(const TryLock&) = delete;
+    ~TryLock() {
+      if (flag_ != nullptr) *flag_ = false;
     }
-    explicit operator bool() const noexcept { return busy_ != nullptr; }
+    explicit operator bool() const noexcept { return flag_ != nullptr; }
 
    private:
-    std::atomic<bool>* busy_;
+    std::atomic<bool>* flag_;
   };
 
-  OpVerifier(std::shared_ptr<Recorder> recorder, std::unique_ptr<Executor> executor, Timing timing)
+  OpVerifier(std::shared_ptr<Recorder> recorder, std::unique_ptr<Executor> executor,
+             Allocation allocation)
       : recorder_(std::move(recorder)),
-        timing_(timing),
-        platform_(executor->platform()),
-        lab_(recorder_->shared(), std::move(executor)) {}
+        shared_(recorder_->shared()),
+        allocation_(allocation),
+        tracker_(shared_, std::move(executor)) {}
 
+  [[nodiscard]] Executor& executor() const noexcept { return tracker_.queue.executor(); }
+
+  /// Runs `first()`, the job's own call, between the two halves of its check.
   template <class First>
   void verify(Pick pick, OpCall& call, Rerun& rerun, First&& first) {
-    const Turn turn(busy_);
-    std::optional<Lab::Experiment> experiment;
-    bool captured = false;
-    bool hunted = false;
-    const bool ready =
-        turn && attempt(call, [&] {
-          captured = lab_.executor().is_capturing_graph(call.stream);
-          if (captured) return;
-          lab_.collect();
-          hunted = lab_.hunts(call);
-          picked_ += hunted && pick.task == Pick::kAttend ? 1 : 0;
-          if (hunted) pick.task = Pick::kTrial;
-          if (pick.task == Pick::kAttend || !call.is_separable() || !lab_.has_boards()) return;
-          experiment.emplace(lab_, call.stream).preserve(call);
-          experiment->toggle_clock();
-        });
-    if (!first() || !ready) return;
-    attempt(call, [&] {
-      if (captured) return remember(call, rerun);
-      const std::uint64_t kind = call.signature(platform_);
-      std::optional<Subject> tried;
-      if (experiment && call.is_separable())
-        tried = complete(*experiment, pick, call, rerun, hunted);
-      experiment.reset();
-      const auto follow_up = [&] {
-        lab_.collect();
-        lab_.offer(call, kind, rerun);
+    const TryLock lock(is_busy_);
+    std::optional<CheckQueue::Builder> builder;
+    bool is_in_graph = false;
+    bool is_retry = false;
+    const auto before_first_run = [&] {
+      is_in_graph = executor().is_capturing_graph(call.stream);
+      if (is_in_graph) return;
+      tracker_.collect();
+      is_retry = tracker_.retry_window.takes(call);
+      picked_ += is_retry && pick.task == Pick::kObserve ? 1 : 0;
+      const bool is_due = is_retry || pick.task == Pick::kCheck;
+      if (!is_due || !call.is_separable() || !tracker_.queue.has_room()) return;
+      builder.emplace(tracker_.queue, call.stream).preserve(call);
+      builder->toggle_clock();
+    };
+    const auto after_first_run = [&] {
+      if (is_in_graph) return graph_shapes_.add(call, rerun);
+      std::optional<OpCheck> gemm;
+      if (builder && call.is_separable()) {
+        builder->toggle_clock();
+        gemm = checker_.check_again(*builder, call, rerun, pick.number, is_retry);
+      }
+      builder.reset();
+      // A mismatch may have no other way to run its operation, so each check is followed by this.
+      const auto confirm = [&, signature = checker_.signature_of(call)] {
+        tracker_.confirm_with(call, signature, rerun);
       };
-      follow_up();
-      if (tried && probe(*tried, rerun)) follow_up();
-      if (tried && ++gemm_trials_ % kTrialsPerAnswer == 0 && ask(*tried, rerun)) follow_up();
+      confirm();
+      if (gemm && checker_.run_probe(*gemm, rerun)) confirm();
+      if (gemm && checker_.is_known_answer_due() && checker_.run_known_answer(*gemm, rerun))
+        confirm();
+    };
+    const bool is_ready = lock && attempt(call, before_first_run);
+    if (!first() || !is_ready) return;
+    attempt(call, after_first_run);
+    gate_->needs_next_calls = tracker_.needs_next_calls();
+  }
+
+  /// Runs a part of a check, and returns false if it was cut short. The first skipped check is
+  /// warned of; any other error is a gap.
+  template <class Work>
+  bool attempt(const OpCall& call, Work&& work) noexcept {
+    bool is_done = false;
+    recorder_->guarded([&] {
+      try {
+        work();
+        is_done = true;
+      } catch (const CheckSkipped& why) {
+        if (std::exchange(has_warned_, true)) return;
+        warn(
+            fmt::format("rank {}: a check of {} ({}) is skipped, since {}; the verdict's coverage "
+                        "counts such cases",
+                        shared_.identity.rank, call.name, call.shape(), why.what()));
+      }
     });
-    gate_->awaits_a_call = lab_.awaits_a_call();
+    return is_done;
   }
 
   void allocate() {
-    allocated_ = true;
-    // Once the job has had its peak, the arena may take more of what is left.
-    lab_.allocate(timing_ == Timing::kAtOnce ? 16 : 2);
-    has_arena_ = lab_.has_arena();
+    has_allocated_ = true;
+    tracker_.queue.allocate(allocation_ == Allocation::kAtOnce ? 16 : 2);
+    has_arena_ = !tracker_.queue.arena().empty();
     if (has_arena_) return;
     constexpr std::string_view kWhy = "nothing is verified: the job leaves no memory for it";
-    warn(fmt::format("rank {}: {}", recorder_->shared().identity.rank, kWhy));
+    warn(fmt::format("rank {}: {}", shared_.identity.rank, kWhy));
     recorder_->note_unwatched(kWhy);
   }
 
+  /// The user's shares or else the plan's, as far as the control file has raised them.
   [[nodiscard]] VerifyShares shares_in(std::uint64_t step) const {
-    const SharedState& channel = recorder_->shared();
-    const VerifyShares planned = channel.budget.plan().verify;
+    const VerifyShares planned = shared_.budget.plan().verify;
     const auto share = [&](double own) {
-      return channel.control.verify(step, given_verify(channel.config).value_or(own));
+      return shared_.control.verify(step, given_verify(shared_.config).value_or(own));
     };
     return {share(planned.gemms), share(planned.others)};
   }
 
+  /// Returns how many operations the last step had.
   std::uint64_t begin_step(std::uint64_t step) {
-    SharedState& channel = recorder_->shared();
     const VerifyShares shares = shares_in(step);
-    if (shares.gemms > 0 && !recorder_->closed()) active_ = true;
-    return gate_->schedule.begin_step(step, shares, given_verify(channel.config).has_value(),
-                                      channel.config.checksums, channel.scent.exchange(0));
+    if (shares.gemms > 0 && !recorder_->closed()) is_active_ = true;
+    return gate_->sampler.begin_step(step, shares, given_verify(shared_.config).has_value(),
+                                     shared_.inbox.take_anomaly());
   }
 
-  /// False if the work was cut short.
-  template <class Work>
-  bool attempt(const OpCall& call, Work&& work) noexcept {
-    bool done = false;
-    recorder_->guarded([&] {
-      try {
-        work();
-        done = true;
-      } catch (const CheckSkipped& why) {
-        if (std::exchange(warned_, true)) return;
-        warn(
-            fmt::format("rank {}: a check of {} ({}) is skipped, since {}; the verdict's coverage "
-                        "counts such cases",
-                        recorder_->shared().identity.rank, call.name, call.shape(), why.what()));
-      }
-    });
-    return done;
-  }
-
-  Subject subject_of(const OpCall& call, const Rerun& rerun, std::string site) {
-    const std::uint64_t kind = call.signature(platform_);
-    if (habits_.size() == kMaxHabits) habits_.clear();
-    std::shared_ptr<OpProfile>& habit = habits_[kind];
-    if (!habit) habit = std::make_shared<OpProfile>(call);
-    if (site.size() > kMaxTextBytes) site.erase(0, site.size() - kMaxTextBytes);
-    return {{.step = recorder_->shared().step,
-             .signature = kind,
-             .op_key = call.op_key(platform_),
-             .site = std::move(site)},
-            call,
-            habit,
-            rerun.keep()};
-  }
-
-  /// Gives the subject if it was a trial of a GEMM, which made-up operands may follow.
-  std::optional<Subject> complete(Lab::Experiment& experiment, Pick pick, const OpCall& call,
-                                  Rerun& rerun, bool hunted) {
-    experiment.toggle_clock();
-    Subject subject = subject_of(call, rerun,
-                                 fmt::format("{} #{}{}{}", call.name, pick.number,
-                                             call.place.empty() ? "" : " in ", call.place));
-    OpProfile& habit = *subject.habit;
-    if (!habit.take_sample()) return std::nullopt;
-    const bool has_bound = call.gemm && habit.has_formula();
-    if (pick.task == Pick::kChecksum) {
-      if (!has_bound) return std::nullopt;
-      subject.trial.method = CheckMethod::kChecksum;
-      experiment.check_sums(call);
-      experiment.submit(std::move(subject));
-      return std::nullopt;
-    }
-    const Transform transform = subject.trial.transform = habit.transform();
-    subject.trial.method = transform == 0       ? CheckMethod::kRepeat
-                           : transform == kRoll ? CheckMethod::kRolled
-                                                : CheckMethod::kRescaled;
-    experiment.run_again(call, rerun, transform);
-    if (has_bound && (call.gemm->accumulation != Accumulation::kUnknown || habit.sums_widely()))
-      experiment.check_bound(call, mix(subject.trial.step, pick.number));
-    hunted ? experiment.submit_with_inquiry(subject, rerun) : experiment.submit(subject);
-    return call.gemm ? std::optional(std::move(subject)) : std::nullopt;
-  }
-
-  /// Where shapes never come back, few are worth it.
-  bool probe(const Subject& subject, Rerun& rerun) {
-    if (probes_ >= 64 + gemm_trials_ / 8) return false;
-    const Transform transform = subject.habit->take_probe();
-    if (transform == 0) return false;
-    ++probes_;
-    try {
-      try_made_up(subject, rerun, transform);
-    } catch (...) {
-      subject.habit->end_probe();  // There may be room another time.
-      throw;
-    }
-    return true;
-  }
-
-  bool ask(Subject subject, Rerun& rerun) {
-    if (!subject.habit->has_answer()) return false;
-    subject.trial.seed = subject.habit->next_seed();
-    try_made_up(std::move(subject), rerun, std::nullopt);
-    return true;
-  }
-
-  /// Without `transform`, it asks for a known answer.
-  void try_made_up(Subject subject, Rerun& rerun, std::optional<Transform> transform) {
-    Lab::Experiment experiment(lab_, subject.call.stream);
-    subject.call = experiment.make_up(subject.call, rerun, !transform, subject.trial.seed);
-    subject.trial.method = transform ? CheckMethod::kProbe : CheckMethod::kKnownAnswer;
-    subject.trial.transform = transform.value_or(0);
-    transform ? experiment.run_again(subject.call, rerun, *transform)
-              : experiment.check_answer(subject.call);
-    experiment.submit(std::move(subject));
-  }
-
-  void remember(const OpCall& call, const Rerun& rerun) {
-    if (!call.is_plain_gemm() || !call.is_separable() || graphed_.size() == kMaxGraphed) return;
-    // A stand-in may run another kernel, so what is exact for it says nothing of the job's calls.
-    OpCall model = call;
-    model.setting = ~call.setting;
-    Subject subject = subject_of(model, rerun, call.name + " of a CUDA graph");
-    subject.kept = rerun.stand_in();
-    const auto is_alike = [&](const Subject& other) {
-      return other.trial.signature == subject.trial.signature;
-    };
-    if (subject.kept && subject.habit->has_formula() && std::ranges::none_of(graphed_, is_alike))
-      graphed_.push_back(std::move(subject));
-  }
-
-  /// Tests the card on the shapes of the GEMMs that graphs replay. Their buffers may have been
-  /// freed, and reading those would end the job, so the operands are made up.
-  void drill(std::uint64_t step, Stream stream) {
-    if (graphed_.empty()) return;
+  /// Spends the share of the GEMMs in graphs on tests of their shapes.
+  void test_graph_shapes(std::uint64_t step, Stream stream) {
+    if (graph_shapes_.empty()) return;
     const double share = shares_in(step).gemms;
-    // A drill runs its GEMM twice, and so costs as much as two planned checks.
-    const double rate = given_verify(recorder_->shared().config)
-                            ? OpSampler::rate_of(in_graphs_, share)
-                            : share * gemms_in_graphs_ / 2;
-    for (auto due = OpSampler::due_of(rate, step); due != 0 && lab_.has_boards(); --due) {
-      Subject subject = graphed_[drills_ % graphed_.size()];
-      const bool answers = drills_++ / graphed_.size() % 2 != 0;
-      subject.trial.step = step;
-      subject.call.stream = stream;
-      attempt(subject.call, [&] {
-        if (!subject.habit->take_sample() || probe(subject, *subject.kept)) return;
-        if (!answers || !ask(subject, *subject.kept))
-          try_made_up(subject, *subject.kept, subject.habit->transform());
-      });
-      lab_.follow_up(stream);
-      subject.kept->release();
+    // A test runs its GEMM twice, and so costs as much as two planned checks.
+    const double rate = given_verify(shared_.config) ? OpSampler::rate_of(graph_work_.ops(), share)
+                                                     : share * graph_work_.gemms() / 2;
+    for (auto due = OpSampler::due_of(rate, step); due != 0 && tracker_.queue.has_room(); --due) {
+      const OpCheck model = graph_shapes_.next(step, stream);
+      attempt(model.call, [&] { graph_shapes_.test(model); });
+      tracker_.confirm_with_copy(stream);
+      model.rerun->release();
     }
   }
 
-  /// No hook sees a replay, so each captured operation is taken to run once in a step.
-  void count_graphed() noexcept {
-    lab_.effort.seen += in_graphs_;
-    lab_.effort.graphed += in_graphs_;
+  void count_graph_ops() noexcept {
+    tracker_.stats.seen += graph_work_.ops();
+    tracker_.stats.graphed += graph_work_.ops();
   }
 
-  void report(std::uint64_t step) {
-    lab_.effort.step = step;
-    lab_.effort.picked = picked_.exchange(0);
-    recorder_->shared().trials.add(std::exchange(lab_.effort, {}));
+  void log_stats(std::uint64_t step) {
+    tracker_.stats.step = step;
+    tracker_.stats.picked = picked_.exchange(0);
+    shared_.check_log.add(std::exchange(tracker_.stats, {}));
   }
 
   const std::shared_ptr<Recorder> recorder_;
-  const Timing timing_;
-  const std::uint64_t platform_;
+  SharedState& shared_;
+  const Allocation allocation_;
   const std::shared_ptr<OpGate> gate_ = std::make_shared<OpGate>();
-  OpMeter captured_;
+  GraphWork graph_work_;
   MeanWork mean_work_[2];  ///< Of other operations, and of GEMMs.
-  std::atomic<bool> active_ = false;
+  std::atomic<bool> is_active_ = false;
   std::atomic<bool> has_arena_ = false;
   std::atomic<std::uint64_t> picked_ = 0;
-  std::atomic<std::uint64_t> in_graphs_ = 0;
-  std::atomic<double> gemms_in_graphs_ = 0;
-  std::array<OpWork, 3> work_in_graphs_{};  // The budget's lock guards it.
 
-  std::atomic<bool> busy_ = false;  // It guards the rest.
-  Lab lab_;
-  std::unordered_map<std::uint64_t, std::shared_ptr<OpProfile>> habits_;
-  std::vector<Subject> graphed_;
-  std::uint64_t gemm_trials_ = 0;
-  std::uint64_t probes_ = 0;
-  std::uint64_t drills_ = 0;
-  bool allocated_ = false;
+  std::atomic<bool> is_busy_ = false;  // It guards the rest.
+  CheckTracker tracker_;
+  OpChecker checker_{shared_, tracker_};
+  GraphShapes graph_shapes_{checker_};
+  bool has_allocated_ = false;
   int steps_ended_ = 0;
-  bool warned_ = false;
+  bool has_warned_ = false;
 };
 
 }  // namespace sdcwatch::detail

@@ -1,93 +1,100 @@
 #pragma once
 
-// Judges what ranks found by computing twice. A rank cannot tell a faulty card from an operation
-// that is not exact, but its peers ran the same operations. Findings are worked out when asked for,
-// so one is withdrawn if the same later happens on most ranks.
-
 #include <functional>
+#include <sdcwatch/evidence/proof_rule.hpp>
 #include <sdcwatch/judge/detail/verdict/findings.hpp>
 #include <set>
 
 namespace sdcwatch::detail {
 
+/// Makes findings of the mismatches that ranks have logged. A rank cannot tell a faulty card from
+/// an inexact operation, but its peers ran the same operations: a mismatch that most of them have
+/// is *usual*, and no finding. The rest are graded as Note [When a mismatch is a proof] says.
+///
+/// Findings are worked out anew on each request, so one is withdrawn if it later becomes usual.
 class RecomputeCheck {
  public:
   /// Whether something else accounts for a rank's two forward passes differing in a step.
-  using Excuse = std::function<bool(std::uint32_t rank, Step step)>;
+  using Explanation = std::function<bool(std::uint32_t rank, Step step)>;
 
-  /// `last_unscanned` is the last step in which the rank left a collective unscanned.
-  void add(std::uint32_t rank, const CheckEntry& trial, std::uint64_t round,
+  /// Takes in an entry that was read in the judge's `round`. `last_unscanned` is the last step in
+  /// which the rank left a collective unscanned.
+  void add(std::uint32_t rank, const CheckEntry& check, std::uint64_t round,
            Step last_unscanned = kNever) {
-    const bool agreed = trial.outcome == CheckOutcome::kAgreed;
-    if (trial.compares_two_runs() || !agreed) {
-      note(trial.signature, rank, trial);
-      note(trial.op_key, rank, trial);
+    const bool agreed = check.outcome == CheckOutcome::kAgreed;
+    if (tells_of_determinism(check)) {
+      tally(check.signature, rank, check);
+      tally(check.op_key, rank, check);
     }
-    note(trial.test_key(), rank, trial);
+    tally(check.test_key(), rank, check);
     if (agreed) {
       const auto earlier =
-          claims_.find({trial.op_key, trial.signature, rank, CheckOutcome::kUnconfirmed});
-      if (earlier != claims_.end()) earlier->second.has_recovered = true;
+          groups_.find({check.op_key, check.signature, rank, CheckOutcome::kUnconfirmed});
+      if (earlier != groups_.end()) earlier->second.has_recovered = true;
       return;
     }
-    const std::uint64_t key = trial.is_unsteady() ? trial.signature : trial.test_key();
-    const std::tuple place(trial.op_key, key, rank, trial.outcome);
-    if (!claims_.contains(place) && !admits(key, trial)) return;
-    Claim& claim = claims_.try_emplace(place, Claim{trial, key, rank, 0, round}).first->second;
-    claim.events += trial.count;
+    const std::uint64_t key = check.is_unsteady() ? check.signature : check.test_key();
+    const std::tuple place(check.op_key, key, rank, check.outcome);
+    if (!groups_.contains(place) && !admits(key, check)) return;
+    Mismatches& group =
+        groups_.try_emplace(place, Mismatches{check, key, rank, 0, round}).first->second;
+    group.events += check.count;
     // A layer's two passes may each receive their weights, or reduce their results. The step's own
     // count of unscanned calls may not have been read yet.
-    claim.is_placed = claim.is_placed || !claim.is_twin() || last_unscanned == kNever ||
-                      last_unscanned < static_cast<Step>(trial.step) - 1;
-    claim.last_step = std::max(claim.last_step, trial.step);
+    group.is_placed = group.is_placed || !group.is_layer() || last_unscanned == kNever ||
+                      last_unscanned < static_cast<Step>(check.step) - 1;
+    group.last_step = std::max(group.last_step, check.step);
   }
 
   /// The first step with a mismatch that there was no room to weigh.
   [[nodiscard]] Step first_unweighed() const noexcept { return first_unweighed_; }
 
-  /// Peers may log the same trial a little later, so claims after `last_round` are held back.
+  /// The findings. Peers may log the same check a little later, so mismatches that were read after
+  /// `last_round` are held back.
   [[nodiscard]] std::vector<FindingSet::Episode> episodes(std::uint64_t last_round,
-                                                          const Excuse& excuse) const {
-    std::map<std::uint64_t, std::set<std::uint32_t>> claimants;
+                                                          const Explanation& is_explained) const {
+    std::map<std::uint64_t, std::set<std::uint32_t>> failing;
     std::map<std::uint64_t, std::set<std::uint32_t>> onsets;
-    for (const auto& [place, claim] : claims_) {
-      claimants[claim.key].insert(claim.rank);
-      if (claim.is_twin()) onsets[claim.first.step].insert(claim.rank);
+    for (const auto& [place, group] : groups_) {
+      failing[group.key].insert(group.rank);
+      if (group.is_layer()) onsets[group.first.step].insert(group.rank);
     }
 
-    // What is usual for an operation says nothing about its family.
-    std::vector<const Claim*> unusual;
-    std::map<std::uint64_t, std::map<std::uint32_t, std::uint64_t>> families;
-    for (const auto& [place, claim] : claims_) {
-      if (is_usual(claim, claimants[claim.key].size())) {
-        if (has_set_in(claim)) unusual.push_back(&claim);
+    // What is usual for an operation at one shape says nothing about its other shapes.
+    std::vector<const Mismatches*> unusual;
+    std::map<std::uint64_t, std::map<std::uint32_t, std::uint64_t>> by_op;
+    for (const auto& [place, group] : groups_) {
+      if (is_usual(group, failing[group.key].size())) {
+        if (has_set_in(group)) unusual.push_back(&group);
         continue;
       }
-      if (claim.is_twin()) {
+      if (group.is_layer()) {
         // The job's code has changed, or the layer never was repeatable.
-        if (onsets[claim.first.step].size() > 1 ||
-            (!claim.first.is_conclusive && !claim.has_recovered))
+        if (onsets[group.first.step].size() > 1 ||
+            (!group.first.is_conclusive && !group.has_recovered))
           continue;
-        if (excuse(claim.rank, static_cast<Step>(claim.first.step))) continue;
+        if (is_explained(group.rank, static_cast<Step>(group.first.step))) continue;
       }
-      if (claim.is_doubtful() && (claim.is_made_up() || claim.events < kRecurring)) continue;
-      unusual.push_back(&claim);
-      families[claim.first.op_key][claim.rank] += claim.events;
+      if (group.is_doubtful() &&
+          (group.first.is_synthetic() || group.events < kRecurringMismatches))
+        continue;
+      unusual.push_back(&group);
+      by_op[group.first.op_key][group.rank] += group.events;
     }
 
     std::map<std::tuple<std::uint32_t, Check, Grade>, FindingSet::Episode> found;
-    for (const Claim* claim : unusual) {
-      const auto grade = grade_of(*claim, claimants[claim->key], families[claim->first.op_key]);
-      if (!grade || claim->round > last_round) continue;
-      const Check check = claim->is_twin() ? Check::kCheckpointing : Check::kRecompute;
-      const auto [entry, is_new] = found.try_emplace({claim->rank, check, *grade});
+    for (const Mismatches* group : unusual) {
+      const auto grade = grade_of(*group, failing[group->key], by_op[group->first.op_key]);
+      if (!grade || group->round > last_round) continue;
+      const Check source = group->is_layer() ? Check::kCheckpointing : Check::kRecompute;
+      const auto [entry, is_new] = found.try_emplace({group->rank, source, *grade});
       FindingSet::Episode& episode = entry->second;
-      const std::uint64_t events = claim->events + (is_new ? 0 : episode.finding.events);
-      const std::uint64_t last_step = std::max(claim->last_step, episode.finding.last_step);
+      const std::uint64_t events = group->events + (is_new ? 0 : episode.finding.events);
+      const std::uint64_t last_step = std::max(group->last_step, episode.finding.last_step);
       const bool is_placed =
-          claim->is_placed || (!is_new && episode.finding.component == Component::kGpu);
-      if (is_new || claim->first.step < episode.finding.first_step)
-        episode = episode_of(*claim, check, *grade);
+          group->is_placed || (!is_new && episode.finding.component == Component::kGpu);
+      if (is_new || group->first.step < episode.finding.first_step)
+        episode = episode_of(*group, source, *grade);
       episode.finding.component = is_placed ? Component::kGpu : Component::kUnplaced;
       episode.finding.events = events;
       episode.finding.last_step = last_step;
@@ -108,26 +115,21 @@ class RecomputeCheck {
   }
 
  private:
-  static constexpr std::size_t kMaxRecords = 1 << 18;
-  static constexpr std::size_t kMaxClaims = 1 << 16;
+  static constexpr std::size_t kMaxHistories = 1 << 18;
+  static constexpr std::size_t kMaxGroups = 1 << 16;
   static constexpr std::size_t kMaxRanksKept = 64;
-  static constexpr std::size_t kMaxAlike = 4 * (kMaxRanksKept / 2 + 1);  // Of 4 rulings each.
-  static constexpr std::uint64_t kSteady = 16;                           // Trials that agreed.
-  static constexpr std::uint64_t kRecurring = 3;
+  static constexpr std::size_t kMaxAlike = 4 * (kMaxRanksKept / 2 + 1);  // Of 4 outcomes each.
 
-  /// Of a kind, a family or a setup.
-  struct Record {
-    std::vector<std::uint32_t> ranks;
-    std::uint64_t agreed = 0;
-    std::uint64_t unsteady = 0;
-    std::uint64_t scattered = 0;
+  /// How the checks with one signature, op key or test key came out, on all ranks.
+  struct History : CheckTally {
+    std::vector<std::uint32_t> ranks;   ///< Those that made such a check.
     std::uint64_t agreed_at_first = 0;  ///< Before any was unsteady.
   };
 
-  /// One rank's mismatches of one sort.
-  struct Claim {
+  /// One rank's mismatches with one key and one outcome.
+  struct Mismatches {
     CheckEntry first;
-    std::uint64_t key;  ///< Of the trials that it is compared with.
+    std::uint64_t key;  ///< Of the history that they are compared with.
     std::uint32_t rank;
     std::uint64_t events;
     std::uint64_t round;
@@ -135,125 +137,115 @@ class RecomputeCheck {
     bool has_recovered = false;  ///< The same has agreed on this rank since.
     bool is_placed = false;      ///< Transport cannot have caused them all.
 
-    /// A change that is not exact may be the cause, and no further run has told.
+    /// An inexact transform may be the cause, and no rerun has ruled that out.
     [[nodiscard]] bool is_doubtful() const noexcept {
       return first.outcome == CheckOutcome::kUnconfirmed && !first.is_unsteady();
     }
-    [[nodiscard]] bool is_made_up() const noexcept {
-      return first.method == CheckMethod::kProbe || first.method == CheckMethod::kKnownAnswer;
+    [[nodiscard]] bool is_layer() const noexcept {
+      return first.method == CheckMethod::kCheckpoint;
     }
-    [[nodiscard]] bool is_twin() const noexcept { return first.method == CheckMethod::kCheckpoint; }
   };
 
-  /// Past `kMaxAlike` claims, so many ranks have one that the mismatch is usual.
-  bool admits(std::uint64_t key, const CheckEntry& trial) {
+  /// Whether there is room for another group. Past `kMaxAlike` with one key, the mismatch is usual.
+  bool admits(std::uint64_t key, const CheckEntry& check) {
     const auto known = alike_.find(key);
     if (known != alike_.end() && known->second == kMaxAlike) return false;
-    if (claims_.size() == kMaxClaims) {
-      first_unweighed_ = std::min(first_unweighed_, static_cast<Step>(trial.step));
+    if (groups_.size() == kMaxGroups) {
+      first_unweighed_ = std::min(first_unweighed_, static_cast<Step>(check.step));
       return false;
     }
     ++alike_[key];
     return true;
   }
 
-  void note(std::uint64_t key, std::uint32_t rank, const CheckEntry& trial) {
-    const std::size_t most = trial.outcome == CheckOutcome::kAgreed ? kMaxRecords : 2 * kMaxRecords;
-    if (records_.size() >= most && !records_.contains(key)) return;
-    Record& record = records_[key];
-    if (record.ranks.size() < kMaxRanksKept && std::ranges::count(record.ranks, rank) == 0)
-      record.ranks.push_back(rank);
-    record.agreed += trial.outcome == CheckOutcome::kAgreed ? trial.count : 0;
-    if (record.unsteady == 0) record.agreed_at_first = record.agreed;
-    record.unsteady += trial.is_unsteady() ? trial.count : 0;
-    record.scattered += trial.outcome == CheckOutcome::kScattered ? trial.count : 0;
+  void tally(std::uint64_t key, std::uint32_t rank, const CheckEntry& check) {
+    const std::size_t most =
+        check.outcome == CheckOutcome::kAgreed ? kMaxHistories : 2 * kMaxHistories;
+    if (histories_.size() >= most && !histories_.contains(key)) return;
+    History& history = histories_[key];
+    if (history.ranks.size() < kMaxRanksKept && std::ranges::count(history.ranks, rank) == 0)
+      history.ranks.push_back(rank);
+    history.add(check);
+    if (history.unsteady == 0) history.agreed_at_first = history.agreed;
   }
 
-  [[nodiscard]] const Record& record_of(std::uint64_t key) const {
-    static const Record none;
-    const auto found = records_.find(key);
-    return found != records_.end() ? found->second : none;
+  [[nodiscard]] const History& history_of(std::uint64_t key) const {
+    static const History none;
+    const auto found = histories_.find(key);
+    return found != histories_.end() ? found->second : none;
   }
 
-  /// A bound is tested in every trial of its kind, and only a failure is logged.
-  [[nodiscard]] const Record& record_of(const Claim& claim) const {
-    if (claim.first.method == CheckMethod::kChecksum) return record_of(claim.first.test_key());
-    const bool is_bound = claim.first.method == CheckMethod::kBound;
-    return record_of(is_bound ? claim.first.signature : claim.key);
+  /// The history to compare with. A bound is tested in every check of its signature, and is logged
+  /// only if it fails.
+  [[nodiscard]] const History& history_of(const Mismatches& group) const {
+    if (group.first.method == CheckMethod::kChecksum) return history_of(group.first.test_key());
+    const bool is_bound = group.first.method == CheckMethod::kBound;
+    return history_of(is_bound ? group.first.signature : group.key);
   }
 
-  [[nodiscard]] bool is_usual(const Claim& claim, std::size_t claimants) const {
-    const Record& record = record_of(claim);
-    if (record.ranks.size() >= 2) return 2 * claimants > record.ranks.size();
-    // No peer ran it, so the rank's own past must speak.
-    if (claim.first.outcome == CheckOutcome::kRepeatable) return !claim.first.is_conclusive;
-    // Now and then a sticky fault strikes most of the further runs too.
-    if (kSteady * record.scattered > record.agreed) return true;
-    return claim.first.outcome == CheckOutcome::kTransient ? record.unsteady > record.agreed + 1
-                                                           : 2 * record.unsteady > record.agreed;
+  [[nodiscard]] bool is_usual(const Mismatches& group, std::size_t failing) const {
+    const History& history = history_of(group);
+    return history.ranks.size() >= 2 ? 2 * failing > history.ranks.size()
+                                     : is_usual_on_one_rank(group.first, history);
   }
 
-  /// Whether what no peer runs had agreed for too long to have been so unsteady all along. Other
-  /// data can do that too, so it proves nothing.
-  [[nodiscard]] bool has_set_in(const Claim& claim) const {
-    const Record& record = record_of(claim);
-    if (record.ranks.size() >= 2 || claim.is_twin() || record.unsteady < kRecurring) return false;
-    const auto since = static_cast<double>(record.agreed - record.agreed_at_first);
-    const double steadiness = (since + 1) / (since + 1 + static_cast<double>(record.unsteady));
-    return record.agreed_at_first >= kSteady &&
-           std::pow(steadiness, static_cast<double>(record.agreed_at_first)) < 1e-4;
+  /// Whether an operation that no peer runs has turned unsteady: it agreed at first for too long to
+  /// have been so all along. A change of data can do that too, so it is only a suspicion.
+  [[nodiscard]] bool has_set_in(const Mismatches& group) const {
+    const History& history = history_of(group);
+    if (history.ranks.size() >= 2 || group.is_layer() || history.unsteady < kRecurringMismatches)
+      return false;
+    const auto since = static_cast<double>(history.agreed - history.agreed_at_first);
+    const double steadiness = (since + 1) / (since + 1 + static_cast<double>(history.unsteady));
+    return history.agreed_at_first >= kSteadyChecks &&
+           std::pow(steadiness, static_cast<double>(history.agreed_at_first)) < 1e-4;
   }
 
+  /// Empty if the mismatches are no finding. `failing` has the ranks with mismatches of this key,
+  /// and `op_events` counts the unusual mismatches in this operation by rank.
   [[nodiscard]] std::optional<Grade> grade_of(
-      const Claim& claim, const std::set<std::uint32_t>& claimants,
-      const std::map<std::uint32_t, std::uint64_t>& family) const {
-    if (is_usual(claim, claimants.size())) return Grade::kSuspicion;
-    const CheckEntry& trial = claim.first;
-    const std::uint64_t events = family.at(claim.rank);
-    if (family.size() > 1) {
+      const Mismatches& group, const std::set<std::uint32_t>& failing,
+      const std::map<std::uint32_t, std::uint64_t>& op_events) const {
+    if (is_usual(group, failing.size())) return Grade::kSuspicion;
+    const CheckEntry& check = group.first;
+    const std::uint64_t events = op_events.at(group.rank);
+    if (op_events.size() > 1) {
       // An operation that is seldom inexact spreads a few mismatches over many ranks.
-      const bool stands_out = std::ranges::all_of(family, [&](const auto& other) {
-        return other.first == claim.rank || events >= 8 * other.second;
+      const bool stands_out = std::ranges::all_of(op_events, [&](const auto& other) {
+        return other.first == group.rank || events >= 8 * other.second;
       });
-      if (!stands_out && 2 * family.size() > record_of(trial.op_key).ranks.size())
+      if (!stands_out && 2 * op_events.size() > history_of(check.op_key).ranks.size())
         return std::nullopt;
-      if (events < kRecurring) return Grade::kSuspicion;
+      if (events < kRecurringMismatches) return Grade::kSuspicion;
     }
-    const Record& record = record_of(claim);
+    const History& history = history_of(group);
     const auto clean_peers = std::ranges::count_if(
-        record.ranks, [&](std::uint32_t rank) { return !claimants.contains(rank); });
-    bool proven = false;
-    if (claim.is_twin()) {
-      proven = trial.is_conclusive && claim.has_recovered && clean_peers >= 1;
-    } else if (trial.outcome == CheckOutcome::kTransient) {
-      proven = clean_peers >= 2 || record_of(trial.op_key).agreed >= kSteady;
-    } else if (trial.outcome == CheckOutcome::kScattered) {
-      proven = events >= kRecurring && (clean_peers >= 2 || record.agreed >= kRecurring);
-    } else if (trial.outcome == CheckOutcome::kRepeatable) {
-      // Peers had the very same made-up operands, but each has its own for a bound.
-      proven = trial.is_conclusive || (claim.is_made_up() && clean_peers >= 2);
-    }
-    return proven ? Grade::kProof : Grade::kSuspicion;
+        history.ranks, [&](std::uint32_t rank) { return !failing.contains(rank); });
+    const MismatchContext context{history, history_of(check.op_key),
+                                  static_cast<std::uint64_t>(clean_peers), events,
+                                  group.has_recovered};
+    return is_proof(check, context) ? Grade::kProof : Grade::kSuspicion;
   }
 
-  static FindingSet::Episode episode_of(const Claim& claim, Check check, Grade grade) {
+  static FindingSet::Episode episode_of(const Mismatches& group, Check check, Grade grade) {
     FindingSet::Episode episode;
-    episode.key = mix(claim.rank, check, grade);
-    episode.last_clean = static_cast<Step>(claim.first.step) - 1;
+    episode.key = mix(group.rank, check, grade);
+    episode.last_clean = static_cast<Step>(group.first.step) - 1;
     episode.sampled = true;
     Finding& finding = episode.finding;
     finding.grade = grade;
     finding.check = check;
-    finding.rank = static_cast<int>(claim.rank);
-    finding.site = claim.first.site;
-    finding.first_step = claim.first.step;
-    finding.detail = describe(claim.first);
+    finding.rank = static_cast<int>(group.rank);
+    finding.site = group.first.site;
+    finding.first_step = group.first.step;
+    finding.detail = describe(group.first);
     return episode;
   }
 
-  std::unordered_map<std::uint64_t, Record> records_;
-  std::map<std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, CheckOutcome>, Claim> claims_;
-  std::unordered_map<std::uint64_t, std::size_t> alike_;  ///< How many claims have each key.
+  std::unordered_map<std::uint64_t, History> histories_;
+  std::map<std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, CheckOutcome>, Mismatches>
+      groups_;
+  std::unordered_map<std::uint64_t, std::size_t> alike_;  ///< How many groups have each key.
   Step first_unweighed_ = kForever;
 };
 

@@ -1,7 +1,8 @@
 #pragma once
 
-// Shares `Config::budget` among the checks. Each step's plan follows from the counts of the step
-// before it alone, so peers make the same plan without talking.
+// Shares `Config::budget` among the checks. During a step the hooks add up a `Demand`; at its end
+// the `Planner` turns that into the next step's `Plan`. No clock is read, so peers that do the same
+// work make the same plan without talking. docs/budget.md is the manual.
 
 #include <array>
 #include <cmath>
@@ -19,20 +20,20 @@ struct StatisticsDemand {
 
 /// What a step did, and what checking all of it would have taken.
 struct Demand {
-  OpWork gemms;      ///< That can be verified.
-  OpWork other_ops;  ///< The same.
+  OpWork gemms;      ///< The GEMMs that can be verified.
+  OpWork other_ops;  ///< The other operations that can.
   OpWork out_of_reach;
   double autograd_nodes = 0;
 
   StatisticsDemand gradients;
   StatisticsDemand activations;
   ScanWork replicas;
-  ScanWork twins;
-  std::uint64_t twins_left_out = 0;  ///< Layers that were run again, but did not have their turn.
+  ScanWork forward_digests;  ///< For comparing the two passes of activation checkpointing.
+  std::uint64_t recomputes_left_out = 0;  ///< Recomputed layers whose turn it was not.
   double collective_ns = 0;
   ScanWork fixed;           ///< What no plan can reduce.
   double hook_ns = 0;       ///< The host's time in hooks, apart from launches.
-  bool has_graphs = false;  ///< They repeat the scans that they captured, which no hook counts.
+  bool has_graphs = false;  ///< CUDA graphs repeat scans that no hook counts.
 };
 
 /// How much of the gradients or the activations to read.
@@ -51,20 +52,21 @@ struct VerifyShares {
   double others = 0;
 };
 
-/// What to check in a step. Turns are powers of two, so ranks whose plans differ still have the
-/// checks of the poorer one in common.
+/// What to check in a step. With N *turns*, each item is checked in one step of N. Turns are powers
+/// of two, so ranks whose plans differ still have the checks of the smaller plan in common.
 struct Plan {
   static constexpr std::uint32_t kMaxTurns = 64;
 
   Sampling gradients;
   Sampling activations;
   std::uint32_t replica_turns = 1;
-  std::uint32_t twin_turns = 1;
+  std::uint32_t forward_digest_turns = 1;
   std::optional<double> collective_ns;  ///< Empty if the budget sets no limit.
   VerifyShares verify;
 };
 
-/// Makes one plan.
+/// Makes one plan. It estimates the length of the step, gives scans what they need up to half of
+/// the budget, and gives verifying the rest.
 class Planner {
  public:
   Planner(const Demand& demand, const Config& config, const CostModel& model) noexcept
@@ -109,7 +111,7 @@ class Planner {
   static constexpr double kMostStatisticsLaunches = 12;
   static constexpr std::uint16_t kMaxStride = 257;
 
-  /// Returns the time that they will take.
+  /// Fits the scans into `allowed` nanoseconds, and returns the time that they will take.
   double plan_scans(Plan& plan, double allowed) const noexcept {
     const bool plans_collectives = !given_scan_bytes(config_);
     const double fixed = model_.time_of(demand_.fixed) + model_.launch_ns;  // And the step's mark.
@@ -125,7 +127,7 @@ class Planner {
         is_exact ? fewest_passes(demand_.gradients, room) : fit(demand_.gradients, level);
     plan.activations = fit(demand_.activations, level);
     plan.replica_turns = turns_for(demand_.replicas, level);
-    if (plan.replica_turns == 2) plan.replica_turns = 4;  // Else a step would log 32 folds.
+    if (plan.replica_turns == 2) plan.replica_turns = 4;  // Else a step would log 32 aggregates.
     const double spent = time_of(demand_.gradients, plan.gradients) +
                          time_of(demand_.activations, plan.activations) +
                          model_.time_of(demand_.replicas) / plan.replica_turns;
@@ -136,8 +138,10 @@ class Planner {
   }
 
   void plan_verifying(Plan& plan, double allowed) const noexcept {
-    plan.twin_turns = turns_for(demand_.twins, given_verify(config_) ? allowed : allowed / 2);
-    allowed = std::max(allowed - model_.time_of(demand_.twins) / plan.twin_turns, allowed / 4);
+    plan.forward_digest_turns =
+        turns_for(demand_.forward_digests, given_verify(config_) ? allowed : allowed / 2);
+    allowed = std::max(
+        allowed - model_.time_of(demand_.forward_digests) / plan.forward_digest_turns, allowed / 4);
     const double gemms = model_.time_to_verify(demand_.gemms, true);
     const double others = model_.time_to_verify(demand_.other_ops, false);
     const double for_gemms = std::min(gemms, std::max(kGemmShare * allowed, allowed - others));
@@ -146,7 +150,7 @@ class Planner {
                    others == 0 ? unknown.others : rounded((allowed - for_gemms) / others)};
   }
 
-  /// The most that any one may take, if those who need less leave the rest to the others.
+  /// Max-min fairness: the most that one scan may take, if those that need less leave it the rest.
   static double fair_share(std::array<double, 4> needs, double room) noexcept {
     std::ranges::sort(needs);
     for (std::size_t i = 0; i + 1 < needs.size(); ++i) {
@@ -163,7 +167,8 @@ class Planner {
     return model_.time_of(work) / sampling.period;
   }
 
-  /// A smaller sample of each tensor saves no launch, so passes take turns where launches weigh.
+  /// How many passes must take turns for the launches alone to fit. Sampling within a tensor saves
+  /// bytes, but no launch.
   [[nodiscard]] Sampling fewest_passes(const StatisticsDemand& demand,
                                        double allowed) const noexcept {
     const double launches = model_.is_gpu ? demand.work.launches : 0;
@@ -174,6 +179,7 @@ class Planner {
         std::clamp(std::ceil(wanted), 1.0, std::max(1.0, demand.passes)))};
   }
 
+  /// The densest sampling that takes at most `allowed` nanoseconds.
   [[nodiscard]] Sampling fit(const StatisticsDemand& demand, double allowed) const noexcept {
     if (model_.time_of(demand.work) <= allowed && demand.work.launches <= kMostStatisticsLaunches)
       return {};
@@ -192,7 +198,8 @@ class Planner {
     return turns;
   }
 
-  /// Down to three bits, so that peers whose work differs a little still pick the same operations.
+  /// Rounds a share down to three bits, so that peers whose work differs a little still pick the
+  /// same operations.
   static double rounded(double share) noexcept {
     int exponent = 0;
     const double mantissa = std::frexp(std::min(share, 1.0), &exponent);
@@ -217,7 +224,7 @@ class Budget {
     return plan_;
   }
 
-  /// Calls `add(Demand&)`.
+  /// Calls `add(Demand&)` on the step's demand, under the lock.
   template <class Add>
   void note(Add&& add) {
     const std::lock_guard lock(mutex_);

@@ -8,7 +8,7 @@
 
 namespace sdcwatch::detail {
 
-/// Some calls of a job's operations.
+/// The summed work of some of the job's operations.
 struct OpWork {
   double ops = 0;
   double flops = 0;  ///< Weighted as if all were of 16-bit elements.
@@ -22,7 +22,7 @@ struct OpWork {
   }
 };
 
-/// Some scans.
+/// The summed work of some scans.
 struct ScanWork {
   double launches = 0;
   double tensors = 0;

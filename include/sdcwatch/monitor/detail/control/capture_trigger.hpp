@@ -1,7 +1,5 @@
 #pragma once
 
-// Tells a rank when to capture a step. Whoever holds the model does the capturing.
-
 #include <atomic>
 #include <mutex>
 #include <sdcwatch/evidence/control.hpp>
@@ -9,17 +7,20 @@
 
 namespace sdcwatch::detail {
 
+/// A step that this rank should capture.
 struct CaptureRequest {
   CaptureReason reason = CaptureReason::kNan;
   std::uint64_t step = 0;
-  std::optional<Anomaly> symptom{};  ///< Of this rank's own.
-  bool only_joins = false;           ///< It counts only if another member of the group has claimed.
+  std::optional<Anomaly> anomaly{};  ///< What this rank saw itself, if anything.
+  bool only_joins = false;           ///< Capture only if a peer has claimed this step.
 };
 
-/// Thread-safe. It does nothing until it is enabled.
+/// Decides when a rank should capture a step; the owner of the model does the capturing. An anomaly
+/// asks for its own step. A proof or an operator asks for a later step, which the ranks of a
+/// model-parallel group agree on through the control file. Thread-safe, and inert until enabled.
 class CaptureTrigger {
  public:
-  CaptureTrigger(std::uint32_t rank, bool loss_scaling) : rank_(rank), symptoms_(loss_scaling) {}
+  CaptureTrigger(std::uint32_t rank, bool loss_scaling) : rank_(rank), detector_(loss_scaling) {}
 
   /// `group` is the first of the ranks that are replayed together with this one.
   void enable(std::uint64_t group, bool is_alone) {
@@ -29,121 +30,125 @@ class CaptureTrigger {
     enabled_ = true;
   }
 
+  /// Looks for an anomaly in a record. It keeps one request, for the step's first anomaly.
   void observe(const Record& record) {
     if (!enabled_.load(std::memory_order_relaxed)) return;
     const std::lock_guard lock(mutex_);
-    const std::optional<Anomaly> symptom = symptoms_.observe(record);
-    if (!symptom) return;
-    CaptureRequest cue{symptom->is_non_finite ? CaptureReason::kNan : CaptureReason::kSpike,
-                       record.label.step, symptom->is_own ? symptom : std::nullopt,
-                       !symptom->is_own};
-    if (is_quiet(cue.reason, cue.step)) return;
+    const std::optional<Anomaly> anomaly = detector_.observe(record);
+    if (!anomaly) return;
+    CaptureRequest request{anomaly->is_non_finite ? CaptureReason::kNan : CaptureReason::kSpike,
+                           record.label.step, anomaly->is_own ? anomaly : std::nullopt,
+                           !anomaly->is_own};
+    if (is_cooling_down(request.reason, request.step)) return;
     // A GPU's spike may still be waiting when the next step's NaN is heard of.
-    const bool supersedes = now_ && now_->reason == CaptureReason::kSpike &&
-                            now_->step < cue.step && cue.reason == CaptureReason::kNan &&
-                            cue.symptom;
-    if (supersedes) now_.reset();
-    if (now_ && now_->symptom) {
-      // The first symptom shows where it began, and the worst how much it matters.
-      if (now_->step == cue.step) now_->reason = std::min(now_->reason, cue.reason);
-    } else if (!now_ || (cue.symptom && cue.step <= now_->step)) {
-      now_ = cue;
+    const bool supersedes = pending_ && pending_->reason == CaptureReason::kSpike &&
+                            pending_->step < request.step &&
+                            request.reason == CaptureReason::kNan && request.anomaly;
+    if (supersedes) pending_.reset();
+    if (pending_ && pending_->anomaly) {
+      // The first anomaly shows where it began, and the worst how much it matters.
+      if (pending_->step == request.step)
+        pending_->reason = std::min(pending_->reason, request.reason);
+    } else if (!pending_ || (request.anomaly && request.step <= pending_->step)) {
+      pending_ = request;
     }
   }
 
-  /// For `step`, which is under way, or for an earlier one whose records have all been observed.
-  /// `unobserved` is the first step of which some may be missing.
+  /// Takes the request for `step`, which is under way, or for an earlier step whose records have
+  /// all been observed. `unobserved` is the first step of which some may be missing.
   [[nodiscard]] std::optional<CaptureRequest> take(std::uint64_t step, std::uint64_t unobserved) {
     const std::lock_guard lock(mutex_);
-    if (!now_ || now_->step > step || (now_->step < step && now_->step >= unobserved))
+    if (!pending_ || pending_->step > step ||
+        (pending_->step < step && pending_->step >= unobserved))
       return std::nullopt;
-    const CaptureRequest cue = *now_;
-    now_.reset();
-    hush(cue.reason, cue.step);
-    if (cue.reason == CaptureReason::kNan) hush(CaptureReason::kSpike, cue.step);
-    if (cue.only_joins && is_alone_) return std::nullopt;
-    taken_ = std::max(taken_.value_or(0), cue.step);
-    return cue;
+    const CaptureRequest request = *pending_;
+    pending_.reset();
+    cool_down(request.reason, request.step);
+    if (request.reason == CaptureReason::kNan) cool_down(CaptureReason::kSpike, request.step);
+    if (request.only_joins && is_alone_) return std::nullopt;
+    last_captured_ = std::max(last_captured_.value_or(0), request.step);
+    return request;
   }
 
-  /// For a step that is about to begin.
-  [[nodiscard]] std::optional<CaptureReason> take_booking(std::uint64_t step) {
+  /// Takes the capture that is scheduled for a step which is about to begin.
+  [[nodiscard]] std::optional<CaptureReason> take_scheduled(std::uint64_t step) {
     const std::lock_guard lock(mutex_);
-    if (!booked_ || booked_->step > step) return std::nullopt;
-    const CaptureRequest cue = *booked_;
-    booked_.reset();
-    return is_alone_ || cue.step == step ? std::optional(cue.reason) : std::nullopt;
+    if (!scheduled_ || scheduled_->step > step) return std::nullopt;
+    const CaptureRequest request = *scheduled_;
+    scheduled_.reset();
+    return is_alone_ || request.step == step ? std::optional(request.reason) : std::nullopt;
   }
 
   /// This rank has captured `step` for a reason of its own.
-  void note_taken(std::uint64_t step) {
+  void note_captured(std::uint64_t step) {
     const std::lock_guard lock(mutex_);
-    taken_ = step;
+    last_captured_ = step;
   }
 
-  /// Has the whole group capture a step to come.
+  /// Asks the whole group to capture a future step.
   void ask(CaptureReason reason, std::uint64_t step) {
     const std::lock_guard lock(mutex_);
-    if (!enabled_ || is_quiet(reason, step)) return;
-    hush(reason, step);
+    if (!enabled_ || is_cooling_down(reason, step)) return;
+    cool_down(reason, step);
     if (is_alone_) {
-      booked_ = CaptureRequest{reason, step};
+      scheduled_ = CaptureRequest{reason, step};
     } else {
       asked_ = reason;
     }
   }
 
-  /// For the drain. Returns what to append to the control file, if anything. All members will have
-  /// read that by step `agreeable`.
-  std::optional<ScheduledCapture> heed(const ControlState& orders, std::uint64_t step,
-                                       std::optional<std::uint64_t> agreeable) {
+  /// Takes in the control file, on the drain thread. Returns a capture for the caller to append to
+  /// the file, if one was asked for. It is of `agreed_step`, by which all members will have read
+  /// it.
+  std::optional<ScheduledCapture> poll(const ControlState& control, std::uint64_t step,
+                                       std::optional<std::uint64_t> agreed_step) {
     if (!enabled_) return std::nullopt;
-    for (; requests_ < orders.requests.size(); ++requests_) {
-      const auto& [rank, reason] = orders.requests[requests_];
+    for (; requests_read_ < control.requests.size(); ++requests_read_) {
+      const auto& [rank, reason] = control.requests[requests_read_];
       if (rank == rank_) ask(reason, step);
     }
     const std::lock_guard lock(mutex_);
-    claims_ = orders.claims;
-    for (; bookings_ < orders.bookings.size(); ++bookings_) {
-      const ScheduledCapture& booking = orders.bookings[bookings_];
-      if (booking.group == group_ && !booked_)
-        booked_ = CaptureRequest{booking.reason, booking.step};
+    quota_ = control.quota;
+    for (; schedules_read_ < control.scheduled.size(); ++schedules_read_) {
+      const ScheduledCapture& scheduled = control.scheduled[schedules_read_];
+      if (scheduled.group == group_ && !scheduled_)
+        scheduled_ = CaptureRequest{scheduled.reason, scheduled.step};
     }
-    const std::optional<CaptureGrant> grant = claims_.latest_of(group_);
-    if (grant && !now_ && (!taken_ || *taken_ < grant->claim.step))
-      now_ = CaptureRequest{grant->claim.reason, grant->claim.step, {}, true};
-    if (!asked_ || !agreeable) return std::nullopt;
-    const ScheduledCapture booking{*agreeable, group_, *asked_};
+    const std::optional<CaptureGrant> grant = quota_.latest_of(group_);
+    if (grant && !pending_ && (!last_captured_ || *last_captured_ < grant->claim.step))
+      pending_ = CaptureRequest{grant->claim.reason, grant->claim.step, {}, true};
+    if (!asked_ || !agreed_step) return std::nullopt;
+    const ScheduledCapture scheduled{*agreed_step, group_, *asked_};
     asked_.reset();
-    return booking;
+    return scheduled;
   }
 
  private:
-  [[nodiscard]] bool is_quiet(CaptureReason reason, std::uint64_t step) const noexcept {
-    return step < quiet_until_[static_cast<std::size_t>(reason)] || !claims_.admits(reason, step);
+  [[nodiscard]] bool is_cooling_down(CaptureReason reason, std::uint64_t step) const noexcept {
+    return step < cool_until_[static_cast<std::size_t>(reason)] || !quota_.admits(reason, step);
   }
 
-  /// The others' claims take a while to be heard of.
-  void hush(CaptureReason reason, std::uint64_t step) noexcept {
-    if (reason < CaptureReason::kCall)
-      quiet_until_[static_cast<std::size_t>(reason)] = step + CaptureQuota::kQuietSteps;
+  /// Pauses automatic captures for this reason, since the peers' claims take a while to arrive.
+  void cool_down(CaptureReason reason, std::uint64_t step) noexcept {
+    if (is_rate_limited(reason))
+      cool_until_[static_cast<std::size_t>(reason)] = step + CaptureQuota::kQuietSteps;
   }
 
   const std::uint32_t rank_;
   std::atomic<bool> enabled_ = false;
-  std::size_t requests_ = 0;
-  std::size_t bookings_ = 0;
+  std::size_t requests_read_ = 0;
+  std::size_t schedules_read_ = 0;
 
   std::mutex mutex_;
   std::uint64_t group_ = 0;
   bool is_alone_ = true;
-  AnomalyDetector symptoms_;
-  CaptureQuota claims_;
-  std::optional<CaptureRequest> now_;
-  std::optional<CaptureRequest> booked_;
+  AnomalyDetector detector_;
+  CaptureQuota quota_;
+  std::optional<CaptureRequest> pending_;
+  std::optional<CaptureRequest> scheduled_;
   std::optional<CaptureReason> asked_;
-  std::optional<std::uint64_t> taken_;
-  std::array<std::uint64_t, static_cast<std::size_t>(CaptureReason::kRequest) + 1> quiet_until_{};
+  std::optional<std::uint64_t> last_captured_;
+  std::array<std::uint64_t, static_cast<std::size_t>(CaptureReason::kRequest) + 1> cool_until_{};
 };
 
 }  // namespace sdcwatch::detail

@@ -1,7 +1,5 @@
 #pragma once
 
-// A rank's side of the control file. The drain thread polls it, and the job reads the results.
-
 #include <atomic>
 #include <cmath>
 #include <mutex>
@@ -14,13 +12,15 @@
 
 namespace sdcwatch::detail {
 
+/// A rank's side of the control file, which is the only way back into a running job. The drain
+/// thread polls the file, and the job's threads read the outcome from atomics. Thread-safe.
 class Control {
  public:
   using Clock = std::chrono::steady_clock;
 
   Control(const Config& config, const Identity& who)
       : file_(config.out, who.job_id),
-        cues_(who.rank, config.loss_scaling),
+        captures_(who.rank, config.loss_scaling),
         rank_(who.rank),
         stops_(config.on_fault == OnFault::kStop),
         has_judge_(!environment(kRunVariable).empty()),
@@ -29,9 +29,11 @@ class Control {
 
   // For the job's threads.
 
-  /// The share of operations to verify in `step`, where the job by itself would take `own`.
+  /// The share of operations to verify in `step`: the job's `own`, raised for a while after a
+  /// suspicion, or as far as an operator has asked.
   [[nodiscard]] double verify(std::uint64_t step, double own) const noexcept {
-    return std::max(asked_.load(), step < alert_until_ ? std::min(kAlertFactor * own, 1.0) : own);
+    return std::max(asked_verify_.load(),
+                    step < alert_until_ ? std::min(kAlertFactor * own, 1.0) : own);
   }
 
   /// Whether a judge has found a fault that only whole scans could place, should it recur.
@@ -41,11 +43,13 @@ class Control {
 
   /// Whether a fault is proven that the job is to stop for. It reads the file, and so may wait.
   [[nodiscard]] bool has_proven_fault() const {
-    return stops_ && (proven_ || (started_ && file_.read().proof));
+    return stops_ && (has_own_proof_ || (started_ && file_.read().proof));
   }
 
+  /// Estimates the length of a step, from which a stop is placed far enough ahead.
   void note_step(Clock::duration length) noexcept {
-    // Too short a guess only makes a stop later. Too long a one could make a rank miss it.
+    // The estimate falls fast and rises slowly: too short a one only makes a stop later, but too
+    // long a one could make a rank miss it.
     const double seconds = std::chrono::duration<double>(length).count();
     const double before = step_seconds_;
     if (before < 0) {
@@ -60,22 +64,23 @@ class Control {
     return std::exchange(proofs_, {});
   }
 
-  [[nodiscard]] CaptureTrigger& cues() noexcept { return cues_; }
+  [[nodiscard]] CaptureTrigger& captures() noexcept { return captures_; }
 
   // For a thread that may wait for the disk.
 
-  [[nodiscard]] CaptureQuota claims() const {
-    return started_ ? file_.read().claims : CaptureQuota();
+  [[nodiscard]] CaptureQuota quota() const {
+    return started_ ? file_.read().quota : CaptureQuota();
   }
 
-  /// Throws `std::system_error`.
+  /// Appends a claim, unless a peer has, and reads back whether it is granted. Throws
+  /// `std::system_error`.
   [[nodiscard]] std::optional<CaptureGrant> claim(const CaptureClaim& wanted) const {
-    if (const CaptureQuota before = claims(); !before.find(wanted.step, wanted.group)) {
+    if (const CaptureQuota before = quota(); !before.find(wanted.step, wanted.group)) {
       if (!started_ || !before.admits(wanted.reason, wanted.step)) return std::nullopt;
       file_.append("claim", wanted.step, wanted.group, wanted.reason, wanted.bytes, wanted.room,
                    wanted.token);
     }
-    return claims().find(wanted.step, wanted.group);
+    return quota().find(wanted.step, wanted.group);
   }
 
   // For the drain thread.
@@ -85,39 +90,43 @@ class Control {
     started_ = true;
   }
 
+  /// Acts on a proof of this rank: asks for a capture, prints the first, and stops the job if the
+  /// settings say so and no judge is there to do it.
   void add(Proof proof) {
-    cues_.ask(CaptureReason::kFinding, proof.step);
-    if (!std::exchange(announced_, true)) {
+    captures_.ask(CaptureReason::kFinding, proof.step);
+    if (!std::exchange(has_printed_proof_, true)) {
       std::fprintf(stderr, "sdcwatch: rank %u has confirmed a mismatch at step %llu, in %s: %s\n",
                    rank_, static_cast<unsigned long long>(proof.step), proof.site.c_str(),
                    proof.detail.c_str());
-      proven_ = stops_ && !has_judge_;
-      if (proven_) order("proof");
+      has_own_proof_ = stops_ && !has_judge_;
+      if (has_own_proof_) append("proof");
       polled_ = {};
     }
     const std::lock_guard lock(mutex_);
     if (proofs_.size() < kMaxProofs) proofs_.push_back(std::move(proof));
   }
 
+  /// Reads the file if that is due, and appends what this rank has to say.
   void poll(std::uint64_t step) {
     if (Clock::now() - polled_ < interval_) return;
     polled_ = Clock::now();
-    ControlState orders = file_.read();
-    asked_ = orders.verify.value_or(0);
-    if (orders.suspicions > std::exchange(suspicions_, orders.suspicions))
+    ControlState state = file_.read();
+    asked_verify_ = state.verify.value_or(0);
+    if (state.suspicions > std::exchange(suspicions_, state.suspicions))
       alert_until_ = step + kAlertSteps;
-    if (orders.scans > std::exchange(scans_, orders.scans)) scan_until_ = step + kScanSteps;
+    if (state.scans > std::exchange(scans_, state.scans)) scan_until_ = step + kScanSteps;
 
-    const std::optional<std::uint64_t> agreeable = step_that_all_can_heed(step);
-    if (const std::optional<ScheduledCapture> booking = cues_.heed(orders, step, agreeable))
-      order("book", booking->step, booking->group, booking->reason);
+    const std::optional<std::uint64_t> agreed_step = step_that_all_will_see(step);
+    if (const std::optional<ScheduledCapture> scheduled = captures_.poll(state, step, agreed_step))
+      append("book", scheduled->step, scheduled->group, scheduled->reason);
 
-    const bool speaks = proven_ || (rank_ == 0 && (orders.halt || (stops_ && orders.proof)));
-    if (speaks && !orders.stop_after && agreeable) {
-      order("stop", *agreeable);
-      orders = file_.read();  // Another rank may have been first.
+    const bool is_ours_to_stop =
+        has_own_proof_ || (rank_ == 0 && (state.halt || (stops_ && state.proof)));
+    if (is_ours_to_stop && !state.stop_after && agreed_step) {
+      append("stop", *agreed_step);
+      state = file_.read();  // Another rank may have been first.
     }
-    if (orders.stop_after) stop_after_ = *orders.stop_after;
+    if (state.stop_after) stop_after_ = *state.stop_after;
   }
 
  private:
@@ -126,8 +135,9 @@ class Control {
   static constexpr std::uint64_t kScanSteps = 1000;
   static constexpr std::size_t kMaxProofs = 64;
 
-  /// Empty until the length of a step is known.
-  [[nodiscard]] std::optional<std::uint64_t> step_that_all_can_heed(std::uint64_t step) const {
+  /// A step so far ahead that every rank will have polled the file before it. Empty until the
+  /// length of a step is known.
+  [[nodiscard]] std::optional<std::uint64_t> step_that_all_will_see(std::uint64_t step) const {
     if (step_seconds_ <= 0) return std::nullopt;
     const double notice = std::chrono::duration<double>(4 * interval_).count();
     const double ahead = std::ceil(notice / std::max(step_seconds_.load(), 1e-6));
@@ -135,7 +145,7 @@ class Control {
   }
 
   template <class... Numbers>
-  void order(std::string_view what, Numbers... numbers) {
+  void append(std::string_view what, Numbers... numbers) {
     try {
       file_.append(what, numbers...);
     } catch (const std::system_error& error) {
@@ -146,26 +156,26 @@ class Control {
   }
 
   ControlFile file_;
-  CaptureTrigger cues_;
+  CaptureTrigger captures_;
   const std::uint32_t rank_;
   const bool stops_;
-  const bool has_judge_;  ///< It knows what the peers have found, so the stop is left to it.
+  const bool has_judge_;  ///< `sdcwatch run` sees all ranks, so it decides on a stop.
   const std::chrono::milliseconds interval_;
 
-  std::atomic<double> asked_ = 0;
+  std::atomic<double> asked_verify_ = 0;
   std::atomic<std::uint64_t> alert_until_ = 0;
   std::atomic<std::uint64_t> scan_until_ = 0;
   std::atomic<std::uint64_t> stop_after_ = ~std::uint64_t{0};
   std::atomic<double> step_seconds_ = -1;
   std::atomic<bool> started_ = false;
-  std::atomic<bool> proven_ = false;
+  std::atomic<bool> has_own_proof_ = false;
   std::mutex mutex_;
   std::vector<Proof> proofs_;
 
   Clock::time_point polled_{};
   std::uint32_t suspicions_ = 0;
   std::uint32_t scans_ = 0;
-  bool announced_ = false;
+  bool has_printed_proof_ = false;
   bool warned_ = false;
 };
 

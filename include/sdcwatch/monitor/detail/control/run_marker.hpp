@@ -5,12 +5,13 @@
 
 #include <fstream>
 #include <sdcwatch/evidence/paths.hpp>
-#include <sdcwatch/monitor/detail/settings/settings.hpp>
+#include <sdcwatch/monitor/detail/settings/identity.hpp>
 
 namespace sdcwatch::detail {
 
 inline constexpr const char* kRunVariable = "SDCWATCH_RUN_ID";
 
+/// The files in the evidence folder by which ranks announce themselves to one `sdcwatch run`.
 struct RunMarkers {
   std::filesystem::path job;   ///< Rank 0 runs under this command. It holds the job id and a NUL.
   std::filesystem::path rank;  ///< Another rank does.
@@ -20,7 +21,8 @@ struct RunMarkers {
         rank(out / (".run-" + folder_name(run_id) + "-rank")) {}
 };
 
-/// A failure costs only the live report, and the log's own writer has warned of the cause.
+/// Writes this rank's marker. A failure costs only the live report, and the log's own writer has
+/// warned of the cause.
 inline void announce_to_run(const std::filesystem::path& out, const Identity& who) {
   const std::string run_id = environment(kRunVariable);
   if (run_id.empty()) return;

@@ -1,76 +1,89 @@
 #pragma once
 
-// Keeps the log within its bytes per step. When a step has too many records, those of one kind
-// and group merge into one *fold*, which is always written, and the records themselves take turns.
-
 #include <bit>
 #include <map>
-#include <sdcwatch/evidence/codec.hpp>
-#include <sdcwatch/monitor/detail/record/name_table.hpp>
+#include <sdcwatch/monitor/detail/drain/observer.hpp>
 #include <tuple>
-#include <vector>
 
 namespace sdcwatch::detail {
 
-class Aggregator {
+/// Writes records to the log, within `Config::log_bytes_per_step`. When a step has too many, those
+/// of one kind and group are merged into an *aggregate*, which is always written, and the records
+/// themselves take turns. `sdcwatch dump` calls an aggregate a fold.
+class Aggregator final : public Observer {
  public:
-  Aggregator(const NameTable& catalog, std::uint64_t bytes_per_step)
-      : catalog_(catalog), budget_(static_cast<double>(bytes_per_step)) {}
+  using Observer::Observer;
 
-  /// Calls `write(const Record&)` for what goes into the log. `group` is the record's.
-  template <class Write>
-  void add(const Record& record, const GroupEntry& group, Write&& write) {
+  void observe(const Record& record) override {
     const Label& label = record.label;
-    if (label.kind == Kind::kStep) end_step(label.step, write);
-    if (label.kind > Kind::kOutput || (label.flags & kSetting) != 0) return write(record);
+    if (!is_logged(label.kind)) return;
+    if (label.kind == Kind::kDistance && record.result.totals.count != 0) log_.flush_durably();
+    if (record.result.totals.nan_count != 0) log_.flush_soon();
+    const GroupEntry& group = log_.group(label.group);
+    if (!is_scan(label.kind) || label.has(kSetting)) return write(record);
 
     demand_ += static_cast<double>(stored_bytes(record));
     const bool first_sight = is_named(label) && learn_name(label);
     const std::uint64_t identity = is_named(label)
                                        ? mix(names_[label.site].hash, label.sequence)
                                        : mix(group.id, label.sequence, label.graph_launch);
-    // The root of a broadcast takes part in the fold of the outputs with what it sent.
+    // The root of a broadcast takes part in the aggregate of the outputs with what it sent.
     const bool root = label.operation == Operation::kBroadcast && label.peer == group.member;
     const Kind kind = root ? Kind::kOutput : label.kind;
-    const bool foldable = root ? label.kind == Kind::kInput : can_fold(record);
+    const bool can_merge = root ? label.kind == Kind::kInput : is_mergeable(record);
     const std::uint32_t part = kind == Kind::kReplica ? label.peer : 0;
-    Fold& fold = folds_[{label.step, label.group, kind, label.operation, foldable, part}];
-    if (foldable) fold.add(record, kind, identity);
-    const bool is_replica = foldable && kind == Kind::kReplica;
-    fold.has_new_replica = fold.has_new_replica || (first_sight && is_replica);
+    Aggregate& aggregate =
+        aggregates_[{label.step, label.group, kind, label.operation, can_merge, part}];
+    if (can_merge) aggregate.add(record, kind, identity);
+    const bool is_replica = can_merge && kind == Kind::kReplica;
+    aggregate.has_new_replica = aggregate.has_new_replica || (first_sight && is_replica);
 
     // Every rank draws the same number. Periods are powers of two, so ranks whose periods differ
     // still have the records of the longer one in common.
     const std::uint64_t draw = is_named(label) ? mix(identity, label.step) : identity;
-    const bool non_finite = fold.is_early_non_finite(record.result.totals);
+    const bool non_finite = aggregate.is_early_non_finite(record.result.totals);
     if (draw % period() != 0 && !first_sight && !non_finite) {
-      fold.left_out += foldable || label.kind == Kind::kOutput ? 1 : 0;
-      if (is_replica) fold.unwritten_replicas.push_back(marked(record, true));
+      aggregate.left_out += can_merge || label.kind == Kind::kOutput ? 1 : 0;
+      if (is_replica) aggregate.unwritten_replicas.push_back(marked(record, true));
       return;
     }
-    if (is_replica) fold.written_replicas.push_back(label.site);
-    write(marked(record, foldable));
+    if (is_replica) aggregate.written_replicas.push_back(label.site);
+    write(marked(record, can_merge));
   }
 
-  /// Writes the folds of `step` and before.
-  template <class Write>
-  void flush(std::uint64_t step, Write&& write) {
-    while (!folds_.empty() && std::get<0>(folds_.begin()->first) <= step) {
-      const auto& [key, fold] = *folds_.begin();
-      // While records take turns, folds are written even if none was left out, to match the peers'.
-      if (fold.members == 0 && fold.left_out != 0) {
-        write(note_of(key, fold.left_out));
-      } else if (fold.left_out != 0 || (fold.members > 1 && fold.has_new_replica) ||
-                 ((fold.members > 1 || !fold.written_replicas.empty()) && period() > 1)) {
-        introduce_replicas(fold, write);
-        write(fold.record);
-      }
-      folds_.erase(folds_.begin());
-    }
+  void end_step(const Record& mark) override {
+    flush(mark.label.step);
+    write(mark);
+    usual_demand_ = usual_demand_ == 0 ? demand_ : 0.75 * usual_demand_ + 0.25 * demand_;
+    demand_ = 0;
+  }
+
+  void end_round(ExitCause exit) override {
+    if (exit == ExitCause::kClosed) flush(kMaxStep);
   }
 
  private:
-  struct Fold {
+  void write(const Record& record) { log_.writer().add(record); }
+
+  /// Writes the aggregates of `step` and before.
+  void flush(std::uint64_t step) {
+    while (!aggregates_.empty() && std::get<0>(aggregates_.begin()->first) <= step) {
+      const auto& [key, aggregate] = *aggregates_.begin();
+      // While records take turns, aggregates are written even if none was left out, to match the
+      // peers'.
+      if (aggregate.members == 0 && aggregate.left_out != 0) {
+        write(note_of(key, aggregate.left_out));
+      } else if (aggregate.left_out != 0 || (aggregate.members > 1 && aggregate.has_new_replica) ||
+                 ((aggregate.members > 1 || !aggregate.written_replicas.empty()) && period() > 1)) {
+        introduce_replicas(aggregate);
+        write(aggregate.record);
+      }
+      aggregates_.erase(aggregates_.begin());
+    }
+  }
+
+  /// The merge of a step's records of one kind and group.
+  struct Aggregate {
     Record record{};
     std::uint32_t members = 0;
     std::uint32_t with_nan = 0;
@@ -111,7 +124,8 @@ class Aggregator {
       }
     }
 
-    /// The first few name where a NaN began. Infs count apart, since masks hold them by design.
+    /// True for the first few members with a NaN, which are written out of turn to show where it
+    /// began. Those with Inf are counted apart, since masks hold Inf by design.
     bool is_early_non_finite(const Totals& totals) noexcept {
       constexpr std::uint32_t kFew = 4;
       if (totals.nan_count != 0) return with_nan++ < kFew;
@@ -119,41 +133,43 @@ class Aggregator {
     }
   };
 
+  /// What is known of a tensor name.
   struct Name {
     std::uint64_t hash = 0;
-    unsigned kinds = 0;
-    std::uint64_t fold = 0;  ///< The last with which it was written, as a replica.
+    unsigned kinds = 0;           ///< A bit for each kind of record that it has named.
+    std::uint64_t aggregate = 0;  ///< The aggregate with which it was last written, as a replica.
     std::uint64_t quiet_until = 0;
     std::uint64_t quiet_steps = 16;
   };
 
   using Key = std::tuple<std::uint64_t, std::uint16_t, Kind, Operation, bool, std::uint32_t>;
 
-  static Record marked(const Record& record, bool is_in_fold) noexcept {
+  static Record marked(const Record& record, bool is_in_aggregate) noexcept {
     Record copy{};
     std::memcpy(&copy, &record, record.bytes_in_use());
-    if (is_in_fold) copy.label.flags |= kInAggregate;
+    if (is_in_aggregate) copy.label.flags |= kInAggregate;
     return copy;
   }
 
-  /// The judge learns which fold stands in for a replica by seeing both in one step. So a replica
-  /// that has moved to another fold is written out of turn, ever more rarely if it keeps moving.
-  template <class Write>
-  void introduce_replicas(const Fold& fold, Write&& write) {
+  /// The judge learns which aggregate stands in for a replica by seeing both in one step. So a
+  /// replica that has moved to another aggregate is written out of turn, ever more rarely if it
+  /// keeps moving.
+  void introduce_replicas(const Aggregate& aggregate) {
     constexpr std::uint64_t kMostQuietSteps = 1024;
-    const Label& label = fold.record.label;
-    for (const std::uint32_t site : fold.written_replicas) names_[site].fold = label.sequence;
-    for (const Record& record : fold.unwritten_replicas) {
+    const Label& label = aggregate.record.label;
+    for (const std::uint32_t site : aggregate.written_replicas)
+      names_[site].aggregate = label.sequence;
+    for (const Record& record : aggregate.unwritten_replicas) {
       Name& name = names_[record.label.site];
-      if (name.fold == label.sequence || label.step < name.quiet_until) continue;
-      name.fold = label.sequence;
+      if (name.aggregate == label.sequence || label.step < name.quiet_until) continue;
+      name.aggregate = label.sequence;
       name.quiet_until = label.step + name.quiet_steps;
       name.quiet_steps = std::min(4 * name.quiet_steps, kMostQuietSteps);
       write(record);
     }
   }
 
-  /// Outputs that no fold stands in for count as unchecked.
+  /// The record that tells the judge of outputs which were left out, and which no aggregate covers.
   static Record note_of(const Key& key, std::uint32_t left_out) noexcept {
     Record note{};
     note.label.step = std::get<0>(key);
@@ -165,10 +181,11 @@ class Aggregator {
     return note;
   }
 
-  /// Only what peers can compare as a whole: statistics, and bytes that all members hold.
-  static bool can_fold(const Record& record) noexcept {
+  /// Whether peers can compare a merge of such records: statistics, and bytes that all members
+  /// hold.
+  static bool is_mergeable(const Record& record) noexcept {
     const Label& label = record.label;
-    if ((label.flags & kPadded) != 0) return false;
+    if (label.has(kPadded)) return false;
     if (label.kind == Kind::kOutput) {
       return label.operation == Operation::kAllReduce || label.operation == Operation::kAllGather ||
              label.operation == Operation::kBroadcast;
@@ -191,31 +208,24 @@ class Aggregator {
   bool learn_name(const Label& label) {
     if (label.site >= names_.size()) names_.resize(std::size_t{label.site} + 1);
     Name& name = names_[label.site];
-    if (name.hash == 0) name.hash = hash_text(catalog_.name(label.site)) | 1;
+    if (name.hash == 0) name.hash = hash_text(shared_.names.name(label.site)) | 1;
     const unsigned kind = 1U << static_cast<unsigned>(label.kind);
     return (std::exchange(name.kinds, name.kinds | kind) & kind) == 0;
   }
 
-  /// One record in this many is written. A quarter of the budget is left for the folds.
+  /// The period of the turns: one record in this many is written. A quarter of the budget is left
+  /// for the aggregates.
   [[nodiscard]] std::uint64_t period() const noexcept {
     const double demand = std::max(usual_demand_, demand_ / 2);
     if (demand <= budget_) return 1;
     return std::bit_ceil(static_cast<std::uint64_t>(std::ceil(demand / (0.75 * budget_))));
   }
 
-  template <class Write>
-  void end_step(std::uint64_t step, Write&& write) {
-    flush(step, write);
-    usual_demand_ = usual_demand_ == 0 ? demand_ : 0.75 * usual_demand_ + 0.25 * demand_;
-    demand_ = 0;
-  }
-
-  const NameTable& catalog_;
-  double budget_;
+  const double budget_ = static_cast<double>(shared_.config.log_bytes_per_step);
   double demand_ = 0;  ///< The bytes that this step's records would take so far.
   double usual_demand_ = 0;
   std::vector<Name> names_;
-  std::map<Key, Fold> folds_;
+  std::map<Key, Aggregate> aggregates_;
 };
 
 }  // namespace sdcwatch::detail

@@ -1,40 +1,45 @@
 #pragma once
 
-// Takes a rank's trials on their way to the log. It counts those that are alike together, and picks
-// out the mismatches that this rank's own evidence proves, on which it may act without a judge.
-
+#include <atomic>
 #include <bit>
 #include <mutex>
 #include <sdcwatch/evidence/entry.hpp>
+#include <sdcwatch/evidence/proof_rule.hpp>
 #include <sdcwatch/monitor/config.hpp>
 #include <unordered_map>
 #include <vector>
 
 namespace sdcwatch::detail {
 
-/// Thread-safe.
+/// Holds the outcomes of a rank's checks, and its statistics, until the drain logs them. It merges
+/// checks that came out alike, and picks out the mismatches that the rank may act on without a
+/// judge. Thread-safe.
 class CheckLog {
  public:
   using Item = std::variant<CheckEntry, VerifyStats, OverheadEntry>;
 
-  void add(CheckEntry trial) {
+  /// Logs the first mismatches of a sort one by one. Of all else it logs the 1st, 2nd, 4th, 8th …
+  /// check, with the count since the last.
+  void add(CheckEntry check) {
     const std::lock_guard lock(mutex_);
-    // Starting afresh also tells a judge what is exact once the oldest segments are gone.
-    if (trial.step / kStepsPerEpoch > epoch_ || counts_.size() >= kMaxKeys) counts_.clear();
-    epoch_ = std::max(epoch_, trial.step / kStepsPerEpoch);
-    const bool recovers = trial.method == CheckMethod::kCheckpoint && learn_of_twin(trial);
-    if (trial.method != CheckMethod::kCheckpoint) learn(trial);
-    Count& count = counts_[mix(trial.test_key(), trial.outcome)];
+    // Counting afresh also tells a judge what is exact once the oldest segments are gone.
+    if (check.step / kStepsPerEpoch > epoch_ || counts_.size() >= kMaxKeys) counts_.clear();
+    epoch_ = std::max(epoch_, check.step / kStepsPerEpoch);
+    const bool is_layer = check.method == CheckMethod::kCheckpoint;
+    const bool recovers = is_layer && tally_layer(check);
+    if (!is_layer) tally_operation(check);
+    Count& count = counts_[mix(check.test_key(), check.outcome)];
     ++count.seen;
-    const bool each = trial.outcome != CheckOutcome::kAgreed && count.seen <= kMismatchesInFull;
-    if (!each && !recovers && !std::has_single_bit(count.seen)) return;
-    trial.count = count.seen - std::exchange(count.logged, count.seen);
-    push(std::move(trial));
+    const bool is_early = check.outcome != CheckOutcome::kAgreed && count.seen <= kMismatchesInFull;
+    if (!is_early && !recovers && !std::has_single_bit(count.seen)) return;
+    check.count = count.seen - std::exchange(count.logged, count.seen);
+    push(std::move(check));
   }
 
-  void add(const VerifyStats& effort) {
+  void add(const VerifyStats& stats) {
     const std::lock_guard lock(mutex_);
-    push(effort);
+    verifying_ns_ += stats.nanoseconds;
+    push(stats);
   }
 
   void add(const OverheadEntry& overhead) {
@@ -47,94 +52,77 @@ class CheckLog {
     return std::exchange(items_, {});
   }
 
-  [[nodiscard]] std::uint64_t dropped() const {
-    const std::lock_guard lock(mutex_);
-    return dropped_;
-  }
-
-  /// The mismatches that have become proofs since the last call.
+  /// The mismatches that have become proofs since the last call. One that is no proof yet is kept,
+  /// since its operation may still turn out steady.
   [[nodiscard]] std::vector<Proof> take_proofs() {
     const std::lock_guard lock(mutex_);
     std::vector<Proof> proofs;
-    std::erase_if(claims_, [&](const CheckEntry& claim) {
-      if (is_proven(claim)) proofs.push_back({claim.step, claim.site, describe(claim)});
-      return is_proven(claim) || past_[claim.signature].scatters();
+    std::erase_if(candidates_, [&](const CheckEntry& mismatch) {
+      const MismatchContext context{tallies_[mismatch.signature], tallies_[mismatch.op_key]};
+      if (!is_proof_without_peers(mismatch, context)) return context.same_check.scatters();
+      proofs.push_back({mismatch.step, mismatch.site, describe(mismatch)});
+      return true;
     });
     return proofs;
   }
+
+  /// The items for which there was no room.
+  [[nodiscard]] std::uint64_t dropped() const noexcept { return dropped_; }
+  /// The device time of all checks so far.
+  [[nodiscard]] std::uint64_t verifying_ns() const noexcept { return verifying_ns_; }
 
  private:
   static constexpr std::uint64_t kStepsPerEpoch = 4096;
   static constexpr std::uint64_t kMismatchesInFull = 64;
   static constexpr std::size_t kMaxKeys = 1 << 16;
   static constexpr std::size_t kMaxItems = 1 << 14;
-  static constexpr std::size_t kMaxClaims = 64;
+  static constexpr std::size_t kMaxCandidates = 64;
 
   struct Count {
     std::uint64_t seen = 0;
     std::uint64_t logged = 0;
   };
-  struct Past {
-    std::uint64_t agreed = 0;
-    std::uint64_t unsteady = 0;
-    std::uint64_t scattered = 0;
+  struct Layer {
+    CheckTally tally;
     bool has_recovered = false;
-
-    [[nodiscard]] bool scatters() const noexcept { return 16 * scattered > agreed; }
   };
 
-  template <class Entry>
-  void push(Entry entry) {
+  void push(Item item) {
     if (items_.size() == kMaxItems) return static_cast<void>(++dropped_);
-    items_.emplace_back(std::move(entry));
+    items_.push_back(std::move(item));
   }
 
-  /// No further run can confirm these, so they need a long clean past, and are left to the judge.
-  /// True for the first agreement after the first mismatch.
-  bool learn_of_twin(CheckEntry& trial) {
-    Past& past = past_[trial.signature];
-    if (trial.outcome == CheckOutcome::kAgreed) {
-      ++past.agreed;
-      return past.unsteady != 0 && !std::exchange(past.has_recovered, true);
+  /// Tallies a comparison of activation checkpointing, which only the judge can make a proof of.
+  /// True for the layer's first agreement after a mismatch, which the judge needs to see.
+  bool tally_layer(CheckEntry& check) {
+    Layer& layer = layers_[check.signature];
+    const bool agrees = check.outcome == CheckOutcome::kAgreed;
+    const bool has_mismatched = layer.tally.mismatched != 0;
+    check.is_conclusive = !agrees && !has_mismatched && layer.tally.agreed >= 2 * kSteadyChecks;
+    layer.tally.add(check);
+    return agrees && has_mismatched && !std::exchange(layer.has_recovered, true);
+  }
+
+  void tally_operation(const CheckEntry& check) {
+    if (tallies_.size() >= kMaxKeys) tallies_.clear();
+    if (tells_of_determinism(check)) {
+      tallies_[check.signature].add(check);
+      tallies_[check.op_key].add(check);
     }
-    trial.is_conclusive = past.agreed >= 32 && past.unsteady == 0;
-    ++past.unsteady;
-    return false;
+    if (check.outcome != CheckOutcome::kTransient && !check.is_conclusive) return;
+    if (candidates_.size() == kMaxCandidates) candidates_.erase(candidates_.begin());
+    candidates_.push_back(check);
   }
 
-  void learn(const CheckEntry& trial) {
-    if (past_.size() >= kMaxKeys) past_.clear();
-    for (const std::uint64_t key : {trial.signature, trial.op_key}) {
-      Past& past = past_[key];
-      past.agreed += trial.outcome == CheckOutcome::kAgreed && trial.compares_two_runs() ? 1 : 0;
-      past.unsteady += trial.is_unsteady() ? 1 : 0;
-      past.scattered += trial.outcome == CheckOutcome::kScattered ? 1 : 0;
-    }
-    const bool claims = trial.outcome == CheckOutcome::kTransient ||
-                        (trial.outcome == CheckOutcome::kRepeatable && trial.is_conclusive);
-    if (!claims) return;
-    if (claims_.size() == kMaxClaims) claims_.erase(claims_.begin());  // Some are never settled.
-    claims_.push_back(trial);
-  }
-
-  /// Alone, a rank can tell a fault from an inexact operation only by what usually happens.
-  bool is_proven(const CheckEntry& claim) {
-    const auto is_steady = [&](std::uint64_t key) {
-      const Past& past = past_[key];
-      return past.agreed >= 16 && !past.scatters() && 2 * past.unsteady <= past.agreed;
-    };
-    if (claim.outcome == CheckOutcome::kRepeatable) return is_steady(claim.op_key);
-    return is_steady(claim.signature) ||
-           (is_steady(claim.op_key) && past_[claim.signature].agreed != 0);
-  }
-
-  mutable std::mutex mutex_;
+  std::atomic<std::uint64_t> dropped_ = 0;
+  std::atomic<std::uint64_t> verifying_ns_ = 0;
+  std::mutex mutex_;
   std::vector<Item> items_;
-  std::uint64_t dropped_ = 0;
   std::uint64_t epoch_ = 0;
   std::unordered_map<std::uint64_t, Count> counts_;
-  std::unordered_map<std::uint64_t, Past> past_;
-  std::vector<CheckEntry> claims_;
+  std::unordered_map<std::uint64_t, CheckTally> tallies_;  ///< By signature, and by op key.
+  std::unordered_map<std::uint64_t, Layer> layers_;
+  std::vector<CheckEntry> candidates_;  ///< Mismatches that may become proofs.
 };
 
 }  // namespace sdcwatch::detail

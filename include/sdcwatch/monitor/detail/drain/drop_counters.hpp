@@ -16,7 +16,8 @@ inline void warn(std::string_view message) noexcept {
                message.data());
 }
 
-/// Changes in the child of a fork. Reading it costs no system call, as `getpid` would.
+/// A counter that changes in the child of a fork. Reading it costs no system call, as `getpid`
+/// would.
 inline const std::atomic<std::uint32_t>& fork_generation() noexcept {
   static std::atomic<std::uint32_t> generation = 0;
   [[maybe_unused]] static const int registered =

@@ -1,83 +1,79 @@
 #pragma once
 
-// Compares the two forward passes of activation checkpointing. They are paired by the digest of the
-// layer's input, so microbatches may come back in any order, and a changed input proves nothing.
-
-#include <sdcwatch/monitor/detail/drain/check_log.hpp>
-#include <sdcwatch/monitor/detail/record/name_table.hpp>
+#include <sdcwatch/monitor/detail/drain/observer.hpp>
 #include <set>
 
 namespace sdcwatch::detail {
 
-/// In the `peer` of a record of kind kTwin. Its `sequence` numbers the run of the layer.
+/// Which tensor a record of kind kForwardDigest is, in its `peer`.
 enum ForwardPart : std::uint32_t { kFirstInput, kFirstOutput, kSecondInput, kSecondOutput };
 
-class ForwardComparator {
+/// Compares the two forward passes that activation checkpointing makes of a layer, by the digests
+/// of their outputs. Passes are paired by the digest of the layer's input, so microbatches may come
+/// back in any order, and a changed input proves nothing.
+class ForwardComparator final : public Observer {
  public:
-  ForwardComparator(const NameTable& catalog, CheckLog& trials)
-      : catalog_(catalog), trials_(trials) {}
+  using Observer::Observer;
 
-  void add(const Record& record) {
+  void observe(const Record& record) override {
     const Label& label = record.label;
+    if (label.kind != Kind::kForwardDigest) return;
+    if (inputs_.size() == kMaxKept || first_outputs_.size() == kMaxKept)
+      return shared_.trusted_from.distrust_forward_digests(label.step);
     const Totals& totals = record.result.totals;
     if (label.peer == kFirstInput || label.peer == kSecondInput) {
-      if (inputs_.size() == kMaxKept) return distrust(label.step);
       inputs_[label.sequence] = mix(label.site, totals.count, totals.digest);
-      effort_.seen += label.peer == kSecondInput ? 1 : 0;
+      stats_.seen += label.peer == kSecondInput ? 1 : 0;
       return;
     }
     const auto input = inputs_.extract(label.sequence);
     if (!input) return;
-    // Outputs of another size come from another place in the layer.
+    // An output of another size, or from another place in the layer, is not comparable.
     const std::uint64_t key = mix(input.mapped(), totals.count, label.order);
     if (label.peer == kSecondOutput) return compare(key, label, totals.digest);
-    if (firsts_.size() == kMaxKept) return distrust(label.step);
-    firsts_.emplace(key, totals.digest);
+    first_outputs_.emplace(key, totals.digest);
   }
 
-  /// Up to that step, a second pass may lack its own first one, and meet another of the same input.
-  void distrust(std::uint64_t step) noexcept { trusted_from_ = std::max(trusted_from_, step + 1); }
-
-  /// The weights change now, so what is left has no twin.
-  void end_step(std::uint64_t step) {
+  /// The weights change now, so the first passes that are left will never be repeated.
+  void end_step(const Record& mark) override {
     inputs_.clear();
-    firsts_.clear();
-    if (effort_.seen == 0) return;
-    effort_.step = step;
-    effort_.picked = effort_.seen;
-    trials_.add(std::exchange(effort_, {.checkpointing = true}));
+    first_outputs_.clear();
+    if (stats_.seen == 0) return;
+    stats_.step = mark.label.step;
+    stats_.picked = stats_.seen;
+    shared_.check_log.add(std::exchange(stats_, {.checkpointing = true}));
   }
 
  private:
   static constexpr std::size_t kMaxKept = 1 << 16;
 
-  /// One input may have been run several times, with other masks or other dropout.
+  /// A second pass may match any first pass of its input, which may have run several times with
+  /// other masks or other dropout.
   void compare(std::uint64_t key, const Label& label, std::uint64_t digest) {
-    const auto [begin, end] = firsts_.equal_range(key);
+    const auto [begin, end] = first_outputs_.equal_range(key);
     if (begin == end) return;
-    CheckEntry trial{.step = label.step, .method = CheckMethod::kCheckpoint};
-    std::string name = catalog_.name(label.site);
-    trial.signature = hash_text(name);
-    trial.op_key = hash_text("activation checkpointing");
+    std::string name = shared_.names.name(label.site);
+    CheckEntry check{.step = label.step,
+                     .signature = hash_text(name),
+                     .op_key = hash_text("activation checkpointing"),
+                     .method = CheckMethod::kCheckpoint};
     if (std::none_of(begin, end, [&](const auto& first) { return first.second == digest; })) {
-      if (label.step < trusted_from_) return;
-      trial.outcome = CheckOutcome::kUnconfirmed;
-      trial.reached_job = true;
-      trial.site = std::move(name);
+      if (label.step < shared_.trusted_from.forward_digests) return;
+      check.outcome = CheckOutcome::kUnconfirmed;
+      check.reached_job = true;
+      check.site = std::move(name);
+    } else {
+      has_agreed_.insert(label.site);
     }
-    // In a layer that never agrees, no fault could show.
-    if (trial.outcome == CheckOutcome::kAgreed) steady_.insert(label.site);
-    effort_.checked += steady_.count(label.site);
-    trials_.add(std::move(trial));
+    stats_.checked +=
+        has_agreed_.count(label.site);  // In a layer that never agrees, no fault shows.
+    shared_.check_log.add(std::move(check));
   }
 
-  const NameTable& catalog_;
-  CheckLog& trials_;
-  std::unordered_map<std::uint64_t, std::uint64_t> inputs_;
-  std::unordered_multimap<std::uint64_t, std::uint64_t> firsts_;
-  std::set<std::uint32_t> steady_;
-  std::uint64_t trusted_from_ = 0;
-  VerifyStats effort_{.checkpointing = true};
+  std::unordered_map<std::uint64_t, std::uint64_t> inputs_;  ///< By the run of the layer.
+  std::unordered_multimap<std::uint64_t, std::uint64_t> first_outputs_;
+  std::set<std::uint32_t> has_agreed_;
+  VerifyStats stats_{.checkpointing = true};
 };
 
 }  // namespace sdcwatch::detail

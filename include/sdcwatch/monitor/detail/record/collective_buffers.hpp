@@ -1,12 +1,12 @@
 #pragma once
 
-// Which bytes a collective reads and writes on one rank, and how the judge needs them scanned.
-
 #include <sdcwatch/monitor/collective.hpp>
 #include <sdcwatch/monitor/detail/record/device.hpp>
 
 namespace sdcwatch::detail {
 
+/// Which bytes a collective reads and writes on one member, and how the judge needs them scanned.
+/// A `side` is `Kind::kInput` or `Kind::kOutput`.
 struct CollectiveBuffers {
   const Collective& call;
   std::uint32_t size;
@@ -48,7 +48,7 @@ struct CollectiveBuffers {
     return pieces(side) != 0 && parts_for(call.dtype, parts(side)) != Parts::kNone;
   }
 
-  /// The most that any member scans, so that all of them charge the budget alike. A piece costs
+  /// The most bytes that any member scans, so that all charge the budget alike. Each piece costs
   /// about what reading 64 KiB does.
   [[nodiscard]] std::uint64_t cost_bytes() const noexcept {
     const std::uint64_t bytes = call.count * size_of(call.dtype);
@@ -95,7 +95,8 @@ struct CollectiveBuffers {
   }
 
  private:
-  /// Every output has moments, since a NaN that was received is not the receiver's fault.
+  /// What to compute for a side. Every output has moments, since a NaN that was received is not the
+  /// receiver's fault.
   [[nodiscard]] Parts parts(Kind side) const noexcept {
     const bool input = side == Kind::kInput;
     if (!reduces(call.operation)) return input ? Parts::kDigest : Parts::kDigest | Parts::kMoments;

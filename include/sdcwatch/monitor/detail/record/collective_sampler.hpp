@@ -1,7 +1,5 @@
 #pragma once
 
-// Numbers the collectives of a rank, and picks those that fit the scan budget.
-
 #include <algorithm>
 #include <optional>
 #include <sdcwatch/evidence/entry.hpp>
@@ -13,7 +11,7 @@
 
 namespace sdcwatch::detail {
 
-/// Not thread-safe.
+/// Numbers the collectives of a rank, and picks those that fit the scan budget. Not thread-safe.
 class CollectiveSampler {
  public:
   /// What some calls take to scan, by each of the two limits.
@@ -51,17 +49,17 @@ class CollectiveSampler {
 
   /// Fills in the call's numbers, and says whether to scan it. Members draw the same number, from
   /// the group and the sequence alone. So even if their shares of the budget differ, what the
-  /// poorest one scans, all do.
-  bool admit(GroupState& group, const CollectiveBuffers& boundary, Label& label,
+  /// member with the smallest share scans, all do.
+  bool admit(GroupState& group, const CollectiveBuffers& buffers, Label& label,
              std::optional<std::uint64_t> sequence) {
-    const Operation op = boundary.call.operation;
-    const bool link = op == Operation::kSend || op == Operation::kReceive;
+    const Operation op = buffers.call.operation;
+    const bool link = is_point_to_point(op);
     Series& series =
         link ? group.links[2 * std::uint64_t{label.peer} + (op == Operation::kSend ? 1 : 0)]
              : group.collectives;
     label.sequence = sequence.value_or(series.sequence++);
     label.site = series.in_step++;
-    const auto bytes = static_cast<double>(boundary.cost_bytes());
+    const auto bytes = static_cast<double>(buffers.cost_bytes());
     // It has two scans, and the job's wait for about every other call is timed.
     const Cost cost{std::max(bytes, kLeastBytes), model_.time_of(ScanWork{2.5, 2, bytes})};
     series.demand += cost;
@@ -77,7 +75,7 @@ class CollectiveSampler {
   /// The time that scanning all of this step's calls would have taken.
   [[nodiscard]] double demand_ns() const noexcept { return demand_.ns; }
 
-  /// Without a plan's `most_ns` for the next step, its bytes are limited.
+  /// Starts the next step, whose scans may take `most_ns`. If that is empty, the limit is in bytes.
   void end_step(std::optional<double> most_ns) noexcept {
     most_ns_ = most_ns;
     last_demand_ = std::exchange(demand_, {});
@@ -97,8 +95,9 @@ class CollectiveSampler {
   static constexpr std::uint64_t kDefaultBytes = std::uint64_t{16} << 30;
   static constexpr double kLeastBytes = 16 << 20;  // Two launches take about as long.
 
-  /// From 0 to 1. The golden ratio spreads a run of calls evenly, so that steps cost about the
-  /// same. Each run starts at random, or a step of 55 calls would keep picking the same ones.
+  /// A pseudo-random number from 0 to 1 for a call. The golden ratio spreads a run of calls evenly,
+  /// so that steps cost about the same. Each run starts at random, or a step of 55 calls would keep
+  /// picking the same ones.
   static double draw(std::uint64_t sequence, std::uint64_t group) noexcept {
     constexpr std::uint64_t kRun = 32;
     const std::uint64_t point = mix(sequence / kRun, group) + sequence * 0x9e3779b97f4a7c15;

@@ -24,7 +24,7 @@ struct Request {
   std::uint16_t stride = 1;
 };
 
-/// Requests that are kept on a GPU.
+/// Requests that have been uploaded to a GPU, so that any number of them take one launch.
 struct DeviceList {
   virtual ~DeviceList() = default;
 };
@@ -40,7 +40,7 @@ class Device {
   [[nodiscard]] virtual std::string model() const = 0;
   [[nodiscard]] virtual RingView ring() const = 0;
 
-  /// False for pageable host memory. Throws for another GPU's.
+  /// Whether the GPU can read the memory: false if it is pageable. Throws if it is another GPU's.
   [[nodiscard]] virtual bool reaches(const void* data) const = 0;
   [[nodiscard]] virtual bool is_capturing_graph(Stream stream) const = 0;
 
@@ -48,17 +48,17 @@ class Device {
   virtual void scan(std::span<const Request> requests, Stream stream, Summary* copies) = 0;
   /// Set-up: it allocates and copies. The device owns the list.
   virtual const DeviceList* upload(std::span<const Request> requests) = 0;
-  /// Adds `first.order` to each request's, and gives them all its step and sequence.
+  /// Scans a list. Each label gets the step and sequence of `first`, and its order as an offset.
   virtual void scan(const DeviceList& list, const Label& first, Stream stream) = 0;
   virtual void end_step(std::uint64_t step, Stream stream) = 0;
   /// The address of `ScanNotes::non_finite_step`, in device memory.
   [[nodiscard]] virtual const std::uint64_t* non_finite_step() const noexcept = 0;
 
-  /// A graph that ends steps has been captured, so only the GPU knows the step.
+  /// True once a CUDA graph ends the steps. Then only the GPU knows the step.
   [[nodiscard]] virtual bool counts_steps() const noexcept = 0;
   [[nodiscard]] virtual bool has_graphs() const noexcept = 0;
   [[nodiscard]] virtual bool was_reset() const = 0;
-  /// Launches that have not finished, apart from graphs'. It makes no CUDA call.
+  /// The number of launches that have not finished, apart from graphs'. It makes no CUDA call.
   [[nodiscard]] virtual std::uint64_t unfinished() const noexcept = 0;
 };
 

@@ -2,16 +2,17 @@
 
 #include <deque>
 #include <mutex>
-#include <sdcwatch/monitor/detail/settings/settings.hpp>
+#include <sdcwatch/monitor/detail/settings/identity.hpp>
 #include <unordered_map>
 #include <vector>
 
 namespace sdcwatch::detail {
 
 /// The names and groups that records refer to by index. The hooks add, and the drain reads.
+/// Thread-safe.
 class NameTable {
  public:
-  /// Allocates only the first time that it sees a name.
+  /// Interns a name. It allocates only the first time that it sees a name.
   std::uint32_t index_of(std::string_view name) {
     const std::lock_guard lock(mutex_);
     if (const auto found = indices_.find(name); found != indices_.end()) return found->second;

@@ -28,8 +28,8 @@ class MonitorRegistry {
     return recorders_.contains(device);
   }
 
-  /// A framework's own collectives are hooked, so the NCCL calls beneath them are not recorded,
-  /// and the shim starts no monitor.
+  /// True once a framework's own collectives are hooked. Then the NCCL calls beneath them are not
+  /// recorded, and the shim starts no monitor.
   std::atomic<bool> hooked_above = false;
 
  private:

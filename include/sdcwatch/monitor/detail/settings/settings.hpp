@@ -1,93 +1,132 @@
 #pragma once
 
-// Completes a Config from the environment, and checks it.
+// The table of settings. A setting has one row, which gives its name, its field and its valid
+// values. The `SDCWATCH_*` variables, the checks of a `Config` and Python's keyword arguments all
+// go through that row.
 
-#include <strings.h>
-#include <unistd.h>
-
-#include <array>
-#include <charconv>
-#include <cstdlib>
-#include <fstream>
-#include <initializer_list>
-#include <random>
-#include <sdcwatch/detail/fmt.hpp>
 #include <sdcwatch/error.hpp>
 #include <sdcwatch/evidence/entry.hpp>
 #include <sdcwatch/monitor/config.hpp>
+#include <sdcwatch/monitor/detail/settings/environment.hpp>
 #include <sstream>
 
 namespace sdcwatch::detail {
 
-/// Empty if unset. Blanks around the value go, such as the CR of a file saved on Windows.
-inline std::string environment(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): read at set-up.
-  const std::string text = value != nullptr ? value : "";
-  const std::size_t first = text.find_first_not_of(" \t\r\n");
-  if (first == std::string::npos) return {};
-  return text.substr(first, text.find_last_not_of(" \t\r\n") - first + 1);
-}
+/// A row of the table. It refers to its field, which must outlive it.
+struct Setting {
+  std::string_view name;
+  std::string current;  ///< The field's value as text, or empty if it needs no check.
+  /// Stores a value in the field and returns nothing, or returns what the value must be.
+  std::function<std::string(const std::string& text)> store;
 
-template <class T>
-std::optional<T> environment_number(const char* name) {
-  const std::string text = environment(name);
-  if (text.empty()) return std::nullopt;
-  T value{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size() || text[0] == '-') {
-    throw ConfigError(fmt::format("{} must be a whole number from 0 to {}, but is '{}'", name,
-                                  std::numeric_limits<T>::max(), text));
+  [[nodiscard]] std::string variable() const {
+    std::string word = "SDCWATCH_";
+    for (const char c : name) word += c == '_' ? c : static_cast<char>(c - 'a' + 'A');
+    return word;
   }
-  return value;
-}
 
-/// Whether a site has turned off all watching that a program did not start by itself.
-inline bool is_disabled() {
-  const std::string value = environment("SDCWATCH_DISABLE");
-  return std::ranges::none_of(std::array{"", "0", "false", "no", "off"}, [&](const char* word) {
-    return strcasecmp(value.c_str(), word) == 0;
-  });
-}
-
-inline bool has_one_queue() {
-  static const bool has_one = environment("CUDA_DEVICE_MAX_CONNECTIONS") == "1";
-  return has_one;
-}
-
-inline std::string first_of(std::initializer_list<std::string> candidates) {
-  for (const std::string& candidate : candidates) {
-    if (!candidate.empty()) return candidate;
+  /// Throws a `ConfigError` that calls the setting `source`, and the value `shown`.
+  void assign(const std::string& text, std::string_view source, std::string_view shown) const {
+    if (const std::string wanted = store(text); !wanted.empty())
+      throw ConfigError(fmt::format("{} must be {}, but is {}", source, wanted, shown));
   }
-  return {};
-}
-
-struct Placement {
-  int rank = 0;
-  int world_size = 1;
 };
 
-/// Inner launchers come first: torchrun under srun sets both pairs.
-inline std::optional<Placement> launcher_placement() {
-  constexpr std::pair<const char*, const char*> kLaunchers[] = {
-      {"RANK", "WORLD_SIZE"},
-      {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-      {"PMI_RANK", "PMI_SIZE"},
-      {"SLURM_PROCID", "SLURM_NTASKS"}};
-  for (const auto& [rank_name, size_name] : kLaunchers) {
-    const auto rank = environment_number<int>(rank_name);
-    const auto size = environment_number<int>(size_name);
-    if (rank && size) return Placement{*rank, *size};
-  }
-  return std::nullopt;
+using SettingTable = std::vector<Setting>;
+
+/// `field` is a `std::uint64_t`, or an optional one.
+template <class Field>
+Setting count_setting(std::string_view name, Field& field, std::uint64_t least = 0,
+                      std::uint64_t most = ~std::uint64_t{0}) {
+  const std::optional<std::uint64_t> current = field;
+  return {name, current ? std::to_string(*current) : "",
+          [&field, least, most](const std::string& text) -> std::string {
+            const auto value = parse_whole_number<std::uint64_t>(text);
+            if (!value || *value < least) return fmt::format("a whole number from {} up", least);
+            if (*value > most) return fmt::format("a whole number from {} to {}", least, most);
+            field = *value;
+            return {};
+          }};
 }
 
-inline void require_range(const char* name, std::uint64_t value, std::uint64_t low,
-                          std::uint64_t high) {
-  if (value < low || value > high) {
-    throw ConfigError(fmt::format("{} must be from {} to {}, but is {}", name, low, high, value));
+/// A field that holds `unset` is left as it is.
+inline Setting share_setting(std::string_view name, double& field,
+                             std::optional<double> unset = {}) {
+  return {name, field == unset ? "" : fmt::format("{}", field), [&field](const std::string& text) {
+            std::istringstream digits(text);
+            digits.imbue(std::locale::classic());
+            return digits >> field && digits.eof() && field >= 0 && field <= 1
+                       ? ""
+                       : "a share from 0 to 1";
+          }};
+}
+
+inline Setting switch_setting(std::string_view name, bool& field) {
+  return {name, "", [&field](const std::string& text) {
+            field = parse_switch(text).value_or(field);
+            return parse_switch(text) ? "" : "1 or 0";
+          }};
+}
+
+template <class Field>
+Setting text_setting(std::string_view name, Field& field) {
+  return {name, "", [&field](const std::string& text) {
+            field = text;
+            return "";
+          }};
+}
+
+/// The rows that name the job, the node and the GPU.
+inline SettingTable id_settings(Config& c) {
+  return {text_setting("job_id", c.job_id), text_setting("node_id", c.node_id),
+          text_setting("device_id", c.device_id)};
+}
+
+/// All the rows of a monitor. docs/monitor.md and docs/verify.md describe them.
+inline SettingTable settings_of(Config& c) {
+  SettingTable table{
+      text_setting("out", c.out),
+      share_setting("budget", c.budget),
+      share_setting("verify", c.verify, Config::kShareByBudget),
+      count_setting("verify_bytes", c.verify_bytes, 1 << 16, std::uint64_t{1} << 40),
+      count_setting("max_capture_bytes", c.max_capture_bytes),
+      {"on_fault", "",
+       [&c](const std::string& text) {
+         c.on_fault = text == "stop" ? OnFault::kStop : OnFault::kLog;
+         return text == "stop" || text == "log" ? "" : "log or stop";
+       }},
+      count_setting("first_step", c.first_step, 0, kMaxStep / 2),
+      switch_setting("loss_scaling", c.loss_scaling),
+      count_setting("scan_bytes_per_step", c.scan_bytes_per_step),
+      count_setting("log_bytes_per_step", c.log_bytes_per_step, 256, kMaxStep),
+      count_setting("max_log_bytes", c.max_log_bytes, 64 << 10, kMaxStep),
+      count_setting("ring_records", c.ring_records),
+  };
+  std::ranges::move(id_settings(c), std::back_inserter(table));
+  return table;
+}
+
+/// The `SDCWATCH_*` variables that some part reads, and that are no row of a table. A site may set
+/// any of them for all of its processes.
+inline constexpr std::string_view kOtherVariables[] = {
+    "SDCWATCH_AUTO",     "SDCWATCH_DISABLE",      "SDCWATCH_ATTEMPT",          "SDCWATCH_RUN_ID",
+    "SDCWATCH_JOB_NAME", "SDCWATCH_SOFTWARE",     "SDCWATCH_STEP_COLLECTIVES", "SDCWATCH_LEDGER",
+    "SDCWATCH_WEBHOOK",  "SDCWATCH_FLEET_CONFIG", "SDCWATCH_REDFISH_LOGIN",    "SDCWATCH_RUNBOOKS",
+    "SDCWATCH_NVML"};
+
+/// Lets each row's variable override its field, and checks the fields that have none set.
+inline void complete(const SettingTable& table) {
+  for (const Setting& setting : table) {
+    const std::string variable = setting.variable();
+    if (const std::string text = environment(variable.c_str()); !text.empty()) {
+      setting.assign(text, variable, "'" + text + "'");
+    } else if (!setting.current.empty()) {
+      setting.assign(setting.current, setting.name, setting.current);
+    }
   }
 }
 
+/// Throws `ConfigError` if the log could not hold the text.
 inline void require_short(const char* what, std::string_view text) {
   if (text.size() > kMaxTextBytes) {
     throw ConfigError(fmt::format("{} may have {} bytes, but '{}...' has {}", what, kMaxTextBytes,
@@ -95,125 +134,17 @@ inline void require_short(const char* what, std::string_view text) {
   }
 }
 
-inline void complete_share(const char* variable, const char* name, double& share) {
-  const std::string text = environment(variable);
-  std::istringstream digits(text);
-  digits.imbue(std::locale::classic());
-  const bool parsed = text.empty() || (digits >> share && digits.eof());
-  if (parsed && share >= 0 && share <= 1) return;
-  throw ConfigError(fmt::format("{} must be a share from 0 to 1, but is {}",
-                                text.empty() ? name : variable,
-                                text.empty() ? fmt::format("{}", share) : "'" + text + "'"));
-}
-
+/// The config that a monitor runs with. Throws `ConfigError` for a bad setting.
 inline Config with_environment(Config config) {
-  const auto replace = [](const char* name, auto& field) {
-    field = environment_number<std::remove_reference_t<decltype(field)>>(name).value_or(field);
-  };
-  replace("SDCWATCH_FIRST_STEP", config.first_step);
-  replace("SDCWATCH_SCAN_BYTES_PER_STEP", config.scan_bytes_per_step);
-  replace("SDCWATCH_LOG_BYTES_PER_STEP", config.log_bytes_per_step);
-  replace("SDCWATCH_MAX_LOG_BYTES", config.max_log_bytes);
-  replace("SDCWATCH_RING_RECORDS", config.ring_records);
-  replace("SDCWATCH_VERIFY_BYTES", config.verify_bytes);
-  replace("SDCWATCH_MAX_CAPTURE_BYTES", config.max_capture_bytes);
-  complete_share("SDCWATCH_BUDGET", "budget", config.budget);
-  if (given_verify(config) || !environment("SDCWATCH_VERIFY").empty())
-    complete_share("SDCWATCH_VERIFY", "verify", config.verify);
-  complete_share("SDCWATCH_CHECKSUMS", "checksums", config.checksums);
-  if (const std::string action = environment("SDCWATCH_ON_FAULT"); !action.empty()) {
-    if (action != "log" && action != "stop")
-      throw ConfigError(fmt::format("SDCWATCH_ON_FAULT must be log or stop, but is '{}'", action));
-    config.on_fault = action == "stop" ? OnFault::kStop : OnFault::kLog;
-  }
-  require_range("verify_bytes", config.verify_bytes, 1 << 16, std::uint64_t{1} << 40);
-  if (const auto scaling = environment_number<std::uint64_t>("SDCWATCH_LOSS_SCALING")) {
-    require_range("SDCWATCH_LOSS_SCALING", *scaling, 0, 1);
-    config.loss_scaling = *scaling == 1;
-  }
+  complete(settings_of(config));
   for (const auto& [name, time] : {std::pair("flush_interval", config.flush_interval),
-                                   std::pair("close_timeout", config.close_timeout)})
-    require_range(name, static_cast<std::uint64_t>(time.count()), 0, 1 << 30);
-  require_range("first_step", config.first_step, 0, kMaxStep / 2);
-  require_range("log_bytes_per_step", config.log_bytes_per_step, 256, kMaxStep);
-  require_range("max_log_bytes", config.max_log_bytes, 64 << 10, kMaxStep);
-  const std::string out = first_of({environment("SDCWATCH_OUT"), config.out.string()});
-  if (out.empty()) throw ConfigError("out must name the evidence folder, but is empty");
-  config.out = std::filesystem::absolute(out);  // The job may change its directory later.
+                                   std::pair("close_timeout", config.close_timeout)}) {
+    if (time.count() < 0 || time.count() > 1 << 30)
+      throw ConfigError(fmt::format("{} must be from 0 to 2^30 ms, but is {}", name, time.count()));
+  }
+  if (config.out.empty()) throw ConfigError("out must name the evidence folder, but is empty");
+  config.out = std::filesystem::absolute(config.out);  // The job may change its directory later.
   return config;
-}
-
-inline std::string host_name() {
-  char name[256] = {};
-  return gethostname(name, sizeof(name) - 1) == 0 ? name : "unknown";
-}
-
-/// A job that is submitted again gets a new id from Slurm, but keeps its name.
-inline std::string job_name(const Config& config) {
-  const std::string slurms = environment("SLURM_JOB_NAME");
-  const bool has_own_id = !first_of({environment("SDCWATCH_JOB_ID"), config.job_id}).empty();
-  return first_of(
-      {environment("SDCWATCH_JOB_NAME"),
-       has_own_id || slurms.empty() ? "" : environment("SLURM_JOB_USER") + '/' + slurms});
-}
-
-/// Unless it is given one, torchrun makes up a UUID at each launch. That would hide a restart from
-/// the judge, so it counts only in the folder that a whole site shares.
-inline std::string torchruns_job_id() {
-  const std::string id = environment("TORCHELASTIC_RUN_ID");
-  const bool is_made_up = id.size() == 36 && std::count(id.begin(), id.end(), '-') == 4;
-  const bool is_site_wide =
-      !environment("SDCWATCH_AUTO").empty() && environment("SDCWATCH_RUN_ID").empty();
-  return is_made_up && !is_site_wide ? "" : id;
-}
-
-inline std::string software_of(const Config& config) {
-  std::string text = first_of({environment("SDCWATCH_SOFTWARE"), config.software});
-  if (std::string driver; std::ifstream("/sys/module/nvidia/version") >> driver)
-    text += (text.empty() ? "driver " : ", driver ") + driver;
-  return text;
-}
-
-inline Identity identify(const Config& config, const std::string& gpu_uuid = {},
-                         std::string pci_address = {}, const std::string& gpu_model = {}) {
-  const Placement launcher =
-      config.rank && config.world_size ? Placement{} : launcher_placement().value_or(Placement{});
-  const int rank = config.rank.value_or(launcher.rank);
-  const int world_size = config.world_size.value_or(launcher.world_size);
-  if (rank < 0 || rank >= world_size || world_size > static_cast<int>(kMaxRanks)) {
-    throw ConfigError(fmt::format(
-        "rank must be from 0 to world_size - 1, and world_size at most {}, but they are {} and {}",
-        kMaxRanks, rank, world_size));
-  }
-  Identity who;
-  who.rank = static_cast<std::uint32_t>(rank);
-  who.world_size = static_cast<std::uint32_t>(world_size);
-  who.job_id = first_of({environment("SDCWATCH_JOB_ID"), config.job_id, environment("SLURM_JOB_ID"),
-                         torchruns_job_id(), "unnamed"});
-  who.node_id = first_of({environment("SDCWATCH_NODE_ID"), config.node_id,
-                          environment("SLURMD_NODENAME"), host_name()});
-  who.gpu_uuid = first_of({environment("SDCWATCH_DEVICE_ID"), config.device_id, gpu_uuid});
-  who.pci_address = std::move(pci_address);
-  who.gpu_model = gpu_model.substr(0, kMaxTextBytes);
-  who.job_name = job_name(config).substr(0, kMaxTextBytes);
-  who.software = software_of(config).substr(0, kMaxTextBytes);
-  require_short("job_id", who.job_id);
-  require_short("node_id", who.node_id);
-  require_short("device_id", who.gpu_uuid);
-
-  // torchrun's restart count is left out: each node's agent keeps its own.
-  for (const char* name : {"SDCWATCH_ATTEMPT", "SLURM_JOB_ID", "SLURM_RESTART_COUNT"}) {
-    who.attempt = mix(who.attempt, hash_text(environment(name)));
-  }
-  // Two launches may run at once.
-  if (who.job_id == "unnamed")
-    who.attempt = mix(who.attempt, hash_text(environment("TORCHELASTIC_RUN_ID")));
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
-  who.started_ns = static_cast<std::uint64_t>(std::chrono::nanoseconds(now).count());
-  std::random_device random;
-  who.run = mix(random(), random(), who.started_ns, getpid());
-  who.loss_scaling = config.loss_scaling;
-  return who;
 }
 
 }  // namespace sdcwatch::detail

@@ -4,14 +4,14 @@
 
 namespace sdcwatch::detail {
 
-/// Hands out the pieces of a stretch of memory.
+/// Hands out consecutive pieces of some memory. To free them, go back to an earlier copy of it.
 class BumpAllocator {
  public:
   static constexpr std::uint64_t kAlignment = 256;
 
   explicit BumpAllocator(std::span<std::byte> memory = {}) noexcept : left_(memory) {}
 
-  /// Backends choose kernels by alignment, so a copy has that of the original.
+  /// Memory for a copy of a matrix. Backends choose kernels by alignment, so it has the original's.
   void* take(const Matrix& like) {
     return take(extent_bytes(like), reinterpret_cast<std::uintptr_t>(like.data) % kAlignment);
   }
@@ -29,34 +29,35 @@ class BumpAllocator {
   std::span<std::byte> left_;
 };
 
-/// A third is the *vault*, for the operands of one mismatch. Experiments share the rest.
+/// The verifier's memory. A third is the *snapshot buffer*, which holds the operands of one
+/// mismatch. The rest is scratch memory for checks.
 class Arena {
  public:
   Arena() = default;
   explicit Arena(std::span<std::byte> memory) noexcept
-      : vault_(memory.first(memory.size() / 3 / BumpAllocator::kAlignment *
-                            BumpAllocator::kAlignment)),
-        scratch_(memory.subspan(vault_.size())) {}
+      : snapshot_(memory.first(memory.size() / 3 / BumpAllocator::kAlignment *
+                               BumpAllocator::kAlignment)),
+        scratch_(memory.subspan(snapshot_.size())) {}
 
   [[nodiscard]] bool empty() const noexcept { return scratch_.empty(); }
 
-  /// Where the vault keeps what a call reads, if that fits.
-  [[nodiscard]] std::optional<Addresses> vault_for(const OpCall& call) const {
+  /// Where the snapshot buffer keeps what a call reads. Empty if that does not fit.
+  [[nodiscard]] std::optional<Addresses> snapshot_for(const OpCall& call) const {
     if (!call.is_portable) return std::nullopt;
     Addresses places{};
-    BumpAllocator room(vault_);
+    BumpAllocator allocator(snapshot_);
     try {
       for (std::size_t i = 0; i < call.count; ++i)
-        places[i] = call.slots[i].is_read() ? room.take(call.slots[i].matrix) : nullptr;
+        places[i] = call.slots[i].is_read() ? allocator.take(call.slots[i].matrix) : nullptr;
     } catch (const CheckSkipped&) {
       return std::nullopt;
     }
     return places;
   }
 
-  /// Work in one stream runs in order, and so may use the same memory. `taken` spans what other
-  /// streams have in use. Waiting for those could deadlock the job.
-  [[nodiscard]] BumpAllocator room_beside(std::span<std::byte> taken) const noexcept {
+  /// The scratch memory for one stream. Its checks run in order, so they all use the same. `taken`
+  /// spans what other streams have in use, since waiting for those could deadlock the job.
+  [[nodiscard]] BumpAllocator scratch_beside(std::span<std::byte> taken) const noexcept {
     if (taken.empty()) return BumpAllocator(scratch_);
     const auto before = static_cast<std::size_t>(taken.data() - scratch_.data());
     const std::span<std::byte> after = scratch_.subspan(before + taken.size());
@@ -64,7 +65,7 @@ class Arena {
   }
 
  private:
-  std::span<std::byte> vault_;
+  std::span<std::byte> snapshot_;
   std::span<std::byte> scratch_;
 };
 

@@ -1,40 +1,47 @@
 #pragma once
 
-// Queues the passes and runs of one experiment. It decides nothing, and reads no result.
-
 #include <bit>
 #include <sdcwatch/verify/detail/check/arena.hpp>
 #include <sdcwatch/verify/detail/check/executor.hpp>
 
 namespace sdcwatch::detail {
 
-/// Its calls throw `CheckSkipped`, and whatever the executor or a run throws.
+/// Queues the runs and the passes of one check, in the check's stream. It decides nothing, and
+/// reads no result. The *first run* is the job's own, and the *second* is the check's. The order of
+/// calls is: `preserve`, the first run, `run_again`, perhaps `check_bound`, and last
+/// `save_on_mismatch` or `rerun_at_once`.
+///
+/// Its calls throw `CheckSkipped` for lack of memory, and whatever the executor or a run throws.
 class CheckBuilder {
  public:
-  CheckBuilder(Executor& executor, CheckHandle bench, BumpAllocator room)
-      : executor_(executor), bench_(bench), room_(room), begin_(room.next()) {}
-
-  [[nodiscard]] CheckHandle bench() const noexcept { return bench_; }
-  [[nodiscard]] std::span<std::byte> used() const noexcept {
-    return {begin_, std::max(room_.next(), reach_)};
+  CheckBuilder(Executor& executor, std::uint64_t number, Stream stream, BumpAllocator scratch)
+      : executor_(executor), scratch_(scratch), begin_(scratch.next()) {
+    handle_ = {number, stream, static_cast<CheckResult*>(scratch_.take(sizeof(CheckResult)))};
+    executor_.open(handle_);
   }
 
-  /// Before the first run: notes what it reads, and copies what it will overwrite.
+  [[nodiscard]] CheckHandle handle() const noexcept { return handle_; }
+  /// The scratch memory that the check has touched.
+  [[nodiscard]] std::span<std::byte> used() const noexcept {
+    return {begin_, std::max(scratch_.next(), high_water_)};
+  }
+
+  /// Before the first run: digests what it reads, and copies what it will overwrite.
   void preserve(const OpCall& call) {
     inputs_ = call.addresses();
     for (std::size_t i = 0; i < call.count; ++i) {
       const Operand& operand = call.slots[i];
       if (operand.access != Access::kUpdate) continue;
-      inputs_[i] = room_.take(operand.matrix);
+      inputs_[i] = scratch_.take(operand.matrix);
       run(CopyPass{StridedView(operand.matrix), inputs_[i]});
     }
     digest(call, inputs_, &Operand::is_read, CheckResult::kOperands);
-    after_inputs_ = room_;
+    after_inputs_ = scratch_;
   }
 
   /// After the first run: makes a second, and compares the two.
-  void run_again(const OpCall& call, Rerun& rerun, Transform transform) {
-    const Addresses second = second_.emplace(run_on_copies(call, rerun, transform));
+  void run_again(const OpCall& call, Rerun& op, Transform transform) {
+    const Addresses second = second_.emplace(run_on_copies(call, op, transform));
     for (std::size_t i = 0; i < call.count; ++i) {
       if (!call.slots[i].is_compared()) continue;
       run(ComparePass{StridedView(call.slots[i].matrix), second[i],
@@ -43,19 +50,12 @@ class CheckBuilder {
     }
   }
 
+  /// Holds a sample of a GEMM's outputs to their rounding bound.
   void check_bound(const OpCall& call, std::uint64_t seed) {
     run(BoundPass{product_of(call), false, seed}, CheckResult::kExcess);
   }
 
-  void check_sums(const OpCall& call) {
-    const Product product = product_of(call);
-    auto* sums = static_cast<SumWithMagnitude*>(
-        room_.take(product.d.batches * product.b.rows * sizeof(SumWithMagnitude)));
-    run(RowSumPass{product, sums});
-    run(ChecksumPass{product, sums}, CheckResult::kExcess);
-  }
-
-  /// After `make_up` for a known answer.
+  /// Compares the result of `run_synthetic` with the exact answer.
   void check_answer(const OpCall& call) {
     Product product = product_of(call);
     product.relative = 0;
@@ -63,15 +63,15 @@ class CheckBuilder {
     run(PeriodPass{StridedView(product.d)}, CheckResult::kDifference);
   }
 
-  /// Gives a GEMM like `model` on operands of its own, after a first run of it.
-  OpCall make_up(const OpCall& model, Rerun& rerun, bool known_answer, std::uint64_t seed) {
+  /// Makes the first run of a GEMM like `model` on synthetic operands, and returns that call.
+  OpCall run_synthetic(const OpCall& model, Rerun& op, bool known_answer, std::uint64_t seed) {
     OpCall call = model;
     const std::uint64_t depth = model.slots[GemmForm::kLeft].matrix.columns;
     for (std::size_t i = 0; i < call.count; ++i) {
       Operand& operand = call.slots[i];
       const bool is_filled = i <= GemmForm::kRight || i == model.addend();
       if (!is_filled && !operand.is_written()) continue;
-      void* place = room_.take(operand.matrix);
+      void* place = scratch_.take(operand.matrix);
       if (is_filled) {
         const GemmOperand factor =
             i <= GemmForm::kRight ? static_cast<GemmOperand>(i) : GemmOperand::kAddend;
@@ -85,7 +85,7 @@ class CheckBuilder {
     preserve(call);
     const Addresses offered = call.addresses();
     Addresses results = offered;
-    rerun.run(results, bench_.stream);
+    op.run(results, handle_.stream);
     for (std::size_t i = 0; i < call.count; ++i) {
       if (results[i] != offered[i])
         run(CopyPass{StridedView(call.slots[i].at(results[i])), offered[i]});
@@ -93,42 +93,43 @@ class CheckBuilder {
     return call;
   }
 
-  /// The host hears of a mismatch after the operands are gone, so the device saves them.
-  void save_on_mismatch(const OpCall& call, const Addresses& vault, std::uint64_t tenancy) {
-    executor_.claim_vault(bench_, tenancy);
-    only_if_saving_ = true;
+  /// Has the device copy the operands to `snapshot` and digest both results, but only if there is a
+  /// mismatch and the snapshot buffer is free in this epoch.
+  void save_on_mismatch(const OpCall& call, const Addresses& snapshot, std::uint64_t epoch) {
+    executor_.claim_snapshot(handle_, epoch);
+    only_with_snapshot_ = true;
     for (std::size_t i = 0; i < call.count; ++i) {
       if (call.slots[i].is_read())
-        run(CopyPass{StridedView(call.slots[i].at(inputs_[i])), vault[i]});
+        run(CopyPass{StridedView(call.slots[i].at(inputs_[i])), snapshot[i]});
     }
     digest_results(call);
   }
 
-  /// Makes the further runs now, whether or not there turns out to be a mismatch.
-  void inquire_at_once(const OpCall& call, Rerun& rerun, Transform transform) {
+  /// Queues the reruns now, on the live operands, whether or not there turns out to be a mismatch.
+  void rerun_at_once(const OpCall& call, Rerun& op, Transform transform) {
     digest_results(call);
-    reach_ = std::max(reach_, std::exchange(room_, after_inputs_).next());
-    inquire(call, Addresses(inputs_), rerun, transform);
+    high_water_ = std::max(high_water_, std::exchange(scratch_, after_inputs_).next());
+    rerun(call, Addresses(inputs_), op, transform);
   }
 
-  /// Runs both sides of a mismatch several times more, on its saved operands.
-  void inquire(const OpCall& call, const Addresses& vault, Rerun& rerun, Transform transform) {
-    inputs_ = vault;
-    for (int again = 0; again < CheckResult::kRuns; ++again) {
-      const auto side = [&](Transform made, int field) {
-        const BumpAllocator before = room_;
-        const Addresses results = run_on_copies(call, rerun, made);
+  /// Queues the reruns of both sides of a mismatch on its saved operands, and digests each result.
+  void rerun(const OpCall& call, const Addresses& snapshot, Rerun& op, Transform transform) {
+    inputs_ = snapshot;
+    for (int again = 0; again < CheckResult::kReruns; ++again) {
+      const auto side = [&](Transform applied, int field) {
+        const BumpAllocator before = scratch_;
+        const Addresses results = run_on_copies(call, op, applied);
         digest(call, results, &Operand::is_compared, field + again);
-        reach_ = std::max(reach_, std::exchange(room_, before).next());
+        high_water_ = std::max(high_water_, std::exchange(scratch_, before).next());
       };
-      side(0, CheckResult::kPlainRuns);
-      if (transform != 0) side(transform, CheckResult::kChangedRuns);
+      side(0, CheckResult::kPlainReruns);
+      if (transform != 0) side(transform, CheckResult::kTransformedReruns);
     }
     // Last, so that it also shows a change to them during these runs.
-    digest(call, vault, &Operand::is_read, CheckResult::kOperandsAfter);
+    digest(call, snapshot, &Operand::is_read, CheckResult::kOperandsAfter);
     if ((transform & kScale) == 0) return;
     const auto range = [&](std::size_t i, int field) {
-      run(RangePass{StridedView(call.slots[i].at(vault[i]))}, CheckResult::kRanges + field);
+      run(RangePass{StridedView(call.slots[i].at(snapshot[i]))}, CheckResult::kRanges + field);
     };
     range(GemmForm::kLeft, 0);
     range(GemmForm::kRight, 1);
@@ -136,15 +137,16 @@ class CheckBuilder {
   }
 
  private:
-  /// So many that a sum of `depth` products has just 24 bits, if the type and TF32 keep them all.
+  /// The bits of a known answer's factors: so many that a sum of `depth` products has just 24, but
+  /// no more than the type and TF32 keep.
   static int integer_bits(GemmOperand factor, Dtype dtype, std::uint64_t depth) noexcept {
     const int both = 24 - static_cast<int>(std::bit_width(depth - 1));
     return std::min({(both + (factor == GemmOperand::kLeft ? 1 : 0)) / 2, 11,
                      BitLayout(dtype).mantissa_bits + 1});
   }
 
-  void run(const Pass& pass, int field = CheckResult::kUnused) {
-    executor_.run(bench_, pass, field, only_if_saving_);
+  void run(const Pass& pass, int field = CheckResult::kNone) {
+    executor_.run(handle_, pass, field, only_with_snapshot_);
   }
 
   void digest(const OpCall& call, const Addresses& places, bool (Operand::*wanted)() const noexcept,
@@ -160,16 +162,18 @@ class CheckBuilder {
     if (second_) digest(call, *second_, &Operand::is_compared, CheckResult::kSecond);
   }
 
-  Addresses run_on_copies(const OpCall& call, Rerun& rerun, Transform transform) {
+  /// Runs the operation with scratch memory for all that it writes or that is transformed.
+  Addresses run_on_copies(const OpCall& call, Rerun& op, Transform transform) {
     Addresses places = inputs_;
     for (std::size_t i = 0; i < call.count; ++i) {
       const Operand& operand = call.slots[i];
-      const Transform made = i == GemmForm::kLeft || i == call.addend() ? transform : Transform{0};
-      if (made == 0 && !operand.is_written()) continue;
-      places[i] = room_.take(operand.matrix);
-      if (operand.is_read()) run(CopyPass{StridedView(operand.at(inputs_[i])), places[i], made});
+      const Transform applied =
+          i == GemmForm::kLeft || i == call.addend() ? transform : Transform{0};
+      if (applied == 0 && !operand.is_written()) continue;
+      places[i] = scratch_.take(operand.matrix);
+      if (operand.is_read()) run(CopyPass{StridedView(operand.at(inputs_[i])), places[i], applied});
     }
-    rerun.run(places, bench_.stream);
+    op.run(places, handle_.stream);
     return places;
   }
 
@@ -187,14 +191,14 @@ class CheckBuilder {
   }
 
   Executor& executor_;
-  CheckHandle bench_;
-  BumpAllocator room_;
+  CheckHandle handle_;
+  BumpAllocator scratch_;
   BumpAllocator after_inputs_;
   std::byte* begin_;
-  std::byte* reach_ = begin_;
-  Addresses inputs_{};  ///< Where what the first run read still is.
+  std::byte* high_water_ = begin_;
+  Addresses inputs_{};  ///< Where the inputs of the first run can still be read.
   std::optional<Addresses> second_;
-  bool only_if_saving_ = false;
+  bool only_with_snapshot_ = false;
 };
 
 }  // namespace sdcwatch::detail

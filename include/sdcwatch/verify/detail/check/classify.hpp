@@ -1,33 +1,44 @@
 #pragma once
 
-// Reads the boards of a mismatch, and of the further runs that followed it.
+// Names the outcome of a mismatch from its result and from that of its reruns. These are pure
+// functions; docs/verify.md has the table of outcomes.
 
-#include <sdcwatch/verify/detail/check/check_result.hpp>
-#include <sdcwatch/verify/detail/op/op_profile.hpp>
+#include <sdcwatch/verify/detail/check/check.hpp>
 
 namespace sdcwatch::detail {
 
-inline void note_mismatch(CheckEntry& trial, const PassResult& result) noexcept {
-  trial.elements = result.sum;
-  trial.first_element = ~result.least;
-  trial.bits = result.bits;
-  trial.largest = bit_cast<double>(result.largest);
+/// Describes a mismatch in the check's entry. It counts as unconfirmed until `classify` knows more.
+inline void note_mismatch(OpCheck& check, const CheckResult& result) {
+  CheckEntry& entry = check.entry;
+  const bool runs_differ = result.pass(CheckResult::kDifference).sum != 0;
+  const PassResult& wrong =
+      result.pass(runs_differ ? CheckResult::kDifference : CheckResult::kExcess);
+  if (!runs_differ && entry.compares_two_runs()) {
+    entry.method = CheckMethod::kBound;  // The two runs agree, but both are outside the bound.
+    entry.transform = 0;
+  }
+  entry.outcome = CheckOutcome::kUnconfirmed;
+  entry.elements = wrong.sum;
+  entry.first_element = ~wrong.least;
+  entry.bits = wrong.bits;
+  entry.largest = bit_cast<double>(wrong.largest);
+  entry.shape = check.call.shape();
 }
 
-/// The digest that most of the further runs gave.
-inline std::optional<std::uint64_t> majority(const CheckResult& inquiry, int first) noexcept {
-  const std::span runs(inquiry.results + first, CheckResult::kRuns);
-  for (const PassResult& run : runs) {
-    if (2 * std::ranges::count(runs, run.sum, &PassResult::sum) > CheckResult::kRuns)
-      return run.sum;
+/// The digest that most reruns of one side gave, if there is one. `first` is that side's field.
+inline std::optional<std::uint64_t> majority(const CheckResult& reruns, int first) noexcept {
+  const std::span digests(reruns.digests + first, CheckResult::kReruns);
+  for (const std::uint64_t digest : digests) {
+    if (2 * std::ranges::count(digests, digest) > CheckResult::kReruns) return digest;
   }
   return std::nullopt;
 }
 
-/// Whether no term, and no partial sum, can have left the normal range of fp32 in either run. A
-/// product's last bit is 48 places below its first at most.
-inline bool scaling_is_exact(const OpCall& call, const CheckResult& inquiry) noexcept {
-  const PassResult* ranges = inquiry.results + CheckResult::kRanges;
+/// Whether scaling these operands by a power of two scales the result exactly. It does if no term,
+/// and no partial sum, can leave the normal range of fp32 in either run. A product's last bit is at
+/// most 48 places below its first.
+inline bool scaling_is_exact(const OpCall& call, const CheckResult& reruns) noexcept {
+  const PassResult* ranges = &reruns.pass(CheckResult::kRanges);
   const auto least = [&](int i) {
     return ranges[i].least == 0 ? 1 : bit_cast<double>(~ranges[i].least);
   };
@@ -43,50 +54,56 @@ inline bool scaling_is_exact(const OpCall& call, const CheckResult& inquiry) noe
          most(2) * std::max(1.0, beta) <= 0x1p120;
 }
 
-/// Completes the entry of a mismatch. False if that says nothing about the hardware: the operands
-/// have changed, or a healthy device might have done the same where its peers did not.
-inline bool rule(CheckEntry& trial, const OpCall& call, const OpProfile& habit,
-                 const CheckResult& mismatch, const CheckResult& inquiry) noexcept {
-  // An edge that sums in another order shows in a few outputs, and only for some operands.
+/// Completes the entry of a mismatch that the reruns repeat. That is a fault only if a healthy
+/// device is known to pass the check. Returns as `classify` does.
+inline bool classify_repeatable(OpCheck& check, const CheckResult& reruns) noexcept {
+  // A kernel's edge may sum in another order, which shows in a few outputs of some operands.
   constexpr std::uint64_t kLeastMoved = 16;
-  const auto digest = [&](int field) { return mismatch.results[field].sum; };
-  if (digest(CheckResult::kOperands) != inquiry.results[CheckResult::kOperandsAfter].sum)
-    return false;
-
-  const auto plain = majority(inquiry, CheckResult::kPlainRuns);
-  const auto changed = trial.transform != 0 ? majority(inquiry, CheckResult::kChangedRuns) : plain;
-  if (!plain || !changed) {
-    trial.outcome = CheckOutcome::kScattered;
-    return true;
-  }
-  const bool first_holds = plain == digest(CheckResult::kFirst);
-  const bool second_holds = !trial.compares_two_runs() || changed == digest(CheckResult::kSecond);
-  if (!first_holds || !second_holds) {
-    trial.outcome =
-        first_holds || second_holds ? CheckOutcome::kTransient : CheckOutcome::kUnconfirmed;
-    trial.reached_job = !first_holds && trial.method != CheckMethod::kProbe &&
-                        trial.method != CheckMethod::kKnownAnswer;
-    return true;
-  }
-
-  trial.outcome = CheckOutcome::kRepeatable;
-  const bool sums_are_known = call.gemm && call.gemm->accumulation != Accumulation::kUnknown;
-  switch (trial.method) {
+  CheckEntry& entry = check.entry;
+  const OpCall& call = check.call;
+  entry.outcome = CheckOutcome::kRepeatable;
+  const bool is_precision_known = call.gemm && call.gemm->accumulation != Accumulation::kUnknown;
+  switch (entry.method) {
     case CheckMethod::kRescaled:
-      return trial.is_conclusive =
-                 (trial.transform & kScale) == 0 || scaling_is_exact(call, inquiry);
+      entry.is_conclusive = (entry.transform & kScale) == 0 || scaling_is_exact(call, reruns);
+      return entry.is_conclusive;
     case CheckMethod::kRolled:
-      return trial.is_conclusive = trial.elements >= kLeastMoved;
+      entry.is_conclusive = entry.elements >= kLeastMoved;
+      return entry.is_conclusive;
     case CheckMethod::kProbe:
-      return trial.elements >= kLeastMoved;
+      return entry.elements >= kLeastMoved;
     case CheckMethod::kKnownAnswer:
-      trial.is_conclusive = sums_are_known;
+      entry.is_conclusive = is_precision_known;
       return true;
     default:
-      trial.is_conclusive = sums_are_known;
-      trial.reached_job = true;
-      return sums_are_known || habit.sums_widely();
+      entry.is_conclusive = is_precision_known;
+      entry.reached_job = true;
+      return is_precision_known || check.profile->sums_in_fp32();
   }
+}
+
+/// Sets the outcome of a mismatch, by whether the majority of the reruns of each side gives the
+/// result that this side gave before. Returns false if the mismatch says nothing about the
+/// hardware: the operands have changed, or a healthy device might have it where its peers do not.
+inline bool classify(OpCheck& check, const CheckResult& mismatch,
+                     const CheckResult& reruns) noexcept {
+  CheckEntry& entry = check.entry;
+  if (mismatch.digests[CheckResult::kOperands] != reruns.digests[CheckResult::kOperandsAfter])
+    return false;
+  const auto plain = majority(reruns, CheckResult::kPlainReruns);
+  const auto transformed =
+      entry.transform != 0 ? majority(reruns, CheckResult::kTransformedReruns) : plain;
+  if (!plain || !transformed) {
+    entry.outcome = CheckOutcome::kScattered;
+    return true;
+  }
+  const bool first_holds = plain == mismatch.digests[CheckResult::kFirst];
+  const bool second_holds =
+      !entry.compares_two_runs() || transformed == mismatch.digests[CheckResult::kSecond];
+  if (first_holds && second_holds) return classify_repeatable(check, reruns);
+  if (first_holds || second_holds) entry.outcome = CheckOutcome::kTransient;
+  entry.reached_job = !first_holds && !entry.is_synthetic();
+  return true;
 }
 
 }  // namespace sdcwatch::detail

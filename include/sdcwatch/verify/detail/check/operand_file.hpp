@@ -1,122 +1,103 @@
 #pragma once
 
-// The operands of a mismatch, as a safetensors file. docs/verify.md has the format.
-
 #include <sdcwatch/evidence/file.hpp>
 #include <sdcwatch/evidence/safetensors.hpp>
-#include <sdcwatch/monitor/detail/shared_state.hpp>
+#include <sdcwatch/verify/detail/check/check.hpp>
 #include <sdcwatch/verify/detail/check/executor.hpp>
-#include <sdcwatch/verify/detail/op/op_call.hpp>
 
 namespace sdcwatch::detail {
 
-/// Bytes past ASCII stand for themselves, as code points: a name need not be UTF-8.
-inline std::string json_string(std::string_view text) {
-  std::string quoted = "\"";
-  for (const char c : text) {
-    const auto byte = static_cast<unsigned char>(c);
-    const bool is_plain = byte >= 0x20 && byte < 0x7f && c != '"' && c != '\\';
-    quoted += is_plain ? std::string(1, c) : fmt::format("\\u{:04x}", byte);
-  }
-  return quoted + '"';
-}
-
+/// Keeps the operands of a rank's first few confirmed mismatches as safetensors files, for replays.
+/// docs/verify.md has the format.
 class OperandFiles {
  public:
-  explicit OperandFiles(SharedState& channel) noexcept : channel_(channel) {}
+  explicit OperandFiles(SharedState& shared) noexcept : shared_(shared) {}
 
-  /// Copies the operands to the host, and leaves the writing to the drain.
-  void save(const CheckEntry& trial, const OpCall& call, std::string_view arguments,
-            const Addresses& vault, Executor& executor) {
+  /// Copies the operands from the snapshot buffer to the host, and has the drain write them. It
+  /// does nothing past `Config::max_capture_bytes`.
+  void save(const OpCheck& check, std::string_view arguments, const Addresses& snapshot,
+            Executor& executor) {
+    const OpCall& call = check.call;
     std::uint64_t size = 0;
     for (const Operand& operand : call.operands())
       size += operand.is_read() ? extent_bytes(operand.matrix) : 0;
-    if (files_ == kMaxFiles || size > channel_.config.max_capture_bytes - bytes_) return;
+    if (files_ == kMaxFiles || size > shared_.config.max_capture_bytes - bytes_) return;
     bytes_ += size;
-    std::string bytes;
-    bytes.reserve(size);
+
+    std::string bytes(size, '\0');
+    std::vector<StoredTensor> tensors;
+    char* next = bytes.data();
     for (std::size_t i = 0; i < call.count; ++i) {
       if (!call.slots[i].is_read()) continue;
-      const std::size_t begin = bytes.size();
-      bytes.resize(begin + extent_bytes(call.slots[i].matrix));
-      executor.download(vault[i], bytes.data() + begin, bytes.size() - begin);
+      const Matrix& matrix = call.slots[i].matrix;
+      const std::uint64_t extent = extent_bytes(matrix);
+      executor.download(snapshot[i], next, extent);
+      const auto elements = static_cast<std::int64_t>(extent / size_of(matrix.dtype));
+      tensors.push_back(
+          {std::to_string(i), safetensors_name(matrix.dtype), {elements}, {next, extent}});
+      next += extent;
     }
-    bytes.insert(0, header(trial, call, arguments, bytes));
-    const Identity& who = channel_.identity;
-    std::filesystem::path path = channel_.config.out / "captures" /
+    bytes.insert(0, safetensors_header(kOperandsFormat, metadata_of(check, arguments), tensors));
+
+    const Identity& who = shared_.identity;
+    std::filesystem::path path = shared_.config.out / "captures" /
                                  fmt::format("rank{:05}-{:016x}-step{}-{}.safetensors", who.rank,
-                                             who.run, trial.step, files_++);
-    const std::lock_guard lock(channel_.mutex);
-    channel_.chores.emplace_back(
-        [path = std::move(path), bytes = std::move(bytes)] { write(path, bytes); });
+                                             who.run, check.entry.step, files_++);
+    shared_.drain.post([path = std::move(path), bytes = std::move(bytes)] {
+      try {
+        write_whole(path, bytes, 0600);
+      } catch (const std::system_error& error) {
+        warn(fmt::format("the operands of a mismatch are not kept: {}", error.what()));
+      }
+    });
   }
 
  private:
   static constexpr int kMaxFiles = 4;
 
-  [[nodiscard]] std::string header(const CheckEntry& trial, const OpCall& call,
-                                   std::string_view arguments, std::string_view data) const {
-    constexpr std::string_view kTypes[] = {"F32", "BF16", "F16", "F8_E4M3", "F8_E5M2",
-                                           "F64", "I8",   "I16", "I32",     "I64"};
+  /// The shapes of all operands, as a JSON array.
+  static std::string layouts_of(const OpCall& call) {
     constexpr std::string_view kAccesses[] = {"read", "write", "update"};
-    std::string tensors;
-    std::string operands;
-    std::string digests;
-    std::uint64_t offset = 0;
-    for (std::size_t i = 0; i < call.count; ++i) {
-      const Matrix& m = call.slots[i].matrix;
-      operands += fmt::format(
+    std::string list;
+    for (const Operand& operand : call.operands()) {
+      const Matrix& m = operand.matrix;
+      list += fmt::format(
           R"({}{{"access":"{}","dtype":"{}","sizes":[{},{},{}],"strides":[{},{},{}],"alignment":{}}})",
-          i == 0 ? "" : ",", kAccesses[static_cast<int>(call.slots[i].access)], name_of(m.dtype),
+          list.empty() ? "" : ",", kAccesses[static_cast<int>(operand.access)], name_of(m.dtype),
           m.batches, m.rows, m.columns, m.batch_stride, m.row_stride, m.column_stride,
           reinterpret_cast<std::uintptr_t>(m.data) % 256);
-      if (!call.slots[i].is_read()) continue;
-      const std::uint64_t begin = std::exchange(offset, offset + extent_bytes(m));
-      tensors += fmt::format(R"(,"{}":{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", i,
-                             kTypes[static_cast<int>(m.dtype)], extent_bytes(m) / size_of(m.dtype),
-                             begin, offset);
-      digests += fmt::format(R"({}"{}":"{}")", digests.empty() ? "" : ",", i,
-                             digest_text(data.substr(begin, offset - begin)));
     }
-    const Identity& who = channel_.identity;
-    std::string fields = R"("format":"sdcwatch-operands","version":"1")";
-    const auto add = [&](std::string_view key, const auto& value) {
-      fields += fmt::format(R"(,"{}":{})", key, json_string(fmt::format("{}", value)));
+    return '[' + list + ']';
+  }
+
+  [[nodiscard]] Metadata metadata_of(const OpCheck& check, std::string_view arguments) const {
+    Metadata metadata;
+    const auto add = [&](const char* key, const auto& value) {
+      metadata.emplace_back(key, fmt::format("{}", value));
     };
-    add("digests", '{' + digests + '}');
+    const Identity& who = shared_.identity;
     add("run", fmt::format("{:016x}", who.run));
     add("job_id", who.job_id);
     add("rank", who.rank);
     add("node_id", who.node_id);
     add("gpu_uuid", who.gpu_uuid);
-    add("step", trial.step);
-    add("site", trial.site);
-    add("method", name_of(trial.method));
-    add("changes", int{trial.transform});
-    add("operation", call.name);
+    add("step", check.entry.step);
+    add("site", check.entry.site);
+    add("method", name_of(check.entry.method));
+    add("changes", int{check.entry.transform});
+    add("operation", check.call.name);
     add("arguments", arguments);
-    add("operands", '[' + operands + ']');
-    if (call.gemm) {
-      add("alpha", call.gemm->alpha);
-      add("beta", call.gemm->beta);
+    add("operands", layouts_of(check.call));
+    if (const std::optional<GemmForm>& gemm = check.call.gemm) {
       constexpr std::string_view kAccumulations[] = {"unknown", "fp32", "tf32", "fp64"};
-      add("accumulation", kAccumulations[static_cast<int>(call.gemm->accumulation)]);
+      add("alpha", gemm->alpha);
+      add("beta", gemm->beta);
+      add("accumulation", kAccumulations[static_cast<int>(gemm->accumulation)]);
     }
-    std::string json = fmt::format(R"({}{:016}",{}}}{}}})", kSealStart, 0, fields, tensors);
-    json.resize(ceil_div(json.size(), 8) * 8, ' ');
-    const std::uint64_t length = json.size();
-    return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + sealed(json);
+    return metadata;
   }
 
-  static void write(const std::filesystem::path& path, std::string_view bytes) {
-    try {
-      write_whole(path, bytes, 0600);
-    } catch (const std::system_error& error) {
-      warn(fmt::format("the operands of a mismatch are not kept: {}", error.what()));
-    }
-  }
-
-  SharedState& channel_;
+  SharedState& shared_;
   int files_ = 0;
   std::uint64_t bytes_ = 0;
 };

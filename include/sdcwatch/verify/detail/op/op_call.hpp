@@ -19,6 +19,7 @@ inline constexpr std::size_t kMaxOperands = 16;
 /// The address of each operand.
 using Addresses = std::array<void*, kMaxOperands>;
 
+/// One buffer of an operation.
 struct Operand {
   Matrix matrix{};
   Access access = Access::kRead;
@@ -34,31 +35,33 @@ struct Operand {
   }
 };
 
-/// As one row. What is not aligned to its elements counts as bytes.
+/// A tensor as a matrix of one row. One that is not aligned to its elements counts as bytes.
 inline Matrix as_matrix(const Tensor& tensor) noexcept {
   const bool aligned = reinterpret_cast<std::uintptr_t>(tensor.data) % size_of(tensor.dtype) == 0;
   return {tensor.data, aligned ? tensor.dtype : Dtype::kInt8, 1,
           aligned ? tensor.count : tensor.size_bytes()};
 }
 
-/// Runs the operation again, on other buffers.
+/// Runs an operation again, on other buffers. Each hook implements it for its own kind of call.
 class Rerun {
  public:
   virtual ~Rerun() = default;
-  /// It may put a `kWrite` result elsewhere, with the same strides, and say so in `addresses`. That
-  /// memory lasts until the next run, in stream order. Throws if the run fails.
+  /// Queues one run. It may put a `kWrite` result elsewhere, with the same strides, and say so in
+  /// `addresses`. That memory lasts until the next run, in stream order. Throws if the run fails.
   virtual void run(Addresses& addresses, Stream stream) = 0;
   /// Lets go of that memory.
   virtual void release() noexcept {}
-  /// A copy that outlives the call. Without one, further runs wait for the next call like it.
+  /// A copy that outlives the job's call, or null. Without one, the reruns of a mismatch must wait
+  /// for the next identical call.
   [[nodiscard]] virtual std::shared_ptr<Rerun> keep() const { return nullptr; }
-  /// What multiplies the same shapes after the call, if need be with another kernel.
+  /// Like `keep`, for a call in a CUDA graph. It need only multiply the same shapes, and may do so
+  /// with another kernel.
   [[nodiscard]] virtual std::shared_ptr<Rerun> stand_in() const { return keep(); }
   /// The other arguments, as a JSON value, for the file of a mismatch's operands.
   [[nodiscard]] virtual std::string arguments() const { return "null"; }
 };
 
-/// `Rerun::run` throws it to leave a trial out, with no gap.
+/// Thrown to skip one check, as for lack of memory. That lowers the coverage, but is no gap.
 class CheckSkipped : public Error {
  public:
   using Error::Error;
@@ -93,11 +96,12 @@ inline bool is_precision_overridden() noexcept {
   return overridden;
 }
 
+/// One call of an operation: its name, its buffers, and hashes of its other arguments.
 struct OpCall {
   std::string name;
   std::string place{};         ///< Such as a layer's name, if known.
   std::uint64_t setting = 0;   ///< A hash of all else that may choose another kernel.
-  std::uint64_t identity = 0;  ///< And of all else that must be the same for the same result.
+  std::uint64_t identity = 0;  ///< A hash of all else that the result depends on.
   std::optional<GemmForm> gemm{};
   /// False if a run can take no copy in place of some operand that it only reads.
   bool is_portable = true;
@@ -130,6 +134,7 @@ struct OpCall {
     return slots[GemmForm::kResult].is_read() ? GemmForm::kResult : GemmForm::kAddend;
   }
 
+  /// See `CheckEntry::op_key`.
   [[nodiscard]] std::uint64_t op_key(std::uint64_t platform) const noexcept {
     return mix(hash_text(name), slots[0].matrix.dtype, platform);
   }
@@ -140,6 +145,7 @@ struct OpCall {
                gemm ? slots[1].matrix.columns : 0);
   }
 
+  /// See `CheckEntry::signature`. The results must have been added.
   [[nodiscard]] std::uint64_t signature(std::uint64_t platform) const noexcept {
     std::uint64_t hash = mix(op_key(platform), setting);
     if (gemm) {
@@ -162,7 +168,7 @@ struct OpCall {
     return std::max(begin(i), begin(j)) < std::min(end(i), end(j));
   }
 
-  /// A copy could not stand in for an element that the operation also writes by another name.
+  /// Whether a second run can work on copies: no buffer that is written may overlap any other.
   [[nodiscard]] bool is_separable() const noexcept {
     for (std::size_t i = 0; i < count; ++i) {
       const Matrix& m = slots[i].matrix;
@@ -192,7 +198,7 @@ constexpr bool fit_together(const Matrix& a, const Matrix& b, const Matrix& d) n
          a.batches == d.batches && b.batches == d.batches;
 }
 
-/// Throws if the shapes do not fit together.
+/// Adds a GEMM's three matrices to a call. Throws if their shapes do not fit together.
 inline void describe_gemm(OpCall& call, const Gemm& gemm) {
   const auto& [a, b, d, alpha, beta, accumulation] = gemm;
   if (!fit_together(a, b, d)) {

@@ -1,14 +1,13 @@
 #pragma once
 
-// Adds up the work of a step's operations, from which the budget knows how long the step is.
-
 #include <atomic>
 #include <sdcwatch/monitor/detail/budget/budget.hpp>
 #include <sdcwatch/verify/detail/op/op_call.hpp>
 
 namespace sdcwatch::detail {
 
-/// It takes no lock. Threads that add at the same moment may lose a term, which an estimate can
+/// Adds up the work of a step's operations, from which the budget estimates how long the step is.
+/// It takes no lock: threads that add at the same moment may lose a term, which an estimate can
 /// bear.
 class OpMeter {
  public:

@@ -1,39 +1,46 @@
 #pragma once
 
 #include <cmath>
+#include <sdcwatch/evidence/proof_rule.hpp>
 #include <sdcwatch/verify/detail/op/op_call.hpp>
 
 namespace sdcwatch::detail {
 
-/// What a rank has learnt about one kind of operation. No change is used on the job's operands
-/// until a probe has found it exact.
+/// What a rank has learnt about the calls with one signature: which transforms are exact for them,
+/// and how their checks come out. No transform is used on the job's operands until a probe has
+/// found it exact.
 class OpProfile {
  public:
   explicit OpProfile(const OpCall& call) noexcept
       : candidates_(candidates_for(call)),
-        has_formula_(call.is_plain_gemm() && are_floats(call)),
-        has_answer_(has_formula_ && call.slots[0].matrix.columns <= 1 << 20 &&
-                    scales_exactly(call.gemm.value_or(GemmForm{}).alpha)) {}
+        has_bound_(call.is_plain_gemm() && are_floats(call)),
+        has_known_answer_(has_bound_ && call.slots[0].matrix.columns <= 1 << 20 &&
+                          scales_exactly(call.gemm.value_or(GemmForm{}).alpha)) {}
 
-  /// False for most samples of a kind that seldom agrees, since each mismatch costs ten runs.
+  /// Counts a sampled call, and says whether to check it. Of calls that seldom agree only one in 16
+  /// is checked, since each mismatch costs ten reruns.
   bool take_sample() noexcept {
-    const bool is_hopeless = scattered_ >= 3 || (mismatches_ >= 8 && mismatches_ > agreed_);
+    const bool is_hopeless =
+        tally_.scattered >= 3 || (tally_.mismatched >= 8 && tally_.mismatched > tally_.agreed);
     return ++samples_ % 16 == 0 || !is_hopeless;
   }
 
+  /// The transform for this check. Those that move rows and those that change values alternate.
   [[nodiscard]] Transform transform() const noexcept {
     if (!probed_) return 0;
     const Transform of_values = candidates_ & (kNegate | kScale);
     return (candidates_ & kRoll) != 0 && (samples_ % 2 != 0 || of_values == 0) ? kRoll : of_values;
   }
 
-  bool take_hunt() noexcept {
-    const bool may = scattered_ < 3 && hunts_ < kFirstHunts + samples_ / kSamplesPerHunt;
-    hunts_ += may ? 1 : 0;
+  /// Whether a `RetryWindow` may open. They are rationed, since each costs up to 32 checks.
+  bool take_retry_window() noexcept {
+    const bool may = tally_.scattered < 3 &&
+                     retry_windows_ < kFirstRetryWindows + samples_ / kSamplesPerRetryWindow;
+    retry_windows_ += may ? 1 : 0;
     return may;
   }
 
-  /// The changes to probe now, if any.
+  /// The transforms to probe now, if any. Call `end_probe` when that probe is over.
   Transform take_probe() noexcept {
     if (probed_ || probing_ || candidates_ == 0 || ++probes_ > kMaxProbes) return 0;
     probing_ = true;
@@ -41,36 +48,35 @@ class OpProfile {
   }
   void end_probe() noexcept { probing_ = false; }
 
-  [[nodiscard]] bool has_formula() const noexcept { return has_formula_; }
-  [[nodiscard]] bool has_answer() const noexcept { return has_answer_; }
+  [[nodiscard]] bool has_bound() const noexcept { return has_bound_; }
+  [[nodiscard]] bool has_known_answer() const noexcept { return has_known_answer_; }
   /// Peers go through the same few seeds, so that the judge can compare them.
   std::uint8_t next_seed() noexcept { return static_cast<std::uint8_t>(answers_++ % 16); }
-  /// A known answer has come out right, so partial sums keep 24 bits.
-  [[nodiscard]] bool sums_widely() const noexcept { return sums_widely_ && has_answer_; }
+  /// True once a known answer has come out right, which shows that partial sums keep 24 bits.
+  [[nodiscard]] bool sums_in_fp32() const noexcept { return sums_in_fp32_ && has_known_answer_; }
 
-  void learn(const CheckEntry& trial) noexcept {
-    if (trial.outcome == CheckOutcome::kAgreed) {
-      ++agreed_;
-      probed_ = probed_ || (trial.method == CheckMethod::kProbe && trial.transform == candidates_);
-      sums_widely_ = sums_widely_ || trial.method == CheckMethod::kKnownAnswer;
+  /// Takes in an outcome. A mismatch that repeats but proves nothing rules out what may have caused
+  /// it: the known answer, or one transform.
+  void learn(const CheckEntry& check) noexcept {
+    tally_.add(check);
+    if (check.outcome == CheckOutcome::kAgreed) {
+      probed_ = probed_ || (check.method == CheckMethod::kProbe && check.transform == candidates_);
+      sums_in_fp32_ = sums_in_fp32_ || check.method == CheckMethod::kKnownAnswer;
       return;
     }
-    ++mismatches_;
-
-    scattered_ += trial.outcome == CheckOutcome::kScattered ? 1 : 0;
-    if (trial.outcome != CheckOutcome::kRepeatable || trial.is_conclusive) return;
-    has_answer_ = has_answer_ && trial.method != CheckMethod::kKnownAnswer;
+    if (check.outcome != CheckOutcome::kRepeatable || check.is_conclusive) return;
+    has_known_answer_ = has_known_answer_ && check.method != CheckMethod::kKnownAnswer;
     // The likeliest cause goes first.
-    const Transform blamed = (trial.transform & kRoll) != 0    ? kRoll
-                             : (trial.transform & kScale) != 0 ? kScale
-                                                               : trial.transform;
+    const Transform blamed = (check.transform & kRoll) != 0    ? kRoll
+                             : (check.transform & kScale) != 0 ? kScale
+                                                               : check.transform;
     candidates_ &= static_cast<Transform>(~blamed);
   }
 
  private:
   static constexpr int kMaxProbes = 8;
-  static constexpr std::uint64_t kFirstHunts = 4;
-  static constexpr std::uint64_t kSamplesPerHunt = 128;
+  static constexpr std::uint64_t kFirstRetryWindows = 4;
+  static constexpr std::uint64_t kSamplesPerRetryWindow = 128;
 
   static bool scales_exactly(double factor) noexcept {
     int exponent = 0;
@@ -84,6 +90,7 @@ class OpProfile {
     });
   }
 
+  /// The transforms that may be exact for a call, before any probe.
   static Transform candidates_for(const OpCall& call) noexcept {
     // A product of a matrix with itself may have a kernel of its own.
     if (!call.gemm || call.gemm->formula == GemmForm::kOpaque || !are_floats(call) ||
@@ -103,19 +110,17 @@ class OpProfile {
   }
 
   Transform candidates_;
-  bool has_formula_;
-  bool has_answer_;
-  bool sums_widely_ = false;
+  bool has_bound_;
+  bool has_known_answer_;
+  bool sums_in_fp32_ = false;
 
   bool probed_ = false;
   bool probing_ = false;
   std::uint64_t probes_ = 0;
-  std::uint64_t hunts_ = 0;
+  std::uint64_t retry_windows_ = 0;
   std::uint64_t answers_ = 0;
   std::uint64_t samples_ = 0;
-  std::uint64_t agreed_ = 0;
-  std::uint64_t mismatches_ = 0;
-  std::uint64_t scattered_ = 0;
+  CheckTally tally_;
 };
 
 }  // namespace sdcwatch::detail

@@ -1,6 +1,6 @@
 #pragma once
 
-// The passes that hold a GEMM's result to a rounding bound, in double precision. docs/verify.md
+// The pass that holds a GEMM's result to a rounding bound, in double precision. docs/verify.md
 // derives it.
 
 #include <cmath>
@@ -11,7 +11,7 @@ namespace sdcwatch::detail {
 /// A sum, and the sum of the magnitudes of its terms.
 struct SumWithMagnitude {
   double value = 0;
-  double mass = 0;
+  double magnitude_sum = 0;
 };
 
 /// d = alpha · a · b + beta · c, and how far off a healthy d may be.
@@ -19,10 +19,11 @@ struct Product {
   Matrix a, b, c, d;
   double alpha = 1;
   double beta = 0;
-  double relative = 0;  ///< Of the mass.
+  double relative = 0;  ///< As a share of the sum of the terms' magnitudes.
   double absolute = 0;  ///< For what underflows.
-  double limit = 0;     ///< From this mass up, a partial sum may overflow.
+  double limit = 0;     ///< From this sum of magnitudes up, a partial sum may overflow.
 
+  /// Sets the bound for sums in that precision.
   void bound_by(Accumulation accumulation) noexcept {
     const bool wide = accumulation == Accumulation::kFloat64;
     const BitLayout out(d.dtype);
@@ -52,7 +53,8 @@ struct Product {
     return any_element(m, offset);
   }
 
-  /// A subnormal may be read as zero, so it weighs enough for its whole term to be lost.
+  /// A subnormal may be read as zero, so its magnitude is made large enough to allow for losing its
+  /// whole term.
   [[nodiscard]] SDCWATCH_HOST_DEVICE SumWithMagnitude any_element(const Matrix& m,
                                                                   std::uint64_t offset) const {
     return dispatch(m.dtype, [&](auto tag) -> SumWithMagnitude {
@@ -68,7 +70,7 @@ struct Product {
     });
   }
 
-  /// `term(i)` gives a `SumWithMagnitude`.
+  /// Sums `term(i)`, which gives a `SumWithMagnitude`, across the lanes.
 #ifdef __NVCC__
 #pragma nv_exec_check_disable
 #endif
@@ -78,22 +80,26 @@ struct Product {
     for (std::uint64_t i = lanes.index(); i < count; i += Lanes::kCount) {
       const SumWithMagnitude one = term(i);
       total.value += one.value;
-      total.mass += one.mass;
+      total.magnitude_sum += one.magnitude_sum;
     }
-    return {lanes.sum(total.value), lanes.sum(total.mass)};
+    return {lanes.sum(total.value), lanes.sum(total.magnitude_sum)};
   }
 
-  /// `found.mass` is how far the rounding of the outputs may have moved `found.value`.
+  /// Notes an output that is outside the bound. `found.magnitude_sum` is how far the rounding of
+  /// the outputs may have moved `found.value`.
   SDCWATCH_HOST_DEVICE void test(SumWithMagnitude product, SumWithMagnitude addend,
                                  SumWithMagnitude found, std::uint64_t index,
                                  PassResult& result) const {
     const double exact = alpha * product.value + beta * addend.value;
-    const double mass = magnitude_of(alpha) * product.mass + magnitude_of(beta) * addend.mass;
-    if (!is_finite_value(exact) || !is_finite_value(mass) || mass >= limit || product.mass >= limit)
+    const double magnitude_sum =
+        magnitude_of(alpha) * product.magnitude_sum + magnitude_of(beta) * addend.magnitude_sum;
+    if (!is_finite_value(exact) || !is_finite_value(magnitude_sum) || magnitude_sum >= limit ||
+        product.magnitude_sum >= limit)
       return;
     const double error = found.value - exact;
-    if (!is_finite_value(error) || magnitude_of(error) > relative * mass + found.mass)
-      result.note_wrong(index, error);
+    if (!is_finite_value(error) ||
+        magnitude_of(error) > relative * magnitude_sum + found.magnitude_sum)
+      note_wrong(result, index, error);
   }
 
   [[nodiscard]] SDCWATCH_HOST_DEVICE SumWithMagnitude output(std::uint64_t offset,
@@ -104,7 +110,8 @@ struct Product {
   }
 };
 
-/// Computes some outputs again: the corner of a known answer, or else ones picked by `seed`.
+/// Computes some outputs in double precision: the top left corner of a known answer, or else a
+/// sample drawn from `seed`.
 struct BoundPass {
   static constexpr std::uint64_t kSamples = 64;
 
@@ -126,63 +133,13 @@ struct BoundPass {
     const SumWithMagnitude dot = Product::sum(lanes, p.a.columns, [&](std::uint64_t i) {
       const SumWithMagnitude left = p.element(p.a, offset_in(p.a, batch, row, i));
       const SumWithMagnitude right = p.element(p.b, offset_in(p.b, batch, i, column));
-      return SumWithMagnitude{left.value * right.value, left.mass * right.mass};
+      return SumWithMagnitude{left.value * right.value, left.magnitude_sum * right.magnitude_sum};
     });
     if (lanes.index() != 0) return;
     p.test(dot,
            p.beta != 0 ? p.element(p.c, offset_in(p.c, batch, row, column)) : SumWithMagnitude{},
            p.output(offset_in(p.d, batch, row, column), BitLayout(p.d.dtype).mantissa_bits),
            (batch * p.d.rows + row) * p.d.columns + column, result);
-  }
-};
-
-/// Sums each row of b, for `ChecksumPass`.
-struct RowSumPass {
-  Product product;
-  SumWithMagnitude* sums;
-
-  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t units() const {
-    return product.d.batches * product.b.rows;
-  }
-
-  template <class Lanes>
-  SDCWATCH_HOST_DEVICE void run(std::uint64_t unit, Lanes lanes, PassResult& /*result*/) const {
-    const Matrix& b = product.b;
-    const std::uint64_t base = offset_in(b, unit / b.rows, unit % b.rows, 0);
-    const SumWithMagnitude total = Product::sum(lanes, b.columns, [&](std::uint64_t i) {
-      return product.element(b, base + i * b.column_stride);
-    });
-    if (lanes.index() == 0) sums[unit] = total;
-  }
-};
-
-/// The sum of a row of d must be that row of a, times the sums of the rows of b.
-struct ChecksumPass {
-  Product product;
-  const SumWithMagnitude* sums;
-
-  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t units() const {
-    return product.d.batches * product.d.rows;
-  }
-
-  template <class Lanes>
-  SDCWATCH_HOST_DEVICE void run(std::uint64_t unit, Lanes lanes, PassResult& result) const {
-    const Product& p = product;
-    const std::uint64_t batch = unit / p.d.rows;
-    const std::uint64_t row = unit % p.d.rows;
-    const int mantissa_bits = BitLayout(p.d.dtype).mantissa_bits;
-    const SumWithMagnitude dot = Product::sum(lanes, p.a.columns, [&](std::uint64_t i) {
-      const SumWithMagnitude left = p.element(p.a, offset_in(p.a, batch, row, i));
-      const SumWithMagnitude right = sums[batch * p.b.rows + i];
-      return SumWithMagnitude{left.value * right.value, left.mass * right.mass};
-    });
-    const SumWithMagnitude addend = Product::sum(
-        lanes, p.beta != 0 ? p.d.columns : 0,
-        [&](std::uint64_t i) { return p.element(p.c, offset_in(p.c, batch, row, i)); });
-    const SumWithMagnitude found = Product::sum(lanes, p.d.columns, [&](std::uint64_t i) {
-      return p.output(offset_in(p.d, batch, row, i), mantissa_bits);
-    });
-    if (lanes.index() == 0) p.test(dot, addend, found, unit * p.d.columns, result);
   }
 };
 

@@ -1,38 +1,26 @@
 #pragma once
 
-// A *pass* is work on matrices that the CPU and the GPU share. It has `units()`, which may run in
-// any order, and `run(unit, lanes, result)`, where the lanes are one warp. Or they are one thread,
-// which runs all the units in their order.
+// A *pass* is a loop over matrices that the CPU and the GPU share. Its work is split into
+// `units()`, which may run in any order. `run(unit, lanes, result)` does one unit. On a GPU the
+// lanes are one warp. On a CPU they are one thread, which runs all the units in their order.
 
 #include <algorithm>
 #include <array>
+#include <sdcwatch/ring/check_result.hpp>
 #include <sdcwatch/verify/detail/passes/transforms.hpp>
 #include <sdcwatch/verify/operand.hpp>
 
 namespace sdcwatch::detail {
 
-/// Its parts merge in any order, with integer atomics.
-struct PassResult {
-  std::uint64_t sum;
-  std::uint64_t bits;     ///< Merged by OR.
-  std::uint64_t largest;  ///< The bits of a magnitude in double precision.
-  std::uint64_t least;    ///< Inverted, so that zeros stand for nothing.
+/// Counts a wrong element. `index` is its place in row-major order.
+SDCWATCH_HOST_DEVICE inline void note_wrong(PassResult& result, std::uint64_t index,
+                                            double error) noexcept {
+  ++result.sum;
+  result.note_least(index);
+  if (is_finite_value(error)) result.note_largest(magnitude_of(error));
+}
 
-  SDCWATCH_HOST_DEVICE void note_largest(double magnitude) noexcept {
-    const auto word = bit_cast<std::uint64_t>(magnitude);
-    largest = word > largest ? word : largest;
-  }
-  SDCWATCH_HOST_DEVICE void note_least(std::uint64_t value) noexcept {
-    least = ~value > least ? ~value : least;
-  }
-  /// An element, by its index in the order of rows, is wrong.
-  SDCWATCH_HOST_DEVICE void note_wrong(std::uint64_t index, double error) noexcept {
-    ++sum;
-    note_least(index);
-    if (is_finite_value(error)) note_largest(magnitude_of(error));
-  }
-};
-
+/// The lanes of a CPU.
 struct OneLane {
   static constexpr std::uint64_t kCount = 1;
   SDCWATCH_HOST_DEVICE static constexpr std::uint64_t index() noexcept { return 0; }
@@ -55,7 +43,8 @@ constexpr std::uint64_t extent_bytes(const Matrix& m) noexcept {
   return (offset_in(m, m.batches - 1, m.rows - 1, m.columns - 1) + 1) * size_of(m.dtype);
 }
 
-/// In any other way than by a stride of 0. It may be wrong for strides that interleave.
+/// Whether two elements share an address, other than through a stride of 0. Strides that interleave
+/// without overlapping are taken to overlap too.
 inline bool overlaps_itself(const Matrix& m) noexcept {
   std::array axes{std::pair(m.batch_stride, m.batches), std::pair(m.row_stride, m.rows),
                   std::pair(m.column_stride, m.columns)};
@@ -69,12 +58,13 @@ inline bool overlaps_itself(const Matrix& m) noexcept {
   return false;
 }
 
-/// Goes through the elements that a matrix stores, in stretches along its shorter stride.
+/// Iterates over the elements that a matrix stores. A *line* is a row or a column, whichever has
+/// the shorter stride, and a unit of work is a *chunk* of one line.
 class StridedView {
  public:
-  static constexpr std::uint64_t kStretch = 2048;
+  static constexpr std::uint64_t kChunk = 2048;
 
-  struct Stretch {
+  struct Chunk {
     std::uint64_t batch, line, first, end;
   };
 
@@ -90,41 +80,41 @@ class StridedView {
   }
 
   [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t units() const noexcept {
-    return matrix.batches * lines_ * ceil_div(length, kStretch);
+    return matrix.batches * lines_ * ceil_div(length, kChunk);
   }
 
-  [[nodiscard]] SDCWATCH_HOST_DEVICE Stretch at(std::uint64_t unit) const noexcept {
-    const std::uint64_t per_line = ceil_div(length, kStretch);
-    const std::uint64_t first = unit % per_line * kStretch;
+  [[nodiscard]] SDCWATCH_HOST_DEVICE Chunk at(std::uint64_t unit) const noexcept {
+    const std::uint64_t per_line = ceil_div(length, kChunk);
+    const std::uint64_t first = unit % per_line * kChunk;
     return {unit / per_line / lines_, unit / per_line % lines_, first,
-            first + kStretch < length ? first + kStretch : length};
+            first + kChunk < length ? first + kChunk : length};
   }
 
-  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t row(const Stretch& s, std::uint64_t i) const {
+  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t row(const Chunk& s, std::uint64_t i) const {
     return along_rows ? s.line : i;
   }
-  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t column(const Stretch& s, std::uint64_t i) const {
+  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t column(const Chunk& s, std::uint64_t i) const {
     return along_rows ? i : s.line;
   }
-  /// Of the element `roll` rows further on.
-  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t offset(const Stretch& s, std::uint64_t i,
+  /// The offset of element `i` of a chunk, or of the one `roll` rows further on.
+  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t offset(const Chunk& s, std::uint64_t i,
                                                           std::uint64_t roll = 0) const {
     const std::uint64_t moved = row(s, i) + roll;
     return offset_in(matrix, s.batch, moved < matrix.rows ? moved : moved - matrix.rows,
                      column(s, i));
   }
-  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t index(const Stretch& s, std::uint64_t i,
+  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t index(const Chunk& s, std::uint64_t i,
                                                          std::uint64_t roll = 0) const {
     return (s.batch * matrix.rows + (row(s, i) + roll) % matrix.rows) * matrix.columns +
            column(s, i);
   }
 
-  /// Calls `visit(words, i, offset, rolled_offset)` for this lane's share of a stretch.
+  /// Calls `visit(words, i, offset, rolled_offset)` for this lane's share of a chunk.
 #ifdef __NVCC__
 #pragma nv_exec_check_disable
 #endif
   template <class Lanes, class Visit>
-  SDCWATCH_HOST_DEVICE void each(const Stretch& s, Lanes lanes, std::uint64_t roll,
+  SDCWATCH_HOST_DEVICE void each(const Chunk& s, Lanes lanes, std::uint64_t roll,
                                  Visit&& visit) const {
     const std::uint64_t base = offset(s, 0);
     const std::uint64_t rolled_base = along_rows ? offset(s, 0, roll) : base;

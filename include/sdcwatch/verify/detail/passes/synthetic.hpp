@@ -1,20 +1,23 @@
 #pragma once
 
-// Operands that are made up for a GEMM of the job's shapes, to learn what its own cannot show.
+// Synthetic operands for a GEMM of the job's shapes. A *probe* uses them to learn whether a
+// transform is exact for that shape, and a *known-answer test* to compare the kernel with an exact
+// product.
 
 #include <sdcwatch/verify/detail/passes/pass.hpp>
 
 namespace sdcwatch::detail {
 
-/// A product of known answer repeats after this many rows and columns. They are primes, so that
+/// A known answer repeats after this many rows and columns. They are primes, so that
 /// every lane of every tile gets every value.
 inline constexpr std::uint64_t kRowPeriod = 17;
 inline constexpr std::uint64_t kColumnPeriod = 19;
 
 enum class GemmOperand : std::uint8_t { kLeft, kRight, kAddend };
 
+/// Fills one operand, for a probe or a known answer.
 struct FillPass {
-  StridedView walk;
+  StridedView view;
   GemmOperand factor;
   std::uint64_t depth;  ///< The length of the sums.
   std::uint64_t seed;
@@ -22,37 +25,37 @@ struct FillPass {
   /// every partial sum is exact in any order. 0 for a probe.
   int integer_bits = 0;
 
-  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t units() const { return walk.units(); }
+  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t units() const { return view.units(); }
 
   template <class Lanes>
   SDCWATCH_HOST_DEVICE void run(std::uint64_t unit, Lanes lanes, PassResult& /*result*/) const {
     const FillPass pass = *this;
-    const BitLayout type(walk.matrix.dtype);
-    StridedView::Stretch stretch = walk.at(unit);
-    void* data = const_cast<void*>(walk.matrix.data);
+    const BitLayout type(view.matrix.dtype);
+    StridedView::Chunk chunk = view.at(unit);
+    void* data = const_cast<void*>(view.matrix.data);
     const bool left = factor == GemmOperand::kLeft;
     const std::uint64_t period = left ? kRowPeriod : kColumnPeriod;
-    const std::uint64_t back = period * (left ? walk.matrix.row_stride : walk.matrix.column_stride);
-    StridedView::Stretch copied = stretch;  // One lane has filled the first period already.
+    const std::uint64_t back = period * (left ? view.matrix.row_stride : view.matrix.column_stride);
+    StridedView::Chunk copied = chunk;  // One lane has filled the first period already.
     if (Lanes::kCount == 1 && integer_bits != 0 && factor != GemmOperand::kAddend) {
-      const bool is_one_line = walk.along_rows == left;
-      const std::uint64_t fresh = !is_one_line ? period : stretch.line < period ? stretch.end : 0;
-      copied.first = stretch.end = fresh < stretch.first ? stretch.first
-                                   : fresh < stretch.end ? fresh
-                                                         : stretch.end;
+      const bool is_one_line = view.along_rows == left;
+      const std::uint64_t fresh = !is_one_line ? period : chunk.line < period ? chunk.end : 0;
+      copied.first = chunk.end = fresh < chunk.first ? chunk.first
+                                 : fresh < chunk.end ? fresh
+                                                     : chunk.end;
     } else {
       copied.first = copied.end;
     }
-    walk.each(stretch, lanes, 0, [&](auto words, auto i, auto at, auto /*rolled*/) {
-      const std::uint64_t row = pass.walk.row(stretch, i);
-      const std::uint64_t column = pass.walk.column(stretch, i);
+    view.each(chunk, lanes, 0, [&](auto words, auto i, auto at, auto /*rolled*/) {
+      const std::uint64_t row = pass.view.row(chunk, i);
+      const std::uint64_t column = pass.view.column(chunk, i);
       const std::uint64_t line = left ? row : column;
       const std::uint64_t term = left ? column : row;
       words.store(
           data, at,
           type.bits_of(pass.integer_bits != 0 ? pass.integer(line, term) : pass.noisy(line, term)));
     });
-    walk.each(copied, lanes, 0, [=](auto words, auto /*i*/, auto at, auto /*rolled*/) {
+    view.each(copied, lanes, 0, [=](auto words, auto /*i*/, auto at, auto /*rolled*/) {
       words.store(data, at, words.load(data, at - back));
     });
   }
@@ -64,8 +67,9 @@ struct FillPass {
                term);
   }
 
-  /// The terms cancel in pairs, so an output is rounding noise alone. Any other order of summing
-  /// then shows, even through bf16, which hides it in all but one of 10,000 ordinary outputs.
+  /// A probe's element. The terms cancel in pairs, so an output is rounding noise alone. Any other
+  /// order of summing then shows, even through bf16, which hides it in all but one of 10,000
+  /// ordinary outputs.
   [[nodiscard]] SDCWATCH_HOST_DEVICE double noisy(std::uint64_t line, std::uint64_t term) const {
     const std::uint64_t half = depth / 2;
     double scale = factor == GemmOperand::kAddend ? 0x1p-12 : 16;
@@ -80,7 +84,8 @@ struct FillPass {
     return scale * bit_cast<double>((random & ~(std::uint64_t{0x7ff} << 52)) | exponent << 52);
   }
 
-  /// With an even seed the terms of a sum share their sign, so that it fills all 24 bits.
+  /// A known answer's element. With an even seed the terms of a sum share their sign, so that it
+  /// fills all 24 bits.
   [[nodiscard]] SDCWATCH_HOST_DEVICE double integer(std::uint64_t line, std::uint64_t term) const {
     if (factor == GemmOperand::kAddend) return 0;
     line = factor == GemmOperand::kLeft ? line % kRowPeriod : line % kColumnPeriod;
@@ -96,35 +101,36 @@ struct FillPass {
   }
 };
 
-/// Compares each output of a known answer with its like in the corner, which `BoundPass` checks.
+/// Compares each output of a known answer with its counterpart in the corner, which `BoundPass`
+/// checks.
 struct PeriodPass {
-  StridedView walk;
+  StridedView view;
 
-  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t units() const { return walk.units(); }
+  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t units() const { return view.units(); }
 
   template <class Lanes>
   SDCWATCH_HOST_DEVICE void run(std::uint64_t unit, Lanes lanes, PassResult& result) const {
-    const Matrix& d = walk.matrix;
+    const Matrix& d = view.matrix;
     const BitLayout type(d.dtype);
-    const StridedView::Stretch stretch = walk.at(unit);
-    const std::uint64_t period = walk.along_rows ? kRowPeriod : kColumnPeriod;
-    if (Lanes::kCount == 1 && result.sum == 0 && stretch.line >= period) {
+    const StridedView::Chunk chunk = view.at(unit);
+    const std::uint64_t period = view.along_rows ? kRowPeriod : kColumnPeriod;
+    if (Lanes::kCount == 1 && result.sum == 0 && chunk.line >= period) {
       // An earlier line has passed, and this one should be the same.
-      const std::uint64_t back = period * (walk.along_rows ? d.row_stride : d.column_stride);
+      const std::uint64_t back = period * (view.along_rows ? d.row_stride : d.column_stride);
       std::uint32_t differ = 0;
-      walk.each(stretch, lanes, 0, [&](auto words, auto /*i*/, auto at, auto /*rolled*/) {
+      view.each(chunk, lanes, 0, [&](auto words, auto /*i*/, auto at, auto /*rolled*/) {
         differ |= words.load(d.data, at) != words.load(d.data, at - back) ? 1 : 0;
       });
       if (differ == 0) return;
     }
-    walk.each(stretch, lanes, 0, [&](auto words, auto i, auto at, auto /*rolled*/) {
-      const std::uint64_t expected =
-          words.load(d.data, offset_in(d, 0, walk.row(stretch, i) % kRowPeriod,
-                                       walk.column(stretch, i) % kColumnPeriod));
+    view.each(chunk, lanes, 0, [&](auto words, auto i, auto at, auto /*rolled*/) {
+      const std::uint64_t expected = words.load(
+          d.data,
+          offset_in(d, 0, view.row(chunk, i) % kRowPeriod, view.column(chunk, i) % kColumnPeriod));
       const std::uint64_t found = words.load(d.data, at);
       if (expected == found || type.are_alike(expected, found)) return;
-      result.note_wrong(walk.index(stretch, i),
-                        value_of(expected, d.dtype) - value_of(found, d.dtype));
+      note_wrong(result, view.index(chunk, i),
+                 value_of(expected, d.dtype) - value_of(found, d.dtype));
       result.bits |= expected ^ found;
     });
   }

@@ -1,24 +1,25 @@
 #pragma once
 
-// Elements as bits, and the changes to them whose effect on a product is exact.
+// Elements as bits, and the transforms of a GEMM's operands that change its result in a known way.
+// A card that is always wrong for certain data passes a plain repeat, but not a transformed one.
 
 #include <sdcwatch/scan/detail/element.hpp>
 
 namespace sdcwatch::detail {
 
-/// A set of changes to a GEMM's first factor and addend. The values are stored in evidence logs.
+/// A set of transforms of a GEMM's left factor and addend. The values are stored in evidence logs.
 using Transform = std::uint8_t;
 inline constexpr Transform kNegate = 1;
 inline constexpr Transform kScale = 2;  ///< By 2 to the power of `kScaleExponent`.
 inline constexpr Transform kRoll = 4;   ///< Each row takes the place of an earlier one.
 inline constexpr int kScaleExponent = 3;
 
-/// It moves rows to other lanes of a tile, and to other tiles.
+/// How far `kRoll` moves the rows: to other lanes of a tile, and to other tiles.
 SDCWATCH_HOST_DEVICE constexpr std::uint64_t roll_of(std::uint64_t rows) noexcept {
   return rows > 512 ? 293 : rows > 37 ? 37 : rows > 1 ? 1 : 0;
 }
 
-/// A type's fields, at run time. Those of an integer are all 0.
+/// The bit fields of a floating-point type that is known only at run time. All 0 for an integer.
 struct BitLayout {
   std::uint64_t sign = 0;
   std::uint64_t non_finite = 0;
@@ -40,10 +41,11 @@ struct BitLayout {
     return power_of_two(1 - bias);
   }
 
-  /// Zeros, subnormals and the largest values are not scaled. Where that matters, the range of the
-  /// operands shows it.
+  /// Negates and scales one element. Zeros, subnormals and the largest values are not scaled;
+  /// `scaling_is_exact` finds out afterwards if that mattered.
   template <class Word>
-  [[nodiscard]] SDCWATCH_HOST_DEVICE Word changed(Word bits, Transform transform) const noexcept {
+  [[nodiscard]] SDCWATCH_HOST_DEVICE Word transformed(Word bits,
+                                                      Transform transform) const noexcept {
     const std::uint64_t one = std::uint64_t{1} << mantissa_bits;
     const auto step = static_cast<Word>((transform & kScale) != 0 ? kScaleExponent * one : 0);
     const auto flip = static_cast<Word>((transform & kNegate) != 0 ? sign : 0);
@@ -53,7 +55,8 @@ struct BitLayout {
     return static_cast<Word>(static_cast<Word>(bits + (scales ? step : Word{0})) ^ flip);
   }
 
-  /// No change keeps the sign of a zero, or the bits of a NaN.
+  /// Whether both are zeros or both are NaN. A transform keeps neither a zero's sign nor a NaN's
+  /// bits.
   [[nodiscard]] SDCWATCH_HOST_DEVICE bool are_alike(std::uint64_t a,
                                                     std::uint64_t b) const noexcept {
     const std::uint64_t least_nan = non_finite == sign - 1 ? non_finite : non_finite + 1;
@@ -62,7 +65,7 @@ struct BitLayout {
     return (a == 0 && b == 0) || (a >= least_nan && b >= least_nan);
   }
 
-  /// For a value within the type's range. It is cut to the type's precision.
+  /// The bits of a value within the type's range, truncated to the type's precision.
   [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t bits_of(double value) const noexcept {
     const auto wide = bit_cast<std::uint64_t>(value);
     const int field = exponent_of(value) + bias;
@@ -113,7 +116,7 @@ SDCWATCH_HOST_DEVICE void with_words(Dtype dtype, Visitor&& visit) {
   }
 }
 
-/// NaN if it is not finite.
+/// An element's value, or NaN if it is not finite.
 SDCWATCH_HOST_DEVICE inline double value_of(std::uint64_t bits, Dtype dtype) noexcept {
   return value_at(&bits, dtype);
 }
@@ -122,7 +125,7 @@ SDCWATCH_HOST_DEVICE inline double magnitude_of(double value) noexcept {
   return bit_cast<double>(bit_cast<std::uint64_t>(value) << 1 >> 1);
 }
 
-/// It holds under `-ffast-math` too.
+/// `std::isfinite`, in a form that survives `-ffast-math`.
 SDCWATCH_HOST_DEVICE inline bool is_finite_value(double value) noexcept {
   return exponent_of(value) != 1024;
 }

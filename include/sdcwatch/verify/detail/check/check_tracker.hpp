@@ -1,0 +1,202 @@
+#pragma once
+
+#include <sdcwatch/verify/detail/check/check_queue.hpp>
+#include <sdcwatch/verify/detail/check/classify.hpp>
+#include <sdcwatch/verify/detail/check/operand_file.hpp>
+
+namespace sdcwatch::detail {
+
+/// The second chance of a mismatch that could not be confirmed. The next calls like it are all
+/// checked, each with its reruns queued at once, until one of them has a mismatch too.
+class RetryWindow {
+ public:
+  [[nodiscard]] bool is_open() const noexcept { return calls_left_ != 0; }
+
+  void open(const OpCall& like) noexcept {
+    input_signature_ = like.input_signature();
+    calls_left_ = kCalls;
+    steps_ = 0;
+  }
+  void close() noexcept { calls_left_ = 0; }
+
+  /// Whether this call is one to check.
+  bool takes(const OpCall& call) noexcept {
+    if (!is_open() || call.input_signature() != input_signature_) return false;
+    --calls_left_;
+    return true;
+  }
+
+  void end_step() noexcept {
+    if (++steps_ > kSteps) close();
+  }
+
+ private:
+  static constexpr int kCalls = 32;
+  static constexpr std::uint64_t kSteps = 32;
+
+  std::uint64_t input_signature_ = 0;
+  int calls_left_ = 0;
+  std::uint64_t steps_ = 0;
+};
+
+/// Takes each check through its states, as Note [The life of a check] draws them, and logs its
+/// outcome. Nothing here waits for the device. Not thread-safe.
+class CheckTracker {
+ public:
+  CheckTracker(SharedState& shared, std::unique_ptr<Executor> executor)
+      : queue(shared, std::move(executor)), shared_(shared), files_(shared) {}
+
+  /// Starts a check as kQueued. The device will save its operands if it has a mismatch.
+  void submit(CheckQueue::Builder& builder, OpCheck check) {
+    if (const auto snapshot = queue.arena().snapshot_for(check.call))
+      builder.save_on_mismatch(check.call, *snapshot, snapshot_epoch_);
+    builder.attach(std::move(check));
+  }
+
+  /// Starts a check as kQueuedWithReruns, for the retry window.
+  static void submit_with_reruns(CheckQueue::Builder& builder, OpCheck check, Rerun& rerun) {
+    builder.rerun_at_once(check.call, rerun, check.entry.transform);
+    check.state = State::kQueuedWithReruns;
+    builder.attach(std::move(check));
+  }
+
+  /// Moves on all checks whose results have arrived.
+  void collect() {
+    queue.collect(
+        [this](std::uint64_t number, std::optional<OpCheck> check, const CheckResult* result) {
+          if (result != nullptr) stats.nanoseconds += result->nanoseconds;
+          if (is_open(State::kConfirming) && number == open_->reruns_number) return close(result);
+          if (check && result != nullptr) return read(std::move(*check), *result);
+          // The result is lost, or the check was cut short. Either may have claimed the snapshot.
+          if (check && check->entry.method == CheckMethod::kProbe) check->profile->end_probe();
+          if (result != nullptr ? has_snapshot(*result) : !open_) ++snapshot_epoch_;
+        });
+  }
+
+  /// Queues the reruns of the open mismatch with the job's current call, if that is identical.
+  void confirm_with(const OpCall& call, std::uint64_t signature, Rerun& rerun) {
+    collect();
+    if (is_open(State::kMismatched) && open_->check.entry.signature == signature &&
+        open_->check.call.identity == call.identity)
+      queue_reruns(rerun, call.stream);
+  }
+
+  /// Queues them with the mismatch's own copy of its call, if it has one.
+  void confirm_with_copy(Stream stream) {
+    collect();
+    if (!is_open(State::kMismatched)) return;
+    if (const std::shared_ptr<Rerun> rerun = open_->check.rerun) {
+      queue_reruns(*rerun, stream);
+      rerun->release();
+    }
+  }
+
+  /// Whether the verifier must see every call: a mismatch waits for an identical one, or the retry
+  /// window is open.
+  [[nodiscard]] bool needs_next_calls() const noexcept {
+    return is_open(State::kMismatched) || retry_window.is_open();
+  }
+
+  /// A mismatch that has no copy of its call is given up after two whole steps.
+  void end_step(Stream stream) {
+    confirm_with_copy(stream);
+    queue.resynchronise(stream);
+    retry_window.end_step();
+    if (is_open(State::kMismatched) && !open_->check.rerun && ++open_->steps_waited > 2) give_up();
+  }
+
+  /// Logs the open mismatch, if there is one, as unconfirmed.
+  void give_up() { close(nullptr); }
+
+  CheckQueue queue;
+  RetryWindow retry_window;
+  VerifyStats stats;  ///< Since the verifier last logged them.
+
+ private:
+  using State = OpCheck::State;
+
+  /// The mismatch that holds the snapshot buffer.
+  struct OpenMismatch {
+    OpCheck check;
+    CheckResult result;
+    int steps_waited = 0;
+    std::uint64_t reruns_number = 0;  ///< In the queue, once it is kConfirming.
+    std::string arguments{};          ///< From `Rerun::arguments`.
+  };
+
+  [[nodiscard]] bool is_open(State state) const noexcept {
+    return open_ && open_->check.state == state;
+  }
+
+  [[nodiscard]] bool has_snapshot(const CheckResult& result) const noexcept {
+    return result.snapshot_epoch == snapshot_epoch_;
+  }
+
+  [[nodiscard]] Addresses snapshot_of(const OpCheck& check) const {
+    return queue.arena().snapshot_for(check.call).value_or(Addresses{});
+  }
+
+  /// From kQueued or kQueuedWithReruns, to kClassified or kMismatched.
+  void read(OpCheck check, const CheckResult& result) {
+    if (!check.entry.is_synthetic()) ++stats.checked;
+    if (!result.has_mismatch()) return finish(check, true);
+    note_mismatch(check, result);
+    if (check.state == State::kQueuedWithReruns) {
+      retry_window.close();
+      return finish(check, classify(check, result, result));
+    }
+    if (!has_snapshot(result)) return finish(check, true);
+    check.state = State::kMismatched;
+    open_ = OpenMismatch{std::move(check), result};
+  }
+
+  /// From kMismatched to kConfirming, or to kClassified if the reruns fail.
+  void queue_reruns(Rerun& rerun, Stream stream) {
+    if (!open_ || !queue.has_room()) return;
+    OpCheck& check = open_->check;
+    try {
+      CheckQueue::Builder builder(queue, stream);
+      builder.rerun(check.call, snapshot_of(check), rerun, check.entry.transform);
+      open_->arguments = rerun.arguments();
+      open_->reruns_number = builder.handle().number;
+      check.state = State::kConfirming;
+    } catch (const std::exception&) {
+      give_up();  // The reruns that are queued only read the snapshot, and nobody reads them.
+    }
+    collect();
+  }
+
+  /// From kMismatched or kConfirming to kClassified. `reruns` is null if there are none to read.
+  void close(const CheckResult* reruns) {
+    std::optional<OpenMismatch> closed = std::exchange(open_, std::nullopt);
+    if (!closed) return;
+    ++snapshot_epoch_;
+    OpCheck& check = closed->check;
+    const bool is_evidence = reruns == nullptr || classify(check, closed->result, *reruns);
+    finish(check, is_evidence);
+    if (is_evidence &&
+        (check.entry.outcome == CheckOutcome::kTransient || check.entry.is_conclusive))
+      files_.save(check, closed->arguments, snapshot_of(check), queue.executor());
+  }
+
+  /// Enters kClassified. The profile always learns from the outcome, and the log only if it says
+  /// something about the hardware.
+  void finish(OpCheck& check, bool is_evidence) {
+    check.state = State::kClassified;
+    if (check.entry.outcome == CheckOutcome::kUnconfirmed && !retry_window.is_open() &&
+        check.profile->take_retry_window())
+      retry_window.open(check.call);
+    check.profile->learn(check.entry);
+    if (check.entry.method == CheckMethod::kProbe) check.profile->end_probe();
+    if (is_evidence) shared_.check_log.add(check.entry);
+  }
+
+  SharedState& shared_;
+  OperandFiles files_;
+  std::optional<OpenMismatch> open_;
+  /// The device gives the snapshot buffer to the first mismatch of each epoch. The host frees the
+  /// buffer by starting the next epoch, which needs no launch.
+  std::uint64_t snapshot_epoch_ = 1;
+};
+
+}  // namespace sdcwatch::detail
