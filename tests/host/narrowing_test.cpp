@@ -60,7 +60,7 @@ struct HybridJob {
     return made;
   }
 
-  /// Writes the logs, and returns the captures that the ranks' cues and claims lead to.
+  /// Writes the logs, and returns the captures that the ranks' triggers and claims lead to.
   [[nodiscard]] std::vector<CaptureInfo> run(const std::filesystem::path& out) const {
     std::map<std::uint32_t, CaptureInfo> wanted;
     for (std::uint32_t rank = 0; rank < ranks(); ++rank) {
@@ -117,34 +117,37 @@ TEST_CASE("The number of replays does not grow with the ranks", "[replay]") {
   EvidenceFolder evidence(folder.path);
   evidence.refresh();
   const std::vector<Attempt> attempts = evidence.attempts();
-  const Candidates leads(test::judge(folder.path), attempts);
+  const CandidateRanker ranker(test::judge(folder.path), attempts);
   const std::string faulty = job.identity(job.faulty).gpu_uuid;
   bool comes_back = true;
   std::size_t replays = 0;
-  const Replayer replay = [&](const DeviceSet& stand, const Trace* /*like*/) {
+  const Replayer replay = [&](const DeviceSet& device_set, const Trace* /*like*/) {
     ++replays;
     const auto error = [&](const std::string& device, std::size_t op, std::size_t /*run*/) {
       return comes_back && device == faulty && op == 1;
     };
-    return test::Chain{stand.devices, 10, error}.trace(HybridJob::kTensor);
+    return test::Chain{device_set.devices, 10, error}.trace(HybridJob::kTensor);
   };
   const auto diagnose = [&] {
-    const auto examine_lead = [&](const Candidate& lead) {
-      return examine(lead.stand(), leads.peers_of(lead, [](auto&) { return true; }), false, replay);
+    const auto replay_candidate = [&](const Candidate& candidate) {
+      return replay_and_compare(candidate.device_set(),
+                                ranker.peers_of(candidate, [](auto&) { return true; }), false,
+                                replay);
     };
     replays = 0;
-    return follow(leads.of(captures), leads.most(), examine_lead, [](const ReplayResult&) {})
+    return test_candidates(ranker.rank_all(captures), ranker.max_candidates(), replay_candidate,
+                           [](const CandidateOutcome&) {})
         .back();
   };
 
-  const ReplayResult found = diagnose();
+  const CandidateOutcome found = diagnose();
 
   CHECK(captures.size() <= CaptureQuota::kGroupsAtOnce);
-  CHECK(found.examination.comparison.verdict == ReplayVerdict::kHardware);
-  CHECK(found.lead.owners[found.examination.comparison.member].rank == job.faulty);
+  CHECK(found.outcome.comparison.verdict == ReplayVerdict::kHardware);
+  CHECK(found.candidate.owners[found.outcome.comparison.member].rank == job.faulty);
   CHECK(replays == 4);
   comes_back = false;
-  CHECK(diagnose().examination.comparison.verdict == ReplayVerdict::kNotReproduced);
+  CHECK(diagnose().outcome.comparison.verdict == ReplayVerdict::kNotReproduced);
   CHECK(replays <= 2 * CaptureQuota::kGroupsAtOnce);
 }
 

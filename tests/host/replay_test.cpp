@@ -17,7 +17,7 @@ Chain on(std::vector<std::string> devices, std::size_t period = 1) {
 
 Comparison against(const Trace& suspect, const std::vector<Trace>& references,
                    bool trusted = true) {
-  return Replays(suspect, references, trusted).judge();
+  return TraceComparer(suspect, references, trusted).judge();
 }
 
 TEST_CASE("The member that errs first is named, and not those that receive its error", "[replay]") {
@@ -67,7 +67,7 @@ TEST_CASE("A difference that has another cause blames nobody", "[replay]") {
     why = "NVIDIA_TF32_OVERRIDE is none on the suspect";
   }
   SECTION("an op that torch calls non-deterministic") {
-    member.ops[1].sort = TracedOp::kInexact;
+    member.ops[1].determinism = TracedOp::kInexact;
     why = "op1 in layer, forward is not deterministic";
   }
   SECTION("a reference that disagrees with itself") {
@@ -84,7 +84,7 @@ TEST_CASE("A difference that has another cause blames nobody", "[replay]") {
   }
   SECTION("a rare difference in an unknown kernel") {
     suspect = on({"bad"}, 10).trace();
-    suspect.members[0].ops[1].sort = TracedOp::kOpaque;
+    suspect.members[0].ops[1].determinism = TracedOp::kOpaque;
     why = "more runs would tell";
   }
   SECTION("all of a node's devices alike") {

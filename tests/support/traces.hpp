@@ -22,7 +22,7 @@ struct Chain {
     for (std::size_t m = 0; m < members; ++m) {
       MemberTrace& member = made.members[m];
       member.rank = static_cast<int>(m);
-      member.seat = {"node", devices[m % devices.size()], ""};
+      member.device = {"node", devices[m % devices.size()], ""};
       member.platform = {{"torch", "2"}};
       member.runs = runs;
       member.operands.resize(runs * kOps);
@@ -38,7 +38,7 @@ struct Chain {
         for (std::size_t m = 0; m < members; ++m) {
           values[m] = op == kCollective
                           ? sum
-                          : mix(values[m], op, m) + error(made.members[m].seat.gpu_uuid, op, run);
+                          : mix(values[m], op, m) + error(made.members[m].device.gpu_uuid, op, run);
           made.members[m].results.push_back(values[m]);
         }
       }

@@ -3,7 +3,7 @@
 namespace sdcwatch::cli {
 namespace {
 
-constexpr const char* kStand = "[NODE/]DEVICE[,DEVICE...]";
+constexpr const char* kDeviceSet = "[NODE/]DEVICE[,DEVICE...]";
 constexpr const char* kReplayStatus =
     "\nExit status: 0 the device agrees, 1 hardware, 2 not comparable or cannot replay.";
 
@@ -13,7 +13,7 @@ void add_replay_options(CLI::App& command, ReplayOptions& options) {
   command
       .add_option("--reference", options.references,
                   "A trusted device. If given several times, they vote (default: peers vote)")
-      ->type_name(kStand)
+      ->type_name(kDeviceSet)
       ->allow_extra_args(false);
   command.add_option("--launcher", options.launcher,
                      "What runs a command on a node, as in 'srun -N1 -w {node} --gpus-per-node 8'");
@@ -33,7 +33,7 @@ void add_capture_options(CLI::App& command, ReplayArguments& arguments) {
       .add_option(
           "--device", arguments.device,
           "The suspect: cuda:N, a UUID, a PCI address, cpu or a label (default: the capture's own)")
-      ->type_name(kStand);
+      ->type_name(kDeviceSet);
   command.add_option("--step", arguments.options.step, "Another of the steps that it holds");
   add_replay_options(command, arguments.options);
 }

@@ -7,14 +7,13 @@
 namespace sdcwatch::cli {
 namespace {
 
-void explain(const Json& advice) {
+void explain(const Json& plan) {
   const auto say = [](const std::string& line) { fmt::print(stderr, "{}\n", for_terminal(line)); };
-  const Json& best = advice["resume_from"];
-  say(fmt::format(
-      "verdict: {}; last clean step: {}", text_of(advice["verdict"]),
-      advice["last_clean_step"].is_null() ? "none" : text_of(advice["last_clean_step"])));
+  const Json& best = plan["resume_from"];
+  say(fmt::format("verdict: {}; last clean step: {}", text_of(plan["verdict"]),
+                  plan["last_clean_step"].is_null() ? "none" : text_of(plan["last_clean_step"])));
   bool has_named_cleared = false;
-  for (const Json& each : advice["checkpoints"]) {
+  for (const Json& each : plan["checkpoints"]) {
     std::string state = each["state"];
     // Scripts remove their old checkpoints, so only one that would have been the best is listed.
     if (state == "missing") {
@@ -34,12 +33,12 @@ void explain(const Json& advice) {
                       text_of(path)));
   }
   if (best.is_null())
-    say(advice["checkpoints"].empty() ? "the job saved no checkpoint while watched"
-                                      : "no checkpoint is cleared");
-  if (!advice["commands"].empty()) say("to leave the faulty device out, use one of:");
-  for (const Json& command : advice["commands"]) say("  " + text_of(command));
-  for (const Json& warning : advice["warnings"]) say("warning: " + text_of(warning));
-  if (const std::vector<std::uint64_t> steps = advice["undiagnosed_steps"]; !steps.empty())
+    say(plan["checkpoints"].empty() ? "the job saved no checkpoint while watched"
+                                    : "no checkpoint is cleared");
+  if (!plan["commands"].empty()) say("to leave the faulty device out, use one of:");
+  for (const Json& command : plan["commands"]) say("  " + text_of(command));
+  for (const Json& warning : plan["warnings"]) say("warning: " + text_of(warning));
+  if (const std::vector<std::uint64_t> steps = plan["undiagnosed_steps"]; !steps.empty())
     say(fmt::format(
         "warning: spikes before it have not been diagnosed, at step {}; run sdcwatch diagnose",
         fmt::join(steps, ", ")));
@@ -48,17 +47,17 @@ void explain(const Json& advice) {
 }  // namespace
 
 int checkpoint_command(const CheckpointArguments& arguments) {
-  const Json advice = advice_on(arguments.folder, arguments.job);
+  const Json plan = advice_on(arguments.folder, arguments.job);
   if (arguments.bad_nodes) {
-    const std::vector<std::string> nodes = advice["bad_nodes"];
+    const std::vector<std::string> nodes = plan["bad_nodes"];
     fmt::print("{}\n", for_terminal(fmt::format("{}", fmt::join(nodes, ","))));
     return kClean;
   }
-  const Json& best = advice["resume_from"];
+  const Json& best = plan["resume_from"];
   if (arguments.json) {
-    fmt::print("{}\n", serialise(advice, 2));
+    fmt::print("{}\n", serialise(plan, 2));
   } else {
-    explain(advice);
+    explain(plan);
     for (const Json& path : best.is_null() ? best : best["paths"])
       fmt::print("{}\n", isatty(STDOUT_FILENO) != 0 ? for_terminal(text_of(path)) : text_of(path));
   }

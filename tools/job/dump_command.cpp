@@ -115,43 +115,43 @@ class Dumper {
     print(row);
   }
 
-  void operator()(const Drop& loss) {
+  void operator()(const Drop& drop) {
     Json row = start("loss");
-    row.update({{"cause", name_of(loss.cause)},
-                {"count", loss.count},
-                {"first_step", loss.first_step},
-                {"last_step", loss.last_step}});
+    row.update({{"cause", name_of(drop.cause)},
+                {"count", drop.count},
+                {"first_step", drop.first_step},
+                {"last_step", drop.last_step}});
     print(row);
   }
 
-  void operator()(const CheckEntry& trial) {
+  void operator()(const CheckEntry& check) {
     Json row = start("trial");
-    row.update({{"step", trial.step},
-                {"kind", hex(trial.signature)},
-                {"method", name_of(trial.method)},
-                {"changes", trial.transform},
-                {"seed", trial.seed},
-                {"ruling", name_of(trial.outcome)},
-                {"count", trial.count}});
-    if (trial.outcome != CheckOutcome::kAgreed) {
-      row.update({{"site", trial.site},
-                  {"shape", trial.shape},
-                  {"elements", trial.elements},
-                  {"first_element", trial.first_element},
-                  {"bits", hex(trial.bits)},
-                  {"largest", trial.largest}});
+    row.update({{"step", check.step},
+                {"kind", hex(check.signature)},
+                {"method", name_of(check.method)},
+                {"changes", check.transform},
+                {"seed", check.seed},
+                {"ruling", name_of(check.outcome)},
+                {"count", check.count}});
+    if (check.outcome != CheckOutcome::kAgreed) {
+      row.update({{"site", check.site},
+                  {"shape", check.shape},
+                  {"elements", check.elements},
+                  {"first_element", check.first_element},
+                  {"bits", hex(check.bits)},
+                  {"largest", check.largest}});
     }
     print(row);
   }
 
-  void operator()(const VerifyStats& effort) {
-    Json row = start(effort.checkpointing ? "checkpointing" : "effort");
-    row.update({{"step", effort.step},
-                {"seen", effort.seen},
-                {"graphed", effort.graphed},
-                {"picked", effort.picked},
-                {"checked", effort.checked},
-                {"seconds", static_cast<double>(effort.nanoseconds) / 1e9}});
+  void operator()(const VerifyStats& stats) {
+    Json row = start(stats.checkpointing ? "checkpointing" : "effort");
+    row.update({{"step", stats.step},
+                {"seen", stats.seen},
+                {"graphed", stats.graphed},
+                {"picked", stats.picked},
+                {"checked", stats.checked},
+                {"seconds", static_cast<double>(stats.nanoseconds) / 1e9}});
     print(row);
   }
 
@@ -167,31 +167,31 @@ class Dumper {
     }
   }
 
-  void operator()(const Timestamp& moment) {
+  void operator()(const Timestamp& timestamp) {
     Json row = start("moment");
-    row.update({{"step", moment.step}, {"unix_ms", moment.unix_ms}});
+    row.update({{"step", timestamp.step}, {"unix_ms", timestamp.unix_ms}});
     print(row);
   }
 
-  void operator()(const StepTiming& pace) {
+  void operator()(const StepTiming& timing) {
     Json row = start("pace");
-    row.update({{"step", pace.step},
-                {"role", hex(pace.role)},
-                {"step_us", pace.step_us},
-                {"waited_us", pace.waited_us},
-                {"model_us", pace.model_us},
-                {"starved_us", pace.starved_us},
-                {"elements", pace.elements},
-                {"tensors", pace.tensors}});
+    row.update({{"step", timing.step},
+                {"role", hex(timing.role)},
+                {"step_us", timing.step_us},
+                {"waited_us", timing.waited_us},
+                {"model_us", timing.model_us},
+                {"starved_us", timing.starved_us},
+                {"elements", timing.elements},
+                {"tensors", timing.tensors}});
     print(row);
-    for (const StepTiming::CollectiveTiming& passage : pace.collectives) {
+    for (const StepTiming::CollectiveTiming& collective : timing.collectives) {
       row = start("passage");
-      row.update({{"step", pace.step},
-                  {"group", look_up(groups_, passage.group)},
-                  {"operation", name_of(passage.operation)},
-                  {"sequence", passage.sequence},
-                  {"bytes", passage.bytes},
-                  {"transfer_us", passage.microseconds}});
+      row.update({{"step", timing.step},
+                  {"group", look_up(groups_, collective.group)},
+                  {"operation", name_of(collective.operation)},
+                  {"sequence", collective.sequence},
+                  {"bytes", collective.bytes},
+                  {"transfer_us", collective.microseconds}});
       print(row);
     }
   }
@@ -204,16 +204,16 @@ class Dumper {
                 {"ending", name_of(heartbeat.ending)},
                 {"has_failed", heartbeat.has_failed}});
     print(row);
-    for (const CollectiveState& visit : heartbeat.collectives) {
+    for (const CollectiveState& call : heartbeat.collectives) {
       row = start("visit");
       row.update({{"step", heartbeat.step},
-                  {"group", look_up(groups_, visit.group)},
-                  {"operation", name_of(visit.operation)},
-                  {"sequence", visit.sequence},
-                  {"peer", visit.peer},
-                  {"dtype", name_of(visit.dtype)},
-                  {"count", visit.count},
-                  {"stage", name_of(visit.stage)}});
+                  {"group", look_up(groups_, call.group)},
+                  {"operation", name_of(call.operation)},
+                  {"sequence", call.sequence},
+                  {"peer", call.peer},
+                  {"dtype", name_of(call.dtype)},
+                  {"count", call.count},
+                  {"stage", name_of(call.stage)}});
       print(row);
     }
   }
@@ -275,10 +275,10 @@ int dump_command(const DumpArguments& arguments) {
   folder.refresh();
   std::vector<std::pair<int, std::shared_ptr<const RunLog>>> chosen;
   int attempt = 0;
-  for (const Attempt& runs : folder.attempts()) {
-    for (const auto& run : runs) {
-      if (arguments.rank < 0 || static_cast<int>(run->identity.rank) == arguments.rank)
-        chosen.emplace_back(attempt, run);
+  for (const Attempt& logs : folder.attempts()) {
+    for (const auto& log : logs) {
+      if (arguments.rank < 0 || static_cast<int>(log->identity.rank) == arguments.rank)
+        chosen.emplace_back(attempt, log);
     }
     ++attempt;
   }
@@ -290,9 +290,9 @@ int dump_command(const DumpArguments& arguments) {
 
   const bool csv = arguments.format == "csv";
   if (csv) fmt::print("{}\n", fmt::join(kCsvColumns, ","));
-  for (const auto& [number, run] : chosen) {
-    Dumper dumper(run->identity, number, csv);
-    LogReader reader(run, 1 << 20);
+  for (const auto& [number, log] : chosen) {
+    Dumper dumper(log->identity, number, csv);
+    LogReader reader(log, 1 << 20);
     for (Entry entry; reader.next(entry, false) == EntrySource::Status::kEntry;)
       std::visit(dumper, entry);
   }

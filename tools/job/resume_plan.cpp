@@ -32,7 +32,7 @@ std::string damage_to(const detail::SavedPart& part) {
   return lacks_marker ? "unfinished" : "";
 }
 
-struct Listed {
+struct CheckedCheckpoint {
   const detail::Checkpoint* checkpoint;
   std::string state;
   std::vector<std::string> paths;
@@ -55,12 +55,12 @@ std::vector<std::string> paths_of(
   return folder.size() <= 1 ? paths : std::vector{folder.substr(0, folder.size() - 1)};
 }
 
-std::vector<Listed> inspect(const std::vector<detail::Checkpoint>& checkpoints) {
+std::vector<CheckedCheckpoint> inspect(const std::vector<detail::Checkpoint>& checkpoints) {
   std::multimap<std::string, const detail::Checkpoint*> all;
   for (const detail::Checkpoint& checkpoint : checkpoints) {
     for (const detail::SavedPart& part : checkpoint.parts) all.emplace(part.last.path, &checkpoint);
   }
-  std::vector<Listed> listed;
+  std::vector<CheckedCheckpoint> listed;
   for (const detail::Checkpoint& checkpoint : checkpoints) {
     std::string state;
     for (const detail::SavedPart& part : checkpoint.parts) {
@@ -92,8 +92,8 @@ Exclusion exclusion_for(const Verdict& verdict, const std::vector<detail::Attemp
   for (const std::string& node : out.nodes) {
     out.commands.push_back("kubectl cordon -- " + for_shell(node));
     std::vector<std::string> others;
-    for (const auto& run : attempts.back()) {
-      const detail::Identity& who = run->identity;
+    for (const auto& log : attempts.back()) {
+      const detail::Identity& who = log->identity;
       if (who.node_id == node && who.gpu_uuid.starts_with("GPU-") &&
           !out.devices.contains(who.gpu_uuid) && std::ranges::count(others, who.gpu_uuid) == 0) {
         others.push_back(who.gpu_uuid);
@@ -110,9 +110,9 @@ Exclusion exclusion_for(const Verdict& verdict, const std::vector<detail::Attemp
 /// A spike is no finding, so the evidence clears its step until a replay says otherwise.
 std::set<std::uint64_t> undiagnosed_steps(const std::filesystem::path& folder,
                                           const detail::Analysis& analysis) {
-  std::set<std::uint64_t> runs;
+  std::set<std::uint64_t> run_ids;
   for (const detail::Attempt& attempt : analysis.attempts()) {
-    for (const auto& run : attempt) runs.insert(run->identity.run);
+    for (const auto& log : attempt) run_ids.insert(log->identity.run);
   }
   std::set<std::uint64_t> steps;
   if (!exists(folder)) return steps;
@@ -120,7 +120,7 @@ std::set<std::uint64_t> undiagnosed_steps(const std::filesystem::path& folder,
     try {
       const detail::CaptureInfo capture = read_capture(path);
       if (capture.reason <= detail::CaptureReason::kSpike && !capture.members.empty() &&
-          runs.contains(capture.members[0].who.run)) {
+          run_ids.contains(capture.members[0].who.run)) {
         steps.insert(capture.step);
       }
     } catch (const std::runtime_error&) {
@@ -128,7 +128,8 @@ std::set<std::uint64_t> undiagnosed_steps(const std::filesystem::path& folder,
     }
   }
   for (const auto& [name, diagnosis] : analysis.diagnoses()) {
-    if (runs.contains(diagnosis.run) && diagnosis.verdict != detail::ReplayVerdict::kNotComparable)
+    if (run_ids.contains(diagnosis.run) &&
+        diagnosis.verdict != detail::ReplayVerdict::kNotComparable)
       steps.erase(diagnosis.step);
   }
   return steps;
@@ -155,7 +156,7 @@ std::vector<std::string> warnings_on(const Verdict& verdict, const detail::Analy
   return warnings;
 }
 
-Json listed_json(const Listed& each) {
+Json checkpoint_json(const CheckedCheckpoint& each) {
   return {{"paths", each.paths},
           {"step", each.checkpoint->step},
           {"attempt", each.checkpoint->attempt},
@@ -167,30 +168,30 @@ Json listed_json(const Listed& each) {
 
 }  // namespace
 
-Json advice_from(const std::string& folder, const detail::Analysis& analysis,
+Json resume_plan(const std::string& folder, const detail::Analysis& analysis,
                  const Verdict& verdict) {
   const Exclusion exclusion = exclusion_for(verdict, analysis.attempts());
   const std::vector<detail::Checkpoint> checkpoints = analysis.checkpoints();
-  const std::vector<Listed> listed = inspect(checkpoints);
-  const auto best = std::ranges::find(listed, "cleared", &Listed::state);
-  std::set<std::uint64_t> odd_steps;
+  const std::vector<CheckedCheckpoint> listed = inspect(checkpoints);
+  const auto best = std::ranges::find(listed, "cleared", &CheckedCheckpoint::state);
+  std::set<std::uint64_t> spike_steps;
   if (best != listed.end()) {
-    odd_steps = undiagnosed_steps(std::filesystem::path(folder) / "captures", analysis);
-    odd_steps.erase(odd_steps.lower_bound(best->checkpoint->step), odd_steps.end());
+    spike_steps = undiagnosed_steps(std::filesystem::path(folder) / "captures", analysis);
+    spike_steps.erase(spike_steps.lower_bound(best->checkpoint->step), spike_steps.end());
   }
   Json json = {{"format", 1},
                {"verdict", to_string(verdict.outcome())},
                {"has_numeric_findings",
                 std::ranges::count(verdict.findings, FindingKind::kNumeric, &Finding::kind) != 0},
                {"last_clean_step", or_null(verdict.last_clean_step)},
-               {"resume_from", best != listed.end() ? listed_json(*best) : Json()},
+               {"resume_from", best != listed.end() ? checkpoint_json(*best) : Json()},
                {"checkpoints", Json::array()},
-               {"undiagnosed_steps", odd_steps},
+               {"undiagnosed_steps", spike_steps},
                {"warnings", warnings_on(verdict, analysis)},
                {"bad_nodes", exclusion.nodes},
                {"bad_devices", exclusion.devices},
                {"commands", exclusion.commands}};
-  for (const Listed& each : listed) json["checkpoints"].push_back(listed_json(each));
+  for (const CheckedCheckpoint& each : listed) json["checkpoints"].push_back(checkpoint_json(each));
   return json;
 }
 
@@ -198,7 +199,7 @@ Json advice_on(const std::string& folder, const std::string& job) {
   detail::Analysis analysis(folder, job, 0);
   analysis.refresh();
   const Verdict verdict = finish_showing_progress(analysis);
-  return advice_from(folder, analysis, verdict);
+  return resume_plan(folder, analysis, verdict);
 }
 
 }  // namespace sdcwatch::cli

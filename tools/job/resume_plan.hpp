@@ -15,7 +15,7 @@ namespace sdcwatch::cli {
 /// Judges the job first. Throws `EvidenceError`.
 Json advice_on(const std::string& folder, const std::string& job);
 /// `verdict` is what `analysis` has finished with.
-Json advice_from(const std::string& folder, const detail::Analysis& analysis,
+Json resume_plan(const std::string& folder, const detail::Analysis& analysis,
                  const Verdict& verdict);
 
 }  // namespace sdcwatch::cli

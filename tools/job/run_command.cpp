@@ -20,25 +20,25 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
-void say(const std::string& text) {
+void print_message(const std::string& text) {
   std::fprintf(stderr, "sdcwatch: %s\n", for_terminal(text).c_str());
 }
 
 /// With a shell's statuses if the command cannot be started, after a byte to `alarm`.
-[[noreturn]] void become(const std::vector<std::string>& command, int alarm = -1) {
+[[noreturn]] void exec_command(const std::vector<std::string>& command, int failure_pipe = -1) {
   std::vector<char*> words;
   words.reserve(command.size() + 1);
   for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
   words.push_back(nullptr);
   execvp(words[0], words.data());
   const int error = errno;
-  say(fmt::format("cannot run {}: {}", command[0], std::strerror(error)));
-  std::ignore = write(alarm, "!", 1);
+  print_message(fmt::format("cannot run {}: {}", command[0], std::strerror(error)));
+  std::ignore = write(failure_pipe, "!", 1);
   _exit(error == ENOENT ? 127 : 126);
 }
 
 /// Forks a child that SIGKILL, which cannot be passed on, ends along with this process.
-pid_t fork_bound() {
+pid_t fork_tied_to_parent() {
   const pid_t parent = getpid();
   const pid_t child = fork();
   if (child == 0 && (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent)) _exit(1);
@@ -53,8 +53,8 @@ std::optional<std::string> announced_job(const detail::RunMarkers& markers) {
 }
 
 /// All the reading of the evidence folder is here, since its disk may stall.
-[[noreturn]] void judge(const std::filesystem::path& out, const detail::RunMarkers& markers,
-                        bool as_json) {
+[[noreturn]] void run_judge(const std::filesystem::path& out, const detail::RunMarkers& markers,
+                            bool as_json) {
   setpgid(0, 0);  // Out of reach of Ctrl-C, which is meant for the job.
   std::signal(SIGTTOU, SIG_IGN);
   dup2(STDERR_FILENO, STDOUT_FILENO);  // The standard output is the job's.
@@ -74,7 +74,7 @@ std::optional<std::string> announced_job(const detail::RunMarkers& markers) {
       arguments.follow = arguments.supervised = true;
       analyze_command(arguments);
     } else if (!exists(markers.rank, ignored)) {
-      say(fmt::format(
+      print_message(fmt::format(
           "no evidence reached {}: the command made no torch optimizer, cannot write there, or "
           "uses a Python in which sdcwatch is not installed",
           out.string()));
@@ -82,7 +82,8 @@ std::optional<std::string> announced_job(const detail::RunMarkers& markers) {
     remove(markers.job, ignored);
     remove(markers.rank, ignored);
   } catch (const std::exception& error) {
-    say(fmt::format("warning: the judge has stopped ({}); the job goes on", error.what()));
+    print_message(
+        fmt::format("warning: the judge has stopped ({}); the job goes on", error.what()));
   }
   std::fflush(stdout);
   _exit(0);
@@ -90,15 +91,15 @@ std::optional<std::string> announced_job(const detail::RunMarkers& markers) {
 
 /// Tells whether a signal went to the job too, as those of a terminal, `timeout` and Slurm do. It
 /// is an idle process beside the job, under another name, in which they stay pending.
-class Witness {
+class SignalProbe {
  public:
-  Witness() { start(); }
-  Witness(const Witness&) = delete;
-  Witness& operator=(const Witness&) = delete;
-  ~Witness() { stop(); }
+  SignalProbe() { start(); }
+  SignalProbe(const SignalProbe&) = delete;
+  SignalProbe& operator=(const SignalProbe&) = delete;
+  ~SignalProbe() { stop(); }
 
   /// Call it some time after the signal, since a sender may go from process to process.
-  bool saw(int number) {
+  bool has_received(int number) {
     std::ifstream status(fmt::format("/proc/{}/status", pid_));
     for (std::string field; status >> field && field != "ShdPnd:";) {
     }
@@ -114,7 +115,7 @@ class Witness {
 
  private:
   void start() {
-    pid_ = fork_bound();
+    pid_ = fork_tied_to_parent();
     if (pid_ != 0) return;
     execlp("sleep", "sleep", "infinity", nullptr);
     for (;;) pause();
@@ -143,49 +144,50 @@ class Supervisor {
   /// Returns the job's status as `waitpid` gives it.
   int run(const RunArguments& arguments, const std::filesystem::path& out,
           const detail::RunMarkers& markers) {
-    Witness witness;
-    int alarm[2] = {-1, -1};
-    std::ignore = pipe2(alarm, O_CLOEXEC | O_NONBLOCK);
-    const pid_t job = fork_bound();
+    SignalProbe probe;
+    int failure_pipe[2] = {-1, -1};
+    std::ignore = pipe2(failure_pipe, O_CLOEXEC | O_NONBLOCK);
+    const pid_t job = fork_tied_to_parent();
     if (job <= 0) {
-      if (job < 0) say("warning: cannot start a judge; judge the evidence with sdcwatch analyze");
+      if (job < 0)
+        print_message("warning: cannot start a judge; judge the evidence with sdcwatch analyze");
       std::signal(SIGCHLD, on_child_);
       sigprocmask(SIG_SETMASK, &inherited_, nullptr);
-      become(arguments.command, alarm[1]);
+      exec_command(arguments.command, failure_pipe[1]);
     }
-    const pid_t judging = fork_bound();
-    if (judging == 0) judge(out, markers, arguments.json);
+    const pid_t judge = fork_tied_to_parent();
+    if (judge == 0) run_judge(out, markers, arguments.json);
 
     int status = 0;
     while (waitpid(job, &status, WNOHANG) == 0) {
       const int number = sigwaitinfo(&handled_, nullptr);
       if (number <= 0 || number == SIGCHLD) continue;
       std::this_thread::sleep_for(50ms);
-      if (!witness.saw(number)) kill(job, number);
+      if (!probe.has_received(number)) kill(job, number);
     }
     char byte = 0;
-    const bool has_started = read(alarm[0], &byte, 1) != 1;
-    if (judging > 0 && has_started) await_verdict(judging, status == 0 ? 10s : 1s);
+    const bool has_started = read(failure_pipe[0], &byte, 1) != 1;
+    if (judge > 0 && has_started) await_verdict(judge, status == 0 ? 10s : 1s);
     return status;
   }
 
  private:
   /// Ranks on other nodes get `grace` to close their logs. The job's status must not wait for long
   /// on a judge that is far behind or stuck, nor on any once someone asks us to end.
-  void await_verdict(pid_t judging, std::chrono::seconds grace) {
-    kill(judging, kJobExitedSignal);
-    if (ends_within(judging, grace)) return;
-    kill(judging, SIGTERM);
-    if (ends_within(judging, 60s)) return;
-    kill(judging, SIGKILL);
-    say("the judge has not finished; judge the evidence with sdcwatch analyze");
+  void await_verdict(pid_t judge, std::chrono::seconds grace) {
+    kill(judge, kJobExitedSignal);
+    if (ends_within(judge, grace)) return;
+    kill(judge, SIGTERM);
+    if (ends_within(judge, 60s)) return;
+    kill(judge, SIGKILL);
+    print_message("the judge has not finished; judge the evidence with sdcwatch analyze");
   }
 
   bool ends_within(pid_t child, std::chrono::seconds time) {
     const Clock::time_point deadline = Clock::now() + time;
     while (waitpid(child, nullptr, WNOHANG) == 0) {
-      const timespec moment{0, 100'000'000};
-      const int number = sigtimedwait(&handled_, nullptr, &moment);
+      const timespec poll_interval{0, 100'000'000};
+      const int number = sigtimedwait(&handled_, nullptr, &poll_interval);
       if (number == SIGINT || number == SIGTERM || Clock::now() >= deadline) return false;
     }
     return true;
@@ -197,7 +199,7 @@ class Supervisor {
 };
 
 /// Ends this process by the signal that ended the job. The job has left the core that matters.
-int pass_on(int status) {
+int exit_like(int status) {
   if (WIFEXITED(status)) return WEXITSTATUS(status);
   const int number = WTERMSIG(status);
   const rlimit no_core{};
@@ -214,7 +216,7 @@ int pass_on(int status) {
 }  // namespace
 
 int run_command(const RunArguments& arguments) {
-  if (detail::is_disabled()) become(arguments.command);
+  if (detail::is_disabled()) exec_command(arguments.command);
   const std::filesystem::path out = std::filesystem::absolute(detail::first_of(
       {arguments.out, detail::environment("SDCWATCH_OUT"), Config{}.out.string()}));
   std::random_device random;
@@ -222,7 +224,7 @@ int run_command(const RunArguments& arguments) {
   setenv("SDCWATCH_AUTO", "1", 1);
   setenv("SDCWATCH_OUT", out.c_str(), 1);
   setenv(detail::kRunVariable, run_id.c_str(), 1);
-  return pass_on(Supervisor().run(arguments, out, detail::RunMarkers(out, run_id)));
+  return exit_like(Supervisor().run(arguments, out, detail::RunMarkers(out, run_id)));
 }
 
 }  // namespace sdcwatch::cli

@@ -7,43 +7,43 @@
 namespace sdcwatch::report {
 namespace {
 
-constexpr std::size_t kMostCharted = 8;
+constexpr std::size_t kMaxCharted = 8;
 
 /// The gravest comes first.
-auto gravity_of(const Finding& finding) {
+auto severity_key(const Finding& finding) {
   return std::tuple(finding.kind != FindingKind::kNumeric || finding.grade != Grade::kProof,
                     finding.component == Component::kSoftware, finding.kind == FindingKind::kSlow,
                     finding.component != Component::kGpu, !finding.rank);
 }
 
 std::vector<int> ranks_to_chart(std::vector<int> ranks, const Verdict& verdict, int attempt,
-                                const detail::Attempt& runs) {
-  if (ranks.size() > kMostCharted)
-    throw ConfigError(fmt::format("--rank may be given {} times", kMostCharted));
+                                const detail::Attempt& logs) {
+  if (ranks.size() > kMaxCharted)
+    throw ConfigError(fmt::format("--rank may be given {} times", kMaxCharted));
   for (const int rank : ranks) {
     if (std::ranges::none_of(
-            runs, [&](const auto& run) { return std::cmp_equal(run->identity.rank, rank); }))
+            logs, [&](const auto& log) { return std::cmp_equal(log->identity.rank, rank); }))
       throw ConfigError(fmt::format("the job has no log of rank {}", rank));
   }
   for (const Finding& finding : verdict.findings) {
     const int rank = finding.rank.value_or(
         finding.sides.empty() || finding.sides.back().empty() ? -1 : finding.sides.back()[0]);
-    if (rank >= 0 && finding.attempt == attempt && ranks.size() < kMostCharted &&
+    if (rank >= 0 && finding.attempt == attempt && ranks.size() < kMaxCharted &&
         std::ranges::count(ranks, rank) == 0)
       ranks.push_back(rank);
   }
-  return ranks.empty() ? std::vector{static_cast<int>(runs[0]->identity.rank)} : ranks;
+  return ranks.empty() ? std::vector{static_cast<int>(logs[0]->identity.rank)} : ranks;
 }
 
 /// Each node's name, with the rank from which on it holds.
-cli::Json nodes_of(const detail::Attempt& runs) {
+cli::Json nodes_of(const detail::Attempt& logs) {
   cli::Json nodes = cli::Json::array();
   std::uint32_t next = 0;
-  for (const auto& run : runs) {
-    const std::string name = run->identity.node_id.substr(0, 64);
-    if (run->identity.rank != next) nodes.push_back({next, nullptr});
-    if (nodes.empty() || nodes.back()[1] != name) nodes.push_back({run->identity.rank, name});
-    next = run->identity.rank + 1;
+  for (const auto& log : logs) {
+    const std::string name = log->identity.node_id.substr(0, 64);
+    if (log->identity.rank != next) nodes.push_back({next, nullptr});
+    if (nodes.empty() || nodes.back()[1] != name) nodes.push_back({log->identity.rank, name});
+    next = log->identity.rank + 1;
   }
   nodes.push_back({next, nullptr});
   return nodes;
@@ -51,30 +51,30 @@ cli::Json nodes_of(const detail::Attempt& runs) {
 
 }  // namespace
 
-cli::Json job_data(const Subject& subject) {
-  detail::Analysis analysis(subject.folder, subject.job, 0);
+cli::Json job_data(const JobSelection& selection) {
+  detail::Analysis analysis(selection.folder, selection.job, 0);
   analysis.refresh();
   Verdict verdict = cli::finish_showing_progress(analysis);
-  std::ranges::stable_sort(verdict.findings, {}, gravity_of);
-  const Finding* lead = verdict.findings.empty() ? nullptr : verdict.findings.data();
+  std::ranges::stable_sort(verdict.findings, {}, severity_key);
+  const Finding* worst = verdict.findings.empty() ? nullptr : verdict.findings.data();
   const auto attempt =
-      static_cast<std::size_t>(lead != nullptr ? lead->attempt : analysis.last_attempt());
-  const detail::Attempt& runs = analysis.attempts()[attempt];
+      static_cast<std::size_t>(worst != nullptr ? worst->attempt : analysis.last_attempt());
+  const detail::Attempt& logs = analysis.attempts()[attempt];
   const detail::AttemptVerdict& judged = analysis.verdicts()[attempt];
   const std::vector<int> charted =
-      ranks_to_chart(subject.ranks, verdict, static_cast<int>(attempt), runs);
-  const cli::Json advice = cli::advice_from(subject.folder, analysis, verdict);
-  const NextSteps counsel(subject, verdict, lead, advice);
+      ranks_to_chart(selection.ranks, verdict, static_cast<int>(attempt), logs);
+  const cli::Json plan = cli::resume_plan(selection.folder, analysis, verdict);
+  const NextSteps next(selection, verdict, worst, plan);
 
   cli::Json data = cli::as_json(verdict);
   data.update({{"kind", "job"},
-               {"headline", counsel.headline},
-               {"next", counsel.steps},
+               {"headline", next.headline},
+               {"next", next.steps},
                {"attempt", attempt},
                {"charted", charted},
-               {"nodes", nodes_of(runs)},
-               {"resume_from", advice["resume_from"]},
-               {"checkpoints", advice["checkpoints"]},
+               {"nodes", nodes_of(logs)},
+               {"resume_from", plan["resume_from"]},
+               {"checkpoints", plan["checkpoints"]},
                {"runbooks", cli::Json::array()}});
   // Lists of ranks and paths may be as long as the job is large.
   for (cli::Json& finding : data["findings"]) {
@@ -90,13 +90,13 @@ cli::Json job_data(const Subject& subject) {
     checkpoint.erase("overwritten");
   }
   if (!data["resume_from"].is_null()) shorten(data["resume_from"], "paths", 1);
-  for (const auto& run : runs) {
-    if (lead != nullptr && lead->rank == static_cast<int>(run->identity.rank))
-      data["gpu_model"] = run->identity.gpu_model;
+  for (const auto& log : logs) {
+    if (worst != nullptr && worst->rank == static_cast<int>(log->identity.rank))
+      data["gpu_model"] = log->identity.gpu_model;
   }
   data["series"] = judged.last_step < judged.first_step
                        ? cli::Json()
-                       : series_of(runs, judged.first_step, judged.last_step, charted);
+                       : series_of(logs, judged.first_step, judged.last_step, charted);
   return data;
 }
 

@@ -11,14 +11,14 @@ class Inventory;
 
 namespace sdcwatch::report {
 
-struct Subject {
+struct JobSelection {
   std::string folder;
   std::string job;
   std::vector<int> ranks;  ///< To chart, beside those with findings.
 };
 
 /// Both give `kind`, `verdict`, `headline`, `next` and the names in `runbooks`, among the rest.
-cli::Json job_data(const Subject& subject);
+cli::Json job_data(const JobSelection& selection);
 cli::Json fleet_data(const fleet::Settings& settings, const fleet::Inventory& inventory);
 
 /// One of the things to do now.

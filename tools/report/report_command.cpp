@@ -44,7 +44,7 @@ Json data_for(const ReportArguments& arguments) {
 }  // namespace
 
 int report_command(const ReportArguments& arguments) {
-  const runbooks::RunbookStore shelf;
+  const runbooks::RunbookStore store;
   const std::filesystem::path out =
       std::filesystem::weakly_canonical(std::filesystem::absolute(arguments.out));
   // A slip must not replace the ledger, or a device.
@@ -60,12 +60,12 @@ int report_command(const ReportArguments& arguments) {
     throw ConfigError(fmt::format("for a report on the fleet, give --ledger {}", arguments.folder));
 
   Json data = data_for(arguments);
-  Json books = Json::object();
+  Json texts = Json::object();
   for (const Json& name : data["runbooks"]) {
-    if (const runbooks::Runbook* book = shelf.find(text_of(name)))
-      books[text_of(name)] = book->text.substr(0, 64 << 10);
+    if (const runbooks::Runbook* runbook = store.find(text_of(name)))
+      texts[text_of(name)] = runbook->text.substr(0, 64 << 10);
   }
-  data.update({{"runbooks", std::move(books)},
+  data.update({{"runbooks", std::move(texts)},
                {"version", kVersion},
                {"made_at", fleet::date_of(fleet::now())}});
   const std::string page = page_of(data);

@@ -5,7 +5,7 @@
 #include <sdcwatch/judge/detail/input/rank_cursor.hpp>
 
 #include "common/terminal.hpp"
-#include "measure.hpp"
+#include "metric.hpp"
 
 namespace sdcwatch::report {
 namespace {
@@ -14,28 +14,30 @@ using detail::GlobalRecord;
 using detail::Kind;
 using detail::Step;
 
-constexpr std::int64_t kMostCells = 1 << 19;
+constexpr std::int64_t kMaxCells = 1 << 19;
 
 /// Sums over a step's records. A fold has all its members, of which the log may have only some. It
 /// comes after them, and only when it is needed.
 template <class Sum>
-class Folded {
+class AggregatedSum {
  public:
   Sum& part_of(const detail::Label& label) {
     const bool is_aggregate = (label.flags & detail::kAggregate) != 0;
-    has_fold_ = has_fold_ || is_aggregate;
-    return is_aggregate ? folds_ : (label.flags & detail::kInAggregate) != 0 ? members_ : others_;
+    has_aggregate_ = has_aggregate_ || is_aggregate;
+    return is_aggregate                                ? aggregates_
+           : (label.flags & detail::kInAggregate) != 0 ? members_
+                                                       : others_;
   }
 
   [[nodiscard]] Sum total() const {
-    Sum sum = has_fold_ ? folds_ : members_;
+    Sum sum = has_aggregate_ ? aggregates_ : members_;
     sum += others_;
     return sum;
   }
 
  private:
-  Sum folds_{}, members_{}, others_{};
-  bool has_fold_ = false;
+  Sum aggregates_{}, members_{}, others_{};
+  bool has_aggregate_ = false;
 };
 
 /// A norm over some tensors, and a hash of which they are. That is 0 for none.
@@ -58,10 +60,10 @@ struct Counts {
 };
 
 /// Of all of a rank's activations, each bin's share: 126 for all, down to 1 for one in 10^7.
-cli::Json histograms_of(const std::shared_ptr<const detail::RunLog>& run, const Axis& all_steps) {
+cli::Json histograms_of(const std::shared_ptr<const detail::RunLog>& log, const Axis& all_steps) {
   const Axis steps(all_steps.first, all_steps.size, 256);
-  std::map<std::int64_t, Folded<Counts>> columns;
-  detail::LogReader reader(run, 1 << 20);
+  std::map<std::int64_t, AggregatedSum<Counts>> columns;
+  detail::LogReader reader(log, 1 << 20);
   for (detail::Entry entry; reader.next(entry, false) == detail::EntrySource::Status::kEntry;) {
     const auto* record = std::get_if<detail::Record>(&entry);
     if (record == nullptr || record->label.kind != Kind::kActivation ||
@@ -84,65 +86,68 @@ cli::Json histograms_of(const std::shared_ptr<const detail::RunLog>& run, const 
   return grid.json();
 }
 
-class Survey {
+class SeriesBuilder {
  public:
-  Survey(const detail::Attempt& runs, Step first, Step last, const std::vector<int>& charted)
-      : runs_(runs),
+  SeriesBuilder(const detail::Attempt& logs, Step first, Step last, const std::vector<int>& charted)
+      : logs_(logs),
         charted_(charted),
         steps_(first, last - first + 1,
-               std::clamp<std::int64_t>(kMostCells / runs[0]->identity.world_size, 128, 512)),
-        ranks_(0, runs[0]->identity.world_size, kMostCells / steps_.bins) {
-    const std::size_t buffer_bytes = std::min<std::size_t>((256 << 20) / runs.size(), 256 << 10);
-    const std::size_t max_facts = std::clamp<std::size_t>((2 << 20) / runs.size(), 128, 1 << 16);
-    feeds_.reserve(runs.size());
-    for (const auto& run : runs)
-      feeds_.emplace_back(run->identity, std::make_unique<detail::LogReader>(run, buffer_bytes),
-                          max_facts);
+               std::clamp<std::int64_t>(kMaxCells / logs[0]->identity.world_size, 128, 512)),
+        ranks_(0, logs[0]->identity.world_size, kMaxCells / steps_.bins) {
+    const std::size_t buffer_bytes = std::min<std::size_t>((256 << 20) / logs.size(), 256 << 10);
+    const std::size_t max_records = std::clamp<std::size_t>((2 << 20) / logs.size(), 128, 1 << 16);
+    cursors_.reserve(logs.size());
+    for (const auto& log : logs)
+      cursors_.emplace_back(log->identity, std::make_unique<detail::LogReader>(log, buffer_bytes),
+                            max_records);
   }
 
-  cli::Json run() {
+  cli::Json collect() {
     read_in_lockstep();
     cli::Json histograms = cli::Json::object();
-    cli::Json fellows = cli::Json::object();
+    cli::Json example_peers = cli::Json::object();
     std::set<int> shown(charted_.begin(), charted_.end());
-    for (const auto& [rank, fellow] : fellows_) {
-      fellows[std::to_string(rank)] = fellow;
-      shown.insert(fellow);
+    for (const auto& [rank, example] : example_peers_) {
+      example_peers[std::to_string(rank)] = example;
+      shown.insert(example);
     }
-    for (const auto& run : runs_) {
-      if (shown.contains(static_cast<int>(run->identity.rank)))
-        histograms[std::to_string(run->identity.rank)] = histograms_of(run, steps_);
+    for (const auto& log : logs_) {
+      if (shown.contains(static_cast<int>(log->identity.rank)))
+        histograms[std::to_string(log->identity.rank)] = histograms_of(log, steps_);
     }
-    return {{"steps", steps_.json()},        {"ranks", ranks_.json()},
-            {"gradient", gradients_.json()}, {"wait", waits_.json()},
-            {"replica", replicas_.json()},   {"histograms", std::move(histograms)},
-            {"fellows", std::move(fellows)}};
+    return {{"steps", steps_.json()},
+            {"ranks", ranks_.json()},
+            {"gradient", gradients_.json()},
+            {"wait", waits_.json()},
+            {"replica", replicas_.json()},
+            {"histograms", std::move(histograms)},
+            {"example_peers", std::move(example_peers)}};
   }
 
  private:
-  using Teams = std::map<std::uint64_t, std::vector<Reading>>;
+  using PeerGroups = std::map<std::uint64_t, std::vector<Reading>>;
 
   /// One rank's, in the present step.
   struct Sums {
-    Folded<Norm> gradients, inputs, distances;
+    AggregatedSum<Norm> gradients, inputs, distances;
   };
 
   void read_in_lockstep() {
     cli::Progress progress("charting");
     detail::Workers workers(0);
-    detail::GlobalNames directory;
+    detail::GlobalNames names;
     for (Step step = 0; step != detail::kForever;) {
       if (step % 16 == 0) progress.set(fmt::format("charting step {}", step));
       workers.for_each(
-          feeds_.size(), [&](std::size_t i) { feeds_[i].fill(step, false, directory); },
-          feeds_.size() >= 64);
+          cursors_.size(), [&](std::size_t i) { cursors_[i].fill(step, false, names); },
+          cursors_.size() >= 64);
       read_gradients(step);
       read_replicas(step);
       Step next = detail::kForever;
-      for (detail::RankCursor& feed : feeds_) {
-        static_cast<void>(feed.take_trials());
-        static_cast<void>(feed.take_checkpoints());
-        next = std::min(next, feed.consume(step));
+      for (detail::RankCursor& cursor : cursors_) {
+        static_cast<void>(cursor.take_checks());
+        static_cast<void>(cursor.take_checkpoints());
+        next = std::min(next, cursor.consume(step));
       }
       // A large step comes in several batches.
       if (next != step) end_step(step);
@@ -151,20 +156,22 @@ class Survey {
   }
 
   void read_gradients(Step step) {
-    for (const detail::RankCursor& feed : feeds_) {
-      Sums& sums = sums_[feed.identity().rank];
-      for (const GlobalRecord& fact : feed.facts()) {
-        if (fact.step() != step || fact.label.kind == Kind::kActivation || !fact.is_own_work())
+    for (const detail::RankCursor& cursor : cursors_) {
+      Sums& sums = sums_[cursor.identity().rank];
+      for (const GlobalRecord& record : cursor.records()) {
+        if (record.step() != step || record.label.kind == Kind::kActivation ||
+            !record.is_computed_locally())
           continue;
-        (fact.label.kind == Kind::kGradient ? sums.gradients : sums.inputs).part_of(fact.label) +=
-            {fact.series(), fact.is_finite() ? detail::l2_norm(fact.totals.moments) : NAN};
+        (record.label.kind == Kind::kGradient ? sums.gradients : sums.inputs)
+            .part_of(record.label) +=
+            {record.series(), record.is_finite() ? detail::l2_norm(record.totals.moments) : NAN};
       }
     }
   }
 
   /// A rank that records no gradients has what it gave to reductions. Peers record the same names.
   void end_step(Step step) {
-    Teams teams;
+    PeerGroups groups;
     std::vector<Reading> distances;
     for (std::size_t rank = 0; rank < sums_.size(); ++rank) {
       const Sums sums = std::exchange(sums_[rank], {});
@@ -172,58 +179,60 @@ class Survey {
         return Reading{static_cast<int>(rank), std::isfinite(norm.value) ? norm.value : NAN};
       };
       const Norm own = (sums.gradients.total().tensors != 0 ? sums.gradients : sums.inputs).total();
-      if (own.tensors != 0) teams[own.tensors].push_back(reading_of(own));
+      if (own.tensors != 0) groups[own.tensors].push_back(reading_of(own));
       if (const Norm apart = sums.distances.total(); apart.tensors != 0)
         distances.push_back(reading_of(apart));
     }
     if (step < steps_.first || step - steps_.first >= steps_.size) return;
-    for (const auto& [team, peers] : teams) {
+    for (const auto& [key, peers] : groups) {
       gradients_.add(step, peers);
-      find_fellows(peers);
+      pick_example_peers(peers);
     }
     replicas_.add(step, distances);
     add_waits(step);
   }
 
-  void find_fellows(const std::vector<Reading>& peers) {
+  void pick_example_peers(const std::vector<Reading>& peers) {
     const auto is_charted = [&](const Reading& peer) {
       return std::ranges::count(charted_, peer.rank) != 0;
     };
-    const auto fellow = std::ranges::find_if_not(peers, is_charted);
+    const auto example = std::ranges::find_if_not(peers, is_charted);
     for (const Reading& peer : peers) {
-      if (fellow != peers.end() && is_charted(peer)) fellows_.try_emplace(peer.rank, fellow->rank);
+      if (example != peers.end() && is_charted(peer))
+        example_peers_.try_emplace(peer.rank, example->rank);
     }
   }
 
   void add_waits(Step step) {
-    Teams teams;
-    for (const detail::RankCursor& feed : feeds_) {
-      if (const detail::StepTiming* pace = feed.pace_of(step)) {
-        teams[pace->role].push_back({static_cast<int>(feed.identity().rank),
-                                     static_cast<double>(pace->waited_us) / 1000,
-                                     static_cast<double>(pace->step_us)});
+    PeerGroups groups;
+    for (const detail::RankCursor& cursor : cursors_) {
+      if (const detail::StepTiming* timing = cursor.timing_of(step)) {
+        groups[timing->role].push_back({static_cast<int>(cursor.identity().rank),
+                                        static_cast<double>(timing->waited_us) / 1000,
+                                        static_cast<double>(timing->step_us)});
       }
     }
-    for (const auto& [role, peers] : teams) waits_.add(step, peers);
+    for (const auto& [role, peers] : groups) waits_.add(step, peers);
   }
 
   /// Each rank's distance from the replicas that most ranks hold. Without a majority, all differ.
   void read_replicas(Step step) {
     std::unordered_map<std::uint64_t, std::vector<const GlobalRecord*>> tensors;
-    for (const detail::RankCursor& feed : feeds_) {
-      for (const GlobalRecord& fact : feed.facts()) {
-        if (fact.step() == step && fact.label.kind == Kind::kReplica &&
-            detail::has(fact.parts, Parts::kDigest))
-          tensors[detail::mix(fact.series(), fact.label.graph_launch)].push_back(&fact);
+    for (const detail::RankCursor& cursor : cursors_) {
+      for (const GlobalRecord& record : cursor.records()) {
+        if (record.step() == step && record.label.kind == Kind::kReplica &&
+            detail::has(record.parts, Parts::kDigest))
+          tensors[detail::mix(record.series(), record.label.graph_launch)].push_back(&record);
       }
     }
     for (auto& [key, copies] : tensors) {
       if (copies.size() < 2) continue;
       if (!detail::digests_agree(copies))
-        std::ranges::sort(copies, {}, [](const GlobalRecord* fact) { return fact->totals.digest; });
+        std::ranges::sort(copies, {},
+                          [](const GlobalRecord* record) { return record->totals.digest; });
       const GlobalRecord* middle = copies[copies.size() / 2];
-      const auto is_alike = [&](const GlobalRecord* fact) {
-        return fact->totals.digest == middle->totals.digest;
+      const auto is_alike = [&](const GlobalRecord* record) {
+        return record->totals.digest == middle->totals.digest;
       };
       const bool is_majority = 2 * std::ranges::count_if(copies, is_alike) > std::ssize(copies);
       const GlobalRecord* reference =
@@ -241,31 +250,31 @@ class Survey {
     return std::max(1e-30, detail::sketch_distance(one.totals.moments, other.totals.moments).value);
   }
 
-  const detail::Attempt& runs_;
+  const detail::Attempt& logs_;
   const std::vector<int>& charted_;
   Axis steps_;
   Axis ranks_;
-  std::vector<detail::RankCursor> feeds_;
+  std::vector<detail::RankCursor> cursors_;
   std::vector<Sums> sums_ = std::vector<Sums>(static_cast<std::size_t>(ranks_.size));
-  std::map<int, int> fellows_;
+  std::map<int, int> example_peers_;
   // In sixteenths of an octave, in hundredths of the step, and as all or nothing.
-  Measure gradients_{steps_, ranks_, charted_, [](const Reading& own, double median) {
-                       return own.value == median
-                                  ? 0
-                                  : std::clamp(16 * std::log2(own.value / median), -126.0, 126.0);
-                     }};
-  Measure waits_{steps_, ranks_, charted_, [](const Reading& own, double median) {
-                   return 1e5 * (median - own.value) / std::max(1.0, own.step_us);
-                 }};
-  Measure replicas_{steps_, ranks_, charted_,
-                    [](const Reading& own, double /*median*/) { return own.value > 0 ? 1e30 : 0; }};
+  Metric gradients_{steps_, ranks_, charted_, [](const Reading& own, double median) {
+                      return own.value == median
+                                 ? 0
+                                 : std::clamp(16 * std::log2(own.value / median), -126.0, 126.0);
+                    }};
+  Metric waits_{steps_, ranks_, charted_, [](const Reading& own, double median) {
+                  return 1e5 * (median - own.value) / std::max(1.0, own.step_us);
+                }};
+  Metric replicas_{steps_, ranks_, charted_,
+                   [](const Reading& own, double /*median*/) { return own.value > 0 ? 1e30 : 0; }};
 };
 
 }  // namespace
 
-cli::Json series_of(const detail::Attempt& runs, Step first, Step last,
+cli::Json series_of(const detail::Attempt& logs, Step first, Step last,
                     const std::vector<int>& charted) {
-  return Survey(runs, first, last, charted).run();
+  return SeriesBuilder(logs, first, last, charted).collect();
 }
 
 }  // namespace sdcwatch::report

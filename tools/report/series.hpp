@@ -8,7 +8,7 @@
 namespace sdcwatch::report {
 
 /// Reads an attempt's logs for the charts. The result's size does not grow with the job's.
-cli::Json series_of(const detail::Attempt& runs, detail::Step first, detail::Step last,
+cli::Json series_of(const detail::Attempt& logs, detail::Step first, detail::Step last,
                     const std::vector<int>& charted);
 
 }  // namespace sdcwatch::report

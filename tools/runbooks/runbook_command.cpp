@@ -11,40 +11,40 @@ namespace {
 using runbooks::Runbook;
 using runbooks::RunbookStore;
 
-Json header_of(const Runbook& book) {
-  return {{"name", book.name},
-          {"title", book.title},
-          {"path", or_null(book.path)},
-          {"covers", book.covers},
-          {"last_reviewed", book.reviewed ? Json(iso_date(*book.reviewed)) : Json()},
-          {"reviewed_by", or_null(book.reviewed_by)},
-          {"validated_on", or_null(book.validated_on)}};
+Json header_of(const Runbook& runbook) {
+  return {{"name", runbook.name},
+          {"title", runbook.title},
+          {"path", or_null(runbook.path)},
+          {"covers", runbook.covers},
+          {"last_reviewed", runbook.reviewed ? Json(iso_date(*runbook.reviewed)) : Json()},
+          {"reviewed_by", or_null(runbook.reviewed_by)},
+          {"validated_on", or_null(runbook.validated_on)}};
 }
 
-void list_runbooks(const RunbookStore& shelf, bool as_json) {
+void list_runbooks(const RunbookStore& store, bool as_json) {
   Json json = {{"format", 1}, {"runbooks", Json::array()}};
   std::string text;
-  for (const Runbook& book : shelf.all()) {
-    json["runbooks"].push_back(header_of(book));
-    text += for_terminal(fmt::format("{:20} {}{}", book.name, book.title,
-                                     book.path.empty() ? "" : " (" + book.path + ")")) +
+  for (const Runbook& runbook : store.all()) {
+    json["runbooks"].push_back(header_of(runbook));
+    text += for_terminal(fmt::format("{:20} {}{}", runbook.name, runbook.title,
+                                     runbook.path.empty() ? "" : " (" + runbook.path + ")")) +
             '\n';
   }
   print_answer(as_json, json, text);
 }
 
-void show_runbook(const RunbookStore& shelf, const RunbookArguments& arguments) {
-  const Runbook* book = shelf.find(arguments.name);
-  if (book == nullptr) {
+void show_runbook(const RunbookStore& store, const RunbookArguments& arguments) {
+  const Runbook* runbook = store.find(arguments.name);
+  if (runbook == nullptr) {
     throw ConfigError(fmt::format("there is no runbook '{}'; the failure modes are {}",
                                   arguments.name, fmt::join(kModes, ", ")));
   }
   Json json = {{"format", 1}};
-  json.update(header_of(*book));
-  json["text"] = book->text;
+  json.update(header_of(*runbook));
+  json["text"] = runbook->text;
   std::string text;
   std::string line;
-  for (const char c : book->text + (book->text.ends_with('\n') ? "" : "\n")) {
+  for (const char c : runbook->text + (runbook->text.ends_with('\n') ? "" : "\n")) {
     if (c == '\n') {
       text += for_terminal(std::exchange(line, {})) + '\n';
     } else {
@@ -54,7 +54,7 @@ void show_runbook(const RunbookStore& shelf, const RunbookArguments& arguments) 
   print_answer(arguments.json, json, text);
 }
 
-int check_runbooks(const RunbookStore& shelf, const RunbookArguments& arguments) {
+int check_runbooks(const RunbookStore& store, const RunbookArguments& arguments) {
   const std::optional<Date> now = arguments.today.empty() ? today() : plain_date(arguments.today);
   if (!now) throw ConfigError("--today takes a date like 2026-01-31");
   Json json = {{"format", 1},
@@ -66,18 +66,18 @@ int check_runbooks(const RunbookStore& shelf, const RunbookArguments& arguments)
     json[list].push_back({{"name", name}, {"detail", why}});
     text += for_terminal(fmt::format("{}: {}: {}", list, name, why)) + '\n';
   };
-  for (const Runbook& book : shelf.all()) {
-    if (arguments.site_only && book.path.empty()) continue;
-    for (const std::string& flaw : book.flaws) add("flawed", book.name, flaw);
-    const auto age = (*now - book.reviewed.value_or(*now)).count();
+  for (const Runbook& runbook : store.all()) {
+    if (arguments.site_only && runbook.path.empty()) continue;
+    for (const std::string& flaw : runbook.flaws) add("flawed", runbook.name, flaw);
+    const auto age = (*now - runbook.reviewed.value_or(*now)).count();
     if (age > arguments.days)
-      add("overdue", book.name, fmt::format("it was last reviewed {} days ago", age));
-    if (age < -1) add("flawed", book.name, "its review lies in the future");
+      add("overdue", runbook.name, fmt::format("it was last reviewed {} days ago", age));
+    if (age < -1) add("flawed", runbook.name, "its review lies in the future");
   }
   for (const std::string_view mode : kModes) {
-    const Runbook* book = shelf.find(mode);
-    if (book == nullptr || trimmed(book->text).empty() ||
-        (arguments.site_only && book->path.empty()))
+    const Runbook* runbook = store.find(mode);
+    if (runbook == nullptr || trimmed(runbook->text).empty() ||
+        (arguments.site_only && runbook->path.empty()))
       add("missing", std::string(mode), "findings of this kind have no runbook");
   }
   print_answer(
@@ -92,12 +92,12 @@ int check_runbooks(const RunbookStore& shelf, const RunbookArguments& arguments)
 }  // namespace
 
 int runbook_command(const RunbookArguments& arguments) {
-  const RunbookStore shelf(arguments.folder);
-  if (arguments.check) return check_runbooks(shelf, arguments);
+  const RunbookStore store(arguments.folder);
+  if (arguments.check) return check_runbooks(store, arguments);
   if (arguments.name.empty()) {
-    list_runbooks(shelf, arguments.json);
+    list_runbooks(store, arguments.json);
   } else {
-    show_runbook(shelf, arguments);
+    show_runbook(store, arguments);
   }
   return kClean;
 }

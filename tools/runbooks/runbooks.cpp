@@ -10,12 +10,12 @@ namespace {
 
 /// The header is the list of `- Field: value` before the first section.
 Runbook parse_runbook(std::string name, std::string path, std::string_view text) {
-  Runbook book{std::move(name), std::move(path), {}};
+  Runbook runbook{std::move(name), std::move(path), {}};
   for (std::size_t i = 0; i < text.size(); ++i) {
-    if (text.substr(i, 2) != "\r\n") book.text += text[i] == '\r' ? '\n' : text[i];
+    if (text.substr(i, 2) != "\r\n") runbook.text += text[i] == '\r' ? '\n' : text[i];
   }
   std::map<std::string, std::string> fields;
-  for (const std::string_view line : cli::split(book.text, "\n")) {
+  for (const std::string_view line : cli::split(runbook.text, "\n")) {
     if (line.starts_with("## ")) break;
     if (line.starts_with("# ")) fields.try_emplace("title", line.substr(2));
     std::string plain(line.substr(std::min(line.size(), line.find_first_not_of("-+* \t"))));
@@ -26,24 +26,24 @@ Runbook parse_runbook(std::string name, std::string path, std::string_view text)
     }
   }
   for (const char* field : {"last reviewed", "reviewed by", "validated on", "prerequisites"}) {
-    if (fields[field].empty()) book.flaws.push_back(fmt::format("its header lacks '{}'", field));
+    if (fields[field].empty()) runbook.flaws.push_back(fmt::format("its header lacks '{}'", field));
   }
-  book.title = fields["title"];
-  book.reviewed = cli::plain_date(fields["last reviewed"]);
-  book.reviewed_by = fields["reviewed by"];
-  book.validated_on = fields["validated on"];
-  if (!book.reviewed && !fields["last reviewed"].empty())
-    book.flaws.push_back(
+  runbook.title = fields["title"];
+  runbook.reviewed = cli::plain_date(fields["last reviewed"]);
+  runbook.reviewed_by = fields["reviewed by"];
+  runbook.validated_on = fields["validated on"];
+  if (!runbook.reviewed && !fields["last reviewed"].empty())
+    runbook.flaws.push_back(
         fmt::format("'{:.40}' is no date like 2026-01-31", fields["last reviewed"]));
-  if (std::ranges::count(cli::kModes, book.name) != 0) book.covers.push_back(book.name);
+  if (std::ranges::count(cli::kModes, runbook.name) != 0) runbook.covers.push_back(runbook.name);
   for (const std::string_view mode : cli::split(fields["covers"], ", `")) {
     if (std::ranges::count(cli::kModes, mode) != 0) {
-      book.covers.emplace_back(mode);
+      runbook.covers.emplace_back(mode);
     } else {
-      book.flaws.push_back(fmt::format("it covers '{:.40}', which is no failure mode", mode));
+      runbook.flaws.push_back(fmt::format("it covers '{:.40}', which is no failure mode", mode));
     }
   }
-  return book;
+  return runbook;
 }
 
 std::set<std::filesystem::path> pages_in(const std::string& folder) {
@@ -77,8 +77,8 @@ RunbookStore::RunbookStore(std::string folder) {
 }
 
 const Runbook* RunbookStore::find(std::string_view name) const {
-  const auto found = std::ranges::find_if(all_, [&](const Runbook& book) {
-    return book.name == name || std::ranges::count(book.covers, name) != 0;
+  const auto found = std::ranges::find_if(all_, [&](const Runbook& runbook) {
+    return runbook.name == name || std::ranges::count(runbook.covers, name) != 0;
   });
   return found != all_.end() ? &*found : nullptr;
 }

@@ -50,16 +50,17 @@ struct Candidate {
   const CaptureInfo* capture = nullptr;
   std::vector<Identity> owners;
 
-  [[nodiscard]] DeviceSet stand() const {
-    DeviceSet stand{owners.at(0).node_id, {}};
-    for (const Identity& who : owners) stand.devices.push_back(device_name(who));
-    return stand;
+  [[nodiscard]] DeviceSet device_set() const {
+    DeviceSet device_set{owners.at(0).node_id, {}};
+    for (const Identity& who : owners) device_set.devices.push_back(device_name(who));
+    return device_set;
   }
 };
 
-class Candidates {
+class CandidateRanker {
  public:
-  Candidates(const Verdict& verdict, const std::vector<Attempt>& attempts) : attempts_(attempts) {
+  CandidateRanker(const Verdict& verdict, const std::vector<Attempt>& attempts)
+      : attempts_(attempts) {
     for (const Finding& finding : verdict.findings) {
       if (finding.kind != FindingKind::kNumeric || finding.component == Component::kSoftware ||
           finding.component == Component::kPath)
@@ -71,100 +72,102 @@ class Candidates {
           ranks.insert(ranks.end(), side.begin(), side.end());
       }
       if (const std::optional<int> placed = finding.rank) ranks = {*placed};
-      const Attempt& runs = attempts.at(static_cast<std::size_t>(finding.attempt));
+      const Attempt& logs = attempts.at(static_cast<std::size_t>(finding.attempt));
       for (const int rank : ranks) {
-        const auto run = std::ranges::lower_bound(runs, static_cast<std::uint32_t>(rank), {},
+        const auto log = std::ranges::lower_bound(logs, static_cast<std::uint32_t>(rank), {},
                                                   [](const auto& r) { return r->identity.rank; });
-        if (run == runs.end() || static_cast<int>((*run)->identity.rank) != rank) continue;
-        doubted_.insert(key_of((*run)->identity));
-        if (ranks.size() <= 2) named_.push_back((*run)->identity);
+        if (log == logs.end() || static_cast<int>((*log)->identity.rank) != rank) continue;
+        suspected_.insert(key_of((*log)->identity));
+        if (ranks.size() <= 2) named_.push_back((*log)->identity);
       }
     }
   }
 
   /// The likeliest first.
-  [[nodiscard]] std::vector<Candidate> of(std::span<const CaptureInfo> captures) const {
+  [[nodiscard]] std::vector<Candidate> rank_all(std::span<const CaptureInfo> captures) const {
     std::vector<const CaptureInfo*> sorted;
     for (const CaptureInfo& capture : captures) {
       if (!capture.members.empty()) sorted.push_back(&capture);
     }
     // A step names the module. A forward pass comes before the backward passes that it spoils.
     std::ranges::stable_sort(sorted, {}, [&](const CaptureInfo* c) {
-      const bool is_doubted = std::ranges::any_of(
-          c->members, [&](const auto& member) { return doubted_.contains(key_of(member.who)); });
-      const bool was_odd = std::ranges::any_of(
+      const bool is_suspected = std::ranges::any_of(
+          c->members, [&](const auto& member) { return suspected_.contains(key_of(member.who)); });
+      const bool had_symptom = std::ranges::any_of(
           c->members, [](const auto& member) { return member.symptom.has_value(); });
-      return std::tuple(c->is_downstream(), !is_doubted, c->is_operation, !was_odd, c->step,
+      return std::tuple(c->is_downstream(), !is_suspected, c->is_operation, !had_symptom, c->step,
                         !c->has_symptom(Kind::kActivation));
     });
-    std::vector<Candidate> leads;
-    std::set<std::string> seated;
+    std::vector<Candidate> candidates;
+    std::set<std::string> covered;
     for (const CaptureInfo* capture : sorted) {
-      for (Candidate& lead : on_own_devices(*capture)) {
-        for (const Identity& who : lead.owners) seated.insert(key_of(who));
-        leads.push_back(std::move(lead));
+      for (Candidate& candidate : on_own_devices(*capture)) {
+        for (const Identity& who : candidate.owners) covered.insert(key_of(who));
+        candidates.push_back(std::move(candidate));
       }
     }
     // A suspect that left no capture can run another's, and is the better lead.
     std::vector<Candidate> borrowed;
     for (const Identity& who : named_) {
-      if (!sorted.empty() && seated.insert(key_of(who)).second)
+      if (!sorted.empty() && covered.insert(key_of(who)).second)
         borrowed.push_back({sorted[0], {who}});
     }
-    const auto is_named = [&](const Candidate& lead) {
+    const auto is_named = [&](const Candidate& candidate) {
       return std::ranges::any_of(
-          lead.owners, [&](const Identity& who) { return doubted_.contains(key_of(who)); });
+          candidate.owners, [&](const Identity& who) { return suspected_.contains(key_of(who)); });
     };
-    leads.insert(std::ranges::find_if_not(leads, is_named), borrowed.begin(), borrowed.end());
-    return leads;
+    candidates.insert(std::ranges::find_if_not(candidates, is_named), borrowed.begin(),
+                      borrowed.end());
+    return candidates;
   }
 
   /// Those that test one device. Without a capture of its own, it runs another's.
-  [[nodiscard]] std::vector<Candidate> on(const Identity& who,
-                                          std::span<const CaptureInfo> captures) const {
-    const std::vector<Candidate> all = of(captures);
+  [[nodiscard]] std::vector<Candidate> for_device(const Identity& who,
+                                                  std::span<const CaptureInfo> captures) const {
+    const std::vector<Candidate> all = rank_all(captures);
     std::vector<Candidate> own;
-    std::ranges::copy_if(all, std::back_inserter(own), [&](const Candidate& lead) {
-      return std::ranges::count(lead.owners, who.run, &Identity::run) != 0;
+    std::ranges::copy_if(all, std::back_inserter(own), [&](const Candidate& candidate) {
+      return std::ranges::count(candidate.owners, who.run, &Identity::run) != 0;
     });
     if (own.empty() && !all.empty()) own.push_back({all[0].capture, {who}});
     return own;
   }
 
   /// How many leads are worth following.
-  [[nodiscard]] std::size_t most() const {
+  [[nodiscard]] std::size_t max_candidates() const {
     const std::uint32_t ranks = attempts_.back()[0]->identity.world_size;
     return std::max<std::size_t>(4, static_cast<std::size_t>(std::bit_width(ranks)));
   }
 
   /// Devices of the job that nothing speaks against, on as many nodes as can be.
   [[nodiscard]] std::vector<DeviceSet> peers_of(
-      const Candidate& lead, const std::function<bool(const std::string&)>& is_reachable) const {
-    std::set<std::string> taken = doubted_;
+      const Candidate& candidate,
+      const std::function<bool(const std::string&)>& is_reachable) const {
+    std::set<std::string> taken = suspected_;
     std::set<std::string> own;
-    for (const Identity& who : lead.owners) own.insert(key_of(who));
+    for (const Identity& who : candidate.owners) own.insert(key_of(who));
     taken.insert(own.begin(), own.end());
     std::map<std::string, std::vector<std::string>> free;
-    for (const auto& run : attempts_.back()) {
-      const Identity& who = run->identity;
+    for (const auto& log : attempts_.back()) {
+      const Identity& who = log->identity;
       if (is_reachable(who.node_id) && taken.insert(key_of(who)).second)
         free[who.node_id].push_back(device_name(who));
     }
     // A group may not fit on fewer devices than it had, but a vote matters more.
-    std::vector<DeviceSet> stands;
-    for (std::size_t size = own.size(); size != 0 && stands.size() < 2; size /= 2) {
-      stands.clear();
+    std::vector<DeviceSet> device_sets;
+    for (std::size_t size = own.size(); size != 0 && device_sets.size() < 2; size /= 2) {
+      device_sets.clear();
       for (std::size_t first = 0, found = 1; found != 0; first += size) {
         found = 0;
         for (const auto& [node, devices] : free) {
-          if (first + size > devices.size() || stands.size() == kVoters) continue;
+          if (first + size > devices.size() || device_sets.size() == kVoters) continue;
           const auto part = std::span(devices).subspan(first, size);
-          stands.push_back({node, {part.begin(), part.end()}});
+          device_sets.push_back({node, {part.begin(), part.end()}});
           ++found;
         }
       }
     }
-    return stands;
+    return device_sets;
   }
 
  private:
@@ -176,27 +179,27 @@ class Candidates {
   static std::vector<Candidate> on_own_devices(const CaptureInfo& capture) {
     std::map<std::string, std::vector<Identity>> nodes;
     for (const auto& member : capture.members) nodes[member.who.node_id].push_back(member.who);
-    std::vector<Candidate> leads;
+    std::vector<Candidate> candidates;
     for (const auto& [node, hosts] : nodes) {
-      Candidate& lead = leads.emplace_back(Candidate{&capture, {}});
+      Candidate& candidate = candidates.emplace_back(Candidate{&capture, {}});
       for (const auto& member : capture.members) {
-        const Identity& host = hosts[lead.owners.size() % hosts.size()];
-        lead.owners.push_back(member.who.node_id == node ? member.who : host);
+        const Identity& host = hosts[candidate.owners.size() % hosts.size()];
+        candidate.owners.push_back(member.who.node_id == node ? member.who : host);
       }
     }
-    return leads;
+    return candidates;
   }
 
   const std::vector<Attempt>& attempts_;
-  std::set<std::string> doubted_;
+  std::set<std::string> suspected_;
   std::vector<Identity> named_;
 };
 
 /// What a capture adds to a comparison. A stage that was sent odd numbers proves nothing by passing
 /// them on. A loss is computed outside the model, from outputs that the replay can check.
-inline void weigh(ReplayPlan& examination, const CaptureInfo& capture) {
-  Comparison& found = examination.comparison;
-  const std::vector<MemberTrace>& members = examination.suspect.members;
+inline void adjust_for_capture(ReplayOutcome& outcome, const CaptureInfo& capture) {
+  Comparison& found = outcome.comparison;
+  const std::vector<MemberTrace>& members = outcome.suspect.members;
   const bool is_faithful = std::ranges::all_of(members, [&](const MemberTrace& member) {
     return member.matches_job == true && !member.shows_symptom && member.step == capture.step;
   });
@@ -212,32 +215,33 @@ inline void weigh(ReplayPlan& examination, const CaptureInfo& capture) {
   }
 }
 
-struct ReplayResult {
-  Candidate lead;
-  ReplayPlan examination;
+struct CandidateOutcome {
+  Candidate candidate;
+  ReplayOutcome outcome;
 };
 
 /// Follows leads until one names a device. `conclude` hears of each result as soon as it stands.
 /// `examine_lead` gives nothing for a lead that could not be replayed.
-inline std::vector<ReplayResult> follow(
-    std::span<const Candidate> leads, std::size_t most,
-    const std::function<std::optional<ReplayPlan>(const Candidate&)>& examine_lead,
-    const std::function<void(const ReplayResult&)>& conclude) {
-  std::vector<ReplayResult> inquiries;
+inline std::vector<CandidateOutcome> test_candidates(
+    std::span<const Candidate> candidates, std::size_t most,
+    const std::function<std::optional<ReplayOutcome>(const Candidate&)>& replay_candidate,
+    const std::function<void(const CandidateOutcome&)>& conclude) {
+  std::vector<CandidateOutcome> all_tested;
   std::set<std::uint64_t> explained;
-  for (const Candidate& lead : leads) {
-    if (lead.capture->is_downstream() && explained.contains(lead.capture->step)) continue;
+  for (const Candidate& candidate : candidates) {
+    if (candidate.capture->is_downstream() && explained.contains(candidate.capture->step)) continue;
     if (most-- == 0) break;
-    std::optional<ReplayPlan> examination = examine_lead(lead);
-    if (!examination) continue;
-    ReplayResult& inquiry = inquiries.emplace_back(ReplayResult{lead, std::move(*examination)});
-    weigh(inquiry.examination, *lead.capture);
-    conclude(inquiry);
-    const ReplayVerdict verdict = inquiry.examination.comparison.verdict;
+    std::optional<ReplayOutcome> outcome = replay_candidate(candidate);
+    if (!outcome) continue;
+    CandidateOutcome& tested =
+        all_tested.emplace_back(CandidateOutcome{candidate, std::move(*outcome)});
+    adjust_for_capture(tested.outcome, *candidate.capture);
+    conclude(tested);
+    const ReplayVerdict verdict = tested.outcome.comparison.verdict;
     if (verdict == ReplayVerdict::kHardware) break;
-    if (verdict == ReplayVerdict::kDataOrSoftware) explained.insert(lead.capture->step);
+    if (verdict == ReplayVerdict::kDataOrSoftware) explained.insert(candidate.capture->step);
   }
-  return inquiries;
+  return all_tested;
 }
 
 }  // namespace sdcwatch::detail

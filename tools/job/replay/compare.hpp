@@ -20,7 +20,7 @@ struct Comparison {
   std::optional<Deviation> deviation{};
   std::optional<std::size_t> reference{};  ///< The one that has the right result of `op`.
   std::vector<std::string> notes{};
-  bool wants_witness = false;  ///< Another reference would add to it.
+  bool wants_more_references = false;  ///< Another reference would add to it.
 };
 
 /// The share of runs that a fault must strike to be seen in `runs` of them 99 times in 100.
@@ -28,11 +28,11 @@ inline double rate_ruled_out(std::uint64_t runs) noexcept {
   return 1 - std::pow(0.01, 1 / static_cast<double>(runs));
 }
 
-class Replays {
+class TraceComparer {
  public:
   /// References on the same devices have one vote. A lone one `is_trusted`, or is a mere peer.
   /// Throws `EvidenceError` for traces of other work.
-  Replays(const Trace& suspect, std::span<const Trace> references, bool is_trusted)
+  TraceComparer(const Trace& suspect, std::span<const Trace> references, bool is_trusted)
       : suspect_(suspect), references_(references), is_trusted_(is_trusted) {
     for (const Trace& reference : references) {
       if (!std::ranges::equal(suspect.members, reference.members, {}, &MemberTrace::subject,
@@ -50,30 +50,30 @@ class Replays {
   Comparison judge() && {
     if (references_.empty()) {
       judge_alone();
-    } else if (elect() && !find_fault()) {
+    } else if (choose_reference() && !find_fault()) {
       judge_agreement();
     }
     return std::move(result_);
   }
 
  private:
-  static bool share_a_seat(const Trace& one, const Trace& other) {
+  static bool share_a_device(const Trace& one, const Trace& other) {
     return std::ranges::any_of(one.members, [&](const MemberTrace& a) {
       return std::ranges::any_of(other.members,
-                                 [&](const MemberTrace& b) { return a.seat.is(b.seat); });
+                                 [&](const MemberTrace& b) { return a.device.is(b.device); });
     });
   }
 
   /// For as far as each agrees with itself.
   static bool agree(const Trace& one, const Trace& other) {
     return std::ranges::equal(one.members, other.members, [](const auto& a, const auto& b) {
-      return a.departure(0, b) >= std::min(a.steady_until(), b.steady_until());
+      return a.first_difference(0, b) >= std::min(a.first_unstable_op(), b.first_unstable_op());
     });
   }
 
-  static std::size_t steadiness(const Trace& trace) {
+  static std::size_t stable_ops(const Trace& trace) {
     std::size_t ops = 0;
-    for (const MemberTrace& member : trace.members) ops += member.steady_until();
+    for (const MemberTrace& member : trace.members) ops += member.first_unstable_op();
     return ops;
   }
 
@@ -88,12 +88,12 @@ class Replays {
   }
 
   /// A member that merely received another's unsteady result is passed over.
-  bool name_unsteady(const Trace& trace) {
+  bool find_unstable_op(const Trace& trace) {
     for (std::size_t m = 0; m < trace.members.size(); ++m) {
       const MemberTrace& member = trace.members[m];
-      const std::size_t op = member.steady_until();
+      const std::size_t op = member.first_unstable_op();
       if (op == member.ops.size() || op >= suspect_.members[m].ops.size()) continue;
-      if (result_.op && member.ops[op].sort == TracedOp::kCollective) continue;
+      if (result_.op && member.ops[op].determinism == TracedOp::kCollective) continue;
       result_.member = m;
       result_.op = op;
     }
@@ -105,7 +105,7 @@ class Replays {
   }
 
   void judge_alone() {
-    refuse(name_unsteady(suspect_)
+    refuse(find_unstable_op(suspect_)
                ? fmt::format("its runs differ in {}, but only a reference can tell a fault from an "
                              "operation that is not deterministic",
                              site())
@@ -113,8 +113,8 @@ class Replays {
   }
 
   /// Why a reference cannot be used, or nothing.
-  [[nodiscard]] std::string objection_to(const Trace& reference) const {
-    if (share_a_seat(suspect_, reference)) return "the reference is the suspect itself";
+  [[nodiscard]] std::string why_unusable(const Trace& reference) const {
+    if (share_a_device(suspect_, reference)) return "the reference is the suspect itself";
     if (reference.members[0].runs < 2) return "a reference needs two runs to agree with itself";
     for (std::size_t m = 0; m < reference.members.size(); ++m) {
       auto ours = suspect_.members[m].platform;
@@ -131,34 +131,34 @@ class Replays {
   }
 
   /// Chooses the steadiest of the references that most of them agree with.
-  bool elect() {
+  bool choose_reference() {
     std::vector<const Trace*> usable;
-    std::string objection;
+    std::string last_reason;
     for (const Trace& reference : references_) {
-      const std::string why = objection_to(reference);
+      const std::string why = why_unusable(reference);
       if (why.empty()) usable.push_back(&reference);
-      if (!why.empty()) objection = why;
+      if (!why.empty()) last_reason = why;
     }
-    result_.wants_witness = !is_trusted_;
-    if (usable.empty()) return refuse(objection);
-    if (!objection.empty()) note("a reference was left out: " + objection);
+    result_.wants_more_references = !is_trusted_;
+    if (usable.empty()) return refuse(last_reason);
+    if (!last_reason.empty()) note("a reference was left out: " + last_reason);
     for (const Trace* candidate : usable) {
-      std::vector<const Trace*> backers;
+      std::vector<const Trace*> agreeing;
       for (const Trace* other : usable) {
-        if (agree(*candidate, *other)) backers.push_back(other);
+        if (agree(*candidate, *other)) agreeing.push_back(other);
       }
-      if (2 * backers.size() <= usable.size()) continue;
-      if (standard_ != nullptr && steadiness(*candidate) <= steadiness(*standard_)) continue;
-      standard_ = candidate;
-      backers_ = std::move(backers);
+      if (2 * agreeing.size() <= usable.size()) continue;
+      if (reference_ != nullptr && stable_ops(*candidate) <= stable_ops(*reference_)) continue;
+      reference_ = candidate;
+      agreeing_ = std::move(agreeing);
     }
-    if (standard_ == nullptr) return refuse("the references disagree among themselves");
+    if (reference_ == nullptr) return refuse("the references disagree among themselves");
     for (const Trace* other : usable) {
-      if (agree(*standard_, *other) && steadiness(*other) == steadiness(*standard_)) continue;
-      std::erase(backers_, other);
-      const DeviceId& seat = other->members[0].seat;
+      if (agree(*reference_, *other) && stable_ops(*other) == stable_ops(*reference_)) continue;
+      std::erase(agreeing_, other);
+      const DeviceId& device = other->members[0].device;
       note(fmt::format("the reference {} on node {} is unlike the others; replay on it next",
-                       seat.gpu_uuid, seat.node_id));
+                       device.gpu_uuid, device.node_id));
     }
     return true;
   }
@@ -171,19 +171,19 @@ class Replays {
   /// Only the same operands, in an operation that the reference is steady in, make a fault.
   Failures failures_of(std::size_t m) {
     const MemberTrace& ours = suspect_.members[m];
-    const MemberTrace& theirs = standard_->members[m];
-    const std::size_t horizon = theirs.steady_until();
+    const MemberTrace& theirs = reference_->members[m];
+    const std::size_t stable_until = theirs.first_unstable_op();
     Failures found{ours.ops.size(), 0};
     for (std::size_t run = 0; run < ours.runs; ++run) {
-      const std::size_t op = ours.departure(run, theirs);
-      if (op >= horizon) continue;
+      const std::size_t op = ours.first_difference(run, theirs);
+      if (op >= stable_until) continue;
       if (op == ours.ops.size() ||
           ours.operands[run * ours.ops.size() + op] != theirs.operands[op]) {
         doubt_ = fmt::format("the two did not run the same code on the same data, at {}",
                              theirs.ops[op].site());
-      } else if (ours.ops[op].sort == TracedOp::kInexact) {
+      } else if (ours.ops[op].determinism == TracedOp::kInexact) {
         doubt_ = fmt::format("{} is not deterministic", ours.ops[op].site());
-      } else if (ours.ops[op].sort != TracedOp::kCollective) {
+      } else if (ours.ops[op].determinism != TracedOp::kCollective) {
         found = {std::min(found.op, op), found.runs + 1};
       } else if (doubt_.empty()) {
         doubt_ = fmt::format("only the host's part of {} differs", ours.ops[op].site());
@@ -195,7 +195,7 @@ class Replays {
   /// That chance alone put all the failures on the suspect.
   [[nodiscard]] double chance_of(std::uint64_t failures) const {
     double others = 0;
-    for (const Trace* backer : backers_) others += static_cast<double>(backer->members[0].runs);
+    for (const Trace* other : agreeing_) others += static_cast<double>(other->members[0].runs);
     double chance = 1;
     for (std::uint64_t i = 0; i < failures; ++i) {
       const auto left = static_cast<double>(result_.runs - i);
@@ -214,52 +214,55 @@ class Replays {
         static_cast<std::size_t>(std::ranges::find(all, worst.runs, &Failures::runs) - all.begin());
     result_.op = worst.op;
     result_.failures = worst.runs;
-    result_.wants_witness = true;
+    result_.wants_more_references = true;
     const MemberTrace& ours = suspect_.members[result_.member];
     measure(ours, worst.op);
 
-    const bool is_seconded = std::ranges::any_of(
-        backers_, [&](const Trace* other) { return !share_a_seat(*standard_, *other); });
-    const bool is_steady = ours.steady_until() > worst.op;
-    bool has_twin = false;
+    const bool is_confirmed = std::ranges::any_of(
+        agreeing_, [&](const Trace* other) { return !share_a_device(*reference_, *other); });
+    const bool is_stable = ours.first_unstable_op() > worst.op;
+    bool has_same_failure = false;
     for (std::size_t m = 0; m < all.size(); ++m) {
       const MemberTrace& other = suspect_.members[m];
-      has_twin = has_twin || (!other.seat.is(ours.seat) && all[m].op == worst.op);
+      has_same_failure =
+          has_same_failure || (!other.device.is(ours.device) && all[m].op == worst.op);
     }
-    if (has_twin && is_steady) {
+    if (has_same_failure && is_stable) {
       refuse(
           fmt::format("several devices differ alike from the reference, in {}; look for a "
                       "difference in the nodes' software",
                       site()));
-    } else if (!is_trusted_ && !is_seconded && is_steady) {
+    } else if (!is_trusted_ && !is_confirmed && is_stable) {
       refuse(
           fmt::format("the suspect and one peer differ in {}, and no third device tells which is "
                       "right",
                       site()));
-    } else if (ours.ops[worst.op].sort == TracedOp::kOpaque && chance_of(worst.runs) > 1e-3) {
+    } else if (ours.ops[worst.op].determinism == TracedOp::kOpaque &&
+               chance_of(worst.runs) > 1e-3) {
       refuse(
           fmt::format("{} differs in {} of {} runs, but a kernel outside torch may not be "
                       "deterministic; more runs would tell",
                       site(), worst.runs, result_.runs));
     } else {
       result_.verdict = ReplayVerdict::kHardware;
-      result_.detail = fmt::format(
-          "{} of {} runs differ from {}, given the same operands", worst.runs, result_.runs,
-          is_seconded ? "peers that agree with each other" : "a reference that agrees with itself");
+      result_.detail = fmt::format("{} of {} runs differ from {}, given the same operands",
+                                   worst.runs, result_.runs,
+                                   is_confirmed ? "peers that agree with each other"
+                                                : "a reference that agrees with itself");
       if (result_.deviation) result_.detail += ": " + describe(*result_.deviation);
     }
     return true;
   }
 
   void measure(const MemberTrace& ours, std::size_t op) {
-    for (const Trace* backer : backers_) {
-      const std::optional<KeptResult>& right = backer->members[result_.member].kept;
+    for (const Trace* other : agreeing_) {
+      const std::optional<KeptResult>& right = other->members[result_.member].kept;
       if (!ours.kept || !right || ours.kept->op != op || right->op != op ||
           ours.kept->bytes.size() != right->bytes.size() || ours.kept->bytes == right->bytes) {
         continue;
       }
       result_.deviation = deviation_of(*ours.kept, *right);
-      result_.reference = static_cast<std::size_t>(backer - references_.data());
+      result_.reference = static_cast<std::size_t>(other - references_.data());
     }
   }
 
@@ -267,16 +270,16 @@ class Replays {
     const auto any = [](const Trace& trace, std::optional<bool> MemberTrace::* field, bool value) {
       return std::ranges::any_of(trace.members, [&](const auto& m) { return m.*field == value; });
     };
-    const bool is_unsteady = name_unsteady(*standard_);
-    result_.wants_witness = !is_trusted_ && is_unsteady;
+    const bool is_unstable = find_unstable_op(*reference_);
+    result_.wants_more_references = !is_trusted_ && is_unstable;
     if (any(suspect_, &MemberTrace::shows_symptom, true) &&
-        any(*standard_, &MemberTrace::shows_symptom, true)) {
+        any(*reference_, &MemberTrace::shows_symptom, true)) {
       result_.verdict = ReplayVerdict::kDataOrSoftware;
       result_.detail = "every device gives the NaN or spike, from these weights and inputs";
-      if (is_unsteady) doubt_ = site() + " is not deterministic";
+      if (is_unstable) doubt_ = site() + " is not deterministic";
       if (!doubt_.empty()) note("their bits could not be compared to the end: " + doubt_);
       result_.op.reset();
-    } else if (is_unsteady) {
+    } else if (is_unstable) {
       refuse(site() + " is not deterministic: the reference's own runs differ in it");
     } else if (!doubt_.empty()) {
       refuse(doubt_);
@@ -296,8 +299,8 @@ class Replays {
   const Trace& suspect_;
   std::span<const Trace> references_;
   bool is_trusted_;
-  const Trace* standard_ = nullptr;
-  std::vector<const Trace*> backers_;  ///< Those that agree with the standard, itself included.
+  const Trace* reference_ = nullptr;
+  std::vector<const Trace*> agreeing_;  ///< Those that agree with the standard, itself included.
   std::string doubt_;
   Comparison result_;
 };

@@ -15,9 +15,9 @@ namespace {
 std::vector<detail::CaptureInfo> captures_of(const DiagnoseArguments& arguments,
                                              const std::vector<detail::Attempt>& attempts,
                                              std::vector<std::string>& obstacles) {
-  std::map<std::uint64_t, const detail::Identity*> runs;
+  std::map<std::uint64_t, const detail::Identity*> by_run_id;
   for (const detail::Attempt& attempt : attempts) {
-    for (const auto& run : attempt) runs[run->identity.run] = &run->identity;
+    for (const auto& log : attempt) by_run_id[log->identity.run] = &log->identity;
   }
   std::vector<detail::CaptureInfo> captures;
   const std::filesystem::path folder = std::filesystem::path(arguments.folder) / "captures";
@@ -28,14 +28,14 @@ std::vector<detail::CaptureInfo> captures_of(const DiagnoseArguments& arguments,
       if (capture.members.empty()) {
         obstacles.push_back(
             fmt::format("{} cannot be replayed: {}", capture.path, capture.missing));
-      } else if (!runs.contains(capture.members[0].who.run) || capture.failure_rate != 0) {
+      } else if (!by_run_id.contains(capture.members[0].who.run) || capture.failure_rate != 0) {
         continue;  // It is another job's, or the product of an earlier diagnosis.
       } else if (!capture.is_operation && arguments.options.factory.empty()) {
         obstacles.push_back(capture.path +
                             " holds a step, and so needs --factory FILE.py:FUNCTION");
       } else {
         for (auto& member : capture.members) {
-          if (runs.contains(member.who.run)) member.who = *runs[member.who.run];
+          if (by_run_id.contains(member.who.run)) member.who = *by_run_id[member.who.run];
         }
         captures.push_back(std::move(capture));
       }
@@ -49,16 +49,16 @@ std::vector<detail::CaptureInfo> captures_of(const DiagnoseArguments& arguments,
 const detail::Identity& suspect_in(const std::vector<detail::Attempt>& attempts,
                                    const std::string& run_id) {
   for (const detail::Attempt& attempt : attempts) {
-    for (const auto& run : attempt) {
-      if (fmt::format("{:016x}", run->identity.run) == run_id) return run->identity;
+    for (const auto& log : attempt) {
+      if (fmt::format("{:016x}", log->identity.run) == run_id) return log->identity;
     }
   }
   throw ConfigError(fmt::format(
       "--suspect takes the run id in a log's name, but no log of the job has '{}'", run_id));
 }
 
-std::string describe_lead(const detail::Candidate& lead) {
-  const detail::CaptureInfo& capture = *lead.capture;
+std::string describe_candidate(const detail::Candidate& candidate) {
+  const detail::CaptureInfo& capture = *candidate.capture;
   std::vector<int> ranks;
   ranks.reserve(capture.members.size());
   for (const auto& member : capture.members) ranks.push_back(static_cast<int>(member.who.rank));
@@ -70,21 +70,22 @@ std::string describe_lead(const detail::Candidate& lead) {
                      capture.step, detail::describe(ranks), stage);
 }
 
-void write_as_evidence(const std::filesystem::path& folder, const detail::ReplayResult& inquiry) {
-  const detail::Comparison& found = inquiry.examination.comparison;
-  const detail::MemberTrace& member = inquiry.examination.suspect.members[found.member];
-  const detail::CaptureInfo& capture = *inquiry.lead.capture;
-  const std::vector<detail::Identity>& owners = inquiry.lead.owners;
+void write_as_evidence(const std::filesystem::path& folder,
+                       const detail::CandidateOutcome& tested) {
+  const detail::Comparison& found = tested.outcome.comparison;
+  const detail::MemberTrace& member = tested.outcome.suspect.members[found.member];
+  const detail::CaptureInfo& capture = *tested.candidate.capture;
+  const std::vector<detail::Identity>& owners = tested.candidate.owners;
   for (std::size_t i = 0; i < owners.size(); ++i) {
     const bool is_hardware = found.verdict == detail::ReplayVerdict::kHardware;
     if (is_hardware && i != found.member % owners.size()) continue;
-    const bool was_odd = capture.reason <= detail::CaptureReason::kSpike &&
-                         capture.members[i].who.run == owners[i].run;
+    const bool had_symptom = capture.reason <= detail::CaptureReason::kSpike &&
+                             capture.members[i].who.run == owners[i].run;
     detail::write_diagnosis(folder / "diagnoses",
                             {.run = owners[i].run,
                              .step = capture.step,
                              .verdict = found.verdict,
-                             .marks_onset = was_odd,
+                             .marks_onset = had_symptom,
                              .runs = found.runs,
                              .failures = found.failures,
                              .site = found.op ? member.ops[*found.op].site() : "the whole step",
@@ -105,12 +106,12 @@ int diagnose_command(const DiagnoseArguments& arguments) {
       fmt::format("the evidence of {} ranks is {}", judged.ranks, to_string(judged.outcome())));
   std::vector<std::string> obstacles;
   const auto captures = captures_of(arguments, analysis.attempts(), obstacles);
-  const detail::Candidates narrowing(judged, analysis.attempts());
-  const std::vector<detail::Candidate> leads =
+  const detail::CandidateRanker ranker(judged, analysis.attempts());
+  const std::vector<detail::Candidate> candidates =
       arguments.suspect.empty()
-          ? narrowing.of(captures)
-          : narrowing.on(suspect_in(analysis.attempts(), arguments.suspect), captures);
-  if (leads.empty()) {
+          ? ranker.rank_all(captures)
+          : ranker.for_device(suspect_in(analysis.attempts(), arguments.suspect), captures);
+  if (candidates.empty()) {
     for (const std::string& why : obstacles)
       fmt::print(stderr, "sdcwatch: {}\n", for_terminal(why));
     if (!obstacles.empty()) throw EvidenceError("none of the captures can be replayed");
@@ -121,45 +122,47 @@ int diagnose_command(const DiagnoseArguments& arguments) {
   }
 
   std::size_t tried = 0;
-  const auto inquiries = follow(
-      leads, narrowing.most(),
-      [&](const detail::Candidate& lead) -> std::optional<detail::ReplayPlan> {
+  const auto all_tested = test_candidates(
+      candidates, ranker.max_candidates(),
+      [&](const detail::Candidate& candidate) -> std::optional<detail::ReplayOutcome> {
         ++tried;
-        runner.report(describe_lead(lead));
+        runner.report(describe_candidate(candidate));
         const auto is_reachable = [&](const std::string& node) { return runner.reaches(node); };
         try {
-          auto references = runner.references_for(lead.stand());
-          if (references.empty()) references = narrowing.peers_of(lead, is_reachable);
-          return examine(lead.stand(), references, arguments.options.references.size() == 1,
-                         runner.replayer(*lead.capture));
+          auto references = runner.references_for(candidate.device_set());
+          if (references.empty()) references = ranker.peers_of(candidate, is_reachable);
+          return replay_and_compare(candidate.device_set(), references,
+                                    arguments.options.references.size() == 1,
+                                    runner.replayer(*candidate.capture));
         } catch (const ReplayFailure& failure) {
-          obstacles.push_back(fmt::format("{}: {}", lead.capture->path, failure.what()));
+          obstacles.push_back(fmt::format("{}: {}", candidate.capture->path, failure.what()));
           return std::nullopt;
         }
       },
-      [&](const detail::ReplayResult& inquiry) { write_as_evidence(arguments.folder, inquiry); });
-  if (inquiries.empty()) throw Error(obstacles.back());
+      [&](const detail::CandidateOutcome& tested) { write_as_evidence(arguments.folder, tested); });
+  if (all_tested.empty()) throw Error(obstacles.back());
 
   auto verdict = ReplayVerdict::kNotReproduced;
   Json results = Json::array();
   std::string text;
-  for (const detail::ReplayResult& inquiry : inquiries) {
-    const detail::Comparison& found = inquiry.examination.comparison;
-    verdict = gravest(verdict, found.verdict);
+  for (const detail::CandidateOutcome& tested : all_tested) {
+    const detail::Comparison& found = tested.outcome.comparison;
+    verdict = more_severe(verdict, found.verdict);
     const auto kept =
-        keep_operation(inquiry.examination, std::filesystem::path(arguments.folder) / "captures");
-    Json& result = results.emplace_back(as_json(inquiry.examination));
-    result.update(
-        {{"capture", inquiry.lead.capture->path}, {"kept", kept ? Json(kept->string()) : Json()}});
+        keep_operation(tested.outcome, std::filesystem::path(arguments.folder) / "captures");
+    Json& result = results.emplace_back(as_json(tested.outcome));
+    result.update({{"capture", tested.candidate.capture->path},
+                   {"kept", kept ? Json(kept->string()) : Json()}});
     if (found.verdict == ReplayVerdict::kHardware)
-      result["rank"] = inquiry.lead.owners[found.member % inquiry.lead.owners.size()].rank;
-    text += fmt::format("{}  capture:   {}\n", as_text(inquiry.examination),
-                        for_terminal(inquiry.lead.capture->path));
+      result["rank"] = tested.candidate.owners[found.member % tested.candidate.owners.size()].rank;
+    text += fmt::format("{}  capture:   {}\n", as_text(tested.outcome),
+                        for_terminal(tested.candidate.capture->path));
     if (kept) text += fmt::format("  kept:      {}\n", for_terminal(kept->string()));
   }
-  if (verdict != ReplayVerdict::kHardware && tried == narrowing.most() && leads.size() > tried) {
+  if (verdict != ReplayVerdict::kHardware && tried == ranker.max_candidates() &&
+      candidates.size() > tried) {
     obstacles.push_back(
-        fmt::format("{} less likely captures were not replayed", leads.size() - tried));
+        fmt::format("{} less likely captures were not replayed", candidates.size() - tried));
   }
   for (const std::string& why : obstacles) text += fmt::format("gap: {}\n", for_terminal(why));
   if (verdict == ReplayVerdict::kHardware)

@@ -51,7 +51,7 @@ detail::Identity identity_in(const Tree& fields) {
 }
 
 /// Why a member cannot be replayed, and how to get one that can.
-std::string lack_of(const Tree& manifest) {
+std::string why_not_replayable(const Tree& manifest) {
   const Tree& calls = manifest.at("calls");
   Tree why = manifest.at("missing");
   if (why.is_null() &&
@@ -79,11 +79,11 @@ void add_member(detail::CaptureInfo& capture, const TensorFile& file, const fs::
   capture.is_operation = is_operands || fields.at("kind") == "operation";
   capture.failure_rate = fields.value("failure_rate", 0.0);
   if (!capture.is_operation) {
-    constexpr std::string_view kOccasions[] = {"nan",       "spike", "finding",
-                                               "follow_up", "call",  "request"};
-    capture.reason = named<detail::CaptureReason>(file, fields.at("occasion"), kOccasions);
+    constexpr std::string_view kReasons[] = {"nan",       "spike", "finding",
+                                             "follow_up", "call",  "request"};
+    capture.reason = named<detail::CaptureReason>(file, fields.at("occasion"), kReasons);
     capture.has_other_stages = capture.has_other_stages || fields.at("has_other_stages");
-    if (std::string lack = lack_of(fields); !lack.empty()) {
+    if (std::string lack = why_not_replayable(fields); !lack.empty()) {
       capture.missing = std::move(lack);
       return;
     }
@@ -113,7 +113,7 @@ Dtype dtype_named(const std::string& name) {
 }
 
 detail::MemberTrace member_trace(const TensorFile& file) {
-  constexpr std::string_view kSorts[] = {"exact", "inexact", "opaque", "collective"};
+  constexpr std::string_view kDeterminisms[] = {"exact", "inexact", "opaque", "collective"};
   const Tree& fields = file.manifest();
   const auto answer = [&](const char* key) {
     return fields.at(key).is_null() ? std::nullopt : std::optional(fields.at(key).get<bool>());
@@ -125,12 +125,12 @@ detail::MemberTrace member_trace(const TensorFile& file) {
   fields.at("platform").get_to(trace.platform);
   fields.at("notes").get_to(trace.notes);
   fields.at("neighbours").get_to(trace.neighbours);
-  trace.seat = {fields.at("node_id"), fields.at("gpu_uuid"), fields.at("pci_address")};
+  trace.device = {fields.at("node_id"), fields.at("gpu_uuid"), fields.at("pci_address")};
   trace.shows_symptom = answer("shows_symptom");
   trace.matches_job = answer("matches_job");
   for (const Tree& op : fields.at("entries")) {
     trace.ops.push_back({op.at(0), op.at(1), op.at(2), op.at(3), op.at(4),
-                         named<detail::TracedOp::Sort>(file, op.at(5), kSorts)});
+                         named<detail::TracedOp::Determinism>(file, op.at(5), kDeterminisms)});
   }
   trace.results = words_in(file.read("results"));
   trace.operands = words_in(file.read("operands"));

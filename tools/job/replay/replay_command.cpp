@@ -14,43 +14,45 @@ std::filesystem::path folder_around(const std::filesystem::path& path) {
 
 /// By default, the devices that the capture came from.
 detail::DeviceSet suspect_of(const ReplayArguments& arguments, const detail::CaptureInfo& capture) {
-  if (!arguments.device.empty()) return parse_stand(arguments.device);
-  detail::Candidate lead{&capture, {}};
+  if (!arguments.device.empty()) return parse_device_set(arguments.device);
+  detail::Candidate candidate{&capture, {}};
   for (const auto& member : capture.members) {
-    if (member.who.node_id == capture.members[0].who.node_id) lead.owners.push_back(member.who);
+    if (member.who.node_id == capture.members[0].who.node_id)
+      candidate.owners.push_back(member.who);
   }
-  detail::DeviceSet stand = lead.stand();
+  detail::DeviceSet device_set = candidate.device_set();
   // The CPU of another host is not the one that failed, but a GPU is known by its UUID.
-  if (arguments.options.launcher.empty() && stand.devices[0] != "cpu") stand.node_id.clear();
-  return stand;
+  if (arguments.options.launcher.empty() && device_set.devices[0] != "cpu")
+    device_set.node_id.clear();
+  return device_set;
 }
 
 /// The node's other GPUs, as peers.
 std::vector<detail::DeviceSet> neighbours_of(const detail::Trace& trace,
                                              const detail::DeviceSet& suspect) {
   std::vector<std::string> free = trace.members[0].neighbours;
-  for (const detail::MemberTrace& member : trace.members) std::erase(free, member.seat.gpu_uuid);
+  for (const detail::MemberTrace& member : trace.members) std::erase(free, member.device.gpu_uuid);
   const std::size_t size =
       std::clamp<std::size_t>(free.size() / detail::kVoters, 1, trace.members.size());
-  std::vector<detail::DeviceSet> stands;
+  std::vector<detail::DeviceSet> device_sets;
   for (std::span<const std::string> rest = free; rest.size() >= size; rest = rest.subspan(size))
-    stands.push_back({suspect.node_id, {rest.begin(), rest.first(size).end()}});
-  return stands;
+    device_sets.push_back({suspect.node_id, {rest.begin(), rest.first(size).end()}});
+  return device_sets;
 }
 
-detail::ReplayPlan examine_as_asked(const ReplayArguments& arguments, Runner& runner,
-                                    const detail::CaptureInfo& capture,
-                                    std::optional<std::uint64_t> tile = {}) {
+detail::ReplayOutcome replay_as_asked(const ReplayArguments& arguments, Runner& runner,
+                                      const detail::CaptureInfo& capture,
+                                      std::optional<std::uint64_t> tile = {}) {
   const detail::Replayer replay = runner.replayer(capture, tile);
   const detail::DeviceSet suspect = suspect_of(arguments, capture);
   std::vector<detail::DeviceSet> references = runner.references_for(suspect);
-  detail::ReplayPlan done =
-      examine(suspect, references, arguments.options.references.size() == 1, replay);
+  detail::ReplayOutcome done =
+      replay_and_compare(suspect, references, arguments.options.references.size() == 1, replay);
   if (references.empty()) {
     references = neighbours_of(done.suspect, suspect);
-    if (!references.empty()) done = examine(suspect, references, false, replay);
+    if (!references.empty()) done = replay_and_compare(suspect, references, false, replay);
   }
-  weigh(done, capture);
+  adjust_for_capture(done, capture);
   return done;
 }
 
@@ -92,8 +94,8 @@ int replay_command(const ReplayArguments& arguments) {
   std::size_t passed = 0;
   for (const detail::CaptureInfo& capture : captures) {
     runner.report(capture.path);
-    const detail::ReplayPlan done = examine_as_asked(arguments, runner, capture);
-    verdict = gravest(verdict, done.comparison.verdict);
+    const detail::ReplayOutcome done = replay_as_asked(arguments, runner, capture);
+    verdict = more_severe(verdict, done.comparison.verdict);
     passed += status_of(done.comparison.verdict) == kClean ? 1 : 0;
     const auto kept = arguments.keep.empty() ? std::nullopt : keep_operation(done, arguments.keep);
     Json& result = results.emplace_back(as_json(done));
@@ -113,12 +115,12 @@ int replay_command(const ReplayArguments& arguments) {
 }
 
 int compare_command(const CompareArguments& arguments) {
-  detail::ReplayPlan done{read_trace(arguments.suspect), {}, {}};
+  detail::ReplayOutcome done{read_trace(arguments.suspect), {}, {}};
   std::ranges::transform(arguments.references, std::back_inserter(done.references), read_trace);
   const bool is_one_device = std::ranges::all_of(done.references, [&](const detail::Trace& trace) {
-    return trace.members[0].seat.is(done.references[0].members[0].seat);
+    return trace.members[0].device.is(done.references[0].members[0].device);
   });
-  done.comparison = detail::Replays(done.suspect, done.references, is_one_device).judge();
+  done.comparison = detail::TraceComparer(done.suspect, done.references, is_one_device).judge();
   const Json json = {{"format", 1},
                      {"verdict", name_of(done.comparison.verdict)},
                      {"results", Json::array({as_json(done)})}};
@@ -130,7 +132,7 @@ int export_command(const ReplayArguments& arguments) {
   require_unused(arguments.bundle);
   const detail::CaptureInfo capture = read_capture(arguments.capture);
   Runner runner(arguments.options, folder_around(arguments.capture));
-  const auto require_failure = [](const detail::ReplayPlan& done) {
+  const auto require_failure = [](const detail::ReplayOutcome& done) {
     const detail::Comparison& found = done.comparison;
     if (!found.deviation || !found.reference || found.verdict != detail::ReplayVerdict::kHardware)
       throw Error("there is no failure to export: " + found.detail);
@@ -138,7 +140,7 @@ int export_command(const ReplayArguments& arguments) {
       throw Error("the failure is in a kernel outside torch, so it cannot be cut out");
     return std::pair(found.deviation->first_element, done.references[*found.reference].path);
   };
-  const detail::ReplayPlan whole = examine_as_asked(arguments, runner, capture);
+  const detail::ReplayOutcome whole = replay_as_asked(arguments, runner, capture);
   const std::uint64_t element = require_failure(whole).first;
 
   runner.report("cutting the operation down");
@@ -147,7 +149,7 @@ int export_command(const ReplayArguments& arguments) {
   const detail::DeviceSet suspect = suspect_of(arguments, capture);
   ReplayArguments narrowed = arguments;
   narrowed.device = describe({suspect.node_id, {suspect.devices[member % suspect.devices.size()]}});
-  const detail::ReplayPlan tile = examine_as_asked(narrowed, runner, operation, element);
+  const detail::ReplayOutcome tile = replay_as_asked(narrowed, runner, operation, element);
 
   if (tile.comparison.verdict != detail::ReplayVerdict::kHardware) {
     throw Error(
@@ -156,12 +158,12 @@ int export_command(const ReplayArguments& arguments) {
   }
 
   const Json report = {{"tile", as_json(tile)}, {"whole", as_json(whole)}};
-  runner.serve({{"bundle", std::filesystem::absolute(arguments.bundle).string()},
-                {"reference", require_failure(tile).second},
-                {"suspect", tile.suspect.path},
-                {"rank", tile.suspect.members[0].rank},
-                {"report", report}},
-               suspect.node_id);
+  runner.run_request({{"bundle", std::filesystem::absolute(arguments.bundle).string()},
+                      {"reference", require_failure(tile).second},
+                      {"suspect", tile.suspect.path},
+                      {"rank", tile.suspect.members[0].rank},
+                      {"report", report}},
+                     suspect.node_id);
   const Json json = {{"format", 1}, {"bundle", arguments.bundle}, {"report", report}};
   fmt::print("{}", arguments.options.json ? serialise(json, 2) + '\n'
                                           : fmt::format("{}  bundle:    {}\n", as_text(tile),

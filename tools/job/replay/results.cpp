@@ -8,30 +8,31 @@ namespace {
 
 using detail::ReplayVerdict;
 
-std::string seat_text(const detail::DeviceId& seat) {
-  std::string text = "node " + seat.node_id;
-  for (const std::string& part : {seat.gpu_uuid, seat.pci_address}) {
+std::string device_text(const detail::DeviceId& device) {
+  std::string text = "node " + device.node_id;
+  for (const std::string& part : {device.gpu_uuid, device.pci_address}) {
     if (!part.empty()) text += ", " + part;
   }
   return text;
 }
 
-Json seat_json(const detail::DeviceId& seat) {
-  return {{"node_id", seat.node_id},
-          {"gpu_uuid", or_null(seat.gpu_uuid)},
-          {"pci_address", or_null(seat.pci_address)}};
+Json device_json(const detail::DeviceId& device) {
+  return {{"node_id", device.node_id},
+          {"gpu_uuid", or_null(device.gpu_uuid)},
+          {"pci_address", or_null(device.pci_address)}};
 }
 
-Json seats_json(const detail::Trace& trace) {
-  Json seats = Json::array();
-  for (const detail::MemberTrace& member : trace.members) seats.push_back(seat_json(member.seat));
-  return seats;
+Json devices_json(const detail::Trace& trace) {
+  Json devices = Json::array();
+  for (const detail::MemberTrace& member : trace.members)
+    devices.push_back(device_json(member.device));
+  return devices;
 }
 
-std::optional<bool> matches_job(const detail::ReplayPlan& examination) {
-  const bool is_wrong = examination.comparison.verdict == ReplayVerdict::kHardware;
+std::optional<bool> matches_job(const detail::ReplayOutcome& outcome) {
+  const bool is_wrong = outcome.comparison.verdict == ReplayVerdict::kHardware;
   std::optional<bool> all;
-  for (const auto& member : (is_wrong ? examination.references[0] : examination.suspect).members) {
+  for (const auto& member : (is_wrong ? outcome.references[0] : outcome.suspect).members) {
     if (member.matches_job) all = all.value_or(true) && *member.matches_job;
   }
   return all;
@@ -44,20 +45,20 @@ int status_of(ReplayVerdict verdict) {
   return verdict == ReplayVerdict::kNotComparable ? kCannotJudge : kClean;
 }
 
-ReplayVerdict gravest(ReplayVerdict one, ReplayVerdict other) {
+ReplayVerdict more_severe(ReplayVerdict one, ReplayVerdict other) {
   constexpr int kWeights[] = {3, 1, 0, 2};
   return kWeights[static_cast<int>(one)] >= kWeights[static_cast<int>(other)] ? one : other;
 }
 
-Json as_json(const detail::ReplayPlan& examination) {
-  const detail::Comparison& found = examination.comparison;
-  const detail::MemberTrace& member = examination.suspect.members[found.member];
+Json as_json(const detail::ReplayOutcome& outcome) {
+  const detail::Comparison& found = outcome.comparison;
+  const detail::MemberTrace& member = outcome.suspect.members[found.member];
   const bool is_hardware = found.verdict == ReplayVerdict::kHardware;
   Json json = {{"verdict", name_of(found.verdict)},
                {"detail", found.detail},
                {"step", member.step},
                {"rank", is_hardware ? Json(member.rank) : Json()},
-               {"device", is_hardware ? seat_json(member.seat) : Json()},
+               {"device", is_hardware ? device_json(member.device) : Json()},
                {"operation", Json()},
                {"difference", Json()},
                {"runs", found.runs},
@@ -65,12 +66,12 @@ Json as_json(const detail::ReplayPlan& examination) {
                {"rate_ruled_out", found.verdict == ReplayVerdict::kNotReproduced
                                       ? Json(detail::rate_ruled_out(found.runs))
                                       : Json()},
-               {"matches_job", or_null(matches_job(examination))},
-               {"suspects", seats_json(examination.suspect)},
+               {"matches_job", or_null(matches_job(outcome))},
+               {"suspects", devices_json(outcome.suspect)},
                {"references", Json::array()},
                {"notes", found.notes}};
-  for (const detail::Trace& trace : examination.references)
-    json["references"].push_back(seats_json(trace));
+  for (const detail::Trace& trace : outcome.references)
+    json["references"].push_back(devices_json(trace));
   if (found.op) {
     const detail::TracedOp& op = member.ops[*found.op];
     json["operation"] = {{"name", op.name}, {"module", op.module}, {"phase", op.phase},
@@ -88,9 +89,9 @@ Json as_json(const detail::ReplayPlan& examination) {
   return json;
 }
 
-std::string as_text(const detail::ReplayPlan& examination) {
-  const detail::Comparison& found = examination.comparison;
-  const detail::MemberTrace& member = examination.suspect.members[found.member];
+std::string as_text(const detail::ReplayOutcome& outcome) {
+  const detail::Comparison& found = outcome.comparison;
+  const detail::MemberTrace& member = outcome.suspect.members[found.member];
   std::string verdict(name_of(found.verdict));
   std::ranges::replace(verdict, '_', ' ');
   std::string text = fmt::format("verdict: {} (step {})\n", verdict, member.step);
@@ -100,7 +101,7 @@ std::string as_text(const detail::ReplayPlan& examination) {
   if (found.verdict == ReplayVerdict::kHardware) {
     const detail::TracedOp& op = member.ops[found.op.value_or(0)];
     line("device:",
-         fmt::format("{}, with the work of rank {}", seat_text(member.seat), member.rank));
+         fmt::format("{}, with the work of rank {}", device_text(member.device), member.rank));
     line("operation:", fmt::format("{} (microbatch {}, {})", op.site(), op.call, op.shape));
   }
   line("seen:", found.detail);
@@ -111,11 +112,11 @@ std::string as_text(const detail::ReplayPlan& examination) {
   return text;
 }
 
-std::optional<std::filesystem::path> keep_operation(const detail::ReplayPlan& examination,
+std::optional<std::filesystem::path> keep_operation(const detail::ReplayOutcome& outcome,
                                                     const std::filesystem::path& folder) {
-  const detail::Comparison& found = examination.comparison;
-  const detail::MemberTrace& member = examination.suspect.members[found.member];
-  const std::filesystem::path source = kept_operation(examination.suspect, found.member);
+  const detail::Comparison& found = outcome.comparison;
+  const detail::MemberTrace& member = outcome.suspect.members[found.member];
+  const std::filesystem::path source = kept_operation(outcome.suspect, found.member);
   if (found.verdict != ReplayVerdict::kHardware || !member.kept || member.kept->op != found.op ||
       !exists(source)) {
     return std::nullopt;

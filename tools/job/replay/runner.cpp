@@ -46,27 +46,27 @@ bool share_a_device(const detail::DeviceSet& one, const detail::DeviceSet& other
 
 }  // namespace
 
-detail::DeviceSet parse_stand(const std::string& text) {
+detail::DeviceSet parse_device_set(const std::string& text) {
   const std::size_t slash = text.find('/');
-  detail::DeviceSet stand{slash == std::string::npos ? "" : text.substr(0, slash), {}};
+  detail::DeviceSet device_set{slash == std::string::npos ? "" : text.substr(0, slash), {}};
   std::istringstream list(text.substr(slash + 1) + ',');
-  for (std::string name; std::getline(list, name, ',');) stand.devices.push_back(name);
-  if (std::ranges::count(stand.devices, "") != 0) {
+  for (std::string name; std::getline(list, name, ',');) device_set.devices.push_back(name);
+  if (std::ranges::count(device_set.devices, "") != 0) {
     throw ConfigError(fmt::format(
         "'{}' names no device; write cuda:0, a UUID or cpu, after NODE/ if on another node", text));
   }
-  return stand;
+  return device_set;
 }
 
-std::string describe(const detail::DeviceSet& stand) {
-  return fmt::format("{}{}{}", stand.node_id, stand.node_id.empty() ? "" : "/",
-                     fmt::join(stand.devices, ","));
+std::string describe(const detail::DeviceSet& device_set) {
+  return fmt::format("{}{}{}", device_set.node_id, device_set.node_id.empty() ? "" : "/",
+                     fmt::join(device_set.devices, ","));
 }
 
 Runner::Runner(ReplayOptions options, const std::filesystem::path& near)
     : options_(std::move(options)), launcher_(options_.launcher) {
   if (options_.python.empty()) options_.python = default_python();
-  std::ranges::transform(options_.references, std::back_inserter(references_), parse_stand);
+  std::ranges::transform(options_.references, std::back_inserter(references_), parse_device_set);
   if (!options_.factory.empty()) {
     const std::size_t colon = options_.factory.rfind(':');
     if (colon == std::string::npos || colon == 0 || colon + 1 == options_.factory.size()) {
@@ -126,10 +126,10 @@ detail::Replayer Runner::replayer(const detail::CaptureInfo& capture,
         "model.py:build",
         capture.path));
   }
-  return [this, &capture, tile](const detail::DeviceSet& stand, const detail::Trace* like) {
+  return [this, &capture, tile](const detail::DeviceSet& device_set, const detail::Trace* like) {
     const std::filesystem::path out = work_ / fmt::format("trace{}", ++replays_);
     Json request = {{"files", Json::array()},
-                    {"devices", stand.devices},
+                    {"devices", device_set.devices},
                     {"runs", runs_for(capture)},
                     {"factory", options_.factory},
                     {"step", options_.step ? Json(*options_.step) : Json()},
@@ -137,13 +137,14 @@ detail::Replayer Runner::replayer(const detail::CaptureInfo& capture,
                     {"like", like != nullptr ? Json(like->path) : Json()},
                     {"out", out.string()}};
     for (const auto& member : capture.members) request["files"].push_back(member.path);
-    report(fmt::format("replay {}: {} runs on {}", replays_, runs_for(capture), describe(stand)));
-    serve(std::move(request), stand.node_id);
+    report(
+        fmt::format("replay {}: {} runs on {}", replays_, runs_for(capture), describe(device_set)));
+    run_request(std::move(request), device_set.node_id);
     detail::Trace trace = read_trace(out);
     for (detail::MemberTrace& member : trace.members) {
       // A container has a host name of its own, but a GPU was found by its UUID or address.
-      if (!stand.node_id.empty() && !member.seat.pci_address.empty())
-        member.seat.node_id = stand.node_id;
+      if (!device_set.node_id.empty() && !member.device.pci_address.empty())
+        member.device.node_id = device_set.node_id;
     }
     return trace;
   };
@@ -158,7 +159,7 @@ std::vector<std::string> Runner::command_for(const std::string& node_id) const {
   return node_id.empty() ? std::vector<std::string>() : launcher_.to(node_id);
 }
 
-void Runner::serve(Json request, const std::string& node_id) {
+void Runner::run_request(Json request, const std::string& node_id) {
   std::vector<std::string> command = command_for(node_id);
   const std::filesystem::path path =
       work_ / fmt::format("request{}-{}.json", replays_, request.size());

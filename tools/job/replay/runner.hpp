@@ -12,8 +12,8 @@
 namespace sdcwatch::cli {
 
 /// From `[NODE/]DEVICE[,DEVICE...]`.
-detail::DeviceSet parse_stand(const std::string& text);
-std::string describe(const detail::DeviceSet& stand);
+detail::DeviceSet parse_device_set(const std::string& text);
+std::string describe(const detail::DeviceSet& device_set);
 
 /// One replay cannot be made, as on a node that is down. Others may still succeed.
 class ReplayFailure : public Error {
@@ -40,7 +40,7 @@ class Runner {
                                           std::optional<std::uint64_t> tile = {});
 
   /// On this host, or else on `node_id`.
-  void serve(Json request, const std::string& node_id);
+  void run_request(Json request, const std::string& node_id);
 
   void report(std::string_view progress) const;
 

@@ -26,7 +26,7 @@ struct DeviceId {
 
 /// One result of one operation.
 struct TracedOp {
-  enum Sort : std::uint8_t {
+  enum Determinism : std::uint8_t {
     kExact,       ///< Torch promises the same bits each time.
     kInexact,     ///< Torch says that it cannot.
     kOpaque,      ///< It is, or reads, the result of a kernel outside torch.
@@ -38,7 +38,7 @@ struct TracedOp {
   std::string phase;
   std::uint64_t call = 0;
   std::string shape;
-  Sort sort = kExact;
+  Determinism determinism = kExact;
 
   [[nodiscard]] std::string site() const {
     return fmt::format("{} in {}, {}", name, module.empty() ? "the model" : module, phase);
@@ -56,7 +56,7 @@ struct MemberTrace {
   std::string subject;  ///< The same for traces of the same work.
   int rank = 0;
   std::uint64_t step = 0;
-  DeviceId seat;
+  DeviceId device;
   std::map<std::string, std::string> platform;
   std::vector<TracedOp> ops;
   std::size_t runs = 0;
@@ -69,7 +69,8 @@ struct MemberTrace {
   std::vector<std::string> neighbours;
 
   /// The first op at which `run` differs from the first run of `other`, or `ops.size()`.
-  [[nodiscard]] std::size_t departure(std::size_t run, const MemberTrace& other) const noexcept {
+  [[nodiscard]] std::size_t first_difference(std::size_t run,
+                                             const MemberTrace& other) const noexcept {
     const std::size_t shared = std::min(ops.size(), other.ops.size());
     std::size_t op = 0;
     while (op < shared && results[run * ops.size() + op] == other.results[op]) ++op;
@@ -77,9 +78,10 @@ struct MemberTrace {
   }
 
   /// The first op at which its runs differ among themselves, or `ops.size()`.
-  [[nodiscard]] std::size_t steady_until() const noexcept {
+  [[nodiscard]] std::size_t first_unstable_op() const noexcept {
     std::size_t until = ops.size();
-    for (std::size_t run = 1; run < runs; ++run) until = std::min(until, departure(run, *this));
+    for (std::size_t run = 1; run < runs; ++run)
+      until = std::min(until, first_difference(run, *this));
     return until;
   }
 };

@@ -2,7 +2,7 @@
 "use strict";
 
 const series = data.series;
-const lead = data.findings[0];
+const worst = data.findings[0];
 const gradeOf = (finding) => ({ numeric: finding.grade, slow: "slowdown", hang: "hang" })[finding.kind];
 const percent = (share) => `${share < 0.01 ? brief(100 * share) : Math.floor(100 * share)}%`;
 
@@ -46,16 +46,16 @@ const LAYERS = {
 };
 
 function facts() {
-  const isCharged = lead?.rank != null && lead.component !== "software";
-  const device = [lead?.gpu_uuid, data.gpu_model, lead?.pci_address].filter(Boolean).join(", ");
+  const isCharged = worst?.rank != null && worst.component !== "software";
+  const device = [worst?.gpu_uuid, data.gpu_model, worst?.pci_address].filter(Boolean).join(", ");
   const saved = data.resume_from;
   return [
-    [lead?.component === "gpu" ? "Device" : "Where", isCharged ? `rank ${lead.rank} on node ${lead.node_id}${device && ": " + device}` : "no device is charged"],
-    lead && ["First seen", `step ${lead.first_step}, at ${lead.site}`],
+    [worst?.component === "gpu" ? "Device" : "Where", isCharged ? `rank ${worst.rank} on node ${worst.node_id}${device && ": " + device}` : "no device is charged"],
+    worst && ["First seen", `step ${worst.first_step}, at ${worst.site}`],
     ["Last clean step", String(data.last_clean_step ?? "none")],
     ["Last clean checkpoint", saved ? `${saved.paths[0]}${saved.omitted ? ` and ${saved.omitted.paths} more` : ""}, before step ${saved.step}`
       : data.checkpoints.length ? "none is cleared" : "none was saved while watched"],
-    lead && ["Runbook", runbookLink(lead.runbook)],
+    worst && ["Runbook", runbookLink(worst.runbook)],
   ].filter(Boolean);
 }
 
@@ -92,7 +92,7 @@ function showRanks() {
   main.append(el("section", { id: "ranks" },
     el("div", { class: "bar" }, el("h2", {}, `Ranks and steps${data.attempts > 1 ? `, in attempt ${data.attempt + 1} of ${data.attempts}` : ""}`), buttons),
     body, note("Drag across or down to zoom, and double-click to go back. A wrong last bit leaves no trace in the colours.")));
-  const telling = lead && lead.kind !== "numeric" ? "wait" : lead?.check === "replica" ? "replica" : "gradient";
+  const telling = worst && worst.kind !== "numeric" ? "wait" : worst?.check === "replica" ? "replica" : "gradient";
   show([telling, ...Object.keys(LAYERS)].find((name) => series[name].grid) ?? telling);
 }
 
@@ -127,7 +127,7 @@ function showRank(parent, rank) {
   ];
   // Each panel takes its place before any chart measures its width.
   const boxes = panels.map(([name, title]) => parent.appendChild(el("section", { id: name }, el("h2", {}, title))));
-  showHistograms(parent, [rank, series.fellows[rank]]);
+  showHistograms(parent, [rank, series.example_peers[rank]]);
   if (parent.children.length === 5) parent.appendChild(boxes[2]).style.gridColumn = "1 / -1";
   panels.forEach(([name, , options, absence], i) => {
     const points = series[name].lines[rank];
@@ -146,7 +146,7 @@ function showCharted() {
 }
 
 function showFindings() {
-  if (!lead) return;
+  if (!worst) return;
   main.append(section("Findings",
     table(["Kind", "Step", "Where", "Charged to", "Check", "Seen", "Runbook"], data.findings.map((finding) => [
       gradeOf(finding),

@@ -59,7 +59,7 @@ inline Verdict combine(const std::vector<AttemptVerdict>& attempts, bool has_pee
     add_gap(fmt::format(
         "nothing was checked: that takes a verifier, or two ranks with replicas, collectives, or "
         "over {} steps of statistics",
-        Statistics::kWarmUp));
+        OutlierDetector::kWarmUp));
   }
   return verdict;
 }
@@ -166,10 +166,10 @@ class Analysis {
     const Attempt& attempt = attempts_[done_.size()];
     // Larger buffers mean fewer opens. All of them together take 256 MiB at most.
     const std::size_t buffer_bytes = std::min<std::size_t>((256 << 20) / attempt.size(), 256 << 10);
-    std::vector<RankLog> logs;
-    for (const auto& run : attempt)
-      logs.push_back({run->identity, std::make_unique<LogReader>(run, buffer_bytes)});
-    judge_ = std::make_unique<Judge>(std::move(logs), workers_);
+    std::vector<RankLog> sources;
+    for (const auto& log : attempt)
+      sources.push_back({log->identity, std::make_unique<LogReader>(log, buffer_bytes)});
+    judge_ = std::make_unique<Judge>(std::move(sources), workers_);
     return *judge_;
   }
 
@@ -178,8 +178,8 @@ class Analysis {
     std::map<std::string, Step> later;
     for (std::size_t i = done_.size(); i-- > 0;) {
       AttemptVerdict& verdict = done_[i];
-      for (const auto& run : attempts_[i]) {
-        if (const auto onset = later.find(device_of(run->identity)); onset != later.end())
+      for (const auto& log : attempts_[i]) {
+        if (const auto onset = later.find(device_of(log->identity)); onset != later.end())
           verdict.last_clean = std::min(verdict.last_clean, onset->second);
       }
       if (verdict.last_clean < verdict.first_step) verdict.last_clean = kNever;

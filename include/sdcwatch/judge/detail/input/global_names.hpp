@@ -54,15 +54,16 @@ class GlobalNames {
 
   /// Whether all that `rank` received from the other members of a group, from `since` to `now`, was
   /// compared and found sound. Otherwise its replica may differ through no fault of its GPU.
-  [[nodiscard]] bool receipts_are_sound(std::uint64_t id, std::uint32_t rank, Step since,
-                                        Step now) const {
+  [[nodiscard]] bool received_data_verified(std::uint64_t id, std::uint32_t rank, Step since,
+                                            Step now) const {
     const std::set<std::uint32_t>& members = group(id).ranks;
-    const auto is_fellow = [&](std::uint32_t other) {
+    const auto is_other_member = [&](std::uint32_t other) {
       return other != rank && members.contains(other);
     };
     bool checked = false;
     for (const auto& [key, other] : groups_) {
-      if (!other.ranks.contains(rank) || std::ranges::none_of(other.ranks, is_fellow)) continue;
+      if (!other.ranks.contains(rank) || std::ranges::none_of(other.ranks, is_other_member))
+        continue;
       if (other.last_unscanned >= since || other.last_waiting >= now) return false;
       checked = checked || other.last_checked >= std::min(since + 1, now);
     }
@@ -71,12 +72,12 @@ class GlobalNames {
 
   /// Calls `visit(rank)` for the ranks that send to some of these replicas' holders, and not to the
   /// others. What is wrong on such a rank can make healthy replicas differ. It stops at a true.
-  template <class CollectiveState>
-  bool any_uneven_sender(PeerRecords replicas, CollectiveState&& visit) const {
+  template <class Visit>
+  bool any_uneven_sender(PeerRecords replicas, Visit&& visit) const {
     return std::ranges::any_of(groups_, [&](const auto& entry) {
       const GroupInfo& group = entry.second;
-      const auto is_member = [&](const GlobalRecord* fact) {
-        return group.ranks.contains(fact->rank);
+      const auto is_member = [&](const GlobalRecord* record) {
+        return group.ranks.contains(record->rank);
       };
       return group.communicates && std::ranges::any_of(replicas, is_member) &&
              !std::ranges::all_of(replicas, is_member) && std::ranges::any_of(group.ranks, visit);
@@ -88,12 +89,13 @@ class GlobalNames {
   /// When the members of a collective last gave it different steps.
   Step last_skew = kNever;
 
-  [[nodiscard]] std::string site(const GlobalRecord& fact) const {
-    const Label& label = fact.label;
-    if (fact.name != 0) return names_.at(fact.name);
-    const std::string& where = group(fact.group).name;
+  [[nodiscard]] std::string site(const GlobalRecord& record) const {
+    const Label& label = record.label;
+    if (record.name != 0) return names_.at(record.name);
+    const std::string& where = group(record.group).name;
     if (!is_transfer(label.kind)) return fmt::format("all {}s of {}", name_of(label.kind), where);
-    if (fact.is_aggregate()) return fmt::format("every {} on {}", name_of(label.operation), where);
+    if (record.is_aggregate())
+      return fmt::format("every {} on {}", name_of(label.operation), where);
     return fmt::format("{} #{} on {}", name_of(label.operation), label.site, where);
   }
 

@@ -30,7 +30,7 @@ struct GlobalRecord {
   std::uint64_t name;  ///< 0 if it has none.
   std::uint32_t rank;
   std::uint32_t member;
-  float mean_octave;  ///< Of the histogram. 0 without one.
+  float mean_log2;  ///< Of the histogram. 0 without one.
   Parts parts;
   std::uint8_t waited;  ///< Rounds spent waiting for its counterparts.
 
@@ -41,7 +41,7 @@ struct GlobalRecord {
 
   /// The rank's device computed it by itself. The input of a copy is not: its padding may be
   /// garbage.
-  [[nodiscard]] bool is_own_work() const noexcept {
+  [[nodiscard]] bool is_computed_locally() const noexcept {
     return has(parts, Parts::kMoments) && !is_padded() &&
            (label.kind < Kind::kReplica ||
             (label.kind == Kind::kInput && reduces(label.operation) &&
@@ -65,37 +65,37 @@ using Partition = std::vector<std::vector<int>>;
 
 /// Sorts ranks into sets with equal `key(fact)`, the largest set first.
 template <class Key>
-Partition sides_by(PeerRecords facts, Key&& key) {
+Partition partition_by(PeerRecords records, Key&& key) {
   std::map<std::uint64_t, std::size_t> index;
   Partition sides;
-  for (const GlobalRecord* fact : facts) {
-    const auto [found, is_new] = index.try_emplace(key(*fact), sides.size());
+  for (const GlobalRecord* record : records) {
+    const auto [found, is_new] = index.try_emplace(key(*record), sides.size());
     if (is_new) sides.emplace_back();
-    sides[found->second].push_back(static_cast<int>(fact->rank));
+    sides[found->second].push_back(static_cast<int>(record->rank));
   }
   std::stable_sort(sides.begin(), sides.end(),
                    [](const auto& a, const auto& b) { return a.size() > b.size(); });
   return sides;
 }
 
-inline Partition sides_by_digest(PeerRecords facts) {
-  return sides_by(facts, [](const GlobalRecord& fact) { return fact.totals.digest; });
+inline Partition partition_by_digest(PeerRecords records) {
+  return partition_by(records, [](const GlobalRecord& record) { return record.totals.digest; });
 }
 
-inline bool digests_agree(PeerRecords facts) noexcept {
-  return std::all_of(facts.begin(), facts.end(), [&](const GlobalRecord* fact) {
-    return fact->totals.digest == facts[0]->totals.digest;
+inline bool digests_agree(PeerRecords records) noexcept {
+  return std::all_of(records.begin(), records.end(), [&](const GlobalRecord* record) {
+    return record->totals.digest == records[0]->totals.digest;
   });
 }
 
-inline const GlobalRecord& fact_of(PeerRecords facts, int rank) noexcept {
-  return **std::find_if(facts.begin(), facts.end(), [&](const GlobalRecord* fact) {
-    return static_cast<int>(fact->rank) == rank;
+inline const GlobalRecord& record_of(PeerRecords records, int rank) noexcept {
+  return **std::find_if(records.begin(), records.end(), [&](const GlobalRecord* record) {
+    return static_cast<int>(record->rank) == rank;
   });
 }
 
 /// One rank against all the others, who are at least half of the group.
-inline bool one_stands_alone(const Partition& sides, std::size_t group_size) noexcept {
+inline bool is_one_against_rest(const Partition& sides, std::size_t group_size) noexcept {
   return sides.size() == 2 && sides[1].size() == 1 && sides[0].size() >= 2 &&
          2 * sides[0].size() >= group_size;
 }

@@ -15,21 +15,21 @@ class RankCursor {
   };
 
   /// A rank that never ends its steps is judged in batches of `max_facts`.
-  RankCursor(Identity identity, std::unique_ptr<EntrySource> source, std::size_t max_facts)
-      : identity_(std::move(identity)), source_(std::move(source)), max_facts_(max_facts) {}
+  RankCursor(Identity identity, std::unique_ptr<EntrySource> source, std::size_t max_records)
+      : identity_(std::move(identity)), source_(std::move(source)), max_records_(max_records) {}
 
   /// Reads to the end of `step`. False if the log has not got that far yet.
-  bool fill(Step step, bool live, GlobalNames& directory) {
+  bool fill(Step step, bool live, GlobalNames& names) {
     Entry entry;
-    while (!ended_ && marked_ < step && !full()) {
+    while (!ended_ && last_ended_ < step && !full()) {
       const EntrySource::Status status = source_->next(entry, live);
       is_at_end_ = status != EntrySource::Status::kEntry;
       if (status == EntrySource::Status::kNotYet) return lagging_;
       if (status == EntrySource::Status::kEnd) {
         ended_ = true;
-        for (const auto& [index, group] : groups_) directory.leave(group.id);
+        for (const auto& [index, group] : groups_) names.leave(group.id);
       } else {
-        std::visit([&](const auto& typed) { accept(typed, directory); }, entry);
+        std::visit([&](const auto& typed) { accept(typed, names); }, entry);
       }
     }
     lagging_ = false;
@@ -38,45 +38,48 @@ class RankCursor {
 
   /// The other ranks are judged without this one until it catches up.
   void stop_waiting(Step step) noexcept {
-    if (ended_ || marked_ >= step || full()) return;
+    if (ended_ || last_ended_ >= step || full()) return;
     lagging_ = true;
     fell_behind_ = std::min(fell_behind_, step);
   }
 
   /// Drops the facts up to `step`, and returns the next step for which this rank may have any.
   Step consume(Step step) {
-    const bool more_of_this_step = full() && marked_ < step;
+    const bool more_of_this_step = full() && last_ended_ < step;
     const std::size_t erased =
-        std::erase_if(facts_, [&](const GlobalRecord& f) { return f.step() <= step; });
+        std::erase_if(records_, [&](const GlobalRecord& f) { return f.step() <= step; });
     if (more_of_this_step && erased != 0) return step;
-    Step next = marked_ > step ? marked_ : ended_ || lagging_ || full() ? kForever : step + 1;
-    for (const GlobalRecord& fact : facts_) next = std::min(next, fact.step());
+    Step next = last_ended_ > step             ? last_ended_
+                : ended_ || lagging_ || full() ? kForever
+                                               : step + 1;
+    for (const GlobalRecord& record : records_) next = std::min(next, record.step());
     return next;
   }
 
-  [[nodiscard]] std::vector<CheckEntry> take_trials() noexcept {
-    return std::exchange(trials_, {});
+  [[nodiscard]] std::vector<CheckEntry> take_checks() noexcept {
+    return std::exchange(checks_, {});
   }
   [[nodiscard]] std::vector<CheckpointEntry> take_checkpoints() noexcept {
     return std::exchange(checkpoints_, {});
   }
   /// The latest that has been read.
-  [[nodiscard]] const Timestamp& moment() const noexcept { return moment_; }
+  [[nodiscard]] const Timestamp& moment() const noexcept { return timestamp_; }
   /// Null unless that step is the last to have been read.
-  [[nodiscard]] const StepTiming* pace_of(Step step) const noexcept {
-    return pace_ && static_cast<Step>(pace_->step) == step ? &*pace_ : nullptr;
+  [[nodiscard]] const StepTiming* timing_of(Step step) const noexcept {
+    return timing_ && static_cast<Step>(timing_->step) == step ? &*timing_ : nullptr;
   }
   /// Null if a step has ended since the last one.
-  [[nodiscard]] const Heartbeat* heartbeat() const noexcept { return pulse_ ? &*pulse_ : nullptr; }
+  [[nodiscard]] const Heartbeat* heartbeat() const noexcept {
+    return heartbeat_ ? &*heartbeat_ : nullptr;
+  }
   /// The longest that it has stood still, and then gone on.
   [[nodiscard]] std::uint64_t longest_stall_ms() const noexcept { return longest_stall_ms_; }
   [[nodiscard]] bool is_saving() const noexcept { return is_saving_; }
   /// All that has been written so far has been read.
   [[nodiscard]] bool is_at_end() const noexcept { return is_at_end_; }
   /// Whether the end of its log may be what is missing, and not the rank.
-  [[nodiscard]] bool is_blind() const noexcept {
-    return losses_.contains(DropCause::kWriteFailed) ||
-           losses_.contains(DropCause::kMissingSegment);
+  [[nodiscard]] bool may_lack_tail() const noexcept {
+    return drops_.contains(DropCause::kWriteFailed) || drops_.contains(DropCause::kMissingSegment);
   }
   [[nodiscard]] const std::map<std::uint32_t, Membership>& memberships() const noexcept {
     return groups_;
@@ -87,7 +90,7 @@ class RankCursor {
   }
   /// The share of what was picked that could be checked stands for the share within reach.
   [[nodiscard]] Tally effort(bool checkpointing) const noexcept {
-    const VerifyStats& all = efforts_[checkpointing ? 1 : 0];
+    const VerifyStats& all = verify_stats_[checkpointing ? 1 : 0];
     const std::uint64_t hooked = all.seen - std::min(all.seen, all.graphed);
     const std::uint64_t checked = std::min({all.checked, all.picked, hooked});
     const double share =
@@ -102,8 +105,8 @@ class RankCursor {
   }
 
   [[nodiscard]] const Identity& identity() const noexcept { return identity_; }
-  [[nodiscard]] const std::vector<GlobalRecord>& facts() const noexcept { return facts_; }
-  [[nodiscard]] const std::map<DropCause, Drop>& losses() const noexcept { return losses_; }
+  [[nodiscard]] const std::vector<GlobalRecord>& records() const noexcept { return records_; }
+  [[nodiscard]] const std::map<DropCause, Drop>& losses() const noexcept { return drops_; }
   /// What the rank said that it does not record, and since which step.
   [[nodiscard]] const std::map<std::string, Step>& unwatched() const noexcept { return unwatched_; }
   [[nodiscard]] bool ended() const noexcept { return ended_; }
@@ -112,119 +115,121 @@ class RankCursor {
   [[nodiscard]] Step fell_behind() const noexcept { return fell_behind_; }
   [[nodiscard]] Step first_step() const noexcept { return first_step_; }
   [[nodiscard]] Step first_step_written() const noexcept {
-    const auto removed = losses_.find(DropCause::kSizeCap);
-    return removed != losses_.end() ? static_cast<Step>(removed->second.first_step) : first_step_;
+    const auto removed = drops_.find(DropCause::kSizeCap);
+    return removed != drops_.end() ? static_cast<Step>(removed->second.first_step) : first_step_;
   }
   /// Collectives that follow a finished job's last step, such as a checkpoint's, begin no new one.
   [[nodiscard]] Step last_step() const noexcept {
-    return closed_ && marked_ != kNever ? std::max(marked_, last_trained_) : last_step_;
+    return closed_ && last_ended_ != kNever ? std::max(last_ended_, last_trained_) : last_step_;
   }
-  [[nodiscard]] Step last_ended_step() const noexcept { return marked_; }
+  [[nodiscard]] Step last_ended_step() const noexcept { return last_ended_; }
   [[nodiscard]] Step last_recorded_step() const noexcept { return last_recorded_; }
-  [[nodiscard]] Step last_unscanned_step() const noexcept { return unscanned_; }
+  [[nodiscard]] Step last_unscanned_step() const noexcept { return last_unscanned_; }
   /// The last step in which a gradient was read only in part.
-  [[nodiscard]] Step last_sampled_step() const noexcept { return sampled_; }
+  [[nodiscard]] Step last_sampled_step() const noexcept { return last_sampled_; }
   /// Whether all that the rank recorded in `step` has been read.
-  [[nodiscard]] bool has_whole(Step step) const noexcept {
-    return (marked_ >= step || closed_) && last_step_ >= step && blind_ < step;
+  [[nodiscard]] bool has_all_of(Step step) const noexcept {
+    return (last_ended_ >= step || closed_) && last_step_ >= step && last_dropped_ < step;
   }
   /// The last step of which any record was lost.
-  [[nodiscard]] Step last_blind_step() const noexcept { return blind_; }
+  [[nodiscard]] Step last_dropped_step() const noexcept { return last_dropped_; }
 
  private:
-  static constexpr std::size_t kMaxNotes = 16;
+  static constexpr std::size_t kMaxUnwatched = 16;
 
   [[nodiscard]] bool full() const noexcept {
-    return facts_.size() >= max_facts_ || trials_.size() + checkpoints_.size() >= max_facts_;
+    return records_.size() >= max_records_ || checks_.size() + checkpoints_.size() >= max_records_;
   }
 
-  void accept(const Record& record, GlobalNames& directory) {
+  void accept(const Record& record, GlobalNames& names) {
     const Label& label = record.label;
     const auto step = static_cast<Step>(label.step);
     first_step_ = std::min(first_step_, step);
     last_step_ = std::max(last_step_, step);
     if (label.kind == Kind::kStep) {
-      marked_ = std::max(marked_, step);
+      last_ended_ = std::max(last_ended_, step);
       is_saving_ = false;
-      outdate_pulse();
+      drop_heartbeat();
       return;
     }
     if (label.kind == Kind::kLoss) return;
     if (label.kind <= Kind::kReplica) last_trained_ = std::max(last_trained_, step);
     if (label.kind != Kind::kUnwatched) last_recorded_ = std::max(last_recorded_, step);
     if ((label.flags & kScaled) != 0) identity_.loss_scaling = true;
-    if (label.kind == Kind::kGradient && label.one_in != 0) sampled_ = std::max(sampled_, step);
+    if (label.kind == Kind::kGradient && label.one_in != 0)
+      last_sampled_ = std::max(last_sampled_, step);
     if (label.kind == Kind::kUnscanned && (label.flags & kUnlogged) == 0) {
-      unscanned_ = std::max(unscanned_, unscanned_until(label));
+      last_unscanned_ = std::max(last_unscanned_, unscanned_until(label));
     }
     const auto group = groups_.find(label.group);
     const std::uint64_t name =
-        is_named(label) && label.site < names_.size() ? names_[label.site] : 0;
+        is_named(label) && label.site < name_ids_.size() ? name_ids_[label.site] : 0;
     if (group == groups_.end() || (is_named(label) && name == 0)) {
-      return lose({DropCause::kDamaged, 0, label.step, label.step});  // Its definition was lost.
+      return add_drop(
+          {DropCause::kDamaged, 0, label.step, label.step});  // Its definition was lost.
     }
     if (label.kind == Kind::kUnwatched) {
-      if (unwatched_.size() < kMaxNotes) unwatched_.try_emplace(directory.name(name), step);
+      if (unwatched_.size() < kMaxUnwatched) unwatched_.try_emplace(names.name(name), step);
       return;
     }
-    facts_.push_back({label, record.result.totals, record.factor, group->second.id, name,
-                      identity_.rank, group->second.member, mean_octave(record.result),
-                      record.result.parts, 0});
+    records_.push_back({label, record.result.totals, record.factor, group->second.id, name,
+                        identity_.rank, group->second.member, mean_log2(record.result),
+                        record.result.parts, 0});
   }
 
-  void accept(const NameEntry& entry, GlobalNames& directory) {
-    if (entry.index >= names_.size()) names_.resize(std::size_t{entry.index} + 1);
-    if (names_[entry.index] == 0) names_[entry.index] = directory.add(entry);
+  void accept(const NameEntry& entry, GlobalNames& names) {
+    if (entry.index >= name_ids_.size()) name_ids_.resize(std::size_t{entry.index} + 1);
+    if (name_ids_[entry.index] == 0) name_ids_[entry.index] = names.add(entry);
   }
 
-  void accept(const GroupEntry& entry, GlobalNames& directory) {
+  void accept(const GroupEntry& entry, GlobalNames& names) {
     if (groups_.try_emplace(entry.index, Membership{entry.id, entry.member}).second) {
-      directory.add(entry, identity_.rank);
+      names.add(entry, identity_.rank);
     }
   }
 
-  void accept(const CheckEntry& trial, GlobalNames& /*directory*/) { trials_.push_back(trial); }
+  void accept(const CheckEntry& check, GlobalNames& /*names*/) { checks_.push_back(check); }
 
-  void accept(const CheckpointEntry& checkpoint, GlobalNames& /*directory*/) {
+  void accept(const CheckpointEntry& checkpoint, GlobalNames& /*names*/) {
     checkpoints_.push_back(checkpoint);
     is_saving_ = checkpoint.state == Saving::kBegun;
   }
 
-  void accept(const StepTiming& pace, GlobalNames& /*directory*/) { pace_ = pace; }
+  void accept(const StepTiming& timing, GlobalNames& /*names*/) { timing_ = timing; }
 
-  void accept(const Heartbeat& heartbeat, GlobalNames& /*directory*/) {
-    if (pulse_ && heartbeat.still_ms < pulse_->still_ms) outdate_pulse();
-    pulse_ = heartbeat;
+  void accept(const Heartbeat& heartbeat, GlobalNames& /*names*/) {
+    if (heartbeat_ && heartbeat.still_ms < heartbeat_->still_ms) drop_heartbeat();
+    heartbeat_ = heartbeat;
   }
 
-  void outdate_pulse() noexcept {
-    if (pulse_ && !pulse_->has_failed)
-      longest_stall_ms_ = std::max(longest_stall_ms_, pulse_->still_ms);
-    pulse_.reset();
+  void drop_heartbeat() noexcept {
+    if (heartbeat_ && !heartbeat_->has_failed)
+      longest_stall_ms_ = std::max(longest_stall_ms_, heartbeat_->still_ms);
+    heartbeat_.reset();
   }
 
-  void accept(const VerifyStats& effort, GlobalNames& /*directory*/) {
-    VerifyStats& all = efforts_[effort.checkpointing ? 1 : 0];
+  void accept(const VerifyStats& stats, GlobalNames& /*names*/) {
+    VerifyStats& all = verify_stats_[stats.checkpointing ? 1 : 0];
     for (const auto count :
          {&VerifyStats::seen, &VerifyStats::graphed, &VerifyStats::picked, &VerifyStats::checked})
-      all.*count = std::min(all.*count + effort.*count, kMaxCount);
-    if (effort.checked != 0)
-      last_recorded_ = std::max(last_recorded_, static_cast<Step>(effort.step));
+      all.*count = std::min(all.*count + stats.*count, kMaxCount);
+    if (stats.checked != 0)
+      last_recorded_ = std::max(last_recorded_, static_cast<Step>(stats.step));
   }
 
-  void accept(const OverheadEntry& entry, GlobalNames& /*directory*/) { overhead_.add(entry); }
-  void accept(const Timestamp& moment, GlobalNames& /*directory*/) { moment_ = moment; }
-  void accept(const Drop& loss, GlobalNames& /*directory*/) { lose(loss); }
-  void accept(const Trailer& trailer, GlobalNames& /*directory*/) { closed_ = trailer.closed; }
-  static void accept(const Header& /*header*/, GlobalNames& /*directory*/) {}
+  void accept(const OverheadEntry& entry, GlobalNames& /*names*/) { overhead_.add(entry); }
+  void accept(const Timestamp& moment, GlobalNames& /*names*/) { timestamp_ = moment; }
+  void accept(const Drop& drop, GlobalNames& /*names*/) { add_drop(drop); }
+  void accept(const Trailer& trailer, GlobalNames& /*names*/) { closed_ = trailer.closed; }
+  static void accept(const Header& /*header*/, GlobalNames& /*names*/) {}
 
-  void lose(const Drop& loss) {
-    const auto [total, is_new] = losses_.try_emplace(loss.cause, loss);
-    if (!is_new) total->second.widen(loss);
-    blind_ = std::max(blind_, static_cast<Step>(loss.last_step));
+  void add_drop(const Drop& drop) {
+    const auto [total, is_new] = drops_.try_emplace(drop.cause, drop);
+    if (!is_new) total->second.widen(drop);
+    last_dropped_ = std::max(last_dropped_, static_cast<Step>(drop.last_step));
   }
 
-  static float mean_octave(const ScanResult& result) noexcept {
+  static float mean_log2(const ScanResult& result) noexcept {
     if (!has(result.parts, Parts::kHistogram)) return 0;
     double count = 0;
     double sum = 0;
@@ -237,28 +242,28 @@ class RankCursor {
 
   Identity identity_;
   std::unique_ptr<EntrySource> source_;
-  std::size_t max_facts_;
-  std::vector<std::uint64_t> names_;
+  std::size_t max_records_;
+  std::vector<std::uint64_t> name_ids_;
   std::map<std::uint32_t, Membership> groups_;
-  std::vector<GlobalRecord> facts_;
-  std::vector<CheckEntry> trials_;
+  std::vector<GlobalRecord> records_;
+  std::vector<CheckEntry> checks_;
   std::vector<CheckpointEntry> checkpoints_;
-  VerifyStats efforts_[2];
+  VerifyStats verify_stats_[2];
   OverheadTally overhead_;
-  Timestamp moment_;
-  std::optional<StepTiming> pace_;
-  std::optional<Heartbeat> pulse_;
+  Timestamp timestamp_;
+  std::optional<StepTiming> timing_;
+  std::optional<Heartbeat> heartbeat_;
   std::uint64_t longest_stall_ms_ = 0;
-  std::map<DropCause, Drop> losses_;
+  std::map<DropCause, Drop> drops_;
   std::map<std::string, Step> unwatched_;
   Step first_step_ = kForever;
   Step last_step_ = kNever;
-  Step marked_ = kNever;
+  Step last_ended_ = kNever;
   Step last_recorded_ = kNever;
   Step last_trained_ = kNever;
-  Step unscanned_ = kNever;
-  Step sampled_ = kNever;
-  Step blind_ = kNever;
+  Step last_unscanned_ = kNever;
+  Step last_sampled_ = kNever;
+  Step last_dropped_ = kNever;
   Step fell_behind_ = kForever;
   bool ended_ = false;
   bool closed_ = false;

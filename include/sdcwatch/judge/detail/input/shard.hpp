@@ -13,129 +13,129 @@ inline constexpr std::size_t kShards = 64;
 /// A fact on its way to one check.
 struct Route {
   std::uint64_t key;  ///< The same for the facts of a case. Its low bits are the Check.
-  const GlobalRecord* fact;
+  const GlobalRecord* record;
 };
 
 /// What one reader thread found in a round.
 struct ShardQueues {
-  std::array<std::vector<Route>, kShards> tickets;
+  std::array<std::vector<Route>, kShards> routes;
   std::vector<const GlobalRecord*> notable;  ///< Non-finite facts, and notes that no case takes.
 
-  std::size_t facts = 0;
+  std::size_t records = 0;
 
   void clear() noexcept {
-    for (std::vector<Route>& list : tickets) list.clear();
+    for (std::vector<Route>& list : routes) list.clear();
     notable.clear();
-    facts = 0;
+    records = 0;
   }
 
   void add_all(const std::vector<GlobalRecord>& of_one_rank, Step step) {
-    for (const GlobalRecord& fact : of_one_rank) {
-      if (fact.step() > step) continue;
-      ++facts;
+    for (const GlobalRecord& record : of_one_rank) {
+      if (record.step() > step) continue;
+      ++records;
 
-      if (fact.label.kind > Kind::kOutput || (!fact.is_finite() && !fact.is_padded()))
-        notable.push_back(&fact);
-      if (fact.is_own_work()) add_by_series(fact, Check::kStatistics);
-      add_exact(fact);
+      if (record.label.kind > Kind::kOutput || (!record.is_finite() && !record.is_padded()))
+        notable.push_back(&record);
+      if (record.is_computed_locally()) add_by_series(record, Check::kStatistics);
+      add_exact(record);
     }
   }
 
   /// The checks that wait for late counterparts.
-  void add_exact(const GlobalRecord& fact) {
-    const Kind kind = fact.label.kind;
-    if (kind == Kind::kReplica && has(fact.parts, Parts::kDigest))
-      add_by_series(fact, Check::kReplica);
-    if (kind == Kind::kOutput || (kind == Kind::kInput && !fact.is_aggregate())) {
-      const std::uint64_t key = transfer_key(fact);
-      add(key, key, fact, Check::kConservation);
+  void add_exact(const GlobalRecord& record) {
+    const Kind kind = record.label.kind;
+    if (kind == Kind::kReplica && has(record.parts, Parts::kDigest))
+      add_by_series(record, Check::kReplica);
+    if (kind == Kind::kOutput || (kind == Kind::kInput && !record.is_aggregate())) {
+      const std::uint64_t key = collective_key(record);
+      add(key, key, record, Check::kConservation);
     }
   }
 
  private:
-  void add_by_series(const GlobalRecord& fact, Check check) {
-    const std::uint64_t series = fact.series();
-    add(series, mix(series, fact.label.step, fact.label.graph_launch), fact, check);
+  void add_by_series(const GlobalRecord& record, Check check) {
+    const std::uint64_t series = record.series();
+    add(series, mix(series, record.label.step, record.label.graph_launch), record, check);
   }
 
-  void add(std::uint64_t route, std::uint64_t key, const GlobalRecord& fact, Check check) {
-    tickets[route % kShards].push_back({key << 2 | static_cast<std::uint64_t>(check), &fact});
+  void add(std::uint64_t shard_key, std::uint64_t key, const GlobalRecord& record, Check check) {
+    routes[shard_key % kShards].push_back({key << 2 | static_cast<std::uint64_t>(check), &record});
   }
 };
 
 class Shard {
  public:
   /// A scan on a side stream can be logged after its step's end. Cases wait this many rounds.
-  static constexpr std::uint8_t kPatience = 2;
+  static constexpr std::uint8_t kMaxWaitRounds = 2;
 
   explicit Shard(std::atomic<std::int64_t>& cells_left) : statistics(cells_left) {}
 
   /// The results stay valid until the next call.
-  void run(std::size_t index, const std::vector<ShardQueues>& routed, const GlobalNames& directory,
+  void run(std::size_t index, const std::vector<ShardQueues>& queues, const GlobalNames& names,
            double threshold, bool last) {
-    tickets_.clear();
-    for (const ShardQueues& from : routed) {
-      tickets_.insert(tickets_.end(), from.tickets[index].begin(), from.tickets[index].end());
+    routes_.clear();
+    for (const ShardQueues& from : queues) {
+      routes_.insert(routes_.end(), from.routes[index].begin(), from.routes[index].end());
     }
     // Readers deliver in the order of ranks, and only facts that waited are out of it.
-    std::stable_sort(tickets_.begin(), tickets_.end(),
+    std::stable_sort(routes_.begin(), routes_.end(),
                      [](Route a, Route b) { return a.key < b.key; });
-    facts_.clear();
-    for (const Route& ticket : tickets_) facts_.push_back(ticket.fact);
+    records_.clear();
+    for (const Route& route : routes_) records_.push_back(route.record);
     alarms.clear();
-    transfers.clear();
+    collectives.clear();
     replicas.clear();
     waiting.clear();
 
-    for (std::size_t begin = 0, end = 0; begin < tickets_.size(); begin = end) {
-      while (end < tickets_.size() && tickets_[end].key == tickets_[begin].key) ++end;
-      const std::span<const GlobalRecord*> facts(facts_.data() + begin, end - begin);
+    for (std::size_t begin = 0, end = 0; begin < routes_.size(); begin = end) {
+      while (end < routes_.size() && routes_[end].key == routes_[begin].key) ++end;
+      const std::span<const GlobalRecord*> records(records_.data() + begin, end - begin);
       const auto by_rank = [](const GlobalRecord* a, const GlobalRecord* b) {
         return a->rank < b->rank;
       };
-      if (!std::ranges::is_sorted(facts, by_rank)) std::ranges::stable_sort(facts, by_rank);
-      judge(static_cast<Check>(tickets_[begin].key & 3), facts, directory.group(facts[0]->group),
+      if (!std::ranges::is_sorted(records, by_rank)) std::ranges::stable_sort(records, by_rank);
+      judge(static_cast<Check>(routes_[begin].key & 3), records, names.group(records[0]->group),
             threshold, last);
     }
   }
 
-  Statistics statistics;
+  OutlierDetector statistics;
   std::vector<Alarm> alarms;
-  std::vector<CollectiveCheck::Result> transfers;
+  std::vector<CollectiveCheck::Result> collectives;
   std::vector<std::pair<PeerRecords, bool>> replicas;
   std::vector<GlobalRecord> waiting;
 
  private:
-  void judge(Check check, PeerRecords facts, const GlobalNames::GroupInfo& group, double threshold,
-             bool last) {
+  void judge(Check check, PeerRecords records, const GlobalNames::GroupInfo& group,
+             double threshold, bool last) {
     if (check == Check::kStatistics)
-      return statistics.observe(facts, group.size, threshold, alarms);
+      return statistics.observe(records, group.size, threshold, alarms);
     if (check == Check::kConservation) {
-      const Transfer transfer(facts, group.size);
-      if (last || transfer.is_complete(group.writing) || !wait(facts)) {
-        transfers.push_back({facts, transfer.check(), transfer.skew()});
+      const CollectiveRecords collective(records, group.size);
+      if (last || collective.is_complete(group.writing) || !wait(records)) {
+        collectives.push_back({records, collective.check(), collective.skew()});
       }
-    } else if (last || facts.size() >= group.writing || !wait(facts)) {
+    } else if (last || records.size() >= group.writing || !wait(records)) {
       // If one rank has two tensors under a name, nobody knows which to compare.
-      const bool ambiguous = std::adjacent_find(facts.begin(), facts.end(),
+      const bool ambiguous = std::adjacent_find(records.begin(), records.end(),
                                                 [](const GlobalRecord* a, const GlobalRecord* b) {
                                                   return a->rank == b->rank;
-                                                }) != facts.end();
-      if (ambiguous) facts = facts.first(1);
-      replicas.emplace_back(facts, digests_agree(facts));
+                                                }) != records.end();
+      if (ambiguous) records = records.first(1);
+      replicas.emplace_back(records, digests_agree(records));
     }
   }
 
-  bool wait(PeerRecords facts) {
-    if (std::any_of(facts.begin(), facts.end(),
-                    [](const GlobalRecord* f) { return f->waited >= kPatience; }))
+  bool wait(PeerRecords records) {
+    if (std::any_of(records.begin(), records.end(),
+                    [](const GlobalRecord* f) { return f->waited >= kMaxWaitRounds; }))
       return false;
-    for (const GlobalRecord* fact : facts) ++waiting.emplace_back(*fact).waited;
+    for (const GlobalRecord* record : records) ++waiting.emplace_back(*record).waited;
     return true;
   }
 
-  std::vector<Route> tickets_;
-  std::vector<const GlobalRecord*> facts_;
+  std::vector<Route> routes_;
+  std::vector<const GlobalRecord*> records_;
 };
 
 }  // namespace sdcwatch::detail

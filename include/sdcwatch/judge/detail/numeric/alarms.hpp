@@ -15,18 +15,18 @@ class AlarmDebouncer {
  public:
   static constexpr Step kHoldSteps = 16;
 
-  AlarmDebouncer(const GlobalNames& directory, FindingSet& episodes)
-      : directory_(directory), episodes_(episodes) {}
+  AlarmDebouncer(const GlobalNames& names, FindingSet& findings)
+      : names_(names), findings_(findings) {}
 
   void add(const Alarm& alarm) {
     for (Cluster& cluster : clusters_) {
       if (!cluster.explains(alarm)) continue;
-      cluster.last_raised = alarm.fact.step();
+      cluster.last_raised = alarm.record.step();
       if (!cluster.published) cluster.consider(alarm);
       return;
     }
     Cluster& cluster = clusters_.emplace_back(
-        Cluster{alarm, {}, alarm.fact.step(), alarm.fact.step(), alarm.last_usual});
+        Cluster{alarm, {}, alarm.record.step(), alarm.record.step(), alarm.last_usual});
     cluster.consider(alarm);
   }
 
@@ -38,7 +38,7 @@ class AlarmDebouncer {
         report(cluster, has_pipeline);
       }
       if (!cluster.episode) continue;
-      std::uint64_t& last = episodes_[*cluster.episode].finding.last_step;
+      std::uint64_t& last = findings_[*cluster.episode].finding.last_step;
       last = std::max(last, static_cast<std::uint64_t>(cluster.last_raised));
     }
     std::erase_if(clusters_,
@@ -59,8 +59,8 @@ class AlarmDebouncer {
     /// Peers do not feed each other, so one that turns odd later has a fault of its own.
     [[nodiscard]] bool explains(const Alarm& alarm) const noexcept {
       return alarm.onset - kHoldSteps <= last_raised &&
-             (earliest.contains(static_cast<int>(alarm.fact.rank)) || alarm.onset == origin.onset ||
-              alarm.fact.group != origin.fact.group);
+             (earliest.contains(static_cast<int>(alarm.record.rank)) ||
+              alarm.onset == origin.onset || alarm.record.group != origin.record.group);
     }
 
     void consider(const Alarm& alarm) {
@@ -68,7 +68,7 @@ class AlarmDebouncer {
       if (alarm.onset > origin.onset) return;
       if (alarm.onset < origin.onset) earliest.clear();
       std::uint32_t& order =
-          earliest.try_emplace(static_cast<int>(alarm.fact.rank), alarm.order).first->second;
+          earliest.try_emplace(static_cast<int>(alarm.record.rank), alarm.order).first->second;
       order = std::min(order, alarm.order);
       if (std::tie(alarm.onset, alarm.order) < std::tie(origin.onset, origin.order)) origin = alarm;
     }
@@ -76,27 +76,27 @@ class AlarmDebouncer {
 
   void report(Cluster& cluster, bool has_pipeline) {
     const Alarm& origin = cluster.origin;
-    if (episodes_.explain_odd_numbers_at(origin.onset)) return;
+    if (findings_.explains_anomaly_at(origin.onset)) return;
     std::vector<int> ranks;
     for (const auto& [rank, order] : cluster.earliest) {
       if (has_pipeline || order == origin.order) ranks.push_back(rank);
     }
     Finding finding =
-        finding_at(origin.fact, directory_.site(origin.fact), Check::kStatistics, Grade::kSuspicion,
+        finding_at(origin.record, names_.site(origin.record), Check::kStatistics, Grade::kSuspicion,
                    ranks.size() == 1 ? Component::kGpu : Component::kUnplaced);
     finding.first_step = static_cast<std::uint64_t>(origin.onset);
     if (ranks.size() == 1) finding.rank = ranks[0];
     finding.detail = fmt::format(
         "on {} the {} stayed far from the peers' and from its own past, and was "
         "{:.3g} times the usual at step {}",
-        describe(ranks), origin.feature, origin.ratio, origin.fact.label.step);
+        describe(ranks), origin.feature, origin.ratio, origin.record.label.step);
     finding.sides = {std::move(ranks)};
     cluster.episode =
-        episodes_.report(hash_text("outlier"), std::move(finding), cluster.last_usual);
+        findings_.report(hash_text("outlier"), std::move(finding), cluster.last_usual);
   }
 
-  const GlobalNames& directory_;
-  FindingSet& episodes_;
+  const GlobalNames& names_;
+  FindingSet& findings_;
   std::vector<Cluster> clusters_;
 };
 

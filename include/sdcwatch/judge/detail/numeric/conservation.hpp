@@ -8,7 +8,7 @@
 
 namespace sdcwatch::detail {
 
-struct TransferFault {
+struct CollectiveFault {
   Grade grade;
   std::optional<int> receiver;
   Partition sides;  ///< Who received what.
@@ -16,28 +16,29 @@ struct TransferFault {
   std::string detail;
 };
 
-struct TransferResult {
+struct ConservationResult {
   bool reachable = false;
   bool checked = false;
-  std::optional<TransferFault> fault{};
+  std::optional<CollectiveFault> fault{};
 };
 
 /// The facts of one collective, or of one message in it.
-class Transfer {
+class CollectiveRecords {
  public:
-  Transfer(PeerRecords facts, std::uint32_t group_size) : first_(*facts[0]), size_(group_size) {
-    for (const GlobalRecord* fact : facts) {
+  CollectiveRecords(PeerRecords records, std::uint32_t group_size)
+      : first_(*records[0]), size_(group_size) {
+    for (const GlobalRecord* record : records) {
       std::vector<const GlobalRecord*>& side =
-          fact->label.kind == Kind::kInput ? inputs_ : outputs_;
+          record->label.kind == Kind::kInput ? inputs_ : outputs_;
       // Ranks that disagree on the call itself have no results to compare.
       if (!side.empty()) {
         const GlobalRecord& last = *side.back();
-        consistent_ = consistent_ && last.rank != fact->rank && last.parts == fact->parts &&
-                      last.totals.count == fact->totals.count;
+        consistent_ = consistent_ && last.rank != record->rank && last.parts == record->parts &&
+                      last.totals.count == record->totals.count;
       }
       consistent_ =
-          consistent_ && (is_piecewise(operation()) || fact->label.dtype == first_.label.dtype);
-      side.push_back(fact);
+          consistent_ && (is_piecewise(operation()) || record->label.dtype == first_.label.dtype);
+      side.push_back(record);
     }
   }
 
@@ -56,20 +57,20 @@ class Transfer {
     Step last = kNever;
     if (is_piecewise(operation())) return last;
     for (const std::vector<const GlobalRecord*>* side : {&inputs_, &outputs_}) {
-      for (const GlobalRecord* fact : *side) {
-        if (fact->step() != first_.step()) last = std::max({last, fact->step(), first_.step()});
+      for (const GlobalRecord* record : *side) {
+        if (record->step() != first_.step()) last = std::max({last, record->step(), first_.step()});
       }
     }
     return last;
   }
 
-  [[nodiscard]] TransferResult check() const {
+  [[nodiscard]] ConservationResult check() const {
     if (!consistent_ || outputs_.empty()) return {};
     if (first_.is_aggregate()) return vote();
     if (!reduces(operation())) return check_copy();
     if (operation() != Operation::kAllReduce) return check_sum(outputs_);
 
-    TransferResult result = vote();
+    ConservationResult result = vote();
     if (result.fault) {
       if (result.fault->receiver && lone_rank_is_right(*result.fault)) {
         result.fault->receiver.reset();
@@ -77,7 +78,7 @@ class Transfer {
       }
       return result;
     }
-    TransferResult sum = check_sum(PeerRecords(outputs_).first(1));
+    ConservationResult sum = check_sum(PeerRecords(outputs_).first(1));
     return sum.fault ? sum : result;
   }
 
@@ -85,23 +86,23 @@ class Transfer {
   [[nodiscard]] Operation operation() const noexcept { return first_.label.operation; }
 
   /// All members must have received the same bytes.
-  [[nodiscard]] TransferResult vote() const {
+  [[nodiscard]] ConservationResult vote() const {
     if (outputs_.size() < 2 || !has(outputs_[0]->parts, Parts::kDigest)) return {};
     if (digests_agree(outputs_)) return {true, true};
-    TransferFault fault{Grade::kProof, {}, sides_by_digest(outputs_), {}, {}};
+    CollectiveFault fault{Grade::kProof, {}, partition_by_digest(outputs_), {}, {}};
     fault.wrong.assign(fault.sides.begin() + 1, fault.sides.end());
     // A copy is never judged by vote: the lone rank may be the source, and the only one right.
-    if (operation() == Operation::kAllReduce && one_stands_alone(fault.sides, size_)) {
+    if (operation() == Operation::kAllReduce && is_one_against_rest(fault.sides, size_)) {
       fault.receiver = fault.sides[1][0];
     }
     fault.detail = fmt::format("the ranks received different bytes: {}", describe(fault.sides));
     return {true, true, std::move(fault)};
   }
 
-  [[nodiscard]] TransferResult check_copy() const {
+  [[nodiscard]] ConservationResult check_copy() const {
     const bool gathers = operation() == Operation::kAllGather;
     if (inputs_.size() != (gathers ? size_ : 1)) {
-      return operation() == Operation::kBroadcast || gathers ? vote() : TransferResult{};
+      return operation() == Operation::kBroadcast || gathers ? vote() : ConservationResult{};
     }
     std::uint64_t digest = 0;
     std::uint64_t bytes = 0;
@@ -118,11 +119,13 @@ class Transfer {
                  [&](const GlobalRecord* output) { return output->totals.digest != digest; });
     if (wrong.empty()) return {true, true};
 
-    TransferFault fault{Grade::kProof, {}, sides_by_digest(outputs_), sides_by_digest(wrong), {}};
+    CollectiveFault fault{
+        Grade::kProof, {}, partition_by_digest(outputs_), partition_by_digest(wrong), {}};
     if (wrong.size() == 1) fault.receiver = static_cast<int>(wrong[0]->rank);
-    fault.detail = fmt::format("{} received other bytes than {} sent",
-                               describe(sides_by(wrong, [](const GlobalRecord&) { return 0U; })[0]),
-                               gathers ? "the group" : fmt::format("rank {}", inputs_[0]->rank));
+    fault.detail =
+        fmt::format("{} received other bytes than {} sent",
+                    describe(partition_by(wrong, [](const GlobalRecord&) { return 0U; })[0]),
+                    gathers ? "the group" : fmt::format("rank {}", inputs_[0]->rank));
     return {true, true, std::move(fault)};
   }
 
@@ -137,9 +140,9 @@ class Transfer {
     const Dtype dtype = first_.label.dtype;
     const std::size_t wanted = operation() == Operation::kReduceScatter ? size_ : 1;
     if (inputs_.size() != size_ || outputs.size() != wanted || size_of(dtype) == 1) return {};
-    const auto usable = [](const GlobalRecord* fact) {
-      return has(fact->parts, Parts::kSketch) && fact->is_finite() &&
-             fact->totals.moments.unit() == 0;
+    const auto usable = [](const GlobalRecord* record) {
+      return has(record->parts, Parts::kSketch) && record->is_finite() &&
+             record->totals.moments.unit() == 0;
     };
     if (!std::all_of(inputs_.begin(), inputs_.end(), usable) ||
         !std::all_of(outputs.begin(), outputs.end(), usable)) {
@@ -175,28 +178,28 @@ class Transfer {
     return Balance{sketch_distance(expected, received).value, bound, norm};
   }
 
-  [[nodiscard]] TransferResult check_sum(PeerRecords outputs) const {
+  [[nodiscard]] ConservationResult check_sum(PeerRecords outputs) const {
     const std::optional<Balance> sums = balance(outputs);
     if (!sums) return {inputs_.size() == size_};
     if (sums->bound > 0.1 * sums->norm) return {true};
     // A sketch may overstate a distance, but not by this much.
     if (sums->residual <= 4 * sums->bound) return {true, true};
-    const Partition all = sides_by(outputs_, [](const GlobalRecord&) { return 0U; });
-    return {
-        true, true,
-        TransferFault{Grade::kSuspicion,
-                      {},
-                      all,
-                      {},
-                      fmt::format("the result is about {:.3g} from the sum of the inputs, of norm "
-                                  "{:.3g}; rounding explains at most {:.3g}",
-                                  sums->residual, sums->norm, sums->bound)}};
+    const Partition all = partition_by(outputs_, [](const GlobalRecord&) { return 0U; });
+    return {true, true,
+            CollectiveFault{
+                Grade::kSuspicion,
+                {},
+                all,
+                {},
+                fmt::format("the result is about {:.3g} from the sum of the inputs, of norm "
+                            "{:.3g}; rounding explains at most {:.3g}",
+                            sums->residual, sums->norm, sums->bound)}};
   }
 
   /// A ring forwards what it gets, so all but one may be wrong alike. The inputs can show that.
-  [[nodiscard]] bool lone_rank_is_right(const TransferFault& fault) const {
-    const GlobalRecord* most = &fact_of(outputs_, fault.sides[0][0]);
-    const GlobalRecord* lone = &fact_of(outputs_, fault.sides[1][0]);
+  [[nodiscard]] bool lone_rank_is_right(const CollectiveFault& fault) const {
+    const GlobalRecord* most = &record_of(outputs_, fault.sides[0][0]);
+    const GlobalRecord* lone = &record_of(outputs_, fault.sides[1][0]);
     const std::optional<Balance> theirs = balance({&most, 1});
     const std::optional<Balance> its = balance({&lone, 1});
     return its && (!theirs || theirs->residual > 4 * its->residual);
@@ -211,14 +214,14 @@ class Transfer {
 
 /// The same for the facts of one transfer on all ranks. It leaves the step out, since the two ends
 /// of a message may be in different ones.
-inline std::uint64_t transfer_key(const GlobalRecord& fact) noexcept {
-  const Label& label = fact.label;
+inline std::uint64_t collective_key(const GlobalRecord& record) noexcept {
+  const Label& label = record.label;
   const Operation op = label.operation == Operation::kReceive ? Operation::kSend : label.operation;
   const std::uint64_t key =
-      mix(fact.group, label.sequence, label.graph_launch, op, fact.is_aggregate());
+      mix(record.group, label.sequence, label.graph_launch, op, record.is_aggregate());
   if (!is_piecewise(op)) return key;
-  return label.kind == Kind::kInput ? mix(key, fact.member, label.peer)
-                                    : mix(key, label.peer, fact.member);
+  return label.kind == Kind::kInput ? mix(key, record.member, label.peer)
+                                    : mix(key, label.peer, record.member);
 }
 
 }  // namespace sdcwatch::detail

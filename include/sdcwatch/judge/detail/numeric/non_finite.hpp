@@ -9,66 +9,68 @@
 
 namespace sdcwatch::detail {
 
-class NonFinite {
+class NonFiniteCheck {
  public:
   /// `feeds` is indexed by rank.
-  NonFinite(const GlobalNames& directory, FindingSet& episodes,
-            const std::vector<const RankCursor*>& feeds)
-      : directory_(directory), episodes_(episodes), feeds_(feeds) {}
+  NonFiniteCheck(const GlobalNames& names, FindingSet& findings,
+                 const std::vector<const RankCursor*>& cursors)
+      : names_(names), findings_(findings), cursors_(cursors) {}
 
   /// Takes the non-finite facts of a round.
-  void judge(std::vector<const GlobalRecord*> facts) {
-    std::sort(facts.begin(), facts.end(), [](const GlobalRecord* a, const GlobalRecord* b) {
+  void judge(std::vector<const GlobalRecord*> records) {
+    std::sort(records.begin(), records.end(), [](const GlobalRecord* a, const GlobalRecord* b) {
       return std::tie(a->label.step, a->label.order, a->rank) <
              std::tie(b->label.step, b->label.order, b->rank);
     });
-    learn_masks(facts);
+    learn_masks(records);
     std::set<std::uint32_t> explained;
     std::vector<const GlobalRecord*> origins;
     std::vector<const GlobalRecord*> overflows;
     const GlobalRecord* first_nan = nullptr;
-    for (const GlobalRecord* fact : facts) {
-      if (fact->is_aggregate() || (fact->totals.nan_count == 0 && masks_.contains(fact->series())))
+    for (const GlobalRecord* record : records) {
+      if (record->is_aggregate() ||
+          (record->totals.nan_count == 0 && masks_.contains(record->series())))
         continue;
-      const Kind kind = fact->label.kind;
+      const Kind kind = record->label.kind;
       // In fp16 a forward pass overflows on some batches too, and the scaler skips that step.
-      const bool routine = feeds_[fact->rank]->identity().loss_scaling && kind != Kind::kReplica;
-      const bool made_here = fact->is_own_work() || kind == Kind::kReplica;
-      if (!routine && made_here && fact->totals.nan_count != 0 && first_nan == nullptr)
-        first_nan = fact;
-      if (explained.insert(fact->rank).second && fact->is_own_work())
-        (routine ? overflows : origins).push_back(fact);
+      const bool is_scaled =
+          cursors_[record->rank]->identity().loss_scaling && kind != Kind::kReplica;
+      const bool made_here = record->is_computed_locally() || kind == Kind::kReplica;
+      if (!is_scaled && made_here && record->totals.nan_count != 0 && first_nan == nullptr)
+        first_nan = record;
+      if (explained.insert(record->rank).second && record->is_computed_locally())
+        (is_scaled ? overflows : origins).push_back(record);
     }
     if (overflows.size() == 1) count_overflow(*overflows[0]);
 
     const GlobalRecord* first = origins.empty() ? first_nan : origins[0];
     if (first == nullptr) return;
-    if (run_start_ == kNever || first->step() > run_end_ + 1) {
-      run_start_ = first->step();
-      run_explained_ = episodes_.explain_odd_numbers_at(run_start_);
-      if (!run_explained_ && origins.size() == 1 && feeds_.size() > 1)
+    if (streak_start_ == kNever || first->step() > streak_end_ + 1) {
+      streak_start_ = first->step();
+      streak_explained_ = findings_.explains_anomaly_at(streak_start_);
+      if (!streak_explained_ && origins.size() == 1 && cursors_.size() > 1)
         report_origin(*first, "made NaN or Inf before it had received any");
     }
-    run_end_ = std::max(run_end_, first->step());
+    streak_end_ = std::max(streak_end_, first->step());
     // Inf on many ranks is an overflow that may pass. NaN on many says little the second time.
-    if (first_nan == nullptr || std::exchange(run_explained_, true) ||
+    if (first_nan == nullptr || std::exchange(streak_explained_, true) ||
         std::exchange(reported_, true))
       return;
     const bool may_be_missed =
-        feeds_.size() > 1 && std::ranges::any_of(feeds_, [&](const RankCursor* feed) {
-          return feed != nullptr &&
-                 is_recent(std::max(feed->last_sampled_step(), feed->last_unscanned_step()),
-                           run_start_);
+        cursors_.size() > 1 && std::ranges::any_of(cursors_, [&](const RankCursor* cursor) {
+          return cursor != nullptr &&
+                 is_recent(std::max(cursor->last_sampled_step(), cursor->last_unscanned_step()),
+                           streak_start_);
         });
     Finding finding =
         finding_for(*first_nan, may_be_missed ? Component::kUnplaced : Component::kSoftware);
-    finding.first_step = static_cast<std::uint64_t>(run_start_);
+    finding.first_step = static_cast<std::uint64_t>(streak_start_);
     finding.detail =
         "NaNs appeared, and on no rank before its peers; look at the data and the model";
     if (may_be_missed)
       finding.detail +=
           "; gradients or collectives were sampled, so the first rank's may have gone unseen";
-    episodes_.report(kKey, std::move(finding), run_start_ - 1);
+    findings_.report(kKey, std::move(finding), streak_start_ - 1);
   }
 
  private:
@@ -80,66 +82,70 @@ class NonFinite {
     return unseen != kNever && unseen >= now - kDormantSteps;
   }
 
-  [[nodiscard]] Finding finding_for(const GlobalRecord& fact, Component component) const {
-    return finding_at(fact, directory_.site(fact), Check::kStatistics, Grade::kSuspicion,
+  [[nodiscard]] Finding finding_for(const GlobalRecord& record, Component component) const {
+    return finding_at(record, names_.site(record), Check::kStatistics, Grade::kSuspicion,
                       component);
   }
 
   /// A rank is alone only if most of the others' evidence of that step is whole, and its own too.
-  void report_origin(const GlobalRecord& fact, std::string_view what) {
-    const RankCursor& own = *feeds_[fact.rank];
-    const auto witnesses = static_cast<std::size_t>(
-        std::count_if(feeds_.begin(), feeds_.end(), [&](const RankCursor* feed) {
-          return feed != nullptr && feed != &own && feed->has_whole(fact.step()) &&
-                 feed->last_recorded_step() >= fact.step();
+  void report_origin(const GlobalRecord& record, std::string_view what) {
+    const RankCursor& own = *cursors_[record.rank];
+    const auto complete_peers = static_cast<std::size_t>(
+        std::count_if(cursors_.begin(), cursors_.end(), [&](const RankCursor* cursor) {
+          return cursor != nullptr && cursor != &own && cursor->has_all_of(record.step()) &&
+                 cursor->last_recorded_step() >= record.step();
         }));
-    const bool alone = 2 * witnesses >= feeds_.size() && own.last_blind_step() < fact.step();
-    const bool saw_all = !is_recent(own.last_unscanned_step(), fact.step());
-    Finding finding = finding_for(fact, alone && saw_all ? Component::kGpu : Component::kUnplaced);
-    if (alone) finding.rank = static_cast<int>(fact.rank);
-    finding.sides = {{static_cast<int>(fact.rank)}};
-    finding.detail = fmt::format("rank {} {}{}", fact.rank, what,
+    const bool alone =
+        2 * complete_peers >= cursors_.size() && own.last_dropped_step() < record.step();
+    const bool saw_all = !is_recent(own.last_unscanned_step(), record.step());
+    Finding finding =
+        finding_for(record, alone && saw_all ? Component::kGpu : Component::kUnplaced);
+    if (alone) finding.rank = static_cast<int>(record.rank);
+    finding.sides = {{static_cast<int>(record.rank)}};
+    finding.detail = fmt::format("rank {} {}{}", record.rank, what,
                                  !alone     ? "; evidence is missing, so others may have too"
                                  : !saw_all ? "; not all that it received was scanned"
                                             : ", and no other rank did");
-    episodes_.report(kKey, std::move(finding), fact.step() - 1);
-    run_explained_ = reported_ = true;
+    findings_.report(kKey, std::move(finding), record.step() - 1);
+    streak_explained_ = reported_ = true;
   }
 
   /// A loss scaler halves its scale at each overflow, so a healthy rank is not alone for long.
-  void count_overflow(const GlobalRecord& fact) {
+  void count_overflow(const GlobalRecord& record) {
     constexpr Step kInARow = 8;
-    if (!streak_ || streak_->rank != fact.rank || fact.step() > streak_end_ + 1) streak_ = fact;
-    const bool is_news = std::exchange(streak_end_, fact.step()) != fact.step();
-    if (is_news && fact.step() + 1 - streak_->step() == kInARow &&
-        !episodes_.explain_odd_numbers_at(streak_->step())) {
-      report_origin(*streak_, "overflowed in 8 steps in a row");
+    if (!first_overflow_ || first_overflow_->rank != record.rank ||
+        record.step() > last_overflow_ + 1)
+      first_overflow_ = record;
+    const bool is_new_step = std::exchange(last_overflow_, record.step()) != record.step();
+    if (is_new_step && record.step() + 1 - first_overflow_->step() == kInARow &&
+        !findings_.explains_anomaly_at(first_overflow_->step())) {
+      report_origin(*first_overflow_, "overflowed in 8 steps in a row");
     }
   }
 
   /// A site where several ranks hold Inf at once holds it by design.
-  void learn_masks(const std::vector<const GlobalRecord*>& facts) {
+  void learn_masks(const std::vector<const GlobalRecord*>& records) {
     std::map<std::uint64_t, std::uint32_t> first_rank;
-    for (const GlobalRecord* fact : facts) {
-      if (fact->totals.nan_count != 0 || fact->label.kind != Kind::kActivation ||
-          fact->is_aggregate())
+    for (const GlobalRecord* record : records) {
+      if (record->totals.nan_count != 0 || record->label.kind != Kind::kActivation ||
+          record->is_aggregate())
         continue;
-      if (first_rank.try_emplace(fact->series(), fact->rank).first->second != fact->rank) {
-        masks_.insert(fact->series());
+      if (first_rank.try_emplace(record->series(), record->rank).first->second != record->rank) {
+        masks_.insert(record->series());
       }
     }
   }
 
-  const GlobalNames& directory_;
-  FindingSet& episodes_;
-  const std::vector<const RankCursor*>& feeds_;
+  const GlobalNames& names_;
+  FindingSet& findings_;
+  const std::vector<const RankCursor*>& cursors_;
   std::set<std::uint64_t> masks_;
-  Step run_start_ = kNever;  ///< The latest run of steps with something non-finite in each.
-  Step run_end_ = kNever;
-  bool run_explained_ = false;
-  bool reported_ = false;
-  std::optional<GlobalRecord> streak_;  ///< The first of one rank's overflows in a row.
+  Step streak_start_ = kNever;  ///< The latest run of steps with something non-finite in each.
   Step streak_end_ = kNever;
+  bool streak_explained_ = false;
+  bool reported_ = false;
+  std::optional<GlobalRecord> first_overflow_;  ///< The first of one rank's overflows in a row.
+  Step last_overflow_ = kNever;
 };
 
 }  // namespace sdcwatch::detail

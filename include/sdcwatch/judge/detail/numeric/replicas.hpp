@@ -9,55 +9,57 @@
 
 namespace sdcwatch::detail {
 
-class Replicas {
+class ReplicaCheck {
  public:
   /// `feeds` is indexed by rank.
-  Replicas(const GlobalNames& directory, FindingSet& episodes,
-           const std::vector<const RankCursor*>& feeds)
-      : directory_(directory), episodes_(episodes), feeds_(feeds) {}
+  ReplicaCheck(const GlobalNames& names, FindingSet& findings,
+               const std::vector<const RankCursor*>& cursors)
+      : names_(names), findings_(findings), cursors_(cursors) {}
 
   /// Takes all the cases of a round. Each comes with whether its digests agree.
-  void judge(const std::vector<std::pair<PeerRecords, bool>>& cases) {
+  void judge(const std::vector<std::pair<PeerRecords, bool>>& tensors) {
     two_way_splits_.clear();
-    for (const auto& [facts, equal] : cases) {
-      if (!equal && facts.size() == 2 && !facts[0]->is_aggregate())
-        ++two_way_splits_[facts[0]->name];
+    for (const auto& [records, equal] : tensors) {
+      if (!equal && records.size() == 2 && !records[0]->is_aggregate())
+        ++two_way_splits_[records[0]->name];
     }
-    floor_.reset();
-    for (const auto& [facts, equal] : cases) {
-      if (!equal && is_setting(facts)) settings_differ(facts);
+    cleared_before_round_.reset();
+    for (const auto& [records, equal] : tensors) {
+      if (!equal && is_setting(records)) settings_differ(records);
     }
     // Differences come first, so that they are weighed against what was known before this step.
-    for (const bool folds : {false, true}) {
-      for (const auto& [facts, equal] : cases) {
-        if (!equal && facts[0]->is_aggregate() == folds && !is_setting(facts)) differ(facts);
+    for (const bool aggregates : {false, true}) {
+      for (const auto& [records, equal] : tensors) {
+        if (!equal && records[0]->is_aggregate() == aggregates && !is_setting(records))
+          differ(records);
       }
     }
-    fold_of_.clear();
-    for (const auto& [facts, equal] : cases) {
-      if (facts[0]->is_aggregate()) fold_of_[fold_key(*facts[0])] = facts[0]->series();
+    aggregate_of_.clear();
+    for (const auto& [records, equal] : tensors) {
+      if (records[0]->is_aggregate())
+        aggregate_of_[aggregate_key(*records[0])] = records[0]->series();
     }
-    for (const auto& [facts, equal] : cases) {
-      if (is_setting(facts)) continue;
-      tally_.add(facts.size(), facts.size() > 1, facts.size() > 1);
-      if (const std::uint32_t one_in = facts[0]->label.one_in; one_in != 0)
-        tally_.add(facts.size() * (one_in - 1), facts.size() > 1, false);
-      if (equal) agree(facts);
+    for (const auto& [records, equal] : tensors) {
+      if (is_setting(records)) continue;
+      tally_.add(records.size(), records.size() > 1, records.size() > 1);
+      if (const std::uint32_t one_in = records[0]->label.one_in; one_in != 0)
+        tally_.add(records.size() * (one_in - 1), records.size() > 1, false);
+      if (equal) agree(records);
     }
-    exact_.clear();
-    if (series_.size() > 2 * kept_ + 1024) prune();
+    exact_distances_.clear();
+    if (series_.size() > 2 * size_after_prune_ + 1024) prune();
   }
 
   /// Call it before `judge`, which then gives this figure in place of the estimate.
-  void note_exact_distance(const GlobalRecord& fact) {
-    exact_[mix(fact.name, fact.group, fact.rank)] = fact.factor;
+  void note_exact_distance(const GlobalRecord& record) {
+    exact_distances_[mix(record.name, record.group, record.rank)] = record.factor;
   }
 
   /// The oldest of the replicas' last agreements. `kForever` if none was recorded.
   [[nodiscard]] Step cleared() const {
     Step oldest = kForever;
     for (const auto& [key, series] : series_) {
-      if (!series.is_aggregate && !series.is_transient)
+      if (!series.is_aggregate && !series.is_derived)
         oldest = std::min(oldest, latest(series, &Series::cleared));
     }
     return oldest;
@@ -69,60 +71,60 @@ class Replicas {
   struct Series {
     Step agreed = kNever;                    ///< Among the members that reported.
     Step cleared = kNever;                   ///< Among all members.
-    std::uint64_t fold = 0;                  ///< The fold that stands in for it between its turns.
+    std::uint64_t aggregate = 0;             ///< The fold that stands in for it between its turns.
     std::uint64_t infs = ~std::uint64_t{0};  ///< The fewest so far, which a mask holds by design.
     bool is_aggregate = false;
-    bool is_transient = false;
-    bool software = false;  ///< Already reported as differing by design or by a bug.
+    bool is_derived = false;
+    bool is_software = false;  ///< Already reported as differing by design or by a bug.
   };
 
   /// The same for a fold and its members.
-  static std::uint64_t fold_key(const GlobalRecord& fact) noexcept {
-    return mix(fact.group, fact.label.step, fact.label.peer);
+  static std::uint64_t aggregate_key(const GlobalRecord& record) noexcept {
+    return mix(record.group, record.label.step, record.label.peer);
   }
 
-  Series& series_of(const GlobalRecord& fact) {
-    Series& series = series_[fact.series()];
-    series.is_aggregate = fact.is_aggregate();
-    series.is_transient = (fact.label.flags & kDerived) != 0;
+  Series& series_of(const GlobalRecord& record) {
+    Series& series = series_[record.series()];
+    series.is_aggregate = record.is_aggregate();
+    series.is_derived = (record.label.flags & kDerived) != 0;
     return series;
   }
 
   [[nodiscard]] Step latest(const Series& series, Step Series::* which) const {
-    const auto fold = series_.find(series.fold);
-    return std::max(series.*which, fold == series_.end() ? kNever : fold->second.*which);
+    const auto aggregate = series_.find(series.aggregate);
+    return std::max(series.*which, aggregate == series_.end() ? kNever : aggregate->second.*which);
   }
 
-  void agree(PeerRecords facts) {
-    const GlobalRecord& first = *facts[0];
-    const std::uint32_t size = directory_.group(first.group).size;
+  void agree(PeerRecords records) {
+    const GlobalRecord& first = *records[0];
+    const std::uint32_t size = names_.group(first.group).size;
     if (size == 1) return;
     Series& series = series_of(first);
     // A fold is named by its members, so one rank's word is enough.
-    const auto fold = fold_of_.find(fold_key(first));
-    if ((first.label.flags & kInAggregate) != 0 && fold != fold_of_.end())
-      series.fold = fold->second;
-    if (facts.size() < 2) return;
+    const auto aggregate = aggregate_of_.find(aggregate_key(first));
+    if ((first.label.flags & kInAggregate) != 0 && aggregate != aggregate_of_.end())
+      series.aggregate = aggregate->second;
+    if (records.size() < 2) return;
     series.agreed = std::max(series.agreed, first.step());
-    series.software = false;
+    series.is_software = false;
     // Replicas that all went NaN or Inf agree, but nobody should resume from them.
     series.infs = std::min(series.infs, first.totals.inf_count);
-    if (facts.size() == size && first.totals.nan_count == 0 &&
+    if (records.size() == size && first.totals.nan_count == 0 &&
         first.totals.inf_count == series.infs) {
       series.cleared = std::max(series.cleared, first.step());
     }
   }
 
-  static bool is_setting(PeerRecords facts) noexcept {
-    return (facts[0]->label.flags & kSetting) != 0;
+  static bool is_setting(PeerRecords records) noexcept {
+    return (records[0]->label.flags & kSetting) != 0;
   }
 
   /// Replicas that are updated by different rules part for good, through no fault of a GPU.
-  void settings_differ(PeerRecords facts) {
+  void settings_differ(PeerRecords records) {
     const std::size_t index =
-        report_once(facts, Grade::kProof, "the ranks update their replicas with other settings");
-    const Partition sides = sides_by_digest(facts);
-    episodes_.taint({sides.begin() + 1, sides.end()}, index, facts[0]->step(), kForever);
+        report_once(records, Grade::kProof, "the ranks update their replicas with other settings");
+    const Partition sides = partition_by_digest(records);
+    findings_.taint({sides.begin() + 1, sides.end()}, index, records[0]->step(), kForever);
   }
 
   /// Flipping a zero's sign changes no sum, and only the digest's upper bits.
@@ -138,29 +140,29 @@ class Replicas {
                       b.totals.moments.sketch);
   }
 
-  void differ(PeerRecords facts) {
-    const GlobalRecord& first = *facts[0];
+  void differ(PeerRecords records) {
+    const GlobalRecord& first = *records[0];
     Series& series = series_of(first);
     // Ranks may plan other turns, and then the odd one had no part in the last agreement.
     const Step by_all = latest(series, &Series::cleared);
     const Step since = by_all != kNever ? by_all : latest(series, &Series::agreed);
     // A fold that never agreed says nothing that its members will not say better.
-    if (series.software || (first.is_aggregate() && since == kNever)) return;
+    if (series.is_software || (first.is_aggregate() && since == kNever)) return;
 
-    const auto all = [&](auto&& test) { return std::all_of(facts.begin(), facts.end(), test); };
+    const auto all = [&](auto&& test) { return std::all_of(records.begin(), records.end(), test); };
     if (all([&](const GlobalRecord* f) {
           return f->totals.digest == first.totals.digest || differ_in_signs_of_zeros(first, *f);
         })) {
       // A fold mixes types, so a tiny error can look the same. Its members will tell.
       if (first.is_aggregate()) return;
-      report_once(facts, Grade::kSuspicion, "the replicas seem equal but for the signs of zeros");
-      return agree(facts);
+      report_once(records, Grade::kSuspicion, "the replicas seem equal but for the signs of zeros");
+      return agree(records);
     }
     if (!all([&](const GlobalRecord* f) {
           return f->totals.count == first.totals.count && f->label.dtype == first.label.dtype;
         })) {
-      series.software = true;
-      report_once(facts, Grade::kProof, "the replicas differ in size or type");
+      series.is_software = true;
+      report_once(records, Grade::kProof, "the replicas differ in size or type");
       return;
     }
     // Once every replica holds NaNs, their bits tell nothing more.
@@ -168,51 +170,53 @@ class Replicas {
 
     // Only a split among ranks that should still agree is news.
     std::map<std::uint64_t, std::vector<const GlobalRecord*>> classes;
-    for (const GlobalRecord* fact : facts) {
-      const FindingSet::Taint* taint = episodes_.taint_of(fact->rank, since);
-      classes[taint != nullptr ? taint->side : 0].push_back(fact);
+    for (const GlobalRecord* record : records) {
+      const FindingSet::Taint* taint = findings_.taint_of(record->rank, since);
+      classes[taint != nullptr ? taint->side : 0].push_back(record);
     }
     for (const auto& [side, members] : classes) {
-      if (side != 0) echo(members, classes.begin()->second[0], classes.begin()->first == 0);
+      if (side != 0)
+        extend_episodes(members, classes.begin()->second[0], classes.begin()->first == 0);
       if (side == 0 && !digests_agree(members)) split(members, series, since);
     }
   }
 
   /// Keeps an episode open for as long as its ranks differ.
-  void echo(PeerRecords members, const GlobalRecord* reference, bool reference_is_sound) {
-    for (const GlobalRecord* fact : members) {
-      if (reference_is_sound && fact->totals.digest == reference->totals.digest) continue;
-      FindingSet::Taint& taint = *episodes_.taint_of(fact->rank, kNever);
-      episodes_.prolong(taint, fact->step());
-      FindingSet::Episode& episode = episodes_[taint.episode];
-      if (!fact->is_aggregate() && std::exchange(episode.site_is_fold, false)) {
-        episode.finding.site = directory_.site(*fact);
+  void extend_episodes(PeerRecords members, const GlobalRecord* reference,
+                       bool reference_is_sound) {
+    for (const GlobalRecord* record : members) {
+      if (reference_is_sound && record->totals.digest == reference->totals.digest) continue;
+      FindingSet::Taint& taint = *findings_.taint_of(record->rank, kNever);
+      findings_.prolong(taint, record->step());
+      FindingSet::Episode& episode = findings_[taint.episode];
+      if (!record->is_aggregate() && std::exchange(episode.site_is_aggregate, false)) {
+        episode.finding.site = names_.site(*record);
       }
     }
   }
 
-  void split(PeerRecords facts, Series& series, Step since) {
-    const GlobalRecord& first = *facts[0];
-    const Partition sides = sides_by_digest(facts);
-    const bool alone = one_stands_alone(sides, directory_.group(first.group).size);
-    const bool most_differ = sides.size() > 2 && 2 * sides[0].size() < facts.size();
+  void split(PeerRecords records, Series& series, Step since) {
+    const GlobalRecord& first = *records[0];
+    const Partition sides = partition_by_digest(records);
+    const bool alone = is_one_against_rest(sides, names_.group(first.group).size);
+    const bool most_differ = sides.size() > 2 && 2 * sides[0].size() < records.size();
     const bool every_pair = two_way_splits_.contains(first.name) && two_way_splits_[first.name] > 1;
-    if (directory_.last_skew != kNever && directory_.last_skew >= since) {
-      series.software = true;
-      report_once(facts, Grade::kProof,
+    if (names_.last_skew != kNever && names_.last_skew >= since) {
+      series.is_software = true;
+      report_once(records, Grade::kProof,
                   "the ranks disagree on the step, so their replicas are of different ages");
       return;
     }
-    if (follows_from_another(facts, sides, since)) return;
+    if (follows_from_another(records, sides, since)) return;
     // NaN that was computed reaches replicas unevenly, and has a finding of its own.
-    if (!alone && directory_.last_non_finite >= std::max<Step>(since, 0) &&
-        !std::ranges::all_of(facts, &GlobalRecord::is_finite)) {
+    if (!alone && names_.last_non_finite >= std::max<Step>(since, 0) &&
+        !std::ranges::all_of(records, &GlobalRecord::is_finite)) {
       return;
     }
     if (!alone && (since == kNever || most_differ || every_pair)) {
-      series.software = true;
+      series.is_software = true;
       if (first.is_aggregate()) return;
-      report_once(facts, Grade::kProof,
+      report_once(records, Grade::kProof,
                   since == kNever ? "the replicas have differed from the start, as after "
                                     "different seeds or a missing reduction"
                                   : "most replicas drifted apart at once, as after a missing "
@@ -220,60 +224,60 @@ class Replicas {
       return;
     }
 
-    Finding finding = finding_at(first, directory_.site(first), Check::kReplica, Grade::kProof,
-                                 Component::kUnplaced);
+    Finding finding =
+        finding_at(first, names_.site(first), Check::kReplica, Grade::kProof, Component::kUnplaced);
     finding.sides = sides;
     finding.detail =
-        fmt::format("the replicas differ{}: {}", distance(facts, sides), describe(sides));
+        fmt::format("the replicas differ{}: {}", distance(records, sides), describe(sides));
     if (alone) {
       finding.rank = sides[1][0];
       if (since == kNever) {
         finding.detail += "; they never agreed, so it may have been set up differently";
-      } else if (!received_the_same(facts, sides[1][0], since)) {
+      } else if (!received_the_same(records, sides[1][0], since)) {
         finding.detail += kReceiptsUnchecked;
       } else {
         finding.component = Component::kGpu;
       }
     }
-    const std::size_t known = episodes_.all().size();
-    const std::size_t index = episodes_.report(alone ? 0 : first.group, std::move(finding),
-                                               std::min(floor(), first.step() - 1));
-    if (index == known) episodes_[index].site_is_fold = first.is_aggregate();
-    if (first.label.one_in != 0) episodes_[index].sampled = true;
-    episodes_.taint({sides.begin() + 1, sides.end()}, index, first.step(), first.step());
+    const std::size_t known = findings_.all().size();
+    const std::size_t index = findings_.report(alone ? 0 : first.group, std::move(finding),
+                                               std::min(cleared_before_round(), first.step() - 1));
+    if (index == known) findings_[index].site_is_aggregate = first.is_aggregate();
+    if (first.label.one_in != 0) findings_[index].sampled = true;
+    findings_.taint({sides.begin() + 1, sides.end()}, index, first.step(), first.step());
   }
 
   /// A rank that is known to be wrong passes that on, as a tensor-parallel rank does to its own
   /// data-parallel group alone. The sides then join its episode.
-  bool follows_from_another(PeerRecords facts, const Partition& sides, Step since) {
-    if (!episodes_.has_taints_since(since)) return false;
-    return directory_.any_uneven_sender(facts, [&](std::uint32_t rank) {
-      const FindingSet::Taint* cause = episodes_.taint_of(rank, since);
+  bool follows_from_another(PeerRecords records, const Partition& sides, Step since) {
+    if (!findings_.has_taints_since(since)) return false;
+    return names_.any_uneven_sender(records, [&](std::uint32_t rank) {
+      const FindingSet::Taint* cause = findings_.taint_of(rank, since);
       if (cause == nullptr) return false;
-      const Step step = facts[0]->step();
-      episodes_.taint({sides.begin() + 1, sides.end()}, cause->episode, step,
+      const Step step = records[0]->step();
+      findings_.taint({sides.begin() + 1, sides.end()}, cause->episode, step,
                       std::max(step, cause->last_active));
       return true;
     });
   }
 
-  [[nodiscard]] bool received_the_same(PeerRecords facts, int rank, Step since) const {
-    return directory_.receipts_are_sound(facts[0]->group, static_cast<std::uint32_t>(rank), since,
-                                         facts[0]->step()) &&
-           std::all_of(facts.begin(), facts.end(), [&](const GlobalRecord* fact) {
-             return feeds_[fact->rank]->last_blind_step() < since;
+  [[nodiscard]] bool received_the_same(PeerRecords records, int rank, Step since) const {
+    return names_.received_data_verified(records[0]->group, static_cast<std::uint32_t>(rank), since,
+                                         records[0]->step()) &&
+           std::all_of(records.begin(), records.end(), [&](const GlobalRecord* record) {
+             return cursors_[record->rank]->last_dropped_step() < since;
            });
   }
 
-  [[nodiscard]] std::string distance(PeerRecords facts, const Partition& sides) const {
-    const GlobalRecord& a = fact_of(facts, sides[0][0]);
-    const GlobalRecord& b = fact_of(facts, sides[1][0]);
+  [[nodiscard]] std::string distance(PeerRecords records, const Partition& sides) const {
+    const GlobalRecord& a = record_of(records, sides[0][0]);
+    const GlobalRecord& b = record_of(records, sides[1][0]);
     if (!has(a.parts & b.parts, Parts::kSketch)) return "";
     if (!a.is_finite() || !b.is_finite()) return ", with NaN or Inf";
     // Both are distances from one reference, so they give the answer if either side is that.
-    const auto from_a = exact_.find(mix(a.name, a.group, a.rank));
-    const auto from_b = exact_.find(mix(b.name, b.group, b.rank));
-    if (from_a != exact_.end() && from_b != exact_.end() &&
+    const auto from_a = exact_distances_.find(mix(a.name, a.group, a.rank));
+    const auto from_b = exact_distances_.find(mix(b.name, b.group, b.rank));
+    if (from_a != exact_distances_.end() && from_b != exact_distances_.end() &&
         (from_a->second == 0) != (from_b->second == 0)) {
       return fmt::format(" by an L2 distance of exactly {:.6g}", from_a->second + from_b->second);
     }
@@ -283,42 +287,43 @@ class Replicas {
   }
 
   /// One finding for each software cause, however many sites and steps show it.
-  std::size_t report_once(PeerRecords facts, Grade grade, std::string_view cause) {
+  std::size_t report_once(PeerRecords records, Grade grade, std::string_view cause) {
     if (const auto found = software_causes_.find(cause); found != software_causes_.end())
       return found->second;
-    Finding finding = finding_at(*facts[0], directory_.site(*facts[0]), Check::kReplica, grade,
+    Finding finding = finding_at(*records[0], names_.site(*records[0]), Check::kReplica, grade,
                                  Component::kSoftware);
-    finding.sides = sides_by_digest(facts);
+    finding.sides = partition_by_digest(records);
     finding.detail = fmt::format("{}: {}", cause, describe(finding.sides));
-    return software_causes_[cause] = episodes_.report(hash_text(cause), std::move(finding),
-                                                      std::min(floor(), facts[0]->step() - 1));
+    return software_causes_[cause] =
+               findings_.report(hash_text(cause), std::move(finding),
+                                std::min(cleared_before_round(), records[0]->step() - 1));
   }
 
-  Step floor() {
-    if (!floor_) floor_ = cleared();
-    return *floor_;
+  Step cleared_before_round() {
+    if (!cleared_before_round_) cleared_before_round_ = cleared();
+    return *cleared_before_round_;
   }
 
   /// Folds with members that no other step has would pile up.
   void prune() {
     std::set<std::uint64_t> in_use;
-    for (const auto& [key, series] : series_) in_use.insert(series.fold);
+    for (const auto& [key, series] : series_) in_use.insert(series.aggregate);
     std::erase_if(series_, [&](const auto& entry) {
       return entry.second.is_aggregate && !in_use.contains(entry.first);
     });
-    kept_ = series_.size();
+    size_after_prune_ = series_.size();
   }
 
-  const GlobalNames& directory_;
-  FindingSet& episodes_;
-  const std::vector<const RankCursor*>& feeds_;
+  const GlobalNames& names_;
+  FindingSet& findings_;
+  const std::vector<const RankCursor*>& cursors_;
   std::unordered_map<std::uint64_t, Series> series_;
-  std::unordered_map<std::uint64_t, std::uint64_t> fold_of_;
+  std::unordered_map<std::uint64_t, std::uint64_t> aggregate_of_;
   std::unordered_map<std::uint64_t, int> two_way_splits_;
-  std::unordered_map<std::uint64_t, double> exact_;
+  std::unordered_map<std::uint64_t, double> exact_distances_;
   std::map<std::string_view, std::size_t> software_causes_;
-  std::optional<Step> floor_;
-  std::size_t kept_ = 0;
+  std::optional<Step> cleared_before_round_;
+  std::size_t size_after_prune_ = 0;
   Tally tally_;
 };
 

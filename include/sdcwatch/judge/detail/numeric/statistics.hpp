@@ -16,21 +16,21 @@
 namespace sdcwatch::detail {
 
 struct Alarm {
-  GlobalRecord fact;  ///< The observation that raised it.
-  Step onset;         ///< The first clearly odd observation.
-  Step last_usual;    ///< The last observation before the evidence began to mount.
+  GlobalRecord record;  ///< The observation that raised it.
+  Step onset;           ///< The first clearly odd observation.
+  Step last_usual;      ///< The last observation before the evidence began to mount.
   std::uint32_t order;
   const char* feature;
   double ratio;  ///< To what was expected.
 };
 
-class Statistics {
+class OutlierDetector {
  public:
   static constexpr std::size_t kFeatures = 4;
   static constexpr std::uint32_t kWarmUp = 16;
 
   /// `cells_left` bounds the memory of all instances together: a cell is one rank at one site.
-  explicit Statistics(std::atomic<std::int64_t>& cells_left) : cells_left_(&cells_left) {}
+  explicit OutlierDetector(std::atomic<std::int64_t>& cells_left) : cells_left_(&cells_left) {}
 
   /// At most one false alarm is expected in 10^9 rank-steps, or in 100 jobs of this size so far.
   static double threshold(double sites_per_rank, double rank_steps) noexcept {
@@ -38,35 +38,36 @@ class Statistics {
   }
 
   /// Takes the peers' records of one site in one step.
-  void observe(PeerRecords facts, std::uint32_t group_size, double threshold,
+  void observe(PeerRecords records, std::uint32_t group_size, double threshold,
                std::vector<Alarm>& alarms) {
     samples_.clear();
-    const std::uint32_t one_in = usual_sampling(facts);
-    for (const GlobalRecord* fact : facts) {
+    const std::uint32_t one_in = usual_sampling(records);
+    for (const GlobalRecord* record : records) {
       // NaNs have a check of their own. An expert without tokens has no activations and zero
       // gradients, but activations that turn to zeros are as odd as can be.
-      const bool zeros = fact->totals.moments.sum2 == 0;
-      const bool has_activations = fact->label.kind == Kind::kActivation && fact->totals.count != 0;
-      if (!fact->is_finite() || (zeros && !has_activations) || fact->label.one_in != one_in)
+      const bool zeros = record->totals.moments.sum2 == 0;
+      const bool has_activations =
+          record->label.kind == Kind::kActivation && record->totals.count != 0;
+      if (!record->is_finite() || (zeros && !has_activations) || record->label.one_in != one_in)
         continue;
-      if (samples_.empty() || samples_.back().fact->rank != fact->rank) {
-        samples_.push_back({fact, nullptr, features_of(*fact)});
+      if (samples_.empty() || samples_.back().record->rank != record->rank) {
+        samples_.push_back({record, nullptr, features_of(*record)});
       }
     }
-    Series* series = samples_.size() < 2 ? nullptr : find_series(*facts[0], group_size);
-    tally_.add(facts.size() - samples_.size(), facts.size() >= 2, false);
-    tally_.add(samples_.size(), facts.size() >= 2, series != nullptr && series->seen >= kWarmUp);
+    Series* series = samples_.size() < 2 ? nullptr : find_series(*records[0], group_size);
+    tally_.add(records.size() - samples_.size(), records.size() >= 2, false);
+    tally_.add(samples_.size(), records.size() >= 2, series != nullptr && series->seen >= kWarmUp);
     if (series == nullptr) return;
 
     for (Sample& sample : samples_)
-      sample.cell = &series->cells[sample.fact->member % series->cells.size()];
+      sample.cell = &series->cells[sample.record->member % series->cells.size()];
     Features scale{};
     for (std::size_t f = 0; f < kFeatures; ++f) scale[f] = centre(*series, f);
     for (const Sample& sample : samples_) {
       judge(sample, scale, static_cast<float>(threshold), alarms);
     }
     ++series->seen;
-    series->last_step = facts[0]->step();
+    series->last_step = records[0]->step();
   }
 
   /// Makes room for new sites by forgetting those not seen since `step`.
@@ -84,7 +85,7 @@ class Statistics {
   using Features = std::array<float, kFeatures>;
 
   /// In octaves, about 7%. Identical peers have no spread at all, and would make any change huge.
-  static constexpr float kLeastScale = 0.1F;
+  static constexpr float kMinScale = 0.1F;
 
   struct Cell {
     Features offset{};
@@ -106,41 +107,41 @@ class Statistics {
   };
 
   struct Sample {
-    const GlobalRecord* fact;
+    const GlobalRecord* record;
     Cell* cell;
     Features value;  ///< The features at first, and then their deviations.
   };
 
   /// That of most ranks, if most have one. A sample's tails are not those of a larger one.
-  static std::uint32_t usual_sampling(PeerRecords facts) noexcept {
+  static std::uint32_t usual_sampling(PeerRecords records) noexcept {
     std::uint32_t candidate = 0;
     std::size_t lead = 0;
-    for (const GlobalRecord* fact : facts) {
-      if (lead == 0) candidate = fact->label.one_in;
-      lead = fact->label.one_in == candidate ? lead + 1 : lead - 1;
+    for (const GlobalRecord* record : records) {
+      if (lead == 0) candidate = record->label.one_in;
+      lead = record->label.one_in == candidate ? lead + 1 : lead - 1;
     }
     return candidate;
   }
 
-  static Features features_of(const GlobalRecord& fact) noexcept {
-    const Moments& m = fact.totals.moments;
+  static Features features_of(const GlobalRecord& record) noexcept {
+    const Moments& m = record.totals.moments;
     if (m.sum2 == 0) return {-64, -64, 0, 0};
     // Per element, since batches may be uneven.
     const double mean_square =
-        m.sum2 / static_cast<double>(std::max<std::uint64_t>(1, fact.totals.count));
-    const auto octaves = [](double x) {
+        m.sum2 / static_cast<double>(std::max<std::uint64_t>(1, record.totals.count));
+    const auto log2_of = [](double x) {
       return static_cast<float>(std::log2(std::clamp(x, 0x1p-1022, 0x1p1023)));
     };
-    return {octaves(mean_square) / 2 + static_cast<float>(m.unit()), octaves(m.abs_max),
-            octaves(kurtosis(fact.totals)), fact.mean_octave};
+    return {log2_of(mean_square) / 2 + static_cast<float>(m.unit()), log2_of(m.abs_max),
+            log2_of(kurtosis(record.totals)), record.mean_log2};
   }
 
   static std::int64_t cost_of(std::size_t cells) noexcept {
     return static_cast<std::int64_t>(cells) + 2;
   }
 
-  Series* find_series(const GlobalRecord& fact, std::uint32_t group_size) {
-    const std::uint64_t key = fact.series();
+  Series* find_series(const GlobalRecord& record, std::uint32_t group_size) {
+    const std::uint64_t key = record.series();
     if (const auto found = series_.find(key); found != series_.end()) return &found->second;
     if (cells_left_->fetch_sub(cost_of(group_size)) < cost_of(group_size)) {
       *cells_left_ += cost_of(group_size);
@@ -175,7 +176,7 @@ class Statistics {
     for (Sample& sample : samples_) scratch_.push_back(std::abs(sample.value[f] -= level));
     const float now = 1.48F * median();
     float& pooled = series.pooled[f];
-    const float scale = std::max(kLeastScale, pooled);
+    const float scale = std::max(kMinScale, pooled);
     // The first deviations still hold the ranks' offsets.
     if (series.seen >= kWarmUp) {
       pooled += (std::min(now, 3 * scale) - pooled) / 64;
@@ -189,7 +190,7 @@ class Statistics {
   static void judge(const Sample& sample, const Features& scales, float threshold,
                     std::vector<Alarm>& alarms) {
     Cell& cell = *sample.cell;
-    const Step step = sample.fact->step();
+    const Step step = sample.record->step();
     if (cell.seen < kWarmUp) {
       const auto seen = static_cast<float>(++cell.seen);
       for (std::size_t f = 0; f < kFeatures; ++f) {
@@ -224,11 +225,11 @@ class Statistics {
       cell.alarmed = false;
     } else if (cell.onset == kNever && (evidence > 0.5F || cell.score > 2)) {
       cell.onset = step;
-      cell.onset_order = sample.fact->label.order;
+      cell.onset_order = sample.record->label.order;
     }
     if (cell.score < threshold || std::exchange(cell.alarmed, true)) return;
     constexpr const char* kNames[] = {"norm", "largest magnitude", "kurtosis", "typical magnitude"};
-    alarms.push_back({*sample.fact, cell.onset, cell.last_usual, cell.onset_order, kNames[worst],
+    alarms.push_back({*sample.record, cell.onset, cell.last_usual, cell.onset_order, kNames[worst],
                       std::exp2(static_cast<double>(sample.value[worst]))});
   }
 

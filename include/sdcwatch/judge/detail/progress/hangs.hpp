@@ -8,20 +8,20 @@
 
 namespace sdcwatch::detail {
 
-class Hangs {
+class HangDiagnosis {
  public:
   /// All logs have been read to their ends. Unless `is_final`, last words may still be on their
   /// way.
-  Hangs(std::span<const RankCursor> feeds, const GlobalNames& directory, bool is_final)
-      : feeds_(feeds), directory_(directory), is_final_(is_final), standstill_(feeds, directory) {
-    std::erase_if(standstill_.waits, [](const Wait& wait) { return has_moved_on(wait); });
-    for (const Wait& wait : standstill_.waits)
-      waiting_.insert(wait.waiters.begin(), wait.waiters.end());
-    for (const RankCursor& feed : feeds) long_ms_ = std::max(long_ms_, 2 * feed.longest_stall_ms());
+  HangDiagnosis(std::span<const RankCursor> cursors, const GlobalNames& names, bool is_final)
+      : cursors_(cursors), names_(names), is_final_(is_final), graph_(cursors, names) {
+    std::erase_if(graph_.waits, [](const Wait& wait) { return has_moved_on(wait); });
+    for (const Wait& wait : graph_.waits) waiting_.insert(wait.waiters.begin(), wait.waiters.end());
+    for (const RankCursor& cursor : cursors)
+      hang_after_ms_ = std::max(hang_after_ms_, 2 * cursor.longest_stall_ms());
     // The first that applies explains the others.
     static_cast<void>(find_mismatch() || find_absent() || find_first_to_end() || find_deadlock() ||
                       find_stuck());
-    if (!episode && !standstill_.waits.empty()) note_wait(standstill_.waits[0]);
+    if (!episode && !graph_.waits.empty()) note_wait(graph_.waits[0]);
   }
 
   std::optional<FindingSet::Episode> episode;
@@ -29,103 +29,106 @@ class Hangs {
 
  private:
   using Wait = WaitForGraph::Wait;
-  using Feeds = std::vector<const RankCursor*>;
+  using Cursors = std::vector<const RankCursor*>;
 
-  enum class Fate : std::uint8_t { kSilent, kAborted, kStuckGpu, kStuck, kExited };
+  enum class AbsenceCause : std::uint8_t { kSilent, kAborted, kStuckGpu, kStuck, kExited };
 
-  static constexpr std::uint64_t kLeastTimeoutMs = 1000;
+  static constexpr std::uint64_t kMinTimeoutMs = 1000;
 
-  static ExitCause ending_of(const RankCursor& feed) noexcept {
-    return feed.closed()                 ? ExitCause::kClosed
-           : feed.heartbeat() != nullptr ? feed.heartbeat()->ending
-                                         : ExitCause::kNone;
+  static ExitCause exit_cause_of(const RankCursor& cursor) noexcept {
+    return cursor.closed()                 ? ExitCause::kClosed
+           : cursor.heartbeat() != nullptr ? cursor.heartbeat()->ending
+                                           : ExitCause::kNone;
   }
 
-  static std::vector<int> ranks_of(const Feeds& feeds) {
+  static std::vector<int> ranks_of(const Cursors& cursors) {
     std::set<int> ranks;
-    for (const RankCursor* feed : feeds) ranks.insert(static_cast<int>(feed->identity().rank));
+    for (const RankCursor* cursor : cursors)
+      ranks.insert(static_cast<int>(cursor->identity().rank));
     return {ranks.begin(), ranks.end()};
   }
 
   static const RankCursor& longest_waiter(const Wait& wait) {
-    return *std::ranges::max(wait.waiters, {},
-                             [](const RankCursor* feed) { return feed->heartbeat()->still_ms; });
+    return *std::ranges::max(
+        wait.waiters, {}, [](const RankCursor* cursor) { return cursor->heartbeat()->still_ms; });
   }
 
   /// As when a spare rank waits at the last barrier from the start.
   static bool has_moved_on(const Wait& wait) {
     const auto step = static_cast<Step>(longest_waiter(wait).heartbeat()->step);
-    return std::ranges::any_of(wait.absent, [&](const RankCursor* feed) {
-      return feed->heartbeat() == nullptr && feed->last_ended_step() > step + 2;
+    return std::ranges::any_of(wait.absent, [&](const RankCursor* cursor) {
+      return cursor->heartbeat() == nullptr && cursor->last_ended_step() > step + 2;
     });
   }
 
   /// Watchdogs end a process with SIGABRT.
-  static bool has_given_up(const RankCursor& feed) noexcept {
-    return feed.heartbeat()->has_failed || feed.heartbeat()->ending == ExitCause::kAborted;
+  static bool has_given_up(const RankCursor& cursor) noexcept {
+    return cursor.heartbeat()->has_failed || cursor.heartbeat()->ending == ExitCause::kAborted;
   }
 
   [[nodiscard]] bool has_failed(const Wait& wait) const {
     const auto failed = std::ranges::count_if(
-        wait.waiters, [](const RankCursor* feed) { return has_given_up(*feed); });
+        wait.waiters, [](const RankCursor* cursor) { return has_given_up(*cursor); });
     return is_final_ && 2 * failed >= std::ssize(wait.waiters);
   }
 
   [[nodiscard]] bool is_long(const Wait& wait) const {
     const std::uint64_t waited = longest_waiter(wait).heartbeat()->still_ms;
     const bool is_saving = std::ranges::any_of(wait.absent, &RankCursor::is_saving);
-    return (waited >= long_ms_ && !is_saving) || (waited >= kLeastTimeoutMs && has_failed(wait));
+    return (waited >= hang_after_ms_ && !is_saving) ||
+           (waited >= kMinTimeoutMs && has_failed(wait));
   }
 
   /// Whether a living rank would have written another pulse by now.
-  static bool is_overdue(const RankCursor& feed, const RankCursor& waiter) {
+  static bool is_overdue(const RankCursor& cursor, const RankCursor& waiter) {
     const Heartbeat& theirs = *waiter.heartbeat();
     const std::uint64_t due = std::max(
         theirs.patience_ms,
-        feed.heartbeat() != nullptr ? Heartbeat::next_after(feed.heartbeat()->idle_ms) : 0);
+        cursor.heartbeat() != nullptr ? Heartbeat::next_after(cursor.heartbeat()->idle_ms) : 0);
     // In the first step, each counts from its own start. A wrong clock can only delay the finding.
-    const std::uint64_t own_start = feed.identity().started_ns;
+    const std::uint64_t own_start = cursor.identity().started_ns;
     const std::uint64_t head_start = own_start - std::min(own_start, waiter.identity().started_ns);
     return theirs.idle_ms >= Heartbeat::next_after(due) +
                                  (waiter.last_ended_step() == kNever ? head_start / 1'000'000 : 0);
   }
 
-  [[nodiscard]] std::optional<Fate> fate_of(const RankCursor& feed, const Wait& wait) const {
-    const ExitCause ending = ending_of(feed);
-    const Heartbeat* heartbeat = feed.heartbeat();
+  [[nodiscard]] std::optional<AbsenceCause> cause_of(const RankCursor& cursor,
+                                                     const Wait& wait) const {
+    const ExitCause ending = exit_cause_of(cursor);
+    const Heartbeat* heartbeat = cursor.heartbeat();
     if (heartbeat != nullptr && heartbeat->has_failed) return std::nullopt;
-    if (ending == ExitCause::kAborted) return Fate::kAborted;
-    if (ending == ExitCause::kNone && !feed.is_blind() &&
-        (is_overdue(feed, longest_waiter(wait)) || (heartbeat == nullptr && has_failed(wait)))) {
-      return Fate::kSilent;
+    if (ending == ExitCause::kAborted) return AbsenceCause::kAborted;
+    if (ending == ExitCause::kNone && !cursor.may_lack_tail() &&
+        (is_overdue(cursor, longest_waiter(wait)) || (heartbeat == nullptr && has_failed(wait)))) {
+      return AbsenceCause::kSilent;
     }
     const bool was_stuck =
-        heartbeat != nullptr && heartbeat->still_ms >= kLeastTimeoutMs && wait.is_by_gpu;
+        heartbeat != nullptr && heartbeat->still_ms >= kMinTimeoutMs && wait.is_by_gpu;
     if (ending == ExitCause::kClosed && !was_stuck && (has_failed(wait) || is_long(wait)))
-      return Fate::kExited;
+      return AbsenceCause::kExited;
     if (heartbeat == nullptr || !is_long(wait)) return std::nullopt;
-    return wait.is_by_gpu ? Fate::kStuckGpu : Fate::kStuck;
+    return wait.is_by_gpu ? AbsenceCause::kStuckGpu : AbsenceCause::kStuck;
   }
 
-  static std::string text_of(const CollectiveState& visit) {
-    if (visit.operation == Operation::kAllReduce && visit.count == 0) return "barrier";
-    const bool has_peer = visit.operation == Operation::kReduce ||
-                          visit.operation == Operation::kBroadcast ||
-                          visit.operation > Operation::kAllToAll;
-    return fmt::format("{} of {} {}{}", name_of(visit.operation), visit.count, name_of(visit.dtype),
-                       has_peer ? fmt::format(" with member {}", visit.peer) : "");
+  static std::string text_of(const CollectiveState& call) {
+    if (call.operation == Operation::kAllReduce && call.count == 0) return "barrier";
+    const bool has_peer = call.operation == Operation::kReduce ||
+                          call.operation == Operation::kBroadcast ||
+                          call.operation > Operation::kAllToAll;
+    return fmt::format("{} of {} {}{}", name_of(call.operation), call.count, name_of(call.dtype),
+                       has_peer ? fmt::format(" with member {}", call.peer) : "");
   }
 
-  [[nodiscard]] std::string site_of(std::uint64_t group, const CollectiveState& visit) const {
-    const std::string& name = directory_.group(group).name;
-    return visit.is_message() ? fmt::format("a message on {}", name)
-                              : fmt::format("collective {} of {}", visit.sequence, name);
+  [[nodiscard]] std::string site_of(std::uint64_t group, const CollectiveState& call) const {
+    const std::string& name = names_.group(group).name;
+    return call.is_message() ? fmt::format("a message on {}", name)
+                             : fmt::format("collective {} of {}", call.sequence, name);
   }
 
   static std::string text_of(const Wait& wait) {
     return fmt::format("{} waited {:.0f} s in {}", describe(ranks_of(wait.waiters)),
                        static_cast<double>(longest_waiter(wait).heartbeat()->still_ms) / 1000,
-                       text_of(wait.visit));
+                       text_of(wait.call));
   }
 
   Finding& report(std::uint64_t step, std::string site, Component component, std::string detail) {
@@ -142,17 +145,17 @@ class Hangs {
 
   Finding& report(const Wait& wait, Component component, const std::string& why) {
     Finding& finding =
-        report(longest_waiter(wait).heartbeat()->step, site_of(wait.group, wait.visit), component,
+        report(longest_waiter(wait).heartbeat()->step, site_of(wait.group, wait.call), component,
                fmt::format("{}; {}", text_of(wait), why));
     finding.sides = {ranks_of(wait.waiters)};
     return finding;
   }
 
   /// Several ranks are charged only if they share a node.
-  static void charge(Finding& finding, const Feeds& culprits) {
+  static void charge(Finding& finding, const Cursors& culprits) {
     const std::vector<int> ranks = ranks_of(culprits);
-    const bool is_one_node = std::ranges::all_of(culprits, [&](const RankCursor* feed) {
-      return feed->identity().node_id == culprits[0]->identity().node_id;
+    const bool is_one_node = std::ranges::all_of(culprits, [&](const RankCursor* cursor) {
+      return cursor->identity().node_id == culprits[0]->identity().node_id;
     });
     finding.sides.push_back(ranks);
     if (ranks.size() > 1 && finding.component != Component::kSoftware)
@@ -161,43 +164,44 @@ class Hangs {
   }
 
   bool find_mismatch() {
-    if (standstill_.mismatches.empty()) return false;
-    const auto& [group, sides] = standstill_.mismatches[0];
-    constexpr std::size_t kMostShown = 4;
+    if (graph_.mismatches.empty()) return false;
+    const auto& [group, sides] = graph_.mismatches[0];
+    constexpr std::size_t kMaxShown = 4;
     std::string detail;
-    for (std::size_t i = 0; i < std::min(sides.size(), kMostShown); ++i)
+    for (std::size_t i = 0; i < std::min(sides.size(), kMaxShown); ++i)
       detail += fmt::format("{}{} entered {}", i == 0 ? "" : ", but ", describe(sides[i].second),
                             text_of(sides[i].first));
     const auto first =
-        std::ranges::find(feeds_, static_cast<std::uint32_t>(sides[0].second[0]),
-                          [](const RankCursor& feed) { return feed.identity().rank; });
+        std::ranges::find(cursors_, static_cast<std::uint32_t>(sides[0].second[0]),
+                          [](const RankCursor& cursor) { return cursor.identity().rank; });
     Finding& finding = report(first->heartbeat()->step, site_of(group, sides[0].first),
                               Component::kSoftware, detail);
     finding.grade = Grade::kProof;
-    for (const auto& [visit, ranks] : sides) finding.sides.push_back(ranks);
-    if (one_stands_alone(finding.sides, 0)) finding.rank = finding.sides[1][0];
+    for (const auto& [call, ranks] : sides) finding.sides.push_back(ranks);
+    if (is_one_against_rest(finding.sides, 0)) finding.rank = finding.sides[1][0];
     return true;
   }
 
   /// The gravest fate goes first, since it may explain the others.
   bool find_absent() {
-    std::map<Fate, std::pair<const Wait*, Feeds>> by_fate;
-    for (const Wait& wait : standstill_.waits) {
-      for (const RankCursor* feed : wait.absent) {
-        const std::optional<Fate> fate =
-            waiting_.contains(feed) ? std::nullopt : fate_of(*feed, wait);
-        if (fate) by_fate.try_emplace(*fate, &wait, Feeds()).first->second.second.push_back(feed);
+    std::map<AbsenceCause, std::pair<const Wait*, Cursors>> by_cause;
+    for (const Wait& wait : graph_.waits) {
+      for (const RankCursor* cursor : wait.absent) {
+        const std::optional<AbsenceCause> cause =
+            waiting_.contains(cursor) ? std::nullopt : cause_of(*cursor, wait);
+        if (cause)
+          by_cause.try_emplace(*cause, &wait, Cursors()).first->second.second.push_back(cursor);
       }
     }
-    if (by_fate.empty()) return false;
+    if (by_cause.empty()) return false;
     constexpr std::pair<Component, const char*> kCharges[] = {
         {Component::kNode, "fell silent: killed, stopped, or cut off with its node"},
         {Component::kUnplaced, "aborted before entering it"},
         {Component::kGpu, "issued it, but the GPU never got that far"},
         {Component::kUnplaced, "never entered it, though alive"},
         {Component::kSoftware, "exited without entering it"}};
-    const auto& [fate, found] = *by_fate.begin();
-    const auto& [component, text] = kCharges[static_cast<int>(fate)];
+    const auto& [cause, found] = *by_cause.begin();
+    const auto& [component, text] = kCharges[static_cast<int>(cause)];
     charge(report(*found.first, component,
                   fmt::format("{} {}", describe(ranks_of(found.second)), text)),
            found.second);
@@ -206,20 +210,21 @@ class Hangs {
 
   /// A launcher ends the other ranks when one dies, often before any has come to wait for it.
   bool find_first_to_end() {
-    std::map<ExitCause, Feeds> ended;
-    for (const RankCursor& feed : feeds_) {
-      const bool is_victim =
-          waiting_.contains(&feed) || (feed.heartbeat() != nullptr && feed.heartbeat()->has_failed);
-      if (ending_of(feed) == ExitCause::kTerminated || (!is_victim && !feed.is_blind()))
-        ended[ending_of(feed)].push_back(&feed);
+    std::map<ExitCause, Cursors> ended;
+    for (const RankCursor& cursor : cursors_) {
+      const bool is_victim = waiting_.contains(&cursor) ||
+                             (cursor.heartbeat() != nullptr && cursor.heartbeat()->has_failed);
+      if (exit_cause_of(cursor) == ExitCause::kTerminated ||
+          (!is_victim && !cursor.may_lack_tail()))
+        ended[exit_cause_of(cursor)].push_back(&cursor);
     }
-    const Feeds& terminated = ended[ExitCause::kTerminated];
+    const Cursors& terminated = ended[ExitCause::kTerminated];
     for (const auto& [ending, component, text] :
          {std::tuple(ExitCause::kNone, Component::kNode,
                      "ended without a word, as if killed or crashed"),
           std::tuple(ExitCause::kAborted, Component::kUnplaced, "aborted"),
           std::tuple(ExitCause::kClosed, Component::kSoftware, "exited")}) {
-      const Feeds& first = ended[ending];
+      const Cursors& first = ended[ending];
       if (!is_final_ || first.empty()) continue;
       if (first.size() > terminated.size()) return false;
       Finding& finding = report(terminated[0]->heartbeat()->step, "the process", component,
@@ -233,9 +238,9 @@ class Hangs {
   }
 
   bool find_deadlock() {
-    const auto is_waiting = [&](const RankCursor* feed) { return waiting_.contains(feed); };
+    const auto is_waiting = [&](const RankCursor* cursor) { return waiting_.contains(cursor); };
     const Wait* first = nullptr;
-    for (const Wait& wait : standstill_.waits) {
+    for (const Wait& wait : graph_.waits) {
       if (wait.absent.empty() && is_long(wait)) {
         report(
             wait, Component::kUnplaced,
@@ -246,47 +251,47 @@ class Hangs {
       if (first == nullptr && is_long(wait)) first = &wait;
     }
     if (first == nullptr) return false;
-    const Wait& other = *std::ranges::find_if(standstill_.waits, [&](const Wait& wait) {
+    const Wait& other = *std::ranges::find_if(graph_.waits, [&](const Wait& wait) {
       return std::ranges::count(wait.waiters, first->absent[0]) != 0;
     });
     report(*first, Component::kSoftware,
            fmt::format("{}, on {}: they wait for each other", text_of(other),
-                       directory_.group(other.group).name))
+                       names_.group(other.group).name))
         .sides.push_back(ranks_of(first->absent));
     return true;
   }
 
   bool find_stuck() {
     const auto wait =
-        std::ranges::find_if(standstill_.stuck, [&](const Wait& each) { return is_long(each); });
-    if (wait == standstill_.stuck.end()) return false;
+        std::ranges::find_if(graph_.stuck, [&](const Wait& each) { return is_long(each); });
+    if (wait == graph_.stuck.end()) return false;
     report(*wait, Component::kPath, "all had entered it alike, so the data did not get through");
     return true;
   }
 
   void note_wait(const Wait& any) {
-    const auto root = std::ranges::find_if(standstill_.waits, [&](const Wait& wait) {
-      return std::ranges::any_of(wait.absent,
-                                 [&](const RankCursor* feed) { return !waiting_.contains(feed); });
+    const auto root = std::ranges::find_if(graph_.waits, [&](const Wait& wait) {
+      return std::ranges::any_of(
+          wait.absent, [&](const RankCursor* cursor) { return !waiting_.contains(cursor); });
     });
-    const Wait& wait = root != standstill_.waits.end() ? *root : any;
+    const Wait& wait = root != graph_.waits.end() ? *root : any;
     const Heartbeat& heartbeat = *longest_waiter(wait).heartbeat();
-    if (heartbeat.still_ms < kLeastTimeoutMs || wait.absent.empty()) return;
+    if (heartbeat.still_ms < kMinTimeoutMs || wait.absent.empty()) return;
     wait_so_far = {
         "awaited",
         ranks_of(wait.absent),
         heartbeat.step,
         {},
         0,
-        fmt::format("not yet in {}, where {}", site_of(wait.group, wait.visit), text_of(wait))};
+        fmt::format("not yet in {}, where {}", site_of(wait.group, wait.call), text_of(wait))};
   }
 
-  std::span<const RankCursor> feeds_;
-  const GlobalNames& directory_;
+  std::span<const RankCursor> cursors_;
+  const GlobalNames& names_;
   bool is_final_;
-  WaitForGraph standstill_;
+  WaitForGraph graph_;
   std::set<const RankCursor*> waiting_;
-  std::uint64_t long_ms_ = 60'000;  ///< A living rank may be saving, or evaluating.
+  std::uint64_t hang_after_ms_ = 60'000;  ///< A living rank may be saving, or evaluating.
 };
 
 }  // namespace sdcwatch::detail

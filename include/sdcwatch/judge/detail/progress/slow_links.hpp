@@ -9,53 +9,53 @@
 
 namespace sdcwatch::detail {
 
-class SlowLinks {
+class SlowLinkCheck {
  public:
-  SlowLinks(std::span<const RankCursor> feeds, const GlobalNames& directory)
-      : feeds_(feeds), directory_(directory) {}
+  SlowLinkCheck(std::span<const RankCursor> cursors, const GlobalNames& names)
+      : cursors_(cursors), names_(names) {}
 
   void judge(Step step) {
-    std::map<std::pair<std::uint64_t, std::uint64_t>, Transfer> transfers;
-    for (const RankCursor& feed : feeds_) {
-      const StepTiming* pace = feed.pace_of(step);
-      for (std::size_t i = 0; pace != nullptr && i < pace->collectives.size(); ++i) {
-        const StepTiming::CollectiveTiming& passage = pace->collectives[i];
-        if (const RankCursor::Membership* group = feed.membership(passage.group))
-          transfers[{group->id, passage.sequence}].add(feed.identity(), *pace, passage);
+    std::map<std::pair<std::uint64_t, std::uint64_t>, TimedCollective> transfers;
+    for (const RankCursor& cursor : cursors_) {
+      const StepTiming* timing = cursor.timing_of(step);
+      for (std::size_t i = 0; timing != nullptr && i < timing->collectives.size(); ++i) {
+        const StepTiming::CollectiveTiming& collective = timing->collectives[i];
+        if (const RankCursor::Membership* group = cursor.membership(collective.group))
+          transfers[{group->id, collective.sequence}].add(cursor.identity(), *timing, collective);
       }
     }
     std::erase_if(transfers, [&](const auto& entry) {
-      const Transfer& transfer = entry.second;
-      return transfer.members != directory_.group(entry.first.first).size ||
+      const TimedCollective& transfer = entry.second;
+      return transfer.members != names_.group(entry.first.first).size ||
              (transfer.nodes.size() == 1 && !transfer.has_gpu);
     });
     std::map<std::uint64_t, std::vector<double>> times;
     for (const auto& [key, transfer] : transfers)
-      times[transfer.likeness()].push_back(transfer.time_us);
-    std::map<std::uint64_t, LeaveOneOutMedian> siblings;
-    for (auto& [likeness, alike] : times) {
-      if (alike.size() > 2) siblings.emplace(likeness, LeaveOneOutMedian(std::move(alike)));
+      times[transfer.shape_key()].push_back(transfer.time_us);
+    std::map<std::uint64_t, LeaveOneOutMedian> medians;
+    for (auto& [shape_key, alike] : times) {
+      if (alike.size() > 2) medians.emplace(shape_key, LeaveOneOutMedian(std::move(alike)));
     }
     for (const auto& [key, transfer] : transfers) {
-      const auto alike = siblings.find(transfer.likeness());
-      weigh(step, groups_[key.first], transfer,
-            alike != siblings.end() ? alike->second.without(transfer.time_us) : kNoBaseline);
+      const auto alike = medians.find(transfer.shape_key());
+      compare(step, groups_[key.first], transfer,
+              alike != medians.end() ? alike->second.without(transfer.time_us) : kNoBaseline);
     }
   }
 
   [[nodiscard]] std::vector<FindingSet::Episode> episodes() const {
     std::vector<FindingSet::Episode> all;
-    for (const auto& [id, link] : groups_) {
-      if (link.toll.episodes == 0 || all.size() == FindingSet::kMaxFindings) continue;
-      const GlobalNames::GroupInfo& group = directory_.group(id);
+    for (const auto& [id, state] : groups_) {
+      if (state.lost_time.episodes == 0 || all.size() == FindingSet::kMaxFindings) continue;
+      const GlobalNames::GroupInfo& group = names_.group(id);
       const std::vector<int> ranks(group.ranks.begin(), group.ranks.end());
-      Finding finding = link.toll.as_finding(
-          feeds_[0].identity().world_size,
+      Finding finding = state.lost_time.as_finding(
+          cursors_[0].identity().world_size,
           fmt::format("data moves among {} at 1/{:.1f} of {} speed, even once all have arrived",
-                      describe(ranks), link.slowdown,
-                      link.is_by_past ? "its earlier" : "like groups'"));
+                      describe(ranks), state.slowdown,
+                      state.is_by_past ? "its earlier" : "like groups'"));
       finding.component = Component::kPath;
-      finding.site = fmt::format("{} on {}", name_of(link.operation), group.name);
+      finding.site = fmt::format("{} on {}", name_of(state.operation), group.name);
       finding.sides = {ranks};
       all.push_back({mix(id, Check::kPace), std::move(finding), kForever});
     }
@@ -65,7 +65,7 @@ class SlowLinks {
  private:
   static constexpr double kNoBaseline = std::numeric_limits<double>::infinity();
 
-  struct Transfer {
+  struct TimedCollective {
     Operation operation = Operation::kAllReduce;
     std::uint64_t bytes = 0;
     std::uint32_t members = 0;
@@ -75,38 +75,38 @@ class SlowLinks {
     double step_us = 0;
     double starved_us = 0;
 
-    void add(const Identity& who, const StepTiming& pace,
-             const StepTiming::CollectiveTiming& passage) {
-      operation = passage.operation;
-      bytes = passage.bytes;
+    void add(const Identity& who, const StepTiming& timing,
+             const StepTiming::CollectiveTiming& collective) {
+      operation = collective.operation;
+      bytes = collective.bytes;
       ++members;
       nodes.insert(who.node_id);
       has_gpu = has_gpu || !who.pci_address.empty();
-      time_us = std::min(time_us, static_cast<double>(passage.microseconds));
-      step_us = std::max(step_us, static_cast<double>(pace.step_us));
-      starved_us = std::max(starved_us, static_cast<double>(pace.starved_us));
+      time_us = std::min(time_us, static_cast<double>(collective.microseconds));
+      step_us = std::max(step_us, static_cast<double>(timing.step_us));
+      starved_us = std::max(starved_us, static_cast<double>(timing.starved_us));
     }
 
-    [[nodiscard]] std::uint64_t likeness() const noexcept {
+    [[nodiscard]] std::uint64_t shape_key() const noexcept {
       return mix(bytes, operation, members, nodes.size());
     }
   };
 
-  struct Link {
+  struct GroupState {
     std::map<std::uint64_t, std::vector<double>> first_times;
-    SlowStepCounter streak;
-    LostTime toll;
+    SlowStepCounter counter;
+    LostTime lost_time;
     Operation operation = Operation::kAllReduce;
     double slowdown = 1;
     bool is_by_past = false;
 
     /// The median of its first transfers of this kind.
-    double baseline_for(const Transfer& transfer) {
+    double baseline_for(const TimedCollective& transfer) {
       constexpr std::size_t kSamples = 15;
       constexpr std::size_t kMaxKinds = 16;
-      if (first_times.size() == kMaxKinds && !first_times.contains(transfer.likeness()))
+      if (first_times.size() == kMaxKinds && !first_times.contains(transfer.shape_key()))
         return kNoBaseline;
-      std::vector<double>& times = first_times[transfer.likeness()];
+      std::vector<double>& times = first_times[transfer.shape_key()];
       if (times.size() == kSamples) return times[kSamples / 2];
       times.insert(std::ranges::upper_bound(times, transfer.time_us), transfer.time_us);
       return kNoBaseline;
@@ -114,27 +114,28 @@ class SlowLinks {
   };
 
   /// Like groups may cross other switches, so they allow for more.
-  void weigh(Step step, Link& link, const Transfer& transfer, double of_siblings) const {
-    const double of_past = link.baseline_for(transfer);
-    const bool is_by_past = 1.5 * of_past < 2 * of_siblings;
-    const double usual = is_by_past ? of_past : of_siblings;
+  void compare(Step step, GroupState& state, const TimedCollective& transfer,
+               double of_peers) const {
+    const double of_past = state.baseline_for(transfer);
+    const bool is_by_past = 1.5 * of_past < 2 * of_peers;
+    const double usual = is_by_past ? of_past : of_peers;
     if (usual == kNoBaseline) return;
     const double delay = transfer.time_us - usual;
     // Without a GPU, threads that find no core move the data, and only one's wait is known.
     const bool is_late = transfer.time_us > (is_by_past ? 1.5 : 2) * usual &&
-                         is_felt(delay - 4 * transfer.starved_us, transfer.step_us);
-    const bool has_begun = link.streak.add(step, is_late, delay, transfer.step_us,
-                                           SlowStepCounter::threshold_among(feeds_.size()));
-    link.toll.add(link.streak, has_begun, delay, transfer.step_us);
+                         is_significant(delay - 4 * transfer.starved_us, transfer.step_us);
+    const bool has_begun = state.counter.add(step, is_late, delay, transfer.step_us,
+                                             SlowStepCounter::threshold_among(cursors_.size()));
+    state.lost_time.add(state.counter, has_begun, delay, transfer.step_us);
     if (!has_begun) return;
-    link.operation = transfer.operation;
-    link.slowdown = transfer.time_us / std::max(1.0, usual);
-    link.is_by_past = is_by_past;
+    state.operation = transfer.operation;
+    state.slowdown = transfer.time_us / std::max(1.0, usual);
+    state.is_by_past = is_by_past;
   }
 
-  std::span<const RankCursor> feeds_;
-  const GlobalNames& directory_;
-  std::map<std::uint64_t, Link> groups_;
+  std::span<const RankCursor> cursors_;
+  const GlobalNames& names_;
+  std::map<std::uint64_t, GroupState> groups_;
 };
 
 }  // namespace sdcwatch::detail

@@ -11,7 +11,7 @@
 namespace sdcwatch::detail {
 
 /// A delay counts from this share of the step, and from a millisecond.
-inline bool is_felt(double delay_us, double step_us) noexcept {
+inline bool is_significant(double delay_us, double step_us) noexcept {
   return delay_us > std::max(0.04 * step_us, 1000.0);
 }
 
@@ -65,12 +65,12 @@ struct LostTime {
   double time_us = 0;
 
   /// Call it after each `SlowStepCounter::add`, with that call's result and times.
-  void add(const SlowStepCounter& streak, bool has_begun, double delay, double step_us) noexcept {
-    if (!streak.is_on()) return;
-    if (has_begun && episodes++ == 0) first = streak.first();
-    last = streak.last();
-    delay_us += has_begun ? streak.delay_us() : delay;
-    time_us += has_begun ? streak.time_us() : step_us;
+  void add(const SlowStepCounter& counter, bool has_begun, double delay, double step_us) noexcept {
+    if (!counter.is_on()) return;
+    if (has_begun && episodes++ == 0) first = counter.first();
+    last = counter.last();
+    delay_us += has_begun ? counter.delay_us() : delay;
+    time_us += has_begun ? counter.time_us() : step_us;
   }
 
   /// All `ranks` of a synchronous job lose the time.

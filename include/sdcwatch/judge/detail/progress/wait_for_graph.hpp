@@ -10,7 +10,7 @@ class WaitForGraph {
  public:
   struct Wait {
     std::uint64_t group = 0;
-    CollectiveState visit;
+    CollectiveState call;
     std::vector<const RankCursor*> waiters{};
     std::vector<const RankCursor*> absent{};
     std::size_t unknown = 0;  ///< Members that have no log, or never used the group.
@@ -23,29 +23,29 @@ class WaitForGraph {
     std::vector<std::pair<CollectiveState, std::vector<int>>> sides;  ///< The largest first.
   };
 
-  WaitForGraph(std::span<const RankCursor> feeds, const GlobalNames& directory) {
+  WaitForGraph(std::span<const RankCursor> cursors, const GlobalNames& names) {
     std::map<std::uint64_t, Group> groups;
-    for (const RankCursor& feed : feeds) {
-      const Heartbeat* heartbeat = feed.heartbeat();
+    for (const RankCursor& cursor : cursors) {
+      const Heartbeat* heartbeat = cursor.heartbeat();
       for (std::size_t i = 0; heartbeat != nullptr && i < heartbeat->collectives.size(); ++i) {
-        const CollectiveState& visit = heartbeat->collectives[i];
-        if (const RankCursor::Membership* group = feed.membership(visit.group))
-          groups[group->id].collectives[&feed].push_back(visit);
+        const CollectiveState& call = heartbeat->collectives[i];
+        if (const RankCursor::Membership* group = cursor.membership(call.group))
+          groups[group->id].collectives[&cursor].push_back(call);
       }
     }
-    for (const RankCursor& feed : feeds) {
-      for (const auto& [index, membership] : feed.memberships()) {
+    for (const RankCursor& cursor : cursors) {
+      for (const auto& [index, membership] : cursor.memberships()) {
         if (const auto group = groups.find(membership.id); group != groups.end())
-          group->second.members[membership.member] = &feed;
+          group->second.members[membership.member] = &cursor;
       }
     }
     for (auto& [id, group] : groups) {
-      group.size = directory.group(id).size;
+      group.size = names.group(id).size;
       // A rank declares a group at its first call.
-      if (group.size == feeds[0].identity().world_size) {
-        for (const RankCursor& feed : feeds) group.everyone.push_back(&feed);
+      if (group.size == cursors[0].identity().world_size) {
+        for (const RankCursor& cursor : cursors) group.everyone.push_back(&cursor);
       } else {
-        for (const auto& [member, feed] : group.members) group.everyone.push_back(feed);
+        for (const auto& [member, cursor] : group.members) group.everyone.push_back(cursor);
       }
       find_collectives(id, group);
       find_messages(id, group);
@@ -57,34 +57,34 @@ class WaitForGraph {
   std::vector<Mismatch> mismatches;
 
  private:
-  using Visits = std::vector<CollectiveState>;
+  using Calls = std::vector<CollectiveState>;
 
   struct Group {
     std::uint32_t size = 0;
     std::map<std::uint32_t, const RankCursor*> members;
     std::vector<const RankCursor*> everyone;
-    std::map<const RankCursor*, Visits> collectives;
+    std::map<const RankCursor*, Calls> collectives;
 
-    [[nodiscard]] const Visits& of(const RankCursor* feed) const {
-      static const Visits none;
-      const auto found = collectives.find(feed);
+    [[nodiscard]] const Calls& of(const RankCursor* cursor) const {
+      static const Calls none;
+      const auto found = collectives.find(cursor);
       return found != collectives.end() ? found->second : none;
     }
   };
 
   /// A rank that closes its log has let go of what it had not waited for.
-  static bool may_wait(const RankCursor& feed, const CollectiveState& visit) noexcept {
-    return (visit.stage == CollectiveStage::kInside || visit.stage == CollectiveStage::kUnknown) &&
-           (feed.heartbeat()->ending != ExitCause::kClosed || feed.heartbeat()->has_failed);
+  static bool may_wait(const RankCursor& cursor, const CollectiveState& call) noexcept {
+    return (call.stage == CollectiveStage::kInside || call.stage == CollectiveStage::kUnknown) &&
+           (cursor.heartbeat()->ending != ExitCause::kClosed || cursor.heartbeat()->has_failed);
   }
 
   void find_collectives(std::uint64_t id, const Group& group) {
-    constexpr std::size_t kMostTried = 64;
+    constexpr std::size_t kMaxOpenCollectives = 64;
     std::set<std::uint64_t> open;
-    for (const auto& [feed, collectives] : group.collectives) {
-      for (const CollectiveState& visit : collectives) {
-        if (!visit.is_message() && may_wait(*feed, visit)) open.insert(visit.sequence);
-        if (open.size() > kMostTried) open.erase(std::prev(open.end()));
+    for (const auto& [cursor, collectives] : group.collectives) {
+      for (const CollectiveState& call : collectives) {
+        if (!call.is_message() && may_wait(*cursor, call)) open.insert(call.sequence);
+        if (open.size() > kMaxOpenCollectives) open.erase(std::prev(open.end()));
       }
     }
     for (const std::uint64_t sequence : open) {
@@ -94,8 +94,8 @@ class WaitForGraph {
       Wait wait{id, {}};
       wait.unknown = group.size - std::min<std::size_t>(group.size, group.everyone.size());
       std::size_t inside = 0;
-      for (const RankCursor* feed : group.everyone)
-        inside += place(wait, *feed, group.of(feed), sequence) ? 1 : 0;
+      for (const RankCursor* cursor : group.everyone)
+        inside += add_member(wait, *cursor, group.of(cursor), sequence) ? 1 : 0;
       if (wait.waiters.empty()) continue;
       if (!wait.absent.empty() || (wait.unknown != 0 && inside != 0))
         return waits.push_back(std::move(wait));
@@ -104,45 +104,46 @@ class WaitForGraph {
   }
 
   /// True if it is known to be inside.
-  static bool place(Wait& wait, const RankCursor& feed, const Visits& collectives,
-                    std::uint64_t sequence) {
+  static bool add_member(Wait& wait, const RankCursor& cursor, const Calls& collectives,
+                         std::uint64_t sequence) {
     bool has_issued = false;
     bool is_behind = false;
     const CollectiveState* own = nullptr;
-    for (const CollectiveState& visit : collectives) {
-      if (visit.is_message()) continue;
-      has_issued = has_issued || visit.sequence >= sequence;
+    for (const CollectiveState& call : collectives) {
+      if (call.is_message()) continue;
+      has_issued = has_issued || call.sequence >= sequence;
       is_behind =
-          is_behind || (visit.sequence <= sequence && visit.stage == CollectiveStage::kIssued);
-      if (visit.sequence == sequence) own = &visit;
+          is_behind || (call.sequence <= sequence && call.stage == CollectiveStage::kIssued);
+      if (call.sequence == sequence) own = &call;
     }
-    if (is_behind || (!has_issued && (feed.heartbeat() == nullptr || feed.heartbeat()->is_whole))) {
-      wait.absent.push_back(&feed);
+    if (is_behind ||
+        (!has_issued && (cursor.heartbeat() == nullptr || cursor.heartbeat()->is_whole))) {
+      wait.absent.push_back(&cursor);
       wait.is_by_gpu = wait.is_by_gpu || is_behind;
       return false;
     }
-    if (own == nullptr || !may_wait(feed, *own)) return false;
-    wait.visit = *own;
-    wait.waiters.push_back(&feed);
+    if (own == nullptr || !may_wait(cursor, *own)) return false;
+    wait.call = *own;
+    wait.waiters.push_back(&cursor);
     return own->stage == CollectiveStage::kInside;
   }
 
   /// Copies may differ in type, and the pieces of an all-to-all in size.
-  static std::uint64_t signature_of(const CollectiveState& visit) noexcept {
-    return mix(visit.peer, visit.operation, reduces(visit.operation) ? visit.dtype : Dtype::kInt8,
-               is_piecewise(visit.operation) ? 0 : visit.count * size_of(visit.dtype));
+  static std::uint64_t signature_of(const CollectiveState& call) noexcept {
+    return mix(call.peer, call.operation, reduces(call.operation) ? call.dtype : Dtype::kInt8,
+               is_piecewise(call.operation) ? 0 : call.count * size_of(call.dtype));
   }
 
   bool find_mismatch(std::uint64_t id, const Group& group, std::uint64_t sequence) {
     std::map<std::uint64_t, std::pair<CollectiveState, std::vector<int>>> sides;
-    for (const auto& [feed, collectives] : group.collectives) {
-      const auto visit = std::ranges::find_if(collectives, [&](const CollectiveState& each) {
+    for (const auto& [cursor, collectives] : group.collectives) {
+      const auto call = std::ranges::find_if(collectives, [&](const CollectiveState& each) {
         return !each.is_message() && each.sequence == sequence;
       });
-      if (visit == collectives.end()) continue;
-      auto& [call, ranks] = sides[signature_of(*visit)];
-      call = *visit;
-      ranks.push_back(static_cast<int>(feed->identity().rank));
+      if (call == collectives.end()) continue;
+      auto& [example, ranks] = sides[signature_of(*call)];
+      example = *call;
+      ranks.push_back(static_cast<int>(cursor->identity().rank));
     }
     if (sides.size() < 2) return false;
     Mismatch& mismatch = mismatches.emplace_back(Mismatch{id, {}});
@@ -154,26 +155,27 @@ class WaitForGraph {
   }
 
   void find_messages(std::uint64_t id, const Group& group) {
-    for (const auto& [feed, collectives] : group.collectives) {
-      const RankCursor* sender = feed;
-      for (const CollectiveState& visit : collectives) {
-        if (!visit.is_message() || !may_wait(*feed, visit)) continue;
-        const auto peer = group.members.find(visit.peer);
+    for (const auto& [cursor, collectives] : group.collectives) {
+      const RankCursor* sender = cursor;
+      for (const CollectiveState& call : collectives) {
+        if (!call.is_message() || !may_wait(*cursor, call)) continue;
+        const auto peer = group.members.find(call.peer);
         if (peer == group.members.end()) {
-          if (visit.stage == CollectiveStage::kInside) waits.push_back({id, visit, {feed}, {}, 1});
+          if (call.stage == CollectiveStage::kInside) waits.push_back({id, call, {cursor}, {}, 1});
           continue;
         }
-        const Visits& theirs = group.of(peer->second);
-        const auto answer = std::ranges::find_if(theirs, [&](const CollectiveState& other) {
+        const Calls& theirs = group.of(peer->second);
+        const auto counterpart = std::ranges::find_if(theirs, [&](const CollectiveState& other) {
           const auto to = group.members.find(other.peer);
-          return other.is_message() && other.operation != visit.operation &&
+          return other.is_message() && other.operation != call.operation &&
                  to != group.members.end() && to->second == sender;
         });
-        if (answer != theirs.end() && answer->stage != CollectiveStage::kIssued) {
-          if (answer->stage == CollectiveStage::kInside && visit.stage == CollectiveStage::kInside)
-            stuck.push_back({id, visit, {feed, peer->second}});
-        } else if (visit.stage == CollectiveStage::kInside) {
-          waits.push_back({id, visit, {feed}, {peer->second}, 0, answer != theirs.end()});
+        if (counterpart != theirs.end() && counterpart->stage != CollectiveStage::kIssued) {
+          if (counterpart->stage == CollectiveStage::kInside &&
+              call.stage == CollectiveStage::kInside)
+            stuck.push_back({id, call, {cursor, peer->second}});
+        } else if (call.stage == CollectiveStage::kInside) {
+          waits.push_back({id, call, {cursor}, {peer->second}, 0, counterpart != theirs.end()});
         }
       }
     }

@@ -14,7 +14,7 @@ struct SavedPart {
 };
 
 /// Gathers the entries of one attempt's ranks.
-class Saves {
+class SaveLog {
  public:
   void add(CheckpointEntry entry) {
     if (entry.state == Saving::kMoved) {

@@ -54,17 +54,17 @@ inline void add_data_or_software(AttemptVerdict& verdict, const Identity& who,
     verdict.findings.push_back(finding_of(diagnosis, Grade::kSuspicion, Component::kSoftware));
 }
 
-inline void add_diagnoses(AttemptVerdict& verdict, const Attempt& runs,
+inline void add_diagnoses(AttemptVerdict& verdict, const Attempt& logs,
                           const std::map<std::string, Diagnosis>& diagnoses) {
   for (const auto& entry : diagnoses) {
     const Diagnosis& diagnosis = entry.second;
-    const auto run = std::ranges::find_if(
-        runs, [&](const auto& each) { return each->identity.run == diagnosis.run; });
-    if (run == runs.end()) continue;
+    const auto log = std::ranges::find_if(
+        logs, [&](const auto& each) { return each->identity.run == diagnosis.run; });
+    if (log == logs.end()) continue;
     if (diagnosis.verdict == ReplayVerdict::kHardware)
-      add_hardware(verdict, (*run)->identity, diagnosis);
+      add_hardware(verdict, (*log)->identity, diagnosis);
     if (diagnosis.verdict == ReplayVerdict::kDataOrSoftware)
-      add_data_or_software(verdict, (*run)->identity, diagnosis);
+      add_data_or_software(verdict, (*log)->identity, diagnosis);
   }
   if (verdict.last_clean < verdict.first_step) verdict.last_clean = kNever;
   std::ranges::stable_sort(verdict.findings, {}, &Finding::first_step);

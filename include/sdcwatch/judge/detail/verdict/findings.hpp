@@ -18,7 +18,7 @@ class FindingSet {
     Finding finding;
     Step last_clean = kNever;
     bool sampled = false;  ///< The check that saw it skips some of the work.
-    bool site_is_fold = false;
+    bool site_is_aggregate = false;
   };
 
   /// A rank whose state is known to differ. Whatever else then differs on it is an echo.
@@ -66,7 +66,7 @@ class FindingSet {
   }
 
   /// A rank whose state is proven wrong feeds others, so odd numbers on any rank may be its echo.
-  [[nodiscard]] bool explain_odd_numbers_at(Step step) const noexcept {
+  [[nodiscard]] bool explains_anomaly_at(Step step) const noexcept {
     return first_tainted_ <= step && step - 1 <= last_tainted_;
   }
 
@@ -101,14 +101,14 @@ inline constexpr std::string_view kReceiptsUnchecked =
     "; not all that it received was checked, so its GPU is not charged";
 
 /// A finding about `fact`'s step, to be completed by the caller.
-inline Finding finding_at(const GlobalRecord& fact, std::string site, Check check, Grade grade,
+inline Finding finding_at(const GlobalRecord& record, std::string site, Check check, Grade grade,
                           Component component) {
   Finding finding;
   finding.check = check;
   finding.grade = grade;
   finding.component = component;
   finding.site = std::move(site);
-  finding.first_step = fact.label.step;
+  finding.first_step = record.label.step;
   return finding;
 }
 

@@ -7,7 +7,7 @@
 
 namespace sdcwatch::detail {
 
-inline std::string explain(const Drop& loss) {
+inline std::string explain(const Drop& drop) {
   constexpr std::string_view kTexts[] = {
       "{} records were dropped because the ring was full",
       "{} calls were not recorded; the job's warnings say why",
@@ -17,20 +17,20 @@ inline std::string explain(const Drop& loss) {
       "{} confirmed mismatches are gone with the oldest segments; replay their captures",
       "{} damaged bytes were skipped",
       "{} log segments are missing or cut short"};
-  return fmt::format(fmt::runtime(kTexts[static_cast<int>(loss.cause)]), loss.count);
+  return fmt::format(fmt::runtime(kTexts[static_cast<int>(drop.cause)]), drop.count);
 }
 
 /// The first step from which a rank went on without recording what others did. Else `kForever`.
-inline Step fell_silent(const RankCursor& feed, Step last_recorded_by_any) noexcept {
+inline Step first_silent_step(const RankCursor& cursor, Step last_recorded_by_any) noexcept {
   constexpr Step kGrace = 16;
-  const Step own = feed.last_recorded_step();
-  const Step others = std::min(last_recorded_by_any, feed.last_ended_step());
+  const Step own = cursor.last_recorded_step();
+  const Step others = std::min(last_recorded_by_any, cursor.last_ended_step());
   return others > own && (own == kNever || others - own > kGrace) ? own + 1 : kForever;
 }
 
 /// `feeds` is indexed by rank, with null for ranks that left no log. There is one gap of each kind,
 /// and of `unwatched` one for each text.
-inline std::vector<Gap> find_gaps(const std::vector<const RankCursor*>& feeds, Step last_step,
+inline std::vector<Gap> find_gaps(const std::vector<const RankCursor*>& cursors, Step last_step,
                                   Step last_recorded) {
   std::map<std::pair<std::string_view, std::string>, Gap> gaps;
   const auto add = [&](std::string_view kind, int rank, std::string detail, Step first, Step last) {
@@ -44,35 +44,35 @@ inline std::vector<Gap> find_gaps(const std::vector<const RankCursor*>& feeds, S
   };
 
   std::map<DropCause, Drop> totals;
-  for (int rank = 0; rank < static_cast<int>(feeds.size()); ++rank) {
-    const RankCursor* feed = feeds[static_cast<std::size_t>(rank)];
-    if (feed == nullptr) {
+  for (int rank = 0; rank < static_cast<int>(cursors.size()); ++rank) {
+    const RankCursor* cursor = cursors[static_cast<std::size_t>(rank)];
+    if (cursor == nullptr) {
       add("missing_rank", rank, "no log was found", kNever, kNever);
       continue;
     }
-    for (const auto& [cause, loss] : feed->losses()) {
+    for (const auto& [cause, drop] : cursor->losses()) {
       Drop& total = totals.try_emplace(cause, Drop{cause}).first->second;
-      total.widen(loss);
-      add(name_of(cause), rank, explain(total), static_cast<Step>(loss.first_step),
-          static_cast<Step>(loss.last_step));
+      total.widen(drop);
+      add(name_of(cause), rank, explain(total), static_cast<Step>(drop.first_step),
+          static_cast<Step>(drop.last_step));
     }
-    for (const auto& [what, step] : feed->unwatched()) add("unwatched", rank, what, step, kNever);
-    const Step unseen = feed->last_ended_step() + 1;
-    if (!feed->closed()) {
+    for (const auto& [what, step] : cursor->unwatched()) add("unwatched", rank, what, step, kNever);
+    const Step unseen = cursor->last_ended_step() + 1;
+    if (!cursor->closed()) {
       add("not_closed", rank,
           "the log was not closed: the rank is running, was killed, or cannot write", unseen,
           kNever);
-    } else if (feed->last_step() < last_step) {
+    } else if (cursor->last_step() < last_step) {
       add("left_early", rank, "the log ends before the others'", unseen, last_step);
     }
-    if (const Step step = fell_silent(*feed, last_recorded); step != kForever) {
+    if (const Step step = first_silent_step(*cursor, last_recorded); step != kForever) {
       add("silent", rank, "steps went by with nothing recorded: the hooks do not fire", step,
-          feed->last_step());
+          cursor->last_step());
     }
-    if (feed->fell_behind() != kForever) {
+    if (cursor->fell_behind() != kForever) {
       add("fell_behind", rank,
           "the others were judged before this log had arrived; judge the folder again",
-          feed->fell_behind(), kNever);
+          cursor->fell_behind(), kNever);
     }
   }
   std::vector<Gap> list;

@@ -24,14 +24,14 @@ inline Step step_before_onset(const Finding& finding, const AttemptVerdict& verd
 }
 
 /// The last step for which a rank's log leaves nothing in doubt.
-inline Step last_whole_step(const RankCursor& feed, Step last_recorded, bool has_replicas) {
-  Step whole =
-      feed.closed() && feed.last_ended_step() == kNever ? feed.last_step() : feed.last_ended_step();
-  whole = std::min(whole, fell_silent(feed, last_recorded) - 1);
+inline Step last_complete_step(const RankCursor& cursor, Step last_recorded, bool has_replicas) {
+  Step whole = cursor.closed() && cursor.last_ended_step() == kNever ? cursor.last_step()
+                                                                     : cursor.last_ended_step();
+  whole = std::min(whole, first_silent_step(cursor, last_recorded) - 1);
   // Replicas that agree later vouch for the steps of a gap. Nothing else does.
-  for (const auto& [cause, loss] : feed.losses()) {
+  for (const auto& [cause, drop] : cursor.losses()) {
     if (!has_replicas && cause != DropCause::kSizeCap && cause != DropCause::kRemovedProof)
-      whole = std::min(whole, static_cast<Step>(loss.first_step) - 1);
+      whole = std::min(whole, static_cast<Step>(drop.first_step) - 1);
   }
   return whole;
 }
@@ -45,33 +45,33 @@ struct CleanBounds {
 /// Sets `last_clean` and `onsets`. `feeds` is indexed by rank, with null for a missing log.
 inline void find_last_clean(AttemptVerdict& verdict,
                             const std::vector<FindingSet::Episode>& episodes,
-                            const std::vector<const RankCursor*>& feeds, CleanBounds horizons) {
+                            const std::vector<const RankCursor*>& cursors, CleanBounds bounds) {
   Step clean =
-      std::min({horizons.replicas_cleared, horizons.first_unweighed - 1, verdict.last_recorded});
+      std::min({bounds.replicas_cleared, bounds.first_unweighed - 1, verdict.last_recorded});
   for (const FindingSet::Episode& episode : episodes) {
     clean = std::min(clean, episode.last_clean);
     if (!episode.sampled) continue;
     const Finding& finding = episode.finding;
-    const Step before = step_before_onset(finding, verdict, feeds.size());
+    const Step before = step_before_onset(finding, verdict, cursors.size());
     clean = std::min(clean, before);
     if (!finding.rank || finding.component != Component::kGpu) continue;
-    const Identity& who = feeds[static_cast<std::size_t>(*finding.rank)]->identity();
+    const Identity& who = cursors[static_cast<std::size_t>(*finding.rank)]->identity();
     Step& onset = verdict.onsets.try_emplace(device_of(who), before).first->second;
     onset = std::min(onset, before);
   }
   std::vector<const RankCursor*> once_proven;
-  for (const RankCursor* feed : feeds) {
-    const bool has_replicas = horizons.replicas_cleared != kForever;
-    clean = feed == nullptr
+  for (const RankCursor* cursor : cursors) {
+    const bool has_replicas = bounds.replicas_cleared != kForever;
+    clean = cursor == nullptr
                 ? kNever
-                : std::min(clean, last_whole_step(*feed, verdict.last_recorded, has_replicas));
-    if (feed != nullptr && feed->losses().contains(DropCause::kRemovedProof))
-      once_proven.push_back(feed);
+                : std::min(clean, last_complete_step(*cursor, verdict.last_recorded, has_replicas));
+    if (cursor != nullptr && cursor->losses().contains(DropCause::kRemovedProof))
+      once_proven.push_back(cursor);
   }
   // What most ranks have shown is an operation's habit.
-  if (2 * once_proven.size() > std::max<std::size_t>(2, feeds.size())) once_proven.clear();
-  for (const RankCursor* feed : once_proven)
-    clean = verdict.onsets[device_of(feed->identity())] = kNever;
+  if (2 * once_proven.size() > std::max<std::size_t>(2, cursors.size())) once_proven.clear();
+  for (const RankCursor* cursor : once_proven)
+    clean = verdict.onsets[device_of(cursor->identity())] = kNever;
   const bool checked = std::ranges::any_of(
       verdict.tallies, [](const auto& tally) { return tally.second.checked != 0; });
   if (checked && clean >= verdict.first_step) verdict.last_clean = clean;

@@ -15,15 +15,14 @@ struct Reading {
   double step_us = 0;
 };
 
-class Measure {
+class Metric {
  public:
   /// How far a reading is from the median of the others, in the units of the heat map.
   using Deviation = double (*)(const Reading& reading, double median);
 
-  Measure(const Axis& steps, const Axis& ranks, const std::vector<int>& charted,
-          Deviation deviation)
+  Metric(const Axis& steps, const Axis& ranks, const std::vector<int>& charted, Deviation deviation)
       : steps_(steps),
-        points_(steps.first, steps.size, kMostPoints),
+        points_(steps.first, steps.size, kMaxPoints),
         grid_(steps, ranks),
         deviation_(deviation),
         sums_(static_cast<std::size_t>(ranks.size)) {
@@ -66,27 +65,27 @@ class Measure {
   }
 
  private:
-  static constexpr std::int64_t kMostPoints = 600;
+  static constexpr std::int64_t kMaxPoints = 600;
 
-  static cli::Json brief(double value) {
+  static cli::Json rounded(double value) {
     return std::isfinite(value) ? cli::Json::parse(fmt::format("{:.5g}", std::min(value, 1e308)))
                                 : cli::Json();
   }
 
   /// Of the steps that share a point, the oddest is kept, so that no spike is lost.
-  void add_point(detail::Step step, const Reading& reading, double oddness,
+  void add_point(detail::Step step, const Reading& reading, double distance,
                  std::vector<double> others) {
     auto& [largest, point] = lines_[reading.rank][points_.bin_of(step)];
-    if (!point.is_null() && oddness <= largest) return;
+    if (!point.is_null() && distance <= largest) return;
     if (const auto own = std::ranges::find(others, reading.value); own != others.end())
       others.erase(own);
-    largest = oddness;
-    point = {step, brief(reading.value)};
+    largest = distance;
+    point = {step, rounded(reading.value)};
     for (const double share : {0.01, 0.5, 0.99}) {
       if (others.empty()) break;
       const auto at = others.begin() + std::lround(share * static_cast<double>(others.size() - 1));
       std::ranges::nth_element(others, at);
-      point.push_back(brief(*at));
+      point.push_back(rounded(*at));
     }
   }
 
