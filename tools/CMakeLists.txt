@@ -20,20 +20,28 @@ function(sdcwatch_part target type)
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR}/tools)
   sdcwatch_embed_fmt(${target})
   target_link_libraries(${target} PUBLIC nlohmann_json::nlohmann_json)
+  target_compile_options(${target} PRIVATE ${sdcwatch_part_level})
   target_link_libraries(sdcwatch_cli PRIVATE ${target})
 endfunction()
 
-sdcwatch_part(sdcwatch_judging OBJECT
-  job/analyze_command.cpp job/replay/diagnose_command.cpp job/dump_command.cpp job/resume_plan.cpp report/job.cpp
-  report/series.cpp)
+# The judge, and the other loops over every record of a job, at the build type's level.
+sdcwatch_part(sdcwatch_judging OBJECT job/judging.cpp job/dump_command.cpp report/series.cpp)
+
+# The other parts parse options, build JSON and wait for I/O. Above -O1 they would only compile more slowly.
+if(CMAKE_CXX_FLAGS_RELEASE MATCHES "-O[23]")
+  set(sdcwatch_part_level $<$<CONFIG:Release>:-O1>)
+endif()
+
 file(GLOB common RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS common/*.cpp)
-sdcwatch_part(sdcwatch_commands OBJECT
-  cli/main.cpp cli/completion.cpp job/control_command.cpp cli/fleet_options.cpp cli/health_options.cpp
-  cli/on_call_options.cpp job/replay/replay_command.cpp cli/replay_options.cpp job/run_command.cpp job/unwatched_command.cpp
-  ${common} job/render.cpp job/replay/files.cpp job/replay/results.cpp job/replay/runner.cpp)
+sdcwatch_part(sdcwatch_commands OBJECT ${common}
+  cli/main.cpp cli/completion.cpp cli/fleet_options.cpp cli/health_options.cpp
+  cli/on_call_options.cpp cli/replay_options.cpp
+  job/analyze_command.cpp job/checkpoint_command.cpp job/control_command.cpp job/render.cpp job/resume_plan.cpp
+  job/run_command.cpp job/unwatched_command.cpp
+  job/replay/diagnose_command.cpp job/replay/files.cpp job/replay/replay_command.cpp job/replay/results.cpp
+  job/replay/runner.cpp
+  report/fleet.cpp report/job.cpp report/report_command.cpp runbooks/runbook_command.cpp runbooks/runbooks.cpp)
 target_link_libraries(sdcwatch_commands PRIVATE CLI11::CLI11)
-sdcwatch_part(sdcwatch_reports OBJECT
-  job/checkpoint_command.cpp report/report_command.cpp report/fleet.cpp runbooks/runbook_command.cpp runbooks/runbooks.cpp)
 
 add_subdirectory(site)
 add_subdirectory(site/health)

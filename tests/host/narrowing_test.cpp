@@ -9,6 +9,7 @@
 namespace narrowing_test {
 
 using namespace sdcwatch;
+using namespace sdcwatch::cli;
 using namespace sdcwatch::detail;
 
 /// Ranks count through tensor, data and pipeline parallelism. A node has one tensor-parallel group.

@@ -4,7 +4,7 @@
 namespace replay_test {
 
 using namespace sdcwatch;
-using namespace sdcwatch::detail;
+using namespace sdcwatch::cli;
 using test::Chain;
 using test::contains;
 

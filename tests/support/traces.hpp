@@ -16,8 +16,9 @@ struct Chain {
   std::function<std::uint64_t(const std::string& device, std::size_t op, std::size_t run)> error =
       [](const std::string&, std::size_t, std::size_t) { return 0; };
 
-  [[nodiscard]] sdcwatch::detail::Trace trace(std::size_t members = 1) const {
-    using namespace sdcwatch::detail;
+  [[nodiscard]] sdcwatch::cli::Trace trace(std::size_t members = 1) const {
+    using namespace sdcwatch::cli;
+    using sdcwatch::detail::mix;
     Trace made{"trace", std::vector<MemberTrace>(members)};
     for (std::size_t m = 0; m < members; ++m) {
       MemberTrace& member = made.members[m];

@@ -73,7 +73,7 @@ class Dumper {
 
     if (label.kind == Kind::kUnwatched || label.kind == Kind::kLoss) {
       if (label.kind == Kind::kUnwatched) row["cause"] = look_up(names_, label.site);
-      if (label.kind == Kind::kLoss) row["value"] = record.factor;
+      if (label.kind == Kind::kLoss) row["value"] = record.loss();
       return print(row);
     }
     if (is_named(label)) row["site"] = look_up(names_, label.site);
@@ -81,7 +81,7 @@ class Dumper {
     if (label.kind == Kind::kUnscanned || label.kind == Kind::kDistance) {
       row["count"] = record.result.totals.count;
       if (label.kind == Kind::kDistance)
-        row.update({{"peer", label.peer}, {"l2_distance", record.factor}});
+        row.update({{"peer", label.peer}, {"l2_distance", record.distance()}});
       return print(row);
     }
     row["order"] = label.order;
@@ -91,15 +91,15 @@ class Dumper {
       if (reduces(label.operation))
         row["reduction"] = kReductions[static_cast<int>(label.reduction)];
       if (label.kind == Kind::kInput && label.reduction == Reduction::kPremultipliedSum)
-        row["factor"] = record.factor;
+        row["factor"] = record.multiplier();
     }
-    if ((label.flags & kAggregate) != 0) {
+    if (label.has(kAggregate)) {
       row["fold"] = hex(label.sequence);
     } else {
       row["sequence"] = label.sequence;
       row["dtype"] = name_of(label.dtype);
     }
-    if ((label.flags & kInGraph) != 0) row["replay"] = label.graph_launch;
+    if (label.has(kInGraph)) row["replay"] = label.graph_launch;
     if (label.one_in != 0) row["one_in"] = label.one_in;
     add_summary(row, record.result);
     print(row);

@@ -1,16 +1,25 @@
 #pragma once
 
-#include <sdcwatch/judge/detail/analysis.hpp>
+// The program's way in to the judge. The judge is header-only and slow to compile, so judging.cpp
+// compiles it once, and the commands call these functions instead of including it.
 
-#include "common/terminal.hpp"
+#include <functional>
+#include <sdcwatch/judge/detail/verdict/job_verdict.hpp>
+
+#include "commands.hpp"
 
 namespace sdcwatch::cli {
 
-inline Verdict finish_showing_progress(detail::Analysis& analysis) {
-  Progress progress("judging");
-  return analysis.finish([&](detail::Step step) {
-    if (step % 16 == 0) progress.set(fmt::format("judging step {}", step));
-  });
-}
+/// Judges the job in a folder as it stands, and shows progress on a terminal. `job` may be empty if
+/// the folder holds only one, and 0 `threads` means one per core. Throws `EvidenceError`.
+detail::JudgedJob judge_job(const std::string& folder, const std::string& job,
+                            unsigned threads = 0);
+
+/// Hears of each finding once. `can_act` is true if it is about a supervised job that still runs,
+/// and about that job's present attempt.
+using FindingHandler = std::function<void(const Finding& finding, bool can_act)>;
+
+/// Judges a job while it runs, until all its logs are closed or SIGINT or SIGTERM arrives.
+Verdict follow_job(const AnalyzeArguments& arguments, const FindingHandler& on_finding);
 
 }  // namespace sdcwatch::cli

@@ -109,9 +109,9 @@ Exclusion exclusion_for(const Verdict& verdict, const std::vector<detail::Attemp
 
 /// A spike is no finding, so the evidence clears its step until a replay says otherwise.
 std::set<std::uint64_t> undiagnosed_steps(const std::filesystem::path& folder,
-                                          const detail::Analysis& analysis) {
+                                          const detail::JudgedJob& job) {
   std::set<std::uint64_t> run_ids;
-  for (const detail::Attempt& attempt : analysis.attempts()) {
+  for (const detail::Attempt& attempt : job.attempts) {
     for (const auto& log : attempt) run_ids.insert(log->identity.run);
   }
   std::set<std::uint64_t> steps;
@@ -119,7 +119,7 @@ std::set<std::uint64_t> undiagnosed_steps(const std::filesystem::path& folder,
   for (const std::filesystem::path& path : find_captures(folder)) {
     try {
       const detail::CaptureInfo capture = read_capture(path);
-      if (capture.reason <= detail::CaptureReason::kSpike && !capture.members.empty() &&
+      if (capture.is_of_anomaly() && !capture.members.empty() &&
           run_ids.contains(capture.members[0].who.run)) {
         steps.insert(capture.step);
       }
@@ -127,7 +127,7 @@ std::set<std::uint64_t> undiagnosed_steps(const std::filesystem::path& folder,
       continue;  // It may be another user's. `diagnose` names what it cannot read.
     }
   }
-  for (const auto& [name, diagnosis] : analysis.diagnoses()) {
+  for (const auto& [name, diagnosis] : job.diagnoses) {
     if (run_ids.contains(diagnosis.run) &&
         diagnosis.verdict != detail::ReplayVerdict::kNotComparable)
       steps.erase(diagnosis.step);
@@ -136,13 +136,13 @@ std::set<std::uint64_t> undiagnosed_steps(const std::filesystem::path& folder,
 }
 
 /// What the advice cannot take into account.
-std::vector<std::string> warnings_on(const Verdict& verdict, const detail::Analysis& analysis) {
+std::vector<std::string> warnings_on(const detail::JudgedJob& job) {
   std::vector<std::string> warnings;
-  for (const Gap& gap : verdict.gaps) {
+  for (const Gap& gap : job.verdict.gaps) {
     if (gap.kind != "not_closed" && gap.kind != "left_early")  // No later step is cleared.
       warnings.push_back(fmt::format("evidence is missing ({}): {}", gap.kind, gap.detail));
   }
-  const std::vector<detail::AttemptVerdict>& attempts = analysis.verdicts();
+  const std::vector<detail::AttemptVerdict>& attempts = job.attempt_verdicts;
   for (std::size_t i = 1; i < attempts.size(); ++i) {
     if (attempts[i].resumed_at > attempts[0].resumed_at || attempts[i - 1].saved.empty() ||
         static_cast<detail::Step>(attempts[i - 1].saved.back().last.step) - 1 <=
@@ -168,15 +168,15 @@ Json checkpoint_json(const CheckedCheckpoint& each) {
 
 }  // namespace
 
-Json resume_plan(const std::string& folder, const detail::Analysis& analysis,
-                 const Verdict& verdict) {
-  const Exclusion exclusion = exclusion_for(verdict, analysis.attempts());
-  const std::vector<detail::Checkpoint> checkpoints = analysis.checkpoints();
+Json resume_plan(const std::string& folder, const detail::JudgedJob& job) {
+  const Verdict& verdict = job.verdict;
+  const Exclusion exclusion = exclusion_for(verdict, job.attempts);
+  const std::vector<detail::Checkpoint> checkpoints = list_checkpoints(job.attempt_verdicts);
   const std::vector<CheckedCheckpoint> listed = inspect(checkpoints);
   const auto best = std::ranges::find(listed, "cleared", &CheckedCheckpoint::state);
   std::set<std::uint64_t> spike_steps;
   if (best != listed.end()) {
-    spike_steps = undiagnosed_steps(std::filesystem::path(folder) / "captures", analysis);
+    spike_steps = undiagnosed_steps(std::filesystem::path(folder) / "captures", job);
     spike_steps.erase(spike_steps.lower_bound(best->checkpoint->step), spike_steps.end());
   }
   Json json = {{"format", 1},
@@ -187,7 +187,7 @@ Json resume_plan(const std::string& folder, const detail::Analysis& analysis,
                {"resume_from", best != listed.end() ? checkpoint_json(*best) : Json()},
                {"checkpoints", Json::array()},
                {"undiagnosed_steps", spike_steps},
-               {"warnings", warnings_on(verdict, analysis)},
+               {"warnings", warnings_on(job)},
                {"bad_nodes", exclusion.nodes},
                {"bad_devices", exclusion.devices},
                {"commands", exclusion.commands}};
@@ -196,10 +196,7 @@ Json resume_plan(const std::string& folder, const detail::Analysis& analysis,
 }
 
 Json advice_on(const std::string& folder, const std::string& job) {
-  detail::Analysis analysis(folder, job, 0);
-  analysis.refresh();
-  const Verdict verdict = finish_showing_progress(analysis);
-  return resume_plan(folder, analysis, verdict);
+  return resume_plan(folder, judge_job(folder, job));
 }
 
 }  // namespace sdcwatch::cli

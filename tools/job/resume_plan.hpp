@@ -2,20 +2,17 @@
 
 // Which checkpoint to resume from, and which devices to leave out. docs/resume.md has the JSON.
 
-#include <sdcwatch/judge/verdict.hpp>
-
 #include "common/text.hpp"
 
 namespace sdcwatch::detail {
-class Analysis;
+struct JudgedJob;
 }
 
 namespace sdcwatch::cli {
 
-/// Judges the job first. Throws `EvidenceError`.
+/// The plan for a job that has been judged. `folder` is its evidence folder.
+Json resume_plan(const std::string& folder, const detail::JudgedJob& job);
+/// Judges the job, and returns its plan. Throws `EvidenceError`.
 Json advice_on(const std::string& folder, const std::string& job);
-/// `verdict` is what `analysis` has finished with.
-Json resume_plan(const std::string& folder, const detail::Analysis& analysis,
-                 const Verdict& verdict);
 
 }  // namespace sdcwatch::cli

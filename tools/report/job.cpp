@@ -52,18 +52,17 @@ cli::Json nodes_of(const detail::Attempt& logs) {
 }  // namespace
 
 cli::Json job_data(const JobSelection& selection) {
-  detail::Analysis analysis(selection.folder, selection.job, 0);
-  analysis.refresh();
-  Verdict verdict = cli::finish_showing_progress(analysis);
+  detail::JudgedJob job = cli::judge_job(selection.folder, selection.job);
+  Verdict& verdict = job.verdict;
   std::ranges::stable_sort(verdict.findings, {}, severity_key);
   const Finding* worst = verdict.findings.empty() ? nullptr : verdict.findings.data();
   const auto attempt =
-      static_cast<std::size_t>(worst != nullptr ? worst->attempt : analysis.last_attempt());
-  const detail::Attempt& logs = analysis.attempts()[attempt];
-  const detail::AttemptVerdict& judged = analysis.verdicts()[attempt];
+      static_cast<std::size_t>(worst != nullptr ? worst->attempt : verdict.attempts - 1);
+  const detail::Attempt& logs = job.attempts[attempt];
+  const detail::AttemptVerdict& judged = job.attempt_verdicts[attempt];
   const std::vector<int> charted =
       ranks_to_chart(selection.ranks, verdict, static_cast<int>(attempt), logs);
-  const cli::Json plan = cli::resume_plan(selection.folder, analysis, verdict);
+  const cli::Json plan = cli::resume_plan(selection.folder, job);
   const NextSteps next(selection, verdict, worst, plan);
 
   cli::Json data = cli::as_json(verdict);

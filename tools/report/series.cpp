@@ -1,8 +1,7 @@
 #include "series.hpp"
 
-#include <sdcwatch/detail/parallel.hpp>
-#include <sdcwatch/evidence/reader.hpp>
-#include <sdcwatch/judge/detail/input/rank_cursor.hpp>
+#include <numeric>
+#include <sdcwatch/judge/detail/analysis.hpp>
 
 #include "common/terminal.hpp"
 #include "metric.hpp"
@@ -22,11 +21,9 @@ template <class Sum>
 class AggregatedSum {
  public:
   Sum& part_of(const detail::Label& label) {
-    const bool is_aggregate = (label.flags & detail::kAggregate) != 0;
+    const bool is_aggregate = label.has(detail::kAggregate);
     has_aggregate_ = has_aggregate_ || is_aggregate;
-    return is_aggregate                                ? aggregates_
-           : (label.flags & detail::kInAggregate) != 0 ? members_
-                                                       : others_;
+    return is_aggregate ? aggregates_ : label.has(detail::kInAggregate) ? members_ : others_;
   }
 
   [[nodiscard]] Sum total() const {
@@ -93,14 +90,8 @@ class SeriesBuilder {
         charted_(charted),
         steps_(first, last - first + 1,
                std::clamp<std::int64_t>(kMaxCells / logs[0]->identity.world_size, 128, 512)),
-        ranks_(0, logs[0]->identity.world_size, kMaxCells / steps_.bins) {
-    const std::size_t buffer_bytes = std::min<std::size_t>((256 << 20) / logs.size(), 256 << 10);
-    const std::size_t max_records = std::clamp<std::size_t>((2 << 20) / logs.size(), 128, 1 << 16);
-    cursors_.reserve(logs.size());
-    for (const auto& log : logs)
-      cursors_.emplace_back(log->identity, std::make_unique<detail::LogReader>(log, buffer_bytes),
-                            max_records);
-  }
+        ranks_(0, logs[0]->identity.world_size, kMaxCells / steps_.bins),
+        cursors_(make_cursors(open_logs(logs))) {}
 
   cli::Json collect() {
     read_in_lockstep();

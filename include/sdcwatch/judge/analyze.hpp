@@ -17,7 +17,7 @@ struct AnalyzeOptions {
                                      const AnalyzeOptions& options = {}) {
   detail::Analysis analysis(folder, options.job_id, options.threads);
   analysis.refresh();
-  return analysis.finish();
+  return analysis.finish().verdict;
 }
 
 }  // namespace sdcwatch

@@ -4,46 +4,17 @@
 // group, with no replay; one examination of that group gives the device.
 
 #include <bit>
-#include <sdcwatch/evidence/capture_quota.hpp>
 #include <sdcwatch/evidence/folder.hpp>
-#include <sdcwatch/judge/verdict.hpp>
+#include <sdcwatch/judge/detail/verdict/attempt_verdict.hpp>
 
+#include "capture_info.hpp"
 #include "replay_plan.hpp"
 
-namespace sdcwatch::detail {
+namespace sdcwatch::cli {
 
-/// What a capture's headers say.
-struct CaptureInfo {
-  struct Member {
-    std::string path;
-    Identity who;
-    std::optional<Kind> symptom;
-    bool is_downstream = false;  ///< What another stage sent it was odd already.
-  };
-
-  std::string path{};
-  bool is_operation = false;
-  std::uint64_t step = 0;
-  CaptureReason reason = CaptureReason::kFinding;
-  std::vector<Member> members{};  ///< Those that can be replayed, by rank.
-  bool has_other_stages = false;
-  double failure_rate = 0;  ///< At which it once exposed a device.
-  std::string missing{};    ///< Why it has no members, and what to do.
-
-  [[nodiscard]] bool is_downstream() const noexcept {
-    return std::ranges::any_of(members, &Member::is_downstream);
-  }
-  [[nodiscard]] bool has_symptom(Kind kind) const noexcept {
-    return std::ranges::count(members, kind, &Member::symptom) != 0;
-  }
-};
-
-/// As a replay knows the device. A label that a job gave its GPU is none that CUDA knows.
-inline std::string device_name(const Identity& who) {
-  const bool is_uuid = who.gpu_uuid.starts_with("GPU-") || who.gpu_uuid.starts_with("MIG-");
-  if (!is_uuid && !who.pci_address.empty()) return who.pci_address;
-  return who.gpu_uuid.empty() ? "cpu" : who.gpu_uuid;
-}
+using detail::Attempt;
+using detail::CaptureInfo;
+using detail::Identity;
 
 /// A capture, and the ranks whose devices are to run its members.
 struct Candidate {
@@ -77,7 +48,7 @@ class CandidateRanker {
         const auto log = std::ranges::lower_bound(logs, static_cast<std::uint32_t>(rank), {},
                                                   [](const auto& r) { return r->identity.rank; });
         if (log == logs.end() || static_cast<int>((*log)->identity.rank) != rank) continue;
-        suspected_.insert(key_of((*log)->identity));
+        suspected_.insert(device_of((*log)->identity));
         if (ranks.size() <= 2) named_.push_back((*log)->identity);
       }
     }
@@ -91,30 +62,32 @@ class CandidateRanker {
     }
     // A step names the module. A forward pass comes before the backward passes that it spoils.
     std::ranges::stable_sort(sorted, {}, [&](const CaptureInfo* c) {
-      const bool is_suspected = std::ranges::any_of(
-          c->members, [&](const auto& member) { return suspected_.contains(key_of(member.who)); });
+      const bool is_suspected = std::ranges::any_of(c->members, [&](const auto& member) {
+        return suspected_.contains(device_of(member.who));
+      });
       const bool had_symptom = std::ranges::any_of(
           c->members, [](const auto& member) { return member.symptom.has_value(); });
       return std::tuple(c->is_downstream(), !is_suspected, c->is_operation, !had_symptom, c->step,
-                        !c->has_symptom(Kind::kActivation));
+                        !c->has_symptom(detail::Kind::kActivation));
     });
     std::vector<Candidate> candidates;
     std::set<std::string> covered;
     for (const CaptureInfo* capture : sorted) {
       for (Candidate& candidate : on_own_devices(*capture)) {
-        for (const Identity& who : candidate.owners) covered.insert(key_of(who));
+        for (const Identity& who : candidate.owners) covered.insert(device_of(who));
         candidates.push_back(std::move(candidate));
       }
     }
     // A suspect that left no capture can run another's, and is the better lead.
     std::vector<Candidate> borrowed;
     for (const Identity& who : named_) {
-      if (!sorted.empty() && covered.insert(key_of(who)).second)
+      if (!sorted.empty() && covered.insert(device_of(who)).second)
         borrowed.push_back({sorted[0], {who}});
     }
     const auto is_named = [&](const Candidate& candidate) {
-      return std::ranges::any_of(
-          candidate.owners, [&](const Identity& who) { return suspected_.contains(key_of(who)); });
+      return std::ranges::any_of(candidate.owners, [&](const Identity& who) {
+        return suspected_.contains(device_of(who));
+      });
     };
     candidates.insert(std::ranges::find_if_not(candidates, is_named), borrowed.begin(),
                       borrowed.end());
@@ -145,12 +118,12 @@ class CandidateRanker {
       const std::function<bool(const std::string&)>& is_reachable) const {
     std::set<std::string> taken = suspected_;
     std::set<std::string> own;
-    for (const Identity& who : candidate.owners) own.insert(key_of(who));
+    for (const Identity& who : candidate.owners) own.insert(device_of(who));
     taken.insert(own.begin(), own.end());
     std::map<std::string, std::vector<std::string>> free;
     for (const auto& log : attempts_.back()) {
       const Identity& who = log->identity;
-      if (is_reachable(who.node_id) && taken.insert(key_of(who)).second)
+      if (is_reachable(who.node_id) && taken.insert(device_of(who)).second)
         free[who.node_id].push_back(device_name(who));
     }
     // A group may not fit on fewer devices than it had, but a vote matters more.
@@ -171,10 +144,6 @@ class CandidateRanker {
   }
 
  private:
-  static std::string key_of(const Identity& who) {
-    return who.gpu_uuid.empty() ? who.node_id + '/' : who.gpu_uuid;
-  }
-
   /// A group that spans nodes is replayed on each, with the others' members as guests.
   static std::vector<Candidate> on_own_devices(const CaptureInfo& capture) {
     std::map<std::string, std::vector<Identity>> nodes;
@@ -204,7 +173,7 @@ inline void adjust_for_capture(ReplayOutcome& outcome, const CaptureInfo& captur
     return member.matches_job == true && !member.shows_symptom && member.step == capture.step;
   });
   if (found.verdict == ReplayVerdict::kNotReproduced && is_faithful &&
-      capture.has_symptom(Kind::kLoss)) {
+      capture.has_symptom(detail::Kind::kLoss)) {
     found.verdict = ReplayVerdict::kDataOrSoftware;
     found.detail = "every device gives the very outputs from which the job got its odd loss";
     found.notes.emplace_back("the loss function itself is outside the model, and was not replayed");
@@ -244,4 +213,4 @@ inline std::vector<CandidateOutcome> test_candidates(
   return all_tested;
 }
 
-}  // namespace sdcwatch::detail
+}  // namespace sdcwatch::cli

@@ -8,7 +8,9 @@
 
 #include "traces.hpp"
 
-namespace sdcwatch::detail {
+namespace sdcwatch::cli {
+
+using detail::ReplayVerdict;
 
 struct Comparison {
   ReplayVerdict verdict = ReplayVerdict::kNotComparable;
@@ -305,4 +307,4 @@ class TraceComparer {
   Comparison result_;
 };
 
-}  // namespace sdcwatch::detail
+}  // namespace sdcwatch::cli

@@ -1,7 +1,6 @@
 // From a job's evidence to the device and the operation.
 
 #include <sdcwatch/detail/clock.hpp>
-#include <sdcwatch/judge/detail/analysis.hpp>
 
 #include "files.hpp"
 #include "job/judging.hpp"
@@ -12,19 +11,19 @@ namespace sdcwatch::cli {
 namespace {
 
 /// Those of the job that can be replayed. What keeps the others from it goes to `obstacles`.
-std::vector<detail::CaptureInfo> captures_of(const DiagnoseArguments& arguments,
-                                             const std::vector<detail::Attempt>& attempts,
-                                             std::vector<std::string>& obstacles) {
-  std::map<std::uint64_t, const detail::Identity*> by_run_id;
-  for (const detail::Attempt& attempt : attempts) {
+std::vector<CaptureInfo> captures_of(const DiagnoseArguments& arguments,
+                                     const std::vector<Attempt>& attempts,
+                                     std::vector<std::string>& obstacles) {
+  std::map<std::uint64_t, const Identity*> by_run_id;
+  for (const Attempt& attempt : attempts) {
     for (const auto& log : attempt) by_run_id[log->identity.run] = &log->identity;
   }
-  std::vector<detail::CaptureInfo> captures;
+  std::vector<CaptureInfo> captures;
   const std::filesystem::path folder = std::filesystem::path(arguments.folder) / "captures";
   if (!exists(folder)) return captures;
   for (const std::filesystem::path& path : find_captures(folder)) {
     try {
-      detail::CaptureInfo capture = read_capture(path);
+      CaptureInfo capture = read_capture(path);
       if (capture.members.empty()) {
         obstacles.push_back(
             fmt::format("{} cannot be replayed: {}", capture.path, capture.missing));
@@ -46,9 +45,8 @@ std::vector<detail::CaptureInfo> captures_of(const DiagnoseArguments& arguments,
   return captures;
 }
 
-const detail::Identity& suspect_in(const std::vector<detail::Attempt>& attempts,
-                                   const std::string& run_id) {
-  for (const detail::Attempt& attempt : attempts) {
+const Identity& suspect_in(const std::vector<Attempt>& attempts, const std::string& run_id) {
+  for (const Attempt& attempt : attempts) {
     for (const auto& log : attempt) {
       if (fmt::format("{:016x}", log->identity.run) == run_id) return log->identity;
     }
@@ -57,30 +55,27 @@ const detail::Identity& suspect_in(const std::vector<detail::Attempt>& attempts,
       "--suspect takes the run id in a log's name, but no log of the job has '{}'", run_id));
 }
 
-std::string describe_candidate(const detail::Candidate& candidate) {
-  const detail::CaptureInfo& capture = *candidate.capture;
+std::string describe_candidate(const Candidate& candidate) {
+  const CaptureInfo& capture = *candidate.capture;
   std::vector<int> ranks;
   ranks.reserve(capture.members.size());
   for (const auto& member : capture.members) ranks.push_back(static_cast<int>(member.who.rank));
-  const char* stage = !capture.has_other_stages || capture.reason > detail::CaptureReason::kSpike
-                          ? ""
+  const char* stage = !capture.has_other_stages || !capture.is_of_anomaly() ? ""
                       : capture.is_downstream() ? ", a pipeline stage that was sent odd numbers"
                                                 : ", the pipeline stage that went wrong first";
   return fmt::format("{} {} of {}{}", capture.is_operation ? "an operation in step" : "step",
                      capture.step, detail::describe(ranks), stage);
 }
 
-void write_as_evidence(const std::filesystem::path& folder,
-                       const detail::CandidateOutcome& tested) {
-  const detail::Comparison& found = tested.outcome.comparison;
-  const detail::MemberTrace& member = tested.outcome.suspect.members[found.member];
-  const detail::CaptureInfo& capture = *tested.candidate.capture;
-  const std::vector<detail::Identity>& owners = tested.candidate.owners;
+void write_as_evidence(const std::filesystem::path& folder, const CandidateOutcome& tested) {
+  const Comparison& found = tested.outcome.comparison;
+  const MemberTrace& member = tested.outcome.suspect.members[found.member];
+  const CaptureInfo& capture = *tested.candidate.capture;
+  const std::vector<Identity>& owners = tested.candidate.owners;
   for (std::size_t i = 0; i < owners.size(); ++i) {
-    const bool is_hardware = found.verdict == detail::ReplayVerdict::kHardware;
+    const bool is_hardware = found.verdict == ReplayVerdict::kHardware;
     if (is_hardware && i != found.member % owners.size()) continue;
-    const bool had_symptom = capture.reason <= detail::CaptureReason::kSpike &&
-                             capture.members[i].who.run == owners[i].run;
+    const bool had_symptom = capture.is_of_anomaly() && capture.members[i].who.run == owners[i].run;
     detail::write_diagnosis(folder / "diagnoses",
                             {.run = owners[i].run,
                              .step = capture.step,
@@ -97,20 +92,18 @@ void write_as_evidence(const std::filesystem::path& folder,
 }  // namespace
 
 int diagnose_command(const DiagnoseArguments& arguments) {
-  using detail::ReplayVerdict;
-  detail::Analysis analysis(arguments.folder, arguments.job, 0);
-  analysis.refresh();
-  const Verdict judged = finish_showing_progress(analysis);
+  const detail::JudgedJob job = judge_job(arguments.folder, arguments.job);
+  const Verdict& judged = job.verdict;
   Runner runner(arguments.options, arguments.folder);
   runner.report(
       fmt::format("the evidence of {} ranks is {}", judged.ranks, to_string(judged.outcome())));
   std::vector<std::string> obstacles;
-  const auto captures = captures_of(arguments, analysis.attempts(), obstacles);
-  const detail::CandidateRanker ranker(judged, analysis.attempts());
-  const std::vector<detail::Candidate> candidates =
+  const auto captures = captures_of(arguments, job.attempts, obstacles);
+  const CandidateRanker ranker(judged, job.attempts);
+  const std::vector<Candidate> candidates =
       arguments.suspect.empty()
           ? ranker.rank_all(captures)
-          : ranker.for_device(suspect_in(analysis.attempts(), arguments.suspect), captures);
+          : ranker.for_device(suspect_in(job.attempts, arguments.suspect), captures);
   if (candidates.empty()) {
     for (const std::string& why : obstacles)
       fmt::print(stderr, "sdcwatch: {}\n", for_terminal(why));
@@ -124,7 +117,7 @@ int diagnose_command(const DiagnoseArguments& arguments) {
   std::size_t tried = 0;
   const auto all_tested = test_candidates(
       candidates, ranker.max_candidates(),
-      [&](const detail::Candidate& candidate) -> std::optional<detail::ReplayOutcome> {
+      [&](const Candidate& candidate) -> std::optional<ReplayOutcome> {
         ++tried;
         runner.report(describe_candidate(candidate));
         const auto is_reachable = [&](const std::string& node) { return runner.reaches(node); };
@@ -139,14 +132,14 @@ int diagnose_command(const DiagnoseArguments& arguments) {
           return std::nullopt;
         }
       },
-      [&](const detail::CandidateOutcome& tested) { write_as_evidence(arguments.folder, tested); });
+      [&](const CandidateOutcome& tested) { write_as_evidence(arguments.folder, tested); });
   if (all_tested.empty()) throw Error(obstacles.back());
 
   auto verdict = ReplayVerdict::kNotReproduced;
   Json results = Json::array();
   std::string text;
-  for (const detail::CandidateOutcome& tested : all_tested) {
-    const detail::Comparison& found = tested.outcome.comparison;
+  for (const CandidateOutcome& tested : all_tested) {
+    const Comparison& found = tested.outcome.comparison;
     verdict = more_severe(verdict, found.verdict);
     const auto kept =
         keep_operation(tested.outcome, std::filesystem::path(arguments.folder) / "captures");

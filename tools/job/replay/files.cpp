@@ -1,5 +1,7 @@
 #include "files.hpp"
 
+#include <set>
+
 #include "common/tensor_file.hpp"
 
 namespace sdcwatch::cli {
@@ -112,13 +114,13 @@ Dtype dtype_named(const std::string& name) {
   return found == std::end(kNames) ? Dtype::kInt8 : static_cast<Dtype>(found - kNames);
 }
 
-detail::MemberTrace member_trace(const TensorFile& file) {
+MemberTrace member_trace(const TensorFile& file) {
   constexpr std::string_view kDeterminisms[] = {"exact", "inexact", "opaque", "collective"};
   const Tree& fields = file.manifest();
   const auto answer = [&](const char* key) {
     return fields.at(key).is_null() ? std::nullopt : std::optional(fields.at(key).get<bool>());
   };
-  detail::MemberTrace trace;
+  MemberTrace trace;
   fields.at("subject").get_to(trace.subject);
   fields.at("rank").get_to(trace.rank);
   fields.at("step").get_to(trace.step);
@@ -130,7 +132,7 @@ detail::MemberTrace member_trace(const TensorFile& file) {
   trace.matches_job = answer("matches_job");
   for (const Tree& op : fields.at("entries")) {
     trace.ops.push_back({op.at(0), op.at(1), op.at(2), op.at(3), op.at(4),
-                         named<detail::TracedOp::Determinism>(file, op.at(5), kDeterminisms)});
+                         named<TracedOp::Determinism>(file, op.at(5), kDeterminisms)});
   }
   trace.results = words_in(file.read("results"));
   trace.operands = words_in(file.read("operands"));
@@ -177,18 +179,18 @@ std::vector<fs::path> find_captures(const fs::path& path) {
   return found;
 }
 
-detail::Trace read_trace(const fs::path& folder) {
-  detail::Trace trace{absolute(folder).string(), {}};
+Trace read_trace(const fs::path& folder) {
+  Trace trace{absolute(folder).string(), {}};
   for (const fs::path& path : member_files(folder)) {
     const TensorFile file(path, {"sdcwatch-trace"});
     file.parse([&] { trace.members.push_back(member_trace(file)); });
   }
   if (trace.members.empty()) throw EvidenceError(fmt::format("{} holds no trace", folder.string()));
-  std::ranges::sort(trace.members, {}, &detail::MemberTrace::rank);
+  std::ranges::sort(trace.members, {}, &MemberTrace::rank);
   return trace;
 }
 
-fs::path kept_operation(const detail::Trace& trace, std::size_t member) {
+fs::path kept_operation(const Trace& trace, std::size_t member) {
   return fs::path(trace.path) /
          fmt::format("rank{:05}-operation.safetensors", trace.members.at(member).rank);
 }

@@ -2,7 +2,10 @@
 
 // Captures and traces, from their files. All of it throws `EvidenceError`.
 
-#include "candidates.hpp"
+#include <filesystem>
+
+#include "capture_info.hpp"
+#include "traces.hpp"
 
 namespace sdcwatch::cli {
 
@@ -12,9 +15,9 @@ detail::CaptureInfo read_capture(const std::filesystem::path& path);
 /// The capture at `path`, or else those in that folder, by name.
 std::vector<std::filesystem::path> find_captures(const std::filesystem::path& path);
 
-detail::Trace read_trace(const std::filesystem::path& folder);
+Trace read_trace(const std::filesystem::path& folder);
 
 /// The file in which a replay has kept the first operation that differed. It may not exist.
-std::filesystem::path kept_operation(const detail::Trace& trace, std::size_t member);
+std::filesystem::path kept_operation(const Trace& trace, std::size_t member);
 
 }  // namespace sdcwatch::cli

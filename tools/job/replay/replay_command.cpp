@@ -2,6 +2,7 @@
 
 #include "common/terminal.hpp"
 #include "files.hpp"
+#include "job/commands.hpp"
 #include "results.hpp"
 #include "runner.hpp"
 
@@ -13,14 +14,14 @@ std::filesystem::path folder_around(const std::filesystem::path& path) {
 }
 
 /// By default, the devices that the capture came from.
-detail::DeviceSet suspect_of(const ReplayArguments& arguments, const detail::CaptureInfo& capture) {
+DeviceSet suspect_of(const ReplayArguments& arguments, const CaptureInfo& capture) {
   if (!arguments.device.empty()) return parse_device_set(arguments.device);
-  detail::Candidate candidate{&capture, {}};
+  Candidate candidate{&capture, {}};
   for (const auto& member : capture.members) {
     if (member.who.node_id == capture.members[0].who.node_id)
       candidate.owners.push_back(member.who);
   }
-  detail::DeviceSet device_set = candidate.device_set();
+  DeviceSet device_set = candidate.device_set();
   // The CPU of another host is not the one that failed, but a GPU is known by its UUID.
   if (arguments.options.launcher.empty() && device_set.devices[0] != "cpu")
     device_set.node_id.clear();
@@ -28,25 +29,22 @@ detail::DeviceSet suspect_of(const ReplayArguments& arguments, const detail::Cap
 }
 
 /// The node's other GPUs, as peers.
-std::vector<detail::DeviceSet> neighbours_of(const detail::Trace& trace,
-                                             const detail::DeviceSet& suspect) {
+std::vector<DeviceSet> neighbours_of(const Trace& trace, const DeviceSet& suspect) {
   std::vector<std::string> free = trace.members[0].neighbours;
-  for (const detail::MemberTrace& member : trace.members) std::erase(free, member.device.gpu_uuid);
-  const std::size_t size =
-      std::clamp<std::size_t>(free.size() / detail::kVoters, 1, trace.members.size());
-  std::vector<detail::DeviceSet> device_sets;
+  for (const MemberTrace& member : trace.members) std::erase(free, member.device.gpu_uuid);
+  const std::size_t size = std::clamp<std::size_t>(free.size() / kVoters, 1, trace.members.size());
+  std::vector<DeviceSet> device_sets;
   for (std::span<const std::string> rest = free; rest.size() >= size; rest = rest.subspan(size))
     device_sets.push_back({suspect.node_id, {rest.begin(), rest.first(size).end()}});
   return device_sets;
 }
 
-detail::ReplayOutcome replay_as_asked(const ReplayArguments& arguments, Runner& runner,
-                                      const detail::CaptureInfo& capture,
-                                      std::optional<std::uint64_t> tile = {}) {
-  const detail::Replayer replay = runner.replayer(capture, tile);
-  const detail::DeviceSet suspect = suspect_of(arguments, capture);
-  std::vector<detail::DeviceSet> references = runner.references_for(suspect);
-  detail::ReplayOutcome done =
+ReplayOutcome replay_as_asked(const ReplayArguments& arguments, Runner& runner,
+                              const CaptureInfo& capture, std::optional<std::uint64_t> tile = {}) {
+  const Replayer replay = runner.replayer(capture, tile);
+  const DeviceSet suspect = suspect_of(arguments, capture);
+  std::vector<DeviceSet> references = runner.references_for(suspect);
+  ReplayOutcome done =
       replay_and_compare(suspect, references, arguments.options.references.size() == 1, replay);
   if (references.empty()) {
     references = neighbours_of(done.suspect, suspect);
@@ -63,11 +61,11 @@ void require_unused(const std::filesystem::path& folder) {
 
 int trace_only(const ReplayArguments& arguments) {
   require_unused(arguments.trace);
-  const detail::CaptureInfo capture = read_capture(arguments.capture);
+  const CaptureInfo capture = read_capture(arguments.capture);
   Runner runner(arguments.options, folder_around(arguments.capture));
-  const detail::Replayer replay = runner.replayer(capture);
-  const detail::Trace like = arguments.like.empty() ? detail::Trace{} : read_trace(arguments.like);
-  const detail::Trace trace =
+  const Replayer replay = runner.replayer(capture);
+  const Trace like = arguments.like.empty() ? Trace{} : read_trace(arguments.like);
+  const Trace trace =
       replay(suspect_of(arguments, capture), arguments.like.empty() ? nullptr : &like);
   std::filesystem::create_directories(arguments.trace);
   permissions(std::filesystem::path(arguments.trace), std::filesystem::perms::owner_all);
@@ -81,20 +79,20 @@ int trace_only(const ReplayArguments& arguments) {
 
 int replay_command(const ReplayArguments& arguments) {
   if (!arguments.trace.empty()) return trace_only(arguments);
-  std::vector<detail::CaptureInfo> captures;
+  std::vector<CaptureInfo> captures;
   std::ranges::transform(find_captures(arguments.capture), std::back_inserter(captures),
                          read_capture);
   if (captures.empty()) throw EvidenceError(fmt::format("{} holds no capture", arguments.capture));
   Runner runner(arguments.options, folder_around(arguments.capture));
   // All that can be refused is, before any takes time.
-  for (const detail::CaptureInfo& capture : captures) static_cast<void>(runner.replayer(capture));
+  for (const CaptureInfo& capture : captures) static_cast<void>(runner.replayer(capture));
 
-  auto verdict = detail::ReplayVerdict::kNotReproduced;
+  auto verdict = ReplayVerdict::kNotReproduced;
   Json results = Json::array();
   std::size_t passed = 0;
-  for (const detail::CaptureInfo& capture : captures) {
+  for (const CaptureInfo& capture : captures) {
     runner.report(capture.path);
-    const detail::ReplayOutcome done = replay_as_asked(arguments, runner, capture);
+    const ReplayOutcome done = replay_as_asked(arguments, runner, capture);
     verdict = more_severe(verdict, done.comparison.verdict);
     passed += status_of(done.comparison.verdict) == kClean ? 1 : 0;
     const auto kept = arguments.keep.empty() ? std::nullopt : keep_operation(done, arguments.keep);
@@ -115,12 +113,12 @@ int replay_command(const ReplayArguments& arguments) {
 }
 
 int compare_command(const CompareArguments& arguments) {
-  detail::ReplayOutcome done{read_trace(arguments.suspect), {}, {}};
+  ReplayOutcome done{read_trace(arguments.suspect), {}, {}};
   std::ranges::transform(arguments.references, std::back_inserter(done.references), read_trace);
-  const bool is_one_device = std::ranges::all_of(done.references, [&](const detail::Trace& trace) {
+  const bool is_one_device = std::ranges::all_of(done.references, [&](const Trace& trace) {
     return trace.members[0].device.is(done.references[0].members[0].device);
   });
-  done.comparison = detail::TraceComparer(done.suspect, done.references, is_one_device).judge();
+  done.comparison = TraceComparer(done.suspect, done.references, is_one_device).judge();
   const Json json = {{"format", 1},
                      {"verdict", name_of(done.comparison.verdict)},
                      {"results", Json::array({as_json(done)})}};
@@ -130,28 +128,28 @@ int compare_command(const CompareArguments& arguments) {
 
 int export_command(const ReplayArguments& arguments) {
   require_unused(arguments.bundle);
-  const detail::CaptureInfo capture = read_capture(arguments.capture);
+  const CaptureInfo capture = read_capture(arguments.capture);
   Runner runner(arguments.options, folder_around(arguments.capture));
-  const auto require_failure = [](const detail::ReplayOutcome& done) {
-    const detail::Comparison& found = done.comparison;
-    if (!found.deviation || !found.reference || found.verdict != detail::ReplayVerdict::kHardware)
+  const auto require_failure = [](const ReplayOutcome& done) {
+    const Comparison& found = done.comparison;
+    if (!found.deviation || !found.reference || found.verdict != ReplayVerdict::kHardware)
       throw Error("there is no failure to export: " + found.detail);
     if (!exists(kept_operation(done.suspect, found.member)))
       throw Error("the failure is in a kernel outside torch, so it cannot be cut out");
     return std::pair(found.deviation->first_element, done.references[*found.reference].path);
   };
-  const detail::ReplayOutcome whole = replay_as_asked(arguments, runner, capture);
+  const ReplayOutcome whole = replay_as_asked(arguments, runner, capture);
   const std::uint64_t element = require_failure(whole).first;
 
   runner.report("cutting the operation down");
   const std::size_t member = whole.comparison.member;
-  const detail::CaptureInfo operation = read_capture(kept_operation(whole.suspect, member));
-  const detail::DeviceSet suspect = suspect_of(arguments, capture);
+  const CaptureInfo operation = read_capture(kept_operation(whole.suspect, member));
+  const DeviceSet suspect = suspect_of(arguments, capture);
   ReplayArguments narrowed = arguments;
   narrowed.device = describe({suspect.node_id, {suspect.devices[member % suspect.devices.size()]}});
-  const detail::ReplayOutcome tile = replay_as_asked(narrowed, runner, operation, element);
+  const ReplayOutcome tile = replay_as_asked(narrowed, runner, operation, element);
 
-  if (tile.comparison.verdict != detail::ReplayVerdict::kHardware) {
+  if (tile.comparison.verdict != ReplayVerdict::kHardware) {
     throw Error(
         "the device fails the capture, but not that operation alone; give the vendor the capture "
         "and the factory");

@@ -6,7 +6,7 @@
 
 #include "compare.hpp"
 
-namespace sdcwatch::detail {
+namespace sdcwatch::cli {
 
 /// Devices of one node. The members of a capture take them in turn.
 struct DeviceSet {
@@ -45,4 +45,4 @@ inline ReplayOutcome replay_and_compare(const DeviceSet& suspect,
   return done;
 }
 
-}  // namespace sdcwatch::detail
+}  // namespace sdcwatch::cli

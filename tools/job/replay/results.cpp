@@ -6,9 +6,7 @@
 namespace sdcwatch::cli {
 namespace {
 
-using detail::ReplayVerdict;
-
-std::string device_text(const detail::DeviceId& device) {
+std::string device_text(const DeviceId& device) {
   std::string text = "node " + device.node_id;
   for (const std::string& part : {device.gpu_uuid, device.pci_address}) {
     if (!part.empty()) text += ", " + part;
@@ -16,20 +14,19 @@ std::string device_text(const detail::DeviceId& device) {
   return text;
 }
 
-Json device_json(const detail::DeviceId& device) {
+Json device_json(const DeviceId& device) {
   return {{"node_id", device.node_id},
           {"gpu_uuid", or_null(device.gpu_uuid)},
           {"pci_address", or_null(device.pci_address)}};
 }
 
-Json devices_json(const detail::Trace& trace) {
+Json devices_json(const Trace& trace) {
   Json devices = Json::array();
-  for (const detail::MemberTrace& member : trace.members)
-    devices.push_back(device_json(member.device));
+  for (const MemberTrace& member : trace.members) devices.push_back(device_json(member.device));
   return devices;
 }
 
-std::optional<bool> matches_job(const detail::ReplayOutcome& outcome) {
+std::optional<bool> matches_job(const ReplayOutcome& outcome) {
   const bool is_wrong = outcome.comparison.verdict == ReplayVerdict::kHardware;
   std::optional<bool> all;
   for (const auto& member : (is_wrong ? outcome.references[0] : outcome.suspect).members) {
@@ -50,30 +47,29 @@ ReplayVerdict more_severe(ReplayVerdict one, ReplayVerdict other) {
   return kWeights[static_cast<int>(one)] >= kWeights[static_cast<int>(other)] ? one : other;
 }
 
-Json as_json(const detail::ReplayOutcome& outcome) {
-  const detail::Comparison& found = outcome.comparison;
-  const detail::MemberTrace& member = outcome.suspect.members[found.member];
+Json as_json(const ReplayOutcome& outcome) {
+  const Comparison& found = outcome.comparison;
+  const MemberTrace& member = outcome.suspect.members[found.member];
   const bool is_hardware = found.verdict == ReplayVerdict::kHardware;
-  Json json = {{"verdict", name_of(found.verdict)},
-               {"detail", found.detail},
-               {"step", member.step},
-               {"rank", is_hardware ? Json(member.rank) : Json()},
-               {"device", is_hardware ? device_json(member.device) : Json()},
-               {"operation", Json()},
-               {"difference", Json()},
-               {"runs", found.runs},
-               {"failures", found.failures},
-               {"rate_ruled_out", found.verdict == ReplayVerdict::kNotReproduced
-                                      ? Json(detail::rate_ruled_out(found.runs))
-                                      : Json()},
-               {"matches_job", or_null(matches_job(outcome))},
-               {"suspects", devices_json(outcome.suspect)},
-               {"references", Json::array()},
-               {"notes", found.notes}};
-  for (const detail::Trace& trace : outcome.references)
-    json["references"].push_back(devices_json(trace));
+  Json json = {
+      {"verdict", name_of(found.verdict)},
+      {"detail", found.detail},
+      {"step", member.step},
+      {"rank", is_hardware ? Json(member.rank) : Json()},
+      {"device", is_hardware ? device_json(member.device) : Json()},
+      {"operation", Json()},
+      {"difference", Json()},
+      {"runs", found.runs},
+      {"failures", found.failures},
+      {"rate_ruled_out",
+       found.verdict == ReplayVerdict::kNotReproduced ? Json(rate_ruled_out(found.runs)) : Json()},
+      {"matches_job", or_null(matches_job(outcome))},
+      {"suspects", devices_json(outcome.suspect)},
+      {"references", Json::array()},
+      {"notes", found.notes}};
+  for (const Trace& trace : outcome.references) json["references"].push_back(devices_json(trace));
   if (found.op) {
-    const detail::TracedOp& op = member.ops[*found.op];
+    const TracedOp& op = member.ops[*found.op];
     json["operation"] = {{"name", op.name}, {"module", op.module}, {"phase", op.phase},
                          {"call", op.call}, {"index", *found.op},  {"shape", op.shape}};
   }
@@ -89,9 +85,9 @@ Json as_json(const detail::ReplayOutcome& outcome) {
   return json;
 }
 
-std::string as_text(const detail::ReplayOutcome& outcome) {
-  const detail::Comparison& found = outcome.comparison;
-  const detail::MemberTrace& member = outcome.suspect.members[found.member];
+std::string as_text(const ReplayOutcome& outcome) {
+  const Comparison& found = outcome.comparison;
+  const MemberTrace& member = outcome.suspect.members[found.member];
   std::string verdict(name_of(found.verdict));
   std::ranges::replace(verdict, '_', ' ');
   std::string text = fmt::format("verdict: {} (step {})\n", verdict, member.step);
@@ -99,7 +95,7 @@ std::string as_text(const detail::ReplayOutcome& outcome) {
     text += fmt::format("  {:<11}{}\n", label, for_terminal(value));
   };
   if (found.verdict == ReplayVerdict::kHardware) {
-    const detail::TracedOp& op = member.ops[found.op.value_or(0)];
+    const TracedOp& op = member.ops[found.op.value_or(0)];
     line("device:",
          fmt::format("{}, with the work of rank {}", device_text(member.device), member.rank));
     line("operation:", fmt::format("{} (microbatch {}, {})", op.site(), op.call, op.shape));
@@ -112,10 +108,10 @@ std::string as_text(const detail::ReplayOutcome& outcome) {
   return text;
 }
 
-std::optional<std::filesystem::path> keep_operation(const detail::ReplayOutcome& outcome,
+std::optional<std::filesystem::path> keep_operation(const ReplayOutcome& outcome,
                                                     const std::filesystem::path& folder) {
-  const detail::Comparison& found = outcome.comparison;
-  const detail::MemberTrace& member = outcome.suspect.members[found.member];
+  const Comparison& found = outcome.comparison;
+  const MemberTrace& member = outcome.suspect.members[found.member];
   const std::filesystem::path source = kept_operation(outcome.suspect, found.member);
   if (found.verdict != ReplayVerdict::kHardware || !member.kept || member.kept->op != found.op ||
       !exists(source)) {

@@ -7,15 +7,15 @@
 
 namespace sdcwatch::cli {
 
-Json as_json(const detail::ReplayOutcome& outcome);
-std::string as_text(const detail::ReplayOutcome& outcome);
-int status_of(detail::ReplayVerdict verdict);
+Json as_json(const ReplayOutcome& outcome);
+std::string as_text(const ReplayOutcome& outcome);
+int status_of(ReplayVerdict verdict);
 
 /// The one that says most: hardware, then a doubt, then data or software.
-detail::ReplayVerdict more_severe(detail::ReplayVerdict one, detail::ReplayVerdict other);
+ReplayVerdict more_severe(ReplayVerdict one, ReplayVerdict other);
 
 /// Copies the operation that a device has failed into `folder`. Empty if none was kept.
-std::optional<std::filesystem::path> keep_operation(const detail::ReplayOutcome& outcome,
+std::optional<std::filesystem::path> keep_operation(const ReplayOutcome& outcome,
                                                     const std::filesystem::path& folder);
 
 }  // namespace sdcwatch::cli

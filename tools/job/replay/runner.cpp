@@ -38,7 +38,7 @@ bool is_this_host(const std::string& node_id) {
 }
 
 /// By their names alone. The traces tell of a device that has two.
-bool share_a_device(const detail::DeviceSet& one, const detail::DeviceSet& other) {
+bool share_a_device(const DeviceSet& one, const DeviceSet& other) {
   return (one.node_id == other.node_id ||
           (is_this_host(one.node_id) && is_this_host(other.node_id))) &&
          std::ranges::find_first_of(one.devices, other.devices) != one.devices.end();
@@ -46,9 +46,9 @@ bool share_a_device(const detail::DeviceSet& one, const detail::DeviceSet& other
 
 }  // namespace
 
-detail::DeviceSet parse_device_set(const std::string& text) {
+DeviceSet parse_device_set(const std::string& text) {
   const std::size_t slash = text.find('/');
-  detail::DeviceSet device_set{slash == std::string::npos ? "" : text.substr(0, slash), {}};
+  DeviceSet device_set{slash == std::string::npos ? "" : text.substr(0, slash), {}};
   std::istringstream list(text.substr(slash + 1) + ',');
   for (std::string name; std::getline(list, name, ',');) device_set.devices.push_back(name);
   if (std::ranges::count(device_set.devices, "") != 0) {
@@ -58,7 +58,7 @@ detail::DeviceSet parse_device_set(const std::string& text) {
   return device_set;
 }
 
-std::string describe(const detail::DeviceSet& device_set) {
+std::string describe(const DeviceSet& device_set) {
   return fmt::format("{}{}{}", device_set.node_id, device_set.node_id.empty() ? "" : "/",
                      fmt::join(device_set.devices, ","));
 }
@@ -92,10 +92,9 @@ bool Runner::reaches(const std::string& node_id) const {
   return !launcher_.empty() || is_this_host(node_id);
 }
 
-std::vector<detail::DeviceSet> Runner::references_for(const detail::DeviceSet& suspect) const {
-  std::vector<detail::DeviceSet> others = references_;
-  std::erase_if(others,
-                [&](const detail::DeviceSet& each) { return share_a_device(each, suspect); });
+std::vector<DeviceSet> Runner::references_for(const DeviceSet& suspect) const {
+  std::vector<DeviceSet> others = references_;
+  std::erase_if(others, [&](const DeviceSet& each) { return share_a_device(each, suspect); });
   if (others.empty() && !references_.empty()) {
     throw ReplayFailure(fmt::format("the reference is the suspect itself, {}; name another device",
                                     describe(suspect)));
@@ -109,15 +108,14 @@ void Runner::report(std::string_view progress) const {
 }
 
 /// Enough to see, 99 times in 100, a fault at the rate that the capture once showed.
-std::uint64_t Runner::runs_for(const detail::CaptureInfo& capture) const {
+std::uint64_t Runner::runs_for(const CaptureInfo& capture) const {
   if (options_.runs != 0) return options_.runs;
   const double usual = capture.is_operation ? 100 : 10;
   const double needed = capture.failure_rate > 0 ? std::log(100.0) / capture.failure_rate : 0;
   return static_cast<std::uint64_t>(std::clamp(std::ceil(needed), usual, 1e5));
 }
 
-detail::Replayer Runner::replayer(const detail::CaptureInfo& capture,
-                                  std::optional<std::uint64_t> tile) {
+Replayer Runner::replayer(const CaptureInfo& capture, std::optional<std::uint64_t> tile) {
   if (capture.members.empty())
     throw EvidenceError(fmt::format("{} cannot be replayed: {}", capture.path, capture.missing));
   if (!capture.is_operation && options_.factory.empty()) {
@@ -126,7 +124,7 @@ detail::Replayer Runner::replayer(const detail::CaptureInfo& capture,
         "model.py:build",
         capture.path));
   }
-  return [this, &capture, tile](const detail::DeviceSet& device_set, const detail::Trace* like) {
+  return [this, &capture, tile](const DeviceSet& device_set, const Trace* like) {
     const std::filesystem::path out = work_ / fmt::format("trace{}", ++replays_);
     Json request = {{"files", Json::array()},
                     {"devices", device_set.devices},
@@ -140,8 +138,8 @@ detail::Replayer Runner::replayer(const detail::CaptureInfo& capture,
     report(
         fmt::format("replay {}: {} runs on {}", replays_, runs_for(capture), describe(device_set)));
     run_request(std::move(request), device_set.node_id);
-    detail::Trace trace = read_trace(out);
-    for (detail::MemberTrace& member : trace.members) {
+    Trace trace = read_trace(out);
+    for (MemberTrace& member : trace.members) {
       // A container has a host name of its own, but a GPU was found by its UUID or address.
       if (!device_set.node_id.empty() && !member.device.pci_address.empty())
         member.device.node_id = device_set.node_id;

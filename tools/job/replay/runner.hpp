@@ -12,8 +12,8 @@
 namespace sdcwatch::cli {
 
 /// From `[NODE/]DEVICE[,DEVICE...]`.
-detail::DeviceSet parse_device_set(const std::string& text);
-std::string describe(const detail::DeviceSet& device_set);
+DeviceSet parse_device_set(const std::string& text);
+std::string describe(const DeviceSet& device_set);
 
 /// One replay cannot be made, as on a node that is down. Others may still succeed.
 class ReplayFailure : public Error {
@@ -31,13 +31,12 @@ class Runner {
 
   [[nodiscard]] bool reaches(const std::string& node_id) const;
   /// The references that the user has named, less the suspect. Throws if it is the only one.
-  [[nodiscard]] std::vector<detail::DeviceSet> references_for(
-      const detail::DeviceSet& suspect) const;
+  [[nodiscard]] std::vector<DeviceSet> references_for(const DeviceSet& suspect) const;
   [[nodiscard]] std::size_t replays() const noexcept { return replays_; }
 
   /// With a `tile`, it runs the parts of a product around that element of the result.
-  [[nodiscard]] detail::Replayer replayer(const detail::CaptureInfo& capture,
-                                          std::optional<std::uint64_t> tile = {});
+  [[nodiscard]] Replayer replayer(const CaptureInfo& capture,
+                                  std::optional<std::uint64_t> tile = {});
 
   /// On this host, or else on `node_id`.
   void run_request(Json request, const std::string& node_id);
@@ -46,11 +45,11 @@ class Runner {
 
  private:
   [[nodiscard]] std::vector<std::string> command_for(const std::string& node_id) const;
-  [[nodiscard]] std::uint64_t runs_for(const detail::CaptureInfo& capture) const;
+  [[nodiscard]] std::uint64_t runs_for(const CaptureInfo& capture) const;
 
   ReplayOptions options_;
   Launcher launcher_;
-  std::vector<detail::DeviceSet> references_;
+  std::vector<DeviceSet> references_;
   std::filesystem::path work_;
   std::size_t replays_ = 0;
   std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-namespace sdcwatch::detail {
+namespace sdcwatch::cli {
 
 /// Where a replay ran.
 struct DeviceId {
@@ -117,8 +117,8 @@ inline Deviation deviation_of(const KeptResult& one, const KeptResult& other) {
     found.bits |= words[0] ^ words[1];
     const auto value = [&](std::uint64_t word) {
       const auto top = static_cast<std::int64_t>(word << (64 - 8 * size));
-      return is_float(one.dtype) ? value_at(&word, one.dtype)
-                                 : static_cast<double>(top >> (64 - 8 * size));
+      return detail::is_float(one.dtype) ? detail::value_at(&word, one.dtype)
+                                         : static_cast<double>(top >> (64 - 8 * size));
     };
     const double distance = std::abs(value(words[0]) - value(words[1]));
     found.non_finite += std::isfinite(distance) ? 0 : 1;
@@ -142,4 +142,4 @@ inline std::string describe(const Deviation& deviation) {
   return deviation.period ? fmt::format("{} with a period of {}", text, *deviation.period) : text;
 }
 
-}  // namespace sdcwatch::detail
+}  // namespace sdcwatch::cli

@@ -84,8 +84,8 @@ class GlobalNames {
     });
   }
 
-  /// When a rank's own work last had NaN or Inf in it.
-  Step last_non_finite = kNever;
+  /// Whether the job sends point-to-point messages, as pipeline stages do.
+  bool has_pipeline = false;
   /// When the members of a collective last gave it different steps.
   Step last_skew = kNever;
 

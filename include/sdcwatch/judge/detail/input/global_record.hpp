@@ -18,7 +18,7 @@ inline constexpr Step kForever = std::numeric_limits<Step>::max();
 /// The last step in which a kUnscanned record means that something went unchecked. A graph repeats
 /// its omissions in every replay.
 inline Step unscanned_until(const Label& label) noexcept {
-  return (label.flags & kInGraph) != 0 ? kForever : static_cast<Step>(label.step);
+  return label.has(kInGraph) ? kForever : static_cast<Step>(label.step);
 }
 
 /// A record, with the rank's own indices replaced by ids that all ranks share.
@@ -35,17 +35,18 @@ struct GlobalRecord {
   std::uint8_t waited;  ///< Rounds spent waiting for its counterparts.
 
   [[nodiscard]] Step step() const noexcept { return static_cast<Step>(label.step); }
-  [[nodiscard]] bool is_padded() const noexcept { return (label.flags & kPadded) != 0; }
-  [[nodiscard]] bool is_aggregate() const noexcept { return (label.flags & kAggregate) != 0; }
+  [[nodiscard]] double multiplier() const noexcept { return factor; }
+  [[nodiscard]] double distance() const noexcept { return factor; }
+  [[nodiscard]] bool is_padded() const noexcept { return label.has(kPadded); }
+  [[nodiscard]] bool is_aggregate() const noexcept { return label.has(kAggregate); }
   [[nodiscard]] bool is_finite() const noexcept { return totals.finite_count() == totals.count; }
 
   /// The rank's device computed it by itself. The input of a copy is not: its padding may be
   /// garbage.
   [[nodiscard]] bool is_computed_locally() const noexcept {
     return has(parts, Parts::kMoments) && !is_padded() &&
-           (label.kind < Kind::kReplica ||
-            (label.kind == Kind::kInput && reduces(label.operation) &&
-             totals.count >= kLeastJudgedInput));
+           (is_statistic(label.kind) || (label.kind == Kind::kInput && reduces(label.operation) &&
+                                         totals.count >= kLeastJudgedInput));
   }
 
   /// The same for the records of one tensor, or one collective, in every step.

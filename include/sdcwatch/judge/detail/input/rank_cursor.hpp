@@ -153,14 +153,14 @@ class RankCursor {
       return;
     }
     if (label.kind == Kind::kLoss) return;
-    if (label.kind <= Kind::kReplica) last_trained_ = std::max(last_trained_, step);
+    if (is_statistic(label.kind) || label.kind == Kind::kReplica)
+      last_trained_ = std::max(last_trained_, step);
     if (label.kind != Kind::kUnwatched) last_recorded_ = std::max(last_recorded_, step);
-    if ((label.flags & kScaled) != 0) identity_.loss_scaling = true;
+    if (label.has(kScaled)) identity_.loss_scaling = true;
     if (label.kind == Kind::kGradient && label.one_in != 0)
       last_sampled_ = std::max(last_sampled_, step);
-    if (label.kind == Kind::kUnscanned && (label.flags & kUnlogged) == 0) {
+    if (label.kind == Kind::kUnscanned && !label.has(kUnlogged))
       last_unscanned_ = std::max(last_unscanned_, unscanned_until(label));
-    }
     const auto group = groups_.find(label.group);
     const std::uint64_t name =
         is_named(label) && label.site < name_ids_.size() ? name_ids_[label.site] : 0;
@@ -271,5 +271,21 @@ class RankCursor {
   bool is_saving_ = false;
   bool is_at_end_ = false;
 };
+
+/// One rank's log, from any source.
+struct RankLog {
+  Identity identity;
+  std::unique_ptr<EntrySource> source;
+};
+
+/// A cursor for each log. Together they hold at most about 450 MiB of records.
+inline std::vector<RankCursor> make_cursors(std::vector<RankLog> logs) {
+  const std::size_t max_records = std::clamp<std::size_t>((2 << 20) / logs.size(), 128, 1 << 16);
+  std::vector<RankCursor> cursors;
+  cursors.reserve(logs.size());
+  for (RankLog& log : logs)
+    cursors.emplace_back(std::move(log.identity), std::move(log.source), max_records);
+  return cursors;
+}
 
 }  // namespace sdcwatch::detail

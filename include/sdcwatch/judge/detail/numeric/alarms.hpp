@@ -4,19 +4,21 @@
 // model with it, in no fixed order. So alarms are held for some steps, and the earliest is
 // reported.
 
-#include <sdcwatch/judge/detail/input/global_names.hpp>
-#include <sdcwatch/judge/detail/numeric/statistics.hpp>
-#include <sdcwatch/judge/detail/verdict/findings.hpp>
-#include <set>
+#include <sdcwatch/judge/detail/attempt_check.hpp>
 
 namespace sdcwatch::detail {
 
-class AlarmDebouncer {
+class AlarmDebouncer final : public AttemptCheck {
  public:
-  static constexpr Step kHoldSteps = 16;
+  using AttemptCheck::AttemptCheck;
 
-  AlarmDebouncer(const GlobalNames& names, FindingSet& findings)
-      : names_(names), findings_(findings) {}
+  void judge_round(const Round& round) override {
+    for (const Alarm& alarm : round.alarms) add(alarm);
+    publish(state_.step);
+  }
+
+ private:
+  static constexpr Step kHoldSteps = 16;
 
   void add(const Alarm& alarm) {
     for (Cluster& cluster : clusters_) {
@@ -32,11 +34,10 @@ class AlarmDebouncer {
 
   /// Reports the clusters that have been held long enough by `step`. Across pipeline stages, the
   /// order of records within a step means nothing.
-  void publish(Step step, bool has_pipeline) {
+  void publish(Step step) {
     for (Cluster& cluster : clusters_) {
-      if (step - kHoldSteps >= cluster.first_raised && !std::exchange(cluster.published, true)) {
-        report(cluster, has_pipeline);
-      }
+      if (step - kHoldSteps >= cluster.first_raised && !std::exchange(cluster.published, true))
+        report(cluster);
       if (!cluster.episode) continue;
       std::uint64_t& last = findings_[*cluster.episode].finding.last_step;
       last = std::max(last, static_cast<std::uint64_t>(cluster.last_raised));
@@ -45,7 +46,6 @@ class AlarmDebouncer {
                   [&](const Cluster& c) { return c.published && step - 4096 > c.last_raised; });
   }
 
- private:
   struct Cluster {
     Alarm origin;
     /// The ranks that were odd at the onset, and when in it.
@@ -74,12 +74,12 @@ class AlarmDebouncer {
     }
   };
 
-  void report(Cluster& cluster, bool has_pipeline) {
+  void report(Cluster& cluster) {
     const Alarm& origin = cluster.origin;
     if (findings_.explains_anomaly_at(origin.onset)) return;
     std::vector<int> ranks;
     for (const auto& [rank, order] : cluster.earliest) {
-      if (has_pipeline || order == origin.order) ranks.push_back(rank);
+      if (names_.has_pipeline || order == origin.order) ranks.push_back(rank);
     }
     Finding finding =
         finding_at(origin.record, names_.site(origin.record), Check::kStatistics, Grade::kSuspicion,
@@ -95,8 +95,6 @@ class AlarmDebouncer {
         findings_.report(hash_text("outlier"), std::move(finding), cluster.last_usual);
   }
 
-  const GlobalNames& names_;
-  FindingSet& findings_;
   std::vector<Cluster> clusters_;
 };
 

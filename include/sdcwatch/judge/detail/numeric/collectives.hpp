@@ -2,33 +2,39 @@
 
 // Turns the results of conservation checks into findings against paths.
 
-#include <sdcwatch/judge/detail/input/global_names.hpp>
-#include <sdcwatch/judge/detail/numeric/conservation.hpp>
-#include <sdcwatch/judge/detail/verdict/findings.hpp>
-#include <set>
+#include <sdcwatch/judge/detail/numeric/replicas.hpp>
 
 namespace sdcwatch::detail {
 
-class CollectiveCheck {
+class CollectiveCheck final : public AttemptCheck {
  public:
-  struct Result {
-    PeerRecords records;
-    ConservationResult outcome;
-    Step skew;  ///< The last of the members' steps if those differ, and else `kNever`.
-  };
+  CollectiveCheck(AttemptState& state, const ReplicaCheck& replicas)
+      : AttemptCheck(state), replicas_(replicas) {}
 
-  CollectiveCheck(GlobalNames& names, FindingSet& findings) : names_(names), findings_(findings) {}
+  void judge_round(const Round& round) override {
+    for (const GlobalRecord* record : round.notable) {
+      if (record->label.kind == Kind::kUnscanned) note_unscanned(*record);
+    }
+    judge(round.collectives);
+    for (const GlobalRecord& record : round.waiting) note_waiting(record);
+  }
 
-  /// Takes the results of a round. `floor()` gives the step up to which replicas are cleared.
-  template <class Floor>
-  void judge(const std::vector<Result>& results, Floor&& floor) {
+  void finish(AttemptVerdict& verdict) override {
+    blame_software_for_frequent_failures();
+    verdict.tallies[Check::kConservation] = tally_;
+  }
+
+ private:
+  using Result = Round::Collective;
+
+  void judge(const std::vector<Result>& results) {
     std::vector<const Result*> faults;
     for (const Result& result : results) {
       const GlobalRecord& record = *result.records[0];
       tally_.add(result.records.size(), result.outcome.reachable, result.outcome.checked);
       const Operation op = record.label.operation;
       names_.group(record.group).communicates = true;
-      has_pipeline_ = has_pipeline_ || op == Operation::kSend;
+      names_.has_pipeline = names_.has_pipeline || op == Operation::kSend;
       names_.last_skew = std::max(names_.last_skew, result.skew);
       const bool carries_state = carries_state_to_all(result.records);
       if (!result.outcome.checked) {
@@ -59,7 +65,7 @@ class CollectiveCheck {
     for (const Result* result : faults) {
       const GlobalRecord& record = *result->records[0];
       const bool is_new = seen_in_detail.insert(mix(history_key(record), record.label.step)).second;
-      if (is_new || !record.is_aggregate()) report(*result, floor());
+      if (is_new || !record.is_aggregate()) report(*result);
     }
   }
 
@@ -67,20 +73,20 @@ class CollectiveCheck {
     GlobalNames::GroupInfo& group = names_.group(record.group);
     group.communicates = group.sampled = true;
     // Of what takes turns in the log, only messages can carry bytes that replicas share.
-    if ((record.label.flags & kUnlogged) == 0 || record.label.operation == Operation::kReceive) {
+    if (!record.label.has(kUnlogged) || record.label.operation == Operation::kReceive) {
       group.last_unscanned = std::max(group.last_unscanned, unscanned_until(record.label));
     }
     tally_.add(2 * record.totals.count, true, false);
   }
 
   /// An output that still waits for its counterparts has not been checked in `step`.
-  void note_waiting(const GlobalRecord& record, Step step) {
-    const bool in_checked_aggregate = (record.label.flags & kInAggregate) != 0 &&
+  void note_waiting(const GlobalRecord& record) {
+    const bool in_checked_aggregate = record.label.has(kInAggregate) &&
                                       history_[history_key(record)].last_aggregate >= record.step();
     const bool covered =
         record.is_aggregate() || in_checked_aggregate || is_piecewise(record.label.operation);
     if (record.label.kind == Kind::kOutput && has(record.parts, Parts::kDigest) && !covered) {
-      names_.group(record.group).last_waiting = step;
+      names_.group(record.group).last_waiting = state_.step;
     }
   }
 
@@ -92,20 +98,13 @@ class CollectiveCheck {
       if (history.episodes.size() == 1 && findings_[*history.episodes.begin()].finding.rank)
         continue;
       for (const std::size_t index : history.episodes) {
-        Finding& finding = findings_[index].finding;
-        finding.component = Component::kSoftware;
-        finding.rank.reset();
-        finding.detail +=
-            "; most such calls fail, so check that no buffer changes while in flight, "
-            "and that every call of the library is hooked";
+        blame_software(findings_[index].finding,
+                       "most such calls fail, so check that no buffer changes while in flight, "
+                       "and that every call of the library is hooked");
       }
     }
   }
 
-  [[nodiscard]] bool has_pipeline() const noexcept { return has_pipeline_; }
-  [[nodiscard]] const Tally& tally() const noexcept { return tally_; }
-
- private:
   struct History {
     std::uint64_t checked = 0;
     std::uint64_t failed = 0;
@@ -123,11 +122,10 @@ class CollectiveCheck {
   }
 
   static std::uint64_t history_key(const GlobalRecord& record) noexcept {
-    return mix(record.group,
-               static_cast<std::uint64_t>(std::min(record.label.operation, Operation::kSend)));
+    return mix(record.group, paired_operation(record.label.operation));
   }
 
-  void report(const Result& result, Step floor) {
+  void report(const Result& result) {
     if (!result.outcome.fault) return;
     const CollectiveFault& fault = *result.outcome.fault;
     const GlobalRecord* record = result.records[0];
@@ -142,7 +140,7 @@ class CollectiveCheck {
     finding.detail = fault.detail;
     const std::size_t index =
         findings_.report(fault.receiver ? 0 : record->group, std::move(finding),
-                         std::min(floor, record->step() - 1));
+                         std::min(replicas_.cleared(), record->step() - 1));
     if (names_.group(record->group).sampled) findings_[index].sampled = true;
     // Wrong bytes can hide in a master copy or an optimizer's state, and surface at any later step.
     findings_.taint(fault.wrong, index, record->step(), kForever);
@@ -151,10 +149,8 @@ class CollectiveCheck {
     history.episodes.insert(index);
   }
 
-  GlobalNames& names_;
-  FindingSet& findings_;
+  const ReplicaCheck& replicas_;
   std::map<std::uint64_t, History> history_;
-  bool has_pipeline_ = false;
   Tally tally_;
 };
 

@@ -154,7 +154,7 @@ class CollectiveRecords {
     double norms = 0;
     const Reduction reduction = inputs_[0]->label.reduction;
     for (const GlobalRecord* input : inputs_) {
-      const double factor = reduction == Reduction::kPremultipliedSum ? input->factor
+      const double factor = reduction == Reduction::kPremultipliedSum ? input->multiplier()
                             : reduction == Reduction::kAverage        ? 1.0 / size_
                                                                       : 1.0;
       norms += std::abs(factor) * std::sqrt(input->totals.moments.sum2);
@@ -212,11 +212,16 @@ class CollectiveRecords {
   bool consistent_ = true;
 };
 
+/// A send and its receive are one message, so both count as a send.
+constexpr Operation paired_operation(Operation op) noexcept {
+  return op == Operation::kReceive ? Operation::kSend : op;
+}
+
 /// The same for the facts of one transfer on all ranks. It leaves the step out, since the two ends
 /// of a message may be in different ones.
 inline std::uint64_t collective_key(const GlobalRecord& record) noexcept {
   const Label& label = record.label;
-  const Operation op = label.operation == Operation::kReceive ? Operation::kSend : label.operation;
+  const Operation op = paired_operation(label.operation);
   const std::uint64_t key =
       mix(record.group, label.sequence, label.graph_launch, op, record.is_aggregate());
   if (!is_piecewise(op)) return key;

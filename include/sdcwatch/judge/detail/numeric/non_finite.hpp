@@ -2,22 +2,17 @@
 
 // Traces NaN and Inf to their origin: the one rank that made them before it had received any.
 
-#include <sdcwatch/judge/detail/input/global_names.hpp>
-#include <sdcwatch/judge/detail/input/rank_cursor.hpp>
-#include <sdcwatch/judge/detail/verdict/findings.hpp>
-#include <set>
+#include <sdcwatch/judge/detail/attempt_check.hpp>
 
 namespace sdcwatch::detail {
 
-class NonFiniteCheck {
+class NonFiniteCheck final : public AttemptCheck {
  public:
-  /// `feeds` is indexed by rank.
-  NonFiniteCheck(const GlobalNames& names, FindingSet& findings,
-                 const std::vector<const RankCursor*>& cursors)
-      : names_(names), findings_(findings), cursors_(cursors) {}
+  using AttemptCheck::AttemptCheck;
 
-  /// Takes the non-finite facts of a round.
-  void judge(std::vector<const GlobalRecord*> records) {
+  void judge_round(const Round& round) override {
+    std::vector<const GlobalRecord*> records = round.notable;
+    std::erase_if(records, [](const GlobalRecord* record) { return !is_scan(record->label.kind); });
     std::sort(records.begin(), records.end(), [](const GlobalRecord* a, const GlobalRecord* b) {
       return std::tie(a->label.step, a->label.order, a->rank) <
              std::tie(b->label.step, b->label.order, b->rank);
@@ -34,7 +29,7 @@ class NonFiniteCheck {
       const Kind kind = record->label.kind;
       // In fp16 a forward pass overflows on some batches too, and the scaler skips that step.
       const bool is_scaled =
-          cursors_[record->rank]->identity().loss_scaling && kind != Kind::kReplica;
+          state_.by_rank[record->rank]->identity().loss_scaling && kind != Kind::kReplica;
       const bool made_here = record->is_computed_locally() || kind == Kind::kReplica;
       if (!is_scaled && made_here && record->totals.nan_count != 0 && first_nan == nullptr)
         first_nan = record;
@@ -48,7 +43,7 @@ class NonFiniteCheck {
     if (streak_start_ == kNever || first->step() > streak_end_ + 1) {
       streak_start_ = first->step();
       streak_explained_ = findings_.explains_anomaly_at(streak_start_);
-      if (!streak_explained_ && origins.size() == 1 && cursors_.size() > 1)
+      if (!streak_explained_ && origins.size() == 1 && state_.world_size > 1)
         report_origin(*first, "made NaN or Inf before it had received any");
     }
     streak_end_ = std::max(streak_end_, first->step());
@@ -57,9 +52,8 @@ class NonFiniteCheck {
         std::exchange(reported_, true))
       return;
     const bool may_be_missed =
-        cursors_.size() > 1 && std::ranges::any_of(cursors_, [&](const RankCursor* cursor) {
-          return cursor != nullptr &&
-                 is_recent(std::max(cursor->last_sampled_step(), cursor->last_unscanned_step()),
+        state_.world_size > 1 && std::ranges::any_of(cursors_, [&](const RankCursor& cursor) {
+          return is_recent(std::max(cursor.last_sampled_step(), cursor.last_unscanned_step()),
                            streak_start_);
         });
     Finding finding =
@@ -89,14 +83,14 @@ class NonFiniteCheck {
 
   /// A rank is alone only if most of the others' evidence of that step is whole, and its own too.
   void report_origin(const GlobalRecord& record, std::string_view what) {
-    const RankCursor& own = *cursors_[record.rank];
-    const auto complete_peers = static_cast<std::size_t>(
-        std::count_if(cursors_.begin(), cursors_.end(), [&](const RankCursor* cursor) {
-          return cursor != nullptr && cursor != &own && cursor->has_all_of(record.step()) &&
-                 cursor->last_recorded_step() >= record.step();
+    const RankCursor& own = *state_.by_rank[record.rank];
+    const auto complete_peers =
+        static_cast<std::size_t>(std::ranges::count_if(cursors_, [&](const RankCursor& cursor) {
+          return &cursor != &own && cursor.has_all_of(record.step()) &&
+                 cursor.last_recorded_step() >= record.step();
         }));
     const bool alone =
-        2 * complete_peers >= cursors_.size() && own.last_dropped_step() < record.step();
+        2 * complete_peers >= state_.world_size && own.last_dropped_step() < record.step();
     const bool saw_all = !is_recent(own.last_unscanned_step(), record.step());
     Finding finding =
         finding_for(record, alone && saw_all ? Component::kGpu : Component::kUnplaced);
@@ -136,9 +130,6 @@ class NonFiniteCheck {
     }
   }
 
-  const GlobalNames& names_;
-  FindingSet& findings_;
-  const std::vector<const RankCursor*>& cursors_;
   std::set<std::uint64_t> masks_;
   Step streak_start_ = kNever;  ///< The latest run of steps with something non-finite in each.
   Step streak_end_ = kNever;

@@ -2,22 +2,22 @@
 
 // Compares the replicas of a tensor, and decides whom a difference points at.
 
-#include <sdcwatch/judge/detail/input/global_names.hpp>
-#include <sdcwatch/judge/detail/input/rank_cursor.hpp>
-#include <sdcwatch/judge/detail/verdict/findings.hpp>
-#include <set>
+#include <sdcwatch/judge/detail/attempt_check.hpp>
 
 namespace sdcwatch::detail {
 
-class ReplicaCheck {
+class ReplicaCheck final : public AttemptCheck {
  public:
-  /// `feeds` is indexed by rank.
-  ReplicaCheck(const GlobalNames& names, FindingSet& findings,
-               const std::vector<const RankCursor*>& cursors)
-      : names_(names), findings_(findings), cursors_(cursors) {}
+  using AttemptCheck::AttemptCheck;
 
-  /// Takes all the cases of a round. Each comes with whether its digests agree.
-  void judge(const std::vector<std::pair<PeerRecords, bool>>& tensors) {
+  void judge_round(const Round& round) override {
+    for (const GlobalRecord* record : round.notable) {
+      if (record->label.kind == Kind::kDistance)
+        exact_distances_[mix(record->name, record->group, record->rank)] = record->distance();
+      if (record->is_computed_locally())
+        last_non_finite_ = std::max(last_non_finite_, record->step());
+    }
+    const auto& tensors = round.replicas;
     two_way_splits_.clear();
     for (const auto& [records, equal] : tensors) {
       if (!equal && records.size() == 2 && !records[0]->is_aggregate())
@@ -50,9 +50,9 @@ class ReplicaCheck {
     if (series_.size() > 2 * size_after_prune_ + 1024) prune();
   }
 
-  /// Call it before `judge`, which then gives this figure in place of the estimate.
-  void note_exact_distance(const GlobalRecord& record) {
-    exact_distances_[mix(record.name, record.group, record.rank)] = record.factor;
+  void finish(AttemptVerdict& verdict) override {
+    verdict.tallies[Check::kReplica] = tally_;
+    state_.clean_bounds.replicas_cleared = cleared();
   }
 
   /// The oldest of the replicas' last agreements. `kForever` if none was recorded.
@@ -64,8 +64,6 @@ class ReplicaCheck {
     }
     return oldest;
   }
-
-  [[nodiscard]] const Tally& tally() const noexcept { return tally_; }
 
  private:
   struct Series {
@@ -86,7 +84,7 @@ class ReplicaCheck {
   Series& series_of(const GlobalRecord& record) {
     Series& series = series_[record.series()];
     series.is_aggregate = record.is_aggregate();
-    series.is_derived = (record.label.flags & kDerived) != 0;
+    series.is_derived = record.label.has(kDerived);
     return series;
   }
 
@@ -102,7 +100,7 @@ class ReplicaCheck {
     Series& series = series_of(first);
     // A fold is named by its members, so one rank's word is enough.
     const auto aggregate = aggregate_of_.find(aggregate_key(first));
-    if ((first.label.flags & kInAggregate) != 0 && aggregate != aggregate_of_.end())
+    if (first.label.has(kInAggregate) && aggregate != aggregate_of_.end())
       series.aggregate = aggregate->second;
     if (records.size() < 2) return;
     series.agreed = std::max(series.agreed, first.step());
@@ -115,9 +113,7 @@ class ReplicaCheck {
     }
   }
 
-  static bool is_setting(PeerRecords records) noexcept {
-    return (records[0]->label.flags & kSetting) != 0;
-  }
+  static bool is_setting(PeerRecords records) noexcept { return records[0]->label.has(kSetting); }
 
   /// Replicas that are updated by different rules part for good, through no fault of a GPU.
   void settings_differ(PeerRecords records) {
@@ -209,7 +205,7 @@ class ReplicaCheck {
     }
     if (follows_from_another(records, sides, since)) return;
     // NaN that was computed reaches replicas unevenly, and has a finding of its own.
-    if (!alone && names_.last_non_finite >= std::max<Step>(since, 0) &&
+    if (!alone && last_non_finite_ >= std::max<Step>(since, 0) &&
         !std::ranges::all_of(records, &GlobalRecord::is_finite)) {
       return;
     }
@@ -265,7 +261,7 @@ class ReplicaCheck {
     return names_.received_data_verified(records[0]->group, static_cast<std::uint32_t>(rank), since,
                                          records[0]->step()) &&
            std::all_of(records.begin(), records.end(), [&](const GlobalRecord* record) {
-             return cursors_[record->rank]->last_dropped_step() < since;
+             return state_.by_rank[record->rank]->last_dropped_step() < since;
            });
   }
 
@@ -314,9 +310,7 @@ class ReplicaCheck {
     size_after_prune_ = series_.size();
   }
 
-  const GlobalNames& names_;
-  FindingSet& findings_;
-  const std::vector<const RankCursor*>& cursors_;
+  Step last_non_finite_ = kNever;  ///< The last step in which a rank computed NaN or Inf.
   std::unordered_map<std::uint64_t, Series> series_;
   std::unordered_map<std::uint64_t, std::uint64_t> aggregate_of_;
   std::unordered_map<std::uint64_t, int> two_way_splits_;

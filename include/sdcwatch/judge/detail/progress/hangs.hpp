@@ -3,8 +3,8 @@
 // Says why a job is stuck or dead. Ranks that wait are victims, so it follows the waits to a rank
 // that waits for nobody.
 
+#include <sdcwatch/judge/detail/attempt_check.hpp>
 #include <sdcwatch/judge/detail/progress/wait_for_graph.hpp>
-#include <sdcwatch/judge/detail/verdict/findings.hpp>
 
 namespace sdcwatch::detail {
 
@@ -114,7 +114,7 @@ class HangDiagnosis {
     if (call.operation == Operation::kAllReduce && call.count == 0) return "barrier";
     const bool has_peer = call.operation == Operation::kReduce ||
                           call.operation == Operation::kBroadcast ||
-                          call.operation > Operation::kAllToAll;
+                          (is_piecewise(call.operation) && call.operation != Operation::kAllToAll);
     return fmt::format("{} of {} {}{}", name_of(call.operation), call.count, name_of(call.dtype),
                        has_peer ? fmt::format(" with member {}", call.peer) : "");
   }
@@ -292,6 +292,30 @@ class HangDiagnosis {
   WaitForGraph graph_;
   std::set<const RankCursor*> waiting_;
   std::uint64_t hang_after_ms_ = 60'000;  ///< A living rank may be saving, or evaluating.
+};
+
+/// Diagnoses the job afresh whenever it is asked, so a hang is withdrawn if the job goes on.
+class HangCheck final : public AttemptCheck {
+ public:
+  using AttemptCheck::AttemptCheck;
+
+  void add_episodes(std::vector<FindingSet::Episode>& all) const override {
+    if (const auto found = diagnose(); found && found->episode) all.push_back(*found->episode);
+  }
+
+  void finish(AttemptVerdict& verdict) override {
+    if (const auto found = diagnose(); found && found->wait_so_far)
+      verdict.gaps.push_back(*found->wait_so_far);
+  }
+
+ private:
+  /// Empty while a log has more to read, or if no log ends in a heartbeat.
+  [[nodiscard]] std::optional<HangDiagnosis> diagnose() const {
+    if (!std::ranges::all_of(cursors_, &RankCursor::is_at_end) ||
+        std::ranges::none_of(cursors_, &RankCursor::heartbeat))
+      return std::nullopt;
+    return std::optional<HangDiagnosis>(std::in_place, cursors_, names_, state_.is_finished);
+  }
 };
 
 }  // namespace sdcwatch::detail

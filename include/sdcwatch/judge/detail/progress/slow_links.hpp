@@ -3,54 +3,52 @@
 // Finds a group whose data moves slowly. The member that arrives last waits for nobody, so the
 // least time that any spends in a collective is the transfer's. A straggler leaves that as it is.
 
-#include <sdcwatch/judge/detail/input/rank_cursor.hpp>
+#include <sdcwatch/judge/detail/attempt_check.hpp>
 #include <sdcwatch/judge/detail/progress/slow_steps.hpp>
-#include <sdcwatch/judge/detail/verdict/findings.hpp>
 
 namespace sdcwatch::detail {
 
-class SlowLinkCheck {
+class SlowLinkCheck final : public AttemptCheck {
  public:
-  SlowLinkCheck(std::span<const RankCursor> cursors, const GlobalNames& names)
-      : cursors_(cursors), names_(names) {}
+  using AttemptCheck::AttemptCheck;
 
-  void judge(Step step) {
-    std::map<std::pair<std::uint64_t, std::uint64_t>, TimedCollective> transfers;
+  void end_step(Step step) override {
+    std::map<std::pair<std::uint64_t, std::uint64_t>, TimedCollective> collectives;
     for (const RankCursor& cursor : cursors_) {
       const StepTiming* timing = cursor.timing_of(step);
       for (std::size_t i = 0; timing != nullptr && i < timing->collectives.size(); ++i) {
         const StepTiming::CollectiveTiming& collective = timing->collectives[i];
         if (const RankCursor::Membership* group = cursor.membership(collective.group))
-          transfers[{group->id, collective.sequence}].add(cursor.identity(), *timing, collective);
+          collectives[{group->id, collective.sequence}].add(cursor.identity(), *timing, collective);
       }
     }
-    std::erase_if(transfers, [&](const auto& entry) {
-      const TimedCollective& transfer = entry.second;
-      return transfer.members != names_.group(entry.first.first).size ||
-             (transfer.nodes.size() == 1 && !transfer.has_gpu);
+    std::erase_if(collectives, [&](const auto& entry) {
+      const TimedCollective& collective = entry.second;
+      return collective.members != names_.group(entry.first.first).size ||
+             (collective.nodes.size() == 1 && !collective.has_gpu);
     });
     std::map<std::uint64_t, std::vector<double>> times;
-    for (const auto& [key, transfer] : transfers)
-      times[transfer.shape_key()].push_back(transfer.time_us);
+    for (const auto& [key, collective] : collectives)
+      times[collective.shape_key()].push_back(collective.time_us);
     std::map<std::uint64_t, LeaveOneOutMedian> medians;
     for (auto& [shape_key, alike] : times) {
       if (alike.size() > 2) medians.emplace(shape_key, LeaveOneOutMedian(std::move(alike)));
     }
-    for (const auto& [key, transfer] : transfers) {
-      const auto alike = medians.find(transfer.shape_key());
-      compare(step, groups_[key.first], transfer,
-              alike != medians.end() ? alike->second.without(transfer.time_us) : kNoBaseline);
+    for (const auto& [key, collective] : collectives) {
+      const auto alike = medians.find(collective.shape_key());
+      compare(step, groups_[key.first], collective,
+              alike != medians.end() ? alike->second.without(collective.time_us) : kNoBaseline);
     }
   }
 
-  [[nodiscard]] std::vector<FindingSet::Episode> episodes() const {
-    std::vector<FindingSet::Episode> all;
+  void add_episodes(std::vector<FindingSet::Episode>& all) const override {
+    const std::size_t limit = all.size() + FindingSet::kMaxFindings;
     for (const auto& [id, state] : groups_) {
-      if (state.lost_time.episodes == 0 || all.size() == FindingSet::kMaxFindings) continue;
+      if (state.lost_time.episodes == 0 || all.size() == limit) continue;
       const GlobalNames::GroupInfo& group = names_.group(id);
       const std::vector<int> ranks(group.ranks.begin(), group.ranks.end());
       Finding finding = state.lost_time.as_finding(
-          cursors_[0].identity().world_size,
+          state_.world_size,
           fmt::format("data moves among {} at 1/{:.1f} of {} speed, even once all have arrived",
                       describe(ranks), state.slowdown,
                       state.is_by_past ? "its earlier" : "like groups'"));
@@ -59,7 +57,6 @@ class SlowLinkCheck {
       finding.sides = {ranks};
       all.push_back({mix(id, Check::kPace), std::move(finding), kForever});
     }
-    return all;
   }
 
  private:
@@ -101,40 +98,38 @@ class SlowLinkCheck {
     bool is_by_past = false;
 
     /// The median of its first transfers of this kind.
-    double baseline_for(const TimedCollective& transfer) {
+    double baseline_for(const TimedCollective& collective) {
       constexpr std::size_t kSamples = 15;
       constexpr std::size_t kMaxKinds = 16;
-      if (first_times.size() == kMaxKinds && !first_times.contains(transfer.shape_key()))
+      if (first_times.size() == kMaxKinds && !first_times.contains(collective.shape_key()))
         return kNoBaseline;
-      std::vector<double>& times = first_times[transfer.shape_key()];
+      std::vector<double>& times = first_times[collective.shape_key()];
       if (times.size() == kSamples) return times[kSamples / 2];
-      times.insert(std::ranges::upper_bound(times, transfer.time_us), transfer.time_us);
+      times.insert(std::ranges::upper_bound(times, collective.time_us), collective.time_us);
       return kNoBaseline;
     }
   };
 
   /// Like groups may cross other switches, so they allow for more.
-  void compare(Step step, GroupState& state, const TimedCollective& transfer,
+  void compare(Step step, GroupState& state, const TimedCollective& collective,
                double of_peers) const {
-    const double of_past = state.baseline_for(transfer);
+    const double of_past = state.baseline_for(collective);
     const bool is_by_past = 1.5 * of_past < 2 * of_peers;
     const double usual = is_by_past ? of_past : of_peers;
     if (usual == kNoBaseline) return;
-    const double delay = transfer.time_us - usual;
+    const double delay = collective.time_us - usual;
     // Without a GPU, threads that find no core move the data, and only one's wait is known.
-    const bool is_late = transfer.time_us > (is_by_past ? 1.5 : 2) * usual &&
-                         is_significant(delay - 4 * transfer.starved_us, transfer.step_us);
-    const bool has_begun = state.counter.add(step, is_late, delay, transfer.step_us,
+    const bool is_late = collective.time_us > (is_by_past ? 1.5 : 2) * usual &&
+                         is_significant(delay - 4 * collective.starved_us, collective.step_us);
+    const bool has_begun = state.counter.add(step, is_late, delay, collective.step_us,
                                              SlowStepCounter::threshold_among(cursors_.size()));
-    state.lost_time.add(state.counter, has_begun, delay, transfer.step_us);
+    state.lost_time.add(state.counter, has_begun, delay, collective.step_us);
     if (!has_begun) return;
-    state.operation = transfer.operation;
-    state.slowdown = transfer.time_us / std::max(1.0, usual);
+    state.operation = collective.operation;
+    state.slowdown = collective.time_us / std::max(1.0, usual);
     state.is_by_past = is_by_past;
   }
 
-  std::span<const RankCursor> cursors_;
-  const GlobalNames& names_;
   std::map<std::uint64_t, GroupState> groups_;
 };
 

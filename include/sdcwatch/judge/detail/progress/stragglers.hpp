@@ -3,20 +3,16 @@
 // Names a rank that keeps the others waiting. It is the one that waits least itself: a rank that is
 // late only because it had to wait for another is not. Each span is on one clock.
 
-#include <sdcwatch/judge/detail/input/rank_cursor.hpp>
+#include <sdcwatch/judge/detail/attempt_check.hpp>
 #include <sdcwatch/judge/detail/progress/slow_steps.hpp>
-#include <sdcwatch/judge/detail/verdict/findings.hpp>
 
 namespace sdcwatch::detail {
 
-class StragglerCheck {
+class StragglerCheck final : public AttemptCheck {
  public:
-  explicit StragglerCheck(std::span<const RankCursor> cursors)
-      : cursors_(cursors),
-        threshold_(SlowStepCounter::threshold_among(cursors.size())),
-        ranks_(cursors.size()) {}
+  using AttemptCheck::AttemptCheck;
 
-  void judge(Step step) {
+  void end_step(Step step) override {
     std::map<std::uint32_t, std::vector<std::size_t>> roles;
     for (std::size_t index = 0; index < cursors_.size(); ++index) {
       if (const StepTiming* timing = cursors_[index].timing_of(step))
@@ -29,18 +25,16 @@ class StragglerCheck {
     }
   }
 
-  [[nodiscard]] const Tally& tally() const noexcept { return tally_; }
+  void finish(AttemptVerdict& verdict) override { verdict.tallies[Check::kPace] = tally_; }
 
   /// Ranks that are late together share a finding.
-  [[nodiscard]] std::vector<FindingSet::Episode> episodes() const {
+  void add_episodes(std::vector<FindingSet::Episode>& all) const override {
     std::map<std::uint64_t, std::vector<std::size_t>> by_key;
     for (const std::size_t index : reported_) by_key[ranks_[index].finding_key].push_back(index);
-    std::vector<FindingSet::Episode> all;
+    const std::size_t limit = all.size() + FindingSet::kMaxFindings;
     for (const auto& [key, indices] : by_key) {
-      if (all.size() < FindingSet::kMaxFindings)
-        all.push_back({key, finding_on(indices), kForever});
+      if (all.size() < limit) all.push_back({key, finding_on(indices), kForever});
     }
-    return all;
   }
 
  private:
@@ -173,9 +167,8 @@ class StragglerCheck {
     return finding;
   }
 
-  std::span<const RankCursor> cursors_;
-  int threshold_;
-  std::vector<RankState> ranks_;
+  int threshold_ = SlowStepCounter::threshold_among(cursors_.size());
+  std::vector<RankState> ranks_ = std::vector<RankState>(cursors_.size());
   std::vector<std::size_t> reported_;
   Tally tally_;
 };

@@ -22,6 +22,10 @@ struct AttemptVerdict {
   std::map<Check, Tally> tallies;
   std::vector<SavedPart> saved;
   std::optional<Overhead> overhead;
+
+  void add_gap(std::string kind, std::string detail) {
+    gaps.push_back({std::move(kind), {}, {}, {}, 0, std::move(detail)});
+  }
 };
 
 }  // namespace sdcwatch::detail

@@ -63,40 +63,4 @@ class SaveLog {
   std::multimap<std::uint64_t, CheckpointEntry> moves_;
 };
 
-/// What is left of all that was saved between two steps.
-struct Checkpoint {
-  int attempt = 0;
-  std::uint64_t step = 0;  ///< The one to resume with.
-  bool is_cleared = false;
-  std::vector<SavedPart> parts{};
-  std::vector<std::string> overwritten{};  ///< By later saves.
-};
-
-struct SavedByAttempt {
-  std::span<const SavedPart> parts;
-  Step last_clean = kNever;
-};
-
-/// The newest first.
-inline std::vector<Checkpoint> list_checkpoints(std::span<const SavedByAttempt> attempts) {
-  std::vector<Checkpoint> list;
-  std::set<std::string> later;
-  for (int attempt = static_cast<int>(attempts.size()); attempt-- > 0;) {
-    const auto& [parts, last_clean] = attempts[static_cast<std::size_t>(attempt)];
-    for (auto part = parts.rbegin(); part != parts.rend(); ++part) {
-      const std::uint64_t step = part->last.step;
-      if (list.empty() || list.back().attempt != attempt || list.back().step != step) {
-        list.push_back({attempt, step, static_cast<Step>(step) - 1 <= last_clean});
-      }
-      if (later.insert(part->last.path).second) {
-        list.back().parts.push_back(*part);
-      } else {
-        list.back().overwritten.push_back(part->last.path);
-      }
-    }
-  }
-  std::erase_if(list, [](const Checkpoint& checkpoint) { return checkpoint.parts.empty(); });
-  return list;
-}
-
 }  // namespace sdcwatch::detail

@@ -23,7 +23,8 @@ inline void add_hardware(AttemptVerdict& verdict, const Identity& who, const Dia
   const auto rank = static_cast<int>(who.rank);
   const auto step = static_cast<Step>(diagnosis.step);
   const bool was_seen = std::ranges::any_of(verdict.findings, [&](const Finding& other) {
-    return other.rank == rank && other.check < Check::kReplay;
+    return other.rank == rank && other.kind == FindingKind::kNumeric &&
+           other.check != Check::kReplay;
   });
   // A fault that the job never showed may have been there from the start.
   const Step before = diagnosis.marks_onset || was_seen ? step - 1 : kNever;
@@ -32,9 +33,7 @@ inline void add_hardware(AttemptVerdict& verdict, const Identity& who, const Dia
   Finding& finding =
       verdict.findings.emplace_back(finding_of(diagnosis, Grade::kProof, Component::kGpu));
   finding.rank = rank;
-  finding.node_id = who.node_id;
-  finding.gpu_uuid = who.gpu_uuid;
-  finding.pci_address = who.pci_address;
+  name_device(finding, who);
 }
 
 /// A statistic that the same step raised is explained with it. A proof stands.
@@ -44,11 +43,8 @@ inline void add_data_or_software(AttemptVerdict& verdict, const Identity& who,
   for (Finding& other : verdict.findings) {
     if (other.first_step != diagnosis.step || other.grade != Grade::kSuspicion) continue;
     is_listed = is_listed || other.check == Check::kReplay;
-    if (other.check != Check::kStatistics || other.rank != static_cast<int>(who.rank)) continue;
-    other.component = Component::kSoftware;
-    other.rank.reset();
-    other.node_id = other.gpu_uuid = other.pci_address = "";
-    other.detail += "; a replay gave the same on another device";
+    if (other.check == Check::kStatistics && other.rank == static_cast<int>(who.rank))
+      blame_software(other, "a replay gave the same on another device");
   }
   if (!is_listed)
     verdict.findings.push_back(finding_of(diagnosis, Grade::kSuspicion, Component::kSoftware));

@@ -112,4 +112,18 @@ inline Finding finding_at(const GlobalRecord& record, std::string site, Check ch
   return finding;
 }
 
+inline void name_device(Finding& finding, const Identity& who) {
+  finding.node_id = who.node_id;
+  finding.gpu_uuid = who.gpu_uuid;
+  finding.pci_address = who.pci_address;
+}
+
+/// Takes the blame off the finding's rank, and appends the reason to its text.
+inline void blame_software(Finding& finding, std::string_view why) {
+  finding.component = Component::kSoftware;
+  finding.rank.reset();
+  name_device(finding, {});
+  finding.detail += fmt::format("; {}", why);
+}
+
 }  // namespace sdcwatch::detail

@@ -38,8 +38,8 @@ inline Step last_complete_step(const RankCursor& cursor, Step last_recorded, boo
 
 /// Each is `kForever` if it sets no limit.
 struct CleanBounds {
-  Step replicas_cleared;
-  Step first_unweighed;
+  Step replicas_cleared = kForever;
+  Step first_unweighed = kForever;
 };
 
 /// Sets `last_clean` and `onsets`. `feeds` is indexed by rank, with null for a missing log.
@@ -72,29 +72,10 @@ inline void find_last_clean(AttemptVerdict& verdict,
   if (2 * once_proven.size() > std::max<std::size_t>(2, cursors.size())) once_proven.clear();
   for (const RankCursor* cursor : once_proven)
     clean = verdict.onsets[device_of(cursor->identity())] = kNever;
-  const bool checked = std::ranges::any_of(
-      verdict.tallies, [](const auto& tally) { return tally.second.checked != 0; });
+  const bool checked = std::ranges::any_of(verdict.tallies, [](const auto& tally) {
+    return tally.first != Check::kPace && tally.second.checked != 0;
+  });
   if (checked && clean >= verdict.first_step) verdict.last_clean = clean;
-}
-
-/// The last clean step, as it stood when each attempt ended. One that resumed from a step that was
-/// not cleared inherits the doubt. One that starts no later than the first owes nothing to others.
-inline std::vector<Step> cleared_by_attempt(const std::vector<AttemptVerdict>& attempts) {
-  std::vector<Step> cleared;
-  Step clean = kNever;
-  Step first_step = kForever;
-  for (const AttemptVerdict& attempt : attempts) {
-    if (attempt.last_step != kNever) {
-      if (attempt.resumed_at <= first_step) {
-        clean = attempt.last_clean;
-      } else if (attempt.resumed_at <= clean + 1) {
-        clean = std::max(attempt.last_clean, attempt.resumed_at - 1);
-      }
-      first_step = std::min(first_step, attempt.resumed_at);
-    }
-    cleared.push_back(clean);
-  }
-  return cleared;
 }
 
 }  // namespace sdcwatch::detail

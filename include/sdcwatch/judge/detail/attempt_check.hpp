@@ -1,0 +1,57 @@
+#pragma once
+
+// The interface between the judge and its checks. To add a check, derive from `AttemptCheck`, and
+// add a line to `make_checks` in judge.hpp.
+
+#include <sdcwatch/judge/detail/input/shard.hpp>
+#include <sdcwatch/judge/detail/verdict/last_clean.hpp>
+
+namespace sdcwatch::detail {
+
+/// What the judge and the checks of one attempt share.
+struct AttemptState {
+  /// `sorted` is sorted by rank, and is not empty.
+  explicit AttemptState(std::vector<RankCursor> sorted) : cursors(std::move(sorted)) {
+    for (const RankCursor& cursor : cursors) by_rank.at(cursor.identity().rank) = &cursor;
+  }
+
+  std::vector<RankCursor> cursors;
+  std::uint32_t world_size = cursors.at(0).identity().world_size;
+  /// Null for a rank that left no log.
+  std::vector<const RankCursor*> by_rank = std::vector<const RankCursor*>(world_size);
+  GlobalNames names;
+  FindingSet findings{world_size};
+  CleanBounds clean_bounds;
+  Step step = 0;                 ///< The step of the present round, or else of the next.
+  std::uint64_t rounds = 0;      ///< Including the present one.
+  bool is_finished = false;      ///< The last round has begun, so no more evidence will come.
+  Step aborted_from = kForever;  ///< From this step on, an abort may have left partial results.
+};
+
+/// One check of an attempt. The judge calls all checks on one thread, in the order of its list.
+///
+/// A check reports in one of two ways. It adds a finding to `findings_` as soon as it sees it, so
+/// that later checks can treat the effects as explained. Or it works its findings out on demand in
+/// `add_episodes`, so that later evidence can withdraw them.
+class AttemptCheck {
+ public:
+  explicit AttemptCheck(AttemptState& state) : state_(state) {}
+  virtual ~AttemptCheck() = default;
+
+  /// Called once for each round. The round's records are freed afterwards.
+  virtual void judge_round(const Round& /*round*/) {}
+  /// Called after the last round of a step. A very large step takes several rounds.
+  virtual void end_step(Step /*step*/) {}
+  /// May be called between any two rounds, and must change nothing.
+  virtual void add_episodes(std::vector<FindingSet::Episode>& /*all*/) const {}
+  /// Called once, after the last round, to add the check's coverage, gaps and clean bounds.
+  virtual void finish(AttemptVerdict& /*verdict*/) {}
+
+ protected:
+  AttemptState& state_;
+  GlobalNames& names_ = state_.names;
+  FindingSet& findings_ = state_.findings;
+  const std::span<const RankCursor> cursors_ = state_.cursors;
+};
+
+}  // namespace sdcwatch::detail

@@ -1,0 +1,57 @@
+#pragma once
+
+// Connects `RecomputeCheck`, which grades the ranks' own mismatches, to the judge.
+
+#include <sdcwatch/judge/detail/attempt_check.hpp>
+#include <sdcwatch/judge/detail/numeric/recompute.hpp>
+
+namespace sdcwatch::detail {
+
+class RecomputeAdapter final : public AttemptCheck {
+ public:
+  using AttemptCheck::AttemptCheck;
+
+  void judge_round(const Round& /*round*/) override {
+    for (RankCursor& cursor : state_.cursors) {
+      for (const CheckEntry& check : cursor.take_checks())
+        check_.add(cursor.identity().rank, check, state_.rounds, cursor.last_unscanned_step());
+    }
+  }
+
+  void add_episodes(std::vector<FindingSet::Episode>& all) const override {
+    // Peers may log the same mismatch a little later, so a live job's last two rounds are held
+    // back.
+    const std::uint64_t held = state_.is_finished ? 0 : std::min<std::uint64_t>(state_.rounds, 2);
+    const auto excuse = [this](std::uint32_t rank, Step step) { return is_explained(rank, step); };
+    std::ranges::move(check_.episodes(state_.rounds - held, excuse), std::back_inserter(all));
+  }
+
+  void finish(AttemptVerdict& verdict) override {
+    for (const RankCursor& cursor : cursors_) {
+      verdict.tallies[Check::kRecompute].merge(cursor.effort(false));
+      verdict.tallies[Check::kCheckpointing].merge(cursor.effort(true));
+    }
+    const Step step = state_.clean_bounds.first_unweighed = check_.first_unweighed();
+    if (step != kForever)
+      verdict.add_gap(
+          "too_many_findings",
+          fmt::format("from step {}, there are too many kinds of mismatch to weigh", step));
+  }
+
+ private:
+  /// Whether an abort or a bad collective can explain why a rank's two forward passes differ.
+  /// Sharded weights are gathered again for the second pass, and may arrive damaged.
+  [[nodiscard]] bool is_explained(std::uint32_t rank, Step step) const {
+    return step >= state_.aborted_from ||
+           std::ranges::any_of(findings_.all(), [&](const auto& episode) {
+             const Finding& other = episode.finding;
+             return other.check == Check::kConservation && other.grade == Grade::kProof &&
+                    static_cast<Step>(other.first_step) <= step &&
+                    other.rank.value_or(rank) == static_cast<int>(rank);
+           });
+  }
+
+  RecomputeCheck check_;
+};
+
+}  // namespace sdcwatch::detail
