@@ -34,7 +34,7 @@ endif()
 
 file(GLOB common RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS common/*.cpp)
 sdcwatch_part(sdcwatch_commands OBJECT ${common}
-  cli/main.cpp cli/completion.cpp cli/fleet_options.cpp cli/health_options.cpp
+  cli/main.cpp cli/completion.cpp cli/fleet_options.cpp cli/health_options.cpp cli/job_options.cpp
   cli/on_call_options.cpp cli/replay_options.cpp
   job/analyze_command.cpp job/checkpoint_command.cpp job/control_command.cpp job/render.cpp job/resume_plan.cpp
   job/run_command.cpp job/unwatched_command.cpp

@@ -1,8 +1,10 @@
-#include "completion.hpp"
+// `sdcwatch completion`. Its scripts call the hidden command `_complete`, which walks the parser's
+// own tree of commands, so they never go out of date.
 
 #include "common/failure_modes.hpp"
 #include "common/terminal.hpp"
 #include "common/text_file.hpp"
+#include "options.hpp"
 
 namespace sdcwatch::cli {
 namespace {
@@ -38,16 +40,30 @@ void add_choices(const CLI::Option& option, std::vector<std::string>& found) {
     found.emplace_back(choice);
 }
 
-/// For the last of `words`. With none, the shell offers the names of files.
-std::vector<std::string> completions(const CLI::App& app, const std::vector<std::string>& words) {
+struct CompletionArguments {
+  std::string shell;
+  bool json = false;
+};
+
+int completion_command(const CompletionArguments& arguments) {
+  const char* script = arguments.shell == "bash" ? kBash : arguments.shell == "zsh" ? kZsh : kFish;
+  print_answer(arguments.json, {{"format", 1}, {"shell", arguments.shell}, {"script", script}},
+               script);
+  return kClean;
+}
+
+}  // namespace
+
+// If this prints nothing, the shell offers the names of files.
+void print_completions(const CLI::App& app, const std::vector<std::string>& words) {
   const auto is_listed = [](const CLI::App* command) {
     return !command->get_name().empty() && !command->get_group().empty();
   };
   const std::string last = words.empty() ? "" : words.back();
   const CLI::App* command = &app;
-  const CLI::Option* awaiting = nullptr;  // Its value comes next.
+  const CLI::Option* awaiting = nullptr;  // The option whose value is the next word.
   for (std::size_t i = 0; i + 1 < words.size(); ++i) {
-    if (words[i] == "--") return {};
+    if (words[i] == "--") return;
     if (words[i] == "=" || std::exchange(awaiting, nullptr) != nullptr) continue;
     for (const CLI::App* inner : command->get_subcommands(is_listed))
       command = inner->get_name() == words[i] ? inner : command;
@@ -69,35 +85,20 @@ std::vector<std::string> completions(const CLI::App& app, const std::vector<std:
   }
   if (awaiting == nullptr && command->get_name() == "runbook")
     found.insert(found.end(), std::begin(kModes), std::end(kModes));
-  std::erase_if(found, [&](const std::string& word) { return !word.starts_with(last); });
-  return found;
+  for (const std::string& word : found) {
+    if (word.starts_with(last)) std::puts(word.c_str());
+  }
 }
 
-}  // namespace
-
-CompletionCommand::CompletionCommand(CLI::App& app) : app_(app) {
+void add_completion_command(CLI::App& app, Dispatcher& dispatcher) {
   CLI::App* command =
-      app.add_subcommand("completion", "Print the script that a shell completes with");
-  command->add_option("SHELL", shell_, "The shell")
+      add_command(app, "completion", "Print a shell's script for tab completion",
+                  "source <(sdcwatch completion bash)", "0 printed, 2 no such shell");
+  CompletionArguments& arguments = dispatcher.bind(command, completion_command);
+  command->add_option("SHELL", arguments.shell, "The shell")
       ->check(CLI::IsMember({"bash", "zsh", "fish"}))
       ->required();
-  command->add_flag("--json", json_, "Print JSON");
-  command->footer(
-      "Example: source <(sdcwatch completion bash)\nExit status: 0 printed, 2 no such shell.");
-}
-
-bool CompletionCommand::answer(const std::vector<std::string>& words) const {
-  if (words.empty() || words[0] != "_complete") return false;
-  for (const std::string& word : completions(app_, {words.begin() + 1, words.end()}))
-    std::puts(word.c_str());
-  return true;
-}
-
-std::optional<int> CompletionCommand::run() const {
-  if (shell_.empty()) return std::nullopt;
-  const char* script = shell_ == "bash" ? kBash : shell_ == "zsh" ? kZsh : kFish;
-  print_answer(json_, {{"format", 1}, {"shell", shell_}, {"script", script}}, script);
-  return kClean;
+  command->add_flag("--json", arguments.json, "Print JSON");
 }
 
 }  // namespace sdcwatch::cli

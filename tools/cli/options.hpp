@@ -1,18 +1,64 @@
 #pragma once
 
-// What the groups of commands share.
+// The command line. Each *_options.cpp declares a group of commands, with their options and help,
+// and binds each to the function that runs it. This header has what they share.
 
 #include <CLI/CLI.hpp>
 #include <sdcwatch/detail/fmt.hpp>
 
-#include "job/commands.hpp"
-#include "report/command.hpp"
-#include "runbooks/command.hpp"
 #include "site/commands.hpp"
 
 namespace sdcwatch::cli {
 
-/// A check of an option. CLI::Range would let NaN through.
+/// Maps commands to the functions that run them, and owns their arguments.
+class Dispatcher {
+ public:
+  /// Binds `command` to `action`. Returns the arguments, for the command's options to fill.
+  template <class Arguments>
+  Arguments& bind(const CLI::App* command, int (*action)(const Arguments&)) {
+    const auto arguments = std::make_shared<Arguments>();
+    actions_.emplace_back(command, [=] { return action(*arguments); });
+    return *arguments;
+  }
+
+  /// Runs the command that was parsed, and returns its exit status. Empty if none was given.
+  [[nodiscard]] std::optional<int> run() const {
+    for (const auto& [command, action] : actions_) {
+      if (command->parsed()) return action();
+    }
+    return std::nullopt;
+  }
+
+ private:
+  std::vector<std::pair<const CLI::App*, std::function<int()>>> actions_;
+};
+
+/// `job_command` is what follows `--` in `sdcwatch run`.
+void add_job_commands(CLI::App& app, Dispatcher& dispatcher, std::vector<std::string> job_command);
+void add_replay_commands(CLI::App& app, Dispatcher& dispatcher);
+void add_fleet_commands(CLI::App& app, Dispatcher& dispatcher);
+void add_health_commands(CLI::App& app, Dispatcher& dispatcher);
+void add_on_call_commands(CLI::App& app, Dispatcher& dispatcher);
+void add_completion_command(CLI::App& app, Dispatcher& dispatcher);
+
+/// Answers a shell's script: prints the completions of the last of `words`, one on each line.
+void print_completions(const CLI::App& app, const std::vector<std::string>& words);
+
+/// Adds a command whose help ends with an example and its exit statuses.
+inline CLI::App* add_command(CLI::App& parent, const std::string& name, const std::string& purpose,
+                             const std::string& example, const std::string& statuses) {
+  return parent.add_subcommand(name, purpose)
+      ->footer(fmt::format("Example: {}\nExit status: {}.", example, statuses));
+}
+
+/// Makes `group` require one of its commands, and store that command's name in `chosen`.
+inline void require_command(CLI::App* group, std::string& chosen, const std::string& example) {
+  group->require_subcommand(1)->footer("Example: " + example)->callback([group, &chosen] {
+    chosen = group->get_subcommands().at(0)->get_name();
+  });
+}
+
+/// Checks that an option is a number in a range. CLI::Range would let NaN through.
 inline CLI::Validator within(double least, double most, const std::string& unit = {}) {
   return {[=](const std::string& text) -> std::string {
             const double value = std::strtod(text.c_str(), nullptr);
@@ -27,22 +73,26 @@ inline CLI::Validator within(double least, double most, const std::string& unit 
 inline CLI::Validator seconds_in_a_day() { return within(0.01, 86400, " seconds"); }
 
 inline std::string not_blank(const std::string& text) {
-  return text.find_first_not_of(" \t") == std::string::npos ? "must say something" : "";
+  return text.find_first_not_of(" \t") == std::string::npos ? "must not be empty" : "";
 }
 
+/// Adds the options of all commands that use a ledger.
 inline void add_site_options(CLI::App& command, SiteArguments& site, bool has_inventory = true) {
   command
-      .add_option("--ledger", site.ledger,
-                  "A file, or a postgresql:// URL (default: SDCWATCH_LEDGER, or the settings')")
+      .add_option(
+          "--ledger", site.ledger,
+          "The ledger: a file, or a postgresql:// URL (default: SDCWATCH_LEDGER, or from --config)")
       ->type_name("PATH_OR_URL");
-  command.add_option("--config", site.config, "The settings (default: SDCWATCH_FLEET_CONFIG)")
+  command
+      .add_option("--config", site.config, "The fleet's settings (default: SDCWATCH_FLEET_CONFIG)")
       ->type_name("FILE.toml");
   if (!has_inventory) return;
   command
-      .add_option("--inventory", site.inventory,
-                  "The servers' racks, serial numbers and so on (default: the settings')")
+      .add_option(
+          "--inventory", site.inventory,
+          "A table of the servers' racks, serial numbers and so on (default: from --config)")
       ->type_name("FILE.csv");
-  command.add_option("--dates", site.dates, "How the inventory means 01/02/2026")
+  command.add_option("--dates", site.dates, "How to read an inventory date such as 01/02/2026")
       ->check(CLI::IsMember({"day-first", "month-first"}));
 }
 

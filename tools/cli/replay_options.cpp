@@ -1,26 +1,30 @@
-#include "replay_options.hpp"
+// The options of diagnose, checkpoint, replay, compare and export.
+
+#include "job/commands.hpp"
+#include "options.hpp"
 
 namespace sdcwatch::cli {
 namespace {
 
 constexpr const char* kDeviceSet = "[NODE/]DEVICE[,DEVICE...]";
 constexpr const char* kReplayStatus =
-    "\nExit status: 0 the device agrees, 1 hardware, 2 not comparable or cannot replay.";
+    "0 no hardware fault was shown, 1 a hardware fault, 2 cannot replay or compare";
 
 void add_replay_options(CLI::App& command, ReplayOptions& options) {
   command.add_option("--factory", options.factory, "The function that builds the model")
       ->type_name("FILE.py:FUNCTION");
   command
       .add_option("--reference", options.references,
-                  "A trusted device. If given several times, they vote (default: peers vote)")
+                  "A trusted device to compare with. Several vote (default: three peers vote)")
       ->type_name(kDeviceSet)
       ->allow_extra_args(false);
-  command.add_option("--launcher", options.launcher,
-                     "What runs a command on a node, as in 'srun -N1 -w {node} --gpus-per-node 8'");
+  command.add_option(
+      "--launcher", options.launcher,
+      "How to run a command on another node, as in 'srun -N1 -w {node} --gpus-per-node 8'");
   command.add_option("--python", options.python, "The Python that has torch and sdcwatch");
   command
       .add_option("--runs", options.runs,
-                  "Runs on each device (default: 10, or 100 of an operation)")
+                  "Runs on each device (default: 10 for a step, 100 for an operation)")
       ->check(CLI::Range(2, 1'000'000));
   command.add_option("--timeout", options.timeout_seconds, "Seconds that one replay may take")
       ->check(seconds_in_a_day())
@@ -34,82 +38,77 @@ void add_capture_options(CLI::App& command, ReplayArguments& arguments) {
           "--device", arguments.device,
           "The suspect: cuda:N, a UUID, a PCI address, cpu or a label (default: the capture's own)")
       ->type_name(kDeviceSet);
-  command.add_option("--step", arguments.options.step, "Another of the steps that it holds");
+  command.add_option("--step", arguments.options.step,
+                     "The step to replay, if the capture holds several");
   add_replay_options(command, arguments.options);
 }
 
 }  // namespace
 
-ReplayCommands::ReplayCommands(CLI::App& app) : app_(app) {
-  CLI::App* diagnose =
-      app.add_subcommand("diagnose", "Replay a job's captures, and name the device and operation");
-  diagnose->add_option("DIR", diagnose_.folder, "The evidence folder")->required();
-  diagnose->add_option("--job", diagnose_.job, "The job, if DIR holds several");
-  diagnose
-      ->add_option("--suspect", diagnose_.suspect,
+void add_replay_commands(CLI::App& app, Dispatcher& dispatcher) {
+  CLI::App* command = add_command(
+      app, "diagnose", "Replay a job's captures, and name the faulty device and operation",
+      "sdcwatch diagnose evidence --factory model.py:build --launcher 'srun -N1 -w {node} "
+      "--gpus-per-node 8'",
+      kReplayStatus);
+  DiagnoseArguments& diagnose = dispatcher.bind(command, diagnose_command);
+  command->add_option("DIR", diagnose.folder, "The evidence folder")->required();
+  command->add_option("--job", diagnose.job, "The job, if DIR holds several");
+  command
+      ->add_option("--suspect", diagnose.suspect,
                    "Test only the device that wrote the log with this run id")
       ->type_name("RUN");
-  add_replay_options(*diagnose, diagnose_.options);
-  diagnose->footer(
-      std::string("Example: sdcwatch diagnose evidence --factory model.py:build --launcher 'srun "
-                  "-N1 -w {node} --gpus-per-node 8'") +
-      kReplayStatus);
+  add_replay_options(*command, diagnose.options);
 
-  CLI::App* checkpoint =
-      app.add_subcommand("checkpoint", "Print the newest checkpoint that the evidence clears");
-  checkpoint->add_option("DIR", checkpoint_.folder, "The evidence folder")->required();
-  checkpoint->add_option("--job", checkpoint_.job, "The job, if DIR holds several");
-  CLI::Option* json = checkpoint->add_flag("--json", checkpoint_.json, "Print JSON");
-  checkpoint
-      ->add_flag("--bad-nodes", checkpoint_.bad_nodes, "Print the nodes to leave out, with commas")
+  command =
+      add_command(app, "checkpoint", "Print the newest checkpoint that is safe to resume from",
+                  "python train.py --resume \"$(sdcwatch checkpoint evidence)\"",
+                  "0 printed, 1 none is known to be safe, 2 cannot judge");
+  CheckpointArguments& checkpoint = dispatcher.bind(command, checkpoint_command);
+  command->add_option("DIR", checkpoint.folder, "The evidence folder")->required();
+  command->add_option("--job", checkpoint.job, "The job, if DIR holds several");
+  CLI::Option* json = command->add_flag("--json", checkpoint.json, "Print JSON");
+  command
+      ->add_flag("--bad-nodes", checkpoint.bad_nodes,
+                 "Print the nodes to leave out instead, separated by commas")
       ->excludes(json);
-  checkpoint->footer(
-      "Example: python train.py --resume \"$(sdcwatch checkpoint evidence)\"\nExit status: 0 "
-      "printed, 1 none is cleared, 2 cannot judge.");
 
-  CLI::App* replay = app.add_subcommand("replay", "Run captures on a device and on a reference");
-  replay->add_option("CAPTURE", replay_.capture, "A capture, or a folder of them")->required();
-  add_capture_options(*replay, replay_);
-  CLI::Option* keep =
-      replay->add_option("--keep", replay_.keep, "A folder to keep a failing operation in");
-  CLI::Option* trace =
-      replay
-          ->add_option("--trace", replay_.trace, "Only write a trace, to this folder, for compare")
-          ->excludes(keep)
-          ->excludes("--reference");
-  replay
-      ->add_option("--like", replay_.like, "A trace; the new one keeps what first differs from it")
-      ->needs(trace);
-  replay->footer(
-      std::string("Example: sdcwatch replay evidence/captures/NAME --factory model.py:build "
-                  "--device cuda:2 --reference cuda:0") +
-      kReplayStatus);
-
-  CLI::App* compare = app.add_subcommand("compare", "Judge traces that were made apart");
-  compare->add_option("SUSPECT", compare_.suspect, "The suspect's trace")->required();
-  compare->add_option("REFERENCE", compare_.references, "A trusted device's, or several to vote")
-      ->required();
-  compare->add_flag("--json", compare_.json, "Print JSON");
-  compare->footer(std::string("Example: sdcwatch compare suspect-trace golden-trace") +
+  command =
+      add_command(app, "replay", "Run captures on a suspect device and on a reference, and compare",
+                  "sdcwatch replay evidence/captures/NAME --factory model.py:build --device cuda:2 "
+                  "--reference cuda:0",
                   kReplayStatus);
+  ReplayArguments& replay = dispatcher.bind(command, replay_command);
+  command->add_option("CAPTURE", replay.capture, "A capture, or a folder of them")->required();
+  add_capture_options(*command, replay);
+  CLI::Option* keep = command->add_option("--keep", replay.keep,
+                                          "A folder in which to save an operation that fails");
+  CLI::Option* trace = command
+                           ->add_option("--trace", replay.trace,
+                                        "Only write a trace to this folder, for sdcwatch compare")
+                           ->excludes(keep)
+                           ->excludes("--reference");
+  command
+      ->add_option("--like", replay.like,
+                   "An earlier trace; the new one keeps the first result that differs from it")
+      ->needs(trace);
 
-  CLI::App* bundle =
-      app.add_subcommand("export", "Cut a failing product down to a bundle for the vendor");
-  bundle->add_option("CAPTURE", replay_.capture, "A capture that the device fails")->required();
-  bundle->add_option("-o,--out", replay_.bundle, "The folder to write")->required();
-  add_capture_options(*bundle, replay_);
-  bundle->footer(
-      "Example: sdcwatch export CAPTURE -o bundle --device cuda:2 --reference cuda:0\nExit status: "
-      "0 written, 2 not written.");
-}
+  command = add_command(app, "compare", "Compare traces that were made with replay --trace",
+                        "sdcwatch compare suspect-trace golden-trace", kReplayStatus);
+  CompareArguments& compare = dispatcher.bind(command, compare_command);
+  command->add_option("SUSPECT", compare.suspect, "The suspect's trace")->required();
+  command->add_option("REFERENCE", compare.references, "A trusted device's trace. Several vote")
+      ->required();
+  command->add_flag("--json", compare.json, "Print JSON");
 
-std::optional<int> ReplayCommands::run() const {
-  if (app_.got_subcommand("diagnose")) return diagnose_command(diagnose_);
-  if (app_.got_subcommand("checkpoint")) return checkpoint_command(checkpoint_);
-  if (app_.got_subcommand("replay")) return replay_command(replay_);
-  if (app_.got_subcommand("compare")) return compare_command(compare_);
-  if (app_.got_subcommand("export")) return export_command(replay_);
-  return std::nullopt;
+  command =
+      add_command(app, "export", "Cut a failing matrix product down to a test case for the vendor",
+                  "sdcwatch export CAPTURE -o bundle --device cuda:2 --reference cuda:0",
+                  "0 written, 2 not written");
+  ReplayArguments& bundle = dispatcher.bind(command, export_command);
+  command->add_option("CAPTURE", bundle.capture, "A capture that the device fails")->required();
+  command->add_option("-o,--out", bundle.bundle, "The folder to write")->required();
+  add_capture_options(*command, bundle);
 }
 
 }  // namespace sdcwatch::cli
