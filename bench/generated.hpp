@@ -26,7 +26,7 @@ struct Scenario {
   std::uint32_t faulty_rank = 1;
 };
 
-/// Gradients vary, in octaves, by:
+/// One rank's log. The log2 of its gradients' norm varies by:
 /// - a drift and rare tenfold spikes that all ranks share;
 /// - a fixed offset for each rank, and a level of noise that differs up to 3 times among ranks;
 /// - noise from Student's t with 3 degrees of freedom, with a memory of one half from step to step,

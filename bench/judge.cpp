@@ -1,4 +1,5 @@
-// The judge on logs on disk, beside only reading and decoding them, under a limit of 1,024 files.
+// Times the judge on logs on disk, against only reading and decoding them. At most 1,024 files may
+// be open.
 
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -23,7 +24,7 @@ void only_read(const std::filesystem::path& path) {
   }
 }
 
-/// In a child, so that each has a peak of memory of its own. Returns seconds and MiB.
+/// Judges in a child process, so that its peak memory can be measured. Returns seconds and MiB.
 std::pair<double, long> judge(const std::filesystem::path& folder, unsigned threads) {
   rusage usage{};
   int status = 0;

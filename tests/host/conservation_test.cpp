@@ -105,8 +105,10 @@ TEST_CASE("Copies are judged against their source, not by vote", "[judge]") {
              contains("ranks 0-2 received other bytes than rank 1 sent"));
 }
 
-TEST_CASE("A run of zeros to one rank charges the path, and the weights that follow are its echo",
-          "[judge]") {
+TEST_CASE(
+    "A run of zeros to one rank charges the path, and the weights that follow are not reported "
+    "again",
+    "[judge]") {
   const Verdict verdict = Training{.received = at(2, 20, zero_a_run)}.verdict();
   REQUIRE(findings_of(verdict) == "proof conservation path 2@20");
   CHECK(verdict.findings[0].site == "all_reduce #1 on world");

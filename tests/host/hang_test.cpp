@@ -20,19 +20,21 @@ Heartbeat after(std::uint64_t seconds, std::vector<CollectiveState> collectives,
           ending, has_failed,     true, std::move(collectives)};
 }
 
-/// No step has ended. A rank without a pulse has written only its header.
-Verdict judged(const std::vector<std::optional<Heartbeat>>& pulses, std::uint32_t per_node = 1) {
-  test::Timings logs(static_cast<std::uint32_t>(pulses.size()), per_node);
-  for (std::size_t rank = 0; rank < pulses.size(); ++rank) {
-    const std::optional<Heartbeat>& heartbeat = pulses[rank];
+/// No step has ended. A rank without a heartbeat has written only its header.
+Verdict judged(const std::vector<std::optional<Heartbeat>>& heartbeats,
+               std::uint32_t per_node = 1) {
+  test::Timings logs(static_cast<std::uint32_t>(heartbeats.size()), per_node);
+  for (std::size_t rank = 0; rank < heartbeats.size(); ++rank) {
+    const std::optional<Heartbeat>& heartbeat = heartbeats[rank];
     if (heartbeat) logs[rank].add(*heartbeat);
     if (heartbeat && heartbeat->ending == ExitCause::kClosed) logs[rank].close();
   }
   return logs.verdict();
 }
 
-std::string found(const std::vector<std::optional<Heartbeat>>& pulses, std::uint32_t per_node = 1) {
-  return test::findings_of(judged(pulses, per_node));
+std::string found(const std::vector<std::optional<Heartbeat>>& heartbeats,
+                  std::uint32_t per_node = 1) {
+  return test::findings_of(judged(heartbeats, per_node));
 }
 
 TEST_CASE("A rank that falls silent while others wait is named, and with its node if all there do",

@@ -180,7 +180,8 @@ TEST_CASE("Replicas are compared within their own groups", "[judge]") {
   CHECK(verdict.findings[0].sides == Partition{{1, 5}, {3}});
 }
 
-TEST_CASE("What a faulty rank passes to its own data-parallel group is an echo", "[judge]") {
+TEST_CASE("What a faulty rank passes to its own data-parallel group is not a new fault",
+          "[judge]") {
   // Ranks 0 and 2 sum their gradients, and so do 1 and 3. All four hold the weights.
   const TempFolder folder;
   Ranks ranks(folder.path, 4);
@@ -206,7 +207,8 @@ TEST_CASE("What a faulty rank passes to its own data-parallel group is an echo",
   CHECK(verdict.last_clean_step == 4U);
 }
 
-TEST_CASE("A fold clears its replicas from the first step on, before their next turn", "[judge]") {
+TEST_CASE("An aggregate clears its replicas from the first step on, before their next turn",
+          "[judge]") {
   const std::uint64_t budget = GENERATE(3000, 4000, 5000, 6000);
   const Verdict verdict =
       Training{.steps = 4, .layers = 16, .config = {.log_bytes_per_step = budget}}.verdict();

@@ -185,7 +185,7 @@ TEST_CASE("Activations that turn to zeros on one rank are suspected", "[judge]")
   CHECK(findings_of(judge(folder.path)) == "suspicion statistics gpu 2@30");
 }
 
-TEST_CASE("Odd numbers on another rank are the echo of a replica that is proven wrong", "[judge]") {
+TEST_CASE("A replica that is proven wrong explains outliers on another rank", "[judge]") {
   const Verdict verdict = Training{
       .steps = 80,
       .gradient = scaled([](int rank, int step) { return rank == 0 && step > 40 ? 100 : 1; }),
@@ -195,7 +195,7 @@ TEST_CASE("Odd numbers on another rank are the echo of a replica that is proven 
   CHECK(findings_of(verdict) == "proof replica gpu 2@40");
 }
 
-TEST_CASE("Collectives alone, folded for their number, still show an odd rank", "[judge]") {
+TEST_CASE("Collectives alone, aggregated for their number, still show an outlier", "[judge]") {
   const TempFolder folder;
   Ranks ranks(folder.path, 4, {.log_bytes_per_step = 512, .ring_records = 1 << 15});
   for (int step = 0; step < 50; ++step) {

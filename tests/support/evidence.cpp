@@ -34,7 +34,7 @@ std::string findings_of(const Verdict& verdict) {
 
 std::uint64_t Log::lost(DropCause cause) const {
   std::uint64_t total = 0;
-  for (const Drop& loss : losses) total += loss.cause == cause ? loss.count : 0;
+  for (const Drop& drop : losses) total += drop.cause == cause ? drop.count : 0;
   return total;
 }
 
@@ -52,12 +52,12 @@ Log read_log(const std::filesystem::path& folder, std::uint32_t rank) {
         record->label.kind == Kind::kStep ? log.ended_steps.push_back(record->label.step)
                                           : log.records.push_back(*record);
       }
-      if (const auto* loss = std::get_if<Drop>(&entry)) log.losses.push_back(*loss);
+      if (const auto* drop = std::get_if<Drop>(&entry)) log.losses.push_back(*drop);
       if (const auto* name = std::get_if<NameEntry>(&entry)) log.names[name->index] = name->name;
       if (const auto* group = std::get_if<GroupEntry>(&entry)) log.groups[group->index] = *group;
-      if (const auto* effort = std::get_if<VerifyStats>(&entry)) log.operations += effort->seen;
-      if (const auto* trial = std::get_if<CheckEntry>(&entry))
-        log.mismatches += trial->outcome != CheckOutcome::kAgreed ? 1 : 0;
+      if (const auto* stats = std::get_if<VerifyStats>(&entry)) log.operations += stats->seen;
+      if (const auto* check = std::get_if<CheckEntry>(&entry))
+        log.mismatches += check->outcome != CheckOutcome::kAgreed ? 1 : 0;
       log.closed = std::holds_alternative<Trailer>(entry);
     }
   }

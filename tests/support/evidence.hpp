@@ -9,8 +9,8 @@
 
 namespace test {
 
-/// Ranks that take turns in one thread do keep each other waiting, so slowdowns count only if
-/// `is_timed`.
+/// Judges a folder. Ranks that take turns in one thread do keep each other waiting, so slowdowns
+/// are dropped unless `is_timed`.
 sdcwatch::Verdict judge(const std::filesystem::path& folder, const std::string& job = "",
                         unsigned threads = 1, bool is_timed = false);
 
@@ -18,6 +18,7 @@ sdcwatch::Verdict judge(const std::filesystem::path& folder, const std::string& 
 std::string gaps_of(const sdcwatch::Verdict& verdict);
 std::string findings_of(const sdcwatch::Verdict& verdict);
 
+/// The entries of one rank's log.
 struct Log {
   sdcwatch::detail::Identity identity;
   std::vector<sdcwatch::detail::Record> records;  ///< Without the ends of steps.
@@ -25,7 +26,7 @@ struct Log {
   std::vector<sdcwatch::detail::Drop> losses;
   std::map<std::uint32_t, std::string> names;
   std::map<std::uint32_t, sdcwatch::detail::GroupEntry> groups;
-  std::uint64_t operations = 0;  ///< That a verifier has seen.
+  std::uint64_t operations = 0;  ///< How many a verifier has seen.
   std::uint64_t mismatches = 0;
   bool closed = false;
 

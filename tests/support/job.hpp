@@ -26,6 +26,7 @@ inline Damage at(int faulty_rank, int faulty_step, const std::function<void(Valu
 
 inline void flip_low_bit(Values& values) { flip_bit(&values[7], 0); }
 
+/// A monitor for each rank, with four ranks on a node.
 class Ranks {
  public:
   Ranks(const std::filesystem::path& out, int count, sdcwatch::Config config = {}) {
@@ -55,6 +56,7 @@ class Ranks {
   std::vector<std::unique_ptr<sdcwatch::Monitor>> monitors_;
 };
 
+/// The job's options and faults. `run` writes its evidence, and `verdict` also judges it.
 struct Training {
   int ranks = 4;
   int steps = 40;
@@ -67,7 +69,7 @@ struct Training {
   Damage received{};  ///< The all-reduce's output.
   Damage weight{};    ///< After the update.
 
-  /// Faults strike layer 1.
+  /// Faults are made in layer 1.
   void run(const std::filesystem::path& out) const {
     Ranks monitors(out, ranks, config);
     std::vector<std::vector<Values>> weights(layers, std::vector(ranks, normal_values(kSize, 1)));

@@ -1,6 +1,6 @@
 #pragma once
 
-// Writes the logs of a job from its times and positions alone.
+// Writes a job's logs directly, for tests that make up its timings and heartbeats.
 
 #include <deque>
 #include <numeric>
@@ -13,7 +13,8 @@ namespace test {
 
 class Timings {
  public:
-  /// Group 0 is the world. Each `per_node` ranks share a node, and each `per_group` group 1.
+  /// Group 0 is the world. Each `per_node` ranks share a node, and each `per_group` ranks form a
+  /// group with the index 1.
   explicit Timings(std::uint32_t ranks, std::uint32_t per_node = 1, std::uint32_t per_group = 2) {
     using namespace sdcwatch::detail;
     for (std::uint32_t rank = 0; rank < ranks; ++rank) {

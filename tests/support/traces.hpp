@@ -12,7 +12,7 @@ struct Chain {
 
   std::vector<std::string> devices;
   std::size_t runs = 10;
-  /// Whether a device gets an op of a member wrong in a run, and if so how.
+  /// What a device adds to the result of an op in a run. 0 means that it computes it correctly.
   std::function<std::uint64_t(const std::string& device, std::size_t op, std::size_t run)> error =
       [](const std::string&, std::size_t, std::size_t) { return 0; };
 

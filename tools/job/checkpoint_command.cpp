@@ -1,3 +1,5 @@
+// `sdcwatch checkpoint`: prints the path to resume from on stdout, and the reasons on stderr.
+
 #include <fmt/ranges.h>
 #include <unistd.h>
 
@@ -15,7 +17,7 @@ void explain(const Json& plan) {
   bool has_named_cleared = false;
   for (const Json& each : plan["checkpoints"]) {
     std::string state = each["state"];
-    // Scripts remove their old checkpoints, so only one that would have been the best is listed.
+    // Scripts delete old checkpoints, so a missing one is listed only if it would have been chosen.
     if (state == "missing") {
       if (each["is_cleared"] == false || std::exchange(has_named_cleared, true)) continue;
     } else if (state == "cleared") {

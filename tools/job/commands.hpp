@@ -1,5 +1,8 @@
 #pragma once
 
+// The commands that work on one job, and their arguments. tools/cli fills the arguments. Each
+// command returns its exit status, and throws if it cannot run.
+
 #include <csignal>
 #include <cstdint>
 #include <optional>

@@ -1,3 +1,5 @@
+// `sdcwatch control`: appends requests to a job's control file, which its ranks poll.
+
 #include <cmath>
 #include <sdcwatch/evidence/control.hpp>
 #include <sdcwatch/evidence/folder.hpp>

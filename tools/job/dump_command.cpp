@@ -1,3 +1,6 @@
+// `sdcwatch dump`: prints the entries of evidence logs as JSON Lines or CSV. The rows' types and
+// fields are public; docs/evidence.md lists them.
+
 #include <fmt/ranges.h>
 
 #include <sdcwatch/evidence/reader.hpp>
@@ -48,7 +51,7 @@ void add_summary(Json& row, const ScanResult& result) {
   if (summary.has(Parts::kHistogram)) row["histogram"] = result.histogram;
 }
 
-/// Prints one run, a row for each entry.
+/// A visitor of one log's entries, which prints a row or several for each.
 class Dumper {
  public:
   Dumper(const Identity& who, int attempt, bool csv) : who_(who), attempt_(attempt), csv_(csv) {

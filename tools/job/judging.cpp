@@ -1,3 +1,5 @@
+// The one place where the program instantiates the judge, and the loop that follows a live job.
+
 #include "judging.hpp"
 
 #include <csignal>
@@ -20,8 +22,9 @@ void on_signal(int number) {
   std::signal(number, SIG_DFL);
 }
 
-/// Judges a running job. In the steady state it lists the folder once per `patience`, and reads
-/// only the ends of the logs that the next step is waiting for.
+/// Advances the analysis of a running job, and announces new findings. In the steady state it lists
+/// the folder once per `patience`, and reads only the ends of the logs that the next step waits
+/// for.
 class Follower {
  public:
   Follower(detail::Analysis& analysis, const AnalyzeArguments& arguments,
@@ -33,20 +36,20 @@ class Follower {
     std::signal(SIGTERM, on_signal);
     if (arguments_.supervised) accept_supervision();
     const Seconds patience(arguments_.patience_seconds);
-    Clock::time_point moved = Clock::now();
-    Clock::time_point listed = moved;
-    Clock::time_point level = moved;  // When no rank was ahead. A long step makes none late.
+    Clock::time_point moved = Clock::now();  // When a step was last judged.
+    Clock::time_point listed = moved;        // When the folder was last listed.
+    Clock::time_point level = moved;         // When no rank was last ahead, as during a long step.
     bool started = false;
     while (interrupted == 0) {
-      const bool tired = Clock::now() - moved >= patience;
-      if (tired && Clock::now() - level >= patience) analysis_.stop_waiting();
-      if ((started || tired || analysis_.has_all_ranks()) && catch_up()) {
+      const bool timed_out = Clock::now() - moved >= patience;
+      if (timed_out && Clock::now() - level >= patience) analysis_.stop_waiting();
+      if ((started || timed_out || analysis_.has_all_ranks()) && catch_up()) {
         started = true;
         moved = Clock::now();
       }
       if (!analysis_.is_held_up()) level = Clock::now();
       // A supervised job whose logs are all closed may yet restart.
-      const bool over = analysis_.all_ended() && (tired || analysis_.has_all_ranks()) &&
+      const bool over = analysis_.all_ended() && (timed_out || analysis_.has_all_ranks()) &&
                         (!arguments_.supervised || job_exited != 0);
       if (!over) pause();
       if (analysis_.all_ended() || !analysis_.has_all_ranks() ||
@@ -64,7 +67,7 @@ class Follower {
   }
 
  private:
-  /// The supervisor starts the judge with signals blocked, so that none comes before its handler.
+  /// `sdcwatch run` starts the judge with signals blocked, so that none arrives before its handler.
   static void accept_supervision() {
     std::signal(kJobExitedSignal, [](int /*number*/) { job_exited = 1; });
     sigset_t none;
@@ -72,6 +75,7 @@ class Follower {
     sigprocmask(SIG_SETMASK, &none, nullptr);
   }
 
+  /// Judges all steps that are ready. False if there was none.
   bool catch_up() {
     std::uint64_t steps = 0;
     while (interrupted == 0 && analysis_.advance()) {
@@ -89,6 +93,7 @@ class Follower {
     }
   }
 
+  /// Sleeps for the interval, or until a signal changes the state.
   void pause() const {
     const std::sig_atomic_t exited = job_exited;
     const auto until = Clock::now() + Seconds(exited != 0 ? 0.1 : arguments_.interval_seconds);

@@ -1,3 +1,6 @@
+// The text and the JSON of verdicts. Names from the evidence are escaped before they reach a
+// terminal.
+
 #include "render.hpp"
 
 #include <sdcwatch/judge/detail/input/global_record.hpp>
@@ -58,7 +61,7 @@ Json as_json(const Overhead& overhead) {
   return json;
 }
 
-/// It lists the parts by the clock on which they took more.
+/// Lists the parts by the GPU's clock or by the host's, whichever has the larger total.
 std::string as_text(const Overhead& overhead) {
   const bool on_device = overhead.total.device > overhead.total.host;
   std::string parts;

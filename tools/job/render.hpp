@@ -1,5 +1,7 @@
 #pragma once
 
+// Findings and verdicts as JSON, which docs/judge.md specifies, and as text for a terminal.
+
 #include <sdcwatch/judge/verdict.hpp>
 
 #include "common/text.hpp"

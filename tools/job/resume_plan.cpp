@@ -1,3 +1,5 @@
+// Holds the checkpoints that the logs name against the disk, and builds the resume plan.
+
 #include "resume_plan.hpp"
 
 #include <fmt/ranges.h>
@@ -9,16 +11,17 @@
 namespace sdcwatch::cli {
 namespace {
 
-/// Why it cannot be loaded as it was saved, or nothing.
+/// "unfinished", "missing" or "changed" if the part is not on disk as it was saved. Otherwise
+/// empty.
 std::string damage_to(const detail::SavedPart& part) {
   using detail::Saver;
   const detail::CheckpointEntry& saved = part.last;
   if (part.unfinished > 0) return "unfinished";
-  if (saved.path.find("://") != std::string::npos) return {};  // Only its own client can look.
+  if (saved.path.find("://") != std::string::npos) return {};  // A URL is assumed to be intact.
   struct stat status{};
   if (::stat(saved.path.c_str(), &status) != 0) return "missing";
   if (saved.saver == Saver::kFile) {
-    // Some file systems, and some copies, keep whole seconds alone.
+    // Some file systems, and some ways of copying, keep only whole seconds.
     const auto [seconds, rest] =
         std::lldiv(static_cast<long long>(saved.modified_ns), 1'000'000'000);
     const timespec now = status.st_mtim;
@@ -32,13 +35,15 @@ std::string damage_to(const detail::SavedPart& part) {
   return lacks_marker ? "unfinished" : "";
 }
 
+/// A checkpoint, with its `state` and `paths` as the JSON gives them.
 struct CheckedCheckpoint {
   const detail::Checkpoint* checkpoint;
   std::string state;
   std::vector<std::string> paths;
 };
 
-/// Several files stand for their folder, unless that holds other checkpoints too.
+/// The paths to print. Several files are replaced by their folder, unless that holds other
+/// checkpoints too. `all` maps every saved path to its checkpoint.
 std::vector<std::string> paths_of(
     const detail::Checkpoint& checkpoint,
     const std::multimap<std::string, const detail::Checkpoint*>& all) {
@@ -78,7 +83,7 @@ struct Exclusion {
   std::vector<std::string> commands;
 };
 
-/// Only a proof takes a device out.
+/// The nodes and GPUs with a proof against them, and commands that leave them out.
 Exclusion exclusion_for(const Verdict& verdict, const std::vector<detail::Attempt>& attempts) {
   Exclusion out;
   for (const Finding& finding : verdict.findings) {
@@ -107,7 +112,8 @@ Exclusion exclusion_for(const Verdict& verdict, const std::vector<detail::Attemp
   return out;
 }
 
-/// A spike is no finding, so the evidence clears its step until a replay says otherwise.
+/// The steps with a captured NaN or spike that no replay has judged. A spike is not a finding, so
+/// its step counts as clean until a replay says otherwise.
 std::set<std::uint64_t> undiagnosed_steps(const std::filesystem::path& folder,
                                           const detail::JudgedJob& job) {
   std::set<std::uint64_t> run_ids;
@@ -135,11 +141,12 @@ std::set<std::uint64_t> undiagnosed_steps(const std::filesystem::path& folder,
   return steps;
 }
 
-/// What the advice cannot take into account.
+/// Reasons why the plan may be wrong.
 std::vector<std::string> warnings_on(const detail::JudgedJob& job) {
   std::vector<std::string> warnings;
   for (const Gap& gap : job.verdict.gaps) {
-    if (gap.kind != "not_closed" && gap.kind != "left_early")  // No later step is cleared.
+    // These two gaps need no warning, since no step after them is cleared.
+    if (gap.kind != "not_closed" && gap.kind != "left_early")
       warnings.push_back(fmt::format("evidence is missing ({}): {}", gap.kind, gap.detail));
   }
   const std::vector<detail::AttemptVerdict>& attempts = job.attempt_verdicts;

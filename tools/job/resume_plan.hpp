@@ -1,6 +1,7 @@
 #pragma once
 
-// Which checkpoint to resume from, and which devices to leave out. docs/resume.md has the JSON.
+// The resume plan: which checkpoint to resume from, and which devices to leave out. It is the JSON
+// of `sdcwatch checkpoint --json`, which docs/resume.md specifies.
 
 #include "common/text.hpp"
 

@@ -1,5 +1,6 @@
-// Starts a job with watching turned on, and stands in for it: signals go to the job, and its exit
-// status is ours. The judge is a process apart, so nothing that befalls it reaches the job.
+// `sdcwatch run`: starts a job with watching turned on, and acts as its proxy. Signals are
+// forwarded to the job, and the job's exit status becomes this process's. The judge runs in a
+// separate process, so that no crash or stall of the judge reaches the job.
 
 #include <fcntl.h>
 #include <sys/prctl.h>
@@ -24,7 +25,8 @@ void print_message(const std::string& text) {
   std::fprintf(stderr, "sdcwatch: %s\n", for_terminal(text).c_str());
 }
 
-/// With a shell's statuses if the command cannot be started, after a byte to `alarm`.
+/// Replaces this process with the command. If that fails, it writes a byte to `failure_pipe`, and
+/// exits with 126 or 127 as a shell would.
 [[noreturn]] void exec_command(const std::vector<std::string>& command, int failure_pipe = -1) {
   std::vector<char*> words;
   words.reserve(command.size() + 1);
@@ -37,7 +39,7 @@ void print_message(const std::string& text) {
   _exit(error == ENOENT ? 127 : 126);
 }
 
-/// Forks a child that SIGKILL, which cannot be passed on, ends along with this process.
+/// Forks a child that is killed when this process dies, since SIGKILL cannot be forwarded.
 pid_t fork_tied_to_parent() {
   const pid_t parent = getpid();
   const pid_t child = fork();
@@ -45,14 +47,14 @@ pid_t fork_tied_to_parent() {
   return child;
 }
 
-/// Empty until rank 0 has written all of it.
+/// The job's id, from the marker file. Empty until rank 0 has written all of it.
 std::optional<std::string> announced_job(const detail::RunMarkers& markers) {
   std::ifstream file(markers.job);
   std::string id;
   return std::getline(file, id, '\0') && !file.eof() ? std::optional(id) : std::nullopt;
 }
 
-/// All the reading of the evidence folder is here, since its disk may stall.
+/// The judge's process. Only it reads the evidence folder, whose disk may stall.
 [[noreturn]] void run_judge(const std::filesystem::path& out, const detail::RunMarkers& markers,
                             bool as_json) {
   setpgid(0, 0);  // Out of reach of Ctrl-C, which is meant for the job.
@@ -89,8 +91,9 @@ std::optional<std::string> announced_job(const detail::RunMarkers& markers) {
   _exit(0);
 }
 
-/// Tells whether a signal went to the job too, as those of a terminal, `timeout` and Slurm do. It
-/// is an idle process beside the job, under another name, in which they stay pending.
+/// Tells whether a signal went to the job too, so that it is not forwarded a second time. A
+/// terminal, `timeout` and Slurm signal the whole group. The probe is an idle process in that
+/// group, under another name. It blocks the signals, so /proc shows them as pending.
 class SignalProbe {
  public:
   SignalProbe() { start(); }
@@ -98,7 +101,7 @@ class SignalProbe {
   SignalProbe& operator=(const SignalProbe&) = delete;
   ~SignalProbe() { stop(); }
 
-  /// Call it some time after the signal, since a sender may go from process to process.
+  /// Call it some time after the signal, since a sender may signal one process after another.
   bool has_received(int number) {
     std::ifstream status(fmt::format("/proc/{}/status", pid_));
     for (std::string field; status >> field && field != "ShdPnd:";) {
@@ -106,7 +109,7 @@ class SignalProbe {
     std::uint64_t pending = 0;
     if (status >> std::hex >> pending && pending != 0) {
       seen_ |= pending;
-      stop();  // Nothing else clears them.
+      stop();  // Only a new process has no pending signals.
       start();
     }
     const std::uint64_t bit = std::uint64_t{1} << (number - 1);
@@ -129,6 +132,7 @@ class SignalProbe {
   std::uint64_t seen_ = 0;
 };
 
+/// Starts the job and the judge, and forwards signals until the job ends.
 class Supervisor {
  public:
   Supervisor() {
@@ -172,8 +176,8 @@ class Supervisor {
   }
 
  private:
-  /// Ranks on other nodes get `grace` to close their logs. The job's status must not wait for long
-  /// on a judge that is far behind or stuck, nor on any once someone asks us to end.
+  /// Lets the judge print its verdict. Ranks on other nodes get `grace` to close their logs. A
+  /// judge that is stuck or far behind is killed after a minute, or on SIGINT or SIGTERM.
   void await_verdict(pid_t judge, std::chrono::seconds grace) {
     kill(judge, kJobExitedSignal);
     if (ends_within(judge, grace)) return;
@@ -183,6 +187,7 @@ class Supervisor {
     print_message("the judge has not finished; judge the evidence with sdcwatch analyze");
   }
 
+  /// False if the time runs out, or SIGINT or SIGTERM arrives, before the child ends.
   bool ends_within(pid_t child, std::chrono::seconds time) {
     const Clock::time_point deadline = Clock::now() + time;
     while (waitpid(child, nullptr, WNOHANG) == 0) {
@@ -198,7 +203,8 @@ class Supervisor {
   void (*on_child_)(int) = SIG_DFL;
 };
 
-/// Ends this process by the signal that ended the job. The job has left the core that matters.
+/// Returns the job's exit status, or raises the signal that ended it. This process dumps no core,
+/// which could overwrite the job's.
 int exit_like(int status) {
   if (WIFEXITED(status)) return WEXITSTATUS(status);
   const int number = WTERMSIG(status);

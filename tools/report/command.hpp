@@ -1,5 +1,7 @@
 #pragma once
 
+// `sdcwatch report`, and its arguments.
+
 #include "site/commands.hpp"
 
 namespace sdcwatch::cli {

@@ -1,3 +1,5 @@
+// Gathers the data of the fleet's report, which page/fleet.js shows.
+
 #include "common/dates.hpp"
 #include "common/failure_modes.hpp"
 #include "report.hpp"
@@ -13,16 +15,17 @@ using cli::Json;
 using fleet::Database;
 using fleet::Time;
 
-/// Cards to which something has happened: those that are out first, and then the latest.
+/// Adds the cards whose state has ever changed, with their histories. Those that are out come
+/// first, and then the most recent.
 void add_cards(Json& data, Database& ledger) {
-  constexpr std::size_t kMostCards = 300;
-  constexpr std::ptrdiff_t kMostEvents = 16;
+  constexpr std::size_t kMaxCards = 300;
+  constexpr std::ptrdiff_t kMaxEvents = 16;
   std::vector<fleet::Card> cards = load_cards(ledger, "since <> 0");
   std::ranges::stable_sort(cards, std::greater{}, [](const fleet::Card& card) {
     return std::pair(is_out(card.state) && card.state != fleet::State::kRetired, card.since);
   });
-  if (cards.size() > kMostCards) data["omitted"]["cards"] = cards.size() - kMostCards;
-  cards.resize(std::min(cards.size(), kMostCards));
+  if (cards.size() > kMaxCards) data["omitted"]["cards"] = cards.size() - kMaxCards;
+  cards.resize(std::min(cards.size(), kMaxCards));
   data["cards"] = Json::array();
   for (const fleet::Card& card : cards) {
     std::multimap<std::string, std::string> events;
@@ -37,13 +40,13 @@ void add_cards(Json& data, Database& ledger) {
     json["events"] = Json::array();
     for (auto event = events.rbegin(); event != events.rend(); ++event)
       json["events"].push_back({event->first, event->second.substr(0, 400)});
-    shorten(json, "events", kMostEvents);
+    shorten(json, "events", kMaxEvents);
     data["cards"].push_back(std::move(json));
   }
 }
 
-/// By half years. Each has the time that cards have spent at that age since the ledger first saw
-/// them.
+/// Failures by the card's age, in half years. Each age also has the card-years spent at that age,
+/// counted from when the ledger first saw each card.
 Json faults_by_age(Database& ledger, const fleet::Inventory& inventory) {
   constexpr Time kHalfYear = 365 * fleet::kDay / 2;
   constexpr Time kOldest = 20;
@@ -78,10 +81,10 @@ Json faults_by_age(Database& ledger, const fleet::Inventory& inventory) {
 }
 
 void add_history(Json& data, Database& ledger) {
-  constexpr std::size_t kMostPoints = 4000;
+  constexpr std::size_t kMaxPoints = 4000;
   auto counts = nodes_out_over_time(ledger);
   counts.erase(counts.begin(),
-               counts.end() - static_cast<std::ptrdiff_t>(std::min(counts.size(), kMostPoints)));
+               counts.end() - static_cast<std::ptrdiff_t>(std::min(counts.size(), kMaxPoints)));
   data["nodes_out"] = counts;
   data["past_refusals"] = Json::array();
   for (const fleet::Note& note :
@@ -89,7 +92,8 @@ void add_history(Json& data, Database& ledger) {
     data["past_refusals"].push_back(as_json(note));
 }
 
-void add_counsel(Json& data, std::int64_t out, std::int64_t silent) {
+/// Adds the verdict, the headline and the next steps. `out` and `silent` count nodes.
+void add_next_steps(Json& data, std::int64_t out, std::int64_t silent) {
   Json next = Json::array();
   Json runbooks = Json::array();
   const bool is_tripped = !data["breaker"].is_null();
@@ -164,7 +168,7 @@ Json fleet_data(const fleet::Settings& settings, const fleet::Inventory& invento
     data["incidents"] = std::move(incidents);
   });
   for (const char* list : {"incidents", "refusals", "warnings"}) shorten(data, list, 300);
-  add_counsel(data, out, silent);
+  add_next_steps(data, out, silent);
   return data;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// A heat map's cells, a byte each. page/heat.js reads them.
+// The cells of a heat map, a byte each. page/heat.js decodes them.
 
 #include <algorithm>
 #include <cmath>
@@ -10,7 +10,7 @@
 
 namespace sdcwatch::report {
 
-/// Whole numbers from `first` on, in at most `most` bins of one width.
+/// The `size` integers from `first` on, split into at most `most` bins of equal width.
 struct Axis {
   Axis(std::int64_t from, std::int64_t length, std::int64_t most)
       : first(from),
@@ -27,12 +27,13 @@ struct Axis {
   std::int64_t first, size, width, bins;
 };
 
+/// A heat map. A cell is 0 for no data, 255 for NaN, and otherwise 128 plus its value.
 class Grid {
  public:
   Grid(const Axis& x, const Axis& y)
       : x_(x), y_(y), cells_(static_cast<std::size_t>(x.bins * y.bins), kNoData) {}
 
-  /// A cell keeps the value that is furthest from 0, up to 126 either way. NaN is furthest of all.
+  /// Adds a value, clamped to +-126. A cell keeps the value furthest from 0, and NaN before all.
   void put(std::int64_t column, std::int64_t y, double value) {
     const int code = std::isnan(value)
                          ? kNotFinite
@@ -42,7 +43,7 @@ class Grid {
       cell = static_cast<std::uint8_t>(code);
   }
 
-  /// Null if it is empty.
+  /// Null if no cell has data.
   [[nodiscard]] cli::Json json() const {
     if (std::ranges::count(cells_, kNoData) == std::ssize(cells_)) return {};
     return {{"x", x_.json()}, {"y", y_.json()}, {"cells", base64()}};

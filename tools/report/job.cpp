@@ -1,3 +1,5 @@
+// Gathers the data of a job's report, which page/job.js shows.
+
 #include "job/judging.hpp"
 #include "job/render.hpp"
 #include "job/resume_plan.hpp"
@@ -9,13 +11,14 @@ namespace {
 
 constexpr std::size_t kMaxCharted = 8;
 
-/// The gravest comes first.
+/// Sorts the most severe finding first.
 auto severity_key(const Finding& finding) {
   return std::tuple(finding.kind != FindingKind::kNumeric || finding.grade != Grade::kProof,
                     finding.component == Component::kSoftware, finding.kind == FindingKind::kSlow,
                     finding.component != Component::kGpu, !finding.rank);
 }
 
+/// The ranks that the user asked for, and then those with findings. Without either, the first rank.
 std::vector<int> ranks_to_chart(std::vector<int> ranks, const Verdict& verdict, int attempt,
                                 const detail::Attempt& logs) {
   if (ranks.size() > kMaxCharted)
@@ -35,7 +38,7 @@ std::vector<int> ranks_to_chart(std::vector<int> ranks, const Verdict& verdict, 
   return ranks.empty() ? std::vector{static_cast<int>(logs[0]->identity.rank)} : ranks;
 }
 
-/// Each node's name, with the rank from which on it holds.
+/// Pairs of a rank and a node's name, which holds until the next pair. Null marks missing logs.
 cli::Json nodes_of(const detail::Attempt& logs) {
   cli::Json nodes = cli::Json::array();
   std::uint32_t next = 0;

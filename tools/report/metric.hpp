@@ -1,6 +1,6 @@
 #pragma once
 
-// One figure of each rank in each step, set against its peers', and cut down to a fixed size.
+// Compares one figure between ranks in each step, and reduces the result to charts of a fixed size.
 
 #include <map>
 #include <sdcwatch/judge/detail/progress/slow_steps.hpp>
@@ -9,12 +9,14 @@
 
 namespace sdcwatch::report {
 
+/// One rank's figure in one step.
 struct Reading {
   int rank = 0;
   double value = 0;  ///< NaN if the rank had NaN or Inf.
   double step_us = 0;
 };
 
+/// Builds a figure's heat map over all ranks and steps, and a line for each charted rank.
 class Metric {
  public:
   /// How far a reading is from the median of the others, in the units of the heat map.
@@ -29,7 +31,7 @@ class Metric {
     for (const int rank : charted) lines_[rank];
   }
 
-  /// Takes ranks that do the same work. Steps come in order.
+  /// Takes the readings of ranks that do the same work. Steps must come in order.
   void add(detail::Step step, const std::vector<Reading>& peers) {
     if (steps_.bin_of(step) != column_) end_column();
     column_ = steps_.bin_of(step);
@@ -72,7 +74,7 @@ class Metric {
                                 : cli::Json();
   }
 
-  /// Of the steps that share a point, the oddest is kept, so that no spike is lost.
+  /// Of the steps that share a point, keeps the one furthest from the peers, so no spike is lost.
   void add_point(detail::Step step, const Reading& reading, double distance,
                  std::vector<double> others) {
     auto& [largest, point] = lines_[reading.rank][points_.bin_of(step)];
@@ -89,7 +91,7 @@ class Metric {
     }
   }
 
-  /// A cell has a rank's mean, since the extreme of many steps is mostly noise.
+  /// Writes each rank's mean over the column's steps. Their extreme would be mostly noise.
   void end_column() {
     for (std::size_t rank = 0; rank < sums_.size(); ++rank) {
       const auto [sum, count] = std::exchange(sums_[rank], {});

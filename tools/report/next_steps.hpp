@@ -9,9 +9,10 @@
 
 namespace sdcwatch::report {
 
+/// The headline and the list "What to do now" of a job's report. The constructor fills them.
 class NextSteps {
  public:
-  /// `lead` is the gravest finding, or null. `advice` is that of `sdcwatch checkpoint`.
+  /// `worst` is the most severe finding, or null. `plan` is the job's resume plan.
   NextSteps(const JobSelection& selection, const Verdict& verdict, const Finding* worst,
             const cli::Json& plan)
       : job_(cli::for_shell((selection.folder.starts_with('-') ? "./" : "") + selection.folder) +
@@ -113,7 +114,7 @@ class NextSteps {
     }
   }
 
-  std::string job_;  ///< As the commands take it.
+  std::string job_;  ///< The folder and --job, as arguments for a shell.
   const cli::Json& plan_;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// The report is a page of fixed scripts, and its data. docs/report.md says what it shows.
+// A report is one HTML page: the fixed scripts in page/, and JSON data that the functions here
+// gather. docs/report.md says what it shows.
 
 #include "common/text.hpp"
 
@@ -14,14 +15,15 @@ namespace sdcwatch::report {
 struct JobSelection {
   std::string folder;
   std::string job;
-  std::vector<int> ranks;  ///< To chart, beside those with findings.
+  std::vector<int> ranks;  ///< Ranks to chart, beside those with findings.
 };
 
-/// Both give `kind`, `verdict`, `headline`, `next` and the names in `runbooks`, among the rest.
+/// The data of the two reports. Both have `kind`, `verdict`, `headline`, `next`, and the names of
+/// the `runbooks` that apply.
 cli::Json job_data(const JobSelection& selection);
 cli::Json fleet_data(const fleet::Settings& settings, const fleet::Inventory& inventory);
 
-/// One of the things to do now.
+/// An entry of `next`: a thing to do now, and the command for it.
 inline cli::Json next_step(const std::string& text, const std::string& command = {}) {
   return {{"text", text}, {"command", cli::or_null(cli::for_terminal(command))}};
 }

@@ -1,3 +1,5 @@
+// `sdcwatch report`: joins the data and the embedded scripts into one HTML file.
+
 #include <sdcwatch/version.hpp>
 
 #include "command.hpp"
@@ -11,7 +13,8 @@
 namespace sdcwatch::cli {
 namespace {
 
-/// Without the comment that would have a browser's tools fetch a source map.
+/// An embedded script, without the comment that would make a browser fetch its source map. Empty if
+/// the build lacks it, as it may lack dygraphs.
 std::string_view script_named(std::string_view name) {
   const auto found = embedded_files().find(name);
   return found == embedded_files().end()
@@ -19,7 +22,8 @@ std::string_view script_named(std::string_view name) {
              : found->second.substr(0, found->second.rfind("//# sourceMappingURL"));
 }
 
-/// Users' text is in the data alone, where no `<` is left to end the element.
+/// The whole page. Text from users is only in the data, where `<` is escaped so that it cannot end
+/// the script element.
 std::string page_of(const Json& data) {
   std::string page =
       fmt::format("{}<style>\n{}</style>\n<script type=\"application/json\" id=\"data\">",
@@ -47,7 +51,7 @@ int report_command(const ReportArguments& arguments) {
   const runbooks::RunbookStore store;
   const std::filesystem::path out =
       std::filesystem::weakly_canonical(std::filesystem::absolute(arguments.out));
-  // A slip must not replace the ledger, or a device.
+  // A mistyped --out must not overwrite the ledger, or a device file.
   if (exists(out) &&
       (!is_regular_file(out) ||
        (file_size(out) != 0 && !lower_case(out.extension().string()).starts_with(".htm"))))

@@ -1,3 +1,6 @@
+// Reads an attempt's logs in lockstep, and feeds gradient norms, waits and distances between
+// replicas to a `Metric` each.
+
 #include "series.hpp"
 
 #include <numeric>
@@ -15,11 +18,12 @@ using detail::Step;
 
 constexpr std::int64_t kMaxCells = 1 << 19;
 
-/// Sums over a step's records. A fold has all its members, of which the log may have only some. It
-/// comes after them, and only when it is needed.
+/// A sum over records that counts nothing twice. If there is an aggregate, it stands for its
+/// members, of which the log may hold only some.
 template <class Sum>
 class AggregatedSum {
  public:
+  /// The partial sum to which a record with this label must be added.
   Sum& part_of(const detail::Label& label) {
     const bool is_aggregate = label.has(detail::kAggregate);
     has_aggregate_ = has_aggregate_ || is_aggregate;
@@ -37,7 +41,7 @@ class AggregatedSum {
   bool has_aggregate_ = false;
 };
 
-/// A norm over some tensors, and a hash of which they are. That is 0 for none.
+/// The L2 norm over some tensors, and a hash of which they are. The hash is 0 for none.
 struct Norm {
   std::uint64_t tensors = 0;
   double value = 0;
@@ -56,7 +60,8 @@ struct Counts {
   }
 };
 
-/// Of all of a rank's activations, each bin's share: 126 for all, down to 1 for one in 10^7.
+/// A heat map of a rank's activation magnitudes over time. A cell has its bin's share on a log
+/// scale: 126 for all, down to 1 for one in 10^7.
 cli::Json histograms_of(const std::shared_ptr<const detail::RunLog>& log, const Axis& all_steps) {
   const Axis steps(all_steps.first, all_steps.size, 256);
   std::map<std::int64_t, AggregatedSum<Counts>> columns;
@@ -83,6 +88,7 @@ cli::Json histograms_of(const std::shared_ptr<const detail::RunLog>& log, const 
   return grid.json();
 }
 
+/// Does the work of `series_of`.
 class SeriesBuilder {
  public:
   SeriesBuilder(const detail::Attempt& logs, Step first, Step last, const std::vector<int>& charted)
@@ -118,7 +124,7 @@ class SeriesBuilder {
  private:
   using PeerGroups = std::map<std::uint64_t, std::vector<Reading>>;
 
-  /// One rank's, in the present step.
+  /// One rank's sums in the present step.
   struct Sums {
     AggregatedSum<Norm> gradients, inputs, distances;
   };
@@ -160,7 +166,8 @@ class SeriesBuilder {
     }
   }
 
-  /// A rank that records no gradients has what it gave to reductions. Peers record the same names.
+  /// Passes the step's sums to the metrics. Peers are the ranks that record the same tensors. For a
+  /// rank that records no gradients, its inputs to reductions are used.
   void end_step(Step step) {
     PeerGroups groups;
     std::vector<Reading> distances;
@@ -183,6 +190,7 @@ class SeriesBuilder {
     add_waits(step);
   }
 
+  /// Gives each charted rank a peer that is not charted, whose histogram is shown beside its own.
   void pick_example_peers(const std::vector<Reading>& peers) {
     const auto is_charted = [&](const Reading& peer) {
       return std::ranges::count(charted_, peer.rank) != 0;
@@ -206,7 +214,7 @@ class SeriesBuilder {
     for (const auto& [role, peers] : groups) waits_.add(step, peers);
   }
 
-  /// Each rank's distance from the replicas that most ranks hold. Without a majority, all differ.
+  /// Adds each rank's distance from the copy that most ranks hold. Without a majority, all differ.
   void read_replicas(Step step) {
     std::unordered_map<std::uint64_t, std::vector<const GlobalRecord*>> tensors;
     for (const detail::RankCursor& cursor : cursors_) {
@@ -248,7 +256,7 @@ class SeriesBuilder {
   std::vector<detail::RankCursor> cursors_;
   std::vector<Sums> sums_ = std::vector<Sums>(static_cast<std::size_t>(ranks_.size));
   std::map<int, int> example_peers_;
-  // In sixteenths of an octave, in hundredths of the step, and as all or nothing.
+  // The units are 1/16 of a doubling for gradients, 1% of the step for waits, and yes or no.
   Metric gradients_{steps_, ranks_, charted_, [](const Reading& own, double median) {
                       return own.value == median
                                  ? 0

@@ -1,5 +1,7 @@
 #pragma once
 
+// `sdcwatch runbook`, and its arguments.
+
 #include <string>
 
 #include "common/exit_status.hpp"

@@ -1,3 +1,5 @@
+// `sdcwatch runbook`: lists the runbooks, prints one, or checks that all are present and reviewed.
+
 #include <fmt/ranges.h>
 
 #include "command.hpp"

@@ -1,3 +1,5 @@
+// Loads the runbooks, and parses their headers.
+
 #include "runbooks.hpp"
 
 #include <set>
@@ -8,7 +10,8 @@
 namespace sdcwatch::runbooks {
 namespace {
 
-/// The header is the list of `- Field: value` before the first section.
+/// Normalises line ends, and reads the header: the list of `- Field: value` before the first
+/// section.
 Runbook parse_runbook(std::string name, std::string path, std::string_view text) {
   Runbook runbook{std::move(name), std::move(path), {}};
   for (std::size_t i = 0; i < text.size(); ++i) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// The runbooks in the program, and a site's own. docs/runbooks.md has their format.
+// The runbooks: those built into the program, and a site's own. docs/runbooks.md has their format.
 
 #include "common/dates.hpp"
 
@@ -11,21 +11,22 @@ struct Runbook {
   std::string path;  ///< Empty if it is built in.
   std::string text;
   std::string title{};
-  std::vector<std::string> covers{};
+  std::vector<std::string> covers{};  ///< The failure modes that it is for.
   std::optional<cli::Date> reviewed{};
   std::string reviewed_by{};
   std::string validated_on{};
-  std::vector<std::string> flaws{};  ///< Of its header.
+  std::vector<std::string> flaws{};  ///< What is wrong with its header.
 };
 
+/// All runbooks. A site's own replaces the built-in one for the same failure mode.
 class RunbookStore {
  public:
-  /// With no folder, it takes the one in SDCWATCH_RUNBOOKS. Throws if that cannot be read.
+  /// Reads the site's runbooks from `folder`, or else from SDCWATCH_RUNBOOKS. Throws if it cannot.
   explicit RunbookStore(std::string folder = {});
 
-  /// The site's come first. A built-in one that they replace is left out.
+  /// The site's runbooks, and then the built-in ones that they do not replace.
   [[nodiscard]] const std::vector<Runbook>& all() const noexcept { return all_; }
-  /// By a failure mode, or by its own name. Null if there is none.
+  /// Finds a runbook by its name, or by a failure mode that it covers. Null if there is none.
   [[nodiscard]] const Runbook* find(std::string_view name) const;
 
  private:

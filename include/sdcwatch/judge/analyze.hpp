@@ -1,5 +1,8 @@
 #pragma once
 
+// The judge's public entry: reads a job's evidence folder, and returns the verdict that `sdcwatch
+// analyze` prints. docs/judge.md explains the checks.
+
 #include <sdcwatch/judge/detail/analysis.hpp>
 #include <sdcwatch/judge/verdict.hpp>
 

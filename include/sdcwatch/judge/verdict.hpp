@@ -1,5 +1,8 @@
 #pragma once
 
+// What the judge says of a job: its findings, the evidence that is missing, and the last step that
+// is safe to resume from. docs/judge.md explains each field.
+
 #include <algorithm>
 #include <cstdint>
 #include <map>
@@ -10,6 +13,7 @@
 
 namespace sdcwatch {
 
+/// How certain a finding is.
 enum class Grade : std::uint8_t {
   kSuspicion,  ///< A statistic that unusual data could also produce.
   kProof,      ///< Two results that had to agree and did not.
@@ -27,6 +31,7 @@ enum class Component : std::uint8_t {
 /// How a job fails. Only numeric findings bear on whether its results are right.
 enum class FindingKind : std::uint8_t { kNumeric, kSlow, kHang };
 
+/// The check that made a finding.
 enum class Check : std::uint8_t {
   kStatistics,
   kReplica,
@@ -38,7 +43,7 @@ enum class Check : std::uint8_t {
   kProgress,
 };
 
-/// One episode: a fault, with all that followed from it.
+/// One fault, together with its later effects.
 struct Finding {
   std::string id;  ///< The same whenever this evidence is judged, however much has been added.
   Grade grade = Grade::kSuspicion;
@@ -49,15 +54,16 @@ struct Finding {
   std::string node_id;
   std::string gpu_uuid;
   std::string pci_address;
-  std::string site;
+  std::string site;              ///< The tensor, collective or operation in which it was seen.
   std::uint64_t first_step = 0;  ///< When it was first seen.
   int attempt = 0;               ///< How many restarts of the job came before it.
   /// The ranks concerned, in sets that agreed among themselves, the largest first.
   std::vector<std::vector<int>> sides;
   std::string detail;
-  std::uint64_t last_step = 0;  ///< Of its latest event, or until which a statistic stayed odd.
+  std::uint64_t last_step =
+      0;  ///< Of its latest event, or the last in which a statistic was an outlier.
   FindingKind kind = FindingKind::kNumeric;
-  double lost_gpu_hours = 0;  ///< To a slowdown.
+  double lost_gpu_hours = 0;  ///< What a slowdown has cost.
 };
 
 /// Evidence that should exist and does not.
@@ -70,16 +76,16 @@ struct Gap {
   std::string detail;
 };
 
-/// Shares of the records, or the operations, that were meant for a check.
+/// How much of its work a check did, as shares of the records or operations that were meant for it.
 struct Coverage {
   double reachable = 0;  ///< They had something to be compared with.
   double checked = 0;    ///< The comparison could have exposed a fault.
 };
 
-/// The time that sdcwatch took, as shares of all steps but the first, on the rank where it took
-/// most.
+/// The time that sdcwatch took on the rank where it took most, as shares of the time of all steps
+/// but the first.
 struct Overhead {
-  /// By the GPU's clock and by the host's. A job on a CPU has the host's alone.
+  /// Shares by the GPU's clock and by the host's. A job on a CPU has only the host's.
   struct Shares {
     double device = 0;
     double host = 0;
@@ -93,8 +99,10 @@ struct Overhead {
   [[nodiscard]] double share() const noexcept { return std::max(total.device, total.host); }
 };
 
+/// The verdict in one word. `kUnknown` means no finding, but missing evidence.
 enum class Outcome : std::uint8_t { kClean, kUnknown, kSuspect, kCorrupt };
 
+/// The verdict on a job, over all its attempts. An attempt is one start or restart.
 struct Verdict {
   std::string job_id;
   int ranks = 0;

@@ -1,7 +1,8 @@
 #pragma once
 
-// Narrows a job down to a device. The evidence gives the pipeline stage and its tensor-parallel
-// group, with no replay; one examination of that group gives the device.
+// Chooses which captures `sdcwatch diagnose` replays, and on which devices. The evidence alone
+// gives the pipeline stage and its tensor-parallel group. Replaying that group then gives the
+// device.
 
 #include <bit>
 #include <sdcwatch/evidence/folder.hpp>
@@ -16,7 +17,7 @@ using detail::Attempt;
 using detail::CaptureInfo;
 using detail::Identity;
 
-/// A capture, and the ranks whose devices are to run its members.
+/// One thing to test: a capture, and the ranks whose devices are to run its members.
 struct Candidate {
   const CaptureInfo* capture = nullptr;
   std::vector<Identity> owners;
@@ -28,6 +29,7 @@ struct Candidate {
   }
 };
 
+/// Orders candidates by the verdict's findings, and picks healthy peers as references.
 class CandidateRanker {
  public:
   CandidateRanker(const Verdict& verdict, const std::vector<Attempt>& attempts)
@@ -54,13 +56,14 @@ class CandidateRanker {
     }
   }
 
-  /// The likeliest first.
+  /// The candidates for these captures, the likeliest to be faulty first.
   [[nodiscard]] std::vector<Candidate> rank_all(std::span<const CaptureInfo> captures) const {
     std::vector<const CaptureInfo*> sorted;
     for (const CaptureInfo& capture : captures) {
       if (!capture.members.empty()) sorted.push_back(&capture);
     }
-    // A step names the module. A forward pass comes before the backward passes that it spoils.
+    // A step comes before a single operation, since its replay also names the module. A forward
+    // pass comes before the backward passes that it spoils.
     std::ranges::stable_sort(sorted, {}, [&](const CaptureInfo* c) {
       const bool is_suspected = std::ranges::any_of(c->members, [&](const auto& member) {
         return suspected_.contains(device_of(member.who));
@@ -78,7 +81,7 @@ class CandidateRanker {
         candidates.push_back(std::move(candidate));
       }
     }
-    // A suspect that left no capture can run another's, and is the better lead.
+    // A suspect without a capture runs another rank's, before any device that is not suspected.
     std::vector<Candidate> borrowed;
     for (const Identity& who : named_) {
       if (!sorted.empty() && covered.insert(device_of(who)).second)
@@ -94,7 +97,7 @@ class CandidateRanker {
     return candidates;
   }
 
-  /// Those that test one device. Without a capture of its own, it runs another's.
+  /// The candidates that test the device of `who`. If it has no capture, it runs another rank's.
   [[nodiscard]] std::vector<Candidate> for_device(const Identity& who,
                                                   std::span<const CaptureInfo> captures) const {
     const std::vector<Candidate> all = rank_all(captures);
@@ -106,13 +109,14 @@ class CandidateRanker {
     return own;
   }
 
-  /// How many leads are worth following.
+  /// How many candidates are worth testing: about log2 of the ranks, and at least 4.
   [[nodiscard]] std::size_t max_candidates() const {
     const std::uint32_t ranks = attempts_.back()[0]->identity.world_size;
     return std::max<std::size_t>(4, static_cast<std::size_t>(std::bit_width(ranks)));
   }
 
-  /// Devices of the job that nothing speaks against, on as many nodes as can be.
+  /// Up to `kVoters` references, made of the job's unsuspected devices, on as many nodes as
+  /// possible.
   [[nodiscard]] std::vector<DeviceSet> peers_of(
       const Candidate& candidate,
       const std::function<bool(const std::string&)>& is_reachable) const {
@@ -126,7 +130,8 @@ class CandidateRanker {
       if (is_reachable(who.node_id) && taken.insert(device_of(who)).second)
         free[who.node_id].push_back(device_name(who));
     }
-    // A group may not fit on fewer devices than it had, but a vote matters more.
+    // Halve the sets until there are two. A group may not fit on fewer GPUs, but a vote matters
+    // more.
     std::vector<DeviceSet> device_sets;
     for (std::size_t size = own.size(); size != 0 && device_sets.size() < 2; size /= 2) {
       device_sets.clear();
@@ -144,7 +149,8 @@ class CandidateRanker {
   }
 
  private:
-  /// A group that spans nodes is replayed on each, with the others' members as guests.
+  /// One candidate for each node of the capture. Members from other nodes run on that node's
+  /// devices.
   static std::vector<Candidate> on_own_devices(const CaptureInfo& capture) {
     std::map<std::string, std::vector<Identity>> nodes;
     for (const auto& member : capture.members) nodes[member.who.node_id].push_back(member.who);
@@ -160,12 +166,13 @@ class CandidateRanker {
   }
 
   const std::vector<Attempt>& attempts_;
-  std::set<std::string> suspected_;
-  std::vector<Identity> named_;
+  std::set<std::string> suspected_;  ///< Devices that some finding may be about.
+  std::vector<Identity> named_;      ///< Ranks that a finding names alone, or as one of two.
 };
 
-/// What a capture adds to a comparison. A stage that was sent odd numbers proves nothing by passing
-/// them on. A loss is computed outside the model, from outputs that the replay can check.
+/// Corrects a comparison with what only the capture knows. An anomalous loss is explained if every
+/// device gives the job's own outputs. A stage that was sent a NaN or a spike explains nothing by
+/// passing it on.
 inline void adjust_for_capture(ReplayOutcome& outcome, const CaptureInfo& capture) {
   Comparison& found = outcome.comparison;
   const std::vector<MemberTrace>& members = outcome.suspect.members;
@@ -189,8 +196,9 @@ struct CandidateOutcome {
   ReplayOutcome outcome;
 };
 
-/// Follows leads until one names a device. `conclude` hears of each result as soon as it stands.
-/// `examine_lead` gives nothing for a lead that could not be replayed.
+/// Tests up to `most` candidates, until one shows a hardware fault. `replay_candidate` returns
+/// nothing if it cannot replay. `conclude` is called with each outcome at once, so that it can be
+/// saved.
 inline std::vector<CandidateOutcome> test_candidates(
     std::span<const Candidate> candidates, std::size_t most,
     const std::function<std::optional<ReplayOutcome>(const Candidate&)>& replay_candidate,

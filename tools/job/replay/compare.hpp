@@ -1,6 +1,6 @@
 #pragma once
 
-// Judges a suspect's trace against those of other devices.
+// Compares a suspect's trace with those of reference devices. docs/replay.md lists the verdicts.
 
 #include <algorithm>
 #include <sdcwatch/evidence/diagnosis.hpp>
@@ -12,28 +12,31 @@ namespace sdcwatch::cli {
 
 using detail::ReplayVerdict;
 
+/// The result of comparing traces.
 struct Comparison {
   ReplayVerdict verdict = ReplayVerdict::kNotComparable;
   std::string detail{};
-  std::size_t member = 0;
-  std::optional<std::size_t> op{};  ///< Of that member: the first that differs, or is unsteady.
+  std::size_t member = 0;           ///< The index of the member that the result is about.
+  std::optional<std::size_t> op{};  ///< That member's first op that differs, or is unstable.
   std::uint64_t runs = 0;
   std::uint64_t failures = 0;
   std::optional<Deviation> deviation{};
-  std::optional<std::size_t> reference{};  ///< The one that has the right result of `op`.
+  std::optional<std::size_t> reference{};  ///< The reference that has kept `op`'s right result.
   std::vector<std::string> notes{};
-  bool wants_more_references = false;  ///< Another reference would add to it.
+  bool wants_more_references = false;  ///< Replaying on further references would add to it.
 };
 
-/// The share of runs that a fault must strike to be seen in `runs` of them 99 times in 100.
+/// The lowest failure rate that `runs` runs expose 99 times in 100.
 inline double rate_ruled_out(std::uint64_t runs) noexcept {
   return 1 - std::pow(0.01, 1 / static_cast<double>(runs));
 }
 
+/// Blames the suspect only for an op that got the same operands as on the reference, gave another
+/// result, and is stable there. An op is *stable* on a device if all its runs there agree.
 class TraceComparer {
  public:
-  /// References on the same devices have one vote. A lone one `is_trusted`, or is a mere peer.
-  /// Throws `EvidenceError` for traces of other work.
+  /// References on the same devices count as one. `is_trusted` says that one reference is enough,
+  /// as when the user named it. Throws `EvidenceError` if the traces are not of the same work.
   TraceComparer(const Trace& suspect, std::span<const Trace> references, bool is_trusted)
       : suspect_(suspect), references_(references), is_trusted_(is_trusted) {
     for (const Trace& reference : references) {
@@ -66,7 +69,7 @@ class TraceComparer {
     });
   }
 
-  /// For as far as each agrees with itself.
+  /// Whether two traces agree in all ops up to the first that is unstable in either.
   static bool agree(const Trace& one, const Trace& other) {
     return std::ranges::equal(one.members, other.members, [](const auto& a, const auto& b) {
       return a.first_difference(0, b) >= std::min(a.first_unstable_op(), b.first_unstable_op());
@@ -83,13 +86,15 @@ class TraceComparer {
     if (std::ranges::count(result_.notes, text) == 0) result_.notes.push_back(text);
   }
 
+  /// Sets the verdict to not comparable, and returns false.
   bool refuse(std::string why) {
     result_.verdict = ReplayVerdict::kNotComparable;
     result_.detail = std::move(why);
     return false;
   }
 
-  /// A member that merely received another's unsteady result is passed over.
+  /// Points the result at an unstable op of `trace`, if it has one. A collective is chosen last,
+  /// since it may only have received another member's unstable result.
   bool find_unstable_op(const Trace& trace) {
     for (std::size_t m = 0; m < trace.members.size(); ++m) {
       const MemberTrace& member = trace.members[m];
@@ -132,7 +137,7 @@ class TraceComparer {
     return {};
   }
 
-  /// Chooses the steadiest of the references that most of them agree with.
+  /// Sets `reference_` to the most stable of the references that a majority of them agrees with.
   bool choose_reference() {
     std::vector<const Trace*> usable;
     std::string last_reason;
@@ -170,7 +175,7 @@ class TraceComparer {
     std::uint64_t runs = 0;
   };
 
-  /// Only the same operands, in an operation that the reference is steady in, make a fault.
+  /// Counts the runs in which member `m` computed wrongly. Other differences only set `doubt_`.
   Failures failures_of(std::size_t m) {
     const MemberTrace& ours = suspect_.members[m];
     const MemberTrace& theirs = reference_->members[m];
@@ -194,7 +199,7 @@ class TraceComparer {
     return found;
   }
 
-  /// That chance alone put all the failures on the suspect.
+  /// The probability that all `failures` fall on the suspect's runs, if all devices fail alike.
   [[nodiscard]] double chance_of(std::uint64_t failures) const {
     double others = 0;
     for (const Trace* other : agreeing_) others += static_cast<double>(other->members[0].runs);
@@ -206,6 +211,7 @@ class TraceComparer {
     return chance;
   }
 
+  /// If some member failed, sets the verdict and returns true.
   bool find_fault() {
     std::vector<Failures> all;
     all.reserve(suspect_.members.size());
@@ -256,6 +262,7 @@ class TraceComparer {
     return true;
   }
 
+  /// Says how the op's result differs, if the suspect and a reference have both kept it.
   void measure(const MemberTrace& ours, std::size_t op) {
     for (const Trace* other : agreeing_) {
       const std::optional<KeptResult>& right = other->members[result_.member].kept;
@@ -268,6 +275,7 @@ class TraceComparer {
     }
   }
 
+  /// Sets the verdict when no member failed.
   void judge_agreement() {
     const auto any = [](const Trace& trace, std::optional<bool> MemberTrace::* field, bool value) {
       return std::ranges::any_of(trace.members, [&](const auto& m) { return m.*field == value; });
@@ -302,8 +310,8 @@ class TraceComparer {
   std::span<const Trace> references_;
   bool is_trusted_;
   const Trace* reference_ = nullptr;
-  std::vector<const Trace*> agreeing_;  ///< Those that agree with the standard, itself included.
-  std::string doubt_;
+  std::vector<const Trace*> agreeing_;  ///< The references that agree with it, itself included.
+  std::string doubt_;                   ///< Why a difference could not be counted as a failure.
   Comparison result_;
 };
 

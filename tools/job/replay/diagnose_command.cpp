@@ -1,4 +1,5 @@
-// From a job's evidence to the device and the operation.
+// `sdcwatch diagnose`: judges a job, replays its likeliest captures, and names the faulty device
+// and operation. The results are written into the evidence folder, where the judge finds them.
 
 #include <sdcwatch/detail/clock.hpp>
 
@@ -10,7 +11,7 @@
 namespace sdcwatch::cli {
 namespace {
 
-/// Those of the job that can be replayed. What keeps the others from it goes to `obstacles`.
+/// The job's captures that can be replayed. For each of the others, the reason goes to `obstacles`.
 std::vector<CaptureInfo> captures_of(const DiagnoseArguments& arguments,
                                      const std::vector<Attempt>& attempts,
                                      std::vector<std::string>& obstacles) {
@@ -67,6 +68,7 @@ std::string describe_candidate(const Candidate& candidate) {
                      capture.step, detail::describe(ranks), stage);
 }
 
+/// Writes a diagnosis for the faulty device, or else for each device that was tested.
 void write_as_evidence(const std::filesystem::path& folder, const CandidateOutcome& tested) {
   const Comparison& found = tested.outcome.comparison;
   const MemberTrace& member = tested.outcome.suspect.members[found.member];

@@ -1,3 +1,5 @@
+// Parses the manifests that the Python package writes into captures and traces.
+
 #include "files.hpp"
 
 #include <set>
@@ -19,6 +21,7 @@ std::vector<fs::path> visible_in(const fs::path& folder) {
   return paths;
 }
 
+/// The files rankN.safetensors in a folder, or else the file at `path`.
 std::vector<fs::path> member_files(const fs::path& path) {
   if (!exists(path)) throw EvidenceError(fmt::format("{} does not exist", path.string()));
   if (!is_directory(path)) return {path};
@@ -31,6 +34,7 @@ std::vector<fs::path> member_files(const fs::path& path) {
   return files;
 }
 
+/// The enumerator at the position of `name` in `names`.
 template <class Enum, std::size_t kCount>
 Enum named(const TensorFile& file, const Tree& name, const std::string_view (&names)[kCount]) {
   const auto* found = std::ranges::find(names, name.get<std::string>());
@@ -38,7 +42,7 @@ Enum named(const TensorFile& file, const Tree& name, const std::string_view (&na
   return static_cast<Enum>(found - names);
 }
 
-/// Operand files have their numbers as text.
+/// Reads a number that may be stored as text, as it is in operand files.
 std::uint64_t number_in(const Tree& value, int base = 10) {
   if (!value.is_string()) return value.get<std::uint64_t>();
   return std::strtoull(value.get_ref<const std::string&>().c_str(), nullptr, base);

@@ -1,6 +1,6 @@
 #pragma once
 
-// Captures and traces, from their files. All of it throws `EvidenceError`.
+// Reads captures and traces from their safetensors files. Bad files throw `EvidenceError`.
 
 #include <filesystem>
 
@@ -9,7 +9,7 @@
 
 namespace sdcwatch::cli {
 
-/// A folder of its members' files, or one file.
+/// `path` is a folder with a file for each member, or one file.
 detail::CaptureInfo read_capture(const std::filesystem::path& path);
 
 /// The capture at `path`, or else those in that folder, by name.

@@ -1,4 +1,5 @@
-// `replay`, `compare` and `export`: they take captures and devices from the user.
+// `sdcwatch replay`, `compare` and `export`. Unlike `diagnose`, they take their captures and
+// devices from the user.
 
 #include "common/terminal.hpp"
 #include "files.hpp"
@@ -13,7 +14,7 @@ std::filesystem::path folder_around(const std::filesystem::path& path) {
   return is_directory(path) ? path : absolute(path).parent_path();
 }
 
-/// By default, the devices that the capture came from.
+/// The devices in --device, or else those that the capture came from.
 DeviceSet suspect_of(const ReplayArguments& arguments, const CaptureInfo& capture) {
   if (!arguments.device.empty()) return parse_device_set(arguments.device);
   Candidate candidate{&capture, {}};
@@ -22,7 +23,7 @@ DeviceSet suspect_of(const ReplayArguments& arguments, const CaptureInfo& captur
       candidate.owners.push_back(member.who);
   }
   DeviceSet device_set = candidate.device_set();
-  // The CPU of another host is not the one that failed, but a GPU is known by its UUID.
+  // Without a launcher, look for a GPU on this host: its UUID identifies it. A CPU needs its node.
   if (arguments.options.launcher.empty() && device_set.devices[0] != "cpu")
     device_set.node_id.clear();
   return device_set;
@@ -39,6 +40,7 @@ std::vector<DeviceSet> neighbours_of(const Trace& trace, const DeviceSet& suspec
   return device_sets;
 }
 
+/// Replays against the user's references, or else against the node's other GPUs.
 ReplayOutcome replay_as_asked(const ReplayArguments& arguments, Runner& runner,
                               const CaptureInfo& capture, std::optional<std::uint64_t> tile = {}) {
   const Replayer replay = runner.replayer(capture, tile);
@@ -59,6 +61,7 @@ void require_unused(const std::filesystem::path& folder) {
     throw ConfigError(fmt::format("{} exists already; name a new folder", folder.string()));
 }
 
+/// `replay --trace`.
 int trace_only(const ReplayArguments& arguments) {
   require_unused(arguments.trace);
   const CaptureInfo capture = read_capture(arguments.capture);
@@ -84,7 +87,7 @@ int replay_command(const ReplayArguments& arguments) {
                          read_capture);
   if (captures.empty()) throw EvidenceError(fmt::format("{} holds no capture", arguments.capture));
   Runner runner(arguments.options, folder_around(arguments.capture));
-  // All that can be refused is, before any takes time.
+  // Refuse any capture that cannot be replayed before the first replay takes time.
   for (const CaptureInfo& capture : captures) static_cast<void>(runner.replayer(capture));
 
   auto verdict = ReplayVerdict::kNotReproduced;

@@ -16,19 +16,22 @@ struct DeviceSet {
   friend bool operator==(const DeviceSet&, const DeviceSet&) = default;
 };
 
-/// The new trace keeps the tensors of the first op that differs from `like`, or is kept there.
+/// Replays a capture on some devices. With `like`, the new trace keeps the tensors of the first op
+/// that differs from that trace, or of the op that it has kept.
 using Replayer = std::function<Trace(const DeviceSet& device_set, const Trace* like)>;
 
+/// The traces of one capture, and their comparison.
 struct ReplayOutcome {
   Trace suspect;
   std::vector<Trace> references;
   Comparison comparison;
 };
 
+/// The most references that a capture is replayed on.
 inline constexpr std::size_t kVoters = 3;
 
-/// It takes two replays if the suspect is sound, and up to four if not: the later ones second the
-/// first reference, and keep the right result of the op that went wrong.
+/// Replays on the first reference and on the suspect. If that is not conclusive, or shows a fault,
+/// up to two more replays confirm the reference, and keep the right result of the op that failed.
 inline ReplayOutcome replay_and_compare(const DeviceSet& suspect,
                                         std::span<const DeviceSet> references, bool is_trusted,
                                         const Replayer& replay) {

@@ -1,3 +1,5 @@
+// Renders the outcomes of replays. docs/replay.md specifies the JSON.
+
 #include "results.hpp"
 
 #include "common/exit_status.hpp"
@@ -26,6 +28,7 @@ Json devices_json(const Trace& trace) {
   return devices;
 }
 
+/// Whether a sound device's replay gave the job's own outputs. Empty if that is unknown.
 std::optional<bool> matches_job(const ReplayOutcome& outcome) {
   const bool is_wrong = outcome.comparison.verdict == ReplayVerdict::kHardware;
   std::optional<bool> all;

@@ -1,6 +1,6 @@
 #pragma once
 
-// What an examination has shown, for people and for programs.
+// The outcome of a replay as text, as JSON and as an exit status.
 
 #include "common/text.hpp"
 #include "replay_plan.hpp"
@@ -11,7 +11,7 @@ Json as_json(const ReplayOutcome& outcome);
 std::string as_text(const ReplayOutcome& outcome);
 int status_of(ReplayVerdict verdict);
 
-/// The one that says most: hardware, then a doubt, then data or software.
+/// The order is: hardware, not comparable, data or software, not reproduced.
 ReplayVerdict more_severe(ReplayVerdict one, ReplayVerdict other);
 
 /// Copies the operation that a device has failed into `folder`. Empty if none was kept.

@@ -1,3 +1,5 @@
+// A replay's request is a JSON file, and its answer is a folder of traces.
+
 #include "runner.hpp"
 
 #include <fmt/ranges.h>
@@ -11,9 +13,9 @@
 namespace sdcwatch::cli {
 namespace {
 
-constexpr int kNoSuchFunction = 78;  ///< A replay's status, if every other replay would fail too.
+constexpr int kNoSuchFunction = 78;  ///< A replay's exit status if --factory is wrong.
 
-/// A job names its folders, and a launcher such as ssh would give them to a shell.
+/// Makes a path safe as an argument. A launcher such as ssh would pass it through a shell.
 std::string percent_encoded(const std::string& path) {
   std::string word;
   for (const unsigned char c : path) {
@@ -37,7 +39,7 @@ bool is_this_host(const std::string& node_id) {
          node_id == environment("SDCWATCH_NODE_ID") || node_id == environment("SLURMD_NODENAME");
 }
 
-/// By their names alone. The traces tell of a device that has two.
+/// Compares only names. If one device has two names, the comparison of traces notices it.
 bool share_a_device(const DeviceSet& one, const DeviceSet& other) {
   return (one.node_id == other.node_id ||
           (is_this_host(one.node_id) && is_this_host(other.node_id))) &&
@@ -107,7 +109,7 @@ void Runner::report(std::string_view progress) const {
   fmt::print(stderr, "[{:4.0f} s] {}\n", elapsed.count(), for_terminal(progress));
 }
 
-/// Enough to see, 99 times in 100, a fault at the rate that the capture once showed.
+/// Enough runs to see a fault 99 times in 100, at the rate that the capture once showed.
 std::uint64_t Runner::runs_for(const CaptureInfo& capture) const {
   if (options_.runs != 0) return options_.runs;
   const double usual = capture.is_operation ? 100 : 10;

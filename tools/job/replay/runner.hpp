@@ -1,6 +1,6 @@
 #pragma once
 
-// Starts the Python package's replays, here or through a launcher.
+// Runs replays. Each is a process of the Python package, on this host or through a launcher.
 
 #include <chrono>
 
@@ -11,7 +11,7 @@
 
 namespace sdcwatch::cli {
 
-/// From `[NODE/]DEVICE[,DEVICE...]`.
+/// Parses `[NODE/]DEVICE[,DEVICE...]`, which `describe` writes.
 DeviceSet parse_device_set(const std::string& text);
 std::string describe(const DeviceSet& device_set);
 
@@ -21,9 +21,10 @@ class ReplayFailure : public Error {
   using Error::Error;
 };
 
+/// Starts the replays of one command, and owns the temporary folder with their requests and traces.
 class Runner {
  public:
-  /// Its files go in a folder under `near`, which a launcher's nodes must see too.
+  /// The temporary folder is made under `near`, which a launcher's nodes must see too.
   Runner(ReplayOptions options, const std::filesystem::path& near);
   Runner(const Runner&) = delete;
   Runner& operator=(const Runner&) = delete;
@@ -34,13 +35,15 @@ class Runner {
   [[nodiscard]] std::vector<DeviceSet> references_for(const DeviceSet& suspect) const;
   [[nodiscard]] std::size_t replays() const noexcept { return replays_; }
 
-  /// With a `tile`, it runs the parts of a product around that element of the result.
+  /// A function that replays `capture`, which must outlive it. With a `tile`, it runs only the part
+  /// of a matrix product around that element. Throws if the capture cannot be replayed.
   [[nodiscard]] Replayer replayer(const CaptureInfo& capture,
                                   std::optional<std::uint64_t> tile = {});
 
-  /// On this host, or else on `node_id`.
+  /// Runs `python -m sdcwatch._replay` on `node_id`, or on this host if that is empty.
   void run_request(Json request, const std::string& node_id);
 
+  /// Prints a line of progress on stderr.
   void report(std::string_view progress) const;
 
  private:

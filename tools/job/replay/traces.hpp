@@ -1,6 +1,7 @@
 #pragma once
 
-// What a replay computed, and how two results of one operation differ.
+// A trace has the digest of every op's result in every run of a replay. This file has the types of
+// traces, and measures how two results of one op differ.
 
 #include <map>
 #include <numeric>
@@ -28,7 +29,7 @@ struct DeviceId {
 struct TracedOp {
   enum Determinism : std::uint8_t {
     kExact,       ///< Torch promises the same bits each time.
-    kInexact,     ///< Torch says that it cannot.
+    kInexact,     ///< Torch has no deterministic kernel for it.
     kOpaque,      ///< It is, or reads, the result of a kernel outside torch.
     kCollective,  ///< Other members had a part in it.
   };
@@ -45,28 +46,29 @@ struct TracedOp {
   }
 };
 
+/// The full result of one op, kept so that its bits can be compared.
 struct KeptResult {
   std::size_t op = 0;
   Dtype dtype = Dtype::kInt8;
   std::string bytes;
 };
 
-/// The runs of one rank's share.
+/// The trace of one member of a capture, which is one rank's share of the work.
 struct MemberTrace {
   std::string subject;  ///< The same for traces of the same work.
   int rank = 0;
   std::uint64_t step = 0;
   DeviceId device;
-  std::map<std::string, std::string> platform;
+  std::map<std::string, std::string> platform;  ///< Versions and settings that can change results.
   std::vector<TracedOp> ops;
   std::size_t runs = 0;
   std::vector<std::uint64_t> results;   ///< Digests, run after run.
   std::vector<std::uint64_t> operands;  ///< Hashes of each op's name and what it was given.
   std::optional<KeptResult> kept;
-  std::optional<bool> shows_symptom;  ///< The NaN or spike that the job saw.
-  std::optional<bool> matches_job;    ///< Its outputs have the digests of the job's.
-  std::vector<std::string> notes;     ///< On how it differs from the job's step.
-  std::vector<std::string> neighbours;
+  std::optional<bool> shows_symptom;    ///< It gave the NaN or spike that the job saw.
+  std::optional<bool> matches_job;      ///< Its outputs have the digests of the job's.
+  std::vector<std::string> notes;       ///< How the replay differs from the job's step.
+  std::vector<std::string> neighbours;  ///< The UUIDs of the GPUs on its node.
 
   /// The first op at which `run` differs from the first run of `other`, or `ops.size()`.
   [[nodiscard]] std::size_t first_difference(std::size_t run,
@@ -86,23 +88,24 @@ struct MemberTrace {
   }
 };
 
-/// Of the ranks that are replayed together, in their order.
+/// The traces of all members of a capture, by rank.
 struct Trace {
   std::string path;
   std::vector<MemberTrace> members;
 };
 
+/// How two results of one op differ.
 struct Deviation {
-  std::uint64_t elements = 0;
-  std::uint64_t of = 0;
+  std::uint64_t elements = 0;  ///< How many differ.
+  std::uint64_t of = 0;        ///< How many there are.
   std::uint64_t first_element = 0;
-  std::uint64_t bits = 0;        ///< Those that differ in any element.
-  double largest = 0;            ///< Of the finite differences.
-  std::uint64_t non_finite = 0;  ///< Elements that are NaN or Inf on one side.
-  std::optional<std::uint64_t> period;
+  std::uint64_t bits = 0;               ///< Those that differ in any element.
+  double largest = 0;                   ///< Of the finite differences.
+  std::uint64_t non_finite = 0;         ///< Elements that are NaN or Inf on one side.
+  std::optional<std::uint64_t> period;  ///< Divides all distances between differing elements.
 };
 
-/// The results have one type and size.
+/// The two results must have the same type and size.
 inline Deviation deviation_of(const KeptResult& one, const KeptResult& other) {
   const std::size_t size = size_of(one.dtype);
   Deviation found{.of = one.bytes.size() / size, .period = {}};
@@ -124,7 +127,7 @@ inline Deviation deviation_of(const KeptResult& one, const KeptResult& other) {
     found.non_finite += std::isfinite(distance) ? 0 : 1;
     if (std::isfinite(distance)) found.largest = std::max(found.largest, distance);
   }
-  // A few scattered places share a divisor by chance.
+  // Give a period only if chance would produce it at most 1 time in 100.
   if (found.elements > 2 && divisor > 1 &&
       std::pow(static_cast<double>(divisor), static_cast<double>(found.elements - 2)) >= 100) {
     found.period = divisor;

@@ -31,8 +31,8 @@ function binsBetween(axis, from, to) {
   return [bin(from), bin(to)];
 }
 
-// The oddest cell of a block, so that one rank in thousands still shows.
-function oddest(grid, [left, right], [bottom, top]) {
+// The most extreme cell of a block, so that one rank in thousands still shows.
+function mostExtreme(grid, [left, right], [bottom, top]) {
   const cells = cellsOf(grid);
   let best = { code: NO_DATA, column: left, row: bottom };
   for (let row = bottom, size = -1; row <= top; ++row) {
@@ -58,7 +58,7 @@ function paint(context, area, graph, grid, scale) {
   for (let y = 0; y < height; ++y) {
     const rows = binsBetween(grid.y, graph.toDataYCoord(area.y + y + 0.99), graph.toDataYCoord(area.y + y));
     for (let x = 0, code; x < width; ++x) {
-      if (x === 0 || columns[x][1] !== columns[x - 1][0]) code = oddest(grid, columns[x], rows).code;
+      if (x === 0 || columns[x][1] !== columns[x - 1][0]) code = mostExtreme(grid, columns[x], rows).code;
       pixels[y * width + x] = code !== NO_DATA ? palette[code] : (x + y) % 8 === 0 ? hatch : 0;
     }
   }
@@ -134,7 +134,7 @@ function heatMap(parent, grid, scale, rows, marks = []) {
   box.onmousemove = (event) => {
     const [x, y] = graph.eventToDomCoords(event);
     const step = graph.toDataXCoord(x);
-    const { code, column, row } = oddest(grid, binsBetween(grid.x, step, step),
+    const { code, column, row } = mostExtreme(grid, binsBetween(grid.x, step, step),
       binsBetween(grid.y, graph.toDataYCoord(y + 1), graph.toDataYCoord(y - 1)));
     const value = code === NO_DATA ? "no evidence" : code === NOT_FINITE ? "NaN or Inf" : scale.describe(code - ZERO);
     readout.textContent = `${spanOf(grid.x, column, "step")}, ${rows.describe(row)}: ${value}`;

@@ -15,7 +15,7 @@ const CHECKS = {
   pace: "each rank's waits, against its peers'",
 };
 
-// In octaves. A pixel shows the oddest of many ranks, so a large job's noise needs a wider scale.
+// The colour scale's range, as a log2. A pixel shows the most extreme of many ranks, so a large job's noise needs a wider scale.
 function fullScaleOf(grid) {
   if (!grid) return 2;
   const sizes = cellsOf(grid).filter((code) => code !== NO_DATA).map((code) => Math.abs(code - ZERO)).sort();

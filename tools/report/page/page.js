@@ -1,4 +1,4 @@
-// What both reports are made of. Text reaches the page only as text nodes.
+// Helpers and sections that both reports share. Text reaches the page only as text nodes.
 "use strict";
 
 const data = JSON.parse(document.getElementById("data").textContent);

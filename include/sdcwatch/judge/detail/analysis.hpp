@@ -1,6 +1,7 @@
 #pragma once
 
-// Judges the job in a folder: one attempt after another, and then all of them together.
+// Judges the job in a folder: one attempt after another, and then all of them together. This is the
+// only part of the judge that reads files.
 
 #include <sdcwatch/evidence/reader.hpp>
 #include <sdcwatch/judge/detail/judge.hpp>
@@ -26,8 +27,8 @@ class Analysis {
   Analysis(const std::filesystem::path& path, std::string job_id, unsigned threads)
       : folder_(path, std::move(job_id)), workers_(threads) {}
 
-  /// Lists the folder. If a log has appeared, its attempt and those after it are judged afresh,
-  /// and the result is true.
+  /// Lists the folder, and returns true if a new log has appeared. Its attempt and all later ones
+  /// are then judged again from the start.
   bool refresh() {
     if (!folder_.refresh()) return false;
     std::vector<Attempt> attempts = folder_.attempts();
@@ -41,7 +42,8 @@ class Analysis {
     return true;
   }
 
-  /// Judges one more step, if there is one. The last attempt is taken to be still running.
+  /// Runs one more round, and returns false if there is none yet. The last attempt is taken to be
+  /// live.
   bool advance() {
     if (attempts_.empty()) return false;
     const bool last = done_.size() + 1 == attempts_.size();
@@ -56,16 +58,18 @@ class Analysis {
     if (judge_) judge_->stop_waiting();
   }
 
+  /// Whether every rank of the last attempt has a log.
   [[nodiscard]] bool has_all_ranks() const noexcept {
     return !attempts_.empty() &&
            attempts_.back().size() == attempts_.back()[0]->identity.world_size;
   }
   [[nodiscard]] int last_attempt() const noexcept { return static_cast<int>(attempts_.size()) - 1; }
-  /// Every log found so far has been closed and read.
+  /// Whether every log found so far has been closed and read.
   [[nodiscard]] bool all_ended() const {
     return judge_ && done_.size() + 1 == attempts_.size() && judge_->all_ended();
   }
 
+  /// The findings so far, of all attempts.
   [[nodiscard]] std::vector<Finding> findings() const {
     std::vector<Finding> all;
     for (std::size_t i = 0; i < done_.size() + (judge_ ? 1 : 0); ++i) {
@@ -75,7 +79,8 @@ class Analysis {
     return all;
   }
 
-  /// Judges all that is left. Call it once. Throws if the folder does not hold exactly one job.
+  /// Judges all that is left, and calls `on_step` after each round. Call it once, and last. Throws
+  /// `EvidenceError` if the folder does not hold exactly one job.
   JudgedJob finish(const std::function<void(Step)>& on_step = {}) {
     if (attempts_.empty()) attempts_ = folder_.attempts();
     while (done_.size() < attempts_.size()) {
@@ -96,12 +101,14 @@ class Analysis {
   }
 
  private:
+  /// The judge of the first attempt that is not finished.
   Judge& judge() {
     if (!judge_) judge_ = std::make_unique<Judge>(open_logs(attempts_[done_.size()]), workers_);
     return *judge_;
   }
 
-  /// A restart on the same card does not make its fault any younger.
+  /// If a fault may have begun before its attempt did, lowers the last clean step of the earlier
+  /// attempts that used the same GPU.
   void carry_onsets_back() {
     std::map<std::string, Step> later;
     for (std::size_t i = done_.size(); i-- > 0;) {
@@ -127,7 +134,7 @@ class Analysis {
   EvidenceFolder folder_;
   Workers workers_;
   std::vector<Attempt> attempts_;
-  std::vector<AttemptVerdict> done_;
+  std::vector<AttemptVerdict> done_;  ///< Of the attempts that are finished.
   std::unique_ptr<Judge> judge_;
 };
 

@@ -1,5 +1,8 @@
 #pragma once
 
+// Each log numbers its names and groups in its own way. This table gives them ids that all ranks
+// share, and keeps what the checks learn about each process group.
+
 #include <mutex>
 #include <sdcwatch/judge/detail/input/global_record.hpp>
 #include <set>
@@ -8,21 +11,25 @@
 namespace sdcwatch::detail {
 
 /// The names and groups of one attempt, pieced together from all its logs.
+///
+/// `add`, `name` and `leave` may run on many threads at once, but not while any other member is
+/// used.
 class GlobalNames {
  public:
   struct GroupInfo {
     std::string name;
     std::uint32_t size = 0;
-    std::uint32_t writing = 0;      ///< Members whose logs go on.
-    std::set<std::uint32_t> ranks;  ///< Those that have declared it.
-    Step last_checked = kNever;     ///< When what its members received last proved sound.
-    Step last_unscanned = kNever;   ///< When something that they received went unchecked.
-    Step last_waiting = kNever;     ///< When its check was still outstanding.
-    bool communicates = false;
-    bool sampled = false;  ///< Some of its collectives are left out.
+    std::uint32_t writing = 0;      ///< How many members' logs have not ended.
+    std::set<std::uint32_t> ranks;  ///< The ranks that have declared the group.
+    Step last_checked =
+        kNever;  ///< The last step in which its members' received data was verified.
+    Step last_unscanned = kNever;  ///< The last step in which some received data went unchecked.
+    Step last_waiting = kNever;    ///< The last step in which such a check still lacked a record.
+    bool communicates = false;     ///< It has run a collective.
+    bool sampled = false;          ///< Some of its collectives were not scanned.
   };
 
-  /// `add`, `name` and `leave` may run on many threads at once, but not beside the other calls.
+  /// Returns the name's id, which is never 0.
   std::uint64_t add(const NameEntry& entry) {
     const std::uint64_t id = hash_text(entry.name) | 1;
     const std::lock_guard lock(mutex_);
@@ -44,6 +51,7 @@ class GlobalNames {
     return names_.at(id);
   }
 
+  /// Notes that the log of one of the group's members has ended.
   void leave(std::uint64_t id) {
     const std::lock_guard lock(mutex_);
     --groups_.at(id).writing;
@@ -52,8 +60,8 @@ class GlobalNames {
   [[nodiscard]] GroupInfo& group(std::uint64_t id) { return groups_.at(id); }
   [[nodiscard]] const GroupInfo& group(std::uint64_t id) const { return groups_.at(id); }
 
-  /// Whether all that `rank` received from the other members of a group, from `since` to `now`, was
-  /// compared and found sound. Otherwise its replica may differ through no fault of its GPU.
+  /// Whether all that `rank` received from the other members of group `id`, over any group, was
+  /// verified from `since` to `now`. If not, its replica may differ through no fault of its GPU.
   [[nodiscard]] bool received_data_verified(std::uint64_t id, std::uint32_t rank, Step since,
                                             Step now) const {
     const std::set<std::uint32_t>& members = group(id).ranks;
@@ -70,8 +78,8 @@ class GlobalNames {
     return checked;
   }
 
-  /// Calls `visit(rank)` for the ranks that send to some of these replicas' holders, and not to the
-  /// others. What is wrong on such a rank can make healthy replicas differ. It stops at a true.
+  /// Whether `visit(rank)` is true for a rank that shares a communicating group with some of the
+  /// replicas' holders, but not with all. A fault on such a rank can make healthy replicas differ.
   template <class Visit>
   bool any_uneven_sender(PeerRecords replicas, Visit&& visit) const {
     return std::ranges::any_of(groups_, [&](const auto& entry) {
@@ -86,9 +94,10 @@ class GlobalNames {
 
   /// Whether the job sends point-to-point messages, as pipeline stages do.
   bool has_pipeline = false;
-  /// When the members of a collective last gave it different steps.
+  /// The last step in which the members of a collective disagreed on the step's number.
   Step last_skew = kNever;
 
+  /// The text that a finding gives as the record's site.
   [[nodiscard]] std::string site(const GlobalRecord& record) const {
     const Label& label = record.label;
     if (record.name != 0) return names_.at(record.name);

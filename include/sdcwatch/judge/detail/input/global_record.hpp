@@ -1,5 +1,7 @@
 #pragma once
 
+// The record as the judge holds it, and helpers to compare the records of several ranks.
+
 #include <algorithm>
 #include <map>
 #include <sdcwatch/detail/fmt.hpp>
@@ -10,13 +12,14 @@
 
 namespace sdcwatch::detail {
 
-/// A step, or `kNever`, which comes before them all.
+/// A step's number. It is signed, so that `kNever` comes before all steps, and `kForever` after
+/// them.
 using Step = std::int64_t;
 inline constexpr Step kNever = -1;
 inline constexpr Step kForever = std::numeric_limits<Step>::max();
 
-/// The last step in which a kUnscanned record means that something went unchecked. A graph repeats
-/// its omissions in every replay.
+/// The last step that a kUnscanned record is about. A CUDA graph skips the same scans in every
+/// launch.
 inline Step unscanned_until(const Label& label) noexcept {
   return label.has(kInGraph) ? kForever : static_cast<Step>(label.step);
 }
@@ -25,12 +28,12 @@ inline Step unscanned_until(const Label& label) noexcept {
 struct GlobalRecord {
   Label label;
   Totals totals;
-  double factor;
+  double factor;  ///< As in `Record`. Read it through the accessors.
   std::uint64_t group;
   std::uint64_t name;  ///< 0 if it has none.
   std::uint32_t rank;
-  std::uint32_t member;
-  float mean_log2;  ///< Of the histogram. 0 without one.
+  std::uint32_t member;  ///< The rank's index in the group.
+  float mean_log2;  ///< The histogram's mean of log2 |x|, plus a constant. 0 without a histogram.
   Parts parts;
   std::uint8_t waited;  ///< Rounds spent waiting for its counterparts.
 
@@ -41,30 +44,31 @@ struct GlobalRecord {
   [[nodiscard]] bool is_aggregate() const noexcept { return label.has(kAggregate); }
   [[nodiscard]] bool is_finite() const noexcept { return totals.finite_count() == totals.count; }
 
-  /// The rank's device computed it by itself. The input of a copy is not: its padding may be
-  /// garbage.
+  /// Whether it has statistics of a tensor that the rank's own device computed: a gradient, an
+  /// activation, or the input of a reduction. The input of a copy may have garbage as padding.
   [[nodiscard]] bool is_computed_locally() const noexcept {
     return has(parts, Parts::kMoments) && !is_padded() &&
            (is_statistic(label.kind) || (label.kind == Kind::kInput && reduces(label.operation) &&
                                          totals.count >= kLeastJudgedInput));
   }
 
-  /// The same for the records of one tensor, or one collective, in every step.
+  /// The id of the record's series: the same tensor or collective, on all ranks and in all steps.
   [[nodiscard]] std::uint64_t series() const noexcept {
     const std::uint64_t what = mix(group, name, label.kind, label.operation);
-    // A fold of collectives has other members in every step.
+    // An aggregate of collectives has different members in every step, so its size identifies it.
     if (is_aggregate() && is_transfer(label.kind)) return mix(what, totals.count);
     if (name != 0 || is_aggregate()) return mix(what, label.sequence);
     return mix(what, label.site, totals.count, label.dtype);
   }
 };
 
-/// Facts that are compared with each other, sorted by rank.
+/// Records of several ranks that are compared with each other, sorted by rank.
 using PeerRecords = std::span<const GlobalRecord* const>;
 
+/// Ranks, split into *sides*. The ranks of a side agree with each other.
 using Partition = std::vector<std::vector<int>>;
 
-/// Sorts ranks into sets with equal `key(fact)`, the largest set first.
+/// Splits the records' ranks into sides with equal `key(record)`, the largest side first.
 template <class Key>
 Partition partition_by(PeerRecords records, Key&& key) {
   std::map<std::uint64_t, std::size_t> index;
@@ -89,13 +93,15 @@ inline bool digests_agree(PeerRecords records) noexcept {
   });
 }
 
+/// `rank` must have a record among them.
 inline const GlobalRecord& record_of(PeerRecords records, int rank) noexcept {
   return **std::find_if(records.begin(), records.end(), [&](const GlobalRecord* record) {
     return static_cast<int>(record->rank) == rank;
   });
 }
 
-/// One rank against all the others, who are at least half of the group.
+/// Whether one rank differs from all the others, who are two or more, and at least half of the
+/// group.
 inline bool is_one_against_rest(const Partition& sides, std::size_t group_size) noexcept {
   return sides.size() == 2 && sides[1].size() == 1 && sides[0].size() >= 2 &&
          2 * sides[0].size() >= group_size;
@@ -114,6 +120,7 @@ inline std::string describe(const std::vector<int>& ranks) {
   return text;
 }
 
+/// Sides as text, such as "ranks 0-2 against rank 3".
 inline std::string describe(const Partition& sides) {
   if (sides.size() > 4) return fmt::format("{} different values", sides.size());
   std::string text;
@@ -121,7 +128,8 @@ inline std::string describe(const Partition& sides) {
   return text;
 }
 
-/// How many records were meant for a check, and what became of them.
+/// Counts for a check's `Coverage`: the records meant for it, those that had something to be
+/// compared with, and those in which it could have seen a fault.
 struct Tally {
   std::uint64_t seen = 0;
   std::uint64_t reachable = 0;

@@ -1,24 +1,28 @@
 #pragma once
 
+// Reads one rank's log for the judge.
+
 #include <memory>
 #include <sdcwatch/judge/detail/input/global_names.hpp>
 #include <sdcwatch/judge/detail/verdict/overhead.hpp>
 
 namespace sdcwatch::detail {
 
-/// Reads one rank's log, a step at a time.
+/// A position in one rank's log. `fill` reads a step's records, and `consume` drops them once they
+/// are judged. From all other entries, it keeps what the checks ask about the rank.
 class RankCursor {
  public:
+  /// A group's global id, and this rank's index in it.
   struct Membership {
     std::uint64_t id;
     std::uint32_t member;
   };
 
-  /// A rank that never ends its steps is judged in batches of `max_facts`.
+  /// A step of more than `max_records` records is read in batches.
   RankCursor(Identity identity, std::unique_ptr<EntrySource> source, std::size_t max_records)
       : identity_(std::move(identity)), source_(std::move(source)), max_records_(max_records) {}
 
-  /// Reads to the end of `step`. False if the log has not got that far yet.
+  /// Reads to the end of `step`, or of a batch. False if the judge must wait for the log to grow.
   bool fill(Step step, bool live, GlobalNames& names) {
     Entry entry;
     while (!ended_ && last_ended_ < step && !full()) {
@@ -36,14 +40,14 @@ class RankCursor {
     return true;
   }
 
-  /// The other ranks are judged without this one until it catches up.
+  /// If this rank has not ended `step`, lets the others be judged without it until it catches up.
   void stop_waiting(Step step) noexcept {
     if (ended_ || last_ended_ >= step || full()) return;
     lagging_ = true;
     fell_behind_ = std::min(fell_behind_, step);
   }
 
-  /// Drops the facts up to `step`, and returns the next step for which this rank may have any.
+  /// Drops the records up to `step`, and returns the next step for which this rank may have any.
   Step consume(Step step) {
     const bool more_of_this_step = full() && last_ended_ < step;
     const std::size_t erased =
@@ -62,33 +66,36 @@ class RankCursor {
   [[nodiscard]] std::vector<CheckpointEntry> take_checkpoints() noexcept {
     return std::exchange(checkpoints_, {});
   }
-  /// The latest that has been read.
+  /// The latest timestamp that has been read.
   [[nodiscard]] const Timestamp& moment() const noexcept { return timestamp_; }
-  /// Null unless that step is the last to have been read.
+  /// Null unless the latest timing that has been read is of `step`.
   [[nodiscard]] const StepTiming* timing_of(Step step) const noexcept {
     return timing_ && static_cast<Step>(timing_->step) == step ? &*timing_ : nullptr;
   }
-  /// Null if a step has ended since the last one.
+  /// The latest heartbeat. Null if a step has ended since.
   [[nodiscard]] const Heartbeat* heartbeat() const noexcept {
     return heartbeat_ ? &*heartbeat_ : nullptr;
   }
-  /// The longest that it has stood still, and then gone on.
+  /// The longest stall from which the rank has recovered.
   [[nodiscard]] std::uint64_t longest_stall_ms() const noexcept { return longest_stall_ms_; }
   [[nodiscard]] bool is_saving() const noexcept { return is_saving_; }
-  /// All that has been written so far has been read.
+  /// Whether all that the rank has written so far has been read.
   [[nodiscard]] bool is_at_end() const noexcept { return is_at_end_; }
-  /// Whether the end of its log may be what is missing, and not the rank.
+  /// Whether the log may have lost its end, so that its silence does not show that the rank
+  /// stopped.
   [[nodiscard]] bool may_lack_tail() const noexcept {
     return drops_.contains(DropCause::kWriteFailed) || drops_.contains(DropCause::kMissingSegment);
   }
   [[nodiscard]] const std::map<std::uint32_t, Membership>& memberships() const noexcept {
     return groups_;
   }
+  /// By the log's own index of the group. Null if the log has not declared it.
   [[nodiscard]] const Membership* membership(std::uint32_t index) const noexcept {
     const auto found = groups_.find(index);
     return found != groups_.end() ? &found->second : nullptr;
   }
-  /// The share of what was picked that could be checked stands for the share within reach.
+  /// The rank's coverage by recomputation, or by activation checkpointing. Only a sample is tried,
+  /// so the reachable count is an estimate: operations outside CUDA graphs x (checked / picked).
   [[nodiscard]] Tally effort(bool checkpointing) const noexcept {
     const VerifyStats& all = verify_stats_[checkpointing ? 1 : 0];
     const std::uint64_t hooked = all.seen - std::min(all.seen, all.graphed);
@@ -109,16 +116,21 @@ class RankCursor {
   [[nodiscard]] const std::map<DropCause, Drop>& losses() const noexcept { return drops_; }
   /// What the rank said that it does not record, and since which step.
   [[nodiscard]] const std::map<std::string, Step>& unwatched() const noexcept { return unwatched_; }
+  /// Whether the source has no more entries.
   [[nodiscard]] bool ended() const noexcept { return ended_; }
+  /// Whether the rank closed its log in an orderly way.
   [[nodiscard]] bool closed() const noexcept { return closed_; }
   [[nodiscard]] bool lagging() const noexcept { return lagging_; }
+  /// The first step that was judged without this rank, or `kForever`.
   [[nodiscard]] Step fell_behind() const noexcept { return fell_behind_; }
   [[nodiscard]] Step first_step() const noexcept { return first_step_; }
+  /// Unlike `first_step`, it includes the steps that the size cap has removed.
   [[nodiscard]] Step first_step_written() const noexcept {
     const auto removed = drops_.find(DropCause::kSizeCap);
     return removed != drops_.end() ? static_cast<Step>(removed->second.first_step) : first_step_;
   }
-  /// Collectives that follow a finished job's last step, such as a checkpoint's, begin no new one.
+  /// The last step that the rank began. Collectives after a finished job's last step, such as a
+  /// checkpoint's, do not count as a new one.
   [[nodiscard]] Step last_step() const noexcept {
     return closed_ && last_ended_ != kNever ? std::max(last_ended_, last_trained_) : last_step_;
   }
@@ -131,7 +143,7 @@ class RankCursor {
   [[nodiscard]] bool has_all_of(Step step) const noexcept {
     return (last_ended_ >= step || closed_) && last_step_ >= step && last_dropped_ < step;
   }
-  /// The last step of which any record was lost.
+  /// The last step of which any record was dropped.
   [[nodiscard]] Step last_dropped_step() const noexcept { return last_dropped_; }
 
  private:
@@ -202,6 +214,7 @@ class RankCursor {
     heartbeat_ = heartbeat;
   }
 
+  /// Called when the rank has moved on, so that its last heartbeat no longer says where it is.
   void drop_heartbeat() noexcept {
     if (heartbeat_ && !heartbeat_->has_failed)
       longest_stall_ms_ = std::max(longest_stall_ms_, heartbeat_->still_ms);
@@ -260,7 +273,7 @@ class RankCursor {
   Step last_step_ = kNever;
   Step last_ended_ = kNever;
   Step last_recorded_ = kNever;
-  Step last_trained_ = kNever;
+  Step last_trained_ = kNever;  ///< The last step with a gradient, an activation or a replica.
   Step last_unscanned_ = kNever;
   Step last_sampled_ = kNever;
   Step last_dropped_ = kNever;

@@ -1,13 +1,14 @@
 #pragma once
 
-// Turns statistical alarms into findings. One fault trips many sites, and the ranks that share the
-// model with it, in no fixed order. So alarms are held for some steps, and the earliest is
-// reported.
+// Turns the outlier detector's alarms into findings.
 
 #include <sdcwatch/judge/detail/attempt_check.hpp>
 
 namespace sdcwatch::detail {
 
+/// Groups alarms that may have one cause, and reports each group once, with its earliest alarm as
+/// the origin. One fault trips many tensors, on all ranks that share the model with it, and in no
+/// fixed order. So a group is held for `kHoldSteps` before it is reported.
 class AlarmDebouncer final : public AttemptCheck {
  public:
   using AttemptCheck::AttemptCheck;
@@ -32,8 +33,7 @@ class AlarmDebouncer final : public AttemptCheck {
     cluster.consider(alarm);
   }
 
-  /// Reports the clusters that have been held long enough by `step`. Across pipeline stages, the
-  /// order of records within a step means nothing.
+  /// Reports the clusters that have been held long enough, and extends those already reported.
   void publish(Step step) {
     for (Cluster& cluster : clusters_) {
       if (step - kHoldSteps >= cluster.first_raised && !std::exchange(cluster.published, true))
@@ -46,9 +46,10 @@ class AlarmDebouncer final : public AttemptCheck {
                   [&](const Cluster& c) { return c.published && step - 4096 > c.last_raised; });
   }
 
+  /// Alarms that may have one cause.
   struct Cluster {
     Alarm origin;
-    /// The ranks that were odd at the onset, and when in it.
+    /// The ranks that were outliers in the onset's step, each with its earliest `Label::order`.
     std::map<int, std::uint32_t> earliest;
     Step first_raised;
     Step last_raised;
@@ -56,13 +57,14 @@ class AlarmDebouncer final : public AttemptCheck {
     bool published = false;
     std::optional<std::size_t> episode{};
 
-    /// Peers do not feed each other, so one that turns odd later has a fault of its own.
+    /// Peers in one group do not feed each other, so a peer with a later onset has its own fault.
     [[nodiscard]] bool explains(const Alarm& alarm) const noexcept {
       return alarm.onset - kHoldSteps <= last_raised &&
              (earliest.contains(static_cast<int>(alarm.record.rank)) ||
               alarm.onset == origin.onset || alarm.record.group != origin.record.group);
     }
 
+    /// Makes the alarm the origin, if it is the earliest so far.
     void consider(const Alarm& alarm) {
       last_usual = std::min(last_usual, alarm.last_usual);
       if (alarm.onset > origin.onset) return;
@@ -79,6 +81,7 @@ class AlarmDebouncer final : public AttemptCheck {
     if (findings_.explains_anomaly_at(origin.onset)) return;
     std::vector<int> ranks;
     for (const auto& [rank, order] : cluster.earliest) {
+      // Across pipeline stages, the order of records within a step means nothing.
       if (names_.has_pipeline || order == origin.order) ranks.push_back(rank);
     }
     Finding finding =

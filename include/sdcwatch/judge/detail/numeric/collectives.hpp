@@ -1,11 +1,13 @@
 #pragma once
 
-// Turns the results of conservation checks into findings against paths.
+// Turns the results of the conservation checks (conservation.hpp) into findings against paths.
 
 #include <sdcwatch/judge/detail/numeric/replicas.hpp>
 
 namespace sdcwatch::detail {
 
+/// Reports collectives that delivered wrong data. It also notes in `GlobalNames` which received
+/// data was verified, since a replica that differs is charged to its GPU only if all of it was.
 class CollectiveCheck final : public AttemptCheck {
  public:
   CollectiveCheck(AttemptState& state, const ReplicaCheck& replicas)
@@ -69,17 +71,19 @@ class CollectiveCheck final : public AttemptCheck {
     }
   }
 
+  /// Takes a rank's count of the collectives that it did not scan, or did not log.
   void note_unscanned(const GlobalRecord& record) {
     GlobalNames::GroupInfo& group = names_.group(record.group);
     group.communicates = group.sampled = true;
-    // Of what takes turns in the log, only messages can carry bytes that replicas share.
+    // Of the collectives that are scanned but not logged, only a message can carry bytes that
+    // replicas must share.
     if (!record.label.has(kUnlogged) || record.label.operation == Operation::kReceive) {
       group.last_unscanned = std::max(group.last_unscanned, unscanned_until(record.label));
     }
     tally_.add(2 * record.totals.count, true, false);
   }
 
-  /// An output that still waits for its counterparts has not been checked in `step`.
+  /// Notes that an output which still waits for its counterparts has not been verified.
   void note_waiting(const GlobalRecord& record) {
     const bool in_checked_aggregate = record.label.has(kInAggregate) &&
                                       history_[history_key(record)].last_aggregate >= record.step();
@@ -90,8 +94,8 @@ class CollectiveCheck final : public AttemptCheck {
     }
   }
 
-  /// What fails most of the time, and not on one rank alone, is a program that touches its buffers
-  /// in flight, or a hook in the wrong place.
+  /// If most of a group's calls of one operation fail, and not on one rank alone, the cause is a
+  /// program that touches its buffers in flight, or a hook in the wrong place.
   void blame_software_for_frequent_failures() {
     for (const auto& [key, history] : history_) {
       if (history.failed < 4 || 2 * history.failed <= history.checked) continue;
@@ -105,6 +109,7 @@ class CollectiveCheck final : public AttemptCheck {
     }
   }
 
+  /// Of one operation in one group.
   struct History {
     std::uint64_t checked = 0;
     std::uint64_t failed = 0;
@@ -112,7 +117,8 @@ class CollectiveCheck final : public AttemptCheck {
     std::set<std::size_t> episodes;
   };
 
-  /// A loss or a metric says nothing of how the gradients came.
+  /// Whether the collective may carry gradients or weights to all members. Verifying a small one,
+  /// such as a loss or a metric, says nothing about those.
   static bool carries_state_to_all(PeerRecords records) noexcept {
     return !is_piecewise(records[0]->label.operation) &&
            std::ranges::any_of(records, [](const GlobalRecord* record) {

@@ -1,6 +1,8 @@
 #pragma once
 
-// Checks one collective: what came out against what went in. A pure function of its facts.
+// Checks one collective: what came out against what went in. A copy must have its source's digest,
+// all outputs of an all-reduce must be equal, and a sum's sketch must be near the sum of its
+// inputs' sketches. It is a pure function of the records.
 
 #include <optional>
 #include <sdcwatch/judge/detail/input/global_record.hpp>
@@ -8,21 +10,23 @@
 
 namespace sdcwatch::detail {
 
+/// A collective that delivered wrong data.
 struct CollectiveFault {
   Grade grade;
-  std::optional<int> receiver;
-  Partition sides;  ///< Who received what.
-  Partition wrong;  ///< Those of the sides that must be assumed wrong.
+  std::optional<int> receiver;  ///< Set if only one rank received wrong data.
+  Partition sides;              ///< The ranks, by the bytes that they received.
+  Partition wrong;              ///< Those of the sides that must be assumed wrong.
   std::string detail;
 };
 
+/// `reachable` and `checked` are as in `Tally`.
 struct ConservationResult {
   bool reachable = false;
   bool checked = false;
   std::optional<CollectiveFault> fault{};
 };
 
-/// The facts of one collective, or of one message in it.
+/// The inputs and outputs of one collective, or of one message of it, on all ranks.
 class CollectiveRecords {
  public:
   CollectiveRecords(PeerRecords records, std::uint32_t group_size)
@@ -42,7 +46,8 @@ class CollectiveRecords {
     }
   }
 
-  /// Whether all that can still come has come. `writing` members have logs that go on.
+  /// Whether every record that can still arrive has arrived. `writing` members' logs have not
+  /// ended.
   [[nodiscard]] bool is_complete(std::uint32_t writing) const noexcept {
     if (is_piecewise(operation())) return !inputs_.empty() && !outputs_.empty();
     if (operation() == Operation::kBroadcast && !first_.is_aggregate()) {
@@ -52,7 +57,8 @@ class CollectiveRecords {
                                              : outputs_.size() >= writing;
   }
 
-  /// The two ends of a message may rightly be in different steps.
+  /// The last of the members' steps if those differ, and else `kNever`. The two ends of a message
+  /// may rightly be in different steps.
   [[nodiscard]] Step skew() const noexcept {
     Step last = kNever;
     if (is_piecewise(operation())) return last;
@@ -85,13 +91,13 @@ class CollectiveRecords {
  private:
   [[nodiscard]] Operation operation() const noexcept { return first_.label.operation; }
 
-  /// All members must have received the same bytes.
+  /// Checks that all members received the same bytes.
   [[nodiscard]] ConservationResult vote() const {
     if (outputs_.size() < 2 || !has(outputs_[0]->parts, Parts::kDigest)) return {};
     if (digests_agree(outputs_)) return {true, true};
     CollectiveFault fault{Grade::kProof, {}, partition_by_digest(outputs_), {}, {}};
     fault.wrong.assign(fault.sides.begin() + 1, fault.sides.end());
-    // A copy is never judged by vote: the lone rank may be the source, and the only one right.
+    // In a copy the majority may be wrong: the lone rank may be the source.
     if (operation() == Operation::kAllReduce && is_one_against_rest(fault.sides, size_)) {
       fault.receiver = fault.sides[1][0];
     }
@@ -99,6 +105,8 @@ class CollectiveRecords {
     return {true, true, std::move(fault)};
   }
 
+  /// Checks each output against the sources. The digest of a gather is the sum of its parts'
+  /// digests.
   [[nodiscard]] ConservationResult check_copy() const {
     const bool gathers = operation() == Operation::kAllGather;
     if (inputs_.size() != (gathers ? size_ : 1)) {
@@ -129,13 +137,14 @@ class CollectiveRecords {
     return {true, true, std::move(fault)};
   }
 
+  /// How far a reduction's output is from its inputs, as L2 norms that the sketches estimate.
   struct Balance {
     double residual;  ///< The distance between the output and the sum of the inputs.
     double bound;     ///< The most that rounding can explain.
     double norm;
   };
 
-  /// Empty if a part is missing, not finite, or of a type that saturates.
+  /// Empty if a record is missing or not finite, or if the type saturates, as fp8 does.
   [[nodiscard]] std::optional<Balance> balance(PeerRecords outputs) const {
     const Dtype dtype = first_.label.dtype;
     const std::size_t wanted = operation() == Operation::kReduceScatter ? size_ : 1;
@@ -178,6 +187,7 @@ class CollectiveRecords {
     return Balance{sketch_distance(expected, received).value, bound, norm};
   }
 
+  /// Checks a sum within the rounding bound. It counts as unchecked if that bound is too loose.
   [[nodiscard]] ConservationResult check_sum(PeerRecords outputs) const {
     const std::optional<Balance> sums = balance(outputs);
     if (!sums) return {inputs_.size() == size_};
@@ -196,7 +206,8 @@ class CollectiveRecords {
                             sums->residual, sums->norm, sums->bound)}};
   }
 
-  /// A ring forwards what it gets, so all but one may be wrong alike. The inputs can show that.
+  /// Whether the inputs side with the lone rank. A ring forwards what it receives, so all other
+  /// ranks may be wrong alike.
   [[nodiscard]] bool lone_rank_is_right(const CollectiveFault& fault) const {
     const GlobalRecord* most = &record_of(outputs_, fault.sides[0][0]);
     const GlobalRecord* lone = &record_of(outputs_, fault.sides[1][0]);
@@ -217,8 +228,8 @@ constexpr Operation paired_operation(Operation op) noexcept {
   return op == Operation::kReceive ? Operation::kSend : op;
 }
 
-/// The same for the facts of one transfer on all ranks. It leaves the step out, since the two ends
-/// of a message may be in different ones.
+/// The same for the records of one collective or message on all ranks. It leaves the step out,
+/// since the two ends of a message may be in different steps.
 inline std::uint64_t collective_key(const GlobalRecord& record) noexcept {
   const Label& label = record.label;
   const Operation op = paired_operation(label.operation);

@@ -1,11 +1,13 @@
 #pragma once
 
-// Traces NaN and Inf to their origin: the one rank that made them before it had received any.
+// Traces NaN and Inf to their origin.
 
 #include <sdcwatch/judge/detail/attempt_check.hpp>
 
 namespace sdcwatch::detail {
 
+/// Suspects the one rank that computed NaN or Inf before it had received any. If no rank stands
+/// alone, it reports the NaN once, against the software or as unplaced.
 class NonFiniteCheck final : public AttemptCheck {
  public:
   using AttemptCheck::AttemptCheck;
@@ -18,6 +20,7 @@ class NonFiniteCheck final : public AttemptCheck {
              std::tie(b->label.step, b->label.order, b->rank);
     });
     learn_masks(records);
+    // A rank is an origin if its first non-finite record is of a tensor that it computed itself.
     std::set<std::uint32_t> explained;
     std::vector<const GlobalRecord*> origins;
     std::vector<const GlobalRecord*> overflows;
@@ -47,7 +50,7 @@ class NonFiniteCheck final : public AttemptCheck {
         report_origin(*first, "made NaN or Inf before it had received any");
     }
     streak_end_ = std::max(streak_end_, first->step());
-    // Inf on many ranks is an overflow that may pass. NaN on many says little the second time.
+    // Inf on many ranks is an overflow that may pass. NaN on many ranks is reported only once.
     if (first_nan == nullptr || std::exchange(streak_explained_, true) ||
         std::exchange(reported_, true))
       return;
@@ -70,7 +73,8 @@ class NonFiniteCheck final : public AttemptCheck {
  private:
   static constexpr std::uint64_t kKey = hash_text("non-finite");
 
-  /// A NaN can lie in a weight that few batches use, such as a rare token's, for some steps.
+  /// Whether a NaN that arrived unscanned in step `unseen` can surface `now`. It can lie for some
+  /// steps in a weight that few batches use, such as a rare token's.
   static bool is_recent(Step unseen, Step now) noexcept {
     constexpr Step kDormantSteps = 64;
     return unseen != kNever && unseen >= now - kDormantSteps;
@@ -81,7 +85,7 @@ class NonFiniteCheck final : public AttemptCheck {
                       component);
   }
 
-  /// A rank is alone only if most of the others' evidence of that step is whole, and its own too.
+  /// Names the rank only if its own evidence of that step is complete, and that of half the ranks.
   void report_origin(const GlobalRecord& record, std::string_view what) {
     const RankCursor& own = *state_.by_rank[record.rank];
     const auto complete_peers =
@@ -104,7 +108,8 @@ class NonFiniteCheck final : public AttemptCheck {
     streak_explained_ = reported_ = true;
   }
 
-  /// A loss scaler halves its scale at each overflow, so a healthy rank is not alone for long.
+  /// Takes a step in which only one rank overflowed under a loss scaler. The scaler halves its
+  /// scale at each overflow, so a healthy rank does not do that for long.
   void count_overflow(const GlobalRecord& record) {
     constexpr Step kInARow = 8;
     if (!first_overflow_ || first_overflow_->rank != record.rank ||
@@ -117,7 +122,8 @@ class NonFiniteCheck final : public AttemptCheck {
     }
   }
 
-  /// A site where several ranks hold Inf at once holds it by design.
+  /// Learns the activations in which several ranks hold Inf at once. Those are masks, and are
+  /// ignored.
   void learn_masks(const std::vector<const GlobalRecord*>& records) {
     std::map<std::uint64_t, std::uint32_t> first_rank;
     for (const GlobalRecord* record : records) {
@@ -131,7 +137,7 @@ class NonFiniteCheck final : public AttemptCheck {
   }
 
   std::set<std::uint64_t> masks_;
-  Step streak_start_ = kNever;  ///< The latest run of steps with something non-finite in each.
+  Step streak_start_ = kNever;  ///< Of the latest streak of steps with NaN or Inf in each.
   Step streak_end_ = kNever;
   bool streak_explained_ = false;
   bool reported_ = false;

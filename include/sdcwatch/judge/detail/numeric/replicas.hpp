@@ -1,11 +1,17 @@
 #pragma once
 
-// Compares the replicas of a tensor, and decides whom a difference points at.
+// Decides whom a difference between the replicas of a tensor points at.
 
 #include <sdcwatch/judge/detail/attempt_check.hpp>
 
 namespace sdcwatch::detail {
 
+/// Reports replicas that differ, and keeps the step at which each tensor last agreed.
+///
+/// A rank that alone departs from an earlier agreement is proven wrong. Its GPU is charged if all
+/// that it received since was verified. Replicas that never agreed, or that mostly part at once,
+/// are charged to software. Most tensors are logged in turns, and in the other steps only within an
+/// aggregate.
 class ReplicaCheck final : public AttemptCheck {
  public:
   using AttemptCheck::AttemptCheck;
@@ -27,7 +33,8 @@ class ReplicaCheck final : public AttemptCheck {
     for (const auto& [records, equal] : tensors) {
       if (!equal && is_setting(records)) settings_differ(records);
     }
-    // Differences come first, so that they are weighed against what was known before this step.
+    // Differences come before agreements, so that they are judged by what was known before this
+    // round.
     for (const bool aggregates : {false, true}) {
       for (const auto& [records, equal] : tensors) {
         if (!equal && records[0]->is_aggregate() == aggregates && !is_setting(records))
@@ -55,7 +62,8 @@ class ReplicaCheck final : public AttemptCheck {
     state_.clean_bounds.replicas_cleared = cleared();
   }
 
-  /// The oldest of the replicas' last agreements. `kForever` if none was recorded.
+  /// The last step up to which every replicated tensor is known to agree. `kForever` if there is
+  /// none.
   [[nodiscard]] Step cleared() const {
     Step oldest = kForever;
     for (const auto& [key, series] : series_) {
@@ -66,17 +74,18 @@ class ReplicaCheck final : public AttemptCheck {
   }
 
  private:
+  /// The history of one tensor, or of one aggregate.
   struct Series {
-    Step agreed = kNever;                    ///< Among the members that reported.
-    Step cleared = kNever;                   ///< Among all members.
-    std::uint64_t aggregate = 0;             ///< The fold that stands in for it between its turns.
-    std::uint64_t infs = ~std::uint64_t{0};  ///< The fewest so far, which a mask holds by design.
+    Step agreed = kNever;         ///< The last agreement among the members that reported.
+    Step cleared = kNever;        ///< The last agreement among all members, with finite values.
+    std::uint64_t aggregate = 0;  ///< The series that includes it in steps when it is not logged.
+    std::uint64_t infs = ~std::uint64_t{0};  ///< The fewest so far. A mask has some by design.
     bool is_aggregate = false;
     bool is_derived = false;
     bool is_software = false;  ///< Already reported as differing by design or by a bug.
   };
 
-  /// The same for a fold and its members.
+  /// The same for an aggregate and for its members in that step.
   static std::uint64_t aggregate_key(const GlobalRecord& record) noexcept {
     return mix(record.group, record.label.step, record.label.peer);
   }
@@ -88,6 +97,7 @@ class ReplicaCheck final : public AttemptCheck {
     return series;
   }
 
+  /// The later of a series' own agreement and that of its aggregate.
   [[nodiscard]] Step latest(const Series& series, Step Series::* which) const {
     const auto aggregate = series_.find(series.aggregate);
     return std::max(series.*which, aggregate == series_.end() ? kNever : aggregate->second.*which);
@@ -98,7 +108,7 @@ class ReplicaCheck final : public AttemptCheck {
     const std::uint32_t size = names_.group(first.group).size;
     if (size == 1) return;
     Series& series = series_of(first);
-    // A fold is named by its members, so one rank's word is enough.
+    // An aggregate's id is a hash of its members, so one rank's record is enough to link them.
     const auto aggregate = aggregate_of_.find(aggregate_key(first));
     if (first.label.has(kInAggregate) && aggregate != aggregate_of_.end())
       series.aggregate = aggregate->second;
@@ -115,7 +125,7 @@ class ReplicaCheck final : public AttemptCheck {
 
   static bool is_setting(PeerRecords records) noexcept { return records[0]->label.has(kSetting); }
 
-  /// Replicas that are updated by different rules part for good, through no fault of a GPU.
+  /// Replicas that are updated with different settings part for good, through no fault of a GPU.
   void settings_differ(PeerRecords records) {
     const std::size_t index =
         report_once(records, Grade::kProof, "the ranks update their replicas with other settings");
@@ -123,7 +133,8 @@ class ReplicaCheck final : public AttemptCheck {
     findings_.taint({sides.begin() + 1, sides.end()}, index, records[0]->step(), kForever);
   }
 
-  /// Flipping a zero's sign changes no sum, and only the digest's upper bits.
+  /// Whether two records look equal but for +0 against -0. That changes no sum, and only the
+  /// digest's upper bits.
   static bool differ_in_signs_of_zeros(const GlobalRecord& a, const GlobalRecord& b) noexcept {
     if (!has(a.parts & b.parts, Parts::kSketch) || a.totals.zero_count == 0) return false;
     const std::uint32_t sign_bit =
@@ -136,20 +147,21 @@ class ReplicaCheck final : public AttemptCheck {
                       b.totals.moments.sketch);
   }
 
+  /// Handles a tensor whose digests differ.
   void differ(PeerRecords records) {
     const GlobalRecord& first = *records[0];
     Series& series = series_of(first);
-    // Ranks may plan other turns, and then the odd one had no part in the last agreement.
+    // Prefer the last agreement of all members: the rank that differs may have missed a later one.
     const Step by_all = latest(series, &Series::cleared);
     const Step since = by_all != kNever ? by_all : latest(series, &Series::agreed);
-    // A fold that never agreed says nothing that its members will not say better.
+    // If an aggregate never agreed, its members will be reported, with better sites.
     if (series.is_software || (first.is_aggregate() && since == kNever)) return;
 
     const auto all = [&](auto&& test) { return std::all_of(records.begin(), records.end(), test); };
     if (all([&](const GlobalRecord* f) {
           return f->totals.digest == first.totals.digest || differ_in_signs_of_zeros(first, *f);
         })) {
-      // A fold mixes types, so a tiny error can look the same. Its members will tell.
+      // An aggregate mixes types, so a tiny error can look the same. Its members will tell.
       if (first.is_aggregate()) return;
       report_once(records, Grade::kSuspicion, "the replicas seem equal but for the signs of zeros");
       return agree(records);
@@ -164,7 +176,8 @@ class ReplicaCheck final : public AttemptCheck {
     // Once every replica holds NaNs, their bits tell nothing more.
     if (all([](const GlobalRecord* f) { return f->totals.nan_count != 0; })) return;
 
-    // Only a split among ranks that should still agree is news.
+    // Ranks that a known fault has tainted are expected to differ. Only the others can show a new
+    // one.
     std::map<std::uint64_t, std::vector<const GlobalRecord*>> classes;
     for (const GlobalRecord* record : records) {
       const FindingSet::Taint* taint = findings_.taint_of(record->rank, since);
@@ -177,7 +190,8 @@ class ReplicaCheck final : public AttemptCheck {
     }
   }
 
-  /// Keeps an episode open for as long as its ranks differ.
+  /// Keeps the taints of `members` active while they differ from `reference`. If a finding names
+  /// only an aggregate, it gets the name of the first tensor that differs.
   void extend_episodes(PeerRecords members, const GlobalRecord* reference,
                        bool reference_is_sound) {
     for (const GlobalRecord* record : members) {
@@ -191,6 +205,7 @@ class ReplicaCheck final : public AttemptCheck {
     }
   }
 
+  /// Reports a difference among untainted ranks. `since` is the step of their last agreement.
   void split(PeerRecords records, Series& series, Step since) {
     const GlobalRecord& first = *records[0];
     const Partition sides = partition_by_digest(records);
@@ -204,7 +219,7 @@ class ReplicaCheck final : public AttemptCheck {
       return;
     }
     if (follows_from_another(records, sides, since)) return;
-    // NaN that was computed reaches replicas unevenly, and has a finding of its own.
+    // A computed NaN reaches replicas unevenly, and has its own finding.
     if (!alone && last_non_finite_ >= std::max<Step>(since, 0) &&
         !std::ranges::all_of(records, &GlobalRecord::is_finite)) {
       return;
@@ -243,8 +258,8 @@ class ReplicaCheck final : public AttemptCheck {
     findings_.taint({sides.begin() + 1, sides.end()}, index, first.step(), first.step());
   }
 
-  /// A rank that is known to be wrong passes that on, as a tensor-parallel rank does to its own
-  /// data-parallel group alone. The sides then join its episode.
+  /// Whether a tainted rank feeds only some of these ranks, as a tensor-parallel rank feeds only
+  /// its own model replica. If so, the minority joins that rank's episode.
   bool follows_from_another(PeerRecords records, const Partition& sides, Step since) {
     if (!findings_.has_taints_since(since)) return false;
     return names_.any_uneven_sender(records, [&](std::uint32_t rank) {
@@ -257,6 +272,8 @@ class ReplicaCheck final : public AttemptCheck {
     });
   }
 
+  /// Whether transport is ruled out: all that `rank` received was verified, and no record was
+  /// dropped.
   [[nodiscard]] bool received_the_same(PeerRecords records, int rank, Step since) const {
     return names_.received_data_verified(records[0]->group, static_cast<std::uint32_t>(rank), since,
                                          records[0]->step()) &&
@@ -265,12 +282,13 @@ class ReplicaCheck final : public AttemptCheck {
            });
   }
 
+  /// Text on how far apart the two largest sides are. Empty if that is unknown.
   [[nodiscard]] std::string distance(PeerRecords records, const Partition& sides) const {
     const GlobalRecord& a = record_of(records, sides[0][0]);
     const GlobalRecord& b = record_of(records, sides[1][0]);
     if (!has(a.parts & b.parts, Parts::kSketch)) return "";
     if (!a.is_finite() || !b.is_finite()) return ", with NaN or Inf";
-    // Both are distances from one reference, so they give the answer if either side is that.
+    // Exact distances are from one reference member. If a side's is 0, the other's is the answer.
     const auto from_a = exact_distances_.find(mix(a.name, a.group, a.rank));
     const auto from_b = exact_distances_.find(mix(b.name, b.group, b.rank));
     if (from_a != exact_distances_.end() && from_b != exact_distances_.end() &&
@@ -295,12 +313,13 @@ class ReplicaCheck final : public AttemptCheck {
                                 std::min(cleared_before_round(), records[0]->step() - 1));
   }
 
+  /// `cleared()`, computed at most once in a round.
   Step cleared_before_round() {
     if (!cleared_before_round_) cleared_before_round_ = cleared();
     return *cleared_before_round_;
   }
 
-  /// Folds with members that no other step has would pile up.
+  /// Forgets the aggregates that no tensor refers to. Otherwise they would pile up.
   void prune() {
     std::set<std::uint64_t> in_use;
     for (const auto& [key, series] : series_) in_use.insert(series.aggregate);
@@ -313,7 +332,7 @@ class ReplicaCheck final : public AttemptCheck {
   Step last_non_finite_ = kNever;  ///< The last step in which a rank computed NaN or Inf.
   std::unordered_map<std::uint64_t, Series> series_;
   std::unordered_map<std::uint64_t, std::uint64_t> aggregate_of_;
-  std::unordered_map<std::uint64_t, int> two_way_splits_;
+  std::unordered_map<std::uint64_t, int> two_way_splits_;  ///< In this round, by name.
   std::unordered_map<std::uint64_t, double> exact_distances_;
   std::map<std::string_view, std::size_t> software_causes_;
   std::optional<Step> cleared_before_round_;

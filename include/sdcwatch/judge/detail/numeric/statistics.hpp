@@ -1,12 +1,13 @@
 #pragma once
 
-// Finds ranks whose numbers stay far from both their peers' and their own past.
+// Finds ranks whose statistics stay far from both their peers' and their own past.
 //
-// Each feature, in octaves, is taken relative to the peers' median in the same step, which removes
-// whatever all ranks share, and to the rank's usual offset from that median, which removes what is
-// normal for it. Deviations are then summed over time as a CUSUM of log e-values. While healthy
-// deviations keep the mean e-value at or below 1, a false alarm takes at least e^threshold
-// observations on average, whatever the shape of their tails. docs/judge.md has the figures.
+// Each of four features is a log2. It is taken relative to the peers' median in the same step,
+// which removes what all ranks share, and to the rank's usual offset from that median, which
+// removes what is normal for it. The deviations are then summed over time, as a CUSUM of log
+// e-values. While healthy deviations keep the mean e-value at or below 1, a false alarm takes at
+// least e^threshold observations on average, whatever the shape of their tails. docs/judge.md has
+// an example.
 
 #include <array>
 #include <atomic>
@@ -15,15 +16,17 @@
 
 namespace sdcwatch::detail {
 
+/// A rank's score for one series has reached the threshold.
 struct Alarm {
   GlobalRecord record;  ///< The observation that raised it.
-  Step onset;           ///< The first clearly odd observation.
-  Step last_usual;      ///< The last observation before the evidence began to mount.
-  std::uint32_t order;
-  const char* feature;
-  double ratio;  ///< To what was expected.
+  Step onset;           ///< The step of the first clear deviation.
+  Step last_usual;      ///< The last step in which the score was 0.
+  std::uint32_t order;  ///< The `Label::order` of the record at the onset.
+  const char* feature;  ///< The feature that deviates most.
+  double ratio;         ///< Of that feature to its expected value.
 };
 
+/// Scores each rank in each series of one shard. Not thread-safe.
 class OutlierDetector {
  public:
   static constexpr std::size_t kFeatures = 4;
@@ -32,7 +35,8 @@ class OutlierDetector {
   /// `cells_left` bounds the memory of all instances together: a cell is one rank at one site.
   explicit OutlierDetector(std::atomic<std::int64_t>& cells_left) : cells_left_(&cells_left) {}
 
-  /// At most one false alarm is expected in 10^9 rank-steps, or in 100 jobs of this size so far.
+  /// The score that raises an alarm. It allows one false alarm in 10^9 rank-steps, or in 100 jobs
+  /// of this job's size so far, whichever is more.
   static double threshold(double sites_per_rank, double rank_steps) noexcept {
     return std::log(std::max(1.0, sites_per_rank) * std::max(1e9, 100 * rank_steps));
   }
@@ -44,7 +48,7 @@ class OutlierDetector {
     const std::uint32_t one_in = usual_sampling(records);
     for (const GlobalRecord* record : records) {
       // NaNs have a check of their own. An expert without tokens has no activations and zero
-      // gradients, but activations that turn to zeros are as odd as can be.
+      // gradients, but activations that turn to zeros are a clear outlier.
       const bool zeros = record->totals.moments.sum2 == 0;
       const bool has_activations =
           record->label.kind == Kind::kActivation && record->totals.count != 0;
@@ -84,11 +88,12 @@ class OutlierDetector {
  private:
   using Features = std::array<float, kFeatures>;
 
-  /// In octaves, about 7%. Identical peers have no spread at all, and would make any change huge.
+  /// In log2, so about 7%. Identical peers have no spread, which would make any change look huge.
   static constexpr float kMinScale = 0.1F;
 
+  /// The state of one rank in one series.
   struct Cell {
-    Features offset{};
+    Features offset{};  ///< Its usual distance from the peers' median.
     Features spread{};  ///< The mean size of this rank's deviations.
     float score = 0;
     std::uint32_t onset_order = 0;
@@ -100,8 +105,8 @@ class OutlierDetector {
 
   struct Series {
     std::vector<Cell> cells;
-    Features level{};
-    Features pooled{};
+    Features level{};   ///< A moving average of the peers' median.
+    Features pooled{};  ///< A moving average of the peers' spread.
     std::uint64_t seen = 0;
     Step last_step = kNever;
   };
@@ -112,7 +117,8 @@ class OutlierDetector {
     Features value;  ///< The features at first, and then their deviations.
   };
 
-  /// That of most ranks, if most have one. A sample's tails are not those of a larger one.
+  /// The `one_in` of the majority, by Boyer-Moore voting. Only records with the same sampling are
+  /// compared, since a larger sample has larger extremes.
   static std::uint32_t usual_sampling(PeerRecords records) noexcept {
     std::uint32_t candidate = 0;
     std::size_t lead = 0;
@@ -140,6 +146,7 @@ class OutlierDetector {
     return static_cast<std::int64_t>(cells) + 2;
   }
 
+  /// Null if the series is new, and the memory budget has no room for it.
   Series* find_series(const GlobalRecord& record, std::uint32_t group_size) {
     const std::uint64_t key = record.series();
     if (const auto found = series_.find(key); found != series_.end()) return &found->second;
@@ -187,6 +194,7 @@ class OutlierDetector {
     return samples_.size() > 2 ? std::max(scale, now) : scale;
   }
 
+  /// Updates one rank's baseline and score with its deviations, and may raise an alarm.
   static void judge(const Sample& sample, const Features& scales, float threshold,
                     std::vector<Alarm>& alarms) {
     Cell& cell = *sample.cell;
@@ -204,7 +212,7 @@ class OutlierDetector {
     float squares = 0;
     float largest = 0;
     std::size_t worst = 0;
-    // A rank under suspicion must not talk its own baseline into accepting it.
+    // While the score rises, the baseline adapts slowly, or it would absorb the fault.
     const bool learn = cell.alarmed || cell.score < threshold / 8;
     for (std::size_t f = 0; f < kFeatures; ++f) {
       const float scale = std::max(scales[f], 1.25F * cell.spread[f]);

@@ -1,36 +1,38 @@
 #pragma once
 
-// Says why a job is stuck or dead. Ranks that wait are victims, so it follows the waits to a rank
-// that waits for nobody.
+// Says why a job is stuck or dead. A rank that waits is a victim, so the diagnosis follows the
+// waits to a rank that waits for nobody. docs/progress.md lists the cases.
 
 #include <sdcwatch/judge/detail/attempt_check.hpp>
 #include <sdcwatch/judge/detail/progress/wait_for_graph.hpp>
 
 namespace sdcwatch::detail {
 
+/// The diagnosis from the logs' last heartbeats. The constructor computes it, into the public
+/// members.
 class HangDiagnosis {
  public:
-  /// All logs have been read to their ends. Unless `is_final`, last words may still be on their
-  /// way.
+  /// All logs must have been read to their ends. Unless `is_final`, more heartbeats may still come.
   HangDiagnosis(std::span<const RankCursor> cursors, const GlobalNames& names, bool is_final)
       : cursors_(cursors), names_(names), is_final_(is_final), graph_(cursors, names) {
     std::erase_if(graph_.waits, [](const Wait& wait) { return has_moved_on(wait); });
     for (const Wait& wait : graph_.waits) waiting_.insert(wait.waiters.begin(), wait.waiters.end());
     for (const RankCursor& cursor : cursors)
       hang_after_ms_ = std::max(hang_after_ms_, 2 * cursor.longest_stall_ms());
-    // The first that applies explains the others.
+    // Each reports and returns true if it applies. An earlier cause explains the later ones.
     static_cast<void>(find_mismatch() || find_absent() || find_first_to_end() || find_deadlock() ||
                       find_stuck());
     if (!episode && !graph_.waits.empty()) note_wait(graph_.waits[0]);
   }
 
   std::optional<FindingSet::Episode> episode;
-  std::optional<Gap> wait_so_far;  ///< Too short yet to be called a hang.
+  std::optional<Gap> wait_so_far;  ///< A wait that is still too short to be called a hang.
 
  private:
   using Wait = WaitForGraph::Wait;
   using Cursors = std::vector<const RankCursor*>;
 
+  /// Why a rank that others wait for has not come. An earlier cause may explain a later one.
   enum class AbsenceCause : std::uint8_t { kSilent, kAborted, kStuckGpu, kStuck, kExited };
 
   static constexpr std::uint64_t kMinTimeoutMs = 1000;
@@ -53,7 +55,7 @@ class HangDiagnosis {
         wait.waiters, {}, [](const RankCursor* cursor) { return cursor->heartbeat()->still_ms; });
   }
 
-  /// As when a spare rank waits at the last barrier from the start.
+  /// Whether an absent rank is training on, as when a spare rank waits at the job's last barrier.
   static bool has_moved_on(const Wait& wait) {
     const auto step = static_cast<Step>(longest_waiter(wait).heartbeat()->step);
     return std::ranges::any_of(wait.absent, [&](const RankCursor* cursor) {
@@ -61,17 +63,19 @@ class HangDiagnosis {
     });
   }
 
-  /// Watchdogs end a process with SIGABRT.
+  /// Whether the rank's wait ended in a timeout. A watchdog ends a process with SIGABRT.
   static bool has_given_up(const RankCursor& cursor) noexcept {
     return cursor.heartbeat()->has_failed || cursor.heartbeat()->ending == ExitCause::kAborted;
   }
 
+  /// Whether at least half of the waiting ranks have given up.
   [[nodiscard]] bool has_failed(const Wait& wait) const {
     const auto failed = std::ranges::count_if(
         wait.waiters, [](const RankCursor* cursor) { return has_given_up(*cursor); });
     return is_final_ && 2 * failed >= std::ssize(wait.waiters);
   }
 
+  /// Whether the wait counts as a hang.
   [[nodiscard]] bool is_long(const Wait& wait) const {
     const std::uint64_t waited = longest_waiter(wait).heartbeat()->still_ms;
     const bool is_saving = std::ranges::any_of(wait.absent, &RankCursor::is_saving);
@@ -79,19 +83,21 @@ class HangDiagnosis {
            (waited >= kMinTimeoutMs && has_failed(wait));
   }
 
-  /// Whether a living rank would have written another pulse by now.
+  /// Whether the rank of `cursor`, if alive, would have written another heartbeat by now.
   static bool is_overdue(const RankCursor& cursor, const RankCursor& waiter) {
     const Heartbeat& theirs = *waiter.heartbeat();
     const std::uint64_t due = std::max(
         theirs.patience_ms,
         cursor.heartbeat() != nullptr ? Heartbeat::next_after(cursor.heartbeat()->idle_ms) : 0);
-    // In the first step, each counts from its own start. A wrong clock can only delay the finding.
+    // In the first step, each rank counts from its own start. A wrong clock only delays the
+    // finding.
     const std::uint64_t own_start = cursor.identity().started_ns;
     const std::uint64_t head_start = own_start - std::min(own_start, waiter.identity().started_ns);
     return theirs.idle_ms >= Heartbeat::next_after(due) +
                                  (waiter.last_ended_step() == kNever ? head_start / 1'000'000 : 0);
   }
 
+  /// Empty if the rank is a victim too, or if it is too early to tell.
   [[nodiscard]] std::optional<AbsenceCause> cause_of(const RankCursor& cursor,
                                                      const Wait& wait) const {
     const ExitCause ending = exit_cause_of(cursor);
@@ -151,7 +157,7 @@ class HangDiagnosis {
     return finding;
   }
 
-  /// Several ranks are charged only if they share a node.
+  /// Names the culprits in the finding. Several ranks are charged only if they share a node.
   static void charge(Finding& finding, const Cursors& culprits) {
     const std::vector<int> ranks = ranks_of(culprits);
     const bool is_one_node = std::ranges::all_of(culprits, [&](const RankCursor* cursor) {
@@ -163,6 +169,7 @@ class HangDiagnosis {
     if (ranks.size() == 1 || finding.component == Component::kNode) finding.rank = ranks[0];
   }
 
+  /// Ranks made different calls as the same collective.
   bool find_mismatch() {
     if (graph_.mismatches.empty()) return false;
     const auto& [group, sides] = graph_.mismatches[0];
@@ -182,7 +189,7 @@ class HangDiagnosis {
     return true;
   }
 
-  /// The gravest fate goes first, since it may explain the others.
+  /// Ranks wait for a rank that is not itself waiting.
   bool find_absent() {
     std::map<AbsenceCause, std::pair<const Wait*, Cursors>> by_cause;
     for (const Wait& wait : graph_.waits) {
@@ -208,7 +215,7 @@ class HangDiagnosis {
     return true;
   }
 
-  /// A launcher ends the other ranks when one dies, often before any has come to wait for it.
+  /// One rank ended, and the launcher sent SIGTERM to the others before any came to wait for it.
   bool find_first_to_end() {
     std::map<ExitCause, Cursors> ended;
     for (const RankCursor& cursor : cursors_) {
@@ -237,6 +244,7 @@ class HangDiagnosis {
     return false;
   }
 
+  /// Every absent rank is itself waiting, or is unknown.
   bool find_deadlock() {
     const auto is_waiting = [&](const RankCursor* cursor) { return waiting_.contains(cursor); };
     const Wait* first = nullptr;
@@ -261,6 +269,7 @@ class HangDiagnosis {
     return true;
   }
 
+  /// All members are inside the same collective.
   bool find_stuck() {
     const auto wait =
         std::ranges::find_if(graph_.stuck, [&](const Wait& each) { return is_long(each); });
@@ -269,6 +278,7 @@ class HangDiagnosis {
     return true;
   }
 
+  /// Sets `wait_so_far`. It prefers a wait for a rank that is not itself waiting.
   void note_wait(const Wait& any) {
     const auto root = std::ranges::find_if(graph_.waits, [&](const Wait& wait) {
       return std::ranges::any_of(

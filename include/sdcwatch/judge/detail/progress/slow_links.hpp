@@ -1,13 +1,16 @@
 #pragma once
 
-// Finds a group whose data moves slowly. The member that arrives last waits for nobody, so the
-// least time that any spends in a collective is the transfer's. A straggler leaves that as it is.
+// Finds a group whose data moves slowly.
 
 #include <sdcwatch/judge/detail/attempt_check.hpp>
 #include <sdcwatch/judge/detail/progress/slow_steps.hpp>
 
 namespace sdcwatch::detail {
 
+/// Compares each group's transfer time with its own first steps, and with groups of the same shape.
+///
+/// The member that arrives last waits for nobody, so the least time that any member spends in a
+/// collective is the transfer time. A straggler does not change that.
 class SlowLinkCheck final : public AttemptCheck {
  public:
   using AttemptCheck::AttemptCheck;
@@ -62,6 +65,7 @@ class SlowLinkCheck final : public AttemptCheck {
  private:
   static constexpr double kNoBaseline = std::numeric_limits<double>::infinity();
 
+  /// One collective, with the timings of all its members.
   struct TimedCollective {
     Operation operation = Operation::kAllReduce;
     std::uint64_t bytes = 0;
@@ -84,6 +88,7 @@ class SlowLinkCheck final : public AttemptCheck {
       starved_us = std::max(starved_us, static_cast<double>(timing.starved_us));
     }
 
+    /// The same for collectives that should take the same time.
     [[nodiscard]] std::uint64_t shape_key() const noexcept {
       return mix(bytes, operation, members, nodes.size());
     }
@@ -95,9 +100,9 @@ class SlowLinkCheck final : public AttemptCheck {
     LostTime lost_time;
     Operation operation = Operation::kAllReduce;
     double slowdown = 1;
-    bool is_by_past = false;
+    bool is_by_past = false;  ///< The baseline was its own past, and not other groups.
 
-    /// The median of its first transfers of this kind.
+    /// The median of the group's first times for this shape. Until it has enough, it collects them.
     double baseline_for(const TimedCollective& collective) {
       constexpr std::size_t kSamples = 15;
       constexpr std::size_t kMaxKinds = 16;
@@ -110,7 +115,8 @@ class SlowLinkCheck final : public AttemptCheck {
     }
   };
 
-  /// Like groups may cross other switches, so they allow for more.
+  /// Counts the step as late or timely for the group. Other groups may cross other switches, so the
+  /// limit is 2 times their median, but only 1.5 times the group's own past.
   void compare(Step step, GroupState& state, const TimedCollective& collective,
                double of_peers) const {
     const double of_past = state.baseline_for(collective);
@@ -118,7 +124,7 @@ class SlowLinkCheck final : public AttemptCheck {
     const double usual = is_by_past ? of_past : of_peers;
     if (usual == kNoBaseline) return;
     const double delay = collective.time_us - usual;
-    // Without a GPU, threads that find no core move the data, and only one's wait is known.
+    // Without a GPU, several threads move the data, and only one's wait for a core is measured.
     const bool is_late = collective.time_us > (is_by_past ? 1.5 : 2) * usual &&
                          is_significant(delay - 4 * collective.starved_us, collective.step_us);
     const bool has_begun = state.counter.add(step, is_late, delay, collective.step_us,

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the checks of speed have in common.
+// What the checks for stragglers and for slow links have in common.
 
 #include <bit>
 #include <cmath>
@@ -10,21 +10,21 @@
 
 namespace sdcwatch::detail {
 
-/// A delay counts from this share of the step, and from a millisecond.
+/// Whether a delay is over 4% of the step, and over a millisecond.
 inline bool is_significant(double delay_us, double step_us) noexcept {
   return delay_us > std::max(0.04 * step_us, 1000.0);
 }
 
-/// Counts late steps against timely ones. It rises only if over three in four are late, so that
-/// noise which is late half of the time passes the threshold once in about 10^9 steps.
+/// Tells a lasting slowdown from noise. A late step adds 1 to a score, and a timely one takes off
+/// 3. So noise that is late half of the time reaches the threshold once in about 10^9 steps.
 class SlowStepCounter {
  public:
-  /// With more subjects, chance has more tries.
+  /// The threshold grows with the number of ranks, since each is another chance of a false alarm.
   static int threshold_among(std::size_t subjects) noexcept {
     return 29 + static_cast<int>(std::bit_width(subjects));
   }
 
-  /// True when an episode begins.
+  /// Counts a step, and returns true if an episode begins with it. An episode ends at a score of 0.
   bool add(Step step, bool is_late, double delay_us, double step_us, int threshold) noexcept {
     if (score_ == 0 && !is_late) return false;
     if (score_ == 0) *this = SlowStepCounter(step);
@@ -39,7 +39,9 @@ class SlowStepCounter {
   SlowStepCounter() = default;
 
   [[nodiscard]] int score() const noexcept { return score_; }
+  /// Whether an episode is under way.
   [[nodiscard]] bool is_on() const noexcept { return is_on_; }
+  /// This and the figures below cover the steps since the score was last 0.
   [[nodiscard]] Step first() const noexcept { return first_; }
   [[nodiscard]] Step last() const noexcept { return last_; }
   [[nodiscard]] double delay_us() const noexcept { return delay_us_; }
@@ -56,7 +58,7 @@ class SlowStepCounter {
   double time_us_ = 0;
 };
 
-/// What a subject's episodes have cost, taken together.
+/// The time that all episodes of one rank or group have cost.
 struct LostTime {
   std::uint64_t episodes = 0;
   Step first = 0;
@@ -73,7 +75,7 @@ struct LostTime {
     time_us += has_begun ? counter.time_us() : step_us;
   }
 
-  /// All `ranks` of a synchronous job lose the time.
+  /// All `ranks` of a synchronous job lose the time, so the GPU-hours are the delay times `ranks`.
   [[nodiscard]] Finding as_finding(std::uint32_t ranks, std::string_view cause) const {
     Finding finding;
     finding.kind = FindingKind::kSlow;
@@ -89,7 +91,7 @@ struct LostTime {
   }
 };
 
-/// The median of the others, for each of two values or more.
+/// Gives the median of a set without any one of its values, in constant time. It needs two values.
 class LeaveOneOutMedian {
  public:
   explicit LeaveOneOutMedian(std::vector<double> values) {
@@ -106,6 +108,7 @@ class LeaveOneOutMedian {
     is_even_ = size % 2 == 1;
   }
 
+  /// `own` must be one of the values.
   [[nodiscard]] double without(double own) const noexcept {
     const double low = own <= middle_[0] ? middle_[1] : middle_[0];
     return is_even_ ? (low + (own <= middle_[1] ? middle_[2] : middle_[1])) / 2 : low;
@@ -113,7 +116,7 @@ class LeaveOneOutMedian {
 
  private:
   double middle_[3] = {};
-  bool is_even_ = false;
+  bool is_even_ = false;  ///< The number of values that remain is even.
 };
 
 }  // namespace sdcwatch::detail

@@ -1,13 +1,18 @@
 #pragma once
 
-// Names a rank that keeps the others waiting. It is the one that waits least itself: a rank that is
-// late only because it had to wait for another is not. Each span is on one clock.
+// Names a rank that keeps the others waiting.
 
 #include <sdcwatch/judge/detail/attempt_check.hpp>
 #include <sdcwatch/judge/detail/progress/slow_steps.hpp>
 
 namespace sdcwatch::detail {
 
+/// Compares the time that each rank waits in collectives with that of its peers, which are the
+/// ranks with the same `StepTiming::role`.
+///
+/// The straggler is the rank that waits least. A rank that is late only because it waited for
+/// another is therefore not named. Only durations are compared, so the hosts' clocks need not
+/// agree.
 class StragglerCheck final : public AttemptCheck {
  public:
   using AttemptCheck::AttemptCheck;
@@ -43,14 +48,15 @@ class StragglerCheck final : public AttemptCheck {
   struct RankState {
     SlowStepCounter counter;
     LostTime lost_time;
-    double in_model_us = 0;  ///< Of the streak's delay.
-    double model_us = 0;     ///< How long its peers spent there.
+    double in_model_us = 0;  ///< The part of the counter's delay that lies inside the model.
+    double model_us = 0;     ///< How long its peers spent in the model in those steps.
     std::uint64_t timely_steps = 0;
-    std::uint64_t finding_key = 0;
+    std::uint64_t finding_key = 0;  ///< Ranks with the same key share a finding.
     Component component = Component::kUnplaced;
   };
 
   void compare(Step step, const std::vector<std::size_t>& peers) {
+    // For one field, gives a function from a rank's timing to its value and its peers' median.
     const auto medians_of = [&](std::uint64_t StepTiming::* field) {
       std::vector<double> values;
       values.reserve(peers.size());
@@ -78,7 +84,8 @@ class StragglerCheck final : public AttemptCheck {
       const auto [waited, others_waited] = wait_of(timing);
       const auto [starved, others_starved] = starving_of(timing);
       const auto [model, others_model] = model_of(timing);
-      // Attention's cost grows with the square of a sequence's length.
+      // More work may take longer, and attention's cost grows with the square of a sequence's
+      // length.
       const double work = std::max({1.0, ratio(elements_of(timing)), ratio(tensors_of(timing))});
       const double allowance = (work * work - 1) * std::max(0.0, time - others_waited) +
                                std::max(0.0, starved - others_starved);
@@ -104,7 +111,8 @@ class StragglerCheck final : public AttemptCheck {
     if (!begun.empty()) assign_finding_keys(begun, peers);
   }
 
-  /// False if it is excused.
+  /// Sets the component that a new straggler is charged to. False if the rank is not to be
+  /// reported.
   bool attribute(std::size_t index) {
     constexpr std::uint64_t kSettledSteps = 32;
     RankState& rank = ranks_[index];
@@ -113,11 +121,13 @@ class StragglerCheck final : public AttemptCheck {
     rank.component = rank.in_model_us > rank.counter.delay_us() / 2 ? Component::kGpu
                      : is_model_seen                                ? Component::kNode
                                                                     : Component::kUnplaced;
-    // Scripts have rank 0 log and save, so there only a change counts.
+    // Scripts have rank 0 log and save, so its time outside the model counts only if it is new.
     return rank.component == Component::kGpu || cursors_[index].identity().rank != 0 ||
            rank.timely_steps >= kSettledSteps;
   }
 
+  /// Gives the ranks whose first episode has `begun` a finding: their own, their node's, or one for
+  /// all if ranks on many nodes are late.
   void assign_finding_keys(const std::vector<std::size_t>& begun,
                            const std::vector<std::size_t>& peers) {
     std::map<std::string_view, std::size_t> late_by_node;

@@ -1,20 +1,22 @@
 #pragma once
 
-// Who waits for whom, by the last pulses in the logs.
+// Works out which ranks wait for which, from the last heartbeat in each log.
 
 #include <sdcwatch/judge/detail/input/rank_cursor.hpp>
 
 namespace sdcwatch::detail {
 
+/// The open collectives and messages of all groups. The constructor fills the public lists.
 class WaitForGraph {
  public:
+  /// One collective or message, with the ranks that are in it and those that have not come.
   struct Wait {
     std::uint64_t group = 0;
     CollectiveState call;
     std::vector<const RankCursor*> waiters{};
     std::vector<const RankCursor*> absent{};
     std::size_t unknown = 0;  ///< Members that have no log, or never used the group.
-    bool is_by_gpu = false;   ///< The absent have issued it, but their GPUs have not got there.
+    bool is_by_gpu = false;   ///< An absent rank has issued it, but its GPU has not got there.
   };
 
   /// Ranks that made different calls as the same collective of a group.
@@ -41,7 +43,8 @@ class WaitForGraph {
     }
     for (auto& [id, group] : groups) {
       group.size = names.group(id).size;
-      // A rank declares a group at its first call.
+      // A rank declares a group only at its first call. All ranks belong to one of the world's
+      // size.
       if (group.size == cursors[0].identity().world_size) {
         for (const RankCursor& cursor : cursors) group.everyone.push_back(&cursor);
       } else {
@@ -52,7 +55,7 @@ class WaitForGraph {
     }
   }
 
-  std::vector<Wait> waits;
+  std::vector<Wait> waits;  ///< Some member is absent or unknown.
   std::vector<Wait> stuck;  ///< All members are inside.
   std::vector<Mismatch> mismatches;
 
@@ -72,12 +75,13 @@ class WaitForGraph {
     }
   };
 
-  /// A rank that closes its log has let go of what it had not waited for.
+  /// Whether the rank may be blocked in the call. A rank that closed its log normally is not.
   static bool may_wait(const RankCursor& cursor, const CollectiveState& call) noexcept {
     return (call.stage == CollectiveStage::kInside || call.stage == CollectiveStage::kUnknown) &&
            (cursor.heartbeat()->ending != ExitCause::kClosed || cursor.heartbeat()->has_failed);
   }
 
+  /// Adds the group's first mismatch, or else its stuck collectives up to its first wait.
   void find_collectives(std::uint64_t id, const Group& group) {
     constexpr std::size_t kMaxOpenCollectives = 64;
     std::set<std::uint64_t> open;
@@ -103,7 +107,8 @@ class WaitForGraph {
     }
   }
 
-  /// True if it is known to be inside.
+  /// Adds the rank to the wait's waiters or to its absent, or to neither if it has left the
+  /// collective. True if it is known to be inside.
   static bool add_member(Wait& wait, const RankCursor& cursor, const Calls& collectives,
                          std::uint64_t sequence) {
     bool has_issued = false;
@@ -128,7 +133,8 @@ class WaitForGraph {
     return own->stage == CollectiveStage::kInside;
   }
 
-  /// Copies may differ in type, and the pieces of an all-to-all in size.
+  /// What all members' calls must have in common. Copies may differ in type, and the pieces of an
+  /// all-to-all in size.
   static std::uint64_t signature_of(const CollectiveState& call) noexcept {
     return mix(call.peer, call.operation, reduces(call.operation) ? call.dtype : Dtype::kInt8,
                is_piecewise(call.operation) ? 0 : call.count * size_of(call.dtype));
@@ -154,6 +160,7 @@ class WaitForGraph {
     return true;
   }
 
+  /// Adds the group's sends and receives that are open, by whether the other end has made its call.
   void find_messages(std::uint64_t id, const Group& group) {
     for (const auto& [cursor, collectives] : group.collectives) {
       const RankCursor* sender = cursor;

@@ -1,19 +1,19 @@
 #pragma once
 
-// Works out which checkpoints a job has left, and which of them the evidence clears.
+// Works out from the logs which files and folders an attempt has saved.
 
 #include <sdcwatch/judge/detail/input/global_record.hpp>
 #include <set>
 
 namespace sdcwatch::detail {
 
-/// A file, or a folder that ranks fill together.
+/// One part of a checkpoint: a file, or a folder that ranks fill together.
 struct SavedPart {
-  CheckpointEntry last;         ///< With the path that it has now.
+  CheckpointEntry last;         ///< Its latest entry, with the path that it has after any renames.
   std::int64_t unfinished = 0;  ///< Saves that began and did not end.
 };
 
-/// Gathers the entries of one attempt's ranks.
+/// Gathers the checkpoint entries of one attempt's ranks. Past `kMaxParts`, it forgets the oldest.
 class SaveLog {
  public:
   void add(CheckpointEntry entry) {
@@ -29,7 +29,7 @@ class SaveLog {
       parts_.erase(parts_.begin(), parts_.lower_bound({parts_.begin()->first.first + 1, ""}));
   }
 
-  /// The oldest first.
+  /// The parts, the oldest first. A rename applies to the parts that were saved up to its step.
   [[nodiscard]] std::vector<SavedPart> parts() const {
     std::vector<SavedPart> list;
     std::multimap<std::string, std::size_t> by_path;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Adds what replays have shown to the verdict on an attempt.
+// Adds the results of `sdcwatch diagnose` to the verdict on an attempt.
 
 #include <sdcwatch/evidence/folder.hpp>
 #include <sdcwatch/judge/detail/judge.hpp>
@@ -19,6 +19,7 @@ inline Finding finding_of(const Diagnosis& diagnosis, Grade grade, Component com
   return finding;
 }
 
+/// Adds a proof against the GPU, and lowers the last clean step.
 inline void add_hardware(AttemptVerdict& verdict, const Identity& who, const Diagnosis& diagnosis) {
   const auto rank = static_cast<int>(who.rank);
   const auto step = static_cast<Step>(diagnosis.step);
@@ -36,7 +37,8 @@ inline void add_hardware(AttemptVerdict& verdict, const Identity& who, const Dia
   name_device(finding, who);
 }
 
-/// A statistic that the same step raised is explained with it. A proof stands.
+/// Adds a suspicion against the software, and moves the blame for that step's outlier on that rank
+/// to the software too. Proofs are left as they are.
 inline void add_data_or_software(AttemptVerdict& verdict, const Identity& who,
                                  const Diagnosis& diagnosis) {
   bool is_listed = false;
@@ -50,6 +52,7 @@ inline void add_data_or_software(AttemptVerdict& verdict, const Identity& who,
     verdict.findings.push_back(finding_of(diagnosis, Grade::kSuspicion, Component::kSoftware));
 }
 
+/// Applies those of `diagnoses` that are about one of the attempt's `logs`.
 inline void add_diagnoses(AttemptVerdict& verdict, const Attempt& logs,
                           const std::map<std::string, Diagnosis>& diagnoses) {
   for (const auto& entry : diagnoses) {

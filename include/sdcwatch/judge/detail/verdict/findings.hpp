@@ -1,6 +1,6 @@
 #pragma once
 
-// The findings of one attempt, and the ranks that each has already made different.
+// The numeric findings of one attempt, and the ranks whose state each has made wrong.
 
 #include <sdcwatch/judge/detail/input/global_record.hpp>
 #include <sdcwatch/judge/verdict.hpp>
@@ -8,20 +8,23 @@
 
 namespace sdcwatch::detail {
 
+/// Merges repeated events into findings, and tracks which ranks are tainted by each. The checks ask
+/// about taints so that they report a fault once, and not again for each of its effects.
 class FindingSet {
  public:
-  /// Further findings are only counted. The first ones hold the origin.
+  /// Further findings are only counted. The origin of a fault is among the first.
   static constexpr std::size_t kMaxFindings = 1000;
 
+  /// A finding, with what the judge needs for its id and for the last clean step.
   struct Episode {
     std::uint64_t key = 0;
     Finding finding;
-    Step last_clean = kNever;
-    bool sampled = false;  ///< The check that saw it skips some of the work.
+    Step last_clean = kNever;  ///< The last step that this finding leaves clean.
+    bool sampled = false;      ///< Its check skips some of the work, so the fault may be older.
     bool site_is_aggregate = false;
   };
 
-  /// A rank whose state is known to differ. Whatever else then differs on it is an echo.
+  /// Marks a rank whose state is known to be wrong. Further differences on it are not new faults.
   struct Taint {
     std::size_t episode = 0;
     std::uint64_t side = 0;  ///< Ranks that went wrong alike share it.
@@ -49,6 +52,7 @@ class FindingSet {
     return episodes_.size() - 1;
   }
 
+  /// Taints the ranks of `sides` from `step` to `until`.
   void taint(const Partition& sides, std::size_t episode, Step step, Step until) {
     if (sides.empty()) return;
     first_tainted_ = std::min(first_tainted_, step);
@@ -65,7 +69,8 @@ class FindingSet {
     last_tainted_ = std::max(last_tainted_, step);
   }
 
-  /// A rank whose state is proven wrong feeds others, so odd numbers on any rank may be its echo.
+  /// Whether some rank was tainted at `step`. It feeds the others, so it explains an outlier or a
+  /// NaN on any rank.
   [[nodiscard]] bool explains_anomaly_at(Step step) const noexcept {
     return first_tainted_ <= step && step - 1 <= last_tainted_;
   }
@@ -97,10 +102,11 @@ class FindingSet {
   std::uint64_t omitted_ = 0;
 };
 
+/// Ends the text of a finding whose rank is named, but whose GPU is not charged.
 inline constexpr std::string_view kReceiptsUnchecked =
     "; not all that it received was checked, so its GPU is not charged";
 
-/// A finding about `fact`'s step, to be completed by the caller.
+/// A finding about the record's step, for the caller to complete.
 inline Finding finding_at(const GlobalRecord& record, std::string site, Check check, Grade grade,
                           Component component) {
   Finding finding;

@@ -20,7 +20,8 @@ inline std::string explain(const Drop& drop) {
   return fmt::format(fmt::runtime(kTexts[static_cast<int>(drop.cause)]), drop.count);
 }
 
-/// The first step from which a rank went on without recording what others did. Else `kForever`.
+/// The first step from which a rank went on training without recording anything, while other ranks
+/// did record. `kForever` if there is none.
 inline Step first_silent_step(const RankCursor& cursor, Step last_recorded_by_any) noexcept {
   constexpr Step kGrace = 16;
   const Step own = cursor.last_recorded_step();
@@ -28,8 +29,8 @@ inline Step first_silent_step(const RankCursor& cursor, Step last_recorded_by_an
   return others > own && (own == kNever || others - own > kGrace) ? own + 1 : kForever;
 }
 
-/// `feeds` is indexed by rank, with null for ranks that left no log. There is one gap of each kind,
-/// and of `unwatched` one for each text.
+/// Lists one gap of each kind, and of `unwatched` one for each text. `cursors` is indexed by rank,
+/// with null for a rank that left no log.
 inline std::vector<Gap> find_gaps(const std::vector<const RankCursor*>& cursors, Step last_step,
                                   Step last_recorded) {
   std::map<std::pair<std::string_view, std::string>, Gap> gaps;

@@ -1,6 +1,6 @@
 #pragma once
 
-// How far the evidence clears a job's steps: within an attempt, and from one to the next.
+// Finds an attempt's last clean step: the latest whose state is safe to resume from.
 
 #include <sdcwatch/judge/detail/verdict/attempt_verdict.hpp>
 #include <sdcwatch/judge/detail/verdict/findings.hpp>
@@ -8,8 +8,12 @@
 
 namespace sdcwatch::detail {
 
-/// Far enough back that a fault at the rate observed would have been seen 99 times in 100. A job
-/// that stops at once shows next to nothing of the rate, so some clean checks are counted in.
+/// The last step before a fault that a sampled check found may have begun.
+///
+/// Such a fault can go unseen for a while. If it is caught r times a step, it stays unseen for
+/// ln(100) / r steps only 1 time in 100. The rate r is the finding's events over the steps since
+/// its first. A job that stops at once would give far too high a rate, so the steps of 100 further
+/// checks are added to that window. docs/judge.md has an example.
 inline Step step_before_onset(const Finding& finding, const AttemptVerdict& verdict,
                               std::size_t ranks) {
   constexpr double kAssumedChecks = 100;
@@ -23,12 +27,13 @@ inline Step step_before_onset(const Finding& finding, const AttemptVerdict& verd
   return static_cast<Step>(std::max(-1.0, first - 1 - std::ceil(unseen)));
 }
 
-/// The last step for which a rank's log leaves nothing in doubt.
+/// The last step up to which a rank's log is complete enough to clear it.
 inline Step last_complete_step(const RankCursor& cursor, Step last_recorded, bool has_replicas) {
   Step whole = cursor.closed() && cursor.last_ended_step() == kNever ? cursor.last_step()
                                                                      : cursor.last_ended_step();
   whole = std::min(whole, first_silent_step(cursor, last_recorded) - 1);
-  // Replicas that agree later vouch for the steps of a gap. Nothing else does.
+  // Dropped records end the clean steps, unless replicas are recorded: a later agreement clears
+  // them.
   for (const auto& [cause, drop] : cursor.losses()) {
     if (!has_replicas && cause != DropCause::kSizeCap && cause != DropCause::kRemovedProof)
       whole = std::min(whole, static_cast<Step>(drop.first_step) - 1);
@@ -36,13 +41,14 @@ inline Step last_complete_step(const RankCursor& cursor, Step last_recorded, boo
   return whole;
 }
 
-/// Each is `kForever` if it sets no limit.
+/// Limits that checks set on the last clean step. `kForever` sets none.
 struct CleanBounds {
-  Step replicas_cleared = kForever;
-  Step first_unweighed = kForever;
+  Step replicas_cleared = kForever;  ///< The last step up to which all replicas agree.
+  Step first_unweighed = kForever;   ///< The first step with a mismatch that could not be graded.
 };
 
-/// Sets `last_clean` and `onsets`. `feeds` is indexed by rank, with null for a missing log.
+/// Sets the verdict's `last_clean` and `onsets`. `cursors` is indexed by rank, with null for a
+/// missing log.
 inline void find_last_clean(AttemptVerdict& verdict,
                             const std::vector<FindingSet::Episode>& episodes,
                             const std::vector<const RankCursor*>& cursors, CleanBounds bounds) {
@@ -68,7 +74,8 @@ inline void find_last_clean(AttemptVerdict& verdict,
     if (cursor != nullptr && cursor->losses().contains(DropCause::kRemovedProof))
       once_proven.push_back(cursor);
   }
-  // What most ranks have shown is an operation's habit.
+  // These ranks' proofs were removed by the size cap, so their faults' onsets are unknown. But if
+  // most ranks had one, the cause is an operation that is not deterministic.
   if (2 * once_proven.size() > std::max<std::size_t>(2, cursors.size())) once_proven.clear();
   for (const RankCursor* cursor : once_proven)
     clean = verdict.onsets[device_of(cursor->identity())] = kNever;

@@ -1,5 +1,7 @@
 #pragma once
 
+// Turns the overhead entries of a rank's log into shares of its time.
+
 #include <sdcwatch/evidence/overhead.hpp>
 #include <sdcwatch/judge/verdict.hpp>
 
@@ -15,7 +17,7 @@ class OverheadTally {
       clock.spent_ns[part] += static_cast<double>(entry.spent_ns[part]);
   }
 
-  /// Empty if it has logged none.
+  /// Empty if the rank has logged no overhead.
   [[nodiscard]] std::optional<Overhead> of_rank(std::uint32_t rank) const {
     if (device_.elapsed_ns == 0 && host_.elapsed_ns == 0) return std::nullopt;
     Overhead overhead;
