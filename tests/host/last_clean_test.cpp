@@ -1,6 +1,7 @@
 // A step is cleared only as far as the evidence goes, however the job ends or goes on.
 
 #include <sdcwatch/judge/detail/numeric/recompute.hpp>
+#include <sdcwatch/judge/detail/verdict/last_clean.hpp>
 
 #include "../support/catch.hpp"
 #include "../support/gemm_job.hpp"
@@ -94,6 +95,19 @@ TEST_CASE("A loss's all-reduce does not vouch for gradients that came another wa
   ranks.close();
 
   CHECK(findings_of(judge(folder.path)) == "proof replica unplaced 2@10");
+}
+
+TEST_CASE("A sampled fault reaches as far back as in the manual's example", "[judge]") {
+  detail::AttemptVerdict attempt;
+  attempt.first_step = 0;
+  attempt.last_step = 1099;
+  attempt.tallies[Check::kRecompute].checked = 8 * 2200;
+  Finding finding;
+  finding.check = Check::kRecompute;
+  finding.first_step = 1000;
+  finding.events = 3;
+
+  CHECK(detail::step_before_onset(finding, attempt, 8) == 768);
 }
 
 TEST_CASE("Mismatches that all ranks share crowd no proof out, and a full table says so",

@@ -195,6 +195,7 @@ def test_the_fleet_s_report_has_states_histories_refusals_and_ages(view, fleet):
 def test_it_replaces_no_other_file(faulty, tmp_path):
     (tmp_path / "fleet.db").write_text("kept")
 
-    assert "no HTML" in sdcwatch("report", faulty, "-o", tmp_path / "fleet.db", status=2).stderr
+    refusal = sdcwatch("report", faulty, "-o", tmp_path / "fleet.db", status=2).stderr
+    assert "not an HTML file" in refusal
     assert "rank 9" in sdcwatch("report", faulty, "--rank", "9", status=2, cwd=tmp_path).stderr
     assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]

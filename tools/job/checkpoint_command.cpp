@@ -31,7 +31,7 @@ void explain(const Json& plan) {
                     text_of(each["step"])));
     if (each != best) continue;
     for (const Json& path : each["overwritten"])
-      say(fmt::format("warning: {} was saved with it, but a later save has replaced that",
+      say(fmt::format("warning: {} belongs to this checkpoint, but a later save has overwritten it",
                       text_of(path)));
   }
   if (best.is_null())
@@ -41,9 +41,10 @@ void explain(const Json& plan) {
   for (const Json& command : plan["commands"]) say("  " + text_of(command));
   for (const Json& warning : plan["warnings"]) say("warning: " + text_of(warning));
   if (const std::vector<std::uint64_t> steps = plan["undiagnosed_steps"]; !steps.empty())
-    say(fmt::format(
-        "warning: spikes before it have not been diagnosed, at step {}; run sdcwatch diagnose",
-        fmt::join(steps, ", ")));
+    say(
+        fmt::format("warning: spikes before this checkpoint have not been diagnosed, at step {}; "
+                    "run sdcwatch diagnose",
+                    fmt::join(steps, ", ")));
 }
 
 }  // namespace

@@ -24,7 +24,8 @@ int control_command(const ControlArguments& arguments) {
     file.append("verify",
                 static_cast<std::uint64_t>(std::ceil(*share * detail::ControlFile::kParts)));
     text += fmt::format(
-        "job {} is asked to verify {:g} of its operations, or its own setting if that is more\n",
+        "job {} is asked to verify a share of {:g} of its operations, unless it verifies more "
+        "already\n",
         for_terminal(job), *share);
   }
   if (const auto rank = arguments.capture) {

@@ -36,7 +36,7 @@ std::string_view charge_of(const Finding& finding) {
     case Component::kSoftware:
       return "software or data, not hardware";
     case Component::kNode:
-      return "the node, and no one device";
+      return "the node, not a single device";
     default:
       return "nothing: the evidence cannot place it";
   }

@@ -155,10 +155,10 @@ std::vector<std::string> warnings_on(const detail::JudgedJob& job) {
         static_cast<detail::Step>(attempts[i - 1].saved.back().last.step) - 1 <=
             attempts[i - 1].last_clean)
       continue;
-    warnings.push_back(fmt::format(
-        "attempt {} counts its steps afresh; if it loaded a checkpoint of the one before, it may "
-        "be tainted too (see first_step)",
-        i));
+    warnings.push_back(
+        fmt::format("attempt {} counts its steps afresh; if it loaded a checkpoint of the attempt "
+                    "before, it may be tainted too (set first_step when resuming)",
+                    i));
   }
   return warnings;
 }

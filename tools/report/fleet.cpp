@@ -109,18 +109,19 @@ void add_next_steps(Json& data, std::int64_t out, std::int64_t silent) {
   if (!data["refusals"].empty() || !data["warnings"].empty() || is_tripped)
     runbooks.push_back("storm-guard");
   if (data["untold"] != 0)
-    next.push_back(
-        next_step("The scheduler has not been told of all of them.", "sdcwatch fleet apply --act"));
+    next.push_back(next_step("Tell the scheduler of the nodes that should be out.",
+                             "sdcwatch fleet apply --act"));
   for (const Json& incident : data["incidents"]) {
     runbooks.push_back(incident["mode"]);
     if (incident["state"] == "open" && !incident["node_id"].is_null() && next.size() < 5)
-      next.push_back(next_step("See to " + fleet::headline_of(incident) + '.',
+      next.push_back(next_step("Look into " + fleet::headline_of(incident) + '.',
                                "sdcwatch incidents show " + cli::text_of(incident["id"])));
   }
   if (silent != 0)
-    next.push_back(next_step(fmt::format("Nothing recent is known of {}. Have jobs there watched.",
-                                         fleet::count_of(silent, "node")),
-                             "sdcwatch runbook fleet-service"));
+    next.push_back(next_step(
+        fmt::format("There is no recent evidence from {}. Run the jobs there under sdcwatch.",
+                    fleet::count_of(silent, "node")),
+        "sdcwatch runbook fleet-service"));
   const std::string nodes = fleet::count_of(std::ssize(data["nodes"]), "node");
   const bool is_open = std::any_of(data["incidents"].begin(), data["incidents"].end(),
                                    [](const Json& each) { return each["state"] == "open"; });
@@ -130,7 +131,7 @@ void add_next_steps(Json& data, std::int64_t out, std::int64_t silent) {
                                                            : "clean";
   data["headline"] =
       is_tripped ? "The breaker has tripped, so no node is taken out"
-      : is_held  ? fmt::format("A guard holds an action back, with {} of {} out", out, nodes)
+      : is_held  ? fmt::format("A guard is blocking an action, with {} of {} out", out, nodes)
       : out != 0 ? fmt::format("{} of {} should take no work", out, nodes)
                  : fmt::format("None of {} is out", nodes);
   if (next.empty()) next.push_back(next_step("Nothing."));

@@ -23,13 +23,13 @@ class NextSteps {
     } else if (worst->kind != FindingKind::kNumeric) {
       on_progress(*worst);
     } else if (worst->component == Component::kSoftware) {
-      headline = "The job's software or data is at fault, and no hardware";
-      add("Take no node out. Read the finding below, and mend the script or the data.");
+      headline = "The job's software or data is at fault, not its hardware";
+      add("Take no node out. Read the finding below, and fix the script or the data.");
       add_resuming();
     } else if (worst->grade == Grade::kProof) {
       on_proof(*worst);
     } else {
-      headline = fmt::format("The numbers of {} are odd from step {}, but nothing is proven",
+      headline = fmt::format("The numbers of {} look wrong from step {}, but nothing is proven",
                              who(*worst), worst->first_step);
       add("Leave the node in. If the job runs, have it verify more.",
           command("control", " --verify 0.05" +
@@ -63,25 +63,27 @@ class NextSteps {
               : fmt::format("Resume from a checkpoint that holds no step after {}.",
                             cli::text_of(plan_["last_clean_step"])));
     } else {
-      add("Resume from the last clean checkpoint, which this prints.", command("checkpoint"));
+      add("Resume from the last clean checkpoint, which this command prints.",
+          command("checkpoint"));
     }
   }
 
   void on_no_finding(const Verdict& verdict) {
     if (verdict.gaps.empty()) {
       headline = "No fault was found in what was checked";
-      return add("Nothing. The coverage below says how much that was.");
+      return add("Nothing. The coverage below says how much was checked.");
     }
     headline = "No fault was found, but evidence is missing";
-    add("Do not take the job for healthy. Read the gaps below; a job that still runs has one.");
+    add("Do not assume that the job is healthy. Read the gaps below. A job that is still running "
+        "always has one.");
     add("Check the set-up where the job runs.", "sdcwatch doctor");
   }
 
   void on_progress(const Finding& worst) {
     const bool is_hang = worst.kind == FindingKind::kHang;
-    headline = worst.rank ? fmt::format("The job {} {} from step {}",
-                                        is_hang ? "waits in vain for" : "is held up by", who(worst),
-                                        worst.first_step)
+    headline = worst.rank ? fmt::format("The job {} {}, from step {}",
+                                        is_hang ? "hangs, waiting for" : "is held up by",
+                                        who(worst), worst.first_step)
                           : fmt::format("The job {} from step {}", is_hang ? "hangs" : "is slow",
                                         worst.first_step);
     if (worst.component == Component::kSoftware) {

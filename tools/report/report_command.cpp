@@ -56,7 +56,7 @@ int report_command(const ReportArguments& arguments) {
       (!is_regular_file(out) ||
        (file_size(out) != 0 && !lower_case(out.extension().string()).starts_with(".htm"))))
     throw ConfigError(
-        fmt::format("{} exists, and is no HTML file; give another --out", arguments.out));
+        fmt::format("{} exists, and is not an HTML file; give another --out", arguments.out));
 
   if (arguments.folder.empty() && settings_of(arguments.site, false).ledger.empty())
     throw ConfigError("name a job's evidence folder, or name the ledger with --ledger");

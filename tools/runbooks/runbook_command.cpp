@@ -74,7 +74,7 @@ int check_runbooks(const RunbookStore& store, const RunbookArguments& arguments)
     const auto age = (*now - runbook.reviewed.value_or(*now)).count();
     if (age > arguments.days)
       add("overdue", runbook.name, fmt::format("it was last reviewed {} days ago", age));
-    if (age < -1) add("flawed", runbook.name, "its review lies in the future");
+    if (age < -1) add("flawed", runbook.name, "its review date is in the future");
   }
   for (const std::string_view mode : kModes) {
     const Runbook* runbook = store.find(mode);

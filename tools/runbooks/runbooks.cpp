@@ -37,13 +37,13 @@ Runbook parse_runbook(std::string name, std::string path, std::string_view text)
   runbook.validated_on = fields["validated on"];
   if (!runbook.reviewed && !fields["last reviewed"].empty())
     runbook.flaws.push_back(
-        fmt::format("'{:.40}' is no date like 2026-01-31", fields["last reviewed"]));
+        fmt::format("'{:.40}' is not a date like 2026-01-31", fields["last reviewed"]));
   if (std::ranges::count(cli::kModes, runbook.name) != 0) runbook.covers.push_back(runbook.name);
   for (const std::string_view mode : cli::split(fields["covers"], ", `")) {
     if (std::ranges::count(cli::kModes, mode) != 0) {
       runbook.covers.emplace_back(mode);
     } else {
-      runbook.flaws.push_back(fmt::format("it covers '{:.40}', which is no failure mode", mode));
+      runbook.flaws.push_back(fmt::format("it covers '{:.40}', which is not a failure mode", mode));
     }
   }
   return runbook;

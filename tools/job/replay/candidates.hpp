@@ -182,7 +182,9 @@ inline void adjust_for_capture(ReplayOutcome& outcome, const CaptureInfo& captur
   if (found.verdict == ReplayVerdict::kNotReproduced && is_faithful &&
       capture.has_symptom(detail::Kind::kLoss)) {
     found.verdict = ReplayVerdict::kDataOrSoftware;
-    found.detail = "every device gives the very outputs from which the job got its odd loss";
+    found.detail =
+        "every device gives exactly the outputs from which the job computed its NaN or spike in "
+        "the loss";
     found.notes.emplace_back("the loss function itself is outside the model, and was not replayed");
   }
   if (found.verdict == ReplayVerdict::kDataOrSoftware && capture.is_downstream()) {

@@ -112,11 +112,14 @@ class TraceComparer {
   }
 
   void judge_alone() {
-    refuse(find_unstable_op(suspect_)
-               ? fmt::format("its runs differ in {}, but only a reference can tell a fault from an "
-                             "operation that is not deterministic",
-                             site())
-               : "its runs agree, but only a reference can show a fault that repeats");
+    refuse(
+        find_unstable_op(suspect_)
+            ? fmt::format(
+                  "the suspect's runs differ in {}, but only a reference can tell a fault from an "
+                  "operation that is not deterministic",
+                  site())
+            : "the suspect was replayed alone, and its runs agree; only a reference can show a "
+              "fault that repeats");
   }
 
   /// Why a reference cannot be used, or nothing.
@@ -164,8 +167,9 @@ class TraceComparer {
       if (agree(*reference_, *other) && stable_ops(*other) == stable_ops(*reference_)) continue;
       std::erase(agreeing_, other);
       const DeviceId& device = other->members[0].device;
-      note(fmt::format("the reference {} on node {} is unlike the others; replay on it next",
-                       device.gpu_uuid, device.node_id));
+      note(fmt::format(
+          "the reference {} on node {} disagrees with the other references; test it next",
+          device.gpu_uuid, device.node_id));
     }
     return true;
   }
@@ -193,7 +197,9 @@ class TraceComparer {
       } else if (ours.ops[op].determinism != TracedOp::kCollective) {
         found = {std::min(found.op, op), found.runs + 1};
       } else if (doubt_.empty()) {
-        doubt_ = fmt::format("only the host's part of {} differs", ours.ops[op].site());
+        doubt_ = fmt::format(
+            "the first difference is in the collective {}, which a replay runs on the host",
+            ours.ops[op].site());
       }
     }
     return found;
@@ -302,7 +308,9 @@ class TraceComparer {
       if (any(suspect_, &MemberTrace::shows_symptom, false))
         note("no device gives the job's NaN or spike");
       if (any(suspect_, &MemberTrace::matches_job, false))
-        note("the job's own output was another: a passing fault, or other kernels, as if compiled");
+        note(
+            "the job's own output differs from the replay's: the fault was transient, or the job "
+            "ran other kernels, as under torch.compile");
     }
   }
 

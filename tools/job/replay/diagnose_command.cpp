@@ -62,8 +62,9 @@ std::string describe_candidate(const Candidate& candidate) {
   ranks.reserve(capture.members.size());
   for (const auto& member : capture.members) ranks.push_back(static_cast<int>(member.who.rank));
   const char* stage = !capture.has_other_stages || !capture.is_of_anomaly() ? ""
-                      : capture.is_downstream() ? ", a pipeline stage that was sent odd numbers"
-                                                : ", the pipeline stage that went wrong first";
+                      : capture.is_downstream()
+                          ? ", a pipeline stage that received the NaN or spike"
+                          : ", the pipeline stage that went wrong first";
   return fmt::format("{} {} of {}{}", capture.is_operation ? "an operation in step" : "step",
                      capture.step, detail::describe(ranks), stage);
 }
@@ -97,8 +98,8 @@ int diagnose_command(const DiagnoseArguments& arguments) {
   const detail::JudgedJob job = judge_job(arguments.folder, arguments.job);
   const Verdict& judged = job.verdict;
   Runner runner(arguments.options, arguments.folder);
-  runner.report(
-      fmt::format("the evidence of {} ranks is {}", judged.ranks, to_string(judged.outcome())));
+  runner.report(fmt::format("the verdict on the logs of {} ranks is {}", judged.ranks,
+                            to_string(judged.outcome())));
   std::vector<std::string> obstacles;
   const auto captures = captures_of(arguments, job.attempts, obstacles);
   const CandidateRanker ranker(judged, job.attempts);
@@ -111,8 +112,8 @@ int diagnose_command(const DiagnoseArguments& arguments) {
       fmt::print(stderr, "sdcwatch: {}\n", for_terminal(why));
     if (!obstacles.empty()) throw EvidenceError("none of the captures can be replayed");
     throw EvidenceError(
-        fmt::format("{} has no capture to replay; a running job makes one on: sdcwatch control DIR "
-                    "--capture RANK",
+        fmt::format("{} has no capture to replay; to have a running job make one, run: sdcwatch "
+                    "control DIR --capture RANK",
                     arguments.folder));
   }
 

@@ -144,7 +144,7 @@ int export_command(const ReplayArguments& arguments) {
   const ReplayOutcome whole = replay_as_asked(arguments, runner, capture);
   const std::uint64_t element = require_failure(whole).first;
 
-  runner.report("cutting the operation down");
+  runner.report("looking for the smallest part of the operation that still fails");
   const std::size_t member = whole.comparison.member;
   const CaptureInfo operation = read_capture(kept_operation(whole.suspect, member));
   const DeviceSet suspect = suspect_of(arguments, capture);

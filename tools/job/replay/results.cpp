@@ -107,7 +107,8 @@ std::string as_text(const ReplayOutcome& outcome) {
   for (const std::string& note : found.notes) line("note:", note);
   if (found.verdict == ReplayVerdict::kHardware && !found.deviation)
     line("note:",
-         "for the bits that differ, trace each side again with --like and the other's trace");
+         "to see which bits differ, trace each device again with --like and the other device's "
+         "trace");
   return text;
 }
 

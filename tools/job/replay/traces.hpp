@@ -107,7 +107,7 @@ struct Deviation {
 
 /// The two results must have the same type and size.
 inline Deviation deviation_of(const KeptResult& one, const KeptResult& other) {
-  const std::size_t size = size_of(one.dtype);
+  const std::size_t size = detail::size_of(one.dtype);
   Deviation found{.of = one.bytes.size() / size, .period = {}};
   std::uint64_t divisor = 0;
   for (std::uint64_t i = 0; i < found.of; ++i) {

@@ -244,8 +244,8 @@ class Judge {
       Finding& finding = state_.findings[index].finding;
       if (finding.check != Check::kStatistics &&
           static_cast<Step>(finding.first_step) >= state_.aborted_from)
-        blame_software(finding,
-                       "a rank never finished this step, so an abort may have cut it short");
+        blame_software(
+            finding, "a rank never finished this step, so an abort may have left partial results");
     }
   }
 

@@ -90,8 +90,8 @@ class AlarmDebouncer final : public AttemptCheck {
     finding.first_step = static_cast<std::uint64_t>(origin.onset);
     if (ranks.size() == 1) finding.rank = ranks[0];
     finding.detail = fmt::format(
-        "on {} the {} stayed far from the peers' and from its own past, and was "
-        "{:.3g} times the usual at step {}",
+        "on {} the {} stayed far from both the peers' values and its own past, and was "
+        "{:.3g} times the expected value at step {}",
         describe(ranks), origin.feature, origin.ratio, origin.record.label.step);
     finding.sides = {std::move(ranks)};
     cluster.episode =

@@ -201,8 +201,8 @@ class CollectiveRecords {
                 {},
                 all,
                 {},
-                fmt::format("the result is about {:.3g} from the sum of the inputs, of norm "
-                            "{:.3g}; rounding explains at most {:.3g}",
+                fmt::format("the result differs from the sum of the inputs by an L2 distance of "
+                            "about {:.3g} (norm {:.3g}); rounding explains at most {:.3g}",
                             sums->residual, sums->norm, sums->bound)}};
   }
 

@@ -63,10 +63,10 @@ class NonFiniteCheck final : public AttemptCheck {
         finding_for(*first_nan, may_be_missed ? Component::kUnplaced : Component::kSoftware);
     finding.first_step = static_cast<std::uint64_t>(streak_start_);
     finding.detail =
-        "NaNs appeared, and on no rank before its peers; look at the data and the model";
+        "NaNs appeared, but no single rank had them first; look at the data and the model";
     if (may_be_missed)
       finding.detail +=
-          "; gradients or collectives were sampled, so the first rank's may have gone unseen";
+          "; gradients or collectives were sampled, so the first NaN may have been missed";
     findings_.report(kKey, std::move(finding), streak_start_ - 1);
   }
 
@@ -100,10 +100,11 @@ class NonFiniteCheck final : public AttemptCheck {
         finding_for(record, alone && saw_all ? Component::kGpu : Component::kUnplaced);
     if (alone) finding.rank = static_cast<int>(record.rank);
     finding.sides = {{static_cast<int>(record.rank)}};
-    finding.detail = fmt::format("rank {} {}{}", record.rank, what,
-                                 !alone     ? "; evidence is missing, so others may have too"
-                                 : !saw_all ? "; not all that it received was scanned"
-                                            : ", and no other rank did");
+    finding.detail =
+        fmt::format("rank {} {}{}", record.rank, what,
+                    !alone     ? "; evidence is missing, so other ranks may have done so too"
+                    : !saw_all ? "; not all that it received was scanned"
+                               : ", and no other rank did");
     findings_.report(kKey, std::move(finding), record.step() - 1);
     streak_explained_ = reported_ = true;
   }

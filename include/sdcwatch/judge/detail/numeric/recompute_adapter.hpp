@@ -35,7 +35,8 @@ class RecomputeAdapter final : public AttemptCheck {
     if (step != kForever)
       verdict.add_gap(
           "too_many_findings",
-          fmt::format("from step {}, there are too many kinds of mismatch to weigh", step));
+          fmt::format("from step {}, there are too many kinds of mismatch to grade them all",
+                      step));
   }
 
  private:

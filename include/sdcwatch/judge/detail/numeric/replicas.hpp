@@ -215,7 +215,8 @@ class ReplicaCheck final : public AttemptCheck {
     if (names_.last_skew != kNever && names_.last_skew >= since) {
       series.is_software = true;
       report_once(records, Grade::kProof,
-                  "the ranks disagree on the step, so their replicas are of different ages");
+                  "the ranks disagree on the step, so their replicas have had different numbers of "
+                  "updates");
       return;
     }
     if (follows_from_another(records, sides, since)) return;
@@ -243,7 +244,7 @@ class ReplicaCheck final : public AttemptCheck {
     if (alone) {
       finding.rank = sides[1][0];
       if (since == kNever) {
-        finding.detail += "; they never agreed, so it may have been set up differently";
+        finding.detail += "; they never agreed, so the rank may have been set up differently";
       } else if (!received_the_same(records, sides[1][0], since)) {
         finding.detail += kReceiptsUnchecked;
       } else {

@@ -228,7 +228,7 @@ class HangDiagnosis {
     const Cursors& terminated = ended[ExitCause::kTerminated];
     for (const auto& [ending, component, text] :
          {std::tuple(ExitCause::kNone, Component::kNode,
-                     "ended without a word, as if killed or crashed"),
+                     "ended without closing its log, as if killed or crashed"),
           std::tuple(ExitCause::kAborted, Component::kUnplaced, "aborted"),
           std::tuple(ExitCause::kClosed, Component::kSoftware, "exited")}) {
       const Cursors& first = ended[ending];
@@ -274,7 +274,8 @@ class HangDiagnosis {
     const auto wait =
         std::ranges::find_if(graph_.stuck, [&](const Wait& each) { return is_long(each); });
     if (wait == graph_.stuck.end()) return false;
-    report(*wait, Component::kPath, "all had entered it alike, so the data did not get through");
+    report(*wait, Component::kPath,
+           "all members had made the same call, so the data did not get through");
     return true;
   }
 

@@ -52,9 +52,9 @@ class SlowLinkCheck final : public AttemptCheck {
       const std::vector<int> ranks(group.ranks.begin(), group.ranks.end());
       Finding finding = state.lost_time.as_finding(
           state_.world_size,
-          fmt::format("data moves among {} at 1/{:.1f} of {} speed, even once all have arrived",
+          fmt::format("data moves among {} at 1/{:.1f} of {}, even after all have arrived",
                       describe(ranks), state.slowdown,
-                      state.is_by_past ? "its earlier" : "like groups'"));
+                      state.is_by_past ? "its earlier speed" : "the speed of similar groups"));
       finding.component = Component::kPath;
       finding.site = fmt::format("{} on {}", name_of(state.operation), group.name);
       finding.sides = {ranks};

@@ -160,13 +160,13 @@ class StragglerCheck final : public AttemptCheck {
       late.push_back(static_cast<int>(cursors_[index].identity().rank));
     std::ranges::sort(late);
     const bool is_many_nodes = first.finding_key == kManyNodesKey;
-    const char* where = is_many_nodes     ? "on several nodes, as with uneven work or unlike GPUs"
-                        : late.size() > 1 ? "all on one node"
-                        : first.component == Component::kGpu
-                            ? "by computing the same work more slowly"
-                        : first.component == Component::kNode
-                            ? "with time spent outside the model, as in loading data"
-                            : "and the records do not show where the time goes";
+    const char* where =
+        is_many_nodes     ? "on several nodes, as with uneven work or different GPU models"
+        : late.size() > 1 ? "all on one node"
+        : first.component == Component::kGpu ? "by computing the same work more slowly"
+        : first.component == Component::kNode
+            ? "with time spent outside the model, as in loading data"
+            : "and the records do not show where the time goes";
     Finding finding = first.lost_time.as_finding(
         who.world_size, fmt::format("{} keep{} the others waiting, {}", describe(late),
                                     late.size() == 1 ? "s" : "", where));

@@ -64,15 +64,15 @@ inline std::vector<Gap> find_gaps(const std::vector<const RankCursor*>& cursors,
           "the log was not closed: the rank is running, was killed, or cannot write", unseen,
           kNever);
     } else if (cursor->last_step() < last_step) {
-      add("left_early", rank, "the log ends before the others'", unseen, last_step);
+      add("left_early", rank, "the log ends before those of the other ranks", unseen, last_step);
     }
     if (const Step step = first_silent_step(*cursor, last_recorded); step != kForever) {
-      add("silent", rank, "steps went by with nothing recorded: the hooks do not fire", step,
-          cursor->last_step());
+      add("silent", rank, "training went on but nothing was recorded, so the hooks are not firing",
+          step, cursor->last_step());
     }
     if (cursor->fell_behind() != kForever) {
       add("fell_behind", rank,
-          "the others were judged before this log had arrived; judge the folder again",
+          "the other ranks were judged before this log had arrived; judge the folder again",
           cursor->fell_behind(), kNever);
     }
   }

@@ -46,20 +46,20 @@ inline void add_coverage(Verdict& verdict, const std::map<Check, Tally>& tallies
     if (coverage.reachable >= 0.01 || check == Check::kCheckpointing) continue;
     if (check == Check::kRecompute) {
       add_gap(
-          "next to nothing could be recomputed: the operations run in CUDA graphs, need more "
-          "than verify_bytes, or are of kinds that are out of reach");
+          "under 1% of the operations could be recomputed: the rest run in CUDA graphs, need more "
+          "than verify_bytes, or are of kinds that cannot be verified");
     } else if (verdict.ranks > 1 || !tallies.contains(Check::kRecompute)) {
-      add_gap(
-          fmt::format("the {} check found next to nothing to compare: ranks must record the same "
-                      "names in the same groups",
-                      to_string(check)));
+      add_gap(fmt::format(
+          "the {} check could compare under 1% of its records: ranks must record the same "
+          "names in the same groups",
+          to_string(check)));
     }
   }
   if (!any_checked) {
-    add_gap(fmt::format(
-        "nothing was checked: that takes a verifier, or two ranks with replicas, collectives, or "
-        "over {} steps of statistics",
-        OutlierDetector::kWarmUp));
+    add_gap(
+        fmt::format("nothing was checked: turn verification on, or have two or more ranks record "
+                    "replicas, collectives, or over {} steps of statistics",
+                    OutlierDetector::kWarmUp));
   }
 }
 
