@@ -65,7 +65,8 @@ inline Results check_redfish(const std::string& url, const std::string& login, b
   try {
     cli::HttpClient client({login, is_insecure});
     const auto get = [&](const std::string& path) {
-      if (std::chrono::steady_clock::now() > (deadline += std::chrono::seconds(1)))
+      deadline += std::chrono::seconds(1);
+      if (std::chrono::steady_clock::now() > deadline)
         throw cli::HttpError("the BMC answers too slowly");
       const auto [status, body] = client.get(server + path);
       if (status == 401) throw cli::HttpError("the server has refused the login");
