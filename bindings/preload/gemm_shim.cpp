@@ -43,7 +43,7 @@ void* find_real(const char* name, const void* caller) noexcept {
 }
 
 template <class Function, class Hook, class... Arguments>
-cublasStatus_t pass_on(const char* name, const void* caller, const std::atomic<Hook*>& hook,
+cublasStatus_t forward(const char* name, const void* caller, const std::atomic<Hook*>& hook,
                        Arguments... arguments) noexcept {
   struct Known {
     const void* caller;
@@ -68,7 +68,7 @@ extern "C" __attribute__((visibility("default"))) cublasStatus_t cublasLtMatmul(
     const void* beta, const void* c, cublasLtMatrixLayout_t c_layout, void* d,
     cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algorithm, void* workspace,
     size_t workspace_bytes, cudaStream_t stream) {
-  return pass_on<sdcwatch::preload::LtMatmul>(
+  return forward<sdcwatch::preload::LtMatmul>(
       __func__, __builtin_return_address(0), sdcwatch_gemm_hooks_v1.lt_matmul, handle, operation,
       alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout, algorithm, workspace,
       workspace_bytes, stream);
@@ -79,7 +79,7 @@ extern "C" __attribute__((visibility("default"))) cublasStatus_t cublasGemmEx(
     const void* alpha, const void* a, cudaDataType a_type, int lda, const void* b,
     cudaDataType b_type, int ldb, const void* beta, void* c, cudaDataType c_type, int ldc,
     cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
-  return pass_on<sdcwatch::preload::GemmEx>(
+  return forward<sdcwatch::preload::GemmEx>(
       __func__, __builtin_return_address(0), sdcwatch_gemm_hooks_v1.gemm_ex, handle, transa, transb,
       m, n, k, alpha, a, a_type, lda, b, b_type, ldb, beta, c, c_type, ldc, compute, algorithm);
 }

@@ -7,19 +7,19 @@
 
 #include <sdcwatch/nccl/nccl.hpp>
 
-#include "autopilot.cuh"
+#include "auto_monitor.cuh"
 
 namespace {
 
 using sdcwatch::preload::AutoMonitor;
 
-void engage() noexcept {
-  sdcwatch::detail::NcclHook::quietly([](auto& hook) { hook.autopilot = &AutoMonitor::get(); });
+void install_auto_monitor() noexcept {
+  sdcwatch::detail::NcclHook::try_run([](auto& hook) { hook.auto_monitor = &AutoMonitor::get(); });
 }
 
 /// Notes a new communicator on `device`, or else on the current GPU.
 ncclResult_t created(ncclResult_t result, int rank, int size, int device = -1) noexcept {
-  return sdcwatch::detail::NcclHook::note(result, [&](auto& /*hook*/) {
+  return sdcwatch::detail::NcclHook::if_accepted(result, [&](auto& /*hook*/) {
     AutoMonitor::get().created(device >= 0 ? device : sdcwatch::detail::current_device(),
                                {rank, size});
   });
@@ -65,7 +65,7 @@ ncclResult_t broadcast_in_place(void* buffer, size_t count, ncclDataType_t type,
 #define SDCWATCH_INTERPOSE(name, wrapper, parameters, arguments)                     \
   extern "C" __attribute__((visibility("default"))) ncclResult_t name parameters {   \
     if (sdcwatch::preload::inside_nccl) return SDCWATCH_DETAIL_NCCL(name) arguments; \
-    engage();                                                                        \
+    install_auto_monitor();                                                          \
     return wrappers::wrapper arguments;                                              \
   }
 // NOLINTEND(bugprone-macro-parentheses)

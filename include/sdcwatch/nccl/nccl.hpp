@@ -15,14 +15,16 @@ namespace sdcwatch::nccl {
 inline ncclResult_t comm_init_rank(ncclComm_t* comm, int nranks, ncclUniqueId id,
                                    int rank) noexcept {
   const ncclResult_t result = SDCWATCH_DETAIL_NCCL(ncclCommInitRank)(comm, nranks, id, rank);
-  return detail::NcclHook::note(result, [&](auto& hook) { hook.communicators.created(*comm, id); });
+  return detail::NcclHook::if_accepted(result,
+                                       [&](auto& hook) { hook.communicators.created(*comm, id); });
 }
 
 inline ncclResult_t comm_init_rank_config(ncclComm_t* comm, int nranks, ncclUniqueId id, int rank,
                                           ncclConfig_t* config) noexcept {
   const ncclResult_t result =
       SDCWATCH_DETAIL_NCCL(ncclCommInitRankConfig)(comm, nranks, id, rank, config);
-  return detail::NcclHook::note(result, [&](auto& hook) { hook.communicators.created(*comm, id); });
+  return detail::NcclHook::if_accepted(result,
+                                       [&](auto& hook) { hook.communicators.created(*comm, id); });
 }
 
 #if NCCL_VERSION_CODE >= 22300
@@ -30,14 +32,14 @@ inline ncclResult_t comm_init_rank_scalable(ncclComm_t* comm, int nranks, int ra
                                             ncclUniqueId* ids, ncclConfig_t* config) noexcept {
   const ncclResult_t result =
       SDCWATCH_DETAIL_NCCL(ncclCommInitRankScalable)(comm, nranks, rank, id_count, ids, config);
-  return detail::NcclHook::note(result,
-                                [&](auto& hook) { hook.communicators.created(*comm, ids[0]); });
+  return detail::NcclHook::if_accepted(
+      result, [&](auto& hook) { hook.communicators.created(*comm, ids[0]); });
 }
 #endif
 
 inline ncclResult_t comm_init_all(ncclComm_t* comms, int count, const int* devices) noexcept {
   const ncclResult_t result = SDCWATCH_DETAIL_NCCL(ncclCommInitAll)(comms, count, devices);
-  return detail::NcclHook::note(result, [&](auto& hook) {
+  return detail::NcclHook::if_accepted(result, [&](auto& hook) {
     hook.communicators.created(std::span(comms, static_cast<std::size_t>(count)));
   });
 }
@@ -45,19 +47,19 @@ inline ncclResult_t comm_init_all(ncclComm_t* comms, int count, const int* devic
 inline ncclResult_t comm_split(ncclComm_t comm, int color, int key, ncclComm_t* child,
                                ncclConfig_t* config) noexcept {
   const ncclResult_t result = SDCWATCH_DETAIL_NCCL(ncclCommSplit)(comm, color, key, child, config);
-  return detail::NcclHook::note(result,
-                                [&](auto& hook) { hook.communicators.split(comm, color, child); });
+  return detail::NcclHook::if_accepted(
+      result, [&](auto& hook) { hook.communicators.split(comm, color, child); });
 }
 
 inline ncclResult_t comm_destroy(ncclComm_t comm) noexcept {
   // First, since NCCL may give the address to a new communicator at once.
-  detail::NcclHook::quietly([&](auto& hook) { hook.communicators.destroyed(comm); });
+  detail::NcclHook::try_run([&](auto& hook) { hook.communicators.destroyed(comm); });
   return SDCWATCH_DETAIL_NCCL(ncclCommDestroy)(comm);
 }
 
 /// Scans that are still queued would see what the abort leaves behind, so they become a gap.
 inline ncclResult_t comm_abort(ncclComm_t comm) noexcept {
-  detail::NcclHook::quietly([&](auto& hook) {
+  detail::NcclHook::try_run([&](auto& hook) {
     hook.interrupted(comm);
     hook.communicators.destroyed(comm);
   });
@@ -66,7 +68,7 @@ inline ncclResult_t comm_abort(ncclComm_t comm) noexcept {
 
 #ifdef NCCL_REVOKE_DEFAULT
 inline ncclResult_t comm_revoke(ncclComm_t comm, int flags) noexcept {
-  detail::NcclHook::quietly([&](auto& hook) { hook.interrupted(comm); });
+  detail::NcclHook::try_run([&](auto& hook) { hook.interrupted(comm); });
   return SDCWATCH_DETAIL_NCCL(ncclCommRevoke)(comm, flags);
 }
 #endif
@@ -75,10 +77,10 @@ inline ncclResult_t comm_revoke(ncclComm_t comm, int flags) noexcept {
 inline ncclResult_t comm_shrink(ncclComm_t comm, int* excluded, int count, ncclComm_t* child,
                                 ncclConfig_t* config, int flags) noexcept {
   if ((flags & NCCL_SHRINK_ABORT) != 0)
-    detail::NcclHook::quietly([&](auto& hook) { hook.interrupted(comm); });
+    detail::NcclHook::try_run([&](auto& hook) { hook.interrupted(comm); });
   const ncclResult_t result =
       SDCWATCH_DETAIL_NCCL(ncclCommShrink)(comm, excluded, count, child, config, flags);
-  return detail::NcclHook::note(result, [&](auto& hook) {
+  return detail::NcclHook::if_accepted(result, [&](auto& hook) {
     hook.communicators.shrink(comm, {excluded, static_cast<std::size_t>(count)}, child);
   });
 }
@@ -88,7 +90,7 @@ inline ncclResult_t comm_shrink(ncclComm_t comm, int* excluded, int count, ncclC
 /// that made the call.
 inline ncclResult_t comm_get_async_error(ncclComm_t comm, ncclResult_t* state) noexcept {
   const ncclResult_t result = SDCWATCH_DETAIL_NCCL(ncclCommGetAsyncError)(comm, state);
-  return detail::NcclHook::note(result, [&](auto& hook) { hook.polled(comm, *state); });
+  return detail::NcclHook::if_accepted(result, [&](auto& hook) { hook.polled(comm, *state); });
 }
 
 /// The communicator's ranks, for `Monitor::record`. Throws `ConfigError` if its GPU has no monitor.
@@ -102,20 +104,21 @@ inline ncclResult_t comm_get_async_error(ncclComm_t comm, ncclResult_t* state) n
 // Groups and operators.
 
 inline ncclResult_t group_start() noexcept {
-  return detail::NcclHook::note(SDCWATCH_DETAIL_NCCL(ncclGroupStart)(),
-                                [](auto& hook) { hook.enter_group(); });
+  return detail::NcclHook::if_accepted(SDCWATCH_DETAIL_NCCL(ncclGroupStart)(),
+                                       [](auto& hook) { hook.enter_group(); });
 }
 
 inline ncclResult_t group_end() noexcept {
-  detail::NcclHook::quietly([](auto& hook) { hook.leave_group(); });
+  detail::NcclHook::try_run([](auto& hook) { hook.leave_group(); });
   const ncclResult_t result =
       detail::NcclHook::launch([] { return SDCWATCH_DETAIL_NCCL(ncclGroupEnd)(); });
-  return detail::NcclHook::note(result, [](auto& hook) { hook.communicators.finish_splits(); });
+  return detail::NcclHook::if_accepted(result,
+                                       [](auto& hook) { hook.communicators.finish_splits(); });
 }
 
 #ifdef NCCL_SIM_INFO_INITIALIZER
 inline ncclResult_t group_simulate_end(ncclSimInfo_t* info) noexcept {
-  detail::NcclHook::quietly([](auto& hook) { hook.discard_group(); });
+  detail::NcclHook::try_run([](auto& hook) { hook.discard_group(); });
   return SDCWATCH_DETAIL_NCCL(ncclGroupSimulateEnd)(info);
 }
 #endif
@@ -125,14 +128,14 @@ inline ncclResult_t red_op_create_pre_mul_sum(ncclRedOp_t* op, void* scalar, ncc
                                               ncclComm_t comm) noexcept {
   const ncclResult_t result =
       SDCWATCH_DETAIL_NCCL(ncclRedOpCreatePreMulSum)(op, scalar, type, residence, comm);
-  return detail::NcclHook::note(result, [&](auto& hook) {
+  return detail::NcclHook::if_accepted(result, [&](auto& hook) {
     hook.communicators.find(comm)->add_factor(*op, scalar, type, residence);
   });
 }
 
 inline ncclResult_t red_op_destroy(ncclRedOp_t op, ncclComm_t comm) noexcept {
   const ncclResult_t result = SDCWATCH_DETAIL_NCCL(ncclRedOpDestroy)(op, comm);
-  return detail::NcclHook::note(
+  return detail::NcclHook::if_accepted(
       result, [&](auto& hook) { hook.communicators.find(comm)->remove_factor(op); });
 }
 

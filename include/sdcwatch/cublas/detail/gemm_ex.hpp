@@ -68,10 +68,10 @@ class GemmExCall final : public Rerun {
   }
 
   void run(Addresses& addresses, Stream stream) override {
-    if (stands_in_) {
+    if (is_stand_in_) {
       given_.handle = own_handle<cublasHandle_t>(blas_.create);
-      given_.alpha = &factors_.alpha;
-      given_.beta = &factors_.beta;
+      given_.alpha = &scalars_.alpha;
+      given_.beta = &scalars_.beta;
       require_success(blas_.set_stream(given_.handle, stream));
       require_success(blas_.set_math(given_.handle, math_));
     }
@@ -81,7 +81,7 @@ class GemmExCall final : public Rerun {
   /// The job may destroy its handle.
   [[nodiscard]] std::shared_ptr<Rerun> stand_in() const override {
     auto copy = std::make_shared<GemmExCall>(*this);
-    copy->stands_in_ = true;
+    copy->is_stand_in_ = true;
     return copy;
   }
 
@@ -106,8 +106,8 @@ class GemmExCall final : public Rerun {
   /// Empty for what cuBLAS will refuse, since operands are read before it has had its say.
   [[nodiscard]] std::optional<Matrix> matrix_of(const GemmExArguments::Side& side, int rows,
                                                 int columns) const noexcept {
-    const bool flips = side.operation != CUBLAS_OP_N;
-    if (flips) std::swap(rows, columns);
+    const bool is_transposed = side.operation != CUBLAS_OP_N;
+    if (is_transposed) std::swap(rows, columns);
     const std::optional<Dtype> dtype = dtype_of(side.type);
     const int batches = given_.batches.value_or(1);
     if (!dtype || side.data == nullptr || std::min({rows, columns, batches}) <= 0 ||
@@ -116,10 +116,10 @@ class GemmExCall final : public Rerun {
     const auto count = [](long long value) { return static_cast<std::uint64_t>(value); };
     const Matrix stored{side.data,           *dtype,         count(rows),       count(columns), 1,
                         count(side.leading), count(batches), count(side.stride)};
-    return flips ? transposed(stored) : stored;
+    return is_transposed ? transposed(stored) : stored;
   }
 
-  [[nodiscard]] Dtype factor_type() const noexcept {
+  [[nodiscard]] Dtype scalar_type() const noexcept {
     const auto is = [&](auto... types) { return ((given_.compute == types) || ...); };
     if (is(CUBLAS_COMPUTE_16F, CUBLAS_COMPUTE_16F_PEDANTIC)) return Dtype::kFloat16;
     if (is(CUBLAS_COMPUTE_32I, CUBLAS_COMPUTE_32I_PEDANTIC)) return Dtype::kInt32;
@@ -141,11 +141,11 @@ class GemmExCall final : public Rerun {
         atomics != CUBLAS_ATOMICS_NOT_ALLOWED)
       return false;
 
-    std::optional<Factors> factors;
+    std::optional<Scalars> scalars;
     if (pointers == CUBLAS_POINTER_MODE_HOST)
-      factors = factors_ = Factors::read(given_.alpha, given_.beta, factor_type());
-    constexpr int kWhole = CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
-    const int mode = math_ & ~kWhole;
+      scalars = scalars_ = Scalars::read(given_.alpha, given_.beta, scalar_type());
+    constexpr int kFullPrecisionSums = CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+    const int mode = math_ & ~kFullPrecisionSums;
     cublasComputeType_t compute = given_.compute;
     if (compute == CUBLAS_COMPUTE_32F && a->dtype == Dtype::kFloat32 &&
         mode != CUBLAS_PEDANTIC_MATH) {
@@ -157,27 +157,27 @@ class GemmExCall final : public Rerun {
       if (given_.algorithm >= CUBLAS_GEMM_DEFAULT_TENSOR_OP) compute = CUBLAS_COMPUTE_32F_FAST_16F;
     }
     call.name = given_.batches ? "cublasGemmStridedBatchedEx" : "cublasGemmEx";
-    GemmForm& form =
-        call.gemm.emplace(form_of(factors, compute, a->dtype, c->dtype, (math_ & kWhole) != 0));
+    GemmForm& form = call.gemm.emplace(
+        form_of(scalars, compute, a->dtype, c->dtype, (math_ & kFullPrecisionSums) != 0));
     if (a->dtype == Dtype::kFloat64 && mode > CUBLAS_TF32_TENSOR_OP_MATH)  // It may be emulated.
       form.formula = std::max(form.formula, GemmForm::kUnbounded);
-    call.setting = mix(given_.compute, math_, given_.algorithm, factors_.alpha, factors_.beta);
+    call.setting = mix(given_.compute, math_, given_.algorithm, scalars_.alpha, scalars_.beta);
     call.add(*a, Access::kRead);
     call.add(*b, Access::kRead);
     call.add(*c, form.beta != 0 ? Access::kUpdate : Access::kWrite);
-    if (!factors) {
+    if (!scalars) {
       call.is_portable = false;
-      for (const void* factor : {given_.alpha, given_.beta})
-        call.add({factor, factor_type(), 1, 1}, Access::kRead);
+      for (const void* scalar : {given_.alpha, given_.beta})
+        call.add({scalar, scalar_type(), 1, 1}, Access::kRead);
     }
     return true;
   }
 
   Blas blas_;
   GemmExArguments given_;
-  Factors factors_;
+  Scalars scalars_;
   cublasMath_t math_ = CUBLAS_DEFAULT_MATH;
-  bool stands_in_ = false;
+  bool is_stand_in_ = false;
 };
 
 }  // namespace sdcwatch::detail

@@ -38,7 +38,7 @@ struct LtProduct final : Rerun {
   cudaDataType_t scale_type{};
   cublasOperation_t a_operation{}, b_operation{};
   LtShape a{}, b{}, c{}, d{};
-  Factors factors;
+  Scalars scalars;
   bool has_addend = false;  ///< Apart from the result.
 
   void run(Addresses& at, Stream stream) override {
@@ -47,8 +47,8 @@ struct LtProduct final : Rerun {
     lt.set(operation.get(), CUBLASLT_MATMUL_DESC_TRANSB, b_operation);
     const LtLayout layouts[] = {a.make(lt), b.make(lt), (has_addend ? c : d).make(lt), d.make(lt)};
     require_success(lt.matmul(own_handle<cublasLtHandle_t>(lt.create), operation.get(),
-                              &factors.alpha, at[0], layouts[0].get(), at[1], layouts[1].get(),
-                              &factors.beta, at[has_addend ? 3 : 2], layouts[2].get(), at[2],
+                              &scalars.alpha, at[0], layouts[0].get(), at[1], layouts[1].get(),
+                              &scalars.beta, at[has_addend ? 3 : 2], layouts[2].get(), at[2],
                               layouts[3].get(), nullptr, nullptr, 0, stream));
   }
 };
@@ -127,15 +127,15 @@ class LtCall final : public Rerun {
     const auto a = p.a.matrix(given_.a, p.a_operation);
     const auto b = p.b.matrix(given_.b, p.b_operation);
     const auto d = p.d.matrix(given_.d);
-    const auto factor_type = dtype_of(p.scale_type);
-    if (!a || !b || !d || !factor_type || pointers > CUBLASLT_POINTER_MODE_DEVICE ||
+    const auto scalar_type = dtype_of(p.scale_type);
+    if (!a || !b || !d || !scalar_type || pointers > CUBLASLT_POINTER_MODE_DEVICE ||
         !fit_together(*a, *b, *d))
       return false;
 
-    std::optional<Factors> factors;
+    std::optional<Scalars> scalars;
     if (pointers == CUBLASLT_POINTER_MODE_HOST)
-      factors = p.factors = Factors::read(given_.alpha, given_.beta, *factor_type);
-    GemmForm& form = call.gemm.emplace(form_of(factors, p.compute, a->dtype, d->dtype, false));
+      scalars = p.scalars = Scalars::read(given_.alpha, given_.beta, *scalar_type);
+    GemmForm& form = call.gemm.emplace(form_of(scalars, p.compute, a->dtype, d->dtype, false));
     const bool is_in_place = given_.c == given_.d && p.c == p.d;
     p.has_addend = form.beta != 0 && !is_in_place;
     call.name = "cublasLtMatmul";
@@ -147,11 +147,11 @@ class LtCall final : public Rerun {
       if (!c || !fit_together(*a, *b, *c)) return false;
       call.add(*c, Access::kRead);
     }
-    if (!factors) {
-      for (const void* factor : {given_.alpha, given_.beta})
-        add_fixed(call, {factor, *factor_type, 1, 1});
+    if (!scalars) {
+      for (const void* scalar : {given_.alpha, given_.beta})
+        add_fixed(call, {scalar, *scalar_type, 1, 1});
     }
-    call.setting = mix(p.compute, epilogue_, p.factors.alpha, p.factors.beta,
+    call.setting = mix(p.compute, epilogue_, p.scalars.alpha, p.scalars.beta,
                        given_.workspace_bytes, get<std::int8_t>(CUBLASLT_MATMUL_DESC_FAST_ACCUM),
                        get<std::int32_t>(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET));
     if (given_.algorithm != nullptr) {

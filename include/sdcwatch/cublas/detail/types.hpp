@@ -52,31 +52,31 @@ inline Matrix transposed(Matrix m) noexcept {
 }
 
 /// alpha and beta, copied from the host as the bytes of their type.
-struct Factors {
+struct Scalars {
   std::uint64_t alpha = 0;
   std::uint64_t beta = 0;
   Dtype dtype = Dtype::kFloat32;
 
-  static Factors read(const void* alpha, const void* beta, Dtype dtype) noexcept {
-    Factors factors{.dtype = dtype};
-    std::memcpy(&factors.alpha, alpha, size_of(dtype));
-    std::memcpy(&factors.beta, beta, size_of(dtype));
-    return factors;
+  static Scalars read(const void* alpha, const void* beta, Dtype dtype) noexcept {
+    Scalars scalars{.dtype = dtype};
+    std::memcpy(&scalars.alpha, alpha, size_of(dtype));
+    std::memcpy(&scalars.beta, beta, size_of(dtype));
+    return scalars;
   }
 };
 
 /// `factors` is empty if they are in the GPU's memory. `sums_whole` says that no partial sum is
 /// rounded to the output's type.
-inline GemmForm form_of(const std::optional<Factors>& factors, cublasComputeType_t compute,
-                        Dtype input, Dtype output, bool sums_whole) noexcept {
-  if (!factors || !is_float(factors->dtype)) return {.beta = 1, .formula = GemmForm::kOpaque};
-  GemmForm form{value_of(factors->alpha, factors->dtype), value_of(factors->beta, factors->dtype)};
+inline GemmForm form_of(const std::optional<Scalars>& scalars, cublasComputeType_t compute,
+                        Dtype input, Dtype output, bool has_full_precision_sums) noexcept {
+  if (!scalars || !is_float(scalars->dtype)) return {.beta = 1, .formula = GemmForm::kOpaque};
+  GemmForm form{value_of(scalars->alpha, scalars->dtype), value_of(scalars->beta, scalars->dtype)};
   const bool is_single = compute == CUBLAS_COMPUTE_32F || compute == CUBLAS_COMPUTE_32F_PEDANTIC;
   if (compute == CUBLAS_COMPUTE_64F || compute == CUBLAS_COMPUTE_64F_PEDANTIC) {
     form.accumulation = Accumulation::kFloat64;
   } else if (size_of(input) == 1 || (!is_single && compute != CUBLAS_COMPUTE_32F_FAST_TF32)) {
     form.formula = GemmForm::kUnbounded;
-  } else if (sums_whole || output == Dtype::kFloat32) {
+  } else if (has_full_precision_sums || output == Dtype::kFloat32) {
     form.accumulation = is_single ? Accumulation::kFloat32 : Accumulation::kTensorFloat32;
   }
   if (is_precision_overridden()) form.formula = GemmForm::kUnbounded;

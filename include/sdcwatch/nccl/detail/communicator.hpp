@@ -117,7 +117,7 @@ class Communicator {
 };
 
 /// A call whose scans are still to come.
-struct Watched {
+struct PendingCall {
   NcclCall call;
   std::shared_ptr<Communicator> communicator;
   std::shared_ptr<Recorder> recorder{};  ///< Null without a monitor.

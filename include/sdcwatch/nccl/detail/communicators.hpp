@@ -44,14 +44,15 @@ class Communicators {
 
   void finish_splits() {
     const std::lock_guard lock(mutex_);
-    adopt_children();
+    register_children();
   }
 
   /// After an error no child will come, and the place for it may go away.
   void cancel_splits(ncclComm_t parent = nullptr) {
     const std::lock_guard lock(mutex_);
-    std::erase_if(unborn_,
-                  [&](const Unborn& split) { return parent == nullptr || split.parent == parent; });
+    std::erase_if(pending_children_, [&](const PendingChild& split) {
+      return parent == nullptr || split.parent == parent;
+    });
   }
 
   void destroyed(ncclComm_t comm) {
@@ -62,14 +63,14 @@ class Communicators {
 
   std::shared_ptr<Communicator> find(ncclComm_t comm) {
     const std::lock_guard lock(mutex_);
-    if (!known_.contains(comm)) adopt_children();
+    if (!known_.contains(comm)) register_children();
     std::shared_ptr<Communicator>& entry = known_[comm];
     if (!entry) entry = std::make_shared<Communicator>();
     return entry;
   }
 
  private:
-  struct Unborn {
+  struct PendingChild {
     ncclComm_t parent;
     ncclComm_t* child;
     std::uint64_t id;
@@ -81,17 +82,17 @@ class Communicators {
     const std::optional<std::uint64_t> id = from->id;
     if (!id) return;
     const std::lock_guard lock(mutex_);
-    unborn_.push_back(
+    pending_children_.push_back(
         {parent, child, mix(*id, key), (from->name + '/' + label).substr(0, kMaxTextBytes)});
-    adopt_children();
+    register_children();
   }
 
   void add(ncclComm_t comm, std::uint64_t id, std::string name) {
     known_[comm] = std::make_shared<Communicator>(id, std::move(name));
   }
 
-  void adopt_children() {
-    std::erase_if(unborn_, [this](const Unborn& split) {
+  void register_children() {
+    std::erase_if(pending_children_, [this](const PendingChild& split) {
       ncclComm_t child = std::atomic_ref(*split.child).load(std::memory_order_acquire);
       if (child != nullptr) add(child, split.id, split.name);
       return child != nullptr;
@@ -100,7 +101,7 @@ class Communicators {
 
   std::mutex mutex_;
   std::unordered_map<ncclComm_t, std::shared_ptr<Communicator>> known_;
-  std::vector<Unborn> unborn_;
+  std::vector<PendingChild> pending_children_;
   std::uint32_t roots_ = 0;
 };
 

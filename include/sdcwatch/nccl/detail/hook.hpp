@@ -19,7 +19,7 @@ struct AutoMonitor {
   /// Called before each use of a communicator whose GPU has never had a monitor.
   virtual void start(const Communicator::Place& place) = 0;
   /// Called for each collective, once its scans are in `stream`. Sends and receives do not count.
-  virtual void passed(int device, cudaStream_t stream) = 0;
+  virtual void after_collective(int device, cudaStream_t stream) = 0;
 };
 
 class NcclHook {
@@ -31,7 +31,7 @@ class NcclHook {
 
   /// Runs bookkeeping that can fail only for want of memory.
   template <class Work>
-  static void quietly(Work&& work) noexcept {
+  static void try_run(Work&& work) noexcept {
     try {
       work(get());
     } catch (const std::exception& error) {
@@ -41,23 +41,23 @@ class NcclHook {
 
   /// Does the bookkeeping for a call that NCCL accepted, and passes its result on.
   template <class Work>
-  static ncclResult_t note(ncclResult_t result, Work&& work) noexcept {
-    if (accepted(result)) quietly(work);
+  static ncclResult_t if_accepted(ncclResult_t result, Work&& work) noexcept {
+    if (accepted(result)) try_run(work);
     return result;
   }
 
   template <class Real>
   static ncclResult_t collective(const NcclCall& call, Real&& real) noexcept {
-    quietly([&](NcclHook& hook) { hook.enqueue(call); });
+    try_run([&](NcclHook& hook) { hook.enqueue(call); });
     return launch(real);
   }
 
   /// Makes a call that launches all that this thread has queued, unless a group is still open.
   template <class Real>
   static ncclResult_t launch(Real&& real) noexcept {
-    quietly([](NcclHook& hook) { hook.scan_inputs(); });
+    try_run([](NcclHook& hook) { hook.scan_inputs(); });
     const ncclResult_t result = real();
-    quietly([&](NcclHook& hook) { hook.launched(result); });
+    try_run([&](NcclHook& hook) { hook.launched(result); });
     return result;
   }
 
@@ -78,7 +78,7 @@ class NcclHook {
     }
     if (thread().in_progress.empty()) return;
     const std::shared_ptr<Communicator> communicator = communicators.find(comm);
-    std::erase_if(thread().in_progress, [&](const Watched& watched) {
+    std::erase_if(thread().in_progress, [&](const PendingCall& watched) {
       if (watched.communicator != communicator) return false;
       if (state == ncclSuccess && watched.is_latest()) scan_outputs({&watched, 1});
       return true;
@@ -99,15 +99,15 @@ class NcclHook {
   }
 
   Communicators communicators;
-  std::atomic<AutoMonitor*> autopilot = nullptr;
+  std::atomic<AutoMonitor*> auto_monitor = nullptr;
 
  private:
   static constexpr std::size_t kMaxInGroup = 1 << 16;
 
   struct ThreadState {
     int depth = 0;
-    std::vector<Watched> queued;
-    std::vector<Watched> in_progress;
+    std::vector<PendingCall> queued;
+    std::vector<PendingCall> in_progress;
     Overlaps overlaps;
   };
 
@@ -126,13 +126,13 @@ class NcclHook {
   std::shared_ptr<Recorder> recorder_at(const Communicator::Place& place) {
     if (place.size == 0 || registry_.hooked_above) return nullptr;
     std::shared_ptr<Recorder> recorder = registry_.find(place.device);
-    AutoMonitor* pilot = autopilot;
-    if (recorder || pilot == nullptr || registry_.ever_had(place.device)) return recorder;
-    pilot->start(place);
+    AutoMonitor* automatic = auto_monitor;
+    if (recorder || automatic == nullptr || registry_.ever_had(place.device)) return recorder;
+    automatic->start(place);
     return registry_.find(place.device);
   }
 
-  static void lose(const Watched& watched, const char* why) noexcept {
+  static void count_drop(const PendingCall& watched, const char* why) noexcept {
     if (watched.recorder)
       watched.recorder->guarded(
           [&] { watched.recorder->shared().drops.add(DropCause::kNotRecorded, why); });
@@ -140,7 +140,7 @@ class NcclHook {
 
   void enqueue(const NcclCall& call) {
     if (call.comm == nullptr) return;
-    Watched watched{call, communicators.find(call.comm)};
+    PendingCall watched{call, communicators.find(call.comm)};
     const Communicator::Place place = watched.communicator->place(call.comm);
     watched.device = place.device;
     watched.recorder = recorder_at(place);
@@ -149,16 +149,18 @@ class NcclHook {
     if (call.stream == nullptr) watched.call.stream = cudaStreamLegacy;
 
     ThreadState& state = thread();
-    std::erase_if(state.in_progress, [&](const Watched& earlier) {
+    std::erase_if(state.in_progress, [&](const PendingCall& earlier) {
       if (earlier.communicator != watched.communicator) return false;
-      lose(earlier, "a non-blocking call was not polled by its thread, through sdcwatch's wrapper");
+      count_drop(earlier,
+                 "a non-blocking call was not polled by its thread, through sdcwatch's wrapper");
       return true;
     });
     if (state.queued.size() < kMaxInGroup) return state.queued.push_back(std::move(watched));
-    lose(watched, "an NCCL group has over 65,536 calls, or was ended past sdcwatch's wrapper");
+    count_drop(watched,
+               "an NCCL group has over 65,536 calls, or was ended past sdcwatch's wrapper");
   }
 
-  static void admit(Watched& watched) {
+  static void admit(PendingCall& watched) {
     const NcclCall& call = watched.call;
     const std::uint64_t sequence = watched.communicator->number(call);
     if (!watched.recorder) return;
@@ -181,15 +183,15 @@ class NcclHook {
   void scan_inputs() {
     ThreadState& state = thread();
     if (state.depth != 0) return;
-    for (Watched& watched : state.queued) admit(watched);
-    const auto withdraw = [](Watched& watched) {
+    for (PendingCall& watched : state.queued) admit(watched);
+    const auto withdraw = [](PendingCall& watched) {
       if (Recorder* recorder = watched.recorder.get())
         recorder->guarded(
             [&] { recorder->collectives().withdraw(watched.pending, watched.call.stream); });
     };
     state.overlaps.for_each(state.queued, withdraw);
     state.overlaps.for_each_joined(state.queued, withdraw);
-    for (Watched& watched : state.queued) {
+    for (PendingCall& watched : state.queued) {
       if (watched.recorder && watched.recorder->collectives().would_hold_up(watched.call.stream))
         withdraw(watched);
     }
@@ -206,7 +208,7 @@ class NcclHook {
     if (result == ncclSuccess) {
       scan_outputs(state.queued);
     } else {
-      for (Watched& watched : state.queued) {
+      for (PendingCall& watched : state.queued) {
         watched.calls_so_far = watched.communicator->calls();
         state.in_progress.push_back(std::move(watched));
       }
@@ -214,8 +216,8 @@ class NcclHook {
     state.queued.clear();
   }
 
-  static void scan(std::span<const Watched> calls, Kind side) noexcept {
-    for (const Watched& watched : calls) {
+  static void scan(std::span<const PendingCall> calls, Kind side) noexcept {
+    for (const PendingCall& watched : calls) {
       Recorder* recorder = watched.recorder.get();
       if (recorder != nullptr)
         recorder->guarded(
@@ -223,12 +225,12 @@ class NcclHook {
     }
   }
 
-  void scan_outputs(std::span<const Watched> calls) {
+  void scan_outputs(std::span<const PendingCall> calls) {
     scan(calls, Kind::kOutput);
-    AutoMonitor* pilot = autopilot;
-    for (const Watched& watched : calls) {
-      if (pilot != nullptr && !is_point_to_point(watched.call.operation))
-        pilot->passed(watched.device, watched.call.stream);
+    AutoMonitor* automatic = auto_monitor;
+    for (const PendingCall& watched : calls) {
+      if (automatic != nullptr && !is_point_to_point(watched.call.operation))
+        automatic->after_collective(watched.device, watched.call.stream);
     }
   }
 

@@ -9,10 +9,10 @@ namespace sdcwatch::detail {
 class Overlaps {
  public:
   template <class Visit>
-  void for_each(std::span<Watched> calls, Visit&& visit) {
+  void for_each(std::span<PendingCall> calls, Visit&& visit) {
     if (calls.size() < 2) return;
     ranges_.clear();
-    for (Watched& call : calls) {
+    for (PendingCall& call : calls) {
       for (const Kind side : {Kind::kInput, Kind::kOutput}) {
         const Tensor buffer = CollectiveRecorder::buffers(call.pending).buffer(side);
         const auto begin = reinterpret_cast<std::uintptr_t>(buffer.data);
@@ -34,14 +34,14 @@ class Overlaps {
   /// The calls of a communicator that has several streams in the group. NCCL waits for them all, so
   /// an input may be made in another stream than its scan's.
   template <class Visit>
-  void for_each_joined(std::span<Watched> calls, Visit&& visit) {
+  void for_each_joined(std::span<PendingCall> calls, Visit&& visit) {
     if (calls.size() < 2) return;
     streams_.clear();
-    for (const Watched& each : calls) {
+    for (const PendingCall& each : calls) {
       const std::pair stream(each.call.comm, each.call.stream);
       if (std::ranges::count(streams_, stream) == 0) streams_.push_back(stream);
     }
-    for (Watched& each : calls) {
+    for (PendingCall& each : calls) {
       if (std::ranges::count(streams_, each.call.comm, &StreamOf::first) > 1) visit(each);
     }
   }
@@ -52,7 +52,7 @@ class Overlaps {
   struct Range {
     std::uintptr_t begin;
     std::uintptr_t end;
-    Watched* call;
+    PendingCall* call;
     bool written;
   };
 

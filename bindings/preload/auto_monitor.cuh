@@ -11,8 +11,8 @@ class AutoMonitor final : public detail::AutoMonitor {
  public:
   /// It is never destroyed, since other threads may be in NCCL during exit.
   static AutoMonitor& get() {
-    static auto* pilot = new AutoMonitor();
-    return *pilot;
+    static auto* instance = new AutoMonitor();
+    return *instance;
   }
 
   /// The first communicator that a program makes on a GPU is taken to span the job.
@@ -48,7 +48,7 @@ class AutoMonitor final : public detail::AutoMonitor {
     }
   }
 
-  void passed(int device, cudaStream_t stream) override {
+  void after_collective(int device, cudaStream_t stream) override {
     std::unique_lock lock(mutex_);
     const auto found = ranks_.find(device);
     if (found == ranks_.end() || !found->second.monitor) return;
