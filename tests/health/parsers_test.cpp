@@ -70,6 +70,17 @@ TEST_CASE(
   CHECK(unpassed(log.read(history, false)) == Strings{"skipped xid"});
 }
 
+TEST_CASE("Bytes that are not UTF-8 hide neither their own line nor the next") {
+  using namespace std::string_literals;
+  const TempFolder folder;
+  write_file(folder.path / "kmsg",
+             "6,69,8000,-;usb 1-1: Product: \xff\xc3\0\n"
+             "4,70,9000,-;NVRM: Xid (PCI:0000:1b:00): 79, name=caf\xe9, lost\n"s);
+  History history;
+  CHECK(unpassed(KernelLogCheck(folder.path / "kmsg").read(history, true)) ==
+        Strings{"failed xid Xid 79 at 0000:1b:00"});
+}
+
 TEST_CASE("DCGM's page gives each GPU once, without its marks for no value") {
   const std::vector<GpuSample> gpus = parse_dcgm(read_text("dcgm.txt"));
 
