@@ -1,27 +1,31 @@
 #pragma once
 
-// Starts monitors and ends steps for a program that knows of neither.
+// Starts monitors and ends steps on behalf of a program that runs under the preload shim.
 
 #include <sdcwatch/cuda/monitor.cuh>
 #include <sdcwatch/nccl/detail/hook.hpp>
 
 namespace sdcwatch::preload {
 
+/// Starts a monitor for each GPU, and ends a step after every SDCWATCH_STEP_COLLECTIVES
+/// collectives. Thread-safe.
 class AutoMonitor final : public detail::AutoMonitor {
  public:
-  /// It is never destroyed, since other threads may be in NCCL during exit.
+  /// The one instance. It is never destroyed, since other threads may be in NCCL during exit.
   static AutoMonitor& get() {
     static auto* instance = new AutoMonitor();
     return *instance;
   }
 
-  /// The first communicator that a program makes on a GPU is taken to span the job.
+  /// Notes the rank and size of a new communicator. The first one on each GPU is assumed to span
+  /// the job.
   void created(int device, detail::Placement placement) {
     const std::lock_guard lock(mutex_);
     ranks_.try_emplace(device, placement);
   }
 
-  /// At the first collective, so that a monitor of the program's own can come first.
+  /// Starts the GPU's monitor. This waits for the first collective, so that the program can create
+  /// a monitor of its own before.
   void start(const detail::Communicator::Place& place) override {
     const std::lock_guard lock(mutex_);
     Rank& rank =
@@ -31,7 +35,7 @@ class AutoMonitor final : public detail::AutoMonitor {
       rank.per_step =
           detail::environment_number<std::uint64_t>("SDCWATCH_STEP_COLLECTIVES").value_or(16);
       detail::require_range("SDCWATCH_STEP_COLLECTIVES", rank.per_step, 1, 1 << 20);
-      // A launcher counts processes, which are ranks only if each has one GPU.
+      // The launcher numbers processes, so its rank applies only if this process has one GPU.
       const std::optional<detail::Placement> launcher = detail::launcher_placement();
       const bool trusted =
           launcher && ranks_.size() == 1 && launcher->world_size >= rank.placement.world_size;
@@ -40,7 +44,7 @@ class AutoMonitor final : public detail::AutoMonitor {
       config.rank = placement.rank;
       config.world_size = placement.world_size;
       rank.monitor = std::make_unique<cuda::Monitor>(config, place.device);
-      // Registered after CUDA's own handlers, so it runs before them.
+      // This is registered after CUDA's own exit handlers, and so runs before them.
       std::atexit([] { get().close(); });
     } catch (const std::exception& error) {
       detail::warn(fmt::format("{}; this rank is not watched, and the verdict will show a gap",
@@ -70,7 +74,7 @@ class AutoMonitor final : public detail::AutoMonitor {
   };
 
   void close() {
-    if (getpid() != process_) return;  // In a forked child the lock may be held for good.
+    if (getpid() != process_) return;  // In a forked child, the lock may never be released.
     const std::lock_guard lock(mutex_);
     for (auto& [device, rank] : ranks_) {
       if (rank.monitor) rank.monitor->close();

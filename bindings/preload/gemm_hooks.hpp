@@ -1,6 +1,6 @@
 #pragma once
 
-// Where the cuBLAS shim and the extension meet. Each hook gets the real function first.
+// The interface between the cuBLAS shim and the PyTorch extension.
 
 #include <cublasLt.h>
 
@@ -14,6 +14,8 @@ using GemmEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation
                               cudaDataType, int, const void*, void*, cudaDataType, int,
                               cublasComputeType_t, cublasGemmAlgo_t);
 
+/// The type of a hook for `Function`. A hook takes the real function, and then that function's
+/// arguments.
 template <class Function>
 struct HookOf;
 template <class... Arguments>
@@ -21,6 +23,8 @@ struct HookOf<cublasStatus_t(Arguments...)> {
   using Type = cublasStatus_t(cublasStatus_t (*)(Arguments...), Arguments...);
 };
 
+/// The shim exports one of these, and the extension sets its hooks. While a hook is null, calls go
+/// straight to cuBLAS.
 struct GemmHooks {
   std::atomic<HookOf<LtMatmul>::Type*> lt_matmul;
   std::atomic<HookOf<GemmEx>::Type*> gemm_ex;

@@ -1,6 +1,7 @@
-// libsdcwatch_gemm.so: hands the cuBLAS calls of Transformer Engine and Apex to the extension.
+// libsdcwatch_gemm.so: intercepts the cuBLAS calls of libraries that bypass torch's dispatcher,
+// such as Transformer Engine and Apex, and passes them to the extension's hooks.
 //
-// It must be loaded before torch, which brings cuBLAS. So it links no C++ runtime: the system's
+// It must be loaded before torch, which loads cuBLAS. So it links no C++ runtime, or the system's
 // would take the place of a newer one that torch needs.
 
 #include <dlfcn.h>
@@ -17,8 +18,8 @@ __attribute__((
 
 namespace {
 
-/// What the library at `path` has under that name, or its dependencies do, unless that is the
-/// shim's.
+/// Looks `name` up in the loaded library at `path` and its dependencies. Returns null if it is
+/// absent, or is the shim's own.
 void* find_in(const char* path, const char* name) noexcept {
   void* library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
   void* found = library != nullptr ? dlsym(library, name) : nullptr;
@@ -30,7 +31,8 @@ void* find_in(const char* path, const char* name) noexcept {
              : nullptr;
 }
 
-/// The function that the caller was linked against, since a process may hold two versions.
+/// Finds the real function, preferably the one that `caller` was linked against, since a process
+/// may hold two versions of cuBLAS.
 void* find_real(const char* name, const void* caller) noexcept {
   Dl_info calling{};
   void* found = dladdr(caller, &calling) != 0 ? find_in(calling.dli_fname, name) : nullptr;
@@ -42,6 +44,8 @@ void* find_real(const char* name, const void* caller) noexcept {
   return found;
 }
 
+/// Calls the hook if it is set, and otherwise the real function. Each thread caches the real
+/// function by call site.
 template <class Function, class Hook, class... Arguments>
 cublasStatus_t forward(const char* name, const void* caller, const std::atomic<Hook*>& hook,
                        Arguments... arguments) noexcept {

@@ -1,4 +1,5 @@
-// libsdcwatch_preload.so: the NCCL wrappers under NCCL's own names, for LD_PRELOAD.
+// libsdcwatch_preload.so: exports the NCCL wrappers under NCCL's own names, so that LD_PRELOAD can
+// watch a program that cannot be rebuilt.
 
 // This must come before the wrappers.
 // clang-format off
@@ -17,7 +18,8 @@ void install_auto_monitor() noexcept {
   sdcwatch::detail::NcclHook::try_run([](auto& hook) { hook.auto_monitor = &AutoMonitor::get(); });
 }
 
-/// Notes a new communicator on `device`, or else on the current GPU.
+/// If `result` is a success, tells the `AutoMonitor` of a new communicator on `device`, or by
+/// default on the current GPU.
 ncclResult_t created(ncclResult_t result, int rank, int size, int device = -1) noexcept {
   return sdcwatch::detail::NcclHook::if_accepted(result, [&](auto& /*hook*/) {
     AutoMonitor::get().created(device >= 0 ? device : sdcwatch::detail::current_device(),
@@ -25,7 +27,7 @@ ncclResult_t created(ncclResult_t result, int rank, int size, int device = -1) n
   });
 }
 
-// The wrappers that have more to do here. The others come through the using-directive.
+// The wrappers that need extra work in the shim. The using-directive supplies all the others.
 namespace wrappers {
 
 using namespace sdcwatch::nccl;
@@ -61,6 +63,7 @@ ncclResult_t broadcast_in_place(void* buffer, size_t count, ncclDataType_t type,
 }  // namespace wrappers
 }  // namespace
 
+// Exports `name`, which calls `wrapper`. NCCL's calls to its own functions go straight through.
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are lists that bring their own.
 #define SDCWATCH_INTERPOSE(name, wrapper, parameters, arguments)                     \
   extern "C" __attribute__((visibility("default"))) ncclResult_t name parameters {   \
@@ -156,7 +159,7 @@ SDCWATCH_INTERPOSE(ncclRecv, recv,
                     cudaStream_t stream),
                    (output, count, type, peer, comm, stream))
 
-/// See sdcwatch::detail::process_wide.
+/// The table of singletons that the program shares with the shim. See `detail::process_wide`.
 extern "C" __attribute__((visibility("default"))) void* sdcwatch_shared_object(const char* key,
                                                                                void* (*make)()) {
   static auto* mutex = new std::recursive_mutex();  // One object may ask for another.

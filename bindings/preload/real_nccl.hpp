@@ -1,7 +1,9 @@
 #pragma once
 
-// The shim is loaded into shells and launchers too, and a job may bring an NCCL of its own. So it
-// links none, and finds the one in the process when first called. Include this before the wrappers.
+// Finds NCCL's real functions at run time. Include this before the wrappers.
+//
+// The shim links no NCCL, because LD_PRELOAD also loads it into shells and launchers, and because a
+// job may bring its own NCCL.
 
 #include <dlfcn.h>
 #include <link.h>
@@ -14,10 +16,11 @@
 
 namespace sdcwatch::preload {
 
+/// The address of `name` in whichever loaded library has it, other than the shim, or null.
 inline void* find_in_nccl(const char* name) noexcept {
   if (void* found = dlsym(RTLD_NEXT, name)) return found;
-  // A library that was opened with RTLD_LOCAL, as Python does, is not in the global scope. It may
-  // have NCCL under another name, or linked in, so all that are loaded are asked.
+  // A library that was opened with RTLD_LOCAL, as Python does, is outside the global scope. NCCL
+  // may have any file name, or be linked into another library, so every loaded library is searched.
   std::vector<std::string> libraries;
   const auto collect = [](dl_phdr_info* library, std::size_t /*size*/, void* list) {
     static_cast<std::vector<std::string>*>(list)->emplace_back(library->dlpi_name);
@@ -41,6 +44,7 @@ inline void* find_in_nccl(const char* name) noexcept {
 /// True while this thread is inside NCCL, which may call its own public functions.
 inline thread_local bool inside_nccl = false;
 
+/// Calls one of NCCL's functions, which it looks up at first use, with `inside_nccl` set.
 template <class Function>
 class RealFunction;
 

@@ -1,12 +1,13 @@
 #pragma once
 
-// cuBLAS's GEMMs, with its signatures and results, checked by the `cuda::Verifier` of the current
-// GPU. Without one they only pass the call on.
+// Wrappers for cuBLAS's GEMMs, with the same arguments and results. The current GPU's
+// `cuda::Verifier` checks a sample of the calls, and without a verifier they only forward the call.
 
 #include <sdcwatch/cublas/detail/gemm_ex.hpp>
 
 namespace sdcwatch::detail {
 
+/// The functions of the cuBLAS that the program links.
 inline Blas linked_blas() noexcept {
   return {cublasGemmEx,       cublasGemmStridedBatchedEx, cublasCreate_v2,
           cublasGetStream_v2, cublasSetStream_v2,         cublasGetMathMode,

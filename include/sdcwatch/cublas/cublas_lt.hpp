@@ -1,12 +1,13 @@
 #pragma once
 
-// cublasLtMatmul, with its signature and result, checked by the `cuda::Verifier` of the current
-// GPU. Without one it only passes the call on.
+// A wrapper for cublasLtMatmul, with the same arguments and result. The current GPU's
+// `cuda::Verifier` checks a sample of the calls, and without a verifier it only forwards the call.
 
 #include <sdcwatch/cublas/detail/lt_matmul.hpp>
 
 namespace sdcwatch::detail {
 
+/// The functions of the cuBLASLt that the program links.
 inline Lt linked_lt() noexcept {
   return {cublasLtMatmul,
           cublasLtGetVersion,

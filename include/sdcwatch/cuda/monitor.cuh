@@ -1,5 +1,7 @@
 #pragma once
 
+// The monitor for a rank that runs on a GPU. docs/cuda.md is the manual.
+
 #include <sdcwatch/cuda/detail/gpu.cuh>
 #include <sdcwatch/detail/process_wide.hpp>
 #include <sdcwatch/monitor/detail/record/registry.hpp>
@@ -9,15 +11,16 @@ namespace sdcwatch::cuda {
 
 class Verifier;
 
-/// The monitor of a rank that runs on a GPU. The NCCL wrappers record into it.
+/// A `sdcwatch::Monitor` that scans device memory with kernels. The NCCL wrappers find it by its
+/// GPU, and record into it.
 ///
-/// Its scans are stream-ordered and can be captured in graphs, whose replays each record under
-/// their own step. Its memory, about 28 MiB on the GPU and 7 MiB pinned, stays until the process
-/// ends.
+/// Scans are ordered in the caller's stream, and can be captured in a CUDA graph; each launch of
+/// the graph then records under its own step. The monitor's memory, about 28 MiB on the GPU and 7
+/// MiB pinned, is kept until the process ends.
 class Monitor : public sdcwatch::Monitor {
  public:
-  /// Throws `ConfigError` for a bad setting or a GPU that has an open monitor, and `Error` if CUDA
-  /// fails.
+  /// Throws `ConfigError` for a bad setting or if the GPU already has an open monitor, and `Error`
+  /// if CUDA fails.
   explicit Monitor(const Config& config = {}, int device = detail::current_device())
       : Monitor(device, detail::with_environment(config)) {}
 

@@ -1,11 +1,14 @@
 #pragma once
 
+// The scan of tensors in GPU memory, without a monitor or a log. docs/cuda.md is the manual.
+
 #include <sdcwatch/cuda/detail/launcher.cuh>
 #include <sdcwatch/scan/summary.hpp>
 
 namespace sdcwatch::cuda {
 
-/// Tensors at fixed addresses, from `Scanner::prepare`. It must outlive its scans and their graphs.
+/// A list of tensors at fixed addresses, which `Scanner::prepare` has uploaded so that one launch
+/// can scan them all. It must outlive its scans, and any CUDA graph that has captured one.
 class TensorList {
  public:
   [[nodiscard]] std::size_t size() const noexcept { return table_.count; }
@@ -17,17 +20,18 @@ class TensorList {
   detail::ItemTable table_;
 };
 
-/// Scans tensors on one GPU, from any thread and on any of its streams.
+/// Scans tensors on one GPU. Thread-safe, and usable with any of that GPU's streams.
 ///
-/// `scan_async` is one launch, which allocates nothing, waits for nothing and can be captured in a
-/// graph. Digests, counts and histograms equal the CPU's. The rest is the same from run to run on
-/// one kind of GPU. The scanner must outlive its scans and their graphs. Failures throw `Error`.
+/// `scan_async` is one launch: it allocates nothing, waits for nothing, and can be captured in a
+/// CUDA graph. Digests, counts and histograms equal the CPU's. The other results are the same from
+/// run to run on one GPU model. The scanner must outlive its scans and their graphs. Failures throw
+/// `Error`.
 class Scanner {
  public:
   explicit Scanner(int device = detail::current_device())
       : launcher_(detail::SetUp(device), device) {}
 
-  /// `result` is in memory that the GPU can write.
+  /// Queues a scan in `stream`. `result` must be in memory that the GPU can write.
   void scan_async(const Tensor& tensor, Summary* result, cudaStream_t stream,
                   Parts parts = Parts::kAll) {
     detail::ScanLaunch launch = into(result);
@@ -35,7 +39,8 @@ class Scanner {
     launcher_.scan(launch, {&request, 1}, stream);
   }
 
-  /// Set-up: it allocates, and waits for a copy. The tensors may have any sizes and types.
+  /// Uploads a list of tensors of any sizes and types. It allocates and waits for a copy, so call
+  /// it during set-up.
   [[nodiscard]] TensorList prepare(std::span<const Tensor> tensors,
                                    Parts parts = Parts::kAll) const {
     std::vector<detail::Request> requests;
@@ -43,7 +48,7 @@ class Scanner {
     return TensorList(launcher_.upload(requests));
   }
 
-  /// `results` has room for `list.size()` summaries.
+  /// Queues a scan of all tensors in `list`. `results` must have room for `list.size()` summaries.
   void scan_async(const TensorList& list, Summary* results, cudaStream_t stream) {
     if (list.size() == 0) return;
     detail::ScanLaunch launch = into(results);

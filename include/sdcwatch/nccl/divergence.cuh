@@ -1,5 +1,8 @@
 #pragma once
 
+// Measures exactly how the replicas of a tensor differ, where a finding gives only an estimate from
+// sketches.
+
 #include <sdcwatch/cuda/detail/runtime.cuh>
 #include <sdcwatch/kernels/difference.cuh>
 #include <sdcwatch/nccl/nccl.hpp>
@@ -7,13 +10,15 @@
 
 namespace sdcwatch::nccl {
 
-/// The same on every rank.
+/// Every rank must pass the same options.
 struct DivergenceOptions {
   int reference = 0;  ///< The rank, within the communicator, that the others compare with.
   std::uint64_t chunk_bytes = 256 << 10;  ///< A multiple of 16.
-  /// The GPU memory to use for the reference's bytes, and 128 bytes more for each chunk of them.
+  /// How much of the reference's tensor is held in GPU memory at a time. Each chunk of it takes 128
+  /// bytes more.
   std::uint64_t scratch_bytes = 64 << 20;
-  /// If given, the monitor also records the tensor as a replica of this name, with the distance.
+  /// If not empty, the monitor also records the tensor as a replica with this name, and the
+  /// distance.
   std::string_view name{};
 };
 
@@ -28,13 +33,15 @@ struct Divergence {
   /// NaN if integers differ, or if a differing element is NaN or Inf on either side.
   double l2 = 0;
   std::uint64_t differing = 0;
-  std::vector<Chunk> chunks;  ///< Those that differ, in order.
+  std::vector<Chunk> chunks;  ///< The chunks that differ, in order.
 };
 
 }  // namespace sdcwatch::nccl
 
 namespace sdcwatch::detail {
 
+/// An unrecorded broadcast. On a non-blocking communicator, it waits until NCCL has queued the
+/// work.
 inline void broadcast_bytes(const void* from, void* to, std::uint64_t bytes, int root,
                             ncclComm_t comm, cudaStream_t stream) {
   ncclResult_t result =
@@ -54,6 +61,7 @@ inline double l2_of_differences(const Totals& totals) noexcept {
   return totals.nan_count != 0 ? std::numeric_limits<double>::quiet_NaN() : l2_norm(totals.moments);
 }
 
+/// Records the tensor and its distance, if the communicator's GPU has a monitor.
 inline void record_divergence(const Tensor& tensor, const nccl::Divergence& divergence,
                               const nccl::DivergenceOptions& options, ncclComm_t comm,
                               cudaStream_t stream) {
@@ -62,8 +70,8 @@ inline void record_divergence(const Tensor& tensor, const nccl::Divergence& dive
   if (recorder == nullptr) return;
   recorder->guarded([&] {
     recorder->tensors().record(options.name, tensor, Role::kReplica, watched.second, stream);
-    // The distance goes last, since it has the log written at once, and that must include the
-    // digest.
+    // The distance's record makes the log flush at once, so the digest must be in the ring before
+    // it.
     checked("record the replica", [&] { return cudaStreamSynchronize(stream); });
     Record record{
         recorder->tensors().label(options.name, Kind::kDistance, tensor.dtype, watched.second),
@@ -80,10 +88,10 @@ inline void record_divergence(const Tensor& tensor, const nccl::Divergence& dive
 
 namespace sdcwatch::nccl {
 
-/// The exact L2 distance of this rank's tensor from the reference rank's, computed on the GPU.
+/// Computes, on the GPU, the exact L2 distance between this rank's tensor and the reference rank's.
 ///
-/// Unlike the hooks, this is a collective, which every rank must call, outside any group. It waits
-/// for `stream`, and throws `Error`.
+/// Unlike the hooks, this is a collective: every rank must call it, outside any NCCL group. It
+/// waits for `stream`, and throws `Error` on failure.
 [[nodiscard]] inline Divergence exact_divergence(const Tensor& tensor, ncclComm_t comm,
                                                  cudaStream_t stream,
                                                  const DivergenceOptions& options = {}) {
@@ -106,7 +114,8 @@ namespace sdcwatch::nccl {
       std::min<std::uint64_t>(options.scratch_bytes / chunk_bytes, 1 << 16));
   const std::uint64_t window = chunks * chunk_bytes;
 
-  // Loading it behind the broadcast would wait for the peers, and hold a lock that they may need.
+  // Loads the kernel now. Loading it after the broadcast was queued would wait for the peers, while
+  // holding a lock that they may need.
   cudaFuncAttributes attributes{};
   checked("load the kernel",
           [&] { return cudaFuncGetAttributes(&attributes, detail::difference_kernel<256>); });

@@ -1,10 +1,12 @@
 #pragma once
 
-// NCCL's calls, with NCCL's signatures and results, recorded by the `cuda::Monitor` of the
-// communicator's GPU. Without one they only pass the call on.
+// Wrappers for NCCL's functions, with the same arguments and results. They record each collective
+// in the `cuda::Monitor` of the communicator's GPU, and without a monitor they only forward the
+// call.
 //
-// Use these for every call that has one. They learn a communicator's identity when it is made, and
-// when its work is queued from the group and polling calls.
+// Use the wrapper for every function that has one. The wrappers learn a communicator's identity
+// when it is created, and they learn from the group and polling functions when its work is queued.
+// docs/cuda.md is the manual.
 
 #include <sdcwatch/nccl/detail/hook.hpp>
 
@@ -52,12 +54,13 @@ inline ncclResult_t comm_split(ncclComm_t comm, int color, int key, ncclComm_t* 
 }
 
 inline ncclResult_t comm_destroy(ncclComm_t comm) noexcept {
-  // First, since NCCL may give the address to a new communicator at once.
+  // This comes first, since NCCL may reuse the address for a new communicator at once.
   detail::NcclHook::try_run([&](auto& hook) { hook.communicators.destroyed(comm); });
   return SDCWATCH_DETAIL_NCCL(ncclCommDestroy)(comm);
 }
 
-/// Scans that are still queued would see what the abort leaves behind, so they become a gap.
+/// Scans that are still queued would read the buffers of unfinished collectives, so they are
+/// reported as a gap.
 inline ncclResult_t comm_abort(ncclComm_t comm) noexcept {
   detail::NcclHook::try_run([&](auto& hook) {
     hook.interrupted(comm);
@@ -86,8 +89,8 @@ inline ncclResult_t comm_shrink(ncclComm_t comm, int* excluded, int count, ncclC
 }
 #endif
 
-/// On a non-blocking communicator, the outputs are scanned when this reports success to the thread
-/// that made the call.
+/// On a non-blocking communicator, a collective's outputs are scanned when this function reports
+/// success to the thread that started the collective.
 inline ncclResult_t comm_get_async_error(ncclComm_t comm, ncclResult_t* state) noexcept {
   const ncclResult_t result = SDCWATCH_DETAIL_NCCL(ncclCommGetAsyncError)(comm, state);
   return detail::NcclHook::if_accepted(result, [&](auto& hook) { hook.polled(comm, *state); });

@@ -1,12 +1,14 @@
 #pragma once
 
-// A call of cublasGemmEx, or of its strided and batched form.
+// Describes a call of cublasGemmEx or cublasGemmStridedBatchedEx to the verifier, and runs it
+// again.
 
 #include <sdcwatch/cublas/detail/types.hpp>
 
 namespace sdcwatch::detail {
 
-/// cuBLAS's functions. The shim, which links no cuBLAS, looks them up.
+/// The cuBLAS functions that checks need. They are pointers because the PyTorch extension looks
+/// them up at run time.
 struct Blas {
   using GemmEx = cublasStatus_t(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int,
                                 const void*, const void*, cudaDataType, int, const void*,
@@ -45,14 +47,16 @@ struct GemmExArguments {
   Side a, b, c;
   cublasComputeType_t compute;
   cublasGemmAlgo_t algorithm;
-  std::optional<int> batches{};
+  std::optional<int> batches{};  ///< Set for the strided and batched form.
 };
 
+/// One call of the job. `watch` makes the call, and the verifier may repeat it through `run`.
 class GemmExCall final : public Rerun {
  public:
   GemmExCall(const Blas& blas, const GemmExArguments& arguments) noexcept
       : blas_(blas), given_(arguments) {}
 
+  /// Makes the job's call, under the verifier if there is one, and returns cuBLAS's status.
   cublasStatus_t watch() noexcept {
     const Addresses own{const_cast<void*>(given_.a.data), const_cast<void*>(given_.b.data),
                         const_cast<void*>(given_.c.data)};
@@ -78,7 +82,7 @@ class GemmExCall final : public Rerun {
     require_success(launch(addresses));
   }
 
-  /// The job may destroy its handle.
+  /// The copy uses sdcwatch's own handle and scalars, since the job may destroy its own.
   [[nodiscard]] std::shared_ptr<Rerun> stand_in() const override {
     auto copy = std::make_shared<GemmExCall>(*this);
     copy->is_stand_in_ = true;
@@ -103,7 +107,8 @@ class GemmExCall final : public Rerun {
                       at[1], b.type, b.leading, beta, at[2], c.type, c.leading, compute, algorithm);
   }
 
-  /// Empty for what cuBLAS will refuse, since operands are read before it has had its say.
+  /// Returns nothing for arguments that cuBLAS will refuse. A check reads the operands before
+  /// cuBLAS has validated them.
   [[nodiscard]] std::optional<Matrix> matrix_of(const GemmExArguments::Side& side, int rows,
                                                 int columns) const noexcept {
     const bool is_transposed = side.operation != CUBLAS_OP_N;
@@ -119,6 +124,7 @@ class GemmExCall final : public Rerun {
     return is_transposed ? transposed(stored) : stored;
   }
 
+  /// The type of alpha and beta.
   [[nodiscard]] Dtype scalar_type() const noexcept {
     const auto is = [&](auto... types) { return ((given_.compute == types) || ...); };
     if (is(CUBLAS_COMPUTE_16F, CUBLAS_COMPUTE_16F_PEDANTIC)) return Dtype::kFloat16;
@@ -126,13 +132,14 @@ class GemmExCall final : public Rerun {
     return given_.c.type == CUDA_R_64F ? Dtype::kFloat64 : Dtype::kFloat32;
   }
 
+  /// Fills in `call`. Returns false if the call cannot be checked.
   bool describe(OpCall& call) {
     cublasPointerMode_t pointers{};
     cublasAtomicsMode_t atomics{};
     require_success(blas_.get_pointer_mode(given_.handle, &pointers));
     require_success(blas_.get_atomics(given_.handle, &atomics));
     require_success(blas_.get_math(given_.handle, &math_));
-    constexpr int kAutotune = 999;  // It picks by timing, so peers may get other kernels.
+    constexpr int kAutotune = 999;  // It chooses a kernel by timing, so ranks may differ.
     if (given_.algorithm == kAutotune) return false;
     const auto a = matrix_of(given_.a, given_.m, given_.k);
     const auto b = matrix_of(given_.b, given_.k, given_.n);
@@ -149,7 +156,7 @@ class GemmExCall final : public Rerun {
     cublasComputeType_t compute = given_.compute;
     if (compute == CUBLAS_COMPUTE_32F && a->dtype == Dtype::kFloat32 &&
         mode != CUBLAS_PEDANTIC_MATH) {
-      // These let the library narrow the factors.
+      // These modes and algorithms let cuBLAS round the inputs to a narrower type.
       if (mode == CUBLAS_TF32_TENSOR_OP_MATH)
         compute = CUBLAS_COMPUTE_32F_FAST_TF32;
       else if (mode != CUBLAS_DEFAULT_MATH)
@@ -159,7 +166,7 @@ class GemmExCall final : public Rerun {
     call.name = given_.batches ? "cublasGemmStridedBatchedEx" : "cublasGemmEx";
     GemmForm& form = call.gemm.emplace(
         form_of(scalars, compute, a->dtype, c->dtype, (math_ & kFullPrecisionSums) != 0));
-    if (a->dtype == Dtype::kFloat64 && mode > CUBLAS_TF32_TENSOR_OP_MATH)  // It may be emulated.
+    if (a->dtype == Dtype::kFloat64 && mode > CUBLAS_TF32_TENSOR_OP_MATH)  // May be emulated.
       form.formula = std::max(form.formula, GemmForm::kUnbounded);
     call.setting = mix(given_.compute, math_, given_.algorithm, scalars_.alpha, scalars_.beta);
     call.add(*a, Access::kRead);

@@ -1,6 +1,6 @@
 #pragma once
 
-// Reads and copies cuBLASLt's descriptors, which stay the job's and are never changed.
+// Reads and copies cuBLASLt's descriptors. The job's own descriptors are never changed.
 
 #include <cublasLt.h>
 
@@ -8,7 +8,8 @@
 
 namespace sdcwatch::detail {
 
-/// cuBLASLt's functions. The shim, which links no cuBLASLt, looks them up.
+/// The cuBLASLt functions that checks need. They are pointers because the PyTorch extension looks
+/// them up at run time.
 struct Lt {
   decltype(&cublasLtMatmul) matmul;
   decltype(&cublasLtGetVersion) version;
@@ -22,7 +23,7 @@ struct Lt {
   decltype(&cublasLtMatrixLayoutGetAttribute) get_layout;
   decltype(&cublasLtMatrixLayoutSetAttribute) set_layout;
 
-  /// An attribute that this version of the library lacks reads as 0.
+  /// Reads an attribute. One that this version of the library lacks reads as 0.
   template <class T>
   [[nodiscard]] T get(cublasLtMatmulDesc_t operation, int attribute) const noexcept {
     std::array<std::byte, sizeof(T)> bytes{};
@@ -39,7 +40,8 @@ struct Lt {
                sizeof(value), &size);
     return value;
   }
-  /// False for a product of which only a triangle is written, which needs a GPU before Hopper.
+  /// Whether the operation writes the whole result, and not only a triangle. Only GPUs before
+  /// Hopper support the latter.
   [[nodiscard]] bool fills_all(cublasLtMatmulDesc_t operation) const noexcept {
     int device = 0;
     int major = 0;
@@ -59,7 +61,7 @@ struct Lt {
   }
 };
 
-// By value, since the headers of some versions lack them.
+// Attributes by number, since some versions' headers lack their names.
 inline constexpr int kLtAtomicCounterPointers[] = {29, 30};
 inline constexpr int kLtBatchMode = 8;
 inline constexpr int kLtOutputScalePointer = 36;
@@ -75,7 +77,8 @@ inline LtOperation new_operation(const Lt& lt, cublasComputeType_t compute, cuda
   return {made, lt.destroy_operation};
 }
 
-/// With every attribute that the library has, known here or not.
+/// Copies a descriptor. It tries every attribute number, so that attributes of newer versions are
+/// copied too.
 inline LtOperation copy_of(const Lt& lt, cublasLtMatmulDesc_t operation) {
   constexpr int kAttributes = 64;
   LtOperation copy =
@@ -97,7 +100,7 @@ inline LtOperation copy_of(const Lt& lt, cublasLtMatmulDesc_t operation) {
   return copy;
 }
 
-/// A layout, as values.
+/// A matrix layout's attributes, as plain values.
 struct LtShape {
   cudaDataType_t type;
   std::int32_t order;
@@ -120,7 +123,8 @@ struct LtShape {
             batches == 1 || lt.get<std::uint32_t>(layout, kLtBatchMode) == 0};
   }
 
-  /// Empty for tiles, arrays of pointers, and what the library will refuse.
+  /// The matrix at `data`, after `operation`. Returns nothing for tiled orders, arrays of pointers,
+  /// and layouts that the library will refuse.
   [[nodiscard]] std::optional<Matrix> matrix(
       const void* data, cublasOperation_t operation = CUBLAS_OP_N) const noexcept {
     const std::optional<Dtype> dtype = dtype_of(type);
@@ -142,6 +146,7 @@ struct LtShape {
     return operation == CUBLAS_OP_N ? stored : transposed(stored);
   }
 
+  /// Creates a descriptor with these attributes.
   [[nodiscard]] LtLayout make(const Lt& lt) const {
     cublasLtMatrixLayout_t made = nullptr;
     require_success(lt.create_layout(&made, type, rows, columns, leading));

@@ -1,12 +1,12 @@
 #pragma once
 
-// A call of cublasLtMatmul.
+// Describes a call of cublasLtMatmul to the verifier, and runs it again.
 
 #include <sdcwatch/cublas/detail/lt_descriptors.hpp>
 
 namespace sdcwatch::detail {
 
-/// In the order of cublasLtMatmul's.
+/// The arguments of cublasLtMatmul, in its order.
 struct LtArguments {
   cublasLtHandle_t handle;
   cublasLtMatmulDesc_t operation;
@@ -31,7 +31,8 @@ struct LtArguments {
   }
 };
 
-/// A plain product, as values that outlive the job's descriptors, handle and workspace.
+/// A call's product without its epilogue and scales. It holds only values, and so can run after the
+/// job has destroyed its descriptors, handle and workspace.
 struct LtProduct final : Rerun {
   Lt lt{};
   cublasComputeType_t compute = CUBLAS_COMPUTE_32F;
@@ -39,7 +40,7 @@ struct LtProduct final : Rerun {
   cublasOperation_t a_operation{}, b_operation{};
   LtShape a{}, b{}, c{}, d{};
   Scalars scalars;
-  bool has_addend = false;  ///< Apart from the result.
+  bool has_addend = false;  ///< C is read, and is a different matrix from D.
 
   void run(Addresses& at, Stream stream) override {
     const LtOperation operation = new_operation(lt, compute, scale_type);
@@ -53,11 +54,13 @@ struct LtProduct final : Rerun {
   }
 };
 
-/// Further runs use the job's workspace, in the job's stream, and so get the same kernel.
+/// One call of the job. `watch` makes the call, and the verifier may repeat it through `run`. A
+/// repeat uses the job's workspace and stream, and so gets the same kernel.
 class LtCall final : public Rerun {
  public:
   LtCall(const Lt& lt, const LtArguments& arguments) noexcept : lt_(lt), given_(arguments) {}
 
+  /// Makes the job's call, under the verifier if there is one, and returns cuBLASLt's status.
   cublasStatus_t watch() noexcept {
     const std::shared_ptr<OpVerifier> verifier = verifier_of_current_gpu();
     if (!verifier) return given_.launch(lt_);
@@ -101,13 +104,15 @@ class LtCall final : public Rerun {
     return lt_.get<T>(given_.operation, attribute);
   }
 
+  /// Fills in `call`. Returns false if the call cannot be checked.
   bool describe(OpCall& call) {
     for (const void* needed : std::initializer_list<const void*>{
              given_.operation, given_.a_layout, given_.b_layout, given_.c_layout, given_.d_layout,
              given_.alpha, given_.beta}) {
       if (needed == nullptr) return false;
     }
-    // An atomic GEMM of CUDA 12 waits for a collective, and signals it, through these.
+    // CUDA 12's atomic GEMMs synchronise with a collective through these counters, so they cannot
+    // be repeated.
     for (const int counters : kLtAtomicCounterPointers) {
       if (lt_.version() < 130000 && get<void*>(counters) != nullptr) return false;
     }
@@ -161,23 +166,27 @@ class LtCall final : public Rerun {
     return add_scales(call, form, *d) && add_epilogue(call, form, *d);
   }
 
-  /// What the descriptor points to, and is only read, stays where it is.
+  /// Adds an input that repeats read at its original address, such as one that the descriptor
+  /// points to.
   static void add_fixed(OpCall& call, const Matrix& matrix) {
     call.is_portable = false;
     call.add(matrix, Access::kRead);
   }
 
-  /// Further runs write it elsewhere, through a descriptor of their own.
+  /// Adds an extra output that the descriptor's `attribute` points to, if it is set. Repeats
+  /// redirect it through a copy of the descriptor.
   void add_output(OpCall& call, Attribute attribute, Matrix matrix, Access access) {
     matrix.data = get<void*>(attribute);
     if (matrix.data == nullptr) return;
     call.is_portable = false;
     outputs_.emplace_back(attribute, call.count);
     call.add(matrix, access);
-    // Those that are updated are amaxes, which the chunks of an overlapped GEMM share.
+    // The only updated outputs are amax values, which the chunks of an overlapped GEMM share.
     call.slots[call.count - 1].is_shared = access == Access::kUpdate;
   }
 
+  /// Adds the fp8 scales and the amax. Returns false if the call also writes scales for an 8-bit
+  /// result.
   bool add_scales(OpCall& call, GemmForm& form, const Matrix& d) {
     for (const Attribute scale :
          {CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
@@ -191,7 +200,8 @@ class LtCall final : public Rerun {
     return size_of(d.dtype) != 1 || get<void*>(kLtOutputScalePointer) == nullptr;
   }
 
-  /// False for one that is not known here, since it may write what no check could redirect.
+  /// Adds the epilogue's bias and auxiliary matrix. Returns false for an unknown epilogue, which
+  /// might write memory that a repeat cannot redirect.
   bool add_epilogue(OpCall& call, GemmForm& form, const Matrix& d) {
     const auto is = [&](auto... kinds) { return ((epilogue_ == kinds) || ...); };
     if (is(CUBLASLT_EPILOGUE_DEFAULT)) return true;
@@ -229,7 +239,9 @@ class LtCall final : public Rerun {
     return true;
   }
 
-  /// Left unset, it is that of d, except for 8-bit factors, where the rule depends on the version.
+  /// The type of the bias or the auxiliary matrix. If the attribute is unset, that is the result's
+  /// type. With 8-bit inputs the default may depend on the library's version, and then nothing is
+  /// returned.
   [[nodiscard]] std::optional<Dtype> type_of(Attribute attribute,
                                              const OpCall& call) const noexcept {
     const auto type = get<std::int32_t>(attribute);
@@ -244,7 +256,7 @@ class LtCall final : public Rerun {
   LtArguments given_;
   LtProduct product_;
   std::uint32_t epilogue_ = 0;
-  std::vector<std::pair<Attribute, std::size_t>> outputs_;
+  std::vector<std::pair<Attribute, std::size_t>> outputs_;  ///< With their operands' indices.
 };
 
 }  // namespace sdcwatch::detail

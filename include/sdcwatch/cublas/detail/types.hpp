@@ -1,6 +1,7 @@
 #pragma once
 
-// From cuBLAS's types to those of verification.
+// What the cuBLAS and the cuBLASLt wrappers share: finding the verifier, and translating cuBLAS's
+// types into the verifier's.
 
 #include <cublas_v2.h>
 
@@ -10,7 +11,7 @@
 
 namespace sdcwatch::detail {
 
-/// Null unless the current GPU has a verifier.
+/// The current GPU's verifier. Null if there is none, or if the call comes from within a check.
 inline std::shared_ptr<OpVerifier> verifier_of_current_gpu() noexcept {
   int device = 0;
   if (ReentryGuard::inside() || cudaGetDevice(&device) != cudaSuccess) return nullptr;
@@ -29,7 +30,7 @@ inline void require_success(cublasStatus_t status) {
         fmt::format("cuBLAS has refused a check, with status {}", static_cast<int>(status)));
 }
 
-/// Empty for complex and packed types.
+/// Returns nothing for complex and packed types, which are not checked.
 inline std::optional<Dtype> dtype_of(cudaDataType_t type) noexcept {
   constexpr std::pair<cudaDataType_t, Dtype> kTypes[] = {{CUDA_R_32F, Dtype::kFloat32},
                                                          {CUDA_R_16BF, Dtype::kBFloat16},
@@ -51,7 +52,7 @@ inline Matrix transposed(Matrix m) noexcept {
   return m;
 }
 
-/// alpha and beta, copied from the host as the bytes of their type.
+/// A GEMM's alpha and beta, copied from host memory as the raw bytes of their type.
 struct Scalars {
   std::uint64_t alpha = 0;
   std::uint64_t beta = 0;
@@ -65,8 +66,9 @@ struct Scalars {
   }
 };
 
-/// `factors` is empty if they are in the GPU's memory. `sums_whole` says that no partial sum is
-/// rounded to the output's type.
+/// Works out what a GEMM computes and in which precision, which decides the checks that apply to
+/// it. `scalars` is empty if alpha and beta are in GPU memory. `has_full_precision_sums` says that
+/// no partial sum is rounded to the output's type.
 inline GemmForm form_of(const std::optional<Scalars>& scalars, cublasComputeType_t compute,
                         Dtype input, Dtype output, bool has_full_precision_sums) noexcept {
   if (!scalars || !is_float(scalars->dtype)) return {.beta = 1, .formula = GemmForm::kOpaque};
@@ -83,7 +85,8 @@ inline GemmForm form_of(const std::optional<Scalars>& scalars, cublasComputeType
   return form;
 }
 
-/// One handle for each GPU and thread, which stays, since destroying it would wait for the GPU.
+/// A library handle for sdcwatch's own calls, one for each GPU and thread. It is never destroyed,
+/// since that would wait for the GPU.
 template <class Handle, class Create>
 Handle own_handle(Create create) {
   static thread_local std::map<int, Handle> handles;

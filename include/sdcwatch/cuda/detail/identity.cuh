@@ -1,12 +1,14 @@
 #pragma once
 
+// Names a GPU in the way that NVML and the fleet's ledger do.
+
 #include <cuda_runtime.h>
 
 #include <sdcwatch/detail/fmt.hpp>
 
 namespace sdcwatch::detail {
 
-/// As nvidia-smi writes it.
+/// The GPU's UUID as nvidia-smi prints it, starting with `GPU-`.
 inline std::string uuid_of(const cudaDeviceProp& properties) {
   std::string uuid = "GPU";
   for (int i = 0; i < 16; ++i) {

@@ -1,5 +1,8 @@
 #pragma once
 
+// The host side of the scan kernel: lays out a list of tensors as work for the blocks, and launches
+// the kernel. kernels/launch.cuh defines items, units and rounds.
+
 #include <sdcwatch/cuda/detail/workspaces.cuh>
 #include <sdcwatch/kernels/scan.cuh>
 #include <sdcwatch/monitor/detail/record/device.hpp>
@@ -8,6 +11,7 @@ namespace sdcwatch::detail {
 
 static_assert(ScanLaunch::kInlineItems == kTensorsPerLaunch);
 
+/// The item for one tensor, which `lay_out` has yet to place.
 inline ScanItem item_for(const Request& request) noexcept {
   ScanItem item{.tensor = request.tensor,
                 .tiles = 0,
@@ -25,8 +29,9 @@ inline ScanItem item_for(const Request& request) noexcept {
   return item;
 }
 
-/// Returns the units of them all. Small tensors share a round only as far as they outnumber the
-/// blocks, since a short list ends soonest when it is spread over the GPU.
+/// Fills `items` for `requests`, assigns each its units and warps, and returns the total number of
+/// units. Small tensors share rounds only if there are more tensors than blocks, because a short
+/// list finishes soonest when it is spread over the whole GPU.
 inline std::uint64_t lay_out(std::span<const Request> requests, std::uint32_t max_blocks,
                              ScanItem* items) noexcept {
   const std::uint64_t most_in_round = ceil_div(requests.size(), max_blocks);
@@ -51,6 +56,8 @@ inline std::uint64_t lay_out(std::span<const Request> requests, std::uint32_t ma
   return units;
 }
 
+/// A list that was laid out once and copied to the GPU, so that a launch needs only a pointer to
+/// it.
 struct ItemTable final : DeviceList {
   SetUp::Array<ScanItem> items;
   std::uint32_t count = 0;
@@ -73,6 +80,7 @@ class Launcher {
   [[nodiscard]] Workspaces& workspaces() noexcept { return workspaces_; }
   [[nodiscard]] const Workspaces& workspaces() const noexcept { return workspaces_; }
 
+  /// Lays out `requests` and copies them to the GPU. It allocates, and waits for the copy.
   [[nodiscard]] ItemTable upload(std::span<const Request> requests) const {
     if (requests.size() > kMaxItems) {
       throw ConfigError(
@@ -89,7 +97,9 @@ class Launcher {
     return table;
   }
 
-  /// `launch` says where the results go. `graph_step` is where a graph's replays find their step.
+  /// Scans `requests`, with one launch for every `kInlineItems` of them. The caller has set in
+  /// `launch` where the results go. If `stream` is being captured, `graph_step` is the device
+  /// counter from which each launch of the graph reads its step.
   void scan(ScanLaunch& launch, std::span<const Request> requests, cudaStream_t stream,
             const std::uint64_t* graph_step = nullptr) {
     while (!requests.empty()) {
@@ -103,6 +113,7 @@ class Launcher {
     }
   }
 
+  /// The same for an uploaded list, in one launch.
   void scan(ScanLaunch& launch, const ItemTable& table, cudaStream_t stream,
             const std::uint64_t* graph_step = nullptr) {
     if (table.device != device_) throw ConfigError("the list was prepared for another GPU");
@@ -116,7 +127,8 @@ class Launcher {
   static constexpr std::uint32_t kMaxItems = 1 << 20;
   static constexpr std::uint32_t kMaxCaptured = 1 << 18;
 
-  /// It also loads the kernel. Left to the first launch, that could wait for the whole context.
+  /// How many blocks of the scan kernel the GPU runs at once. This also loads the kernel, since
+  /// loading it lazily at the first launch could wait for all work in the context.
   static std::uint32_t resident_blocks(int device) {
     int sms = 0;
     int per_sm = 0;
@@ -139,14 +151,14 @@ class Launcher {
     const GraphCapture capture(stream);
     if (capture.active) {
       const std::uint64_t index = captured_++;
-      // Results that go to memory carry no label, so they can share a counter.
+      // Only records for the ring use the counter's value, so other scans may share a counter.
       if (index >= kMaxCaptured && launch.ring.claims != nullptr) {
         throw Error(fmt::format("more than {} scans have been captured in graphs", kMaxCaptured));
       }
       launch.replays = replays_.get() + index % kMaxCaptured;
       launch.step = graph_step;
     }
-    // Enough that a block is worth finishing.
+    // A block gets at least one round, so that its work outweighs the cost of merging its results.
     launch.units_per_block =
         std::max<std::uint64_t>(ceil_div(units, max_blocks_), ScanItem::kRoundUnits);
     const auto blocks = static_cast<unsigned>(ceil_div(units, launch.units_per_block));
@@ -161,7 +173,7 @@ class Launcher {
   int device_;
   std::uint32_t max_blocks_;
   Workspaces workspaces_;
-  SetUp::Array<std::uint32_t> replays_;
+  SetUp::Array<std::uint32_t> replays_;  ///< For each captured scan, how often its graph has run.
   std::atomic<std::uint64_t> captured_ = 0;
 };
 

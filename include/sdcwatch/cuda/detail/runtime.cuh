@@ -1,6 +1,7 @@
 #pragma once
 
-// Small guards around the CUDA runtime.
+// Wrappers around the CUDA runtime that leave the job's state alone: its last error, its current
+// GPU, its streams and its graph captures.
 
 #include <cuda_runtime.h>
 #include <dlfcn.h>
@@ -13,8 +14,9 @@
 
 namespace sdcwatch::detail {
 
-/// Runs a runtime call, and throws if it fails. The job must not find our error in its own
-/// `cudaGetLastError`, so that is cleared, unless one of the job's was waiting there.
+/// Runs a runtime call. If that fails, throws `Error` with "cannot `what`". The job must not find
+/// this error in its own `cudaGetLastError`, so the error is cleared, unless one of the job's was
+/// already pending.
 template <class Call>
 void checked(const char* what, Call&& call) {
   const cudaError_t waiting = cudaPeekAtLastError();
@@ -25,11 +27,12 @@ void checked(const char* what, Call&& call) {
       fmt::format("cannot {}: {} ({})", what, cudaGetErrorString(error), cudaGetErrorName(error)));
 }
 
-/// `what` completes "cannot", should it fail.
+/// Launches a kernel through `checked`.
 template <class Kernel>
 void launch_kernel(const char* what, Kernel* kernel, std::uint64_t blocks, unsigned threads,
                    void** arguments, cudaStream_t stream) {
-  // A launch that takes longer is waiting for room in the GPU's queue, as the job's next one would.
+  // A longer launch is waiting for room in the GPU's queue. The job's next launch would have waited
+  // instead, so that time is not overhead.
   const Stopwatch::AtMost charged(20'000);
   checked(what, [&] {
     return cudaLaunchKernel(kernel, static_cast<unsigned>(blocks), threads, arguments, 0, stream);
@@ -48,15 +51,18 @@ inline cudaPointerAttributes locate(const void* data) {
   return where;
 }
 
-/// A reset frees device memory, whose address the job may get next, and unpins host memory, whose
-/// address it cannot.
+/// Whether `cudaDeviceReset` has invalidated these two allocations. Testing the device memory is
+/// not enough, since the job may have been given its address again. The host memory stays mapped,
+/// so its address cannot be reused, and a reset unpins it.
 inline bool is_lost_to_reset(const void* on_device, const void* pinned) {
   return locate(on_device).type != cudaMemoryTypeDevice ||
          locate(pinned).type != cudaMemoryTypeHost;
 }
 
-/// Selects a GPU for a scope. A thread that never chose one reports GPU 0, and selecting that
-/// again would create a context there, so such a thread is left without a context instead.
+/// Makes a GPU current for a scope, and then restores the previous one.
+///
+/// A thread that never chose a GPU reports GPU 0, and selecting that would create a context on it.
+/// So such a thread is restored to having no context.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device) : saved_(current_device()), changed_(saved_ != device) {
@@ -76,7 +82,8 @@ class DeviceGuard {
   }
 
  private:
-  /// From the driver that the runtime has loaded, so that nothing has to link it.
+  /// Functions from the driver library that the runtime has loaded, so that sdcwatch need not link
+  /// it.
   struct Driver {
     void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
     int (*get)(void**) = reinterpret_cast<int (*)(void**)>(find("cuCtxGetCurrent"));
@@ -96,8 +103,8 @@ class DeviceGuard {
   bool had_none_ = false;
 };
 
-/// A scope for allocating and copying, which waits for none of the job's streams and breaks none
-/// of its graph captures.
+/// A scope for allocating and copying on one GPU. It uses a stream of its own and the relaxed
+/// capture mode, so that it neither waits for the job's streams nor breaks a graph capture.
 class SetUp {
  public:
   explicit SetUp(int device) : guard_(device) {
@@ -118,7 +125,7 @@ class SetUp {
   template <class T>
   using Array = std::unique_ptr<T[], Free>;
 
-  /// Device memory that holds a copy of `values`, or else zeros.
+  /// Allocates device memory that holds a copy of `values`, or zeros if that is null.
   template <class T>
   [[nodiscard]] Array<T> array(std::size_t count, const T* values = nullptr) const {
     const std::size_t bytes = count * sizeof(T);
@@ -146,8 +153,8 @@ class SetUp {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-/// Zeroed host memory that the current GPU can reach. It is registered, not allocated by CUDA, so
-/// that a `cudaDeviceReset` cannot take it away from under the drain thread.
+/// Zeroed, pinned host memory that the current GPU can access. It comes from `mmap` and is only
+/// registered with CUDA, so that `cudaDeviceReset` cannot free it while the drain thread reads it.
 template <class T>
 class Mapped {
  public:

@@ -1,6 +1,7 @@
 #pragma once
 
-// Lends scratch memory to launches, so that none shares it with another that may run beside it.
+// A pool of scratch memory for scan launches. Launches that may run at the same time never share a
+// workspace.
 
 #include <atomic>
 #include <mutex>
@@ -10,6 +11,7 @@
 
 namespace sdcwatch::detail {
 
+/// Whether a stream is being captured into a CUDA graph, and into which.
 struct GraphCapture {
   bool active = false;
   unsigned long long id = 0;
@@ -23,12 +25,14 @@ struct GraphCapture {
   }
 };
 
-/// A stream keeps its workspace while it has launches in flight. A stream of a captured graph keeps
-/// one until the graph is destroyed, since a replay may run beside anything. Thread-safe.
+/// Assigns workspaces to streams. Thread-safe.
+///
+/// A stream holds its workspace while it has launches in flight. A stream under capture holds one
+/// until the graph is destroyed, because the graph may later run beside anything.
 class Workspaces {
  public:
   static constexpr std::uint32_t kCount = 128;
-  static constexpr std::uint32_t kForGraphs = 96;  ///< The rest are kept for streams.
+  static constexpr std::uint32_t kForGraphs = 96;  ///< The most that graphs may hold.
 
   Workspaces(const SetUp& set_up, std::uint32_t max_blocks)
       : max_blocks_(max_blocks),
@@ -38,7 +42,8 @@ class Workspaces {
         began_ns_(set_up.array<std::uint64_t>(kCount)),
         launches_on_host_(kCount) {}
 
-  /// Calls `launch(Workspace)`, without a lock: a launch blocks when its queue is full.
+  /// Calls `launch(Workspace)` with the stream's workspace. Throws `Error` if none is free. No lock
+  /// is held during the call, since a launch blocks when the GPU's queue is full.
   template <class Launch>
   void lend(cudaStream_t stream, const GraphCapture& capture, Launch&& launch) {
     const std::uint32_t index =
@@ -54,6 +59,7 @@ class Workspaces {
     }
   }
 
+  /// How many launches are in flight, not counting those of graphs.
   [[nodiscard]] std::uint64_t unfinished() const noexcept {
     std::uint64_t total = 0;
     for (std::uint32_t index = 0; index < kCount; ++index) total += unfinished(index);
@@ -61,8 +67,9 @@ class Workspaces {
   }
 
  private:
+  /// Who holds one workspace.
   struct Loan {
-    unsigned long long stream_id = 0;
+    unsigned long long stream_id = 0;  ///< CUDA's id plus one, or 0 for none.
     std::atomic<std::uint64_t> launches = 0;
     std::pair<unsigned long long, cudaStream_t> captured{};
     std::weak_ptr<void> graph;  ///< Expires when CUDA has released the graph and its instances.
@@ -74,6 +81,7 @@ class Workspaces {
     return loans_[index].launches - finished;
   }
 
+  /// The first workspace from `first` on whose holder `matches`, or else the first free one.
   template <class Matches>
   std::uint32_t find(std::uint32_t first, Matches&& matches) const {
     for (std::uint32_t index = first; index < kCount; ++index) {
@@ -105,6 +113,7 @@ class Workspaces {
     Loan& loan = loans_[index];
     if (!loan.graph.expired()) return index;
 
+    // The graph owns a token through a CUDA user object, and `loan.graph` observes that token.
     using Token = std::shared_ptr<void>;
     auto token = std::make_unique<Token>(std::make_shared<char>());
     cudaUserObject_t object = nullptr;

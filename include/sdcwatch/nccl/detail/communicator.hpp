@@ -1,10 +1,14 @@
 #pragma once
 
+// The state that the NCCL hook keeps for each communicator, and for each call until its scans are
+// queued.
+
 #include <sdcwatch/monitor/detail/record/recorder.hpp>
 #include <sdcwatch/nccl/detail/library.hpp>
 
 namespace sdcwatch::detail {
 
+/// The arguments of a collective, a send or a receive.
 struct NcclCall {
   Operation operation;
   const void* input;
@@ -13,31 +17,34 @@ struct NcclCall {
   ncclDataType_t type;
   ncclComm_t comm;
   cudaStream_t stream;
-  int peer = 0;
+  int peer = 0;  ///< The root, or the other end of a send or receive.
   ncclRedOp_t op = ncclSum;
 };
 
-/// What the hook knows of one communicator. Thread-safe.
+/// One communicator's identity, call counts and premultiplied-sum operators. Thread-safe.
 class Communicator {
  public:
+  /// This rank's place in the communicator.
   struct Place {
-    int size = 0;  ///< 0 if NCCL would not say.
+    int size = 0;  ///< 0 if NCCL could not be queried.
     int member = 0;
     int device = 0;
   };
+  /// The scalar of a premultiplied sum: a value, or an address in device memory.
   struct Factor {
     double value = 1;
     const void* on_device = nullptr;
   };
 
-  const std::optional<std::uint64_t> id;  ///< Empty if it was made past the hook.
+  const std::optional<std::uint64_t> id;  ///< Empty if the wrappers did not create it.
   const std::string name;
   std::atomic<std::uint32_t> splits = 0;
 
   explicit Communicator(std::optional<std::uint64_t> shared_id = {}, std::string label = {})
       : id(shared_id), name(std::move(label)) {}
 
-  /// Asked at first use, since a non-blocking communicator cannot say when it is made.
+  /// Queries NCCL at first use, because a non-blocking communicator cannot answer while it is being
+  /// created.
   Place place(ncclComm_t comm) {
     std::unique_lock lock(mutex_);
     if (place_.size != 0) return place_;
@@ -52,7 +59,9 @@ class Communicator {
     return place_ = found;
   }
 
-  /// Calls are numbered with or without a monitor, so ranks that start watching late still match.
+  /// Returns the call's sequence number: among the collectives, or among the sends to or receives
+  /// from one peer. Calls are numbered even without a monitor, so that a rank that starts watching
+  /// late still matches its peers.
   std::uint64_t number(const NcclCall& call) {
     ++calls_;
     const std::lock_guard lock(mutex_);
@@ -61,6 +70,8 @@ class Communicator {
   }
   [[nodiscard]] std::uint64_t calls() const noexcept { return calls_; }
 
+  /// The communicator's group in `recorder`, which is registered at first use. Throws `ConfigError`
+  /// if the communicator has no id.
   Group group_in(const std::shared_ptr<Recorder>& recorder) {
     std::unique_lock lock(mutex_);
     if (recorder_.lock() == recorder) return group_;
@@ -68,9 +79,9 @@ class Communicator {
     lock.unlock();
     if (!id)
       throw ConfigError(
-          "a communicator was made past sdcwatch's wrappers, or with NCCL_COMM_ID, so its ranks "
-          "cannot be matched");
-    recorder->require_device();  // A reset ends all communicators, so a new one is the time to ask.
+          "a communicator was created without sdcwatch's wrappers, or with NCCL_COMM_ID, so its "
+          "ranks cannot be matched");
+    recorder->require_device();  // A GPU reset ends all communicators, so check at each new one.
     const Group group =
         recorder->collectives().add_group({0, *id, static_cast<std::uint32_t>(where.size),
                                            static_cast<std::uint32_t>(where.member), name});
@@ -79,7 +90,7 @@ class Communicator {
     return group_ = group;
   }
 
-  /// The monitor that has recorded its calls, if any.
+  /// The recorder that has recorded this communicator's calls, or null.
   [[nodiscard]] std::shared_ptr<Recorder> recorder() const {
     const std::lock_guard lock(mutex_);
     return recorder_.lock();
@@ -116,7 +127,7 @@ class Communicator {
   std::map<ncclRedOp_t, Factor> factors_;
 };
 
-/// A call whose scans are still to come.
+/// A call whose scans have yet to be queued.
 struct PendingCall {
   NcclCall call;
   std::shared_ptr<Communicator> communicator;
@@ -126,7 +137,8 @@ struct PendingCall {
   int device = 0;
   std::uint64_t calls_so_far = 0;
 
-  /// False once the job has gone on, and the buffers may have changed.
+  /// False once a later call was made on the communicator, after which the buffers may have
+  /// changed.
   [[nodiscard]] bool is_latest() const noexcept { return communicator->calls() == calls_so_far; }
 };
 

@@ -1,13 +1,15 @@
 #pragma once
 
-// Gives each communicator an id that is the same on all its ranks, without any communication: from
-// the unique id that it was made with, or from its parent's and the colour of the split.
+// Gives each communicator an id that is the same on all of its ranks, without any communication.
+// The id comes from the `ncclUniqueId` that created the communicator, or from its parent's id and
+// the split's colour.
 
 #include <sdcwatch/nccl/detail/communicator.hpp>
 
 namespace sdcwatch::detail {
 
-/// Thread-safe. Entries are shared, since a watchdog may abort a communicator that is in use.
+/// The table of the process's communicators. Thread-safe. Entries are shared pointers, because a
+/// watchdog thread may abort a communicator that another thread is using.
 class Communicators {
  public:
   void created(ncclComm_t comm, const ncclUniqueId& id) {
@@ -19,7 +21,7 @@ class Communicators {
     add(comm, hash_text({id.internal, sizeof(id.internal)}), fmt::format("nccl{}", roots_++));
   }
 
-  /// For communicators that only this process has.
+  /// For `ncclCommInitAll`, whose communicators are all in this process.
   void created(std::span<const ncclComm_t> comms) {
     const std::lock_guard lock(mutex_);
     const std::uint64_t id = mix(hash_text(host_name()), getpid(), roots_);
@@ -27,27 +29,30 @@ class Communicators {
     ++roots_;
   }
 
-  /// NCCL fills `*child` only when the split is over, which in a group or without blocking is
-  /// later.
+  /// Registers a split. NCCL fills `*child` only when the split has finished, which is later if it
+  /// is in a group or non-blocking. Until then the child is pending.
   void split(ncclComm_t parent, int color, ncclComm_t* child) {
     const std::uint32_t number = find(parent)->splits++;
     if (color == NCCL_SPLIT_NOCOLOR) return;
     expect(parent, child, mix(number, color), fmt::format("split{}:{}", number, color));
   }
 
-  /// The excluded ranks make no call, so this cannot be numbered as a split is.
+  /// Like `split`. The excluded ranks do not make this call, so the id comes from their list
+  /// instead of a count of calls.
   void shrink(ncclComm_t parent, std::span<const int> excluded, ncclComm_t* child) {
     std::uint64_t key = 0;
     for (const int rank : excluded) key += mix(static_cast<std::uint64_t>(rank));
     expect(parent, child, key, "shrunk");
   }
 
+  /// Registers the pending children that NCCL has filled in by now.
   void finish_splits() {
     const std::lock_guard lock(mutex_);
     register_children();
   }
 
-  /// After an error no child will come, and the place for it may go away.
+  /// Forgets the pending children of `parent`, or all if it is null. After an error they will not
+  /// arrive, and the caller may free the variables that were to receive them.
   void cancel_splits(ncclComm_t parent = nullptr) {
     const std::lock_guard lock(mutex_);
     std::erase_if(pending_children_, [&](const PendingChild& split) {
@@ -61,6 +66,7 @@ class Communicators {
     known_.erase(comm);
   }
 
+  /// The entry for `comm`. One that the wrappers did not create gets an entry without an id.
   std::shared_ptr<Communicator> find(ncclComm_t comm) {
     const std::lock_guard lock(mutex_);
     if (!known_.contains(comm)) register_children();

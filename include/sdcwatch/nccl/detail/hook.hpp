@@ -1,11 +1,15 @@
 #pragma once
 
-// Puts the scans of a collective just before and just after it in its stream.
+// The logic behind the NCCL wrappers: it queues a scan of a collective's input just before it in
+// its stream, and a scan of its output just after.
 //
-// NCCL queues nothing until the outermost group ends, and on a non-blocking communicator not until
-// it stops saying ncclInProgress. The scans follow suit. Nothing here changes a call or its result.
-// No lock is held while NCCL is called, which calls back through the shim, or during a launch,
-// which can block: a watchdog must always be able to poll and to abort.
+// NCCL queues no work until the outermost group ends, and on a non-blocking communicator not until
+// it stops returning `ncclInProgress`. So each thread keeps its calls pending, and queues their
+// scans at those same moments.
+//
+// The hook never changes a call or its result. It holds no lock while it calls NCCL, which may call
+// back through the shim, or during a launch, which can block. So a watchdog thread can always poll
+// and abort.
 
 #include <sdcwatch/detail/process_wide.hpp>
 #include <sdcwatch/monitor/detail/record/registry.hpp>
@@ -13,15 +17,18 @@
 
 namespace sdcwatch::detail {
 
-/// What a program without a monitor of its own lacks. The preload shim supplies it.
+/// Starts monitors and ends steps for a program that does not do so itself. The preload shim
+/// implements it.
 struct AutoMonitor {
   virtual ~AutoMonitor() = default;
   /// Called before each use of a communicator whose GPU has never had a monitor.
   virtual void start(const Communicator::Place& place) = 0;
-  /// Called for each collective, once its scans are in `stream`. Sends and receives do not count.
+  /// Called for each collective, once its scans are queued in `stream`, but not for sends and
+  /// receives.
   virtual void after_collective(int device, cudaStream_t stream) = 0;
 };
 
+/// The process's one hook, which a program and the preload shim share. Thread-safe.
 class NcclHook {
  public:
   static constexpr const char* kSharedName = "nccl";
@@ -29,7 +36,7 @@ class NcclHook {
   static NcclHook& get() { return process_wide<NcclHook>(); }
   virtual ~NcclHook() = default;
 
-  /// Runs bookkeeping that can fail only for want of memory.
+  /// Runs `work(hook)`, and turns an exception into a warning, so that none reaches the job.
   template <class Work>
   static void try_run(Work&& work) noexcept {
     try {
@@ -39,20 +46,22 @@ class NcclHook {
     }
   }
 
-  /// Does the bookkeeping for a call that NCCL accepted, and passes its result on.
+  /// Runs `work(hook)` if NCCL has accepted the call that gave `result`, and returns `result`.
   template <class Work>
   static ncclResult_t if_accepted(ncclResult_t result, Work&& work) noexcept {
     if (accepted(result)) try_run(work);
     return result;
   }
 
+  /// Records `call`, and makes it by calling `real`.
   template <class Real>
   static ncclResult_t collective(const NcclCall& call, Real&& real) noexcept {
     try_run([&](NcclHook& hook) { hook.enqueue(call); });
     return launch(real);
   }
 
-  /// Makes a call that launches all that this thread has queued, unless a group is still open.
+  /// Calls `real`, which is a collective or `ncclGroupEnd`. Unless a group is still open, NCCL then
+  /// launches all of this thread's pending calls, so their scans are queued around it.
   template <class Real>
   static ncclResult_t launch(Real&& real) noexcept {
     try_run([](NcclHook& hook) { hook.scan_inputs(); });
@@ -68,7 +77,8 @@ class NcclHook {
     if (thread().depth == 0) thread().queued.clear();
   }
 
-  /// Only the thread that made a call scans its output. Another's "success" may be from before it.
+  /// Takes the `state` that polling `comm` gave. Only the thread that made a call scans its output,
+  /// because a success that another thread sees may date from before the call.
   void polled(ncclComm_t comm, ncclResult_t state) {
     if (state == ncclInProgress) return;
     if (state == ncclSuccess) {
@@ -85,13 +95,14 @@ class NcclHook {
     });
   }
 
-  /// Call it before NCCL cuts running collectives short. What follows them would scan garbage.
+  /// Call it before NCCL aborts running collectives. The scans queued behind those would read
+  /// unfinished buffers.
   void interrupted(ncclComm_t comm) {
     communicators.cancel_splits(comm);
     if (const auto recorder = communicators.find(comm)->recorder()) recorder->note_abort();
   }
 
-  /// The open monitor of the communicator's GPU, and the communicator's group in it.
+  /// The recorder of the communicator's GPU, or null, and the communicator's group in it.
   std::pair<std::shared_ptr<Recorder>, Group> group_of(ncclComm_t comm) {
     const std::shared_ptr<Communicator> communicator = communicators.find(comm);
     const std::shared_ptr<Recorder> recorder = recorder_at(communicator->place(comm));
@@ -105,14 +116,15 @@ class NcclHook {
   static constexpr std::size_t kMaxInGroup = 1 << 16;
 
   struct ThreadState {
-    int depth = 0;
-    std::vector<PendingCall> queued;
-    std::vector<PendingCall> in_progress;
+    int depth = 0;                         ///< How many NCCL groups are open.
+    std::vector<PendingCall> queued;       ///< Not yet launched.
+    std::vector<PendingCall> in_progress;  ///< Non-blocking calls that await a successful poll.
     Overlaps overlaps;
   };
 
-  /// Virtual, so that a program and the shim use the same one of their two copies. The state is
-  /// made anew if NCCL is called from an exit handler, after thread-local objects have gone.
+  /// The calling thread's state. A program and the shim each have a copy of this function and its
+  /// variables, so it is virtual to make both use the same one. The state is created again if an
+  /// exit handler calls NCCL after the thread-local objects were destroyed.
   virtual ThreadState& thread() {
     static thread_local ThreadState* state = nullptr;
     struct Owner {
@@ -123,6 +135,8 @@ class NcclHook {
     return *state;
   }
 
+  /// The recorder for a communicator's GPU, which the shim may first start. Null if the calls are
+  /// not to be recorded.
   std::shared_ptr<Recorder> recorder_at(const Communicator::Place& place) {
     if (place.size == 0 || registry_.hooked_above) return nullptr;
     std::shared_ptr<Recorder> recorder = registry_.find(place.device);
@@ -132,20 +146,22 @@ class NcclHook {
     return registry_.find(place.device);
   }
 
+  /// Reports a call that will not be recorded, as a gap.
   static void count_drop(const PendingCall& watched, const char* why) noexcept {
     if (watched.recorder)
       watched.recorder->guarded(
           [&] { watched.recorder->shared().drops.add(DropCause::kNotRecorded, why); });
   }
 
+  /// Adds a call to this thread's pending ones.
   void enqueue(const NcclCall& call) {
     if (call.comm == nullptr) return;
     PendingCall watched{call, communicators.find(call.comm)};
     const Communicator::Place place = watched.communicator->place(call.comm);
     watched.device = place.device;
     watched.recorder = recorder_at(place);
-    watched.factor = watched.communicator->factor_of(call.op);  // It may be destroyed in the group.
-    // NCCL means the legacy stream by 0, even if this code is built for per-thread streams.
+    watched.factor = watched.communicator->factor_of(call.op);  // The group may destroy the op.
+    // To NCCL, stream 0 is the legacy stream, even if this code is built for per-thread streams.
     if (call.stream == nullptr) watched.call.stream = cudaStreamLegacy;
 
     ThreadState& state = thread();
@@ -156,10 +172,10 @@ class NcclHook {
       return true;
     });
     if (state.queued.size() < kMaxInGroup) return state.queued.push_back(std::move(watched));
-    count_drop(watched,
-               "an NCCL group has over 65,536 calls, or was ended past sdcwatch's wrapper");
+    count_drop(watched, "an NCCL group has over 65,536 calls, or ended without sdcwatch's wrapper");
   }
 
+  /// Numbers the call, and lets the recorder decide whether to scan it.
   static void admit(PendingCall& watched) {
     const NcclCall& call = watched.call;
     const std::uint64_t sequence = watched.communicator->number(call);
@@ -180,6 +196,8 @@ class NcclHook {
     });
   }
 
+  /// Outside a group, admits the pending calls, withdraws those that cannot be scanned safely, and
+  /// queues the scans of the others' inputs.
   void scan_inputs() {
     ThreadState& state = thread();
     if (state.depth != 0) return;
@@ -198,6 +216,7 @@ class NcclHook {
     scan(state.queued, Kind::kInput);
   }
 
+  /// Queues the scans of the outputs, or defers them until a poll if NCCL is still in progress.
   void launched(ncclResult_t result) {
     ThreadState& state = thread();
     if (!accepted(result)) {

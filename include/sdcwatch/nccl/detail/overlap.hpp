@@ -1,13 +1,17 @@
 #pragma once
 
+// Finds the calls in an NCCL group whose buffers cannot be scanned reliably. A group's inputs are
+// all scanned before it, and its outputs all after it.
+
 #include <sdcwatch/nccl/detail/communicators.hpp>
 
 namespace sdcwatch::detail {
 
-/// A group is scanned before and after as a whole. So if one of its calls writes what another reads
-/// or writes, neither scan sees what that call did. This finds such calls.
+/// Holds the scratch space for these searches, so that they rarely allocate.
 class Overlaps {
  public:
+  /// Visits both calls of each pair in which one writes memory that the other reads or writes. The
+  /// scans around the group would not see what such a call alone did.
   template <class Visit>
   void for_each(std::span<PendingCall> calls, Visit&& visit) {
     if (calls.size() < 2) return;
@@ -31,8 +35,9 @@ class Overlaps {
     }
   }
 
-  /// The calls of a communicator that has several streams in the group. NCCL waits for them all, so
-  /// an input may be made in another stream than its scan's.
+  /// Visits the calls of each communicator that uses several streams in the group. NCCL waits for
+  /// all of those streams, so an input may still be being written in a stream other than its
+  /// scan's.
   template <class Visit>
   void for_each_joined(std::span<PendingCall> calls, Visit&& visit) {
     if (calls.size() < 2) return;
