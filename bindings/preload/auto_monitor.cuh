@@ -32,9 +32,7 @@ class AutoMonitor final : public detail::AutoMonitor {
         ranks_.try_emplace(place.device, detail::Placement{place.member, place.size}).first->second;
     if (std::exchange(rank.started, true) || detail::is_disabled()) return;
     try {
-      rank.per_step =
-          detail::environment_number<std::uint64_t>("SDCWATCH_STEP_COLLECTIVES").value_or(16);
-      detail::require_range("SDCWATCH_STEP_COLLECTIVES", rank.per_step, 1, 1 << 20);
+      detail::complete({detail::count_setting("step_collectives", rank.per_step, 1, 1 << 20)});
       // The launcher numbers processes, so its rank applies only if this process has one GPU.
       const std::optional<detail::Placement> launcher = detail::launcher_placement();
       const bool trusted =
@@ -68,7 +66,7 @@ class AutoMonitor final : public detail::AutoMonitor {
 
     detail::Placement placement;
     bool started = false;
-    std::uint64_t per_step = 1;
+    std::uint64_t per_step = 16;
     std::uint64_t collectives = 0;
     std::unique_ptr<cuda::Monitor> monitor;
   };
