@@ -3,7 +3,7 @@
 #include "commands.hpp"
 
 #include <sdcwatch/detail/clock.hpp>
-#include <sdcwatch/monitor/detail/settings/settings.hpp>
+#include <sdcwatch/monitor/detail/settings/identity.hpp>
 
 #include "common/exit_status.hpp"
 #include "common/process.hpp"

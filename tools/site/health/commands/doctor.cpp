@@ -3,7 +3,7 @@
 
 #include <dlfcn.h>
 
-#include <sdcwatch/monitor/detail/settings/settings.hpp>
+#include <sdcwatch/monitor/detail/settings/environment.hpp>
 #include <sdcwatch/version.hpp>
 
 #include "commands.hpp"

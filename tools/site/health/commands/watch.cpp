@@ -3,7 +3,7 @@
 
 #include <future>
 #include <sdcwatch/detail/clock.hpp>
-#include <sdcwatch/monitor/detail/settings/settings.hpp>
+#include <sdcwatch/monitor/detail/settings/environment.hpp>
 #include <thread>
 
 #include "commands.hpp"
