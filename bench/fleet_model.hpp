@@ -16,9 +16,9 @@ inline constexpr Time kTick = 10'000;
 inline constexpr Time kYear = 365 * kDay;
 inline constexpr int kCardsPerNode = 8;
 
-class Dice {
+class Random {
  public:
-  explicit Dice(std::uint64_t seed) : engine_(seed) {}
+  explicit Random(std::uint64_t seed) : engine_(seed) {}
 
   double uniform() { return std::uniform_real_distribution<>()(engine_); }
   bool chance(double of) { return uniform() < of; }
@@ -40,30 +40,30 @@ class Dice {
 class Cluster {
  public:
   struct Job {
-    Report report;
+    AttemptReport report;
     std::vector<int> nodes;
     Time ends = 0;
     bool is_noisy = false;
     bool is_reported = true;
   };
 
-  Cluster(int nodes, Database& ledger, Dice& dice)
+  Cluster(int nodes, Database& ledger, Random& random)
       : ledger_(ledger),
-        dice_(dice),
+        random_(random),
         jobs_by_node_(nodes),
         is_closed_(nodes),
         generations_(static_cast<std::size_t>(nodes) * kCardsPerNode) {}
 
-  [[nodiscard]] int seats() const { return static_cast<int>(generations_.size()); }
-  [[nodiscard]] std::string card_at(int seat) const {
-    return fmt::format("GPU-{:08x}-0000-4000-8000-{:012x}", seat, generations_[seat]);
+  [[nodiscard]] int slots() const { return static_cast<int>(generations_.size()); }
+  [[nodiscard]] std::string card_at(int slot) const {
+    return fmt::format("GPU-{:08x}-0000-4000-8000-{:012x}", slot, generations_[slot]);
   }
-  static int seat_of(const std::string& card) { return std::stoi(card.substr(4, 8), nullptr, 16); }
+  static int slot_of(const std::string& card) { return std::stoi(card.substr(4, 8), nullptr, 16); }
   static int node_of(const std::string& name) { return std::stoi(name.substr(4)); }
-  [[nodiscard]] Job* job_at(int seat) const { return jobs_by_node_[seat / kCardsPerNode]; }
+  [[nodiscard]] Job* job_at(int slot) const { return jobs_by_node_[slot / kCardsPerNode]; }
   [[nodiscard]] Time exposure() const { return exposure_; }
 
-  void replace_card(int seat) { ++generations_[seat]; }
+  void replace_card(int slot) { ++generations_[slot]; }
   void set_closed(int node, bool is_closed) { is_closed_[node] = is_closed; }
 
   /// Ends the jobs that are due, and fills the free nodes.
@@ -78,27 +78,27 @@ class Cluster {
       for (const int node : job->nodes) jobs_by_node_[node] = nullptr;
       const Job ended = std::move(*job);
       job = jobs_.erase(job);
-      if (dice_.chance(0.5)) start(ended.nodes.size(), &ended, now, software);
+      if (random_.chance(0.5)) start(ended.nodes.size(), &ended, now, software);
     }
-    while (start(std::size_t{1} << dice_.below(9), nullptr, now, software)) {
+    while (start(std::size_t{1} << random_.below(9), nullptr, now, software)) {
     }
   }
 
   /// Nothing happens to a card that is idle.
-  void flag(int seat, Strength strength, Time now) {
-    Job* job = job_at(seat);
+  void report_finding(int slot, Strength strength, Time now) {
+    Job* job = job_at(slot);
     if (job == nullptr) return;
-    const auto place = std::ranges::find(job->nodes, seat / kCardsPerNode) - job->nodes.begin();
-    const auto rank = static_cast<std::size_t>(place * kCardsPerNode + seat % kCardsPerNode);
-    std::vector<Report::Charge>& charges = job->report.charges;
-    auto charge = std::ranges::find_if(
-        charges, [&](const auto& each) { return each.run == rank && each.strength == strength; });
-    if (charge == charges.end()) {
-      charge = charges.insert(charge, {rank, fmt::format("{:016x}", ++serial_),
-                                       job->report.runs[rank].card, strength, true, 0, 1, now});
+    const auto location = std::ranges::find(job->nodes, slot / kCardsPerNode) - job->nodes.begin();
+    const auto rank = static_cast<std::size_t>(location * kCardsPerNode + slot % kCardsPerNode);
+    std::vector<AttemptReport::Finding>& findings = job->report.findings;
+    auto finding = std::ranges::find_if(
+        findings, [&](const auto& each) { return each.run == rank && each.strength == strength; });
+    if (finding == findings.end()) {
+      finding = findings.insert(finding, {rank, fmt::format("{:016x}", ++serial_),
+                                          job->report.runs[rank].card, strength, true, 0, 1, now});
     }
-    ++charge->events;
-    charge->last_at = now;
+    ++finding->events;
+    finding->last_at = now;
     job->is_reported = false;
   }
 
@@ -116,38 +116,39 @@ class Cluster {
     }
     if (nodes.size() < size) return false;
     for (std::size_t i = 0; i < size; ++i)
-      std::swap(nodes[i], nodes[i + dice_.below(static_cast<std::int64_t>(nodes.size() - i))]);
+      std::swap(nodes[i], nodes[i + random_.below(static_cast<std::int64_t>(nodes.size() - i))]);
     nodes.resize(size);
     std::ranges::sort(nodes);
     const std::string id = std::to_string(++serial_);
-    Job& job = jobs_.emplace_back(Job{{id, earlier != nullptr ? earlier->report.family : id},
-                                      nodes,
-                                      now + kHour + dice_.wait(2 * kDay),
-                                      earlier != nullptr ? earlier->is_noisy : dice_.chance(0.1)});
+    Job& job =
+        jobs_.emplace_back(Job{{id, earlier != nullptr ? earlier->report.family : id},
+                               nodes,
+                               now + kHour + random_.wait(2 * kDay),
+                               earlier != nullptr ? earlier->is_noisy : random_.chance(0.1)});
     for (const int node : nodes) {
       jobs_by_node_[node] = &job;
-      for (int slot = 0; slot < kCardsPerNode; ++slot) {
-        job.report.runs.push_back(
-            {fmt::format("{:016x}", ++serial_), card_at(node * kCardsPerNode + slot),
-             fmt::format("node{}", node), software, std::ssize(job.report.runs), now, now});
+      for (int i = 0; i < kCardsPerNode; ++i) {
+        job.report.runs.push_back({fmt::format("{:016x}", ++serial_),
+                                   card_at(node * kCardsPerNode + i), fmt::format("node{}", node),
+                                   software, std::ssize(job.report.runs), now, now});
       }
     }
     job.report.ranks = std::ssize(job.report.runs);
     job.is_reported = false;
     // Rank 0 of a noisy job has work of its own, and looks odd each time.
-    if (job.is_noisy) flag(nodes[0] * kCardsPerNode, Strength::kSuspicion, now);
+    if (job.is_noisy) report_finding(nodes[0] * kCardsPerNode, Strength::kSuspicion, now);
     return true;
   }
 
   void send(Job& job, Time now) {
-    for (Report::Run& run : job.report.runs) run.ended = now;
+    for (AttemptReport::Run& run : job.report.runs) run.ended = now;
     ++job.report.extent;
-    take_in(ledger_, job.report);
+    store_report(ledger_, job.report);
     job.is_reported = true;
   }
 
   Database& ledger_;
-  Dice& dice_;
+  Random& random_;
   std::list<Job> jobs_;
   std::vector<Job*> jobs_by_node_;
   std::vector<bool> is_closed_;

@@ -26,11 +26,11 @@ constexpr Storm kStorms[] = {{60 * kDay, 2 * kDay, Strength::kProof, 200 * kHour
                              {300 * kDay, 3 * kDay, Strength::kSuspicion, 200 * kHour, false}};
 
 struct Defect {
-  int seat = 0;
+  int slot = 0;
   Time onset = 0;
   Time once_in = 0;
   Strength shows_as = Strength::kProof;
-  Time first_flag = 0;
+  Time first_finding = 0;
   Time removed = 0;
 };
 
@@ -42,26 +42,27 @@ struct Tally {
   std::int64_t wrong_in_storms = 0;
   std::int64_t right_in_storms = 0;
   std::int64_t trips_without_storm = 0;
-  std::int64_t healthy_flagged = 0;
+  std::int64_t healthy_suspected = 0;
   std::int64_t healthy_with_proofs = 0;
 };
 
 class Year {
  public:
-  Year(std::uint64_t seed, std::string variant, int nodes, const std::string& place, Tally& tally)
+  Year(std::uint64_t seed, std::string variant, int nodes, const std::string& location,
+       Tally& tally)
       : variant_(std::move(variant)),
-        ledger_(open_ledger(place, true)),
-        dice_(seed),
-        cluster_(nodes, *ledger_, dice_),
+        ledger_(open_ledger(location, true)),
+        random_(seed),
+        cluster_(nodes, *ledger_, random_),
         tally_(tally) {
-    if (place.find("://") == std::string::npos) {
+    if (location.find("://") == std::string::npos) {
       ledger_->run("PRAGMA synchronous = OFF");
       ledger_->run("PRAGMA journal_mode = MEMORY");
     }
-    for (int i = 0; i < (cluster_.seats() + 500) / 1000; ++i) {
-      defects_.push_back({dice_.below(cluster_.seats()), start_ + dice_.below(330) * kDay,
-                          static_cast<Time>(kHour * std::pow(720, dice_.uniform())),
-                          dice_.chance(0.25) ? Strength::kSuspicion : Strength::kProof});
+    for (int i = 0; i < (cluster_.slots() + 500) / 1000; ++i) {
+      defects_.push_back({random_.below(cluster_.slots()), start_ + random_.below(330) * kDay,
+                          static_cast<Time>(kHour * std::pow(720, random_.uniform())),
+                          random_.chance(0.25) ? Strength::kSuspicion : Strength::kProof});
     }
   }
 
@@ -76,8 +77,8 @@ class Year {
         cluster_.schedule(
             now_, is_bad ? kBadVersion : fmt::format("v{}", (age + 9 * kDay) / (30 * kDay)));
       }
-      misbehave();
-      if (storm != std::end(kStorms)) rage(*storm);
+      simulate_faults();
+      if (storm != std::end(kStorms)) simulate_storm(*storm);
       while (!later_.empty() && later_.begin()->first <= now_)
         later_.extract(later_.begin()).mapped()();
       // The service passes every tick. Passes that cannot change much are left out, for speed.
@@ -87,109 +88,109 @@ class Year {
     pass();
     tally_.card_years += static_cast<double>(cluster_.exposure()) / kYear;
     tally_.defects.insert(tally_.defects.end(), defects_.begin(), defects_.end());
-    tally_.healthy_flagged += std::ssize(flagged_);
+    tally_.healthy_suspected += std::ssize(suspected_);
     tally_.healthy_with_proofs += std::ssize(proven_);
   }
 
  private:
   static constexpr const char* kBadVersion = "bad";
 
-  Defect* defect_at(int seat) {
+  Defect* defect_at(int slot) {
     const auto found = std::ranges::find_if(defects_, [&](const Defect& defect) {
-      return defect.seat == seat && defect.onset <= now_ && defect.removed == 0;
+      return defect.slot == slot && defect.onset <= now_ && defect.removed == 0;
     });
     return found != defects_.end() ? &*found : nullptr;
   }
 
-  void flag(int seat, Strength strength) {
-    if (cluster_.job_at(seat) == nullptr) return;
-    cluster_.flag(seat, strength, now_);
-    const bool is_bad = defect_at(seat) != nullptr;
-    if (!is_bad) flagged_.insert(seat);
-    if (!is_bad && strength == Strength::kProof) proven_.insert(seat);
+  void report_finding(int slot, Strength strength) {
+    if (cluster_.job_at(slot) == nullptr) return;
+    cluster_.report_finding(slot, strength, now_);
+    const bool is_bad = defect_at(slot) != nullptr;
+    if (!is_bad) suspected_.insert(slot);
+    if (!is_bad && strength == Strength::kProof) proven_.insert(slot);
     is_pass_due_ = is_pass_due_ || (!is_tripped_ && (is_bad || strength != Strength::kSuspicion));
   }
 
-  void misbehave() {
-    const int seats = cluster_.seats();
-    for (int i = dice_.count(seats, 100 * kDay); i > 0; --i) {
-      const int seat = dice_.below(seats);
-      const Cluster::Job* job = cluster_.job_at(seat);
-      if (job != nullptr && (job->is_noisy || dice_.chance(1.0 / 30)))
-        flag(seat, Strength::kSuspicion);
+  void simulate_faults() {
+    const int slots = cluster_.slots();
+    for (int i = random_.count(slots, 100 * kDay); i > 0; --i) {
+      const int slot = random_.below(slots);
+      const Cluster::Job* job = cluster_.job_at(slot);
+      if (job != nullptr && (job->is_noisy || random_.chance(1.0 / 30)))
+        report_finding(slot, Strength::kSuspicion);
     }
-    for (int i = dice_.count(seats, (variant_ == "many-strays" ? 100 : 1000) * kYear); i > 0; --i)
-      flag(dice_.below(seats), Strength::kProof);
+    for (int i = random_.count(slots, (variant_ == "many-strays" ? 100 : 1000) * kYear); i > 0; --i)
+      report_finding(random_.below(slots), Strength::kProof);
     for (Defect& defect : defects_) {
-      if (defect.onset > now_ || defect.removed != 0 || dice_.count(1, defect.once_in) == 0 ||
-          cluster_.job_at(defect.seat) == nullptr) {
+      if (defect.onset > now_ || defect.removed != 0 || random_.count(1, defect.once_in) == 0 ||
+          cluster_.job_at(defect.slot) == nullptr) {
         continue;
       }
-      if (defect.first_flag == 0) defect.first_flag = now_;
-      flag(defect.seat, defect.shows_as);
+      if (defect.first_finding == 0) defect.first_finding = now_;
+      report_finding(defect.slot, defect.shows_as);
     }
   }
 
   /// A bug that has struck a rank strikes it again within minutes.
-  void rage(const Storm& storm) {
+  void simulate_storm(const Storm& storm) {
     storm_until_ = start_ + storm.begins + storm.lasts;
     const double part =
         static_cast<double>(now_ - start_ - storm.begins) / static_cast<double>(storm.lasts);
     const double force = variant_ == "creeping" && !storm.has_version ? std::pow(part, 4) : 1;
-    for (int i = dice_.count(force * cluster_.seats(), storm.once_in); i > 0; --i) {
-      const int seat = dice_.below(cluster_.seats());
-      const Cluster::Job* job = cluster_.job_at(seat);
+    for (int i = random_.count(force * cluster_.slots(), storm.once_in); i > 0; --i) {
+      const int slot = random_.below(cluster_.slots());
+      const Cluster::Job* job = cluster_.job_at(slot);
       if (job == nullptr || (storm.has_version && job->report.runs[0].software != kBadVersion))
         continue;
-      flag(seat, storm.strength);
-      later_.emplace(now_ + dice_.wait(10 * kMinute),
-                     [this, seat, &storm] { flag(seat, storm.strength); });
+      report_finding(slot, storm.strength);
+      later_.emplace(now_ + random_.wait(10 * kMinute),
+                     [this, slot, &storm] { report_finding(slot, storm.strength); });
     }
   }
 
   void pass() {
     cluster_.report(now_);
-    const Plan plan = settle(*ledger_, {}, now_);
+    const Plan plan = apply_policy(*ledger_, {}, now_);
     for (const Decision& decision : plan.decisions) {
       if (decision.is_of_node) {
         cluster_.set_closed(Cluster::node_of(decision.node), is_out(decision.to));
         if (is_out(decision.to) && !is_out(decision.from)) take_out(decision);
       } else if (decision.to == State::kQuarantined &&
-                 defect_at(Cluster::seat_of(decision.subject)) == nullptr) {
+                 defect_at(Cluster::slot_of(decision.subject)) == nullptr) {
         ++tally_.false_quarantines;
       }
     }
     for (const Task& task : plan.tasks) {
-      if (task.kind == "replay" && variant_ != "no-replays") replay(Cluster::seat_of(task.card));
+      if (task.kind == "replay" && variant_ != "no-replays") replay(Cluster::slot_of(task.card));
     }
     if (std::ranges::count(plan.refusals, "grace", &Notice::guard) != 0 && now_ >= next_look_)
       later_.emplace(next_look_ = now_ + kMinute, [this] { is_pass_due_ = true; });
     if (!plan.trip.empty()) trip();
   }
 
-  void replay(int seat) {
-    if (defect_at(seat) == nullptr || !dice_.chance(0.5)) return;
-    later_.emplace(now_ + kHour, [this, seat] {
-      if (defect_at(seat) != nullptr) flag(seat, Strength::kReplay);
+  void replay(int slot) {
+    if (defect_at(slot) == nullptr || !random_.chance(0.5)) return;
+    later_.emplace(now_ + kHour, [this, slot] {
+      if (defect_at(slot) != nullptr) report_finding(slot, Strength::kReplay);
     });
   }
 
   /// A bad card is replaced after three days. A healthy one is tested, and released.
   void take_out(const Decision& decision) {
     const std::string& card = decision.evidence.at(0);
-    const int seat = Cluster::seat_of(card);
-    Defect* defect = defect_at(seat);
+    const int slot = Cluster::slot_of(card);
+    Defect* defect = defect_at(slot);
     if (now_ < storm_until_ + kDay)
       ++(defect != nullptr ? tally_.right_in_storms : tally_.wrong_in_storms);
     if (defect == nullptr && decision.to == State::kDerated) ++tally_.false_derates;
     if (defect != nullptr) defect->removed = now_;
     ledger_->run("UPDATE nodes SET marked_at = ?, removed_at = ? WHERE id = ?",
                  {now_, now_, decision.node});
-    if (Cluster::Job* job = cluster_.job_at(seat)) job->ends = std::min(job->ends, now_ + kDay);
-    later_.emplace(now_ + 3 * kDay, [this, card, seat, defect, node = decision.node] {
+    if (Cluster::Job* job = cluster_.job_at(slot)) job->ends = std::min(job->ends, now_ + kDay);
+    later_.emplace(now_ + 3 * kDay, [this, card, slot, defect, node = decision.node] {
       if (defect != nullptr) {
         retire(*ledger_, {card, "", "operator", now_});
-        cluster_.replace_card(seat);
+        cluster_.replace_card(slot);
       }
       if (is_out(find_target(*ledger_, node).node.state))
         release(*ledger_, {node, "repaired", "operator", now_});
@@ -210,7 +211,7 @@ class Year {
 
   std::string variant_;
   std::unique_ptr<Database> ledger_;
-  Dice dice_;
+  Random random_;
   Cluster cluster_;
   Tally& tally_;
   Time start_ = now() - kYear;  // So that the program finds the ledger current.
@@ -221,13 +222,13 @@ class Year {
   bool is_pass_due_ = false;
   std::vector<Defect> defects_;
   std::multimap<Time, std::function<void()>> later_;
-  std::set<int> flagged_;
+  std::set<int> suspected_;
   std::set<int> proven_;
 };
 
 void print_times(const Tally& tally, Strength strength, const char* what) {
   for (const auto& [policy, moment] :
-       {std::pair("sdcwatch", &Defect::removed), std::pair("one flag", &Defect::first_flag)}) {
+       {std::pair("sdcwatch", &Defect::removed), std::pair("one flag", &Defect::first_finding)}) {
     std::vector<double> waits;
     for (const Defect& defect : tally.defects) {
       if (defect.shows_as != strength) continue;
@@ -268,8 +269,8 @@ int main(int argc, char** argv) try {
   fmt::print("nodes taken out during storms: {} healthy, {} bad\n", tally.wrong_in_storms,
              tally.right_in_storms);
   fmt::print("trips of the breaker without a storm: {}\n", tally.trips_without_storm);
-  fmt::print("healthy cards that one flag would remove: {}; one proof: {}\n", tally.healthy_flagged,
-             tally.healthy_with_proofs);
+  fmt::print("healthy cards that one flag would remove: {}; one proof: {}\n",
+             tally.healthy_suspected, tally.healthy_with_proofs);
   print_times(tally, Strength::kProof, "bad cards that give proofs");
   print_times(tally, Strength::kSuspicion, "bad cards that give only suspicions");
 } catch (const std::exception& error) {

@@ -24,9 +24,9 @@ inline Numbers nodes(int first, int count) {
   return numbers;
 }
 
-class Place {
+class LedgerLocation {
  public:
-  Place() {
+  LedgerLocation() {
     const char* server = std::getenv("TEST_POSTGRES");
     if (server == nullptr) return;
     const std::string schema = fmt::format("s{}_{}", getpid(), std::random_device()());
@@ -49,37 +49,42 @@ class Place {
 
 /// The report of a job that has ended `at`, after an hour. Ranks follow the order of `seats`.
 struct Job {
-  Job(const std::string& family, const Numbers& seats, Time at, const std::string& software = "v1")
-      : report{.job = fmt::format("{} at {} on {}", family, at, seats[0]),
+  Job(const std::string& family, const Numbers& node_numbers, Time at,
+      const std::string& software = "v1")
+      : report{.job = fmt::format("{} at {} on {}", family, at, node_numbers[0]),
                .family = family,
-               .ranks = std::ssize(seats)} {
-    for (const int node : seats) {
+               .ranks = std::ssize(node_numbers)} {
+    for (const int node : node_numbers) {
       report.runs.push_back({fmt::format("{}/{}", report.job, node), fmt::format("GPU-{}", node),
                              fmt::format("n{}", node), software, std::ssize(report.runs),
                              at - kHour, at});
     }
   }
 
-  Job& flag(int node, Strength strength, std::int64_t events = 1) {
-    return charge(fmt::format("{} {} {}", report.job, node, static_cast<int>(strength)), node,
-                  strength, events, true);
+  Job& report_finding(int node, Strength strength, std::int64_t events = 1) {
+    return add_finding(fmt::format("{} {} {}", report.job, node, static_cast<int>(strength)), node,
+                       strength, events, true);
   }
-  Job& suspect(int node) { return flag(node, Strength::kSuspicion); }
-  Job& prove(int node, std::int64_t events = 1) { return flag(node, Strength::kProof, events); }
-  Job& replay(int node) { return flag(node, Strength::kReplay); }
+  Job& suspect(int node) { return report_finding(node, Strength::kSuspicion); }
+  Job& prove(int node, std::int64_t events = 1) {
+    return report_finding(node, Strength::kProof, events);
+  }
+  Job& replay(int node) { return report_finding(node, Strength::kReplay); }
   Job& tie(const Numbers& suspects) {
-    for (const int node : suspects) charge(report.job + " tie", node, Strength::kProof, 1, false);
+    for (const int node : suspects)
+      add_finding(report.job + " tie", node, Strength::kProof, 1, false);
     return *this;
   }
 
-  Report report;
+  AttemptReport report;
 
  private:
-  Job& charge(const std::string& finding, int node, Strength strength, std::int64_t events,
-              bool is_placed) {
-    const auto run = std::ranges::find(report.runs, fmt::format("n{}", node), &Report::Run::node);
-    report.charges.push_back({static_cast<std::size_t>(run - report.runs.begin()), finding,
-                              run->card, strength, is_placed, events, 100, run->ended, run->ended});
+  Job& add_finding(const std::string& id, int node, Strength strength, std::int64_t events,
+                   bool is_placed) {
+    const auto run =
+        std::ranges::find(report.runs, fmt::format("n{}", node), &AttemptReport::Run::node);
+    report.findings.push_back({static_cast<std::size_t>(run - report.runs.begin()), id, run->card,
+                               strength, is_placed, events, 100, run->ended, run->ended});
     return *this;
   }
 };
@@ -89,26 +94,27 @@ class Fleet {
   /// All of its nodes have worked cleanly for a month.
   explicit Fleet(int size = 100) {
     Job past("past", nodes(0, size), now);
-    for (Report::Run& run : past.report.runs) run.started = now - 30 * kDay;
+    for (AttemptReport::Run& run : past.report.runs) run.started = now - 30 * kDay;
     add(past);
   }
 
   /// A job that ends now, a minute after the last thing that happened.
-  Job job(const std::string& family, const Numbers& seats, const std::string& software = "v1") {
-    return {family, seats, now += 60'000, software};
+  Job job(const std::string& family, const Numbers& node_numbers,
+          const std::string& software = "v1") {
+    return {family, node_numbers, now += 60'000, software};
   }
   Plan add(const Job& job) {
-    take_in(*ledger, job.report);
+    store_report(*ledger, job.report);
     return pass();
   }
-  Plan pass(Time wait = 0) { return settle(*ledger, rules, now += wait); }
-  Plan order(void (*what)(Database&, const Order&), const std::string& name,
-             const std::string& reason = {}) {
+  Plan pass(Time wait = 0) { return apply_policy(*ledger, rules, now += wait); }
+  Plan request(void (*what)(Database&, const Request&), const std::string& name,
+               const std::string& reason = {}) {
     what(*ledger, {name, reason, "someone", now += 1000});
     return pass();
   }
   void test(const std::string& subject, const std::string& outcome) {
-    keep_note(*ledger, {"test", subject, "", outcome, ""}, now += 1000);
+    commit_entry(*ledger, {"test", subject, "", outcome, ""}, now += 1000);
   }
   void tell_scheduler() {
     ledger->run("UPDATE nodes SET marked_at = ? WHERE state <> 'healthy'", {now});
@@ -126,8 +132,8 @@ class Fleet {
     return names;
   }
 
-  Place place;
-  std::unique_ptr<Database> ledger = place.open();
+  LedgerLocation location;
+  std::unique_ptr<Database> ledger = location.open();
   Rules rules;
   Time now = 20'000 * kDay;
 };

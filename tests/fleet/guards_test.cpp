@@ -6,10 +6,10 @@ namespace {
 /// Each in a job of its own, at a rank of its own.
 void prove_each(Fleet& fleet, const Numbers& bad, const std::string& software = "v1") {
   for (const int node : bad) {
-    take_in(*fleet.ledger,
-            fleet.job(fmt::format("job {}", node), nodes(node - node % 16, 16), software)
-                .prove(node, 2)
-                .report);
+    store_report(*fleet.ledger,
+                 fleet.job(fmt::format("job {}", node), nodes(node - node % 16, 16), software)
+                     .prove(node, 2)
+                     .report);
   }
 }
 
@@ -22,16 +22,16 @@ TEST_CASE("Proofs on many nodes at once trip the breaker, which waits for a pers
   CHECK(guards(plan.refusals).contains("many_nodes"));
   CHECK_THAT(plan.trip, contains("3 nodes had proofs across the fleet within 24 hours"));
 
-  fleet.ledger = fleet.place.open();
+  fleet.ledger = fleet.location.open();
   fleet.pass(30 * kDay);
   prove_each(fleet, {52});
   CHECK(guards(fleet.pass().refusals) == std::set<std::string>{"breaker"});
   CHECK(fleet.out().empty());
 
-  fleet.order(reset_breaker, "", "the driver was rolled back");
+  fleet.request(reset_breaker, "", "the driver was rolled back");
   CHECK(fleet.out() == Names{"n52"});
   CHECK(fleet.state("n18") == "healthy");
-  CHECK_THROWS_WITH(fleet.order(reset_breaker, "", "again"), contains("has not tripped"));
+  CHECK_THROWS_WITH(fleet.request(reset_breaker, "", "again"), contains("has not tripped"));
 }
 
 TEST_CASE("As many proofs, days apart, are bad cards", "[guards]") {
@@ -53,7 +53,7 @@ TEST_CASE("Flags that follow a job, a version or a rank are set aside", "[guards
   for (int i = 0; i < 3; ++i) {
     Job job = fleet.job(guard == "follows_job" ? "a" : std::to_string(i), nodes(16 * i, 16),
                         guard == "follows_software" ? "v2" : "v1");
-    take_in(*fleet.ledger, job.prove(16 * i + (guard == "follows_rank" ? 5 : i), 2).report);
+    store_report(*fleet.ledger, job.prove(16 * i + (guard == "follows_rank" ? 5 : i), 2).report);
   }
   const Plan plan = fleet.pass();
   CHECK(guards(plan.refusals) == std::set{guard});
@@ -115,7 +115,7 @@ TEST_CASE("Evidence from before a repair does not undo it", "[guards]") {
   const Job late = fleet.job("late", nodes(1, 4)).prove(1, 5).replay(1);
   prove_each(fleet, {1});
   fleet.pass();
-  CHECK(fleet.order(release, "n1", "repaired").refusals.empty());
+  CHECK(fleet.request(release, "n1", "repaired").refusals.empty());
   CHECK(guards(fleet.add(late).refusals).contains("before_repair"));
   CHECK(fleet.state("n1") == "on_probation");
 }
@@ -135,7 +135,7 @@ TEST_CASE("The limit on nodes out holds as a count and as a share, and counts de
   prove_each(fleet, {1, 18});
   CHECK(guards(fleet.pass().refusals).contains("max_out"));
   CHECK(fleet.out() == Names{"n1", "n90"});
-  fleet.order(release, "n1", "repaired");
+  fleet.request(release, "n1", "repaired");
   CHECK(fleet.out() == Names{"n18", "n90"});
 }
 
@@ -150,9 +150,9 @@ TEST_CASE("The limit for an hour trips the breaker, which never keeps a node out
   CHECK(guards(fleet.pass().refusals).contains("max_per_hour"));
   fleet.pass(2 * kHour);
   CHECK(fleet.out() == Names{"n1"});
-  fleet.order(release, "n1", "repaired");
+  fleet.request(release, "n1", "repaired");
   CHECK(fleet.out().empty());
-  fleet.order(reset_breaker, "", "checked");
+  fleet.request(reset_breaker, "", "checked");
   CHECK(fleet.out() == Names{"n18"});
 }
 
@@ -161,9 +161,9 @@ TEST_CASE("A node that fails again after its release counts once toward that lim
   fleet.rules.max_per_hour = 1;
   prove_each(fleet, {1});
   fleet.pass();
-  fleet.order(release, "n1", "reseated");
+  fleet.request(release, "n1", "reseated");
   fleet.pass(kHour / 60);
-  take_in(*fleet.ledger, fleet.job("next", nodes(0, 4)).prove(1, 2).report);
+  store_report(*fleet.ledger, fleet.job("next", nodes(0, 4)).prove(1, 2).report);
 
   CHECK(fleet.pass().trip.empty());
   CHECK(fleet.out() == Names{"n1"});

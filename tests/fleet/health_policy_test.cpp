@@ -15,20 +15,20 @@ Plan report(Fleet& fleet, int node, Status status, Time since = 0, Time skew = 0
                           .last_at = fleet.now + skew,
                           .node = told.node,
                           .id = fmt::format("{} {}", node, first)});
-  take_in(*fleet.ledger, told, "", fleet.now);
+  store_report(*fleet.ledger, told, "", fleet.now);
   return fleet.pass();
 }
 
 void bootstrap(Fleet& fleet, const std::string& level, const Names& gpus,
                Status status = Status::kPassed) {
   fleet.now += 1000;
-  take_in(*fleet.ledger, {"bootstrap", level, "n7", fleet.now, gpus, {{"memory", status}}}, "",
-          fleet.now);
+  store_report(*fleet.ledger, {"bootstrap", level, "n7", fleet.now, gpus, {{"memory", status}}}, "",
+               fleet.now);
 }
 
 Job ailing(Fleet& fleet, const std::string& family, const std::string& kind) {
   Job job = fleet.job(family, nodes(static_cast<int>(family.size()), 8)).suspect(7);
-  job.report.charges[0].kind = kind;
+  job.report.findings[0].kind = kind;
   return job;
 }
 
@@ -49,20 +49,20 @@ TEST_CASE("A health check's finding decides by itself, and queues no replay") {
 TEST_CASE("A failure that arrives stale is watched, and not dropped") {
   Fleet fleet;
   const Time then = fleet.now - 8 * kDay;
-  take_in(*fleet.ledger,
-          {"watch",
-           "",
-           "n7",
-           then,
-           {},
-           {{.check = "row_remap",
-             .status = Status::kFailed,
-             .gpu = "GPU-7",
-             .first_at = then,
-             .last_at = then,
-             .node = "n7",
-             .id = "old"}}},
-          "", fleet.now);
+  store_report(*fleet.ledger,
+               {"watch",
+                "",
+                "n7",
+                then,
+                {},
+                {{.check = "row_remap",
+                  .status = Status::kFailed,
+                  .gpu = "GPU-7",
+                  .first_at = then,
+                  .last_at = then,
+                  .node = "n7",
+                  .id = "old"}}},
+               "", fleet.now);
   fleet.pass();
   CHECK(fleet.state("n7") == "watched");
 }
@@ -70,11 +70,11 @@ TEST_CASE("A failure that arrives stale is watched, and not dropped") {
 TEST_CASE("A node's repair holds a card with one proof, and its own probation ends with work") {
   Fleet fleet;
   fleet.add(fleet.job("a", nodes(0, 8)).prove(7));
-  fleet.order(begin_repair, "n7");
+  fleet.request(begin_repair, "n7");
   CHECK(fleet.state("GPU-7") == "in_repair");
 
-  fleet.order(begin_repair, "n3");
-  fleet.order(release, "n3", "the fan was replaced");
+  fleet.request(begin_repair, "n3");
+  fleet.request(release, "n3", "the fan was replaced");
   fleet.pass(8 * kDay);
   CHECK(fleet.state("n3") == "on_probation");
   fleet.add(fleet.job("b", nodes(0, 4)));
@@ -85,27 +85,27 @@ TEST_CASE("A node names the card that still keeps it out, and is not released wi
   Fleet fleet;
   report(fleet, 7, Status::kFailed);
   const Time at = fleet.now += 1000;
-  take_in(*fleet.ledger,
-          {"watch",
-           "",
-           "n7",
-           at,
-           {},
-           {{.check = "pcie",
-             .status = Status::kFailed,
-             .gpu = "GPU-other",
-             .first_at = at,
-             .last_at = at,
-             .node = "n7",
-             .id = "other"}}},
-          "", at);
+  store_report(*fleet.ledger,
+               {"watch",
+                "",
+                "n7",
+                at,
+                {},
+                {{.check = "pcie",
+                  .status = Status::kFailed,
+                  .gpu = "GPU-other",
+                  .first_at = at,
+                  .last_at = at,
+                  .node = "n7",
+                  .id = "other"}}},
+               "", at);
   fleet.pass();
-  fleet.order(release, "GPU-7", "reset");
+  fleet.request(release, "GPU-7", "reset");
   CHECK(find_target(*fleet.ledger, "n7").node.cause == "GPU-other");
 
-  fleet.order(retire, "GPU-other");
+  fleet.request(retire, "GPU-other");
   bootstrap(fleet, "quick", {"GPU-other"});
-  CHECK_THROWS_WITH(fleet.order(release, "n7", "replaced"), contains("retire GPU-other again"));
+  CHECK_THROWS_WITH(fleet.request(release, "n7", "replaced"), contains("retire GPU-other again"));
 }
 
 TEST_CASE("A fault that outlasts a release takes the node out again") {
@@ -113,7 +113,7 @@ TEST_CASE("A fault that outlasts a release takes the node out again") {
   const Time since = fleet.now;
   const Time skew = GENERATE(0, 60'000);
   report(fleet, 7, Status::kDegraded, since, skew);
-  fleet.order(release, "n7", "the fan was replaced");
+  fleet.request(release, "n7", "the fan was replaced");
   CHECK(fleet.state("n7") == "on_probation");
 
   report(fleet, 7, Status::kDegraded, since, skew);
@@ -135,23 +135,23 @@ TEST_CASE(
   Fleet fleet;
   report(fleet, 7, Status::kFailed);
   bootstrap(fleet, "quick", {"GPU-7"});
-  CHECK_THROWS(fleet.order(release, "n7"));
+  CHECK_THROWS(fleet.request(release, "n7"));
   bootstrap(fleet, "full", {"GPU-7"}, Status::kSkipped);
-  CHECK_THROWS(fleet.order(release, "n7"));
+  CHECK_THROWS(fleet.request(release, "n7"));
   bootstrap(fleet, "full", {"GPU-other"});
-  CHECK_THROWS(fleet.order(release, "n7"));
+  CHECK_THROWS(fleet.request(release, "n7"));
   const sdcwatch::health::Results ignoring{{"memory"}, sdcwatch::health::skipped("ecc", "", true)};
   fleet.now += 1000;
-  take_in(*fleet.ledger, {"bootstrap", "full", "n7", fleet.now, {"GPU-7"}, ignoring}, "",
-          fleet.now);
-  CHECK_THROWS(fleet.order(release, "n7"));
+  store_report(*fleet.ledger, {"bootstrap", "full", "n7", fleet.now, {"GPU-7"}, ignoring}, "",
+               fleet.now);
+  CHECK_THROWS(fleet.request(release, "n7"));
   bootstrap(fleet, "full", {"GPU-7"});
-  fleet.order(release, "n7");
+  fleet.request(release, "n7");
   CHECK(fleet.state("n7") == "on_probation");
 
   fleet.add(fleet.job("a", nodes(0, 8)).prove(7, 2));
   bootstrap(fleet, "full", {"GPU-7"});
-  CHECK_THROWS(fleet.order(release, "n7"));
+  CHECK_THROWS(fleet.request(release, "n7"));
 }
 
 TEST_CASE("Slowdowns and hangs derate as suspicions do, but each kind is counted apart") {

@@ -7,8 +7,8 @@ namespace incidents_test {
 using namespace test;
 using sdcwatch::health::Status;
 
-Plan ail(Fleet& fleet, int node, const std::string& check, Status status,
-         const std::string& site = {}) {
+Plan report_health(Fleet& fleet, int node, const std::string& check, Status status,
+                   const std::string& site = {}) {
   sdcwatch::health::Report told{"watch", "", fmt::format("n{}", node), fleet.now += 1000};
   told.results.push_back({.check = check,
                           .status = status,
@@ -18,7 +18,7 @@ Plan ail(Fleet& fleet, int node, const std::string& check, Status status,
                           .last_at = fleet.now,
                           .node = told.node,
                           .id = std::to_string(fleet.now)});
-  take_in(*fleet.ledger, told, "", fleet.now);
+  store_report(*fleet.ledger, told, "", fleet.now);
   return fleet.pass();
 }
 
@@ -32,7 +32,7 @@ Names incidents(const Fleet& fleet) {
 
 Job hang(Fleet& fleet) {
   Job job = fleet.job("a", nodes(0, 8)).suspect(7);
-  job.report.charges[0].kind = "hang";
+  job.report.findings[0].kind = "hang";
   return job;
 }
 
@@ -48,7 +48,7 @@ TEST_CASE("An incident lasts from a card's first proof to its release") {
   const Time removed = fleet.now;
   CHECK(incidents(fleet) == Names{"silent-corruption n7 open"});
 
-  fleet.order(release, "n7", "replaced the board");
+  fleet.request(release, "n7", "replaced the board");
   fleet.pass(kDay);
 
   CHECK(incidents(fleet) == Names{"silent-corruption n7 repaired"});
@@ -61,7 +61,7 @@ TEST_CASE("An incident lasts from a card's first proof to its release") {
 
 TEST_CASE("A hang is part of the failure that has caused it") {
   Fleet fleet;
-  ail(fleet, 7, "xid", Status::kFailed, "Xid 79");
+  report_health(fleet, 7, "xid", Status::kFailed, "Xid 79");
   fleet.add(hang(fleet));
   CHECK(incidents(fleet) == Names{"gpu-fault n7 open"});
   CHECK_FALSE(find_incident(*fleet.ledger, 1).gave_warning);
@@ -69,8 +69,8 @@ TEST_CASE("A hang is part of the failure that has caused it") {
 
 TEST_CASE("One that a person has closed stays closed, and one whose findings stop lapses") {
   Fleet fleet;
-  ail(fleet, 3, "fan", Status::kDegraded);
-  ail(fleet, 7, "ib_rate", Status::kDegraded);
+  report_health(fleet, 3, "fan", Status::kDegraded);
+  report_health(fleet, 7, "ib_rate", Status::kDegraded);
   close_incident(*fleet.ledger, 1, {{}, "a duplicate", "someone", fleet.now += 1000});
   fleet.pass(kHour);
   fleet.pass(8 * kDay);
@@ -98,10 +98,10 @@ TEST_CASE("A remedy is queued only if it is on, and would cure all that ails the
   const std::string obstacle = GENERATE("none", "off", "worn out", "a proof");
   CAPTURE(obstacle);
   fleet.rules.remedies_ecc = obstacle != "off";
-  if (obstacle == "worn out") ail(fleet, 7, "xid", Status::kFailed, "Xid 64");
+  if (obstacle == "worn out") report_health(fleet, 7, "xid", Status::kFailed, "Xid 64");
   if (obstacle == "a proof") fleet.add(fleet.job("a", nodes(0, 8)).prove(7));
 
-  const Plan plan = ail(fleet, 7, "xid", Status::kDegraded, "Xid 48");
+  const Plan plan = report_health(fleet, 7, "xid", Status::kDegraded, "Xid 48");
 
   CHECK(fleet.state("n7") == (obstacle == "off" ? "derated" : "quarantined"));
   CHECK(std::ranges::count(plan.tasks, "remedy", &Task::kind) == (obstacle == "none" ? 1 : 0));
@@ -113,7 +113,7 @@ TEST_CASE("With their remedies on, one hang quarantines a node and any throttlin
   const bool is_on = fleet.rules.remedies_timeout = fleet.rules.remedies_throttling =
       GENERATE(false, true);
   fleet.add(hang(fleet));
-  ail(fleet, 20, "throttling", Status::kNoticed);
+  report_health(fleet, 20, "throttling", Status::kNoticed);
   CHECK(fleet.state("n7") == (is_on ? "quarantined" : "watched"));
   CHECK(fleet.state("n20") == (is_on ? "derated" : "watched"));
 }
@@ -121,11 +121,11 @@ TEST_CASE("With their remedies on, one hang quarantines a node and any throttlin
 TEST_CASE("A remedy's release ends an ECC error that is heard of late only if it was a reset") {
   Fleet fleet;
   const std::string remedy = GENERATE("throttling", "ecc");
-  ail(fleet, 7, "throttling", Status::kNoticed);
+  report_health(fleet, 7, "throttling", Status::kNoticed);
   fleet.test("GPU-7", "passed");
   release(*fleet.ledger, {"GPU-7", "", "remedy", fleet.now + 5000, true, remedy});
 
-  ail(fleet, 7, "xid", Status::kFailed, "Xid 48");
+  report_health(fleet, 7, "xid", Status::kFailed, "Xid 48");
 
   CHECK(fleet.state("n7") == (remedy == "ecc" ? "on_probation" : "quarantined"));
 }
@@ -134,16 +134,16 @@ TEST_CASE("Drills are no storm, and use up no place of a real fault's") {
   Fleet fleet(60);
   fleet.rules.remedies_ecc = true;
   for (const int node : {1, 2, 3}) {
-    Job drill = fleet.job("drill", {node}).flag(node, Strength::kWarning);
-    drill.report.charges[0].kind = "health";
-    drill.report.charges[0].check = "ecc";
+    Job drill = fleet.job("drill", {node}).report_finding(node, Strength::kWarning);
+    drill.report.findings[0].kind = "health";
+    drill.report.findings[0].check = "ecc";
     const Plan plan = fleet.add(drill);
     CHECK(std::ranges::count(plan.tasks, "diagnostics", &Task::kind) == 0);
     REQUIRE(fleet.out() == Names{fmt::format("n{}", node)});
-    fleet.order(release, fleet.out()[0], "it was a drill");
+    fleet.request(release, fleet.out()[0], "it was a drill");
   }
 
-  CHECK(ail(fleet, 7, "ecc", Status::kDegraded).trip.empty());
+  CHECK(report_health(fleet, 7, "ecc", Status::kDegraded).trip.empty());
   CHECK(fleet.out() == Names{"n7"});
 }
 

@@ -21,13 +21,13 @@ Names contents(Database& ledger) {
 }
 
 /// Each job is reported three times as it runs. Its second report has a finding that goes away.
-std::vector<Report> growing_jobs(Time start) {
-  std::vector<Report> reports;
+std::vector<AttemptReport> growing_jobs(Time start) {
+  std::vector<AttemptReport> reports;
   for (int i = 0; i < 4; ++i) {
     for (int extent = 1; extent <= 3; ++extent) {
       Job job(std::to_string(i), nodes(i, 4), start + i * kDay, i < 2 ? "v1" : "v2");
       job.report.extent = extent;
-      for (Report::Run& run : job.report.runs) run.ended += extent * kHour;
+      for (AttemptReport::Run& run : job.report.runs) run.ended += extent * kHour;
       if (i == 3) job.report.runs[1].card = "GPU-0";
       job.prove(i + 1, extent);
       if (extent == 2) job.suspect(i + 2);
@@ -40,20 +40,20 @@ std::vector<Report> growing_jobs(Time start) {
 }  // namespace
 
 TEST_CASE("Evidence that comes twice, or late, gives the same ledger", "[ledger]") {
-  std::vector<Report> reports = growing_jobs(20'000 * kDay);
-  const Place first;
+  std::vector<AttemptReport> reports = growing_jobs(20'000 * kDay);
+  const LedgerLocation first;
   const auto in_order = first.open();
-  for (const Report& report : reports) take_in(*in_order, report);
+  for (const AttemptReport& report : reports) store_report(*in_order, report);
   const Card card = load_cards(*in_order, "id = 'GPU-0'").at(0);
   CHECK(card.exposure == 2 * (4 * kHour));
   CHECK(card.node == "n4");
 
-  const std::vector<Report> again = reports;
+  const std::vector<AttemptReport> again = reports;
   reports.insert(reports.end(), again.begin(), again.end());
   std::shuffle(reports.begin(), reports.end(), std::mt19937(GENERATE(range(0, 5))));
-  const Place second;
+  const LedgerLocation second;
   const auto shuffled = second.open();
-  for (const Report& report : reports) take_in(*shuffled, report);
+  for (const AttemptReport& report : reports) store_report(*shuffled, report);
   CHECK(contents(*shuffled) == contents(*in_order));
 }
 
@@ -67,35 +67,35 @@ TEST_CASE("Evidence that has been cut short, or has lost a log, withdraws nothin
     job.report.runs.erase(job.report.runs.begin() + 5);
   }
   job.report.extent += 1;
-  job.report.charges.pop_back();
-  job.report.charges[0].events = 1;
+  job.report.findings.pop_back();
+  job.report.findings[0].events = 1;
   CHECK(fleet.add(job).decisions.empty());
   CHECK(fleet.state("n3") == "quarantined");
 }
 
 TEST_CASE("Writers that race count nothing twice, and decide once", "[ledger]") {
-  const Place place;
+  const LedgerLocation location;
   const Time now = 20'000 * kDay;
   {
     std::vector<std::jthread> writers;
     writers.reserve(4);
     for (int i = 0; i < 4; ++i) {
       writers.emplace_back([&] {
-        const auto ledger = place.open();
-        take_in(*ledger, Job("a", nodes(0, 100), now).prove(3, 2).report);
-        settle(*ledger, {}, now);
+        const auto ledger = location.open();
+        store_report(*ledger, Job("a", nodes(0, 100), now).prove(3, 2).report);
+        apply_policy(*ledger, {}, now);
       });
     }
   }
-  const auto ledger = place.open();
+  const auto ledger = location.open();
   CHECK(ledger->number("SELECT SUM(exposure) FROM cards") == 100 * kHour);
-  CHECK(load_notes(*ledger, "kind = 'node'").size() == 1);
+  CHECK(load_entries(*ledger, "kind = 'node'").size() == 1);
 }
 
 TEST_CASE("A lock has one holder, and goes with its connection", "[ledger]") {
-  const Place place;
-  auto first = place.open();
-  const auto second = place.open();
+  const LedgerLocation location;
+  auto first = location.open();
+  const auto second = location.open();
   CHECK(first->try_lock("a"));
   CHECK(first->try_lock("a"));
   CHECK_FALSE(second->try_lock("a"));
@@ -112,14 +112,14 @@ TEST_CASE("A migration keeps the rows, and happens whole or not at all", "[ledge
 
   migrations.emplace_back("CREATE TABLE racks (id TEXT); ALTER TABLE absent ADD rack TEXT;");
   CHECK_THROWS_AS(migrate(*fleet.ledger, migrations), LedgerError);
-  CHECK_FALSE(fleet.place.open()->has_table("racks"));
+  CHECK_FALSE(fleet.location.open()->has_table("racks"));
 
   migrations.back() = "CREATE TABLE racks (id TEXT); ALTER TABLE nodes ADD rack TEXT;";
   migrate(*fleet.ledger, migrations);
   migrate(*fleet.ledger, migrations);
   CHECK(fleet.ledger->has_table("racks"));
   CHECK(contents(*fleet.ledger) == before);
-  CHECK_THROWS_WITH(fleet.place.open(), contains("use a newer release"));
+  CHECK_THROWS_WITH(fleet.location.open(), contains("use a newer release"));
 }
 
 TEST_CASE("Names stay text", "[ledger]") {
@@ -130,24 +130,25 @@ TEST_CASE("Names stay text", "[ledger]") {
   job.prove(3, 2).report.runs[3].node = name;
   fleet.add(job);
   CHECK(fleet.out() == Names{name});
-  fleet.order(release, name, name);
+  fleet.request(release, name, name);
   CHECK(fleet.state(name + " card") == "on_probation");
 }
 
 TEST_CASE("The policy's plan does not depend on the order of the flags", "[ledger]") {
   Fleet fleet;
   fleet.rules.storm_nodes = 1000;
-  for (const Report& report : growing_jobs(fleet.now - 4 * kDay)) take_in(*fleet.ledger, report);
-  FleetState snapshot = load_snapshot(*fleet.ledger, fleet.rules, fleet.now);
+  for (const AttemptReport& report : growing_jobs(fleet.now - 4 * kDay))
+    store_report(*fleet.ledger, report);
+  FleetState state = load_fleet_state(*fleet.ledger, fleet.rules, fleet.now);
   const auto decisions = [&] {
     Names lines;
-    for (const Decision& each : decide(snapshot, fleet.rules, fleet.now).decisions)
+    for (const Decision& each : decide(state, fleet.rules, fleet.now).decisions)
       lines.push_back(fmt::format("{} {} {}", each.subject, name_of(each.to), each.reason));
     return lines;
   };
   const Names expected = decisions();
   CHECK(expected.size() == 8);
-  std::ranges::reverse(snapshot.flags);
+  std::ranges::reverse(state.findings);
   CHECK(decisions() == expected);
 }
 

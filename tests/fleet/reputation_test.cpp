@@ -17,8 +17,8 @@ TEST_CASE("One proof puts a card on watch for good, and a second one quarantines
 
   fleet.add(fleet.job("b", nodes(2, 8)).prove(3));
   CHECK(fleet.out() == Names{"n3"});
-  const Note decision =
-      load_notes(*fleet.ledger, "kind = 'card' AND outcome = 'quarantined'").at(0);
+  const JournalEntry decision =
+      load_entries(*fleet.ledger, "kind = 'card' AND outcome = 'quarantined'").at(0);
   CHECK(decision.evidence.size() == 2);
   CHECK(decision.reason == "it has 2 independent proofs against it");
 }
@@ -34,7 +34,7 @@ TEST_CASE("Repeated proofs, or a failed replay, quarantine within one job", "[re
 TEST_CASE("One fault that two checks see is one proof", "[reputation]") {
   Fleet fleet;
   Job job = fleet.job("a", nodes(0, 8)).prove(3).prove(3);
-  job.report.charges[1].finding = "by another check";
+  job.report.findings[1].id = "by another check";
   fleet.add(job);
   CHECK(fleet.state("n3") == "watched");
 }
@@ -51,7 +51,7 @@ TEST_CASE("A suspicion fades", "[reputation]") {
 TEST_CASE("A lasting suspicion queues one replay", "[reputation]") {
   Fleet fleet;
   Job job = fleet.job("a", nodes(0, 8)).suspect(3);
-  job.report.charges[0].first_at -= kHour;
+  job.report.findings[0].first_at -= kHour;
   CHECK(fleet.add(job).tasks.size() == 1);
   CHECK(fleet.add(job).tasks.empty());
   CHECK(fleet.state("n3") == "watched");
@@ -134,7 +134,7 @@ TEST_CASE("After any conviction and a release, one proof quarantines a card agai
   } else {
     for (const int partner : {1, 2, 3}) fleet.add(fleet.job("a", {partner, 7}).tie({partner, 7}));
   }
-  CHECK(fleet.order(release, "n7", "reseated").refusals.empty());
+  CHECK(fleet.request(release, "n7", "reseated").refusals.empty());
   REQUIRE(fleet.out().empty());
 
   fleet.add(fleet.job("b", nodes(0, 8)).prove(7));
@@ -159,20 +159,20 @@ TEST_CASE("A release needs a passed test or an override, and leads through proba
   Fleet fleet;
   fleet.test("GPU-3", "passed");
   fleet.add(fleet.job("a", nodes(0, 8)).prove(3, 2));
-  CHECK_THROWS_WITH(fleet.order(release, "n3"), contains("GPU-3 has not passed"));
-  fleet.order(begin_repair, "n3");
+  CHECK_THROWS_WITH(fleet.request(release, "n3"), contains("GPU-3 has not passed"));
+  fleet.request(begin_repair, "n3");
   CHECK(fleet.state("n3") == "in_repair");
   fleet.test("GPU-3", "passed");
   fleet.test("GPU-3", "failed");
-  CHECK_THROWS_WITH(fleet.order(release, "n3"), contains("GPU-3 has not passed"));
+  CHECK_THROWS_WITH(fleet.request(release, "n3"), contains("GPU-3 has not passed"));
 
   const bool is_override = GENERATE(false, true);
   if (!is_override) fleet.test("GPU-3", "passed");
-  fleet.order(release, "n3", is_override ? "it was reseated" : "");
+  fleet.request(release, "n3", is_override ? "it was reseated" : "");
   CHECK(fleet.state("n3") == "on_probation");
-  const Note note = load_notes(*fleet.ledger, "kind = 'release'").at(0);
-  CHECK(note.actor == "someone");
-  CHECK_THAT(note.reason, contains(is_override ? "it was reseated" : "passed test"));
+  const JournalEntry entry = load_entries(*fleet.ledger, "kind = 'release'").at(0);
+  CHECK(entry.actor == "someone");
+  CHECK_THAT(entry.reason, contains(is_override ? "it was reseated" : "passed test"));
 
   fleet.pass(30 * kDay);
   CHECK(fleet.state("n3") == "on_probation");  // Idle time shows nothing.
@@ -187,11 +187,11 @@ TEST_CASE("A release needs a passed test or an override, and leads through proba
 TEST_CASE("A replaced card is retired, and raises an alert if it returns", "[reputation]") {
   Fleet fleet;
   fleet.add(fleet.job("a", nodes(0, 8)).replay(3));
-  CHECK_THROWS_WITH(fleet.order(retire, "n3"), contains("name the GPU"));
-  fleet.order(retire, "GPU-3");
+  CHECK_THROWS_WITH(fleet.request(retire, "n3"), contains("name the GPU"));
+  fleet.request(retire, "GPU-3");
   CHECK(fleet.state("n3") == "in_repair");
   fleet.test("n3", "passed");
-  fleet.order(release, "n3");
+  fleet.request(release, "n3");
   CHECK(fleet.out().empty());
 
   Job again = fleet.job("b", {50, 51});
@@ -199,7 +199,7 @@ TEST_CASE("A replaced card is retired, and raises an alert if it returns", "[rep
   CHECK(guards(fleet.add(again).warnings).contains("retired_card"));
   fleet.pass(kHour);
   CHECK(fleet.out() == Names{"n50"});
-  CHECK(load_notes(*fleet.ledger, "outcome = 'retired_card' AND alert_at > 0").size() == 1);
+  CHECK(load_entries(*fleet.ledger, "outcome = 'retired_card' AND alert_at > 0").size() == 1);
 }
 
 TEST_CASE("A withdrawn proof ends a quarantine only before the scheduler knows of it",
@@ -209,7 +209,7 @@ TEST_CASE("A withdrawn proof ends a quarantine only before the scheduler knows o
   Job job = fleet.job("a", nodes(0, 8)).prove(3, 2);
   fleet.add(job);
   if (is_told) fleet.tell_scheduler();
-  job.report.charges.clear();
+  job.report.findings.clear();
   ++job.report.extent;
   CHECK(guards(fleet.add(job).warnings).contains("in_doubt") == is_told);
   CHECK(fleet.state("n3") == (is_told ? "quarantined" : "healthy"));

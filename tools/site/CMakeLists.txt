@@ -1,14 +1,14 @@
 # The tests and the benchmarks link this part too.
 sdcwatch_part(sdcwatch_ledger STATIC
-  fleet/policy/policy.cpp fleet/ledger/health.cpp fleet/ledger/incidents.cpp fleet/ledger/ledger.cpp
-  fleet/ledger/postgres.cpp fleet/ledger/repairs.cpp fleet/ledger/reports.cpp fleet/ledger/sqlite.cpp)
+  fleet/policy/policy.cpp fleet/ledger/health_reports.cpp fleet/ledger/incidents.cpp fleet/ledger/ledger.cpp
+  fleet/ledger/postgres.cpp fleet/ledger/repairs.cpp fleet/ledger/attempt_reports.cpp fleet/ledger/sqlite.cpp)
 sdcwatch_embed_sqlite(sdcwatch_ledger)
 sdcwatch_add_libpq_headers(sdcwatch_ledger)
 
 sdcwatch_part(sdcwatch_fleet OBJECT
   fleet/fleet_command.cpp fleet/dispatch/dispatch.cpp fleet/dispatch/hook.cpp fleet/dispatch/kubernetes.cpp
-  fleet/dispatch/slurm.cpp fleet/service/endpoint.cpp fleet/service/service.cpp fleet/settings.cpp
-  fleet/views/evidence.cpp fleet/views/explain.cpp fleet/views/plan.cpp fleet/views/status.cpp
+  fleet/dispatch/slurm.cpp fleet/service/metrics_server.cpp fleet/service/service.cpp fleet/settings.cpp
+  fleet/views/evidence.cpp fleet/views/explain.cpp fleet/views/view.cpp fleet/views/status.cpp
   fleet/diagnostics/acceptance.cpp fleet/diagnostics/tasks.cpp fleet/ingest/ingest.cpp)
 sdcwatch_embed_toml(sdcwatch_fleet)
 

@@ -60,20 +60,20 @@ Model model_of(const CostArguments& given, const std::optional<Month>& month) {
   model.spare_gpu_hour_price = given.gpu_hour_price.value_or(0);
   if (given.annual_failure_rate)
     model.failures_per_month = model.gpus * *given.annual_failure_rate / 12;
-  for (const auto& [setting, flag] : {std::pair(&model.job_gpus, given.job_gpus),
-                                      {&model.gpus_per_node, given.gpus_per_node},
-                                      {&model.gpu_hour_price, given.gpu_hour_price},
-                                      {&model.failures_per_month, given.failures_per_month},
-                                      {&model.checkpoint_minutes, given.checkpoint_minutes},
-                                      {&model.checkpoint_seconds, given.checkpoint_seconds},
-                                      {&model.restart_minutes, given.restart_minutes},
-                                      {&model.repair_days, given.repair_days},
-                                      {&model.labour_hours, given.labour_hours},
-                                      {&model.labour_hour_price, given.labour_hour_price},
-                                      {&model.parts, given.parts},
-                                      {&model.spare_gpu_hour_price, given.spare_gpu_hour_price},
-                                      {&model.replacement_minutes, given.replacement_minutes}})
-    *setting = flag.value_or(*setting);
+  for (const auto& [setting, option] : {std::pair(&model.job_gpus, given.job_gpus),
+                                        {&model.gpus_per_node, given.gpus_per_node},
+                                        {&model.gpu_hour_price, given.gpu_hour_price},
+                                        {&model.failures_per_month, given.failures_per_month},
+                                        {&model.checkpoint_minutes, given.checkpoint_minutes},
+                                        {&model.checkpoint_seconds, given.checkpoint_seconds},
+                                        {&model.restart_minutes, given.restart_minutes},
+                                        {&model.repair_days, given.repair_days},
+                                        {&model.labour_hours, given.labour_hours},
+                                        {&model.labour_hour_price, given.labour_hour_price},
+                                        {&model.parts, given.parts},
+                                        {&model.spare_gpu_hour_price, given.spare_gpu_hour_price},
+                                        {&model.replacement_minutes, given.replacement_minutes}})
+    *setting = option.value_or(*setting);
   model.hot_spares = given.hot_spares;
   if (model.job_gpus > model.gpus) throw ConfigError("--job-gpus cannot be more than --gpus");
   return model;

@@ -87,8 +87,8 @@ inline std::vector<Lever> levers_of(const Model& now) {
   constexpr double kQuickRestartMinutes = 5;
   constexpr int kMostSpares = 2000;
   std::vector<Lever> levers;
-  const auto pull = [&](const char* name, auto Model::* setting, auto value,
-                        const std::string& what) {
+  const auto try_change = [&](const char* name, auto Model::* setting, auto value,
+                              const std::string& what) {
     Model changed = now;
     changed.*setting = value;
     const double saving = now.annual() - changed.annual();
@@ -96,23 +96,23 @@ inline std::vector<Lever> levers_of(const Model& now) {
   };
   const double restart =
       now.restart_minutes > kQuickRestartMinutes ? kQuickRestartMinutes : now.restart_minutes / 2;
-  pull("restart_minutes", &Model::restart_minutes, restart,
-       fmt::format("restart in {:.3g} minutes", restart));
+  try_change("restart_minutes", &Model::restart_minutes, restart,
+             fmt::format("restart in {:.3g} minutes", restart));
   const double best = now.best_checkpoint_minutes();
   const double interval = best > 0 && std::isfinite(best) ? best : now.checkpoint_minutes / 2;
-  pull("checkpoint_minutes", &Model::checkpoint_minutes, interval,
-       fmt::format("checkpoint every {:.4g} minutes", interval));
+  try_change("checkpoint_minutes", &Model::checkpoint_minutes, interval,
+             fmt::format("checkpoint every {:.4g} minutes", interval));
   const double repair = now.repair_days > 1 ? 1 : now.repair_days / 2;
-  pull("repair_days", &Model::repair_days, repair,
-       repair == 1 ? "repair in a day" : fmt::format("repair in {:.3g} hours", 24 * repair));
+  try_change("repair_days", &Model::repair_days, repair,
+             repair == 1 ? "repair in a day" : fmt::format("repair in {:.3g} hours", 24 * repair));
 
   Model stocked = now;
   Model other = now;
   for (other.hot_spares = 0; other.hot_spares < kMostSpares; ++other.hot_spares) {
     if (other.annual() < stocked.annual() - 1) stocked = other;
   }
-  pull("hot_spares", &Model::hot_spares, stocked.hot_spares,
-       fmt::format("keep {} hot spares", stocked.hot_spares));
+  try_change("hot_spares", &Model::hot_spares, stocked.hot_spares,
+             fmt::format("keep {} hot spares", stocked.hot_spares));
   std::ranges::stable_sort(levers, std::greater{}, &Lever::annual_saving);
   return levers;
 }

@@ -22,7 +22,7 @@ class FleetCommand {
         ledger_(fleet::open_ledger(settings.ledger, arguments.command == "ingest")) {}
 
   int run() {
-    const std::map<std::string, void (*)(fleet::Database&, const fleet::Order&)> orders{
+    const std::map<std::string, void (*)(fleet::Database&, const fleet::Request&)> requests{
         {"release", fleet::release},
         {"repair", fleet::begin_repair},
         {"retire", fleet::retire},
@@ -34,14 +34,14 @@ class FleetCommand {
     if (command == "plan") plan();
     if (command == "apply") apply();
     if (command == "test") test();
-    if (orders.contains(command)) obey(orders.at(command));
+    if (requests.contains(command)) run_request(requests.at(command));
     print_answer(arguments_.json, view_.json,
                  view_.text.empty() ? "nothing changes\n" : view_.text);
     return status_;
   }
 
  private:
-  [[nodiscard]] fleet::Order order() const {
+  [[nodiscard]] fleet::Request request() const {
     return {arguments_.name, as_utf8(arguments_.reason), actor(), fleet::now(),
             !settings_.acceptance.empty()};
   }
@@ -53,8 +53,9 @@ class FleetCommand {
 
   /// One bad folder does not keep the others out.
   void ingest() {
-    const fleet::Words folders =
-        arguments_.folders.empty() ? fleet::expand(settings_.evidence) : arguments_.folders;
+    const fleet::Words folders = arguments_.folders.empty()
+                                     ? fleet::matching_folders(settings_.evidence)
+                                     : arguments_.folders;
     if (folders.empty())
       throw ConfigError("name an evidence folder; none matches the setting evidence");
     fleet::Ingested total;
@@ -79,11 +80,11 @@ class FleetCommand {
                              fleet::count_of(total.gaps, "gap"), total.known);
     if (total.health_reports != 0)
       view_.text += fmt::format("and {}\n", fleet::count_of(total.health_reports, "health report"));
-    view_.add(settle(*ledger_, settings_.rules, fleet::now()));
+    view_.add(apply_policy(*ledger_, settings_.rules, fleet::now()));
   }
 
   void plan() {
-    const fleet::Plan plan = foresee(*ledger_, settings_.rules, fleet::now());
+    const fleet::Plan plan = preview_policy(*ledger_, settings_.rules, fleet::now());
     view_.add(plan);
     tell_scheduler(kCannotJudge, &plan);
     view_.add(actions_);
@@ -91,10 +92,10 @@ class FleetCommand {
 
   void apply() {
     heed_signals();
-    fleet::Plan plan = settle(*ledger_, settings_.rules, fleet::now());
+    fleet::Plan plan = apply_policy(*ledger_, settings_.rules, fleet::now());
     tell_scheduler(kCannotJudge);
-    std::vector<fleet::Note> tests;
-    std::vector<fleet::Note> remedies;
+    std::vector<fleet::JournalEntry> tests;
+    std::vector<fleet::JournalEntry> remedies;
     if (settings_.act) {
       const Progress progress("running the queued tests and remedies");
       tests = run_tasks(*ledger_, settings_);
@@ -102,13 +103,13 @@ class FleetCommand {
     }
     if (!tests.empty() || !remedies.empty()) {  // What they have found counts at once.
       const std::vector<fleet::Decision> earlier =
-          std::exchange(plan, settle(*ledger_, settings_.rules, fleet::now())).decisions;
+          std::exchange(plan, apply_policy(*ledger_, settings_.rules, fleet::now())).decisions;
       plan.decisions.insert(plan.decisions.begin(), earlier.begin(), earlier.end());
       tell_scheduler(kCannotJudge);
     }
     view_.add("tests", tests);
     view_.add("remedies", remedies);
-    if (std::ranges::count(remedies, "escalated", &fleet::Note::outcome) != 0)
+    if (std::ranges::count(remedies, "escalated", &fleet::JournalEntry::outcome) != 0)
       status_ = std::max(status_, kFindings);
     view_.add(plan);
     view_.add(actions_);
@@ -123,20 +124,20 @@ class FleetCommand {
   void test() {
     heed_signals();
     const Progress progress("testing " + arguments_.name);
-    const std::vector<fleet::Note> notes =
-        test_for_release(*ledger_, settings_, order(), arguments_.captures);
-    view_.add("tests", notes);
-    if (std::ranges::count(notes, "failed", &fleet::Note::outcome) == 0) return;
+    const std::vector<fleet::JournalEntry> entries =
+        test_for_release(*ledger_, settings_, request(), arguments_.captures);
+    view_.add("tests", entries);
+    if (std::ranges::count(entries, "failed", &fleet::JournalEntry::outcome) == 0) return;
     status_ = kFindings;
-    view_.add(settle(*ledger_, settings_.rules, fleet::now()));
+    view_.add(apply_policy(*ledger_, settings_.rules, fleet::now()));
   }
 
   /// The order stands even if the scheduler is away, since a later pass tells it.
-  void obey(void (*carry_out)(fleet::Database&, const fleet::Order&)) {
+  void run_request(void (*carry_out)(fleet::Database&, const fleet::Request&)) {
     const std::int64_t last = ledger_->number("SELECT MAX(id) FROM journal");
-    carry_out(*ledger_, order());
-    settle(*ledger_, settings_.rules, fleet::now());
-    view_.add("history", load_notes(*ledger_, "id > ? ORDER BY id", {last}));
+    carry_out(*ledger_, request());
+    apply_policy(*ledger_, settings_.rules, fleet::now());
+    view_.add("history", load_entries(*ledger_, "id > ? ORDER BY id", {last}));
     tell_scheduler(kClean);
     view_.add(actions_);
   }

@@ -7,7 +7,7 @@
 #include <sdcwatch/evidence/file.hpp>
 #include <variant>
 
-#include "site/fleet/service/endpoint.hpp"
+#include "site/fleet/service/metrics_server.hpp"
 
 namespace sdcwatch::fleet {
 namespace {
@@ -104,7 +104,7 @@ class SettingsFile {
     require(all_.inventory_dates.empty() || all_.inventory_dates == "day-first" ||
                 all_.inventory_dates == "month-first",
             "inventory.dates", "must be day-first or month-first");
-    require(all_.listen.empty() || Endpoint::is_address(all_.listen), "service.listen",
+    require(all_.listen.empty() || MetricsServer::is_address(all_.listen), "service.listen",
             "must be an IP address and a port, as in 127.0.0.1:9464 or [::]:9464");
     require(all_.webhook.empty() || all_.webhook.starts_with("http://") ||
                 all_.webhook.starts_with("https://"),

@@ -40,18 +40,19 @@ Json evidence_of(Database& ledger, const Incident& incident) {
 Json timeline_of(Database& ledger, const Incident& incident, const Json& evidence) {
   constexpr Time kAftermath = 60'000;  // In which the node is given back.
   std::multimap<std::string, Json> events;
-  for (const Json& flag : evidence)
-    events.emplace(
-        flag["first_at"],
-        Json{{"at", flag["first_at"]}, {"kind", "finding"}, {"text", describe_evidence(flag)}});
-  for (const Note& note : load_notes(ledger,
-                                     "(kind = 'incident' AND subject = ?) OR (kind <> 'incident' "
-                                     "AND subject IN (?, ?) AND at BETWEEN ? AND ?) ORDER BY id",
-                                     {incident.subject(), incident.card, incident.node,
-                                      incident.opened_at, end_of(incident) + kAftermath})) {
-    Json event = as_json(note);
-    event["text"] = as_text(note);
-    events.emplace(date_of(note.at), std::move(event));
+  for (const Json& finding : evidence)
+    events.emplace(finding["first_at"], Json{{"at", finding["first_at"]},
+                                             {"kind", "finding"},
+                                             {"text", describe_evidence(finding)}});
+  for (const JournalEntry& entry :
+       load_entries(ledger,
+                    "(kind = 'incident' AND subject = ?) OR (kind <> 'incident' "
+                    "AND subject IN (?, ?) AND at BETWEEN ? AND ?) ORDER BY id",
+                    {incident.subject(), incident.card, incident.node, incident.opened_at,
+                     end_of(incident) + kAftermath})) {
+    Json event = as_json(entry);
+    event["text"] = as_text(entry);
+    events.emplace(date_of(entry.at), std::move(event));
   }
   Json timeline = Json::array();
   for (auto& [at, event] : events) timeline.push_back(std::move(event));
@@ -110,9 +111,9 @@ Json as_json(Database& ledger, const Inventory& inventory, const Incident& incid
 
 Json search_incidents(Database& ledger, const Inventory& inventory, const IncidentSearch& search) {
   std::map<std::string, std::string> comments;
-  for (const Note& note :
-       load_notes(ledger, "subject IN (SELECT '#' || id FROM incidents) AND kind = 'incident'"))
-    comments[note.subject] += '\n' + note.reason;
+  for (const JournalEntry& entry :
+       load_entries(ledger, "subject IN (SELECT '#' || id FROM incidents) AND kind = 'incident'"))
+    comments[entry.subject] += '\n' + entry.reason;
   const std::vector<Incident> incidents =
       load_incidents(ledger, search.only_open ? "closed_at = 0" : "1 = 1");
   Json found = Json::array();
@@ -131,8 +132,8 @@ Json search_incidents(Database& ledger, const Inventory& inventory, const Incide
   return found;
 }
 
-Json dossier_of(Database& ledger, const Settings& settings, const Inventory& inventory,
-                const Incident& incident) {
+Json incident_details(Database& ledger, const Settings& settings, const Inventory& inventory,
+                      const Incident& incident) {
   Json json = as_json(ledger, inventory, incident);
   const Json evidence = evidence_of(ledger, incident);
   json["runbook"] = incident.mode;

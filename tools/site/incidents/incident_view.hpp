@@ -26,14 +26,14 @@ cli::Json search_incidents(Database& ledger, const Inventory& inventory,
                            const IncidentSearch& search);
 
 /// Its flat object, with `shared_parts`, `evidence` and `timeline`.
-cli::Json dossier_of(Database& ledger, const Settings& settings, const Inventory& inventory,
-                     const Incident& incident);
+cli::Json incident_details(Database& ledger, const Settings& settings, const Inventory& inventory,
+                           const Incident& incident);
 
 /// One line, from its flat object.
 std::string headline_of(const cli::Json& incident);
 
-View ticket_for(const cli::Json& dossier, const Inventory& inventory);
+View ticket_for(const cli::Json& details, const Inventory& inventory);
 /// It judges anew the evidence of the jobs that the incident has touched.
-View review_of(Database& ledger, const Incident& incident, const cli::Json& dossier);
+View review_of(Database& ledger, const Incident& incident, const cli::Json& details);
 
 }  // namespace sdcwatch::fleet

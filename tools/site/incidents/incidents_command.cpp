@@ -36,22 +36,22 @@ fleet::View list_view(const Json& incidents) {
   return view;
 }
 
-fleet::View timeline_view(const Json& dossier) {
+fleet::View timeline_view(const Json& details) {
   fleet::View view;
-  view.json.update(dossier);
-  view.text = line_of(dossier);
+  view.json.update(details);
+  view.text = line_of(details);
   const auto add = [&](std::string_view label, const Json& value) {
     if (!value.is_null())
       view.text += fmt::format("  {:10}{}\n", label, for_terminal(text_of(value)));
   };
-  add("seen:", dossier["summary"]);
-  add("model:", dossier["model"]);
-  add("software:", dossier["software"]);
-  add("job:", dossier["job_id"]);
-  for (const Json& part : dossier["shared_parts"]) add("together:", part);
-  add("runbook:", "sdcwatch runbook " + text_of(dossier["runbook"]));
+  add("seen:", details["summary"]);
+  add("model:", details["model"]);
+  add("software:", details["software"]);
+  add("job:", details["job_id"]);
+  for (const Json& part : details["shared_parts"]) add("together:", part);
+  add("runbook:", "sdcwatch runbook " + text_of(details["runbook"]));
   view.text += "timeline:\n";
-  for (const Json& event : dossier["timeline"])
+  for (const Json& event : details["timeline"])
     view.text +=
         fmt::format("  {} {}\n", text_of(event["at"]), for_terminal(text_of(event["text"])));
   return view;
@@ -64,16 +64,16 @@ int incidents_command(const IncidentArguments& arguments) {
   fleet::Settings settings = settings_of(arguments.site);
   const fleet::Inventory inventory = load_inventory(settings, command == "ticket");
   const std::unique_ptr<fleet::Database> ledger = fleet::open_ledger(settings.ledger, false);
-  const fleet::Order order{{}, as_utf8(arguments.text), actor(), fleet::now()};
-  if (command == "note") comment_on_incident(*ledger, arguments.id, order);
-  if (command == "close") close_incident(*ledger, arguments.id, order);
+  const fleet::Request request{{}, as_utf8(arguments.text), actor(), fleet::now()};
+  if (command == "note") comment_on_incident(*ledger, arguments.id, request);
+  if (command == "close") close_incident(*ledger, arguments.id, request);
 
   Json found;
   fleet::Incident incident;
   ledger->transact(fleet::Database::Access::kRead, [&] {
     if (command != "list") incident = find_incident(*ledger, arguments.id);
     found = command != "list"
-                ? dossier_of(*ledger, settings, inventory, incident)
+                ? incident_details(*ledger, settings, inventory, incident)
                 : search_incidents(*ledger, inventory,
                                    {arguments.text, arguments.generation, arguments.software,
                                     arguments.mode, arguments.node, arguments.only_open});

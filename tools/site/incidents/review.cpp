@@ -49,9 +49,9 @@ using Answer = std::pair<const char*, std::string>;
 
 Answer corruption_in(const Json& evidence, const Json& jobs) {
   const auto has_proof = [&](std::initializer_list<const char*> checks) {
-    return std::any_of(evidence.begin(), evidence.end(), [&](const Json& flag) {
-      return flag["kind"] == "numeric" && flag["grade"] == "proof" &&
-             flag["is_withdrawn"] == false && std::ranges::count(checks, flag["check"]) != 0;
+    return std::any_of(evidence.begin(), evidence.end(), [&](const Json& finding) {
+      return finding["kind"] == "numeric" && finding["grade"] == "proof" &&
+             finding["is_withdrawn"] == false && std::ranges::count(checks, finding["check"]) != 0;
     });
   };
   if (has_proof({"replica", "conservation"}))
@@ -69,9 +69,9 @@ Answer corruption_in(const Json& evidence, const Json& jobs) {
   return {"unknown", "The jobs' evidence does not clear them, or is gone."};
 }
 
-Answer reproduction_in(const Json& dossier) {
+Answer reproduction_in(const Json& details) {
   Answer answer{"not_tried", "No conclusive replay or test is on record."};
-  for (const Json& event : dossier["timeline"]) {
+  for (const Json& event : details["timeline"]) {
     const std::string outcome = event.value("outcome", "");
     const bool is_test =
         event["kind"] == "test" || event["kind"] == "bootstrap" || event["kind"] == "diagnostics";
@@ -81,9 +81,9 @@ Answer reproduction_in(const Json& dossier) {
         (is_test && outcome == "passed"))
       answer = {"no", verbatim(event["text"])};
   }
-  for (const Json& flag : dossier["evidence"]) {
-    if (flag["check"] == "replay" && flag["grade"] == "proof")
-      return {"yes", verbatim(describe_evidence(flag))};
+  for (const Json& finding : details["evidence"]) {
+    if (finding["check"] == "replay" && finding["grade"] == "proof")
+      return {"yes", verbatim(describe_evidence(finding))};
   }
   return answer;
 }
@@ -113,31 +113,31 @@ std::string span_of(Time from, Time to) {
 
 }  // namespace
 
-View review_of(Database& ledger, const Incident& incident, const Json& dossier) {
+View review_of(Database& ledger, const Incident& incident, const Json& details) {
   View view;
   const Json jobs = incident.card.empty() ? Json::array() : jobs_in(ledger, incident);
-  view.json.update(dossier);
+  view.json.update(details);
   view.json["jobs"] = jobs;
   std::string& text = view.text;
   text =
-      fmt::format("# Review of incident {}: {}\n\n", incident.id, verbatim(headline_of(dossier)));
+      fmt::format("# Review of incident {}: {}\n\n", incident.id, verbatim(headline_of(details)));
   text += fmt::format("- State: {}\n- First seen: {}\n- Time to detect: {}\n- Gave warning: {}\n",
-                      text_of(dossier["state"]), date_of(incident.began_at),
+                      text_of(details["state"]), date_of(incident.began_at),
                       span_of(incident.began_at, incident.opened_at),
                       incident.gave_warning ? "yes" : "no");
   if (incident.removed_at != 0 && incident.closed_at != 0)
     text += fmt::format("- Time to repair: {}\n", span_of(incident.removed_at, incident.closed_at));
   for (const auto& [key, label] : {std::pair("model", "GPU"), {"software", "Software"}}) {
-    if (!dossier[key].is_null()) text += fmt::format("- {}: {}\n", label, verbatim(dossier[key]));
+    if (!details[key].is_null()) text += fmt::format("- {}: {}\n", label, verbatim(details[key]));
   }
   text += fmt::format("- Runbook: `sdcwatch runbook {}`\n\n## Cause\n\n{}\n", incident.mode,
                       verbatim(incident.summary));
-  for (const Json& part : dossier["shared_parts"])
+  for (const Json& part : details["shared_parts"])
     text += fmt::format("\nOther nodes failed with it: {}\n", verbatim(part));
   for (const auto& [key, question, answer] :
        {std::tuple("state_corrupted", "Was the model's state corrupted?",
-                   corruption_in(dossier["evidence"], jobs)),
-        std::tuple("reproduces", "Does it reproduce?", reproduction_in(dossier))}) {
+                   corruption_in(details["evidence"], jobs)),
+        std::tuple("reproduces", "Does it reproduce?", reproduction_in(details))}) {
     std::string word = view.json[key] = answer.first;
     std::ranges::replace(word, '_', ' ');
     word[0] = static_cast<char>(std::toupper(word[0]));
@@ -148,7 +148,7 @@ View review_of(Database& ledger, const Incident& incident, const Json& dossier) 
                        : "These jobs were on the node at about that time.\n\n";
   for (const Json& job : jobs) text += checkpoints_of(job);
   text += "\n## Timeline\n\n";
-  for (const Json& event : dossier["timeline"])
+  for (const Json& event : details["timeline"])
     text += fmt::format("- {} {}\n", text_of(event["at"]), verbatim(event["text"]));
   return view;
 }

@@ -12,9 +12,9 @@ namespace {
 
 /// Stress tests pass most defective cards, so one that has corrupted must redo the work it got
 /// wrong.
-class Acceptance {
+class AcceptanceTest {
  public:
-  Acceptance(Database& ledger, const Settings& settings, std::string subject, std::string node)
+  AcceptanceTest(Database& ledger, const Settings& settings, std::string subject, std::string node)
       : ledger_(ledger),
         settings_(settings),
         subject_(std::move(subject)),
@@ -37,20 +37,21 @@ class Acceptance {
                       subject_));
     Words passed;
     if (!settings_.acceptance.empty()) {
-      const SiteResult result = run_site_command(settings_, settings_.acceptance, node_, subject_);
+      const SiteCommandResult result =
+          run_site_command(settings_, settings_.acceptance, node_, subject_);
       if (result.status != 0 && result.status != 1)
-        throw Error(
-            fmt::format("the site's test has given no verdict on {}: {}", subject_, result.said));
-      if (result.status != 0) return {false, "the site's test: " + result.said};
+        throw Error(fmt::format("the site's test has given no verdict on {}: {}", subject_,
+                                result.summary));
+      if (result.status != 0) return {false, "the site's test: " + result.summary};
       passed.emplace_back("the site's test");
     }
-    for (const auto& [path, own] : captures_) {
-      const std::int64_t runs = runs_for(own.capture);
+    for (const auto& [path, test] : captures_) {
+      const std::int64_t runs = runs_for(test.capture);
       const Replayed replayed = run_replays(
           settings_,
-          {"replay", path, fmt::format("--device={}/{}", node_, device_for(own.capture)),
+          {"replay", path, fmt::format("--device={}/{}", node_, device_for(test.capture)),
            fmt::format("--runs={}", runs)},
-          own.family);
+          test.family);
       if (replayed.verdict.empty())
         throw Error(fmt::format("cannot replay {}: {}", path, replayed.detail));
       if (replayed.verdict != "not_reproduced" && replayed.verdict != "data_or_software")
@@ -62,7 +63,7 @@ class Acceptance {
   }
 
  private:
-  struct Own {
+  struct TestCapture {
     detail::CaptureInfo capture;
     std::string family;
   };
@@ -78,14 +79,14 @@ class Acceptance {
           std::string& family = families[row.text()];
           family = row.text();
           runs.insert(row.text());
-          rarity_ = std::max(rarity_, row.number());
+          trials_per_failure_ = std::max(trials_per_failure_, row.number());
           has_corrupted_ = true;
         });
     // A replay may have borrowed another rank's capture.
     std::set<std::string> failed;
-    for (const Note& note : load_notes(
+    for (const JournalEntry& entry : load_entries(
              ledger_, "subject = ? AND kind = 'replay' AND outcome = 'hardware'", {subject_}))
-      failed.insert(note.evidence.begin(), note.evidence.end());
+      failed.insert(entry.evidence.begin(), entry.evidence.end());
     for (const auto& [folder, family] : families) {
       const std::filesystem::path kept = std::filesystem::path(folder) / "captures";
       for (const std::filesystem::path& path :
@@ -115,11 +116,12 @@ class Acceptance {
   /// Enough to show the fault 99 times in 100: at this capture's own rate, or else at the rarest
   /// seen.
   [[nodiscard]] std::int64_t runs_for(const detail::CaptureInfo& capture) const {
-    const double rarity =
-        capture.failure_rate > 0 ? 1 / capture.failure_rate : static_cast<double>(rarity_ + 1);
+    const double trials_per_failure = capture.failure_rate > 0
+                                          ? 1 / capture.failure_rate
+                                          : static_cast<double>(trials_per_failure_ + 1);
     const double most = capture.is_operation ? 1e5 : static_cast<double>(settings_.max_step_runs);
-    return static_cast<std::int64_t>(
-        std::clamp(std::ceil(std::log(100.0) * rarity), capture.is_operation ? 100.0 : 10.0, most));
+    return static_cast<std::int64_t>(std::clamp(std::ceil(std::log(100.0) * trials_per_failure),
+                                                capture.is_operation ? 100.0 : 10.0, most));
   }
 
   [[nodiscard]] std::string device_for(const detail::CaptureInfo& capture) const {
@@ -134,17 +136,17 @@ class Acceptance {
   const Settings& settings_;
   std::string subject_;
   std::string node_;
-  std::map<std::string, Own> captures_;
-  std::int64_t rarity_ = 0;  ///< Trials for each failure.
+  std::map<std::string, TestCapture> captures_;
+  std::int64_t trials_per_failure_ = 0;  ///< Trials for each failure.
   bool has_corrupted_ = false;
 };
 
 }  // namespace
 
-std::vector<Note> test_for_release(Database& ledger, const Settings& settings, const Order& order,
-                                   const std::string& suite) {
-  const Target target = find_target(ledger, order.name);
-  std::vector<Note> notes;
+std::vector<JournalEntry> test_for_release(Database& ledger, const Settings& settings,
+                                           const Request& request, const std::string& suite) {
+  const Target target = find_target(ledger, request.name);
+  std::vector<JournalEntry> entries;
   Words subjects = awaiting_test(target);
   const bool is_in_service = subjects.empty();
   for (const Card& card : target.cards) {
@@ -152,25 +154,26 @@ std::vector<Note> test_for_release(Database& ledger, const Settings& settings, c
   }
   for (const std::string& subject : subjects) {
     const Time began = now();
-    const auto [has_passed, why] = Acceptance(ledger, settings, subject, target.node.id).run(suite);
+    const auto [has_passed, why] =
+        AcceptanceTest(ledger, settings, subject, target.node.id).run(suite);
     if (cli::is_interrupted) throw Error("the test was interrupted");
-    notes.push_back({.kind = "test",
-                     .subject = subject,
-                     .node = target.node.id,
-                     .outcome = has_passed ? "passed" : "failed",
-                     .reason = cli::without_secrets(why),
-                     .actor = order.actor,
-                     .at = began});
-    keep_note(ledger, notes.back(), began);
+    entries.push_back({.kind = "test",
+                       .subject = subject,
+                       .node = target.node.id,
+                       .outcome = has_passed ? "passed" : "failed",
+                       .reason = cli::without_secrets(why),
+                       .actor = request.actor,
+                       .at = began});
+    commit_entry(ledger, entries.back(), began);
     // Any lesser state may lapse by itself, or by a remedy.
     const auto card = std::ranges::find(target.cards, subject, &Card::id);
     if (!has_passed && card != target.cards.end() && card->state < State::kInRepair)
-      begin_repair(ledger, {subject, "it has failed its acceptance test", order.actor, now()});
+      begin_repair(ledger, {subject, "it has failed its acceptance test", request.actor, now()});
   }
-  if (notes.empty())
+  if (entries.empty())
     throw LedgerError(
         fmt::format("nothing counts against {}, so there is nothing to test", target.name));
-  return notes;
+  return entries;
 }
 
 }  // namespace sdcwatch::fleet

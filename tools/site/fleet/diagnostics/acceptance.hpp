@@ -8,7 +8,7 @@ namespace sdcwatch::fleet {
 
 /// Tests all that keeps the target out, and records each result. `suite` is a folder of further
 /// captures, or nothing.
-std::vector<Note> test_for_release(Database& ledger, const Settings& settings, const Order& order,
-                                   const std::string& suite);
+std::vector<JournalEntry> test_for_release(Database& ledger, const Settings& settings,
+                                           const Request& request, const std::string& suite);
 
 }  // namespace sdcwatch::fleet

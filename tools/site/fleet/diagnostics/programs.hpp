@@ -10,13 +10,14 @@
 namespace sdcwatch::fleet {
 
 /// A site's command, with `{node}`, `{gpu}` and `{job}` filled in. Its last line says how it went.
-struct SiteResult {
+struct SiteCommandResult {
   int status = -1;
-  std::string said;
+  std::string summary;
 };
 
-inline SiteResult run_site_command(const Settings& settings, Words words, const std::string& node,
-                                   const std::string& card, const std::string& job = {}) {
+inline SiteCommandResult run_site_command(const Settings& settings, Words words,
+                                          const std::string& node, const std::string& card,
+                                          const std::string& job = {}) {
   const std::map<std::string, std::string> names{
       {"{node}", node}, {"{job}", job}, {"{gpu}", card.ends_with('/') || card == node ? "" : card}};
   for (std::string& word : words) {

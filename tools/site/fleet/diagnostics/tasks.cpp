@@ -14,13 +14,13 @@ class TaskRunner {
       : ledger_(ledger), settings_(settings), task_(std::move(task)) {}
 
   /// Empty if it has to wait, or to be tried again.
-  std::optional<Note> run() {
+  std::optional<JournalEntry> run() {
     if (task_.kind == "replay") {
       replay();
     } else {
       diagnose_node();
     }
-    return note_;
+    return entry_;
   }
 
  private:
@@ -42,11 +42,11 @@ class TaskRunner {
           rank = row.number();
         });
     const Card card = load_cards(ledger_, "id = ?", {task_.card}).at(0);
-    const Time flagged_at = ledger_.number(
+    const Time last_finding_at = ledger_.number(
         "SELECT MAX(last_at) FROM flags WHERE card = ? AND run = ? AND is_withdrawn = 0 AND "
         "excused_events < events",
         {task_.card, task_.run});
-    if (flagged_at <= std::max(card.repaired_at, now() - days(settings_.rules.stale_days)) ||
+    if (last_finding_at <= std::max(card.repaired_at, now() - days(settings_.rules.stale_days)) ||
         card.state >= State::kInRepair || card.node != task_.node)
       return end("dropped", "its evidence no longer counts, or the card has left");
     if (settings_.launcher.empty()) return;
@@ -75,10 +75,10 @@ class TaskRunner {
     if (settings_.diagnostics.empty() || node.state != State::kQuarantined) return end({}, {});
     if (settings_.scheduler != "none" && node.marked_at < node.since) return;
     if (!begin()) return;
-    const SiteResult result =
+    const SiteCommandResult result =
         run_site_command(settings_, settings_.diagnostics, task_.node, task_.card);
-    if (result.status == kTryLater || cli::is_interrupted) return try_later(result.said);
-    end(result.status == 0 ? "passed" : "failed", result.said);
+    if (result.status == kTryLater || cli::is_interrupted) return try_later(result.summary);
+    end(result.status == 0 ? "passed" : "failed", result.summary);
   }
 
   /// The count rises first, so that a task which takes its runner down does not do so for ever.
@@ -101,23 +101,23 @@ class TaskRunner {
                                          std::pow(4, task_.attempts));
     ledger_.transact(Database::Access::kWrite, [&] {
       ledger_.run("UPDATE tasks SET due_at = ? WHERE id = ?", {now() + pause, task_.key});
-      Note note = note_of("postponed", why, {});
-      note.occasion = "postponed " + task_.key;
-      write_note(ledger_, note, now());
+      JournalEntry entry = entry_of("postponed", why, {});
+      entry.occasion = "postponed " + task_.key;
+      append_entry(ledger_, entry, now());
     });
   }
 
   /// Without an outcome it leaves no note.
   void end(const std::string& outcome, const std::string& reason, const Words& evidence = {}) {
-    if (!outcome.empty()) note_ = note_of(outcome, reason, evidence);
+    if (!outcome.empty()) entry_ = entry_of(outcome, reason, evidence);
     ledger_.transact(Database::Access::kWrite, [&] {
       ledger_.run("UPDATE tasks SET due_at = 0 WHERE id = ?", {task_.key});
-      if (note_) write_note(ledger_, *note_, now());
+      if (entry_) append_entry(ledger_, *entry_, now());
     });
   }
 
-  [[nodiscard]] Note note_of(const std::string& outcome, const std::string& reason,
-                             const Words& evidence) const {
+  [[nodiscard]] JournalEntry entry_of(const std::string& outcome, const std::string& reason,
+                                      const Words& evidence) const {
     return {.kind = task_.kind,
             .subject = task_.card,
             .node = task_.node,
@@ -130,20 +130,20 @@ class TaskRunner {
   Database& ledger_;
   const Settings& settings_;
   Task task_;
-  std::optional<Note> note_;
+  std::optional<JournalEntry> entry_;
 };
 
 }  // namespace
 
-std::vector<Note> run_tasks(Database& ledger, const Settings& settings) {
-  std::vector<Note> notes;
-  if (!ledger.try_lock("tasks")) return notes;
+std::vector<JournalEntry> run_tasks(Database& ledger, const Settings& settings) {
+  std::vector<JournalEntry> entries;
+  if (!ledger.try_lock("tasks")) return entries;
   for (Task& task : load_tasks(ledger, "kind <> 'remedy' AND due_at BETWEEN 1 AND ?", {now()})) {
     if (cli::is_interrupted) break;
-    if (std::optional<Note> note = TaskRunner(ledger, settings, std::move(task)).run())
-      notes.push_back(std::move(*note));
+    if (std::optional<JournalEntry> entry = TaskRunner(ledger, settings, std::move(task)).run())
+      entries.push_back(std::move(*entry));
   }
-  return notes;
+  return entries;
 }
 
 }  // namespace sdcwatch::fleet

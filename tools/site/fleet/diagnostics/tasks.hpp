@@ -7,6 +7,6 @@ namespace sdcwatch::fleet {
 
 /// Runs the replays and diagnostics that are due, unless another instance does. Verdicts go into
 /// the ledger. It returns the journal's notes on those that have ended.
-std::vector<Note> run_tasks(Database& ledger, const Settings& settings);
+std::vector<JournalEntry> run_tasks(Database& ledger, const Settings& settings);
 
 }  // namespace sdcwatch::fleet

@@ -12,10 +12,10 @@ class Dispatcher {
   Dispatcher(Database& ledger, const Settings& settings, bool act)
       : ledger_(ledger), settings_(settings), act_(act), scheduler_(make_scheduler(settings)) {}
 
-  std::vector<Action> run(const Plan& unkept) {
+  std::vector<Action> run(const Plan& unstored) {
     // A node that this ledger never marked is never touched, whatever marks it has.
     std::vector<Node> nodes = load_nodes(ledger_, "state <> 'healthy' OR marked_at <> 0");
-    for (const Decision& decision : unkept.decisions) {
+    for (const Decision& decision : unstored.decisions) {
       if (!decision.is_of_node) continue;
       const auto known = std::ranges::find(nodes, decision.node, &Node::id);
       Node& node = known != nodes.end() ? *known : nodes.emplace_back(Node{decision.node});
@@ -30,14 +30,14 @@ class Dispatcher {
     for (const Node& node : nodes) {
       if (is_host_name(node.id)) names.push_back(node.id);
     }
-    if (!names.empty()) scheduler_->survey(names);
-    find_room(nodes);
-    is_tripped_ = is_tripped_ || !unkept.trip.empty();
+    if (!names.empty()) scheduler_->read_nodes(names);
+    read_limits(nodes);
+    is_tripped_ = is_tripped_ || !unstored.trip.empty();
     for (const Node& node : nodes) {
       try {
         if (!cli::is_interrupted) reconcile(node);
       } catch (const SchedulerError& error) {
-        complain(node, error.what());
+        report_failure(node, error.what());
       }
     }
     return std::move(actions_);
@@ -54,25 +54,26 @@ class Dispatcher {
   }
 
   /// Decisions pile up in a dry run, or while the scheduler is away, so the limit holds here too.
-  void find_room(const std::vector<Node>& nodes) {
+  void read_limits(const std::vector<Node>& nodes) {
     const Breaker breaker = load_breaker(ledger_);
     const Time since = std::max(now() - kHour, breaker.reset_at);
     is_tripped_ = breaker.tripped_at != 0;
-    room_ = settings_.rules.most_per_hour(ledger_.number("SELECT COUNT(*) FROM nodes")) -
-            std::ranges::count_if(nodes, [&](const Node& node) {
-              return is_removed_by_policy(node) && node.removed_at > since;
-            });
+    removals_left_ = settings_.rules.most_per_hour(ledger_.number("SELECT COUNT(*) FROM nodes")) -
+                     std::ranges::count_if(nodes, [&](const Node& node) {
+                       return is_removed_by_policy(node) && node.removed_at > since;
+                     });
   }
 
   /// A node is closed even if its jobs cannot be listed.
-  std::optional<std::vector<Step>> steps_for(const Node& node, Mark mark) {
+  std::optional<std::vector<SchedulerStep>> steps_for(const Node& node, Mark mark) {
     auto steps = scheduler_->steps_to(node, mark);
-    if (!steps || mark != Mark::kEmptied || unlisted_.contains(node.id)) return steps;
+    if (!steps || mark != Mark::kEmptied || nodes_with_unlisted_jobs_.contains(node.id))
+      return steps;
     try {
       std::ranges::move(scheduler_->steps_to_empty(node.id), std::back_inserter(*steps));
     } catch (const SchedulerError& error) {
-      unlisted_.insert(node.id);
-      complain(node, error.what());
+      nodes_with_unlisted_jobs_.insert(node.id);
+      report_failure(node, error.what());
     }
     return steps;
   }
@@ -85,20 +86,21 @@ class Dispatcher {
     if (!steps && mark != Mark::kNone)
       throw SchedulerError(
           "the scheduler has no such node; have jobs set SDCWATCH_NODE_ID to its name there");
-    if (is_removed_by_policy(node) && node.removed_at == 0 && (is_tripped_ || room_-- <= 0)) {
+    if (is_removed_by_policy(node) && node.removed_at == 0 &&
+        (is_tripped_ || removals_left_-- <= 0)) {
       actions_.push_back(
           {node.id, is_tripped_ ? "the breaker has tripped" : "the limit for this hour is reached",
            "waiting"});
       return;
     }
-    bool has_work = false;
-    for (const Step& step : steps.value_or(std::vector<Step>())) {
-      has_work = has_work || !step.words.empty();
+    bool has_commands = false;
+    for (const SchedulerStep& step : steps.value_or(std::vector<SchedulerStep>())) {
+      has_commands = has_commands || !step.words.empty();
       if (step.words.empty() || !act_)
         actions_.push_back({node.id, step.what, step.words.empty() ? "remark" : "planned"});
     }
-    if (!act_ || !claim(node, mark) || (has_work && !work(node, mark)) ||
-        unlisted_.contains(node.id))
+    if (!act_ || !record_mark(node, mark) || (has_commands && !execute_steps(node, mark)) ||
+        nodes_with_unlisted_jobs_.contains(node.id))
       return;
     // What a process had begun when it died, or what has since happened by itself.
     const std::string begun = "journal WHERE subject = ? AND kind = 'action' AND outcome = 'begun'";
@@ -115,7 +117,7 @@ class Dispatcher {
 
   /// The ledger hears of a mark before the scheduler does, so that none is ever orphaned. False if
   /// the node's state has changed meanwhile.
-  bool claim(const Node& node, Mark mark) {
+  bool record_mark(const Node& node, Mark mark) {
     if (mark == Mark::kNone || node.marked_at >= node.since) return true;
     const Time at = std::max(now(), node.since);
     const Time removed_at = !is_out(node.state) ? 0 : node.removed_at != 0 ? node.removed_at : at;
@@ -130,15 +132,16 @@ class Dispatcher {
   }
 
   /// Others change nodes too, so a step that fails is planned anew.
-  bool work(const Node& node, Mark mark) {
+  bool execute_steps(const Node& node, Mark mark) {
     constexpr int kTries = 3;
     Words failures;
     for (int tries = 0; tries < kTries && (tries == 0 || !failures.empty()); ++tries) {
       failures.clear();
-      scheduler_->survey({node.id});
-      for (const Step& step : steps_for(node, mark).value_or(std::vector<Step>())) {
+      scheduler_->read_nodes({node.id});
+      for (const SchedulerStep& step :
+           steps_for(node, mark).value_or(std::vector<SchedulerStep>())) {
         try {
-          if (!step.words.empty()) take(node, step);
+          if (!step.words.empty()) execute(node, step);
         } catch (const SchedulerError& error) {
           failures.emplace_back(error.what());
           // A job that left an open node might land on it again.
@@ -146,46 +149,46 @@ class Dispatcher {
         }
       }
     }
-    for (const std::string& failure : failures) complain(node, failure);
+    for (const std::string& failure : failures) report_failure(node, failure);
     return failures.empty();
   }
 
   /// The note comes first. Writing it also shows that the connection, and so the lock, still holds.
-  void take(const Node& node, const Step& step) {
+  void execute(const Node& node, const SchedulerStep& step) {
     const std::string begun =
         "subject = ? AND kind = 'action' AND outcome = 'begun' AND reason = ?";
     ledger_.transact(Database::Access::kWrite, [&] {
-      if (load_notes(ledger_, begun, {node.id, step.what}).empty())
-        write_note(ledger_,
-                   {.kind = "action",
-                    .subject = node.id,
-                    .node = node.id,
-                    .outcome = "begun",
-                    .reason = step.what,
-                    .actor = settings_.scheduler},
-                   now());
+      if (load_entries(ledger_, begun, {node.id, step.what}).empty())
+        append_entry(ledger_,
+                     {.kind = "action",
+                      .subject = node.id,
+                      .node = node.id,
+                      .outcome = "begun",
+                      .reason = step.what,
+                      .actor = settings_.scheduler},
+                     now());
     });
-    static_cast<void>(scheduler_->take(step));
+    static_cast<void>(scheduler_->execute(step));
     ledger_.transact(Database::Access::kWrite, [&] {
       ledger_.run("UPDATE journal SET outcome = 'done' WHERE " + begun, {node.id, step.what});
     });
     actions_.push_back({node.id, step.what, "done"});
   }
 
-  void complain(const Node& node, const std::string& why) {
+  void report_failure(const Node& node, const std::string& why) {
     actions_.push_back({node.id, why, "failed"});
     if (!act_ || cli::is_interrupted) return;
-    keep_note(ledger_,
-              {.kind = "warning",
-               .subject = node.id,
-               .node = node.id,
-               .outcome = "dispatch",
-               .reason = cli::without_secrets(why),
-               .actor = settings_.scheduler,
-               .is_alert = true,
-               .occasion = cli::as_utf8(fmt::format("dispatch {} {} {}", node.since, node.id,
-                                                    why.substr(0, why.find(':'))))},
-              now());
+    commit_entry(ledger_,
+                 {.kind = "warning",
+                  .subject = node.id,
+                  .node = node.id,
+                  .outcome = "dispatch",
+                  .reason = cli::without_secrets(why),
+                  .actor = settings_.scheduler,
+                  .is_alert = true,
+                  .occasion = cli::as_utf8(fmt::format("dispatch {} {} {}", node.since, node.id,
+                                                       why.substr(0, why.find(':'))))},
+                 now());
   }
 
   Database& ledger_;
@@ -193,8 +196,8 @@ class Dispatcher {
   bool act_;
   std::unique_ptr<Scheduler> scheduler_;
   bool is_tripped_ = false;
-  std::int64_t room_ = 0;
-  std::set<std::string> unlisted_;
+  std::int64_t removals_left_ = 0;
+  std::set<std::string> nodes_with_unlisted_jobs_;
   std::vector<Action> actions_;
 };
 

@@ -11,21 +11,21 @@ class Hook final : public Scheduler {
  public:
   using Scheduler::Scheduler;
 
-  void survey(const Words& /*names*/) override {}
+  void read_nodes(const Words& /*names*/) override {}
 
-  std::optional<std::vector<Step>> steps_to(const Node& node, Mark mark) override {
+  std::optional<std::vector<SchedulerStep>> steps_to(const Node& node, Mark mark) override {
     const std::string state = ask("get", node.id);
     if (state == "unknown") return std::nullopt;
     if (std::ranges::count(kStateNames, state) == 0)
       throw SchedulerError(fmt::format(
           "the hook must print the state of {}, or unknown, but printed '{:.40}'", node.id, state));
     const std::string wanted(name_of(mark == Mark::kNone ? State::kHealthy : node.state));
-    if (state == wanted) return std::vector<Step>();
-    return std::vector<Step>{
+    if (state == wanted) return std::vector<SchedulerStep>();
+    return std::vector<SchedulerStep>{
         {"set it " + wanted, settings().hook + Words{"set", node.id, wanted}, node.reason + '\n'}};
   }
 
-  bool holds_back(const std::string& node) override {
+  bool has_own_hold(const std::string& node) override {
     const std::string state = ask("get", node);
     return state == name_of(State::kDerated) || state == name_of(State::kQuarantined);
   }
@@ -43,7 +43,7 @@ class Hook final : public Scheduler {
   [[nodiscard]] std::string ask(const char* question, const std::string& node) const {
     std::string word;
     std::istringstream(
-        take({"ask the hook about " + node, settings().hook + Words{question, node}})) >>
+        execute({"ask the hook about " + node, settings().hook + Words{question, node}})) >>
         word;
     return word;
   }

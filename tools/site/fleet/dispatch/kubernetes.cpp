@@ -12,7 +12,7 @@ class Kubernetes final : public Scheduler {
  public:
   using Scheduler::Scheduler;
 
-  void survey(const Words& names) override {
+  void read_nodes(const Words& names) override {
     for (const std::string& name : names) nodes_.erase(name);
     for (Json& node : get("nodes", Words{"--ignore-not-found", "--show-managed-fields"} + names)) {
       const std::string name = at(node, "/metadata/name");
@@ -20,10 +20,10 @@ class Kubernetes final : public Scheduler {
     }
   }
 
-  std::optional<std::vector<Step>> steps_to(const Node& node, Mark mark) override {
+  std::optional<std::vector<SchedulerStep>> steps_to(const Node& node, Mark mark) override {
     const auto found = nodes_.find(node.id);
     if (found == nodes_.end()) return std::nullopt;
-    std::vector<Step> steps;
+    std::vector<SchedulerStep> steps;
     Patch patch{found->second};
     label(patch, node, mark);
     taint(patch, node, mark);
@@ -40,9 +40,9 @@ class Kubernetes final : public Scheduler {
     return steps;
   }
 
-  std::vector<Step> steps_to_empty(const std::string& node) override {
-    std::vector<Step> steps;
-    for (const Json& pod : work_on(node)) {
+  std::vector<SchedulerStep> steps_to_empty(const std::string& node) override {
+    std::vector<SchedulerStep> steps;
+    for (const Json& pod : job_pods_on(node)) {
       if (at(pod, "/metadata/annotations/sdcwatch~1evict-after-proof") != "true" ||
           !at(pod, "/metadata/deletionTimestamp").is_null())
         continue;
@@ -62,7 +62,7 @@ class Kubernetes final : public Scheduler {
     return steps;
   }
 
-  bool holds_back(const std::string& name) override {
+  bool has_own_hold(const std::string& name) override {
     const auto found = nodes_.find(name);
     if (found == nodes_.end()) return false;
     const Json taints = at(found->second, "/spec/taints");
@@ -73,7 +73,7 @@ class Kubernetes final : public Scheduler {
            });
   }
 
-  bool is_vacant(const std::string& node) override { return work_on(node).empty(); }
+  bool is_vacant(const std::string& node) override { return job_pods_on(node).empty(); }
 
  private:
   using Json = nlohmann::json;
@@ -93,8 +93,8 @@ class Kubernetes final : public Scheduler {
 
   [[nodiscard]] Json get(const std::string& kind, const Words& more) const {
     const std::string text =
-        take({"read Kubernetes' " + kind,
-              settings().kubectl + Words{"get", kind, "--output=json"} + more});
+        execute({"read Kubernetes' " + kind,
+                 settings().kubectl + Words{"get", kind, "--output=json"} + more});
     if (text.empty()) return Json::array();
     Json found = Json::parse(text, nullptr, false);
     if (!found.is_object()) throw SchedulerError("kubectl has printed no JSON");
@@ -150,7 +150,7 @@ class Kubernetes final : public Scheduler {
   }
 
   /// Its pods that have not ended, but for those that every node has.
-  [[nodiscard]] std::vector<Json> work_on(const std::string& node) const {
+  [[nodiscard]] std::vector<Json> job_pods_on(const std::string& node) const {
     const auto is_daemon = [](const Json& owner) {
       return at(owner, "/kind") == "DaemonSet" || at(owner, "/kind") == "Node";
     };

@@ -24,7 +24,7 @@ enum class Mark : std::uint8_t {
   kEmptied,  ///< Also, jobs that have opted in leave it.
 };
 
-struct Step {
+struct SchedulerStep {
   std::string what;
   Words words{};  ///< If there are none, `what` is only a remark.
   std::string input{};
@@ -38,23 +38,23 @@ class Scheduler {
   virtual ~Scheduler() = default;
 
   /// Reads these nodes anew.
-  virtual void survey(const Words& names) = 0;
+  virtual void read_nodes(const Words& names) = 0;
   /// Empty if it has no such node.
-  virtual std::optional<std::vector<Step>> steps_to(const Node& node, Mark mark) = 0;
+  virtual std::optional<std::vector<SchedulerStep>> steps_to(const Node& node, Mark mark) = 0;
   /// Those that move the jobs which have opted in.
-  virtual std::vector<Step> steps_to_empty(const std::string& /*node*/) { return {}; }
+  virtual std::vector<SchedulerStep> steps_to_empty(const std::string& /*node*/) { return {}; }
 
   /// Whether, when last read, our own mark kept new work off it, and nobody else had it out.
-  virtual bool holds_back(const std::string& node) = 0;
+  virtual bool has_own_hold(const std::string& node) = 0;
   virtual bool is_vacant(const std::string& node) = 0;
   /// For a job that has failed on the node. Nothing unless it has opted in.
-  virtual std::vector<Step> steps_to_requeue(const std::string& /*node*/,
-                                             const std::string& /*job*/) {
+  virtual std::vector<SchedulerStep> steps_to_requeue(const std::string& /*node*/,
+                                                      const std::string& /*job*/) {
     return {};
   }
 
   /// What it prints. It need not have been planned by `steps_to`.
-  [[nodiscard]] std::string take(const Step& step) const {
+  [[nodiscard]] std::string execute(const SchedulerStep& step) const {
     cli::Ended ended = cli::execute({step.words, step.input, settings_.scheduler_timeout_seconds});
     if (!ended.failure.empty())
       throw SchedulerError(fmt::format("cannot {}: {}", step.what, ended.failure));

@@ -12,13 +12,13 @@ class Slurm final : public Scheduler {
   using Scheduler::Scheduler;
 
   /// sinfo would cut large weights short.
-  void survey(const Words& names) override {
+  void read_nodes(const Words& names) override {
     const bool is_one = names.size() == 1 && nodes_.contains(names[0]);
     std::istringstream lines(
-        take({"read Slurm's nodes",
-              settings().scontrol + Words{"--all", "show", "nodes"} + (is_one ? names : Words{})}));
+        execute({"read Slurm's nodes", settings().scontrol + Words{"--all", "show", "nodes"} +
+                                           (is_one ? names : Words{})}));
     if (!is_one) nodes_.clear();
-    Seen* node = nullptr;
+    SlurmNode* node = nullptr;
     for (std::string line; std::getline(lines, line);) {
       if (line.starts_with("NodeName=")) node = &(nodes_[field(line, "NodeName=")] = {});
       if (node == nullptr) continue;
@@ -31,16 +31,16 @@ class Slurm final : public Scheduler {
     }
   }
 
-  std::optional<std::vector<Step>> steps_to(const Node& node, Mark mark) override {
+  std::optional<std::vector<SchedulerStep>> steps_to(const Node& node, Mark mark) override {
     const auto found = nodes_.find(node.id);
     if (found == nodes_.end()) return std::nullopt;
-    const Seen& seen = found->second;
+    const SlurmNode& seen = found->second;
     const Words update = settings().scontrol + Words{"update", "NodeName=" + node.id};
     // No user's text goes in it, since it is read back.
     const std::string reason =
         fmt::format("{}{}; see sdcwatch fleet explain {}", kPrefix, name_of(node.state), node.id);
     const bool is_own = seen.reason.starts_with(kPrefix);
-    std::vector<Step> steps;
+    std::vector<SchedulerStep> steps;
     if (!seen.reason.empty() && !is_own) {
       steps.push_back({fmt::format("someone else has it out, and that stays ({})", seen.reason)});
     } else if (mark >= Mark::kClosed && (!seen.is_drained || seen.reason != reason)) {
@@ -48,23 +48,24 @@ class Slurm final : public Scheduler {
                        update + Words{"State=DRAIN", "Reason=" + reason}});
     } else if (mark < Mark::kClosed && seen.is_drained && is_own) {
       // A reboot leaves it DOWN, under our reason. Whoever sets that by hand gives their own.
-      steps.push_back(seen.is_down ? Step{"resume it", update + Words{"State=RESUME"}}
-                                   : Step{"undrain it", update + Words{"State=UNDRAIN"}});
+      steps.push_back(seen.is_down ? SchedulerStep{"resume it", update + Words{"State=RESUME"}}
+                                   : SchedulerStep{"undrain it", update + Words{"State=UNDRAIN"}});
     }
-    const bool is_heavy = seen.weight / kBurden == 1;
-    if (mark == Mark::kAvoided ? seen.weight < kBurden : is_heavy) {
-      steps.push_back({is_heavy ? "restore its weight" : "raise its weight",
-                       update + Words{fmt::format("Weight={}",
-                                                  seen.weight + (is_heavy ? -kBurden : kBurden))}});
+    const bool is_avoided = seen.weight / kAvoidWeight == 1;
+    if (mark == Mark::kAvoided ? seen.weight < kAvoidWeight : is_avoided) {
+      steps.push_back(
+          {is_avoided ? "restore its weight" : "raise its weight",
+           update + Words{fmt::format("Weight={}",
+                                      seen.weight + (is_avoided ? -kAvoidWeight : kAvoidWeight))}});
     }
     return steps;
   }
 
-  std::vector<Step> steps_to_empty(const std::string& node) override {
+  std::vector<SchedulerStep> steps_to_empty(const std::string& node) override {
     return requeues(node, "RUNNING");
   }
 
-  bool holds_back(const std::string& node) override {
+  bool has_own_hold(const std::string& node) override {
     const auto found = nodes_.find(node);
     return found != nodes_.end() && found->second.is_drained &&
            found->second.reason.starts_with(kPrefix);
@@ -75,18 +76,19 @@ class Slurm final : public Scheduler {
   }
 
   /// Slurm forgets a job `MinJobAge` after its end.
-  std::vector<Step> steps_to_requeue(const std::string& node, const std::string& job) override {
-    std::vector<Step> steps = requeues(node, "FAILED");
-    std::erase_if(steps, [&](const Step& step) { return step.words.back() != job; });
+  std::vector<SchedulerStep> steps_to_requeue(const std::string& node,
+                                              const std::string& job) override {
+    std::vector<SchedulerStep> steps = requeues(node, "FAILED");
+    std::erase_if(steps, [&](const SchedulerStep& step) { return step.words.back() != job; });
     return steps;
   }
 
  private:
   static constexpr std::string_view kPrefix = "sdcwatch: ";
   /// It is added to the node's own weight, which can so be told again.
-  static constexpr std::int64_t kBurden = 1'000'000'000;
+  static constexpr std::int64_t kAvoidWeight = 1'000'000'000;
 
-  struct Seen {
+  struct SlurmNode {
     bool is_drained = false;
     bool is_down = false;
     std::int64_t weight = 0;
@@ -102,10 +104,10 @@ class Slurm final : public Scheduler {
 
   [[nodiscard]] std::string ask_queue(const std::string& node, const std::string& states,
                                       const Words& more) const {
-    return take({"read Slurm's jobs",
-                 settings().squeue +
-                     Words{"--all", "--noheader", "--states=" + states, "--nodelist=" + node} +
-                     more});
+    return execute({"read Slurm's jobs",
+                    settings().squeue +
+                        Words{"--all", "--noheader", "--states=" + states, "--nodelist=" + node} +
+                        more});
   }
 
   [[nodiscard]] Words jobs_on(const std::string& node, const std::string& states) const {
@@ -116,9 +118,9 @@ class Slurm final : public Scheduler {
   }
 
   /// A comment is a user's text, and in a list it could forge a line for another's job.
-  [[nodiscard]] std::vector<Step> requeues(const std::string& node,
-                                           const std::string& states) const {
-    std::vector<Step> steps;
+  [[nodiscard]] std::vector<SchedulerStep> requeues(const std::string& node,
+                                                    const std::string& states) const {
+    std::vector<SchedulerStep> steps;
     for (const std::string& job : jobs_on(node, states)) {
       if (ask_queue(node, states, {"--jobs=" + job, "--format=%k"}).find("sdcwatch:requeue") !=
           std::string::npos)
@@ -128,7 +130,7 @@ class Slurm final : public Scheduler {
     return steps;
   }
 
-  std::map<std::string, Seen> nodes_;
+  std::map<std::string, SlurmNode> nodes_;
 };
 
 }  // namespace

@@ -20,66 +20,66 @@ class FollowedAttempt {
   [[nodiscard]] bool is_behind() const noexcept { return is_behind_; }
 
   void set_diagnoses(Attribution::Diagnoses diagnoses) {
-    if (diagnoses.size() != diagnoses_.size()) looked_at_ = 0;
+    if (diagnoses.size() != diagnoses_.size()) checked_at_ = 0;
     diagnoses_ = std::move(diagnoses);
   }
 
   /// Judges it to its end as it stands. Empty if the ledger has it so already.
-  std::optional<detail::AttemptVerdict> conclude(Database& ledger) {
+  std::optional<detail::AttemptVerdict> judge_to_end(Database& ledger) {
     // Before the last read, so that what comes after it shows as a change.
     const std::string files = fingerprint();
     std::optional<detail::AttemptVerdict> verdict;
     std::unique_ptr<detail::Judge> judge = std::move(judge_);
-    looked_at_ = 0;
-    if (!has_taken_in(ledger, files)) {
+    checked_at_ = 0;
+    if (!has_fingerprint(ledger, files)) {
       if (!judge) judge = make_judge();
       verdict = judge->finish();
-      Report report = report_of(*judge, *verdict);
+      AttemptReport report = report_of(*judge, *verdict);
       report.extent += 1;
       report.fingerprint = files;
-      take_in(ledger, report);
+      store_report(ledger, report);
     }
-    looked_at_ = now();
+    checked_at_ = now();
     return verdict;
   }
 
   /// Takes in what is new. After `patience` it goes on without silent ranks, or takes the job for
   /// dead.
   void follow(Database& ledger, Time patience) {
-    if (!judge_ && !wake(ledger, patience)) return;
+    if (!judge_ && !start_if_changed(ledger, patience)) return;
     const Time began = now();
     bool has_moved = false;
     is_behind_ = false;
     while (!is_behind_ && !cli::is_interrupted && judge_->advance(true)) {
       has_moved = true;
-      is_behind_ = now() - began > kTurn;
+      is_behind_ = now() - began > kTimeSlice;
     }
-    if (has_moved) looked_at_ = now();
+    if (has_moved) checked_at_ = now();
     bool is_over = !is_behind_ && !cli::is_interrupted && judge_->all_ended();
-    if (!is_over && now() - looked_at_ >= patience) {
+    if (!is_over && now() - checked_at_ >= patience) {
       const std::string files = fingerprint();
-      is_over = std::exchange(files_, files) == files;
-      looked_at_ = now();
+      is_over = std::exchange(last_fingerprint_, files) == files;
+      checked_at_ = now();
       judge_->stop_waiting();
     }
     if (is_over) {
-      conclude(ledger);
+      judge_to_end(ledger);
     } else {
       report_so_far(ledger);
     }
   }
 
  private:
-  static constexpr Time kTurn = 5000;  ///< So that a backlog keeps no other job waiting.
+  static constexpr Time kTimeSlice = 5000;  ///< So that a backlog keeps no other job waiting.
   static constexpr std::uint64_t kUnsettledSteps = 3;  ///< An abort may yet explain their findings.
 
-  bool wake(Database& ledger, Time patience) {
+  bool start_if_changed(Database& ledger, Time patience) {
     const bool lacks_ranks = runs_.size() < runs_[0]->identity.world_size;
-    if (now() - looked_at_ < patience || (lacks_ranks && now() - found_at_ < patience))
+    if (now() - checked_at_ < patience || (lacks_ranks && now() - found_at_ < patience))
       return false;
-    files_ = fingerprint();
-    if (!has_taken_in(ledger, files_)) judge_ = make_judge();
-    looked_at_ = now();
+    last_fingerprint_ = fingerprint();
+    if (!has_fingerprint(ledger, last_fingerprint_)) judge_ = make_judge();
+    checked_at_ = now();
     return is_live();
   }
 
@@ -103,9 +103,9 @@ class FollowedAttempt {
     return fmt::format("{:016x}", hash);
   }
 
-  [[nodiscard]] Report report_of(const detail::Judge& judge,
-                                 const detail::AttemptVerdict& verdict) const {
-    Report report = Attribution(judge, runs_, diagnoses_, now()).report(verdict);
+  [[nodiscard]] AttemptReport report_of(const detail::Judge& judge,
+                                        const detail::AttemptVerdict& verdict) const {
+    AttemptReport report = Attribution(judge, runs_, diagnoses_, now()).report(verdict);
     report.folder = cli::as_utf8(folder_);
     return report;
   }
@@ -116,14 +116,14 @@ class FollowedAttempt {
     std::erase_if(verdict.findings, [&](const Finding& finding) {
       return finding.first_step + kUnsettledSteps >= static_cast<std::uint64_t>(judge_->step());
     });
-    const Report report = report_of(*judge_, verdict);
+    const AttemptReport report = report_of(*judge_, verdict);
     // Exposure alone is worth a write once a minute.
-    std::uint64_t gist =
-        detail::mix(std::ranges::max(report.runs, {}, &Report::Run::ended).ended / 60'000);
-    for (const Report::Charge& charge : report.charges)
-      gist = detail::mix(gist, detail::hash_text(charge.finding), charge.events);
-    if (gist != reported_) take_in(ledger, report);
-    reported_ = gist;
+    std::uint64_t digest =
+        detail::mix(std::ranges::max(report.runs, {}, &AttemptReport::Run::ended).ended / 60'000);
+    for (const AttemptReport::Finding& finding : report.findings)
+      digest = detail::mix(digest, detail::hash_text(finding.id), finding.events);
+    if (digest != reported_digest_) store_report(ledger, report);
+    reported_digest_ = digest;
   }
 
   std::string folder_;
@@ -131,10 +131,10 @@ class FollowedAttempt {
   detail::Workers& workers_;
   Attribution::Diagnoses diagnoses_;
   std::unique_ptr<detail::Judge> judge_;
-  std::string files_;
-  std::uint64_t reported_ = 0;
+  std::string last_fingerprint_;
+  std::uint64_t reported_digest_ = 0;
   Time found_at_ = now();
-  Time looked_at_ = 0;  ///< When it last moved, or its files were last looked at.
+  Time checked_at_ = 0;  ///< When it last moved, or its files were last looked at.
   bool is_behind_ = false;
 };
 

@@ -20,16 +20,16 @@ class Attribution {
       : judge_(judge), runs_(runs), diagnoses_(diagnoses), now_(now) {}
 
   /// Call it once.
-  Report report(detail::AttemptVerdict verdict) {
+  AttemptReport report(detail::AttemptVerdict verdict) {
     const detail::Identity& first = runs_.at(0)->identity;
     report_.job = cli::as_utf8(first.job_id);
     report_.family = first.job_name.empty() ? report_.job : cli::as_utf8(first.job_name);
     report_.ranks = first.world_size;
     report_.extent = 2 * std::ssize(diagnoses_);
-    for (const detail::RankCursor& feed : judge_.feeds()) add_run(feed);
+    for (const detail::RankCursor& cursor : judge_.feeds()) add_run(cursor);
     add_diagnoses(verdict, runs_, diagnoses_);
     for (const Finding& finding : verdict.findings) {
-      for (const int rank : suspects_of(finding)) add_charge(finding, rank);
+      for (const int rank : suspects_of(finding)) attribute(finding, rank);
     }
     return std::move(report_);
   }
@@ -43,22 +43,22 @@ class Attribution {
         std::clamp<std::uint64_t>(unix_ms, 1, static_cast<std::uint64_t>(now_)));
   }
 
-  void add_run(const detail::RankCursor& feed) {
+  void add_run(const detail::RankCursor& cursor) {
     using detail::DropCause;
-    const detail::Identity& who = feed.identity();
+    const detail::Identity& who = cursor.identity();
     const std::string node = cli::as_utf8(who.node_id);
     const Time started = moment(who.started_ns / 1'000'000);
     // Time without a record vouches for nothing.
-    const bool has_records = feed.last_recorded_step() != detail::kNever;
+    const bool has_records = cursor.last_recorded_step() != detail::kNever;
     report_.runs.push_back(
         {run_id(who), cli::as_utf8(device_of(who)), node, cli::as_utf8(who.software), who.rank,
-         started, has_records ? std::max(started, moment(feed.moment().unix_ms)) : started,
+         started, has_records ? std::max(started, moment(cursor.moment().unix_ms)) : started,
          cli::as_utf8(who.gpu_model)});
     report_.extent +=
-        2 * (std::clamp<detail::Step>(feed.last_step(), -1, detail::Step{1} << 40) + 1);
+        2 * (std::clamp<detail::Step>(cursor.last_step(), -1, detail::Step{1} << 40) + 1);
     for (const DropCause cause :
          {DropCause::kSizeCap, DropCause::kDamaged, DropCause::kMissingSegment})
-      report_.is_whole = report_.is_whole && !feed.losses().contains(cause);
+      report_.is_whole = report_.is_whole && !cursor.losses().contains(cause);
   }
 
   static std::vector<int> suspects_of(const Finding& finding) {
@@ -75,11 +75,11 @@ class Attribution {
     return ranks.size() <= kMaxSuspects ? ranks : std::vector<int>();
   }
 
-  void add_charge(const Finding& finding, int rank) {
-    const auto run = std::ranges::lower_bound(report_.runs, rank, {}, &Report::Run::rank);
+  void attribute(const Finding& finding, int rank) {
+    const auto run = std::ranges::lower_bound(report_.runs, rank, {}, &AttemptReport::Run::rank);
     if (run == report_.runs.end() || run->rank != rank) return;
     const auto index = static_cast<std::size_t>(run - report_.runs.begin());
-    const detail::RankCursor& feed = judge_.feeds()[index];
+    const detail::RankCursor& cursor = judge_.feeds()[index];
     // A path has other ends and switches, so its proof only casts suspicion on the node.
     const bool is_path = finding.component == Component::kPath;
     const auto count = [](std::uint64_t number) {
@@ -87,18 +87,18 @@ class Attribution {
     };
     const bool is_sampled =
         finding.check == Check::kRecompute || finding.check == Check::kCheckpointing;
-    Report::Charge charge{
+    AttemptReport::Finding attributed{
         .run = index,
-        .finding = finding.id,
+        .id = finding.id,
         .card = is_path || finding.component == Component::kNode ? run->node + '/' : run->card,
         .strength =
             finding.grade == Grade::kProof && !is_path ? Strength::kProof : Strength::kSuspicion,
         .is_placed = finding.rank &&
                      (finding.grade != Grade::kProof || finding.component != Component::kUnplaced),
         .events = count(finding.events),
-        .trials = count(is_sampled
-                            ? feed.effort(finding.check == Check::kCheckpointing).checked
-                            : static_cast<std::uint64_t>(feed.last_step() - feed.first_step() + 1)),
+        .trials = count(
+            is_sampled ? cursor.effort(finding.check == Check::kCheckpointing).checked
+                       : static_cast<std::uint64_t>(cursor.last_step() - cursor.first_step() + 1)),
         .first_at = moment(judge_.unix_ms_at(finding.first_step)),
         .last_at = moment(judge_.unix_ms_at(std::max(finding.first_step, finding.last_step))),
         .grade = std::string(to_string(finding.grade)),
@@ -111,21 +111,22 @@ class Attribution {
     for (const auto& [name, diagnosis] : diagnoses_) {
       if (finding.check != Check::kReplay ||
           diagnosis.verdict != detail::ReplayVerdict::kHardware ||
-          diagnosis.run != feed.identity().run || diagnosis.step != finding.first_step) {
+          diagnosis.run != cursor.identity().run || diagnosis.step != finding.first_step) {
         continue;
       }
-      charge.strength = Strength::kReplay;
-      charge.trials = count(diagnosis.runs / std::max<std::uint64_t>(1, diagnosis.failures));
-      if (diagnosis.unix_ms != 0) charge.first_at = charge.last_at = moment(diagnosis.unix_ms);
+      attributed.strength = Strength::kReplay;
+      attributed.trials = count(diagnosis.runs / std::max<std::uint64_t>(1, diagnosis.failures));
+      if (diagnosis.unix_ms != 0)
+        attributed.first_at = attributed.last_at = moment(diagnosis.unix_ms);
     }
-    report_.charges.push_back(std::move(charge));
+    report_.findings.push_back(std::move(attributed));
   }
 
   const detail::Judge& judge_;
   const detail::Attempt& runs_;
   const Diagnoses& diagnoses_;
   Time now_;
-  Report report_;
+  AttemptReport report_;
 };
 
 }  // namespace sdcwatch::fleet

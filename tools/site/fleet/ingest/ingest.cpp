@@ -19,10 +19,10 @@ Attribution::Diagnoses diagnoses_of(const detail::Attempt& runs,
 }
 
 /// Returns why it cannot be read, or nothing.
-std::string take_in_health(Database& ledger, const std::filesystem::path& path,
-                           const std::string& folder) {
+std::string store_health_report(Database& ledger, const std::filesystem::path& path,
+                                const std::string& folder) {
   try {
-    take_in(ledger, health::read_report(path), cli::as_utf8(folder), now());
+    store_report(ledger, health::read_report(path), cli::as_utf8(folder), now());
     return {};
   } catch (const EvidenceError& error) {
     return error.what();
@@ -39,7 +39,7 @@ void ingest(Database& ledger, const std::string& folder, const std::string& job,
   if (attempts.empty() && (files.health_reports().empty() || !job.empty()))
     attempts = files.attempts();  // It says what is wrong.
   for (const std::filesystem::path& report : files.health_reports()) {
-    const std::string problem = take_in_health(ledger, report, path);
+    const std::string problem = store_health_report(ledger, report, path);
     if (problem.empty()) {
       ++total.health_reports;
     } else {
@@ -51,7 +51,7 @@ void ingest(Database& ledger, const std::string& folder, const std::string& job,
     FollowedAttempt attempt(path, runs, workers);
     attempt.set_diagnoses(diagnoses_of(runs, files));
     ++total.attempts;
-    if (const auto verdict = attempt.conclude(ledger)) {
+    if (const auto verdict = attempt.judge_to_end(ledger)) {
       total.findings += std::ssize(verdict->findings);
       total.gaps += std::ssize(verdict->gaps);
     } else {
@@ -61,7 +61,7 @@ void ingest(Database& ledger, const std::string& folder, const std::string& job,
   total.problems.insert(total.problems.end(), files.unreadable().begin(), files.unreadable().end());
 }
 
-Words expand(const Words& patterns) {
+Words matching_folders(const Words& patterns) {
   std::set<std::string> folders;
   for (const std::string& pattern : patterns) {
     std::error_code ignored;
@@ -110,7 +110,7 @@ void Ingester::follow_health(Database& ledger, const std::string& path, Folder& 
     const auto known = folder.reports.find(report);
     const std::string problem = known != folder.reports.end() && known->second == written
                                     ? ""
-                                    : take_in_health(ledger, report, path);
+                                    : store_health_report(ledger, report, path);
     if (problem.empty()) {
       taken[report] = written;
     } else {
@@ -121,9 +121,9 @@ void Ingester::follow_health(Database& ledger, const std::string& path, Folder& 
 }
 
 Ingester::Progress Ingester::follow(Database& ledger) {
-  constexpr Time kQuietLook = 60'000;
+  constexpr Time kIdleListInterval = 60'000;
   const Time patience = seconds(settings_.patience_seconds);
-  const Words paths = expand(settings_.evidence);
+  const Words paths = matching_folders(settings_.evidence);
   // Forgetting a folder frees what it remembers of logs that are gone.
   std::erase_if(folders_, [&](const auto& entry) {
     const bool is_quiet = now() - entry.second.busy_at > patience;
@@ -135,7 +135,7 @@ Ingester::Progress Ingester::follow(Database& ledger) {
   for (const std::string& path : paths) {
     Folder& folder = folders_.try_emplace(path, Folder{detail::EvidenceFolder(path)}).first->second;
     if (now() - folder.busy_at < patience ||
-        now() - folder.listed_at >= std::min(patience, kQuietLook)) {
+        now() - folder.listed_at >= std::min(patience, kIdleListInterval)) {
       list(path, folder);
       follow_health(ledger, path, folder);
     }

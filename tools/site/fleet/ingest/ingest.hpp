@@ -20,7 +20,7 @@ struct Ingested {
 void ingest(Database& ledger, const std::string& folder, const std::string& job, Ingested& total);
 
 /// The folders that match.
-Words expand(const Words& patterns);
+Words matching_folders(const Words& patterns);
 
 /// Follows all jobs as they run.
 class Ingester {

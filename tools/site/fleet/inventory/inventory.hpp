@@ -2,7 +2,7 @@
 
 // A site's list of its servers and cards. docs/incidents.md has the columns.
 
-#include "site/fleet/policy/parts.hpp"
+#include "site/fleet/policy/shared_parts.hpp"
 
 namespace sdcwatch::fleet {
 

@@ -1,6 +1,6 @@
 #include "incidents.hpp"
 
-#include "site/fleet/policy/remedies.hpp"
+#include "site/fleet/policy/remedy_rules.hpp"
 
 namespace sdcwatch::fleet {
 namespace {
@@ -8,37 +8,37 @@ namespace {
 constexpr std::string_view kLive = "f.is_withdrawn = 0 AND f.excused_events < f.events";
 constexpr std::string_view kOut = "('derated', 'quarantined', 'in_repair')";
 
-void note_on(Database& ledger, const Incident& incident, const std::string& outcome,
-             const Order& order) {
-  write_note(ledger,
-             {.kind = "incident",
-              .subject = incident.subject(),
-              .node = incident.node,
-              .outcome = outcome,
-              .reason = order.reason,
-              .actor = order.actor},
-             order.now);
+void append_incident_entry(Database& ledger, const Incident& incident, const std::string& outcome,
+                           const Request& request) {
+  append_entry(ledger,
+               {.kind = "incident",
+                .subject = incident.subject(),
+                .node = incident.node,
+                .outcome = outcome,
+                .reason = request.reason,
+                .actor = request.actor},
+               request.now);
 }
 
 void end_incident(Database& ledger, const Incident& incident, const std::string& outcome,
-                  const Order& order) {
+                  const Request& request) {
   ledger.run("UPDATE incidents SET closed_at = ?, outcome = ? WHERE id = ?",
-             {order.now, outcome, incident.id});
-  note_on(ledger, incident, outcome, order);
+             {request.now, outcome, incident.id});
+  append_incident_entry(ledger, incident, outcome, request);
 }
 
-class IncidentDesk {
+class IncidentUpdater {
  public:
-  IncidentDesk(Database& ledger, const Rules& rules, Time now)
+  IncidentUpdater(Database& ledger, const Rules& rules, Time now)
       : ledger_(ledger), rules_(rules), now_(now) {}
 
-  void close_past() {
-    struct Standing {
+  void close_finished() {
+    struct CardStatus {
       std::int64_t id;
       std::string state;
-      Time released_at, node_is_out, flagged_at;
+      Time released_at, node_is_out, last_finding_at;
     };
-    std::vector<Standing> standings;
+    std::vector<CardStatus> statuses;
     ledger_.run(
         fmt::format(
             "SELECT i.id, c.state, c.released_at, CASE WHEN n.state IN {} THEN 1 ELSE 0 END, "
@@ -47,37 +47,37 @@ class IncidentDesk {
             "JOIN nodes n ON n.id = i.node WHERE i.closed_at = 0 ORDER BY i.id",
             kOut, kLive),
         {}, [&](Row& row) {
-          standings.push_back({row.number(), row.text(), row.number(), row.number(), row.number()});
+          statuses.push_back({row.number(), row.text(), row.number(), row.number(), row.number()});
         });
-    if (standings.empty()) return;
+    if (statuses.empty()) return;
     const std::vector<Incident> open = load_incidents(ledger_, "closed_at = 0 AND card <> ''");
-    for (const auto& [id, state, released_at, node_is_out, flagged_at] : standings) {
+    for (const auto& [id, state, released_at, node_is_out, last_finding_at] : statuses) {
       const Incident& incident = *std::ranges::lower_bound(open, id, {}, &Incident::id);
       // A proof never lapses.
       const bool is_past =
-          incident.mode != "silent-corruption" && now_ - flagged_at > days(rules_.stale_days);
+          incident.mode != "silent-corruption" && now_ - last_finding_at > days(rules_.stale_days);
       if (released_at > incident.opened_at) {
         end(incident, was_remedied(incident) ? "remediated" : "repaired", released_at);
       } else if (state == "retired") {
         if (node_is_out == 0) end(incident, "replaced", now_);
       } else if (state == "derated" || state == "quarantined" || state == "in_repair") {
         continue;
-      } else if (flagged_at == 0 || is_past || state != "watched") {
-        end(incident, flagged_at == 0 ? "set_aside" : "lapsed", now_);
+      } else if (last_finding_at == 0 || is_past || state != "watched") {
+        end(incident, last_finding_at == 0 ? "set_aside" : "lapsed", now_);
       }
     }
   }
 
   void open_new() {
-    std::vector<Opening> openings = find_openings();
+    std::vector<Candidate> candidates = find_candidates();
     // Causes before effects.
-    std::ranges::stable_sort(openings, {}, [](const Opening& each) {
+    std::ranges::stable_sort(candidates, {}, [](const Candidate& each) {
       return std::pair(each.is_effect(), each.strength == Strength::kSuspicion);
     });
-    for (Opening& opening : openings) {
-      if (is_covered(opening)) continue;
-      opening.incident.gave_warning = gave_warning(opening);
-      open(opening.incident);
+    for (Candidate& candidate : candidates) {
+      if (is_covered(candidate)) continue;
+      candidate.incident.gave_warning = gave_warning(candidate);
+      open(candidate.incident);
     }
     ledger_.run(
         fmt::format(
@@ -107,19 +107,21 @@ class IncidentDesk {
   }
 
  private:
-  struct Opening {
+  struct Candidate {
     Incident incident;
     std::string kind;
     std::string check;
     std::string site;
     Strength strength;
 
-    [[nodiscard]] bool is_effect() const { return kind == "hang" || is_advice(check, site); }
+    [[nodiscard]] bool is_effect() const {
+      return kind == "hang" || is_recovery_advice(check, site);
+    }
   };
 
   /// Findings that call for one, and that no incident has taken in.
-  std::vector<Opening> find_openings() {
-    std::vector<Opening> openings;
+  std::vector<Candidate> find_candidates() {
+    std::vector<Candidate> candidates;
     ledger_.run(
         fmt::format(
             "SELECT f.mode, c.id, c.node, f.attempt, CASE WHEN f.software = '' THEN c.software "
@@ -141,8 +143,8 @@ class IncidentDesk {
         {}, [&](Row& row) {
           Incident incident{0,          row.text(), row.text(), row.text(),  row.text(),
                             row.text(), row.text(), {},         row.number()};
-          Opening opening{incident, row.text(), row.text(), row.text(),
-                          static_cast<Strength>(row.number())};
+          Candidate candidate{incident, row.text(), row.text(), row.text(),
+                              static_cast<Strength>(row.number())};
           const Time last_at = row.number();
           const Card card{.id = incident.card,
                           .node = incident.node,
@@ -150,37 +152,37 @@ class IncidentDesk {
                           .repaired_at = row.number(),
                           .reset_at = row.number()};
           const Time since =
-              cleared_at(card, opening.kind, opening.check, opening.site, opening.strength);
+              cleared_at(card, candidate.kind, candidate.check, candidate.site, candidate.strength);
           if (last_at <= since) return;
-          opening.incident.began_at = std::max(incident.began_at, since);
-          opening.incident.summary =
-              fmt::format("{}{}{}: {}", opening.check, opening.site.empty() ? "" : " at ",
-                          opening.site, incident.summary);
-          openings.push_back(std::move(opening));
+          candidate.incident.began_at = std::max(incident.began_at, since);
+          candidate.incident.summary =
+              fmt::format("{}{}{}: {}", candidate.check, candidate.site.empty() ? "" : " at ",
+                          candidate.site, incident.summary);
+          candidates.push_back(std::move(candidate));
         });
-    return openings;
+    return candidates;
   }
 
   /// A hang within an hour of another failure on its node is part of that, and mere suspicions
   /// open only a card's first.
-  bool is_covered(const Opening& opening) {
-    const Incident& incident = opening.incident;
-    const bool is_weak = opening.strength == Strength::kSuspicion && opening.kind != "hang";
+  bool is_covered(const Candidate& candidate) {
+    const Incident& incident = candidate.incident;
+    const bool is_weak = candidate.strength == Strength::kSuspicion && candidate.kind != "hang";
     return ledger_.number(
                "SELECT COUNT(*) FROM incidents WHERE (card = ? AND closed_at = 0 AND (mode = ? OR "
                "? = 1)) OR "
                "(node = ? AND ? = 1 AND outcome <> 'set_aside' AND began_at BETWEEN ? AND ? AND "
                "(closed_at = 0 OR closed_at > ?))",
                {incident.card, incident.mode, std::int64_t{is_weak ? 1 : 0}, incident.node,
-                std::int64_t{opening.is_effect() ? 1 : 0}, incident.began_at - kHour,
+                std::int64_t{candidate.is_effect() ? 1 : 0}, incident.began_at - kHour,
                 incident.began_at + kHour, incident.began_at}) != 0;
   }
 
   /// It asked for a planned drain, or had a lesser finding from an hour to a month before.
-  bool gave_warning(const Opening& opening) {
-    const Incident& incident = opening.incident;
-    if (opening.strength == Strength::kWarning && !opening.is_effect() &&
-        !is_cured_by_reset(opening.check, opening.site, opening.strength))
+  bool gave_warning(const Candidate& candidate) {
+    const Incident& incident = candidate.incident;
+    if (candidate.strength == Strength::kWarning && !candidate.is_effect() &&
+        !is_fixed_by_reset(candidate.check, candidate.site, candidate.strength))
       return true;
     return ledger_.number(
                fmt::format(
@@ -192,11 +194,11 @@ class IncidentDesk {
   }
 
   bool was_remedied(const Incident& incident) {
-    const auto notes = load_notes(
+    const auto entries = load_entries(
         ledger_,
         "subject = ? AND kind = 'card' AND outcome = 'on_probation' AND at > ? ORDER BY id LIMIT 1",
         {incident.card, incident.opened_at});
-    return !notes.empty() && notes[0].actor == kRemedyActor;
+    return !entries.empty() && entries[0].actor == kRemedyActor;
   }
 
   void open(Incident incident) {
@@ -208,7 +210,7 @@ class IncidentDesk {
         {incident.id, incident.mode, incident.card, incident.node, incident.attempt,
          incident.software, cli::as_utf8(incident.summary), std::min(incident.began_at, now_), now_,
          std::int64_t{incident.gave_warning ? 1 : 0}});
-    note_on(ledger_, incident, "opened", {{}, incident.mode, "policy", now_});
+    append_incident_entry(ledger_, incident, "opened", {{}, incident.mode, "policy", now_});
   }
 
   void end(const Incident& incident, const std::string& outcome, Time at) {
@@ -244,23 +246,24 @@ Incident find_incident(Database& ledger, std::int64_t id) {
 }
 
 void update_incidents(Database& ledger, const Rules& rules, const Plan& plan, Time now) {
-  IncidentDesk desk(ledger, rules, now);
-  desk.close_past();
-  desk.open_new();
-  desk.follow_storms(plan);
+  IncidentUpdater updater(ledger, rules, now);
+  updater.close_finished();
+  updater.open_new();
+  updater.follow_storms(plan);
 }
 
-void comment_on_incident(Database& ledger, std::int64_t id, const Order& order) {
-  ledger.transact(Database::Access::kWrite,
-                  [&] { note_on(ledger, find_incident(ledger, id), "note", order); });
+void comment_on_incident(Database& ledger, std::int64_t id, const Request& request) {
+  ledger.transact(Database::Access::kWrite, [&] {
+    append_incident_entry(ledger, find_incident(ledger, id), "note", request);
+  });
 }
 
-void close_incident(Database& ledger, std::int64_t id, const Order& order) {
+void close_incident(Database& ledger, std::int64_t id, const Request& request) {
   ledger.transact(Database::Access::kWrite, [&] {
     const Incident incident = find_incident(ledger, id);
     if (incident.closed_at != 0)
       throw LedgerError(fmt::format("incident {} is closed already", id));
-    end_incident(ledger, incident, "closed", order);
+    end_incident(ledger, incident, "closed", request);
   });
 }
 

@@ -41,8 +41,8 @@ Incident find_incident(Database& ledger, std::int64_t id);
 void update_incidents(Database& ledger, const Rules& rules, const Plan& plan, Time now);
 
 /// A person's words, in `order.reason`. Each is one transaction.
-void comment_on_incident(Database& ledger, std::int64_t id, const Order& order);
-void close_incident(Database& ledger, std::int64_t id, const Order& order);
+void comment_on_incident(Database& ledger, std::int64_t id, const Request& request);
+void close_incident(Database& ledger, std::int64_t id, const Request& request);
 
 /// The runbook for what ails a node: that of its latest incident, or else of its latest finding.
 std::string mode_of_node(Database& ledger, const std::string& node);

@@ -8,7 +8,7 @@
 
 namespace sdcwatch::fleet {
 
-struct Note {
+struct JournalEntry {
   std::string kind;
   std::string subject;
   std::string node;
@@ -23,7 +23,7 @@ struct Note {
   Time at = 0;
 };
 
-inline Note note_of(const Decision& decision, const std::string& actor) {
+inline JournalEntry entry_of(const Decision& decision, const std::string& actor) {
   return {decision.is_of_node ? "node" : "card",
           decision.subject,
           decision.node,
@@ -36,44 +36,51 @@ inline Note note_of(const Decision& decision, const std::string& actor) {
 }
 
 /// Call it within a writing transaction.
-inline void write_note(Database& ledger, const Note& note, Time now) {
+inline void append_entry(Database& ledger, const JournalEntry& entry, Time now) {
   const std::int64_t id = ledger.number("SELECT MAX(id) FROM journal") + 1;
   ledger.run(
       "INSERT INTO journal (id, occasion, at, kind, subject, node, was, outcome, reason, evidence, "
       "actor, alert_at) VALUES (?,?,?,?,?,?,?,?,?,?,?,?) ON CONFLICT (occasion) DO NOTHING",
-      {id, note.occasion.empty() ? std::to_string(id) : note.occasion, now, note.kind, note.subject,
-       note.node, note.was, note.outcome, cli::as_utf8(note.reason), cli::serialise(note.evidence),
-       cli::as_utf8(note.actor), note.is_alert ? now : 0});
+      {id, entry.occasion.empty() ? std::to_string(id) : entry.occasion, now, entry.kind,
+       entry.subject, entry.node, entry.was, entry.outcome, cli::as_utf8(entry.reason),
+       cli::serialise(entry.evidence), cli::as_utf8(entry.actor), entry.is_alert ? now : 0});
 }
 
 /// The same, as a transaction of its own.
-inline void keep_note(Database& ledger, const Note& note, Time now) {
-  ledger.transact(Database::Access::kWrite, [&] { write_note(ledger, note, now); });
+inline void commit_entry(Database& ledger, const JournalEntry& entry, Time now) {
+  ledger.transact(Database::Access::kWrite, [&] { append_entry(ledger, entry, now); });
 }
 
 /// `rest` is what follows WHERE.
-inline std::vector<Note> load_notes(Database& ledger, const std::string& rest,
-                                    const Values& values = {}) {
-  std::vector<Note> notes;
+inline std::vector<JournalEntry> load_entries(Database& ledger, const std::string& rest,
+                                              const Values& values = {}) {
+  std::vector<JournalEntry> entries;
   ledger.run(
       "SELECT kind, subject, node, outcome, reason, was, evidence, actor, id, at FROM journal "
       "WHERE " +
           rest,
       values, [&](Row& row) {
-        notes.push_back({row.text(),
-                         row.text(),
-                         row.text(),
-                         row.text(),
-                         row.text(),
-                         row.text(),
-                         cli::Json::parse(row.text()),
-                         row.text(),
-                         false,
-                         {},
-                         row.number(),
-                         row.number()});
+        entries.push_back({row.text(),
+                           row.text(),
+                           row.text(),
+                           row.text(),
+                           row.text(),
+                           row.text(),
+                           cli::Json::parse(row.text()),
+                           row.text(),
+                           false,
+                           {},
+                           row.number(),
+                           row.number()});
       });
-  return notes;
+  return entries;
+}
+
+// The names under which tools/report/fleet.cpp knows these two.
+using Note = JournalEntry;
+inline std::vector<Note> load_notes(Database& ledger, const std::string& rest,
+                                    const Values& values = {}) {
+  return load_entries(ledger, rest, values);
 }
 
 }  // namespace sdcwatch::fleet

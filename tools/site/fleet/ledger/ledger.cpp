@@ -7,7 +7,7 @@
 namespace sdcwatch::fleet {
 namespace {
 
-constexpr const char* kFlagsThatCount =
+constexpr const char* kFindingsThatCount =
     "(SELECT {0} FROM flags WHERE last_at > ? AND is_withdrawn = 0 UNION ALL "
     "SELECT {0} FROM flags WHERE strength > 0 AND excused_events < events AND last_at <= ? AND "
     "is_withdrawn = 0)";
@@ -19,10 +19,10 @@ State state_named(const std::string& name) {
   return static_cast<State>(found - kStateNames);
 }
 
-std::vector<Flag> load_flags(Database& ledger, Time since) {
-  std::vector<Flag> flags;
+std::vector<CardFinding> load_findings(Database& ledger, Time since) {
+  std::vector<CardFinding> findings;
   const std::string rows = fmt::format(
-      fmt::runtime(kFlagsThatCount),
+      fmt::runtime(kFindingsThatCount),
       "finding, card, node, run, attempt, software, rank, strength, is_placed, events, "
       "excused_events, first_at, last_at, kind, check_name, CASE WHEN kind = 'health' "
       "THEN detail ELSE '' END AS detail, CASE WHEN kind = 'health' THEN site ELSE '' END AS site");
@@ -32,13 +32,13 @@ std::vector<Flag> load_flags(Database& ledger, Time since) {
       "events, excused_events, first_at, last_at, kind, detail, site FROM " +
           rows + " f JOIN attempts a ON a.id = f.attempt",
       {since, since}, [&](Row& row) {
-        flags.push_back({row.text(), row.text(), row.text(), row.text(), row.text(), row.text(),
-                         row.number(), row.number(), row.number(),
-                         static_cast<Strength>(row.number()), row.number() != 0, row.number(),
-                         row.number(), row.number(), row.number(), row.text(), row.text(),
-                         row.text()});
+        findings.push_back({row.text(), row.text(), row.text(), row.text(), row.text(), row.text(),
+                            row.number(), row.number(), row.number(),
+                            static_cast<Strength>(row.number()), row.number() != 0, row.number(),
+                            row.number(), row.number(), row.number(), row.text(), row.text(),
+                            row.text()});
       });
-  return flags;
+  return findings;
 }
 
 void write_notices(Database& ledger, const char* kind, const std::vector<Notice>& notices,
@@ -46,16 +46,16 @@ void write_notices(Database& ledger, const char* kind, const std::vector<Notice>
   for (const Notice& notice : notices) {
     // A storm's start moves as evidence arrives, and its groups may be many.
     const Time since = notice.subject.empty() ? notice.since / kDay : notice.since;
-    write_note(ledger,
-               {.kind = kind,
-                .subject = notice.subject,
-                .node = notice.node,
-                .outcome = notice.guard,
-                .reason = notice.reason,
-                .is_alert = notice.is_urgent,
-                .occasion = fmt::format("{} {} {} {} {}", notice.guard, since, notice.is_urgent,
-                                        notice.node, notice.subject)},
-               now);
+    append_entry(ledger,
+                 {.kind = kind,
+                  .subject = notice.subject,
+                  .node = notice.node,
+                  .outcome = notice.guard,
+                  .reason = notice.reason,
+                  .is_alert = notice.is_urgent,
+                  .occasion = fmt::format("{} {} {} {} {}", notice.guard, since, notice.is_urgent,
+                                          notice.node, notice.subject)},
+                 now);
   }
 }
 
@@ -70,14 +70,14 @@ void write_tasks(Database& ledger, const std::vector<Task>& tasks, Time due_at) 
 
 void trip_breaker(Database& ledger, const std::string& why, Time now) {
   ledger.run("UPDATE breaker SET tripped_at = ?, reason = ?", {now, cli::as_utf8(why)});
-  write_note(ledger,
-             {.kind = "breaker",
-              .subject = "",
-              .node = "",
-              .outcome = "tripped",
-              .reason = why,
-              .is_alert = true},
-             now);
+  append_entry(ledger,
+               {.kind = "breaker",
+                .subject = "",
+                .node = "",
+                .outcome = "tripped",
+                .reason = why,
+                .is_alert = true},
+               now);
 }
 
 }  // namespace
@@ -141,11 +141,11 @@ Breaker load_breaker(Database& ledger) {
   return breaker;
 }
 
-FleetState load_snapshot(Database& ledger, const Rules& rules, Time now) {
+FleetState load_fleet_state(Database& ledger, const Rules& rules, Time now) {
   const Time since = now - rules.horizon();
-  FleetState snapshot;
-  snapshot.flags = load_flags(ledger, since);
-  const std::string flagged = fmt::format(fmt::runtime(kFlagsThatCount), "card");
+  FleetState fleet_state;
+  fleet_state.findings = load_findings(ledger, since);
+  const std::string flagged = fmt::format(fmt::runtime(kFindingsThatCount), "card");
   for (Card& card : load_cards(ledger, "state <> 'healthy' OR id IN " + flagged, {since, since})) {
     // A node does no work but its cards', so its probation runs for as long as they give evidence.
     if (card.id.ends_with('/') && card.exposure == 0 && card.released_at != 0) {
@@ -153,31 +153,32 @@ FleetState load_snapshot(Database& ledger, const Rules& rules, Time now) {
           0, ledger.number("SELECT MAX(last_seen) FROM cards WHERE node = ?", {card.node}) -
                  card.released_at);
     }
-    snapshot.cards.emplace_hint(snapshot.cards.end(), card.id, std::move(card));
+    fleet_state.cards.emplace_hint(fleet_state.cards.end(), card.id, std::move(card));
   }
   for (Node& node : load_nodes(ledger, "state <> 'healthy' OR marked_at <> 0"))
-    snapshot.nodes.emplace_hint(snapshot.nodes.end(), node.id, std::move(node));
+    fleet_state.nodes.emplace_hint(fleet_state.nodes.end(), node.id, std::move(node));
   ledger.run("SELECT name, first_seen, nodes FROM software", {}, [&](Row& row) {
-    Software& software = snapshot.software[row.text()];
+    Software& software = fleet_state.software[row.text()];
     software = {row.number(), row.number()};
   });
-  ledger.run("SELECT id FROM tasks", {}, [&](Row& row) { snapshot.tasks.insert(row.text()); });
-  snapshot.node_count = ledger.number("SELECT COUNT(*) FROM nodes");
+  ledger.run("SELECT id FROM tasks", {}, [&](Row& row) { fleet_state.tasks.insert(row.text()); });
+  fleet_state.node_count = ledger.number("SELECT COUNT(*) FROM nodes");
   const auto life = static_cast<Time>(rules.mean_life());
-  snapshot.recent_exposure = static_cast<double>(ledger.number(
+  fleet_state.recent_exposure = static_cast<double>(ledger.number(
       "SELECT SUM(CASE WHEN last_seen - first_seen > ? THEN exposure / 1000 * ? / (last_seen - "
       "first_seen) * 1000 ELSE exposure END) FROM cards WHERE last_seen > ?",
       {life, life, since}));
-  snapshot.breaker = load_breaker(ledger);
+  fleet_state.breaker = load_breaker(ledger);
   ledger.run(
       "SELECT node FROM journal WHERE at > ? AND kind = 'node' AND outcome IN ('derated', "
       "'quarantined') AND was IN ('healthy', 'on_probation', 'watched')",
-      {std::max(now - kHour, snapshot.breaker.reset_at - 1)},
-      [&](Row& row) { snapshot.removed.insert(row.text()); });
-  return snapshot;
+      {std::max(now - kHour, fleet_state.breaker.reset_at - 1)},
+      [&](Row& row) { fleet_state.removed.insert(row.text()); });
+  return fleet_state;
 }
 
-void record(Database& ledger, const Decision& decision, Time now, const std::string& actor) {
+void store_decision(Database& ledger, const Decision& decision, Time now,
+                    const std::string& actor) {
   const std::string to(name_of(decision.to));
   const std::string reason = cli::as_utf8(decision.reason);
   if (decision.is_of_node) {
@@ -188,24 +189,25 @@ void record(Database& ledger, const Decision& decision, Time now, const std::str
     ledger.run("UPDATE cards SET state = ?, since = ?, reason = ? WHERE id = ?",
                {to, now, reason, decision.subject});
   }
-  write_note(ledger, note_of(decision, actor), now);
+  append_entry(ledger, entry_of(decision, actor), now);
 }
 
-Plan foresee(Database& ledger, const Rules& rules, Time now) {
-  FleetState snapshot;
-  ledger.transact(Database::Access::kRead, [&] { snapshot = load_snapshot(ledger, rules, now); });
-  return decide(std::move(snapshot), rules, now);
+Plan preview_policy(Database& ledger, const Rules& rules, Time now) {
+  FleetState fleet_state;
+  ledger.transact(Database::Access::kRead,
+                  [&] { fleet_state = load_fleet_state(ledger, rules, now); });
+  return decide(std::move(fleet_state), rules, now);
 }
 
-Plan settle(Database& ledger, const Rules& rules, Time now) {
+Plan apply_policy(Database& ledger, const Rules& rules, Time now) {
   Plan plan;
   ledger.transact(Database::Access::kWrite, [&] {
-    plan = decide(load_snapshot(ledger, rules, now), rules, now);
-    for (const Suppression& excuse : plan.excuses) {
+    plan = decide(load_fleet_state(ledger, rules, now), rules, now);
+    for (const Suppression& suppression : plan.suppressions) {
       ledger.run("UPDATE flags SET excused_events = ?, excuse = ? WHERE finding = ? AND card = ?",
-                 {excuse.events, excuse.guard, excuse.finding, excuse.card});
+                 {suppression.events, suppression.guard, suppression.finding_id, suppression.card});
     }
-    for (const Decision& decision : plan.decisions) record(ledger, decision, now, "policy");
+    for (const Decision& decision : plan.decisions) store_decision(ledger, decision, now, "policy");
     for (const Decision& each : plan.new_causes) {
       ledger.run("UPDATE nodes SET reason = ?, cause = ? WHERE id = ?",
                  {cli::as_utf8(each.reason), each.evidence[0], each.node});
@@ -213,7 +215,7 @@ Plan settle(Database& ledger, const Rules& rules, Time now) {
     write_notices(ledger, "refusal", plan.refusals, now);
     write_notices(ledger, "warning", plan.warnings, now);
     write_tasks(ledger, plan.tasks, now);
-    write_tasks(ledger, plan.needless, 0);
+    write_tasks(ledger, plan.skipped_tasks, 0);
     if (!plan.trip.empty()) trip_breaker(ledger, plan.trip, now);
     update_incidents(ledger, rules, plan, now);
   });

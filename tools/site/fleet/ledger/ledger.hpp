@@ -12,7 +12,7 @@ namespace sdcwatch::fleet {
 std::unique_ptr<Database> open_ledger(const std::string& place, bool may_create);
 
 /// The judge's word on one attempt of a job, so far.
-struct Report {
+struct AttemptReport {
   struct Run {
     std::string id;
     std::string card;
@@ -24,9 +24,9 @@ struct Report {
     std::string model{};
   };
 
-  struct Charge {
+  struct Finding {
     std::size_t run = 0;  ///< Its index in `runs`.
-    std::string finding;
+    std::string id;
     std::string card;
     Strength strength = Strength::kSuspicion;
     bool is_placed = true;
@@ -51,24 +51,25 @@ struct Report {
   bool is_whole = true;       ///< No record is lost, so a finding that it lacks has been withdrawn.
   std::string fingerprint{};  ///< Of its files, once they have been judged to their ends.
   std::vector<Run> runs{};
-  std::vector<Charge> charges{};
+  std::vector<Finding> findings{};
 };
 
-void take_in(Database& ledger, const Report& report);
-void take_in(Database& ledger, const health::Report& report, const std::string& folder, Time now);
-bool has_taken_in(Database& ledger, const std::string& fingerprint);
+void store_report(Database& ledger, const AttemptReport& report);
+void store_report(Database& ledger, const health::Report& report, const std::string& folder,
+                  Time now);
+bool has_fingerprint(Database& ledger, const std::string& fingerprint);
 
 /// Call it within a transaction.
-FleetState load_snapshot(Database& ledger, const Rules& rules, Time now);
+FleetState load_fleet_state(Database& ledger, const Rules& rules, Time now);
 
 /// What the policy would do now.
-Plan foresee(Database& ledger, const Rules& rules, Time now);
+Plan preview_policy(Database& ledger, const Rules& rules, Time now);
 
 /// Runs the policy, and keeps what it decides.
-Plan settle(Database& ledger, const Rules& rules, Time now);
+Plan apply_policy(Database& ledger, const Rules& rules, Time now);
 
 /// Moves a card or a node, and says so in the journal. Call it within a transaction.
-void record(Database& ledger, const Decision& decision, Time now, const std::string& actor);
+void store_decision(Database& ledger, const Decision& decision, Time now, const std::string& actor);
 
 /// `condition` is what follows WHERE.
 std::vector<Card> load_cards(Database& ledger, const std::string& condition,

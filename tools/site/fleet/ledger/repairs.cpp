@@ -10,8 +10,9 @@ bool is_held(const Card& card) {
 }
 
 void move_card(Database& ledger, const Card& card, State to, const std::string& reason,
-               const Order& order) {
-  record(ledger, {false, card.id, card.node, card.state, to, reason}, order.now, order.actor);
+               const Request& request) {
+  store_decision(ledger, {false, card.id, card.node, card.state, to, reason}, request.now,
+                 request.actor);
 }
 
 bool has_corrupted(Database& ledger, const std::string& card, Time since) {
@@ -22,7 +23,8 @@ bool has_corrupted(Database& ledger, const std::string& card, Time since) {
 }
 
 /// Whether a bootstrap has left out a check that the card had failed. Its reason lists those.
-bool has_left_out_the_cause(Database& ledger, const std::string& card, const Note& bootstrap) {
+bool has_left_out_the_cause(Database& ledger, const std::string& card,
+                            const JournalEntry& bootstrap) {
   const auto was_skipped = [&](const std::string& check) {
     return (bootstrap.reason + ' ').find(' ' + check + ' ') != std::string::npos;
   };
@@ -37,18 +39,18 @@ bool has_left_out_the_cause(Database& ledger, const std::string& card, const Not
 /// The last test counts, and only if it began after the last change and the last proof. A full
 /// bootstrap is one, unless the card has corrupted a job or the site has a test of its own.
 bool has_passed_test(Database& ledger, const std::string& subject, const std::string& node,
-                     Time since, const Order& order) {
+                     Time since, const Request& request) {
   since = std::max(
       since,
       ledger.number(
           "SELECT MAX(last_at) FROM flags WHERE card = ? AND strength > 0 AND is_withdrawn = 0",
           {subject}));
-  const bool needs_more = order.has_site_test || has_corrupted(ledger, subject, 0);
+  const bool needs_more = request.has_site_test || has_corrupted(ledger, subject, 0);
   const auto tests =
-      load_notes(ledger,
-                 "(kind = 'test' AND subject = ?) OR (kind = 'bootstrap' AND subject = ? AND "
-                 "(outcome = 'failed' OR ? = 0)) ORDER BY at DESC, id DESC LIMIT 1",
-                 {subject, node, std::int64_t{needs_more ? 1 : 0}});
+      load_entries(ledger,
+                   "(kind = 'test' AND subject = ?) OR (kind = 'bootstrap' AND subject = ? AND "
+                   "(outcome = 'failed' OR ? = 0)) ORDER BY at DESC, id DESC LIMIT 1",
+                   {subject, node, std::int64_t{needs_more ? 1 : 0}});
   if (tests.empty() || tests[0].outcome != "passed" || tests[0].at < since) return false;
   if (tests[0].kind == "test") return true;
   if (has_left_out_the_cause(ledger, subject, tests[0])) return false;
@@ -81,9 +83,9 @@ std::vector<std::string> awaiting_test(const Target& target) {
   return subjects;
 }
 
-void begin_repair(Database& ledger, const Order& order) {
+void begin_repair(Database& ledger, const Request& request) {
   ledger.transact(Database::Access::kWrite, [&] {
-    Target target = find_target(ledger, order.name);
+    Target target = find_target(ledger, request.name);
     if (target.is_node)
       std::erase_if(target.cards, [&](const Card& card) {
         return !is_held(card) ||
@@ -94,43 +96,43 @@ void begin_repair(Database& ledger, const Order& order) {
       ledger.run(
           "INSERT INTO cards (id, node, first_seen, last_seen) VALUES (?,?,?,?) ON CONFLICT DO "
           "NOTHING",
-          {own, target.name, order.now, order.now});
+          {own, target.name, request.now, request.now});
       target.cards = load_cards(ledger, "id = ?", {own});
     }
     for (const Card& card : target.cards) {
       if (card.state == State::kRetired) throw LedgerError(fmt::format("{} is retired", card.id));
       move_card(ledger, card, State::kInRepair,
-                order.reason.empty() ? "it is being repaired" : order.reason, order);
+                request.reason.empty() ? "it is being repaired" : request.reason, request);
     }
   });
 }
 
-void retire(Database& ledger, const Order& order) {
+void retire(Database& ledger, const Request& request) {
   ledger.transact(Database::Access::kWrite, [&] {
-    const Target target = find_target(ledger, order.name);
+    const Target target = find_target(ledger, request.name);
     if (target.is_node || target.name.ends_with('/'))
-      throw LedgerError(fmt::format("{} is a node; name the GPU that was replaced", order.name));
+      throw LedgerError(fmt::format("{} is a node; name the GPU that was replaced", request.name));
     move_card(ledger, target.cards[0], State::kRetired,
-              order.reason.empty() ? "it was replaced" : order.reason, order);
+              request.reason.empty() ? "it was replaced" : request.reason, request);
     if (target.node.state == State::kDerated) {  // So that it waits for a release.
-      record(ledger,
-             {true,
-              target.node.id,
-              target.node.id,
-              target.node.state,
-              State::kInRepair,
-              "a card has been replaced",
-              {target.name}},
-             order.now, order.actor);
+      store_decision(ledger,
+                     {true,
+                      target.node.id,
+                      target.node.id,
+                      target.node.state,
+                      State::kInRepair,
+                      "a card has been replaced",
+                      {target.name}},
+                     request.now, request.actor);
     }
   });
 }
 
-void release(Database& ledger, const Order& order) {
+void release(Database& ledger, const Request& request) {
   ledger.transact(Database::Access::kWrite, [&] {
-    const Target target = find_target(ledger, order.name);
+    const Target target = find_target(ledger, request.name);
     std::vector<std::string> subjects = awaiting_test(target);
-    const bool is_override = !order.reason.empty();
+    const bool is_override = !request.reason.empty();
     if (!target.is_node && target.cards[0].state == State::kRetired) {
       if (!is_override)
         throw LedgerError(
@@ -150,52 +152,53 @@ void release(Database& ledger, const Order& order) {
                       name_of(target.is_node ? target.node.state : target.cards[0].state)));
     }
     const std::string reason =
-        is_override ? "released by override: " + order.reason : "released after a passed test";
+        is_override ? "released by override: " + request.reason : "released after a passed test";
     for (const std::string& subject : subjects) {
       const auto card = std::ranges::find(target.cards, subject, &Card::id);
       if (!is_override &&
           !has_passed_test(ledger, subject, target.node.id,
-                           card != target.cards.end() ? card->since : target.node.since, order)) {
+                           card != target.cards.end() ? card->since : target.node.since, request)) {
         throw LedgerError(
             fmt::format("{} has not passed an acceptance test since its last change; run sdcwatch "
                         "fleet test, or give --override REASON",
                         subject));
       }
       if (card == target.cards.end()) continue;
-      move_card(ledger, *card, State::kOnProbation, reason, order);
+      move_card(ledger, *card, State::kOnProbation, reason, request);
       ledger.run(
           "UPDATE cards SET released_at = ?, repaired_at = ?, reset_at = ?, exposure_at_release = "
           "exposure WHERE id = ?",
-          {order.now, order.remedy.empty() ? order.now : card->repaired_at,
-           order.remedy.empty() || order.remedy == "ecc" ? order.now : card->reset_at, subject});
+          {request.now, request.remedy.empty() ? request.now : card->repaired_at,
+           request.remedy.empty() || request.remedy == "ecc" ? request.now : card->reset_at,
+           subject});
     }
     if (!target.is_node) return;
     // The policy brings the node back, once no card that has left holds it.
     ledger.run("UPDATE nodes SET cause = '' WHERE id = ?", {target.name});
-    write_note(ledger,
-               {.kind = "release",
-                .subject = target.name,
-                .node = target.name,
-                .outcome = is_override ? "override" : "tested",
-                .reason = reason,
-                .actor = order.actor},
-               order.now);
+    append_entry(ledger,
+                 {.kind = "release",
+                  .subject = target.name,
+                  .node = target.name,
+                  .outcome = is_override ? "override" : "tested",
+                  .reason = reason,
+                  .actor = request.actor},
+                 request.now);
   });
 }
 
-void reset_breaker(Database& ledger, const Order& order) {
+void reset_breaker(Database& ledger, const Request& request) {
   ledger.transact(Database::Access::kWrite, [&] {
     if (load_breaker(ledger).tripped_at == 0) throw LedgerError("the breaker has not tripped");
-    ledger.run("UPDATE breaker SET tripped_at = 0, reset_at = ?, reason = ''", {order.now});
-    write_note(ledger,
-               {.kind = "breaker",
-                .subject = "",
-                .node = "",
-                .outcome = "reset",
-                .reason = order.reason,
-                .actor = order.actor,
-                .is_alert = true},
-               order.now);
+    ledger.run("UPDATE breaker SET tripped_at = 0, reset_at = ?, reason = ''", {request.now});
+    append_entry(ledger,
+                 {.kind = "breaker",
+                  .subject = "",
+                  .node = "",
+                  .outcome = "reset",
+                  .reason = request.reason,
+                  .actor = request.actor,
+                  .is_alert = true},
+                 request.now);
   });
 }
 

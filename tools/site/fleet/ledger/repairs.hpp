@@ -16,7 +16,7 @@ struct Target {
 
 Target find_target(Database& ledger, const std::string& name);
 
-struct Order {
+struct Request {
   std::string name;  ///< Of a node or a card.
   std::string reason;
   std::string actor;
@@ -27,11 +27,11 @@ struct Order {
 
 /// Takes the cards that are out or have a proof against them, or else the target itself, into
 /// repair.
-void begin_repair(Database& ledger, const Order& order);
-void retire(Database& ledger, const Order& order);
+void begin_repair(Database& ledger, const Request& request);
+void retire(Database& ledger, const Request& request);
 /// With a reason, it is an override, and needs no test.
-void release(Database& ledger, const Order& order);
-void reset_breaker(Database& ledger, const Order& order);
+void release(Database& ledger, const Request& request);
+void reset_breaker(Database& ledger, const Request& request);
 
 /// The cards, and the node, that must pass a test before the target's release.
 std::vector<std::string> awaiting_test(const Target& target);

@@ -8,55 +8,56 @@ namespace sdcwatch::fleet {
 
 class Limits {
  public:
-  Limits(FleetState& snapshot, const Rules& rules, Time now, Plan& plan)
-      : snapshot_(snapshot), rules_(rules), now_(now), plan_(plan) {}
+  Limits(FleetState& fleet_state, const Rules& rules, Time now, Plan& plan)
+      : fleet_state_(fleet_state), rules_(rules), now_(now), plan_(plan) {}
 
   void update() {
-    std::vector<Decision> wishes = find_wishes();
+    std::vector<Decision> wanted = wanted_changes();
     // Returns make room, and the worst nodes get it.
-    std::ranges::stable_sort(wishes, {}, [](const Decision& wish) {
-      return std::pair(wish.to > wish.from, -static_cast<int>(wish.to));
+    std::ranges::stable_sort(wanted, {}, [](const Decision& change) {
+      return std::pair(change.to > change.from, -static_cast<int>(change.to));
     });
-    out_ = std::ranges::count_if(snapshot_.nodes,
-                                 [](const auto& node) { return is_out(node.second.state); });
-    remark_ = remark_on(wishes);
-    for (const Flag& flag : snapshot_.flags) {
-      if (now_ - flag.last_at > kHour || !flag.is_drill()) continue;
-      drilled_.insert(flag.node);
-      snapshot_.removed.erase(flag.node);
+    nodes_out_ = std::ranges::count_if(fleet_state_.nodes,
+                                       [](const auto& node) { return is_out(node.second.state); });
+    shared_parts_ = describe_shared_parts(wanted);
+    for (const CardFinding& finding : fleet_state_.findings) {
+      if (now_ - finding.last_at > kHour || !finding.is_drill()) continue;
+      drilled_nodes_.insert(finding.node);
+      fleet_state_.removed.erase(finding.node);
     }
-    for (Decision& wish : wishes) {
-      if (!is_allowed(wish)) continue;
-      out_ += (is_out(wish.to) ? 1 : 0) - (is_out(wish.from) ? 1 : 0);
+    for (Decision& change : wanted) {
+      if (!is_allowed(change)) continue;
+      nodes_out_ += (is_out(change.to) ? 1 : 0) - (is_out(change.from) ? 1 : 0);
       // Diagnostics would hold the GPUs that a remedy is to reset.
-      if (wish.to == State::kQuarantined && !plan_.remedies.contains(wish.evidence.at(0))) {
-        plan_.tasks.push_back({fmt::format("diagnostics {} {}", now_, wish.node), "diagnostics",
-                               wish.evidence.at(0), wish.node});
+      if (change.to == State::kQuarantined && !plan_.remedies.contains(change.evidence.at(0))) {
+        plan_.tasks.push_back({fmt::format("diagnostics {} {}", now_, change.node), "diagnostics",
+                               change.evidence.at(0), change.node});
       }
-      plan_.decisions.push_back(std::move(wish));
+      plan_.decisions.push_back(std::move(change));
     }
   }
 
  private:
-  std::vector<Decision> find_wishes() {
-    std::map<std::string, Decision> wishes;
-    const auto wish_for = [&](const std::string& node) -> Decision& {
-      const auto known = snapshot_.nodes.find(node);
-      const State from = known != snapshot_.nodes.end() ? known->second.state : State::kHealthy;
-      return wishes
+  std::vector<Decision> wanted_changes() {
+    std::map<std::string, Decision> wanted;
+    const auto change_for = [&](const std::string& node) -> Decision& {
+      const auto known = fleet_state_.nodes.find(node);
+      const State from = known != fleet_state_.nodes.end() ? known->second.state : State::kHealthy;
+      return wanted
           .try_emplace(node,
                        Decision{true, node, node, from, State::kHealthy, "its cards are healthy"})
           .first->second;
     };
     const auto raise = [&](const std::string& node, State state, const Card& card,
                            std::string_view why) {
-      Decision& wish = wish_for(node);
-      if (state <= wish.to) return;
-      wish.to = state;
-      wish.reason = card.id == node + '/' ? std::string(why) : fmt::format("{}: {}", card.id, why);
-      wish.evidence = {card.id};
+      Decision& change = change_for(node);
+      if (state <= change.to) return;
+      change.to = state;
+      change.reason =
+          card.id == node + '/' ? std::string(why) : fmt::format("{}: {}", card.id, why);
+      change.evidence = {card.id};
     };
-    for (const auto& [id, card] : snapshot_.cards) {
+    for (const auto& [id, card] : fleet_state_.cards) {
       if (card.state != State::kRetired) {
         raise(card.node, card.state, card, card.reason);
       } else if (card.last_seen > card.since) {
@@ -65,80 +66,80 @@ class Limits {
         raise(card.node, State::kQuarantined, card, why);
       }
     }
-    for (const auto& [id, node] : snapshot_.nodes) {
-      wish_for(id);
-      const auto cause = snapshot_.cards.find(node.cause);
-      if (node.state < State::kQuarantined || cause == snapshot_.cards.end()) continue;
+    for (const auto& [id, node] : fleet_state_.nodes) {
+      change_for(id);
+      const auto cause = fleet_state_.cards.find(node.cause);
+      if (node.state < State::kQuarantined || cause == fleet_state_.cards.end()) continue;
       const Card& card = cause->second;
       if (card.node != id || (card.state == State::kRetired && card.last_seen <= card.since))
         raise(id, State::kInRepair, card, "it has been taken out, and the node awaits its release");
     }
-    std::vector<Decision> changes;
-    for (auto& [node, wish] : wishes) {
-      if (wish.to != wish.from) {
-        changes.push_back(std::move(wish));
-      } else if (!wish.evidence.empty() && has_lost_its_cause(snapshot_.nodes.at(node))) {
-        plan_.new_causes.push_back(std::move(wish));
+    std::vector<Decision> changed;
+    for (auto& [node, change] : wanted) {
+      if (change.to != change.from) {
+        changed.push_back(std::move(change));
+      } else if (!change.evidence.empty() && has_lost_its_cause(fleet_state_.nodes.at(node))) {
+        plan_.new_causes.push_back(std::move(change));
       }
     }
-    return changes;
+    return changed;
   }
 
   [[nodiscard]] bool has_lost_its_cause(const Node& node) const {
-    const auto cause = snapshot_.cards.find(node.cause);
-    return cause == snapshot_.cards.end() ||
+    const auto cause = fleet_state_.cards.find(node.cause);
+    return cause == fleet_state_.cards.end() ||
            (cause->second.node == node.id && cause->second.state < node.state);
   }
 
   /// On the nodes that would leave, or have just left.
-  [[nodiscard]] std::string remark_on(const std::vector<Decision>& wishes) const {
+  [[nodiscard]] std::string describe_shared_parts(const std::vector<Decision>& wanted) const {
     std::set<std::string> nodes;
-    for (const Decision& wish : wishes) {
-      if (is_out(wish.to) && !is_out(wish.from)) nodes.insert(wish.node);
+    for (const Decision& change : wanted) {
+      if (is_out(change.to) && !is_out(change.from)) nodes.insert(change.node);
     }
-    for (const auto& [id, node] : snapshot_.nodes) {
+    for (const auto& [id, node] : fleet_state_.nodes) {
       if (is_out(node.state) && now_ - node.since < hours(rules_.storm_hours)) nodes.insert(id);
     }
-    return rules_.parts.remark_on(nodes);
+    return rules_.parts.describe(nodes);
   }
 
-  bool is_allowed(const Decision& wish) {
+  bool is_allowed(const Decision& change) {
     // Only a person puts a node in repair.
-    if (wish.to < wish.from || !is_out(wish.to) || wish.to == State::kInRepair) return true;
+    if (change.to < change.from || !is_out(change.to) || change.to == State::kInRepair) return true;
     const auto refuse = [&](const char* guard, const std::string& why) {
       plan_.refusals.push_back(
-          {guard, wish.node, wish.node,
-           fmt::format("it would be {}, but {}{}", name_of(wish.to), why, remark_),
-           snapshot_.cards.at(wish.evidence.at(0)).since, true});
+          {guard, change.node, change.node,
+           fmt::format("it would be {}, but {}{}", name_of(change.to), why, shared_parts_),
+           fleet_state_.cards.at(change.evidence.at(0)).since, true});
       return false;
     };
-    if (snapshot_.breaker.tripped_at != 0 || !plan_.trip.empty())
+    if (fleet_state_.breaker.tripped_at != 0 || !plan_.trip.empty())
       return refuse("breaker", "the breaker has tripped");
-    if (is_out(wish.from)) return true;
-    if (const std::int64_t most = rules_.most_out(snapshot_.node_count); out_ >= most) {
+    if (is_out(change.from)) return true;
+    if (const std::int64_t most = rules_.most_out(fleet_state_.node_count); nodes_out_ >= most) {
       return refuse("max_out", fmt::format("the limit is {} out of {}", count_of(most, "node"),
-                                           snapshot_.node_count));
+                                           fleet_state_.node_count));
     }
-    if (drilled_.contains(wish.node)) return true;
+    if (drilled_nodes_.contains(change.node)) return true;
     // One node that fails again after its release is no storm.
-    if (const std::int64_t most = rules_.most_per_hour(snapshot_.node_count);
-        !snapshot_.removed.contains(wish.node) && std::ssize(snapshot_.removed) >= most) {
+    if (const std::int64_t most = rules_.most_per_hour(fleet_state_.node_count);
+        !fleet_state_.removed.contains(change.node) && std::ssize(fleet_state_.removed) >= most) {
       const std::string why =
           fmt::format("over {} would be taken out in an hour", count_of(most, "node"));
-      plan_.trip = why + remark_;
+      plan_.trip = why + shared_parts_;
       return refuse("max_per_hour", why);
     }
-    snapshot_.removed.insert(wish.node);
+    fleet_state_.removed.insert(change.node);
     return true;
   }
 
-  FleetState& snapshot_;
+  FleetState& fleet_state_;
   const Rules& rules_;
   Time now_;
   Plan& plan_;
-  std::int64_t out_ = 0;
-  std::string remark_;
-  std::set<std::string> drilled_;  ///< In the last hour. They must not trip the breaker.
+  std::int64_t nodes_out_ = 0;
+  std::string shared_parts_;
+  std::set<std::string> drilled_nodes_;  ///< In the last hour. They must not trip the breaker.
 };
 
 }  // namespace sdcwatch::fleet

@@ -8,39 +8,39 @@ namespace sdcwatch::fleet {
 namespace {
 
 /// It sorts pointers, since a flag is costly to move.
-std::vector<Flag> in_order_of_time(std::vector<Flag> flags) {
-  std::vector<Flag*> order(flags.size());
-  std::ranges::transform(flags, order.begin(), [](Flag& flag) { return &flag; });
-  std::ranges::sort(order, {}, [](const Flag* flag) {
-    return std::tie(flag->last_at, flag->finding, flag->card);
+std::vector<CardFinding> in_order_of_time(std::vector<CardFinding> findings) {
+  std::vector<CardFinding*> order(findings.size());
+  std::ranges::transform(findings, order.begin(), [](CardFinding& finding) { return &finding; });
+  std::ranges::sort(order, {}, [](const CardFinding* finding) {
+    return std::tie(finding->last_at, finding->id, finding->card);
   });
-  std::vector<Flag> sorted;
-  sorted.reserve(flags.size());
-  for (Flag* flag : order) sorted.push_back(std::move(*flag));
+  std::vector<CardFinding> sorted;
+  sorted.reserve(findings.size());
+  for (CardFinding* finding : order) sorted.push_back(std::move(*finding));
   return sorted;
 }
 
 /// An excuse is stored, so that a storm's flags stay aside when the storm is long past.
-void set_storms_aside(FleetState& snapshot, const Rules& rules, std::string_view kind, Time now,
-                      Plan& plan) {
-  const FindingIndex docket(snapshot, rules, kind);
-  const Storms storms(snapshot, docket, rules);
+void suppress_storms(FleetState& fleet_state, const Rules& rules, std::string_view kind, Time now,
+                     Plan& plan) {
+  const FindingIndex index(fleet_state, rules, kind);
+  const Storms storms(fleet_state, index, rules);
   const auto reason_of = [&](const Storms::Storm& storm) {
-    return storm.reason + rules.parts.remark_on(storm.nodes);
+    return storm.reason + rules.parts.describe(storm.nodes);
   };
   std::set<const Storms::Storm*> growing;
   const Storms::Storm* tripping = nullptr;
-  for (Flag& flag : snapshot.flags) {
-    if (flag.kind != kind) continue;
-    const Storms::Storm* storm = storms.around(flag);
-    if (storm == nullptr || flag.live_events() == 0) continue;
-    plan.excuses.push_back({flag.finding, flag.card, flag.events, storm->guard});
-    flag.excused_events = flag.events;
+  for (CardFinding& finding : fleet_state.findings) {
+    if (finding.kind != kind) continue;
+    const Storms::Storm* storm = storms.containing(finding);
+    if (storm == nullptr || finding.live_events() == 0) continue;
+    plan.suppressions.push_back({finding.id, finding.card, finding.events, storm->guard});
+    finding.suppressed_events = finding.events;
     growing.insert(storm);
-    const bool is_news =
-        flag.last_at > std::max(snapshot.breaker.reset_at, now - days(rules.stale_days));
-    if (storm->guard == "many_nodes" && flag.strength != Strength::kSuspicion && is_news &&
-        snapshot.breaker.tripped_at == 0) {
+    const bool is_new =
+        finding.last_at > std::max(fleet_state.breaker.reset_at, now - days(rules.stale_days));
+    if (storm->guard == "many_nodes" && finding.strength != Strength::kSuspicion && is_new &&
+        fleet_state.breaker.tripped_at == 0) {
       tripping = storm;
     }
   }
@@ -55,12 +55,12 @@ void set_storms_aside(FleetState& snapshot, const Rules& rules, std::string_view
 
 }  // namespace
 
-Plan decide(FleetState snapshot, const Rules& rules, Time now) {
+Plan decide(FleetState fleet_state, const Rules& rules, Time now) {
   Plan plan;
-  snapshot.flags = in_order_of_time(std::move(snapshot.flags));
-  for (const std::string_view kind : kKinds) set_storms_aside(snapshot, rules, kind, now, plan);
-  Reputations(snapshot, rules, now, plan).update();
-  Limits(snapshot, rules, now, plan).update();
+  fleet_state.findings = in_order_of_time(std::move(fleet_state.findings));
+  for (const std::string_view kind : kKinds) suppress_storms(fleet_state, rules, kind, now, plan);
+  Reputations(fleet_state, rules, now, plan).update();
+  Limits(fleet_state, rules, now, plan).update();
   return plan;
 }
 

@@ -5,6 +5,6 @@
 namespace sdcwatch::fleet {
 
 /// What should change. It has no clock, file or network, and the flags' order does not matter.
-Plan decide(FleetState snapshot, const Rules& rules, Time now);
+Plan decide(FleetState fleet_state, const Rules& rules, Time now);
 
 }  // namespace sdcwatch::fleet

@@ -55,8 +55,8 @@ inline constexpr std::string_view kKinds[] = {"numeric", "slow", "hang", "health
 inline constexpr std::string_view kDrillAttempt = "drill ";
 
 /// One finding, as it bears on one card.
-struct Flag {
-  std::string finding;
+struct CardFinding {
+  std::string id;
   std::string card;
   std::string node;    ///< Where the card was then.
   std::string run;     ///< The id of the card's log.
@@ -68,7 +68,7 @@ struct Flag {
   Strength strength = Strength::kSuspicion;
   bool is_placed = true;  ///< Otherwise the finding may flag other cards too.
   std::int64_t events = 1;
-  std::int64_t excused_events = 0;  ///< They came during a storm.
+  std::int64_t suppressed_events = 0;  ///< They came during a storm.
   Time first_at = 0;
   Time last_at = 0;
   std::string kind = "numeric";
@@ -77,7 +77,7 @@ struct Flag {
 
   [[nodiscard]] bool is_drill() const noexcept { return run.starts_with(kDrillAttempt); }
   [[nodiscard]] std::int64_t live_events() const noexcept {
-    return std::max<std::int64_t>(0, events - excused_events);
+    return std::max<std::int64_t>(0, events - suppressed_events);
   }
 };
 
@@ -119,7 +119,7 @@ struct Breaker {
 };
 
 struct FleetState {
-  std::vector<Flag> flags;            ///< The recent ones, and all proofs that still count.
+  std::vector<CardFinding> findings;  ///< The recent ones, and all proofs that still count.
   std::map<std::string, Card> cards;  ///< Those that are flagged or not healthy.
   std::map<std::string, Node> nodes;  ///< Those that are marked or not healthy.
   std::map<std::string, Software> software;
@@ -153,7 +153,7 @@ struct Notice {
 
 /// All of a flag's events so far were part of a storm.
 struct Suppression {
-  std::string finding;
+  std::string finding_id;
   std::string card;
   std::int64_t events = 0;
   std::string guard;
@@ -174,9 +174,9 @@ struct Plan {
   std::vector<Decision> new_causes;  ///< Of nodes that another card now keeps in their state.
   std::vector<Notice> refusals;
   std::vector<Notice> warnings;
-  std::vector<Suppression> excuses;
+  std::vector<Suppression> suppressions;
   std::vector<Task> tasks;
-  std::vector<Task> needless;  ///< Kept as done, to show that their evidence has been seen.
+  std::vector<Task> skipped_tasks;  ///< Kept as done, to show that their evidence has been seen.
   std::map<std::string, std::string> remedies;  ///< By card, the task that may cure it.
   std::string trip;                             ///< Why the breaker trips now.
 };

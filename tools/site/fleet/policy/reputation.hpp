@@ -10,88 +10,91 @@ namespace sdcwatch::fleet {
 
 class Reputations {
  public:
-  Reputations(FleetState& snapshot, const Rules& rules, Time now, Plan& plan)
-      : snapshot_(snapshot),
+  Reputations(FleetState& fleet_state, const Rules& rules, Time now, Plan& plan)
+      : fleet_state_(fleet_state),
         rules_(rules),
         now_(now),
         plan_(plan),
-        docket_(snapshot, rules, "numeric"),
-        ailments_(snapshot, rules, now),
-        scores_(snapshot, docket_, rules, now) {}
+        index_(fleet_state, rules, "numeric"),
+        health_policy_(fleet_state, rules, now),
+        scores_(fleet_state, index_, rules, now) {}
 
   /// Moves the snapshot's cards, and adds the decisions to the plan.
   void update() {
-    for (auto& [id, card] : snapshot_.cards) {
+    for (auto& [id, card] : fleet_state_.cards) {
       if (card.state >= State::kInRepair) continue;
-      Case earned = judge(card);
-      queue_replay(card, earned.state);
-      Case ailing = ailments_.of(card);
+      Assessment assessment = assess_numeric(card);
+      queue_replay(card, assessment.state);
+      Assessment by_health = health_policy_.of(card);
       // No restart cures a card that may compute wrongly.
-      const bool is_accused =
-          is_out(earned.state) || std::ranges::any_of(current(card), [](const Flag* flag) {
-            return flag->strength != Strength::kSuspicion;
+      const bool may_compute_wrongly =
+          is_out(assessment.state) ||
+          std::ranges::any_of(current(card), [](const CardFinding* finding) {
+            return finding->strength != Strength::kSuspicion;
           });
-      const std::string_view remedy = is_accused ? "" : ailing.remedy;
-      if (ailing.state > earned.state) earned = std::move(ailing);
-      const State deserved = earned.state;
-      if (deserved > card.state || (deserved < card.state && may_improve(card, earned)))
-        move(card, std::move(earned));
-      if (!remedy.empty() && card.state == deserved) queue_remedy(card, remedy);
+      const std::string_view remedy = may_compute_wrongly ? "" : by_health.remedy;
+      if (by_health.state > assessment.state) assessment = std::move(by_health);
+      const State assessed_state = assessment.state;
+      if (assessed_state > card.state ||
+          (assessed_state < card.state && may_improve(card, assessment)))
+        change_state(card, std::move(assessment));
+      if (!remedy.empty() && card.state == assessed_state) queue_remedy(card, remedy);
     }
   }
 
  private:
-  void move(Card& card, Case earned) {
-    Decision decision{false, card.id, card.node, card.state, earned.state, earned.reason};
-    for (const Flag* flag : docket_.of(card.id)) {
-      if (flag->live_events() != 0) decision.evidence.push_back(flag->finding);
+  void change_state(Card& card, Assessment assessment) {
+    Decision decision{false, card.id, card.node, card.state, assessment.state, assessment.reason};
+    for (const CardFinding* finding : index_.of(card.id)) {
+      if (finding->live_events() != 0) decision.evidence.push_back(finding->id);
     }
-    ailments_.add_evidence(card.id, decision.evidence);
+    health_policy_.add_evidence(card.id, decision.evidence);
     plan_.decisions.push_back(std::move(decision));
-    card.state = earned.state;
+    card.state = assessment.state;
     card.since = now_;
-    card.reason = std::move(earned.reason);
+    card.reason = std::move(assessment.reason);
   }
 
   void queue_remedy(const Card& card, std::string_view remedy) {
     const std::string& key = plan_.remedies[card.id] =
         fmt::format("remedy {} {} {}", remedy, card.id, card.since);
-    if (snapshot_.tasks.insert(key).second)
+    if (fleet_state_.tasks.insert(key).second)
       plan_.tasks.push_back({key, "remedy", card.id, card.node, std::string(remedy)});
   }
 
   /// The card's flags that count, and have come since its last release.
-  [[nodiscard]] std::vector<const Flag*> current(const Card& card) const {
-    std::vector<const Flag*> flags = docket_.of(card.id);
-    std::erase_if(flags, [&](const Flag* flag) {
-      return !is_current(*flag, card) || docket_.is_explained(*flag);
+  [[nodiscard]] std::vector<const CardFinding*> current(const Card& card) const {
+    std::vector<const CardFinding*> findings = index_.of(card.id);
+    std::erase_if(findings, [&](const CardFinding* finding) {
+      return !is_current(*finding, card) || index_.is_explained(*finding);
     });
-    return flags;
+    return findings;
   }
 
-  [[nodiscard]] bool is_stale(const Flag& flag) const noexcept {
-    return now_ - flag.last_at > days(rules_.stale_days);
+  [[nodiscard]] bool is_stale(const CardFinding& finding) const noexcept {
+    return now_ - finding.last_at > days(rules_.stale_days);
   }
 
-  Case judge(const Card& card) {
-    const std::vector<const Flag*> flags = current(card);
-    const Flag* proof = nullptr;
-    for (const Flag* flag : flags) proof = flag->strength != Strength::kSuspicion ? flag : proof;
-    if (const auto guilt = guilt_of(card, flags)) {
-      if (card.state == State::kQuarantined || !is_refused(card, *guilt->second))
-        return {State::kQuarantined, guilt->first};
+  Assessment assess_numeric(const Card& card) {
+    const std::vector<const CardFinding*> findings = current(card);
+    const CardFinding* proof = nullptr;
+    for (const CardFinding* finding : findings)
+      proof = finding->strength != Strength::kSuspicion ? finding : proof;
+    if (const auto grounds = quarantine_grounds(card, findings)) {
+      if (card.state == State::kQuarantined || !is_refused(card, *grounds->second))
+        return {State::kQuarantined, grounds->first};
     }
     const Score score = scores_.of(card);
     const std::string suspicions = fmt::format("suspicions in {} score {:.2f}",
                                                count_of(score.jobs, "unrelated job"), score.value);
     if (score.keeps_out(card, rules_) ||
-        (score.derates(rules_) && !is_refused(card, *flags.back())))
+        (score.derates(rules_) && !is_refused(card, *findings.back())))
       return {State::kDerated, suspicions};
     if (proof != nullptr) {
       return {State::kWatched, proof->is_placed ? "it has a proof against it"
                                                 : "it is among the suspects of an unplaced proof"};
     }
-    note_late_proofs(card);
+    refuse_late_proofs(card);
     if (score.value >= rules_.watch_score) return {State::kWatched, suspicions};
     if (card.released_at == 0) return {State::kHealthy, "nothing counts against it any more"};
     if (card.exposure - card.exposure_at_release < hours(rules_.probation_hours))
@@ -100,44 +103,46 @@ class Reputations {
   }
 
   /// Why it should be quarantined, with the flag that decides.
-  [[nodiscard]] std::optional<std::pair<std::string, const Flag*>> guilt_of(
-      const Card& card, const std::vector<const Flag*>& flags) const {
-    std::optional<std::pair<std::string, const Flag*>> guilt;
-    std::set<std::string_view> ties;
+  [[nodiscard]] std::optional<std::pair<std::string, const CardFinding*>> quarantine_grounds(
+      const Card& card, const std::vector<const CardFinding*>& findings) const {
+    std::optional<std::pair<std::string, const CardFinding*>> grounds;
+    std::set<std::string_view> unplaced_runs;
     bool is_replayed = false;
-    for (const Flag* flag : flags) {
-      if (flag->strength == Strength::kReplay) {
-        guilt = {"a replay has shown it to compute wrongly", flag};
-        is_replayed = !is_stale(*flag);
-      } else if (flag->strength != Strength::kProof || is_replayed) {
+    for (const CardFinding* finding : findings) {
+      if (finding->strength == Strength::kReplay) {
+        grounds = {"a replay has shown it to compute wrongly", finding};
+        is_replayed = !is_stale(*finding);
+      } else if (finding->strength != Strength::kProof || is_replayed) {
         continue;
-      } else if (flag->is_placed) {
-        if (const std::int64_t proofs = docket_.proofs_of(card.id); proofs >= rules_.proofs)
-          guilt = {fmt::format("it has {} against it", count_of(proofs, "independent proof")),
-                   flag};
-        else if (docket_.was_convicted(card.id))
-          guilt = {"it has a new proof against it, after an earlier conviction", flag};
-      } else if (docket_.stands_out(*flag) && ties.insert(flag->run).second &&
-                 std::ssize(ties) >= rules_.unplaced_proofs) {
-        guilt = {fmt::format("it is the one card in all of {} unplaced proofs", ties.size()), flag};
+      } else if (finding->is_placed) {
+        if (const std::int64_t proofs = index_.proofs_of(card.id); proofs >= rules_.proofs)
+          grounds = {fmt::format("it has {} against it", count_of(proofs, "independent proof")),
+                     finding};
+        else if (index_.was_convicted(card.id))
+          grounds = {"it has a new proof against it, after an earlier conviction", finding};
+      } else if (index_.stands_out(*finding) && unplaced_runs.insert(finding->run).second &&
+                 std::ssize(unplaced_runs) >= rules_.unplaced_proofs) {
+        grounds = {
+            fmt::format("it is the one card in all of {} unplaced proofs", unplaced_runs.size()),
+            finding};
       }
     }
-    return guilt;
+    return grounds;
   }
 
-  bool is_refused(const Card& card, const Flag& decisive) {
+  bool is_refused(const Card& card, const CardFinding& decisive) {
     const auto refuse = [&](const char* guard, std::string reason) {
       plan_.refusals.push_back({guard, card.id, card.node, std::move(reason), decisive.first_at});
       return true;
     };
     if (is_stale(decisive))
       return refuse("stale", fmt::format("its evidence is over {:g} days old", rules_.stale_days));
-    if (decisive.strength != Strength::kReplay && is_untried(decisive.software)) {
+    if (decisive.strength != Strength::kReplay && is_new_software(decisive.software)) {
       return refuse("new_software",
                     fmt::format("{} is under {:g} hours old, so it takes a replay to blame a card",
                                 decisive.software, rules_.new_software_hours));
     }
-    if (decisive.strength != Strength::kProof || snapshot_.node_count < rules_.grace_from_nodes)
+    if (decisive.strength != Strength::kProof || fleet_state_.node_count < rules_.grace_from_nodes)
       return false;
     // A storm's first minutes look like one bad card.
     if (now_ - decisive.first_at < hours(rules_.grace_minutes / 60)) {
@@ -154,35 +159,35 @@ class Reputations {
   [[nodiscard]] std::int64_t newly_proven_nodes() const {
     constexpr double kGraces = 4;
     std::set<std::string_view> nodes;
-    for (const Flag* each : docket_.all()) {
-      const Flag& flag = *each;
-      if (flag.strength == Strength::kProof && flag.live_events() != 0 &&
-          now_ - flag.first_at < hours(kGraces * rules_.grace_minutes / 60) &&
-          &docket_.likeliest(flag) == &flag) {
-        nodes.insert(docket_.node_of(flag));
+    for (const CardFinding* each : index_.all()) {
+      const CardFinding& finding = *each;
+      if (finding.strength == Strength::kProof && finding.live_events() != 0 &&
+          now_ - finding.first_at < hours(kGraces * rules_.grace_minutes / 60) &&
+          &index_.likeliest(finding) == &finding) {
+        nodes.insert(index_.node_of(finding));
       }
     }
     return std::ssize(nodes);
   }
 
   /// A release that is rolled out job by job flags one card first, and shows as a storm only later.
-  [[nodiscard]] bool is_untried(const std::string& software) const {
+  [[nodiscard]] bool is_new_software(const std::string& software) const {
     const Time trial = hours(rules_.new_software_hours);
-    const auto known = snapshot_.software.find(software);
-    return known != snapshot_.software.end() && now_ - known->second.first_seen < trial &&
+    const auto known = fleet_state_.software.find(software);
+    return known != fleet_state_.software.end() && now_ - known->second.first_seen < trial &&
            std::ranges::any_of(
-               snapshot_.software,
+               fleet_state_.software,
                [&](const auto& other) {
                  return other.second.first_seen <= known->second.first_seen - trial;
                });
   }
 
   /// Those that the policy had seen by then have queued a replay, and the release has covered them.
-  void note_late_proofs(const Card& card) {
-    for (const Flag* flag : docket_.of(card.id)) {
-      if (flag->strength != Strength::kSuspicion && flag->live_events() != 0 &&
-          flag->last_at <= card.repaired_at && !is_stale(*flag) &&
-          !snapshot_.tasks.contains("replay " + flag->run)) {
+  void refuse_late_proofs(const Card& card) {
+    for (const CardFinding* finding : index_.of(card.id)) {
+      if (finding->strength != Strength::kSuspicion && finding->live_events() != 0 &&
+          finding->last_at <= card.repaired_at && !is_stale(*finding) &&
+          !fleet_state_.tasks.contains("replay " + finding->run)) {
         plan_.refusals.push_back({"before_repair", card.id, card.node,
                                   "its proofs are from before its release", card.repaired_at});
         return;
@@ -191,11 +196,11 @@ class Reputations {
   }
 
   /// Once the scheduler has been told of a quarantine, only a release ends it.
-  bool may_improve(const Card& card, Case& earned) {
+  bool may_improve(const Card& card, Assessment& assessment) {
     if (card.state != State::kQuarantined) return true;
-    const auto node = snapshot_.nodes.find(card.node);
-    if (node == snapshot_.nodes.end() || node->second.marked_at < card.since) {
-      earned.reason = "the evidence for its quarantine has been withdrawn or set aside";
+    const auto node = fleet_state_.nodes.find(card.node);
+    if (node == fleet_state_.nodes.end() || node->second.marked_at < card.since) {
+      assessment.reason = "the evidence for its quarantine has been withdrawn or set aside";
       return true;
     }
     plan_.warnings.push_back({"in_doubt", card.id, card.node,
@@ -206,24 +211,26 @@ class Reputations {
   }
 
   void queue_replay(const Card& card, State state) {
-    const std::vector<const Flag*> flags = current(card);
-    const bool is_needless = std::ranges::count(flags, Strength::kReplay, &Flag::strength) != 0;
-    for (const Flag* flag : flags) {
-      const bool is_lasting = flag->last_at - flag->first_at >= hours(rules_.lasting_hours) ||
-                              (state == State::kDerated && flag == flags.back());
-      if (is_stale(*flag) || (flag->strength == Strength::kSuspicion && !is_lasting)) continue;
-      if (std::string key = "replay " + flag->run; snapshot_.tasks.insert(key).second)
-        (is_needless ? plan_.needless : plan_.tasks)
-            .push_back({std::move(key), "replay", card.id, card.node, flag->run});
+    const std::vector<const CardFinding*> findings = current(card);
+    const bool is_skipped =
+        std::ranges::count(findings, Strength::kReplay, &CardFinding::strength) != 0;
+    for (const CardFinding* finding : findings) {
+      const bool is_lasting = finding->last_at - finding->first_at >= hours(rules_.lasting_hours) ||
+                              (state == State::kDerated && finding == findings.back());
+      if (is_stale(*finding) || (finding->strength == Strength::kSuspicion && !is_lasting))
+        continue;
+      if (std::string key = "replay " + finding->run; fleet_state_.tasks.insert(key).second)
+        (is_skipped ? plan_.skipped_tasks : plan_.tasks)
+            .push_back({std::move(key), "replay", card.id, card.node, finding->run});
     }
   }
 
-  FleetState& snapshot_;
+  FleetState& fleet_state_;
   const Rules& rules_;
   Time now_;
   Plan& plan_;
-  FindingIndex docket_;
-  HealthPolicy ailments_;
+  FindingIndex index_;
+  HealthPolicy health_policy_;
   Scores scores_;
 };
 

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "parts.hpp"
+#include "shared_parts.hpp"
 
 namespace sdcwatch::fleet {
 

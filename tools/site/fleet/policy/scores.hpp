@@ -3,7 +3,7 @@
 // Weighs each card's suspicions against its jobs' other ranks, and against the fleet's own noise.
 
 #include "finding_index.hpp"
-#include "remedies.hpp"
+#include "remedy_rules.hpp"
 
 namespace sdcwatch::fleet {
 
@@ -24,14 +24,15 @@ struct Score {
 
 class Scores {
  public:
-  Scores(const FleetState& snapshot, const FindingIndex& docket, const Rules& rules, Time now)
-      : snapshot_(snapshot), rules_(rules) {
-    for (const Flag* flag : docket.all()) {
-      if (flag->strength == Strength::kSuspicion) times_[flag->family].push_back(flag->last_at);
+  Scores(const FleetState& fleet_state, const FindingIndex& index, const Rules& rules, Time now)
+      : fleet_state_(fleet_state), rules_(rules) {
+    for (const CardFinding* finding : index.all()) {
+      if (finding->strength == Strength::kSuspicion)
+        times_[finding->family].push_back(finding->last_at);
     }
-    for (const auto& [id, card] : snapshot.cards) {
-      if (docket.of(id).empty()) continue;
-      const Score score = weigh(card, docket.of(id), now);
+    for (const auto& [id, card] : fleet_state.cards) {
+      if (index.of(id).empty()) continue;
+      const Score score = weigh(card, index.of(id), now);
       total_ += score.value;
       scores_[id] = score;
     }
@@ -42,7 +43,7 @@ class Scores {
     if (found == scores_.end() || found->second.value == 0) return {};
     Score score = found->second;
     const double own = recent_exposure(card, rules_);
-    const double others = std::max(1.0, snapshot_.recent_exposure - own);
+    const double others = std::max(1.0, fleet_state_.recent_exposure - own);
     const double expected = std::max(0.0, total_ - score.value) * own / others;
     score.chance = poisson_tail(static_cast<int>(std::ceil(score.value)), expected);
     return score;
@@ -52,33 +53,35 @@ class Scores {
   /// With this share of its job suspected too, a suspicion counts half.
   static constexpr double kCrowd = 0.01;
 
-  [[nodiscard]] Score weigh(const Card& card, const std::vector<const Flag*>& flags,
+  [[nodiscard]] Score weigh(const Card& card, const std::vector<const CardFinding*>& findings,
                             Time now) const {
     std::map<std::string_view, double> by_family;
     Score score;
     Time first = 0;
-    for (const Flag* flag : flags) {
-      if (flag->strength != Strength::kSuspicion || !is_current(*flag, card)) continue;
-      const auto age = static_cast<double>(std::max<Time>(0, now - flag->last_at));
-      const double crowd = others_beside(*flag, flags) / static_cast<double>(flag->job_ranks);
-      double& weight = by_family[flag->family];
+    for (const CardFinding* finding : findings) {
+      if (finding->strength != Strength::kSuspicion || !is_current(*finding, card)) continue;
+      const auto age = static_cast<double>(std::max<Time>(0, now - finding->last_at));
+      const double crowd =
+          others_beside(*finding, findings) / static_cast<double>(finding->job_ranks);
+      double& weight = by_family[finding->family];
       weight = std::max(weight, std::exp(-age / rules_.mean_life()) / (1 + crowd / kCrowd));
-      first = first == 0 ? flag->last_at : first;
-      score.span = flag->last_at - first;
+      first = first == 0 ? finding->last_at : first;
+      score.span = finding->last_at - first;
     }
     for (const auto& [family, weight] : by_family) score.value += weight;
     score.jobs = std::ssize(by_family);
     return score;
   }
 
-  [[nodiscard]] double others_beside(const Flag& flag, const std::vector<const Flag*>& own) const {
-    const Time from = flag.last_at - hours(rules_.storm_hours);
-    const Time to = flag.last_at + hours(rules_.storm_hours);
-    const std::vector<Time>& times = times_.at(flag.family);
+  [[nodiscard]] double others_beside(const CardFinding& finding,
+                                     const std::vector<const CardFinding*>& own) const {
+    const Time from = finding.last_at - hours(rules_.storm_hours);
+    const Time to = finding.last_at + hours(rules_.storm_hours);
+    const std::vector<Time>& times = times_.at(finding.family);
     const auto all = std::ranges::upper_bound(times, to) - std::ranges::lower_bound(times, from);
-    return static_cast<double>(all - std::ranges::count_if(own, [&](const Flag* other) {
+    return static_cast<double>(all - std::ranges::count_if(own, [&](const CardFinding* other) {
                                  return other->strength == Strength::kSuspicion &&
-                                        other->family == flag.family && other->last_at >= from &&
+                                        other->family == finding.family && other->last_at >= from &&
                                         other->last_at <= to;
                                }));
   }
@@ -91,7 +94,7 @@ class Scores {
     return std::max(0.0, 1 - below);
   }
 
-  const FleetState& snapshot_;
+  const FleetState& fleet_state_;
   const Rules& rules_;
   std::unordered_map<std::string_view, std::vector<Time>> times_;
   std::unordered_map<std::string_view, Score> scores_;

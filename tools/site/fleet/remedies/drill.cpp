@@ -11,9 +11,9 @@ namespace sdcwatch::fleet {
 namespace {
 
 /// A ledger and a scheduler that last as long as it does.
-class StandIns {
+class SimulatedSite {
  public:
-  explicit StandIns(Settings& settings)
+  explicit SimulatedSite(Settings& settings)
       : folder_(std::filesystem::temp_directory_path() / "sdcwatch-drill-XXXXXX") {
     if (mkdtemp(folder_.data()) == nullptr) throw Error(fmt::format("cannot make {}", folder_));
     settings.ledger = folder_ + "/ledger.db";
@@ -26,9 +26,9 @@ class StandIns {
     settings.cool_minutes = settings.reboot_minutes = 0;
     settings.act = true;
   }
-  StandIns(const StandIns&) = delete;
-  StandIns& operator=(const StandIns&) = delete;
-  ~StandIns() {
+  SimulatedSite(const SimulatedSite&) = delete;
+  SimulatedSite& operator=(const SimulatedSite&) = delete;
+  ~SimulatedSite() {
     std::error_code ignored;
     std::filesystem::remove_all(folder_, ignored);
   }
@@ -44,25 +44,25 @@ bool& switch_of(Rules& rules, const std::string& remedy) {
 }
 
 /// It is a job's report in form, under an attempt that marks it as a drill's.
-void plant(Database& ledger, const std::string& remedy, const std::string& node,
-           const std::string& card, Time at) {
+void store_drill_finding(Database& ledger, const std::string& remedy, const std::string& node,
+                         const std::string& card, Time at) {
   const std::string id = fmt::format("{}{} {}", kDrillAttempt, at, node);
   const bool is_hang = remedy == "timeout";
-  take_in(
-      ledger,
-      Report{.job = "drill",
-             .family = "drill",
-             .runs = {{id, card, node, {}, 0, at, at}},
-             .charges = {{.finding = id,
-                          .card = card,
-                          .strength = remedy == "ecc" ? Strength::kWarning : Strength::kSuspicion,
-                          .first_at = at,
-                          .last_at = at,
-                          .grade = "suspicion",
-                          .component = "gpu",
-                          .check = is_hang ? "progress" : remedy,
-                          .detail = "this is a drill",
-                          .kind = is_hang ? "hang" : "health"}}});
+  store_report(ledger,
+               AttemptReport{.job = "drill",
+                             .family = "drill",
+                             .runs = {{id, card, node, {}, 0, at, at}},
+                             .findings = {{.id = id,
+                                           .card = card,
+                                           .strength = remedy == "ecc" ? Strength::kWarning
+                                                                       : Strength::kSuspicion,
+                                           .first_at = at,
+                                           .last_at = at,
+                                           .grade = "suspicion",
+                                           .component = "gpu",
+                                           .check = is_hang ? "progress" : remedy,
+                                           .detail = "this is a drill",
+                                           .kind = is_hang ? "hang" : "health"}}});
 }
 
 std::string card_to_drill(Database& ledger, const std::string& node) {
@@ -82,7 +82,7 @@ std::string card_to_drill(Database& ledger, const std::string& node) {
 
 /// A drill that a guard held back would leave its finding behind.
 void require_room(Database& ledger, const Rules& rules, const std::string& node) {
-  FleetState fleet = load_snapshot(ledger, rules, now());
+  FleetState fleet = load_fleet_state(ledger, rules, now());
   fleet.removed.erase(node);
   const auto out = std::ranges::count_if(
       fleet.nodes, [](const auto& each) { return is_out(each.second.state); });
@@ -96,21 +96,21 @@ void require_room(Database& ledger, const Rules& rules, const std::string& node)
 }
 
 /// True once the node is back. A service may do some of the steps.
-bool play(Database& ledger, const Settings& settings, const std::string& node, Time began,
-          Time deadline) {
+bool run_until_released(Database& ledger, const Settings& settings, const std::string& node,
+                        Time began, Time deadline) {
   const cli::Progress progress("the drill is under way");
   while (!cli::is_interrupted && now() < deadline) {
-    const Plan plan = settle(ledger, settings.rules, now());
+    const Plan plan = apply_policy(ledger, settings.rules, now());
     dispatch(ledger, settings);
     const bool has_moved = !run_remedies(ledger, settings).empty();
-    const auto ends = load_notes(ledger,
-                                 "node = ? AND at >= ? AND kind = 'remedy' AND outcome IN "
-                                 "('released', 'escalated', 'dropped')",
-                                 {node, began});
-    const Node standing = load_nodes(ledger, "id = ?", {node}).at(0);
+    const auto ends = load_entries(ledger,
+                                   "node = ? AND at >= ? AND kind = 'remedy' AND outcome IN "
+                                   "('released', 'escalated', 'dropped')",
+                                   {node, began});
+    const Node current = load_nodes(ledger, "id = ?", {node}).at(0);
     if (!ends.empty() && ends[0].outcome != "released") return false;
-    if (!ends.empty() && !is_out(standing.state) && standing.removed_at == 0) return true;
-    if (ends.empty() && !is_out(standing.state)) return false;  // A guard has refused.
+    if (!ends.empty() && !is_out(current.state) && current.removed_at == 0) return true;
+    if (ends.empty() && !is_out(current.state)) return false;  // A guard has refused.
     if (!has_moved) std::this_thread::sleep_for(std::chrono::seconds(1));
   }
   return false;
@@ -121,15 +121,15 @@ void add_steps(View& view, Database& ledger, const std::string& node, std::int64
   view.json["steps"] = cli::Json::array();
   view.text += "   after     took\n";
   Time last = began;
-  for (const Note& note :
-       load_notes(ledger, "id > ? AND node IN (?, '') ORDER BY id", {after, node})) {
-    const double took = static_cast<double>(std::max<Time>(0, note.at - last)) / 1000;
-    last = std::max(last, note.at);
+  for (const JournalEntry& entry :
+       load_entries(ledger, "id > ? AND node IN (?, '') ORDER BY id", {after, node})) {
+    const double took = static_cast<double>(std::max<Time>(0, entry.at - last)) / 1000;
+    last = std::max(last, entry.at);
     const double so_far = static_cast<double>(last - began) / 1000;
     view.json["steps"]
-        .emplace_back(as_json(note))
+        .emplace_back(as_json(entry))
         .update({{"seconds", took}, {"seconds_so_far", so_far}});
-    view.text += fmt::format("{:6.2f} s {:6.2f} s  {}\n", so_far, took, as_text(note));
+    view.text += fmt::format("{:6.2f} s {:6.2f} s  {}\n", so_far, took, as_text(entry));
   }
 }
 
@@ -141,16 +141,17 @@ View drill(Settings settings, const std::string& remedy, const std::string& node
   const bool is_on = std::exchange(switch_of(settings.rules, remedy), true);
   if (is_real && !is_on)
     throw ConfigError(fmt::format("a drill on a node needs remedies.{} turned on", remedy));
-  std::optional<StandIns> stand_ins;
-  if (!is_real) stand_ins.emplace(settings);
+  std::optional<SimulatedSite> simulated;
+  if (!is_real) simulated.emplace(settings);
   const std::unique_ptr<Database> ledger = open_ledger(settings.ledger, !is_real);
   const std::string name = is_real ? node : "drill-1";
   const std::string card = is_real ? card_to_drill(*ledger, node) : "GPU-drill";
   if (is_real) require_room(*ledger, settings.rules, node);
-  const std::int64_t last_note = ledger->number("SELECT MAX(id) FROM journal");
+  const std::int64_t last_entry = ledger->number("SELECT MAX(id) FROM journal");
   const Time began = now();
-  plant(*ledger, remedy, name, card, began);
-  const bool has_passed = play(*ledger, settings, name, began, began + seconds(timeout_seconds));
+  store_drill_finding(*ledger, remedy, name, card, began);
+  const bool has_passed =
+      run_until_released(*ledger, settings, name, began, began + seconds(timeout_seconds));
   const double total = static_cast<double>(now() - began) / 1000;
 
   View view;
@@ -162,7 +163,7 @@ View drill(Settings settings, const std::string& remedy, const std::string& node
                     {"seconds", total}});
   view.text = fmt::format("verdict: {} (the {} drill, in {:.2f} s)\n",
                           has_passed ? "passed" : "failed", remedy, total);
-  add_steps(view, *ledger, name, last_note, began);
+  add_steps(view, *ledger, name, last_entry, began);
   if (!is_real)
     view.text +=
         "the scheduler and the commands were stand-ins; to time yours, give --node and --act\n";

@@ -7,22 +7,23 @@
 #include "site/fleet/diagnostics/programs.hpp"
 #include "site/fleet/inventory/inventory.hpp"
 #include "site/fleet/ledger/incidents.hpp"
-#include "site/fleet/policy/remedies.hpp"
+#include "site/fleet/policy/remedy_rules.hpp"
 
 namespace sdcwatch::fleet {
 namespace {
 
-class Cure {
+class RemedyRunner {
  public:
-  Cure(Database& ledger, const Settings& settings, Task task, std::vector<Note>& notes)
+  RemedyRunner(Database& ledger, const Settings& settings, Task task,
+               std::vector<JournalEntry>& entries)
       : ledger_(ledger),
         settings_(settings),
         task_(std::move(task)),
-        notes_(notes),
+        entries_(entries),
         scheduler_(make_scheduler(settings)) {}
 
   void run() {
-    while (!cli::is_interrupted && may_go_on()) {
+    while (!cli::is_interrupted && may_continue()) {
       const bool has_moved = task_.stage.empty()       ? requeue()
                              : task_.stage == "vacate" ? vacate()
                                                        : test();
@@ -31,11 +32,11 @@ class Cure {
   }
 
   /// For an error that may pass.
-  void complain(const std::string& why) {
-    Note note = note_of("postponed", why);
-    note.occasion = "postponed " + task_.key;
-    note.is_alert = true;
-    keep_note(ledger_, note, now());
+  void report_failure(const std::string& why) {
+    JournalEntry entry = entry_of("postponed", why);
+    entry.occasion = "postponed " + task_.key;
+    entry.is_alert = true;
+    commit_entry(ledger_, entry, now());
   }
 
  private:
@@ -44,10 +45,10 @@ class Cure {
   [[nodiscard]] const std::string& remedy() const noexcept { return task_.run; }
 
   /// New evidence or a guard may come between any two stages.
-  bool may_go_on() {
+  bool may_continue() {
     node_ = load_nodes(ledger_, "id = ?", {task_.node}).at(0);
     const Card card = load_cards(ledger_, "id = ?", {task_.card}).at(0);
-    Plan plan = foresee(ledger_, settings_.rules, now());
+    Plan plan = preview_policy(ledger_, settings_.rules, now());
     if (plan.remedies[task_.card] != task_.key) {
       const bool is_stranded =
           plan.remedies[task_.card].empty() && is_out(card.state) && card.state < State::kInRepair;
@@ -57,9 +58,9 @@ class Cure {
     if (load_breaker(ledger_).tripped_at != 0 || !plan.trip.empty() || node_.state < card.state ||
         node_.state == State::kInRepair || node_.removed_at == 0 || !is_host_name(node_.id))
       return false;
-    scheduler_->survey({node_.id});
+    scheduler_->read_nodes({node_.id});
     const auto steps = scheduler_->steps_to(node_, Mark::kClosed);
-    return steps && scheduler_->holds_back(node_.id);
+    return steps && scheduler_->has_own_hold(node_.id);
   }
 
   /// Of the hang that the card was taken out for.
@@ -76,37 +77,37 @@ class Cure {
   }
 
   bool requeue() {
-    move_to("vacate");
+    enter_stage("vacate");
     const std::string job = hung_job();
     if (job.empty() || settings_.requeue.empty()) return true;
-    const SiteResult result =
+    const SiteCommandResult result =
         run_site_command(settings_, settings_.requeue, task_.node, task_.card, job);
     if (result.status != 0)
-      return end("escalated", fmt::format("cannot requeue job {}: {}", job, result.said));
-    tell("requeued", "job " + job);
+      return end("escalated", fmt::format("cannot requeue job {}: {}", job, result.summary));
+    log_step("requeued", "job " + job);
     return true;
   }
 
   bool vacate() {
     const bool is_vacant = scheduler_->is_vacant(task_.node);
     if (const std::string job = hung_job(); !job.empty() && settings_.requeue.empty()) {
-      for (const Step& step : scheduler_->steps_to_requeue(task_.node, job)) {
-        static_cast<void>(scheduler_->take(step));
-        tell("requeued", "job " + job);
+      for (const SchedulerStep& step : scheduler_->steps_to_requeue(task_.node, job)) {
+        static_cast<void>(scheduler_->execute(step));
+        log_step("requeued", "job " + job);
       }
     }
     if (!is_vacant) return false;
-    if (has_come_back())
+    if (was_remedied_recently())
       return end("escalated",
                  fmt::format("it had a remedy within {:g} days, so a person should look",
                              settings_.repeat_days));
     if (remedy() == "ecc") return restart();
-    move_to("test", remedy() == "throttling" ? settings_.cool_minutes : 0);
-    tell("vacated", "no job is left on the node");
+    enter_stage("test", remedy() == "throttling" ? settings_.cool_minutes : 0);
+    log_step("vacated", "no job is left on the node");
     return true;
   }
 
-  bool has_come_back() {
+  bool was_remedied_recently() {
     const auto earlier =
         load_incidents(ledger_, "card = ? AND outcome = 'remediated' AND closed_at > ?",
                        {task_.card, now() - days(settings_.repeat_days)});
@@ -114,7 +115,7 @@ class Cure {
   }
 
   /// Why a reset of the one GPU will not do, or nothing.
-  std::string need_for_reboot() {
+  std::string reboot_reason() {
     std::string why;
     ledger_.run("SELECT model FROM cards WHERE id = ?", {task_.card}, [&](Row& row) {
       const std::string generation = generation_of(row.text());
@@ -127,7 +128,7 @@ class Cure {
         {task_.card}, [&](Row& row) {
           const std::string check = row.text();
           const std::string site = row.text();
-          if (is_advice(check, site) &&
+          if (is_recovery_advice(check, site) &&
               cli::lower_case(row.text()).find("reboot") != std::string::npos)
             why = "the driver asks for a reboot";
         });
@@ -136,24 +137,24 @@ class Cure {
   }
 
   bool restart() {
-    std::string why = need_for_reboot();
+    std::string why = reboot_reason();
     for (const bool reboots : {false, true}) {
       if (!reboots && !why.empty()) continue;
       if (reboots && settings_.reboot.empty())
         return end("escalated", why + ", and remedies.reboot is not set");
-      move_to("test", reboots ? settings_.reboot_minutes : 0);
-      const SiteResult result = run_site_command(
+      enter_stage("test", reboots ? settings_.reboot_minutes : 0);
+      const SiteCommandResult result = run_site_command(
           settings_, reboots ? settings_.reboot : settings_.reset, task_.node, task_.card);
       if (result.status == kTryLater) {
-        move_to("vacate");
+        enter_stage("vacate");
         return false;
       }
       if (result.status == 0) {
-        tell(reboots ? "rebooted" : "reset", reboots ? why : result.said);
+        log_step(reboots ? "rebooted" : "reset", reboots ? why : result.summary);
         return true;
       }
       if (cli::is_interrupted) return false;
-      why = fmt::format("the {} has failed: {}", reboots ? "reboot" : "reset", result.said);
+      why = fmt::format("the {} has failed: {}", reboots ? "reboot" : "reset", result.summary);
     }
     return end("escalated", why);
   }
@@ -168,24 +169,24 @@ class Cure {
                        {task_.node}) != 0)
       return false;
     const Time began = now();
-    const SiteResult result =
+    const SiteCommandResult result =
         run_site_command(settings_, settings_.acceptance, task_.node, task_.card);
     if (cli::is_interrupted) return false;
     // Only status 1 is a verdict. A node that boots does not answer.
     if (result.status != 0 && result.status != 1 && ++task_.attempts < kMostTries) {
-      move_to("test", 6 * settings_.interval_seconds / 60);
+      enter_stage("test", 6 * settings_.interval_seconds / 60);
       return false;
     }
-    keep_note(ledger_,
-              {.kind = "test",
-               .subject = task_.card,
-               .node = task_.node,
-               .outcome = result.status == 0 ? "passed" : "failed",
-               .reason = cli::without_secrets(result.said),
-               .actor = std::string(kRemedyActor)},
-              began);
-    if (result.status != 0) return end("escalated", "it has failed its test: " + result.said);
-    if (!may_go_on()) return false;
+    commit_entry(ledger_,
+                 {.kind = "test",
+                  .subject = task_.card,
+                  .node = task_.node,
+                  .outcome = result.status == 0 ? "passed" : "failed",
+                  .reason = cli::without_secrets(result.summary),
+                  .actor = std::string(kRemedyActor)},
+                 began);
+    if (result.status != 0) return end("escalated", "it has failed its test: " + result.summary);
+    if (!may_continue()) return false;
     try {
       release(ledger_, {task_.card, {}, std::string(kRemedyActor), now(), true, remedy()});
     } catch (const LedgerError& refusal) {
@@ -194,7 +195,7 @@ class Cure {
     return end("released", "it has passed its test");
   }
 
-  void move_to(const std::string& stage, double pause_minutes = 0) {
+  void enter_stage(const std::string& stage, double pause_minutes = 0) {
     task_.stage = stage;
     due_at_ = now() + hours(pause_minutes / 60);
     ledger_.transact(Database::Access::kWrite, [&] {
@@ -203,7 +204,7 @@ class Cure {
     });
   }
 
-  [[nodiscard]] Note note_of(const std::string& outcome, const std::string& reason) const {
+  [[nodiscard]] JournalEntry entry_of(const std::string& outcome, const std::string& reason) const {
     return {.kind = "remedy",
             .subject = task_.card,
             .node = task_.node,
@@ -214,8 +215,8 @@ class Cure {
             .at = now()};
   }
 
-  void tell(const std::string& outcome, const std::string& reason) {
-    keep_note(ledger_, notes_.emplace_back(note_of(outcome, reason)), now());
+  void log_step(const std::string& outcome, const std::string& reason) {
+    commit_entry(ledger_, entries_.emplace_back(entry_of(outcome, reason)), now());
   }
 
   /// Always false, since nothing follows.
@@ -223,7 +224,7 @@ class Cure {
     due_at_ = 0;
     ledger_.transact(Database::Access::kWrite, [&] {
       ledger_.run("UPDATE tasks SET due_at = 0 WHERE id = ?", {task_.key});
-      write_note(ledger_, notes_.emplace_back(note_of(outcome, reason)), now());
+      append_entry(ledger_, entries_.emplace_back(entry_of(outcome, reason)), now());
     });
     return false;
   }
@@ -231,7 +232,7 @@ class Cure {
   Database& ledger_;
   const Settings& settings_;
   Task task_;
-  std::vector<Note>& notes_;
+  std::vector<JournalEntry>& entries_;
   std::unique_ptr<Scheduler> scheduler_;
   Node node_;
   Time due_at_ = 1;
@@ -239,18 +240,18 @@ class Cure {
 
 }  // namespace
 
-std::vector<Note> run_remedies(Database& ledger, const Settings& settings) {
-  std::vector<Note> notes;
-  if (settings.scheduler == "none" || !ledger.try_lock("remedies")) return notes;
+std::vector<JournalEntry> run_remedies(Database& ledger, const Settings& settings) {
+  std::vector<JournalEntry> entries;
+  if (settings.scheduler == "none" || !ledger.try_lock("remedies")) return entries;
   for (Task& task : load_tasks(ledger, "kind = 'remedy' AND due_at BETWEEN 1 AND ?", {now()})) {
-    Cure cure(ledger, settings, std::move(task), notes);
+    RemedyRunner runner(ledger, settings, std::move(task), entries);
     try {
-      cure.run();
+      runner.run();
     } catch (const SchedulerError& error) {
-      cure.complain(error.what());
+      runner.report_failure(error.what());
     }
   }
-  return notes;
+  return entries;
 }
 
 }  // namespace sdcwatch::fleet

@@ -5,25 +5,25 @@
 #include "common/http_client.hpp"
 #include "site/fleet/ledger/incidents.hpp"
 #include "site/fleet/settings.hpp"
-#include "site/fleet/views/audit_log.hpp"
+#include "site/fleet/views/journal_view.hpp"
 
 namespace sdcwatch::fleet {
 
-inline std::string runbook_for(Database& ledger, const Note& note) {
-  if (note.outcome == "dispatch") return "fleet-service";
+inline std::string runbook_for(Database& ledger, const JournalEntry& entry) {
+  if (entry.outcome == "dispatch") return "fleet-service";
   const bool is_a_guard =
-      note.kind == "breaker" || note.kind == "refusal" || note.kind == "warning";
-  return is_a_guard ? "storm-guard" : mode_of_node(ledger, note.node);
+      entry.kind == "breaker" || entry.kind == "refusal" || entry.kind == "warning";
+  return is_a_guard ? "storm-guard" : mode_of_node(ledger, entry.node);
 }
 
 /// Why it was not taken, or nothing.
-inline std::string post_alert(const std::string& url, const Note& note,
+inline std::string post_alert(const std::string& url, const JournalEntry& entry,
                               const std::string& runbook) {
   cli::Json body = {{"format", 1}};
-  body.update(as_json(note));
+  body.update(as_json(entry));
   // Chat services show this field, and read these three characters as markup.
   std::string text = "sdcwatch: ";
-  for (const char c : as_text(note))
+  for (const char c : as_text(entry))
     text += c == '<' ? "&lt;" : c == '>' ? "&gt;" : c == '&' ? "&amp;" : std::string(1, c);
   body["runbook"] = runbook;
   body["text"] = fmt::format("{} (sdcwatch runbook {})", text, runbook);
@@ -32,7 +32,7 @@ inline std::string post_alert(const std::string& url, const Note& note,
         cli::HttpClient({.timeout_seconds = 10})
             .post(url,
                   {"Content-Type: application/json",
-                   fmt::format("Idempotency-Key: sdcwatch-{}-{}", note.at, note.id)},
+                   fmt::format("Idempotency-Key: sdcwatch-{}-{}", entry.at, entry.id)},
                   cli::serialise(body));
     return response.status / 100 == 2 ? "" : fmt::format("it answered {}", response.status);
   } catch (const cli::HttpError& error) {
@@ -44,18 +44,18 @@ inline std::string post_alert(const std::string& url, const Note& note,
 inline std::string send_alerts(Database& ledger, const Settings& settings) {
   if (settings.webhook.empty() || !ledger.try_lock("alerts")) return {};
   const Time oldest = now() - days(settings.rules.stale_days);
-  for (const Note& note :
-       load_notes(ledger, "alert_at > 0 AND alert_at <= ? AND at > ? ORDER BY id LIMIT 100",
-                  {now(), oldest})) {
-    const std::string failure = post_alert(settings.webhook, note, runbook_for(ledger, note));
+  for (const JournalEntry& entry :
+       load_entries(ledger, "alert_at > 0 AND alert_at <= ? AND at > ? ORDER BY id LIMIT 100",
+                    {now(), oldest})) {
+    const std::string failure = post_alert(settings.webhook, entry, runbook_for(ledger, entry));
     ledger.transact(Database::Access::kWrite, [&] {
       const std::int64_t tries =
-          ledger.number("SELECT alert_tries FROM journal WHERE id = ?", {note.id});
+          ledger.number("SELECT alert_tries FROM journal WHERE id = ?", {entry.id});
       const Time pause =
           seconds(std::min(600.0, std::ldexp(settings.interval_seconds,
                                              static_cast<int>(std::min<std::int64_t>(tries, 20)))));
       ledger.run("UPDATE journal SET alert_at = ?, alert_tries = ? WHERE id = ?",
-                 {failure.empty() ? 0 : now() + pause, tries + 1, note.id});
+                 {failure.empty() ? 0 : now() + pause, tries + 1, entry.id});
     });
     if (!failure.empty()) return "cannot post to the webhook: " + failure;
   }

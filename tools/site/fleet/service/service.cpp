@@ -1,8 +1,8 @@
 #include "service.hpp"
 
 #include "alerts.hpp"
-#include "endpoint.hpp"
 #include "metrics.hpp"
+#include "metrics_server.hpp"
 #include "site/fleet/diagnostics/tasks.hpp"
 #include "site/fleet/dispatch/dispatch.hpp"
 #include "site/fleet/ingest/ingest.hpp"
@@ -21,9 +21,9 @@ void log_line(const std::string& text) {
 }
 
 /// Work that is done again and again, on a connection of its own, whatever has failed before.
-class Routine {
+class RepeatedWork {
  public:
-  explicit Routine(const Settings& settings) : settings_(settings) {}
+  explicit RepeatedWork(const Settings& settings) : settings_(settings) {}
 
   /// What `work` returns is logged when it first appears. False if it has thrown.
   bool run(const std::function<Words(Database&)>& work) {
@@ -43,9 +43,9 @@ class Routine {
   }
 
   /// Its locks go with its connection.
-  void let_go() { ledger_.reset(); }
+  void disconnect() { ledger_.reset(); }
 
-  void rest(const std::stop_token& stop = {}) const {
+  void sleep(const std::stop_token& stop = {}) const {
     using namespace std::chrono;
     const auto until = steady_clock::now() + duration<double>(settings_.interval_seconds);
     while (!cli::is_interrupted && !stop.stop_requested() && steady_clock::now() < until)
@@ -60,36 +60,36 @@ class Routine {
 
 class Service {
  public:
-  explicit Service(const Settings& settings) : settings_(settings), intake_(settings) {
+  explicit Service(const Settings& settings) : settings_(settings), ingester_(settings) {
     if (settings.listen.empty()) return;
-    endpoint_.emplace(settings.listen);
-    log_line(fmt::format("metrics are on port {}", endpoint_->port()));
+    server_.emplace(settings.listen);
+    log_line(fmt::format("metrics are on port {}", server_->port()));
   }
 
   void run() {
     // Replays take minutes, and a webhook may hang. Neither may keep a node in service.
-    const std::jthread tasks = beside([&](Database& ledger) {
+    const std::jthread tasks = start_background([&](Database& ledger) {
       if (settings_.act) run_tasks(ledger, settings_);
       return Words();
     });
-    const std::jthread remedies = beside([&](Database& ledger) {
+    const std::jthread remedies = start_background([&](Database& ledger) {
       if (settings_.act) run_remedies(ledger, settings_);
       return Words();
     });
-    const std::jthread alerts = beside([&](Database& ledger) {
+    const std::jthread alerts = start_background([&](Database& ledger) {
       const std::string failure = send_alerts(ledger, settings_);
       return failure.empty() ? Words() : Words{failure};
     });
-    for (Routine routine(settings_); !cli::is_interrupted;) {
+    for (RepeatedWork repeated(settings_); !cli::is_interrupted;) {
       Metrics metrics;
       pass_ = {};
-      const bool is_up = routine.run([&](Database& ledger) { return pass(ledger, metrics); });
+      const bool is_up = repeated.run([&](Database& ledger) { return pass(ledger, metrics); });
       if (!is_up) {
         metrics = {};
         is_leader_ = false;
       }
       publish(metrics, is_up);
-      if (!is_up || !pass_.progress.is_behind) routine.rest();
+      if (!is_up || !pass_.progress.is_behind) repeated.sleep();
     }
   }
 
@@ -100,14 +100,14 @@ class Service {
     bool is_scheduler_up = true;
   };
 
-  std::jthread beside(const std::function<Words(Database&)>& work) {
+  std::jthread start_background(const std::function<Words(Database&)>& work) {
     return std::jthread([this, work](const std::stop_token& stop) {
-      for (Routine routine(settings_); !cli::is_interrupted && !stop.stop_requested();
-           routine.rest(stop)) {
+      for (RepeatedWork repeated(settings_); !cli::is_interrupted && !stop.stop_requested();
+           repeated.sleep(stop)) {
         if (is_leader_) {
-          routine.run(work);
+          repeated.run(work);
         } else {
-          routine.let_go();
+          repeated.disconnect();
         }
       }
     });
@@ -118,20 +118,20 @@ class Service {
     Words lines{!is_leader_     ? "another instance leads, so this one stands by"
                 : settings_.act ? "this instance leads, and acts"
                                 : "this instance leads, in a dry run"};
-    if (!logged_note_ || !is_leader_) logged_note_ = ledger.number("SELECT MAX(id) FROM journal");
+    if (!logged_entry_ || !is_leader_) logged_entry_ = ledger.number("SELECT MAX(id) FROM journal");
     Plan plan;
     if (is_leader_) {
-      pass_.progress = intake_.follow(ledger);
+      pass_.progress = ingester_.follow(ledger);
       lines.insert(lines.end(), pass_.progress.problems.begin(), pass_.progress.problems.end());
-      plan = settle(ledger, settings_.rules, now());
-      for (const Note& note :
-           load_notes(ledger, "id > ? AND kind <> 'action' ORDER BY id", {*logged_note_})) {
-        log_line(as_text(note));
-        logged_note_ = note.id;
+      plan = apply_policy(ledger, settings_.rules, now());
+      for (const JournalEntry& entry :
+           load_entries(ledger, "id > ? AND kind <> 'action' ORDER BY id", {*logged_entry_})) {
+        log_line(as_text(entry));
+        logged_entry_ = entry.id;
       }
       tell_scheduler(ledger, lines);
     } else {
-      plan = foresee(ledger, settings_.rules, now());
+      plan = preview_policy(ledger, settings_.rules, now());
     }
     ledger.transact(Database::Access::kRead, [&] { metrics.add_ledger(ledger, settings_, plan); });
     return lines;
@@ -163,14 +163,14 @@ class Service {
       metrics.gauge("unreadable_folders", "Evidence folders that cannot be read in full.",
                     std::ssize(pass_.progress.problems));
     }
-    if (endpoint_) endpoint_->publish(metrics.page());
+    if (server_) server_->publish(metrics.page());
   }
 
   const Settings& settings_;
-  Ingester intake_;
-  std::optional<Endpoint> endpoint_;
+  Ingester ingester_;
+  std::optional<MetricsServer> server_;
   std::atomic<bool> is_leader_ = false;
-  std::optional<std::int64_t> logged_note_;
+  std::optional<std::int64_t> logged_entry_;
   Pass pass_;
 };
 

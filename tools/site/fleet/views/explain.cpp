@@ -22,8 +22,8 @@ void add_evidence(View& view, Database& ledger, const Target& target) {
       ledger, target.is_node ? "card IN (SELECT id FROM cards WHERE node = ?)" : "card = ?",
       {target.name});
   Words lines;
-  for (const cli::Json& flag : list)
-    lines.push_back(cli::text_of(flag["last_at"]) + ' ' + describe_evidence(flag));
+  for (const cli::Json& finding : list)
+    lines.push_back(cli::text_of(finding["last_at"]) + ' ' + describe_evidence(finding));
   add_section(view, "evidence", lines);
   if (list.empty()) return;
   view.text += fmt::format("runbook: sdcwatch runbook {}\n", mode_of_node(ledger, target.node.id));
@@ -47,11 +47,11 @@ void add_history(View& view, Database& ledger, const Target& target) {
                                               : "SELECT node FROM cards WHERE id = ?";
   cli::Json list = cli::Json::array();
   Words lines;
-  for (const Note& note :
-       load_notes(ledger, "subject IN (SELECT CAST(? AS TEXT) UNION " + subjects + ") ORDER BY id",
-                  {target.name, target.name})) {
-    list.push_back(as_json(note));
-    lines.push_back(date_of(note.at) + ' ' + as_text(note));
+  for (const JournalEntry& entry : load_entries(
+           ledger, "subject IN (SELECT CAST(? AS TEXT) UNION " + subjects + ") ORDER BY id",
+           {target.name, target.name})) {
+    list.push_back(as_json(entry));
+    lines.push_back(date_of(entry.at) + ' ' + as_text(entry));
   }
   view.json["history"] = std::move(list);
   add_section(view, "history", lines);
@@ -75,7 +75,7 @@ View explain(Database& ledger, const Settings& settings, const std::string& name
     add_history(view, ledger, target);
     add_incidents(view, ledger, target);
   });
-  Plan plan = foresee(ledger, settings.rules, now());
+  Plan plan = preview_policy(ledger, settings.rules, now());
   for (std::vector<Notice>* notices : {&plan.refusals, &plan.warnings})
     std::erase_if(*notices, [&](const Notice& notice) { return notice.node != target.node.id; });
   view.add_notices(plan);

@@ -32,7 +32,7 @@ inline cli::Json as_json(const Card& card) {
           {"last_seen", date_of(card.last_seen)}};
 }
 
-inline std::string standing_of(State state, Time since, const std::string& reason) {
+inline std::string describe_state(State state, Time since, const std::string& reason) {
   return since == 0 ? std::string(name_of(state))
                     : fmt::format("{} since {}: {}", name_of(state), date_of(since), reason);
 }
@@ -40,14 +40,14 @@ inline std::string standing_of(State state, Time since, const std::string& reaso
 inline std::string as_text(const Node& node) {
   const bool is_untold = is_out(node.state) != (node.removed_at != 0);
   return cli::for_terminal(fmt::format("node {}: {}{}", node.id,
-                                       standing_of(node.state, node.since, node.reason),
+                                       describe_state(node.state, node.since, node.reason),
                                        is_untold ? " (the scheduler has not been told)" : ""));
 }
 
 inline std::string as_text(const Card& card) {
   return cli::for_terminal(fmt::format("{} {}: {} ({:g} hours of evidence, the last at {})",
                                        card.id.ends_with('/') ? "the node itself," : "GPU", card.id,
-                                       standing_of(card.state, card.since, card.reason),
+                                       describe_state(card.state, card.since, card.reason),
                                        in_hours(card.exposure), date_of(card.last_seen)));
 }
 

@@ -74,12 +74,12 @@ void add_nodes(View& view, Database& ledger, const Settings& settings) {
 
 View status_of_fleet(Database& ledger, const Settings& settings) {
   View view;
-  FleetState snapshot;
+  FleetState fleet_state;
   ledger.transact(Database::Access::kRead, [&] {
     add_nodes(view, ledger, settings);
-    snapshot = load_snapshot(ledger, settings.rules, now());
+    fleet_state = load_fleet_state(ledger, settings.rules, now());
     cli::Json cards = cli::Json::array();
-    for (const auto& [id, card] : snapshot.cards) {
+    for (const auto& [id, card] : fleet_state.cards) {
       if (card.state != State::kHealthy) cards.push_back(as_json(card));
     }
     view.json["gpus"] = std::move(cards);
@@ -88,7 +88,7 @@ View status_of_fleet(Database& ledger, const Settings& settings) {
     view.json["queued_replays"] = tasks;
     if (tasks != 0) view.text += fmt::format("queued: {}\n", count_of(tasks, "replay"));
   });
-  const Breaker breaker = snapshot.breaker;
+  const Breaker breaker = fleet_state.breaker;
   view.json["breaker"] =
       breaker.tripped_at == 0
           ? cli::Json()
@@ -99,7 +99,7 @@ View status_of_fleet(Database& ledger, const Settings& settings) {
         "--reason TEXT\n",
         date_of(breaker.tripped_at), cli::for_terminal(breaker.reason));
   }
-  view.add_notices(decide(std::move(snapshot), settings.rules, now()));
+  view.add_notices(decide(std::move(fleet_state), settings.rules, now()));
   return view;
 }
 

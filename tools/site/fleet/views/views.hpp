@@ -1,6 +1,6 @@
 #pragma once
 
-#include "audit_log.hpp"
+#include "journal_view.hpp"
 #include "site/fleet/settings.hpp"
 
 namespace sdcwatch::fleet {
@@ -10,7 +10,7 @@ struct View {
   cli::Json json = {{"format", 1}};
   std::string text;
 
-  void add(const char* key, const std::vector<Note>& notes);
+  void add(const char* key, const std::vector<JournalEntry>& entries);
   void add(const std::vector<Action>& actions);
   /// Its refusals and warnings.
   void add_notices(const Plan& plan);
@@ -21,7 +21,7 @@ struct View {
 /// The findings, the oldest first. `condition` is what follows WHERE, on the table `flags`.
 cli::Json list_evidence(Database& ledger, const std::string& condition, const Values& values);
 /// One of those, in a line without its time.
-std::string describe_evidence(const cli::Json& flag);
+std::string describe_evidence(const cli::Json& finding);
 
 View status_of_fleet(Database& ledger, const Settings& settings);
 View explain(Database& ledger, const Settings& settings, const std::string& name);

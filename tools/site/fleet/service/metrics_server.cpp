@@ -1,4 +1,4 @@
-#include "endpoint.hpp"
+#include "metrics_server.hpp"
 
 #include <netdb.h>
 #include <netinet/in.h>
@@ -46,9 +46,9 @@ struct Client {
 
 }  // namespace
 
-bool Endpoint::is_address(const std::string& text) { return parse_address(text) != nullptr; }
+bool MetricsServer::is_address(const std::string& text) { return parse_address(text) != nullptr; }
 
-Endpoint::Endpoint(const std::string& address) {
+MetricsServer::MetricsServer(const std::string& address) {
   const Address where = parse_address(address);
   const int yes = 1;
   sockaddr_in6 bound{};  // The port has the same place in both families.
@@ -66,17 +66,17 @@ Endpoint::Endpoint(const std::string& address) {
   thread_ = std::jthread([this](const std::stop_token& stop) { serve(stop); });
 }
 
-Endpoint::~Endpoint() {
+MetricsServer::~MetricsServer() {
   thread_ = {};
   close(socket_);
 }
 
-void Endpoint::publish(std::string page) {
+void MetricsServer::publish(std::string page) {
   const std::lock_guard lock(mutex_);
   page_ = std::move(page);
 }
 
-std::string Endpoint::answer_to(const std::string& request) {
+std::string MetricsServer::answer_to(const std::string& request) {
   const bool is_found =
       request.starts_with("GET /metrics ") || request.starts_with("GET /metrics?");
   const std::lock_guard lock(mutex_);
@@ -87,7 +87,7 @@ std::string Endpoint::answer_to(const std::string& request) {
       is_found ? "200 OK" : "404 Not Found", body.size(), body);
 }
 
-void Endpoint::serve(const std::stop_token& stop) {
+void MetricsServer::serve(const std::stop_token& stop) {
   constexpr std::size_t kMaxClients = 64;
   constexpr std::size_t kMaxRequest = 16 << 10;
   const auto is_done = [&](Client& client) {

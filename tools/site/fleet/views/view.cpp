@@ -2,11 +2,11 @@
 
 namespace sdcwatch::fleet {
 
-void View::add(const char* key, const std::vector<Note>& notes) {
+void View::add(const char* key, const std::vector<JournalEntry>& entries) {
   cli::Json& list = json[key] = cli::Json::array();
-  for (const Note& note : notes) {
-    list.push_back(as_json(note));
-    text += as_text(note) + '\n';
+  for (const JournalEntry& entry : entries) {
+    list.push_back(as_json(entry));
+    text += as_text(entry) + '\n';
   }
 }
 
@@ -32,7 +32,9 @@ void View::add_notices(const Plan& plan) {
                       {"since", date_of(notice.since)},
                       {"is_urgent", notice.is_urgent},
                       {"runbook", "storm-guard"}});
-      text += as_text(Note{kind, notice.subject, notice.node, notice.guard, notice.reason}) + '\n';
+      text +=
+          as_text(JournalEntry{kind, notice.subject, notice.node, notice.guard, notice.reason}) +
+          '\n';
     }
   }
   if (!plan.refusals.empty() || !plan.warnings.empty())
@@ -42,10 +44,10 @@ void View::add_notices(const Plan& plan) {
 void View::add(const Plan& plan) {
   cli::Json decisions = cli::Json::array();
   for (const Decision& decision : plan.decisions) {
-    const Note note = note_of(decision, "policy");
-    decisions.push_back(as_json(note));
+    const JournalEntry entry = entry_of(decision, "policy");
+    decisions.push_back(as_json(entry));
     for (const char* key : {"id", "at", "actor"}) decisions.back().erase(key);
-    text += as_text(note) + '\n';
+    text += as_text(entry) + '\n';
   }
   json["decisions"] = std::move(decisions);
   add_notices(plan);

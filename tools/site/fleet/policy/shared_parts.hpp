@@ -38,7 +38,7 @@ class SharedParts {
   }
 
   /// The same, to append to a reason.
-  [[nodiscard]] std::string remark_on(const std::set<std::string>& nodes) const {
+  [[nodiscard]] std::string describe(const std::set<std::string>& nodes) const {
     std::string remark;
     for (const std::string& part : among(nodes)) remark += "; " + part;
     return remark;

@@ -8,16 +8,16 @@
 
 namespace sdcwatch::fleet {
 
-class Endpoint {
+class MetricsServer {
  public:
   /// Whether it has the form `127.0.0.1:9464` or `[::1]:9464`. No name is looked up.
   static bool is_address(const std::string& text);
 
   /// Port 0 takes any that is free.
-  explicit Endpoint(const std::string& address);
-  Endpoint(const Endpoint&) = delete;
-  Endpoint& operator=(const Endpoint&) = delete;
-  ~Endpoint();
+  explicit MetricsServer(const std::string& address);
+  MetricsServer(const MetricsServer&) = delete;
+  MetricsServer& operator=(const MetricsServer&) = delete;
+  ~MetricsServer();
 
   [[nodiscard]] int port() const noexcept { return port_; }
   void publish(std::string page);

@@ -10,7 +10,7 @@ namespace sdcwatch::fleet {
 namespace {
 
 /// `last_seen` vouches for work, so a sighting moves it only where that is the news.
-void sight(Database& ledger, const std::string& card, const std::string& node, Time at) {
+void record_sighting(Database& ledger, const std::string& card, const std::string& node, Time at) {
   ledger.run("INSERT INTO nodes (id) VALUES (?) ON CONFLICT DO NOTHING", {node});
   if (card.empty()) return;
   ledger.run(
@@ -24,29 +24,31 @@ void sight(Database& ledger, const std::string& card, const std::string& node, T
 
 }  // namespace
 
-void take_in(Database& ledger, const health::Report& report, const std::string& folder, Time now) {
+void store_report(Database& ledger, const health::Report& report, const std::string& folder,
+                  Time now) {
   using health::Status;
   // A clock that runs far ahead must not keep evidence fresh.
   constexpr Time kSkew = kHour;
-  const auto moment = [&](Time at) { return std::clamp<Time>(at, 1, now); };
+  const auto clamped = [&](Time at) { return std::clamp<Time>(at, 1, now); };
   const std::string attempt = fmt::format("health {} {}", report.layer, report.node);
   ledger.transact(Database::Access::kWrite, [&] {
-    if (report.layer != "fabric") sight(ledger, "", report.node, 0);
-    for (const std::string& gpu : report.gpus) sight(ledger, gpu, report.node, moment(report.at));
+    if (report.layer != "fabric") record_sighting(ledger, "", report.node, 0);
+    for (const std::string& gpu : report.gpus)
+      record_sighting(ledger, gpu, report.node, clamped(report.at));
     for (const health::Result& finding : report.results) {
       if (!finding.is_finding()) continue;
       const std::string card = finding.gpu.empty() ? finding.node + '/' : finding.gpu;
       const Strength strength = finding.status == Status::kFailed     ? Strength::kProof
                                 : finding.status == Status::kDegraded ? Strength::kWarning
                                                                       : Strength::kSuspicion;
-      sight(ledger, card, finding.node, moment(finding.first_at));
+      record_sighting(ledger, card, finding.node, clamped(finding.first_at));
       ledger.run("INSERT INTO attempts VALUES (?,?,?,?,1,1,0,'') ON CONFLICT DO NOTHING",
                  {attempt, "health " + report.layer, attempt, folder});
       // Each hour of a lasting fault is an event, so that one which outlasts a storm counts again.
-      const std::int64_t events =
-          std::clamp<std::int64_t>(finding.events, 1, 1 << 30) +
-          (moment(finding.last_at) - std::min(moment(finding.first_at), moment(finding.last_at))) /
-              kHour;
+      const std::int64_t events = std::clamp<std::int64_t>(finding.events, 1, 1 << 30) +
+                                  (clamped(finding.last_at) -
+                                   std::min(clamped(finding.first_at), clamped(finding.last_at))) /
+                                      kHour;
       ledger.run(
           "INSERT INTO flags (finding, card, node, run, attempt, software, rank, strength, "
           "is_placed, events, trials, "
@@ -56,7 +58,7 @@ void take_in(Database& ledger, const health::Report& report, const std::string& 
           "excluded.events, last_at = excluded.last_at, detail = excluded.detail WHERE "
           "excluded.last_at > flags.last_at AND ? = 1",
           {finding.id, card, finding.node, attempt, static_cast<std::int64_t>(strength), events,
-           moment(finding.first_at), moment(finding.last_at),
+           clamped(finding.first_at), clamped(finding.last_at),
            std::string(cli::mode_of("health", finding.check, finding.site)),
            finding.is_proof ? "proof" : "suspicion", finding.gpu.empty() ? "node" : "gpu",
            finding.check, finding.site, finding.detail,
@@ -70,16 +72,17 @@ void take_in(Database& ledger, const health::Report& report, const std::string& 
       if (result.status == Status::kSkipped) skipped.insert(result.check);
     }
     skipped.erase("all");
-    write_note(ledger,
-               {.kind = "bootstrap",
-                .subject = report.node,
-                .node = report.node,
-                .outcome = std::string(report.verdict()),
-                .reason = skipped.empty() ? "" : fmt::format("without {}", fmt::join(skipped, " ")),
-                .evidence = report.gpus,
-                .actor = "health",
-                .occasion = fmt::format("bootstrap {} {}", report.at, report.node)},
-               moment(report.at));
+    append_entry(
+        ledger,
+        {.kind = "bootstrap",
+         .subject = report.node,
+         .node = report.node,
+         .outcome = std::string(report.verdict()),
+         .reason = skipped.empty() ? "" : fmt::format("without {}", fmt::join(skipped, " ")),
+         .evidence = report.gpus,
+         .actor = "health",
+         .occasion = fmt::format("bootstrap {} {}", report.at, report.node)},
+        clamped(report.at));
   });
 }
 

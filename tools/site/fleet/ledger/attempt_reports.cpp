@@ -6,23 +6,23 @@
 namespace sdcwatch::fleet {
 namespace {
 
-class Intaking {
+class ReportWriter {
  public:
-  Intaking(Database& ledger, const Report& report) : ledger_(ledger), report_(report) {}
+  ReportWriter(Database& ledger, const AttemptReport& report) : ledger_(ledger), report_(report) {}
 
   void run() {
-    if (!place_attempt()) return;
+    if (!store_attempt()) return;
     add_runs();
     add_software();
-    add_flags();
+    add_findings();
   }
 
  private:
   /// An attempt is known by any of its runs, since ranks appear in any order. False if the ledger
   /// has seen more of it.
-  bool place_attempt() {
+  bool store_attempt() {
     Values ids;
-    for (const Report::Run& run : report_.runs) ids.emplace_back(run.id);
+    for (const AttemptReport::Run& run : report_.runs) ids.emplace_back(run.id);
     ledger_.run_rows("SELECT id, attempt, ended FROM runs WHERE id IN (VALUES", 1, ids, ")",
                      [&](Row& row) {
                        const std::string id = row.text();
@@ -32,7 +32,7 @@ class Intaking {
     attempt_ = attempts_.empty() ? report_.runs.at(0).id : *attempts_.begin();
     if (ledger_.number("SELECT extent FROM attempts WHERE id = ?", {attempt_}) > report_.extent)
       return false;
-    for (const Report::Run& run : report_.runs) nodes_.insert(run.node);
+    for (const AttemptReport::Run& run : report_.runs) nodes_.insert(run.node);
     ledger_.run(
         "INSERT INTO attempts VALUES (?,?,?,?,?,?,?,?) ON CONFLICT (id) DO UPDATE SET folder = "
         "excluded.folder, nodes = excluded.nodes, extent = excluded.extent, fingerprint = "
@@ -43,31 +43,31 @@ class Intaking {
   }
 
   void add_runs() {
-    struct Growth {
-      const Report::Run* run;
+    struct CardDelta {
+      const AttemptReport::Run* run;
       Time first, last;
       Time exposure = 0;
       std::int64_t runs = 0;
     };
-    std::map<std::string, Growth> cards;
+    std::map<std::string, CardDelta> cards;
     Values runs;
-    for (const Report::Run& run : report_.runs) {
+    for (const AttemptReport::Run& run : report_.runs) {
       const auto known = ended_.find(run.id);
       const bool is_new = known == ended_.end();
       if (!is_new && run.ended <= known->second) continue;
       runs.insert(runs.end(),
                   {run.id, attempt_, run.card, run.node, run.rank, run.started, run.ended});
-      Growth& card =
-          cards.try_emplace(run.card, Growth{&run, run.started, run.ended}).first->second;
+      CardDelta& card =
+          cards.try_emplace(run.card, CardDelta{&run, run.started, run.ended}).first->second;
       card.first = std::min(card.first, run.started);
       card.last = std::max(card.last, run.ended);
       card.exposure += run.ended - (is_new ? run.started : known->second);
       card.runs += is_new ? 1 : 0;
     }
-    for (const Report::Charge& charge : report_.charges) {
-      const Report::Run& run = report_.runs[charge.run];
-      if (charge.card != run.card)
-        cards.try_emplace(charge.card, Growth{&run, run.started, run.ended});
+    for (const AttemptReport::Finding& finding : report_.findings) {
+      const AttemptReport::Run& run = report_.runs[finding.run];
+      if (finding.card != run.card)
+        cards.try_emplace(finding.card, CardDelta{&run, run.started, run.ended});
     }
     ledger_.run_rows("INSERT INTO runs VALUES", 7, runs,
                      "ON CONFLICT (id) DO UPDATE SET ended = excluded.ended");
@@ -85,14 +85,15 @@ class Intaking {
         "excluded.model ELSE cards.model END, "
         "software = CASE WHEN excluded.software <> '' AND (cards.software = '' OR "
         "excluded.last_seen > cards.last_seen) THEN excluded.software ELSE cards.software END, " +
-            extreme("cards", "last_seen", '>') + ", " + extreme("cards", "first_seen", '<'));
+            keep_extreme("cards", "last_seen", '>') + ", " +
+            keep_extreme("cards", "first_seen", '<'));
     ledger_.run_rows("INSERT INTO nodes (id) VALUES", 1, Values(nodes_.begin(), nodes_.end()),
                      "ON CONFLICT DO NOTHING");
   }
 
   void add_software() {
     std::map<std::string, std::pair<Time, std::set<std::string>>> versions;
-    for (const Report::Run& run : report_.runs) {
+    for (const AttemptReport::Run& run : report_.runs) {
       if (run.software.empty() || ended_.contains(run.id)) continue;
       auto& [first, nodes] =
           versions.try_emplace(run.software, run.started, std::set<std::string>()).first->second;
@@ -108,7 +109,7 @@ class Intaking {
       ledger_.run(
           "INSERT INTO software VALUES (?,?,?) ON CONFLICT (name) DO UPDATE SET nodes = "
           "software.nodes + excluded.nodes, " +
-              extreme("software", "first_seen", '<'),
+              keep_extreme("software", "first_seen", '<'),
           {name, seen.first, added});
     }
   }
@@ -122,7 +123,7 @@ class Intaking {
                std::ssize(report_.runs);
   }
 
-  void add_flags() {
+  void add_findings() {
     const bool is_whole = report_.is_whole && !has_lost_a_log();
     // A replay's verdict stands, even if its file is gone.
     for (const std::string& attempt : is_whole ? attempts_ : std::set<std::string>())
@@ -130,34 +131,34 @@ class Intaking {
                   {attempt});
     std::set<std::pair<std::string_view, std::string_view>> listed;
     Values rows;
-    for (const Report::Charge& charge : report_.charges) {
-      if (!listed.emplace(charge.finding, charge.card).second) continue;
-      const Report::Run& run = report_.runs[charge.run];
-      rows.insert(rows.end(), {charge.finding,
-                               charge.card,
+    for (const AttemptReport::Finding& finding : report_.findings) {
+      if (!listed.emplace(finding.id, finding.card).second) continue;
+      const AttemptReport::Run& run = report_.runs[finding.run];
+      rows.insert(rows.end(), {finding.id,
+                               finding.card,
                                run.node,
                                run.id,
                                attempt_,
                                run.software,
                                run.rank,
-                               static_cast<std::int64_t>(charge.strength),
-                               std::int64_t{charge.is_placed ? 1 : 0},
-                               charge.events,
-                               charge.trials,
-                               charge.first_at,
-                               charge.last_at,
-                               charge.kind,
-                               std::string(cli::mode_of(charge.kind, charge.check, charge.site)),
-                               charge.grade,
-                               charge.component,
-                               charge.check,
-                               charge.step,
-                               charge.site,
-                               charge.detail});
+                               static_cast<std::int64_t>(finding.strength),
+                               std::int64_t{finding.is_placed ? 1 : 0},
+                               finding.events,
+                               finding.trials,
+                               finding.first_at,
+                               finding.last_at,
+                               finding.kind,
+                               std::string(cli::mode_of(finding.kind, finding.check, finding.site)),
+                               finding.grade,
+                               finding.component,
+                               finding.check,
+                               finding.step,
+                               finding.site,
+                               finding.detail});
     }
     // With records lost, as to the size cap, the judge sees fewer events than there were.
     const std::string events =
-        is_whole ? "events = excluded.events" : extreme("flags", "events", '>');
+        is_whole ? "events = excluded.events" : keep_extreme("flags", "events", '>');
     ledger_.run_rows(
         "INSERT INTO flags (finding, card, node, run, attempt, software, rank, strength, "
         "is_placed, "
@@ -166,19 +167,19 @@ class Intaking {
         21, rows,
         "ON CONFLICT (finding, card) DO UPDATE SET is_withdrawn = 0, detail = excluded.detail, "
         "trials = excluded.trials, " +
-            events + ", " + extreme("flags", "last_at", '>') + ", " +
-            extreme("flags", "first_at", '<'));
+            events + ", " + keep_extreme("flags", "last_at", '>') + ", " +
+            keep_extreme("flags", "first_at", '<'));
   }
 
   /// SQLite has no GREATEST, and PostgreSQL no MAX of two.
-  static std::string extreme(std::string_view table, std::string_view column, char direction) {
+  static std::string keep_extreme(std::string_view table, std::string_view column, char direction) {
     return fmt::format(
         "{1} = CASE WHEN excluded.{1} {2} {0}.{1} THEN excluded.{1} ELSE {0}.{1} END", table,
         column, direction);
   }
 
   Database& ledger_;
-  const Report& report_;
+  const AttemptReport& report_;
   std::string attempt_;
   std::set<std::string> attempts_;
   std::set<std::string> nodes_;
@@ -187,11 +188,11 @@ class Intaking {
 
 }  // namespace
 
-void take_in(Database& ledger, const Report& report) {
-  ledger.transact(Database::Access::kWrite, [&] { Intaking(ledger, report).run(); });
+void store_report(Database& ledger, const AttemptReport& report) {
+  ledger.transact(Database::Access::kWrite, [&] { ReportWriter(ledger, report).run(); });
 }
 
-bool has_taken_in(Database& ledger, const std::string& fingerprint) {
+bool has_fingerprint(Database& ledger, const std::string& fingerprint) {
   return ledger.number("SELECT COUNT(*) FROM attempts WHERE fingerprint = ?", {fingerprint}) != 0;
 }
 
