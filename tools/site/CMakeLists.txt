@@ -8,7 +8,7 @@ sdcwatch_add_libpq_headers(sdcwatch_ledger)
 sdcwatch_part(sdcwatch_fleet OBJECT
   fleet/fleet_command.cpp fleet/dispatch/dispatch.cpp fleet/dispatch/hook.cpp fleet/dispatch/kubernetes.cpp
   fleet/dispatch/slurm.cpp fleet/service/metrics_server.cpp fleet/service/service.cpp fleet/settings.cpp
-  fleet/views/evidence.cpp fleet/views/explain.cpp fleet/views/view.cpp fleet/views/status.cpp
+  fleet/views/explain.cpp fleet/views/view.cpp fleet/views/status.cpp
   fleet/diagnostics/acceptance.cpp fleet/diagnostics/tasks.cpp fleet/ingest/ingest.cpp)
 sdcwatch_embed_toml(sdcwatch_fleet)
 

@@ -11,8 +11,7 @@ using fleet::Time;
 double as_hours(Time span) { return static_cast<double>(span) / fleet::kHour; }
 
 void add_incidents(Month& month, fleet::Database& ledger, Time from, Time to) {
-  for (const fleet::Incident& incident :
-       load_incidents(ledger, "began_at >= ? AND began_at < ?", {from, to})) {
+  for (const fleet::Incident& incident : incidents_between(ledger, from, to)) {
     if (!incident.is_failure()) continue;
     ++month.failures;
     ++month.by_mode[incident.mode];
@@ -35,16 +34,12 @@ Month month_of(fleet::Database& ledger, const std::string& name, Time now) {
   const Time to = std::min(
       now + 1, cli::unix_ms_of(std::chrono::year_month_day(*first) + std::chrono::months(1)));
   ledger.transact(fleet::Database::Access::kRead, [&] {
-    const std::string present =
-        "FROM cards WHERE first_seen < ? AND (state <> 'retired' OR since >= ?)";
-    month.nodes = ledger.number("SELECT COUNT(DISTINCT node) " + present, {to, to});
-    month.gpus =
-        std::max(month.nodes,
-                 ledger.number("SELECT COUNT(*) " + present + " AND id <> node || '/'", {to, to}));
+    const fleet::FleetSize size = fleet_size_at(ledger, to);
+    month.nodes = size.nodes;
+    month.gpus = std::max(size.nodes, size.gpus);
     if (month.nodes == 0 || to <= from)
       throw fleet::LedgerError(fmt::format("the ledger has no evidence from {}", month.name));
-    month.days =
-        as_hours(to - std::max(from, ledger.number("SELECT MIN(first_seen) FROM cards"))) / 24;
+    month.days = as_hours(to - std::max(from, size.first_seen)) / 24;
     add_incidents(month, ledger, from, to);
     const std::vector<std::pair<Time, std::int64_t>> counts = nodes_out_over_time(ledger);
     for (std::size_t i = 0; i < counts.size(); ++i) {
@@ -52,14 +47,10 @@ Month month_of(fleet::Database& ledger, const std::string& name, Time now) {
       month.node_hours_out +=
           as_hours(std::max<Time>(0, end - std::max(from, counts[i].first)) * counts[i].second);
     }
-    ledger.run(
-        "SELECT COUNT(*), SUM(ranks) FROM attempts WHERE id NOT LIKE 'drill %' AND id IN (SELECT "
-        "attempt FROM flags WHERE (kind = 'hang' OR (kind = 'numeric' AND strength > 0)) AND "
-        "is_withdrawn = 0 AND excused_events < events AND first_at >= ? AND first_at < ?)",
-        {from, to}, [&](fleet::Row& row) {
-          month.jobs_hit = row.number();
-          month.job_gpus_hit = row.number();
-        });
+    for (const std::int64_t ranks : sizes_of_jobs_hit(ledger, from, to)) {
+      ++month.jobs_hit;
+      month.job_gpus_hit += ranks;
+    }
   });
   return month;
 }

@@ -134,10 +134,10 @@ class FleetCommand {
 
   /// The order stands even if the scheduler is away, since a later pass tells it.
   void run_request(void (*carry_out)(fleet::Database&, const fleet::Request&)) {
-    const std::int64_t last = ledger_->number("SELECT MAX(id) FROM journal");
+    const std::int64_t last = last_entry_id(*ledger_);
     carry_out(*ledger_, request());
     apply_policy(*ledger_, settings_.rules, fleet::now());
-    view_.add("history", load_entries(*ledger_, "id > ? ORDER BY id", {last}));
+    view_.add("history", entries_after(*ledger_, last));
     tell_scheduler(kClean);
     view_.add(actions_);
   }

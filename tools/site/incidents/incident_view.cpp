@@ -13,30 +13,6 @@ bool mentions(std::string_view text, std::string_view part) {
   return cli::lower_case(text).find(cli::lower_case(part)) != std::string::npos;
 }
 
-Time end_of(const Incident& incident) {
-  return incident.closed_at != 0 ? incident.closed_at : now();
-}
-
-Time drained_at(Database& ledger, const Incident& incident) {
-  if (incident.closed_at == 0)
-    return ledger.number("SELECT removed_at FROM nodes WHERE id = ?", {incident.node});
-  if (incident.removed_at == 0) return 0;
-  return ledger.number(
-      "SELECT MIN(at) FROM journal WHERE subject = ? AND kind = 'action' AND outcome <> 'begun' "
-      "AND at >= ? AND at < ?",
-      {incident.node, incident.removed_at, incident.closed_at});
-}
-
-/// The node's findings while it lasted, and the card's own from the month before.
-Json evidence_of(Database& ledger, const Incident& incident) {
-  return list_evidence(
-      ledger,
-      "card IN (SELECT id FROM cards WHERE node = ? OR id = ?) AND first_at <= ? AND "
-      "(last_at >= ? OR (card = ? AND mode = ? AND last_at >= ?))",
-      {incident.node, incident.card, end_of(incident), incident.began_at - kHour, incident.card,
-       incident.mode, incident.began_at - 30 * kDay});
-}
-
 Json timeline_of(Database& ledger, const Incident& incident, const Json& evidence) {
   constexpr Time kAftermath = 60'000;  // In which the node is given back.
   std::multimap<std::string, Json> events;
@@ -45,11 +21,7 @@ Json timeline_of(Database& ledger, const Incident& incident, const Json& evidenc
                                              {"kind", "finding"},
                                              {"text", describe_evidence(finding)}});
   for (const JournalEntry& entry :
-       load_entries(ledger,
-                    "(kind = 'incident' AND subject = ?) OR (kind <> 'incident' "
-                    "AND subject IN (?, ?) AND at BETWEEN ? AND ?) ORDER BY id",
-                    {incident.subject(), incident.card, incident.node, incident.opened_at,
-                     end_of(incident) + kAftermath})) {
+       entries_during(ledger, incident, incident.end(now()) + kAftermath)) {
     Json event = as_json(entry);
     event["text"] = as_text(entry);
     events.emplace(date_of(entry.at), std::move(event));
@@ -59,36 +31,11 @@ Json timeline_of(Database& ledger, const Incident& incident, const Json& evidenc
   return timeline;
 }
 
-/// Among the nodes that failed in the same way at about the same time.
-std::vector<std::string> parts_shared_in(Database& ledger, const Rules& rules,
-                                         const Incident& incident) {
-  const Time window = hours(rules.storm_hours);
-  std::set<std::string> nodes;
-  ledger.run(
-      "SELECT node FROM flags WHERE is_withdrawn = 0 AND strength > 0 AND last_at >= ? AND "
-      "first_at <= ? AND "
-      "(mode = ? OR (? = '' AND excused_events > 0))",
-      {incident.began_at - window, incident.began_at + window, incident.mode, incident.card},
-      [&](Row& row) { nodes.insert(row.text()); });
-  for (const Incident& other :
-       load_incidents(ledger, "mode = ? AND card <> '' AND began_at BETWEEN ? AND ?",
-                      {incident.mode, incident.began_at - window, incident.began_at + window}))
-    nodes.insert(other.node);
-  return rules.parts.among(nodes);
-}
-
 }  // namespace
 
 Json as_json(Database& ledger, const Inventory& inventory, const Incident& incident) {
   Asset asset = inventory.of(incident.node, incident.card);
-  std::string model;
-  std::string job;
-  ledger.run(
-      "SELECT model FROM cards WHERE (id = ? OR (node = ? AND ? = node || '/')) AND model <> '' "
-      "LIMIT 1",
-      {incident.card, incident.node, incident.card}, [&](Row& row) { model = row.text(); });
-  ledger.run("SELECT job FROM attempts WHERE id = ? AND id NOT LIKE 'health %'", {incident.attempt},
-             [&](Row& row) { job = row.text(); });
+  std::string model = model_of(ledger, incident.node, incident.card);
   if (model.empty()) model = asset["model"];
   const std::string generation = generation_of(model);
   return {{"id", incident.id},
@@ -99,7 +46,7 @@ Json as_json(Database& ledger, const Inventory& inventory, const Incident& incid
           {"model", or_null(model)},
           {"generation", or_null(generation.empty() ? asset["generation"] : generation)},
           {"software", or_null(incident.software)},
-          {"job_id", or_null(job)},
+          {"job_id", or_null(job_of(ledger, incident))},
           {"began_at", date_of(incident.began_at)},
           {"opened_at", date_of(incident.opened_at)},
           {"removed_at", or_null(date_of(incident.removed_at))},
@@ -111,11 +58,10 @@ Json as_json(Database& ledger, const Inventory& inventory, const Incident& incid
 
 Json search_incidents(Database& ledger, const Inventory& inventory, const IncidentSearch& search) {
   std::map<std::string, std::string> comments;
-  for (const JournalEntry& entry :
-       load_entries(ledger, "subject IN (SELECT '#' || id FROM incidents) AND kind = 'incident'"))
+  for (const JournalEntry& entry : all_incident_entries(ledger))
     comments[entry.subject] += '\n' + entry.reason;
   const std::vector<Incident> incidents =
-      load_incidents(ledger, search.only_open ? "closed_at = 0" : "1 = 1");
+      search.only_open ? open_incidents(ledger) : load_incidents(ledger);
   Json found = Json::array();
   for (auto incident = incidents.rbegin(); incident != incidents.rend(); ++incident) {
     if (!mentions(incident->mode, search.mode) || !mentions(incident->software, search.software) ||
@@ -135,10 +81,11 @@ Json search_incidents(Database& ledger, const Inventory& inventory, const Incide
 Json incident_details(Database& ledger, const Settings& settings, const Inventory& inventory,
                       const Incident& incident) {
   Json json = as_json(ledger, inventory, incident);
-  const Json evidence = evidence_of(ledger, incident);
+  const Json evidence = evidence_of(ledger, incident, now());
   json["runbook"] = incident.mode;
   json["drained_at"] = or_null(date_of(drained_at(ledger, incident)));
-  json["shared_parts"] = parts_shared_in(ledger, settings.rules, incident);
+  json["shared_parts"] = settings.rules.parts.among(
+      nodes_failing_alike(ledger, incident, hours(settings.rules.storm_hours)));
   json["evidence"] = evidence;
   json["timeline"] = timeline_of(ledger, incident, evidence);
   return json;

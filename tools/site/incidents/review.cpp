@@ -18,23 +18,8 @@ std::string verbatim(const Json& value) {
 
 /// Those with a finding in it, and those that were on the node when it began.
 Json jobs_in(Database& ledger, const Incident& incident) {
-  std::vector<std::pair<std::string, std::string>> jobs;
-  ledger.run(
-      "SELECT DISTINCT job, folder FROM attempts WHERE id NOT LIKE 'health %' AND id NOT LIKE "
-      "'drill %' AND id IN "
-      "(SELECT attempt FROM flags WHERE card = ? AND mode = ? AND last_at >= ? AND first_at <= ? "
-      "UNION "
-      "SELECT attempt FROM runs WHERE node = ? AND started <= ? AND ended >= ?) ORDER BY job LIMIT "
-      "20",
-      {incident.card, incident.mode, incident.began_at,
-       incident.closed_at != 0 ? incident.closed_at : now(), incident.node, incident.began_at,
-       incident.began_at - kHour / 6},
-      [&](Row& row) {
-        std::string job = row.text();
-        jobs.emplace_back(std::move(job), row.text());
-      });
   Json list = Json::array();
-  for (const auto& [job, folder] : jobs) {
+  for (const auto& [job, folder] : jobs_touched_by(ledger, incident, now())) {
     Json& entry = list.emplace_back(Json{{"job_id", job}, {"folder", folder}});
     try {
       entry.update(cli::advice_on(folder, job));

@@ -71,22 +71,18 @@ class AcceptanceTest {
   void find_captures(const std::string& suite) {
     std::map<std::string, std::string> families;  // By folder.
     std::set<std::string> runs;
-    ledger_.run(
-        "SELECT folder, family, run, trials / events FROM flags f JOIN attempts a ON a.id = "
-        "f.attempt WHERE card = ? AND "
-        "kind = 'numeric' AND strength > 0 AND is_withdrawn = 0 AND excused_events < events",
-        {subject_}, [&](Row& row) {
-          std::string& family = families[row.text()];
-          family = row.text();
-          runs.insert(row.text());
-          trials_per_failure_ = std::max(trials_per_failure_, row.number());
-          has_corrupted_ = true;
-        });
+    for (const RunSource& source : proven_runs(ledger_, subject_)) {
+      families[source.folder] = source.family;
+      runs.insert(source.run);
+      trials_per_failure_ = std::max(trials_per_failure_, source.trials_per_event);
+      has_corrupted_ = true;
+    }
     // A replay may have borrowed another rank's capture.
     std::set<std::string> failed;
-    for (const JournalEntry& entry : load_entries(
-             ledger_, "subject = ? AND kind = 'replay' AND outcome = 'hardware'", {subject_}))
-      failed.insert(entry.evidence.begin(), entry.evidence.end());
+    for (const JournalEntry& entry : entries_about(ledger_, subject_)) {
+      if (entry.kind == "replay" && entry.outcome == "hardware")
+        failed.insert(entry.evidence.begin(), entry.evidence.end());
+    }
     for (const auto& [folder, family] : families) {
       const std::filesystem::path kept = std::filesystem::path(folder) / "captures";
       for (const std::filesystem::path& path :

@@ -9,6 +9,9 @@
 
 namespace sdcwatch::fleet {
 
+/// The status with which a site's command asks to be run again later: EX_TEMPFAIL of sysexits.h.
+inline constexpr int kTryLater = 75;
+
 /// A site's command, with `{node}`, `{gpu}` and `{job}` filled in. Its last line says how it went.
 struct SiteCommandResult {
   int status = -1;

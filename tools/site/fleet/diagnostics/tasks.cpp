@@ -4,6 +4,7 @@
 
 #include "programs.hpp"
 #include "site/fleet/ingest/ingest.hpp"
+#include "site/fleet/ledger/tasks.hpp"
 
 namespace sdcwatch::fleet {
 namespace {
@@ -25,43 +26,29 @@ class TaskRunner {
 
  private:
   static constexpr std::int64_t kMaxTries = 8;
-  static constexpr int kTryLater = 75;  // EX_TEMPFAIL
 
   void replay() {
-    std::string folder;
-    std::string job;
-    std::string family;
-    std::int64_t rank = 0;
-    ledger_.run(
-        "SELECT folder, job, family, rank FROM runs r JOIN attempts a ON a.id = r.attempt WHERE "
-        "r.id = ?",
-        {task_.run}, [&](Row& row) {
-          folder = row.text();
-          job = row.text();
-          family = row.text();
-          rank = row.number();
-        });
-    const Card card = load_cards(ledger_, "id = ?", {task_.card}).at(0);
-    const Time last_finding_at = ledger_.number(
-        "SELECT MAX(last_at) FROM flags WHERE card = ? AND run = ? AND is_withdrawn = 0 AND "
-        "excused_events < events",
-        {task_.card, task_.run});
+    const RunSource source = source_of_run(ledger_, task_.run);
+    const Card card = load_card(ledger_, task_.card);
+    const Time last_finding_at = last_finding_in_run(ledger_, task_.card, task_.run);
     if (last_finding_at <= std::max(card.repaired_at, now() - days(settings_.rules.stale_days)) ||
         card.state >= State::kInRepair || card.node != task_.node)
       return end("dropped", "its evidence no longer counts, or the card has left");
     if (settings_.launcher.empty()) return;
     if (!begin()) return;
     const Replayed replayed = run_replays(
-        settings_, {"diagnose", folder, "--job=" + job, "--suspect=" + task_.run}, family);
+        settings_, {"diagnose", source.folder, "--job=" + source.job, "--suspect=" + task_.run},
+        source.family);
     try {
       if (!replayed.verdict.empty()) {
         Ingested ignored;
-        ingest(ledger_, folder, job, ignored);
+        ingest(ledger_, source.folder, source.job, ignored);
         return end(replayed.verdict, replayed.detail, replayed.captures);
       }
       // A job that still runs can give a step to replay.
-      if (task_.attempts == 1 && !factory_for(settings_, family).empty())
-        detail::ControlFile(folder, job).append("suspect", static_cast<std::uint64_t>(rank));
+      if (task_.attempts == 1 && !factory_for(settings_, source.family).empty())
+        detail::ControlFile(source.folder, source.job)
+            .append("suspect", static_cast<std::uint64_t>(source.rank));
     } catch (const LedgerError&) {
       throw;
     } catch (const std::runtime_error& error) {
@@ -71,7 +58,7 @@ class TaskRunner {
   }
 
   void diagnose_node() {
-    const Node node = load_nodes(ledger_, "id = ?", {task_.node}).at(0);
+    const Node node = load_node(ledger_, task_.node);
     if (settings_.diagnostics.empty() || node.state != State::kQuarantined) return end({}, {});
     if (settings_.scheduler != "none" && node.marked_at < node.since) return;
     if (!begin()) return;
@@ -87,9 +74,8 @@ class TaskRunner {
       end("failed", "it was cut short too often");
       return false;
     }
-    ledger_.transact(Database::Access::kWrite, [&] {
-      ledger_.run("UPDATE tasks SET attempts = ? WHERE id = ?", {++task_.attempts, task_.key});
-    });
+    ++task_.attempts;
+    update_task(ledger_, task_);
     return true;
   }
 
@@ -99,21 +85,17 @@ class TaskRunner {
     // At the default interval, the tries span three days.
     const auto pause = static_cast<Time>(static_cast<double>(seconds(settings_.interval_seconds)) *
                                          std::pow(4, task_.attempts));
-    ledger_.transact(Database::Access::kWrite, [&] {
-      ledger_.run("UPDATE tasks SET due_at = ? WHERE id = ?", {now() + pause, task_.key});
-      JournalEntry entry = entry_of("postponed", why, {});
-      entry.occasion = "postponed " + task_.key;
-      append_entry(ledger_, entry, now());
-    });
+    JournalEntry entry = entry_of("postponed", why, {});
+    entry.occasion = "postponed " + task_.key;
+    task_.due_at = now() + pause;
+    update_task(ledger_, task_, entry, now());
   }
 
   /// Without an outcome it leaves no note.
   void end(const std::string& outcome, const std::string& reason, const Words& evidence = {}) {
     if (!outcome.empty()) entry_ = entry_of(outcome, reason, evidence);
-    ledger_.transact(Database::Access::kWrite, [&] {
-      ledger_.run("UPDATE tasks SET due_at = 0 WHERE id = ?", {task_.key});
-      if (entry_) append_entry(ledger_, *entry_, now());
-    });
+    task_.due_at = 0;
+    update_task(ledger_, task_, entry_, now());
   }
 
   [[nodiscard]] JournalEntry entry_of(const std::string& outcome, const std::string& reason,
@@ -138,7 +120,7 @@ class TaskRunner {
 std::vector<JournalEntry> run_tasks(Database& ledger, const Settings& settings) {
   std::vector<JournalEntry> entries;
   if (!ledger.try_lock("tasks")) return entries;
-  for (Task& task : load_tasks(ledger, "kind <> 'remedy' AND due_at BETWEEN 1 AND ?", {now()})) {
+  for (Task& task : load_due_tasks(ledger, /*remedies=*/false, now())) {
     if (cli::is_interrupted) break;
     if (std::optional<JournalEntry> entry = TaskRunner(ledger, settings, std::move(task)).run())
       entries.push_back(std::move(*entry));

@@ -14,7 +14,7 @@ class Dispatcher {
 
   std::vector<Action> run(const Plan& unstored) {
     // A node that this ledger never marked is never touched, whatever marks it has.
-    std::vector<Node> nodes = load_nodes(ledger_, "state <> 'healthy' OR marked_at <> 0");
+    std::vector<Node> nodes = load_affected_nodes(ledger_);
     for (const Decision& decision : unstored.decisions) {
       if (!decision.is_of_node) continue;
       const auto known = std::ranges::find(nodes, decision.node, &Node::id);
@@ -58,7 +58,7 @@ class Dispatcher {
     const Breaker breaker = load_breaker(ledger_);
     const Time since = std::max(now() - kHour, breaker.reset_at);
     is_tripped_ = breaker.tripped_at != 0;
-    removals_left_ = settings_.rules.most_per_hour(ledger_.number("SELECT COUNT(*) FROM nodes")) -
+    removals_left_ = settings_.rules.most_per_hour(count_nodes(ledger_)) -
                      std::ranges::count_if(nodes, [&](const Node& node) {
                        return is_removed_by_policy(node) && node.removed_at > since;
                      });
@@ -103,15 +103,10 @@ class Dispatcher {
         nodes_with_unlisted_jobs_.contains(node.id))
       return;
     // What a process had begun when it died, or what has since happened by itself.
-    const std::string begun = "journal WHERE subject = ? AND kind = 'action' AND outcome = 'begun'";
-    if (mark != Mark::kNone && ledger_.number("SELECT COUNT(*) FROM " + begun, {node.id}) == 0)
-      return;
+    if (mark != Mark::kNone && unfinished_actions(ledger_, node.id).empty()) return;
     ledger_.transact(Database::Access::kWrite, [&] {
-      ledger_.run(
-          "UPDATE journal SET outcome = 'reached' WHERE id IN (SELECT id FROM " + begun + ")",
-          {node.id});
-      if (mark == Mark::kNone)
-        ledger_.run("UPDATE nodes SET marked_at = 0, removed_at = 0 WHERE id = ?", {node.id});
+      finish_actions(ledger_, node.id, "reached");
+      if (mark == Mark::kNone) clear_mark(ledger_, node.id);
     });
   }
 
@@ -122,12 +117,8 @@ class Dispatcher {
     const Time at = std::max(now(), node.since);
     const Time removed_at = !is_out(node.state) ? 0 : node.removed_at != 0 ? node.removed_at : at;
     bool is_same = false;
-    ledger_.transact(Database::Access::kWrite, [&] {
-      is_same = ledger_.number(
-                    "UPDATE nodes SET marked_at = ?, removed_at = ? WHERE id = ? AND since = ? "
-                    "RETURNING 1",
-                    {at, removed_at, node.id, node.since}) != 0;
-    });
+    ledger_.transact(Database::Access::kWrite,
+                     [&] { is_same = store_mark(ledger_, node, at, removed_at); });
     return is_same;
   }
 
@@ -155,10 +146,9 @@ class Dispatcher {
 
   /// The note comes first. Writing it also shows that the connection, and so the lock, still holds.
   void execute(const Node& node, const SchedulerStep& step) {
-    const std::string begun =
-        "subject = ? AND kind = 'action' AND outcome = 'begun' AND reason = ?";
     ledger_.transact(Database::Access::kWrite, [&] {
-      if (load_entries(ledger_, begun, {node.id, step.what}).empty())
+      if (std::ranges::count(unfinished_actions(ledger_, node.id), step.what,
+                             &JournalEntry::reason) == 0)
         append_entry(ledger_,
                      {.kind = "action",
                       .subject = node.id,
@@ -169,9 +159,8 @@ class Dispatcher {
                      now());
     });
     static_cast<void>(scheduler_->execute(step));
-    ledger_.transact(Database::Access::kWrite, [&] {
-      ledger_.run("UPDATE journal SET outcome = 'done' WHERE " + begun, {node.id, step.what});
-    });
+    ledger_.transact(Database::Access::kWrite,
+                     [&] { finish_actions(ledger_, node.id, "done", step.what); });
     actions_.push_back({node.id, step.what, "done"});
   }
 

@@ -55,6 +55,21 @@ class Database {
     return found;
   }
 
+  /// Runs a query, and returns what `convert` makes of each row.
+  template <class Convert>
+  auto rows(const std::string& sql, const Values& values, const Convert& convert) {
+    std::vector<std::invoke_result_t<Convert, Row&>> all;
+    run(sql, values, [&](Row& row) { all.push_back(convert(row)); });
+    return all;
+  }
+
+  /// Runs a query, and returns the first column of its last row, or "" if there is no row.
+  std::string text(const std::string& sql, const Values& values = {}) {
+    std::string found;
+    run(sql, values, [&](Row& row) { found = row.text(); });
+    return found;
+  }
+
   /// Runs `before (?, ?), (?, ?) after` over all `values`, in batches of rows that have `columns`.
   void run_rows(const std::string& before, std::size_t columns, std::span<const Value> values,
                 const std::string& after = {}, const Reader& read = {}) {

@@ -6,7 +6,6 @@ namespace sdcwatch::fleet {
 namespace {
 
 constexpr std::string_view kLive = "f.is_withdrawn = 0 AND f.excused_events < f.events";
-constexpr std::string_view kOut = "('derated', 'quarantined', 'in_repair')";
 
 void append_incident_entry(Database& ledger, const Incident& incident, const std::string& outcome,
                            const Request& request) {
@@ -38,16 +37,15 @@ class IncidentUpdater {
       std::string state;
       Time released_at, node_is_out, last_finding_at;
     };
-    std::vector<CardStatus> statuses;
-    ledger_.run(
+    const std::vector<CardStatus> statuses = ledger_.rows(
         fmt::format(
             "SELECT i.id, c.state, c.released_at, CASE WHEN n.state IN {} THEN 1 ELSE 0 END, "
             "(SELECT MAX(last_at) FROM flags f WHERE f.card = i.card AND f.mode = i.mode AND {} "
             "AND f.last_at >= i.began_at) FROM incidents i JOIN cards c ON c.id = i.card "
             "JOIN nodes n ON n.id = i.node WHERE i.closed_at = 0 ORDER BY i.id",
-            kOut, kLive),
-        {}, [&](Row& row) {
-          statuses.push_back({row.number(), row.text(), row.number(), row.number(), row.number()});
+            kOutStates, kLive),
+        {}, [](Row& row) {
+          return CardStatus{row.number(), row.text(), row.number(), row.number(), row.number()};
         });
     if (statuses.empty()) return;
     const std::vector<Incident> open = load_incidents(ledger_, "closed_at = 0 AND card <> ''");
@@ -83,7 +81,7 @@ class IncidentUpdater {
         fmt::format(
             "UPDATE incidents SET removed_at = ? WHERE closed_at = 0 AND removed_at = 0 AND "
             "(SELECT state FROM cards WHERE id = card) IN {}",
-            kOut),
+            kOutStates),
         {now_});
   }
 
@@ -139,7 +137,7 @@ class IncidentUpdater {
             "i.card = c.id AND i.mode = f.mode AND (i.closed_at = 0 OR (i.closed_at >= f.last_at "
             "AND i.outcome <> 'remediated'))) "
             "ORDER BY f.first_at, f.finding",
-            kLive, kOut),
+            kLive, kOutStates),
         {}, [&](Row& row) {
           Incident incident{0,          row.text(), row.text(), row.text(),  row.text(),
                             row.text(), row.text(), {},         row.number()};
@@ -226,17 +224,15 @@ class IncidentUpdater {
 
 std::vector<Incident> load_incidents(Database& ledger, const std::string& condition,
                                      const Values& values) {
-  std::vector<Incident> incidents;
-  ledger.run(
+  return ledger.rows(
       "SELECT id, mode, card, node, attempt, software, summary, outcome, began_at, opened_at, "
       "removed_at, closed_at, gave_warning FROM incidents WHERE " +
           condition + " ORDER BY id",
-      values, [&](Row& row) {
-        incidents.push_back({row.number(), row.text(), row.text(), row.text(), row.text(),
-                             row.text(), row.text(), row.text(), row.number(), row.number(),
-                             row.number(), row.number(), row.number() != 0});
+      values, [](Row& row) {
+        return Incident{row.number(), row.text(),   row.text(),       row.text(),   row.text(),
+                        row.text(),   row.text(),   row.text(),       row.number(), row.number(),
+                        row.number(), row.number(), row.number() != 0};
       });
-  return incidents;
 }
 
 Incident find_incident(Database& ledger, std::int64_t id) {
@@ -273,24 +269,19 @@ std::string mode_of_node(Database& ledger, const std::string& node) {
                           "= 0 THEN 0 ELSE 1 END, id DESC LIMIT 1",
                           "SELECT mode FROM flags WHERE card IN (SELECT id FROM cards WHERE node = "
                           "?) ORDER BY last_at DESC LIMIT 1"}) {
-    if (mode.empty()) ledger.run(sql, {node}, [&](Row& row) { mode = row.text(); });
+    if (mode.empty()) mode = ledger.text(sql, {node});
   }
   return mode.empty() ? "fleet-service" : mode;
 }
 
 std::vector<std::pair<Time, std::int64_t>> nodes_out_over_time(Database& ledger) {
-  std::vector<std::pair<Time, std::int64_t>> counts;
   std::int64_t count = 0;
-  ledger.run(
+  return ledger.rows(
       fmt::format(
           "SELECT at, CASE WHEN outcome IN {0} THEN 1 ELSE -1 END FROM journal WHERE kind = 'node' "
           "AND (outcome IN {0}) <> (was IN {0}) ORDER BY at, id",
-          kOut),
-      {}, [&](Row& row) {
-        const Time at = row.number();
-        counts.emplace_back(at, count += row.number());
-      });
-  return counts;
+          kOutStates),
+      {}, [&](Row& row) { return std::pair{row.number(), count += row.number()}; });
 }
 
 }  // namespace sdcwatch::fleet

@@ -17,27 +17,33 @@ struct JournalEntry {
   std::string was{};
   std::vector<std::string> evidence{};
   std::string actor = "policy";
-  bool is_alert = false;
-  std::string occasion{};  ///< If it is set, a second note with the same is dropped.
   std::int64_t id = 0;
   Time at = 0;
+  std::int64_t alert_tries = 0;  ///< How often the webhook has been sent it.
+  bool is_alert = false;         ///< Whether to send it to the webhook. It is not read back.
+  std::string occasion{};        ///< If set, a later entry with the same value is dropped.
 };
 
 inline JournalEntry entry_of(const Decision& decision, const std::string& actor) {
-  return {decision.is_of_node ? "node" : "card",
-          decision.subject,
-          decision.node,
-          std::string(name_of(decision.to)),
-          decision.reason,
-          std::string(name_of(decision.from)),
-          decision.evidence,
-          actor,
-          decision.is_of_node && (is_out(decision.from) || is_out(decision.to))};
+  return {.kind = decision.is_of_node ? "node" : "card",
+          .subject = decision.subject,
+          .node = decision.node,
+          .outcome = std::string(name_of(decision.to)),
+          .reason = decision.reason,
+          .was = std::string(name_of(decision.from)),
+          .evidence = decision.evidence,
+          .actor = actor,
+          .is_alert = decision.is_of_node && (is_out(decision.from) || is_out(decision.to))};
+}
+
+/// The id of the newest entry, or 0.
+inline std::int64_t last_entry_id(Database& ledger) {
+  return ledger.number("SELECT MAX(id) FROM journal");
 }
 
 /// Call it within a writing transaction.
 inline void append_entry(Database& ledger, const JournalEntry& entry, Time now) {
-  const std::int64_t id = ledger.number("SELECT MAX(id) FROM journal") + 1;
+  const std::int64_t id = last_entry_id(ledger) + 1;
   ledger.run(
       "INSERT INTO journal (id, occasion, at, kind, subject, node, was, outcome, reason, evidence, "
       "actor, alert_at) VALUES (?,?,?,?,?,?,?,?,?,?,?,?) ON CONFLICT (occasion) DO NOTHING",
@@ -51,32 +57,87 @@ inline void commit_entry(Database& ledger, const JournalEntry& entry, Time now) 
   ledger.transact(Database::Access::kWrite, [&] { append_entry(ledger, entry, now); });
 }
 
-/// `rest` is what follows WHERE.
+/// The entries that `rest`, the SQL after WHERE, selects.
 inline std::vector<JournalEntry> load_entries(Database& ledger, const std::string& rest,
                                               const Values& values = {}) {
-  std::vector<JournalEntry> entries;
-  ledger.run(
-      "SELECT kind, subject, node, outcome, reason, was, evidence, actor, id, at FROM journal "
-      "WHERE " +
+  return ledger.rows(
+      "SELECT kind, subject, node, outcome, reason, was, evidence, actor, id, at, alert_tries FROM "
+      "journal WHERE " +
           rest,
-      values, [&](Row& row) {
-        entries.push_back({row.text(),
-                           row.text(),
-                           row.text(),
-                           row.text(),
-                           row.text(),
-                           row.text(),
-                           cli::Json::parse(row.text()),
-                           row.text(),
-                           false,
-                           {},
-                           row.number(),
-                           row.number()});
+      values, [](Row& row) {
+        return JournalEntry{row.text(),
+                            row.text(),
+                            row.text(),
+                            row.text(),
+                            row.text(),
+                            row.text(),
+                            cli::Json::parse(row.text()),
+                            row.text(),
+                            row.number(),
+                            row.number(),
+                            row.number()};
       });
-  return entries;
 }
 
-// The names under which tools/report/fleet.cpp knows these two.
+/// The entries that follow the one with this id, in order.
+inline std::vector<JournalEntry> entries_after(Database& ledger, std::int64_t id) {
+  return load_entries(ledger, "id > ? ORDER BY id", {id});
+}
+
+/// The entries whose subject is this card or node, in order.
+inline std::vector<JournalEntry> entries_about(Database& ledger, const std::string& subject) {
+  return load_entries(ledger, "subject = ? ORDER BY id", {subject});
+}
+
+/// The entries about a node and its cards, or about a card and its node, in order.
+inline std::vector<JournalEntry> history_of(Database& ledger, const std::string& name,
+                                            bool is_node) {
+  const std::string related =
+      is_node ? "SELECT id FROM cards WHERE node = ?" : "SELECT node FROM cards WHERE id = ?";
+  return load_entries(ledger,
+                      "subject IN (SELECT CAST(? AS TEXT) UNION " + related + ") ORDER BY id",
+                      {name, name});
+}
+
+/// The last 100 refusals and changes of the breaker, the newest first.
+inline std::vector<JournalEntry> latest_refusals(Database& ledger) {
+  return load_entries(ledger, "kind IN ('refusal', 'breaker') ORDER BY id DESC LIMIT 100");
+}
+
+/// Up to 100 unsent alerts that are due at `now` and were written after `since`, in order.
+inline std::vector<JournalEntry> due_alerts(Database& ledger, Time since, Time now) {
+  return load_entries(ledger, "alert_at > 0 AND alert_at <= ? AND at > ? ORDER BY id LIMIT 100",
+                      {now, since});
+}
+
+inline std::int64_t count_unsent_alerts(Database& ledger, Time since) {
+  return ledger.number("SELECT COUNT(*) FROM journal WHERE alert_at > 0 AND at > ?", {since});
+}
+
+/// Counts one try to post an alert. `retry_at` is when the next is due, or 0 if it was delivered.
+inline void record_alert_try(Database& ledger, std::int64_t id, Time retry_at) {
+  ledger.transact(Database::Access::kWrite, [&] {
+    ledger.run("UPDATE journal SET alert_at = ?, alert_tries = alert_tries + 1 WHERE id = ?",
+               {retry_at, id});
+  });
+}
+
+/// The scheduler's actions on the node that have begun, and are not known to have ended.
+inline std::vector<JournalEntry> unfinished_actions(Database& ledger, const std::string& node) {
+  return load_entries(ledger, "subject = ? AND kind = 'action' AND outcome = 'begun'", {node});
+}
+
+/// Gives the node's unfinished action `what`, or without it all of them, their final outcome. Call
+/// it within a writing transaction.
+inline void finish_actions(Database& ledger, const std::string& node, const std::string& outcome,
+                           const std::string& what = {}) {
+  ledger.run(
+      "UPDATE journal SET outcome = ? WHERE subject = ? AND kind = 'action' AND outcome = 'begun' "
+      "AND ? IN (reason, '')",
+      {outcome, node, what});
+}
+
+// The names under which tools/report/fleet.cpp knows a journal entry and its query.
 using Note = JournalEntry;
 inline std::vector<Note> load_notes(Database& ledger, const std::string& rest,
                                     const Values& values = {}) {

@@ -12,33 +12,39 @@ constexpr const char* kFindingsThatCount =
     "SELECT {0} FROM flags WHERE strength > 0 AND excused_events < events AND last_at <= ? AND "
     "is_withdrawn = 0)";
 
-State state_named(const std::string& name) {
-  const auto* found = std::ranges::find(kStateNames, name);
-  if (found == std::end(kStateNames))
-    throw LedgerError(fmt::format("the ledger has an unknown state, '{}'", name));
-  return static_cast<State>(found - kStateNames);
+/// The SQL expression for a card's recent exposure: all of its exposure if the card is younger than
+/// one mean life, and otherwise the share that falls in a mean life. It is computed in SQL because
+/// reading every card of a large fleet, only to add them up, would slow each pass of the policy.
+std::string recent_exposure_sql(const Rules& rules) {
+  // The division by 1000 keeps the product within 64 bits.
+  return fmt::format(
+      "CASE WHEN last_seen - first_seen > {0} THEN exposure / 1000 * {0} / (last_seen - "
+      "first_seen) * 1000 ELSE exposure END",
+      static_cast<Time>(rules.mean_life()));
 }
 
 std::vector<CardFinding> load_findings(Database& ledger, Time since) {
-  std::vector<CardFinding> findings;
   const std::string rows = fmt::format(
       fmt::runtime(kFindingsThatCount),
       "finding, card, node, run, attempt, software, rank, strength, is_placed, events, "
       "excused_events, first_at, last_at, kind, check_name, CASE WHEN kind = 'health' "
       "THEN detail ELSE '' END AS detail, CASE WHEN kind = 'health' THEN site ELSE '' END AS site");
-  ledger.run(
+  return ledger.rows(
       "SELECT finding, card, node, run, CASE WHEN kind = 'health' THEN check_name ELSE family END, "
       "software, rank, ranks, nodes, strength, is_placed, "
       "events, excused_events, first_at, last_at, kind, detail, site FROM " +
           rows + " f JOIN attempts a ON a.id = f.attempt",
-      {since, since}, [&](Row& row) {
-        findings.push_back({row.text(), row.text(), row.text(), row.text(), row.text(), row.text(),
-                            row.number(), row.number(), row.number(),
-                            static_cast<Strength>(row.number()), row.number() != 0, row.number(),
-                            row.number(), row.number(), row.number(), row.text(), row.text(),
-                            row.text()});
+      {since, since}, [](Row& row) {
+        return CardFinding{row.text(),        row.text(),
+                           row.text(),        row.text(),
+                           row.text(),        row.text(),
+                           row.number(),      row.number(),
+                           row.number(),      static_cast<Strength>(row.number()),
+                           row.number() != 0, row.number(),
+                           row.number(),      row.number(),
+                           row.number(),      row.text(),
+                           row.text(),        row.text()};
       });
-  return findings;
 }
 
 void write_notices(Database& ledger, const char* kind, const std::vector<Notice>& notices,
@@ -96,44 +102,6 @@ std::unique_ptr<Database> open_ledger(const std::string& place, bool may_create)
   return ledger;
 }
 
-std::vector<Card> load_cards(Database& ledger, const std::string& condition, const Values& values) {
-  std::vector<Card> cards;
-  ledger.run(
-      "SELECT id, node, state, since, reason, released_at, exposure, exposure_at_release, "
-      "first_seen, last_seen, repaired_at, reset_at FROM cards WHERE " +
-          condition,
-      values, [&](Row& row) {
-        cards.push_back({row.text(), row.text(), state_named(row.text()), row.number(), row.text(),
-                         row.number(), row.number(), row.number(), row.number(), row.number(),
-                         row.number(), row.number()});
-      });
-  std::ranges::sort(cards, {}, &Card::id);  // Databases collate differently.
-  return cards;
-}
-
-std::vector<Node> load_nodes(Database& ledger, const std::string& condition, const Values& values) {
-  std::vector<Node> nodes;
-  ledger.run(
-      "SELECT id, state, since, reason, cause, marked_at, removed_at FROM nodes WHERE " + condition,
-      values, [&](Row& row) {
-        nodes.push_back({row.text(), state_named(row.text()), row.number(), row.text(), row.text(),
-                         row.number(), row.number()});
-      });
-  std::ranges::sort(nodes, {}, &Node::id);
-  return nodes;
-}
-
-std::vector<Task> load_tasks(Database& ledger, const std::string& condition, const Values& values) {
-  std::vector<Task> tasks;
-  ledger.run("SELECT id, kind, card, node, run, attempts, stage FROM tasks WHERE " + condition +
-                 " ORDER BY due_at",
-             values, [&](Row& row) {
-               tasks.push_back({row.text(), row.text(), row.text(), row.text(), row.text(),
-                                row.number(), row.text()});
-             });
-  return tasks;
-}
-
 Breaker load_breaker(Database& ledger) {
   Breaker breaker;
   ledger.run("SELECT tripped_at, reset_at, reason FROM breaker", {},
@@ -145,29 +113,32 @@ FleetState load_fleet_state(Database& ledger, const Rules& rules, Time now) {
   const Time since = now - rules.horizon();
   FleetState fleet_state;
   fleet_state.findings = load_findings(ledger, since);
+  const std::string recent = recent_exposure_sql(rules);
   const std::string flagged = fmt::format(fmt::runtime(kFindingsThatCount), "card");
-  for (Card& card : load_cards(ledger, "state <> 'healthy' OR id IN " + flagged, {since, since})) {
+  for (Card& card :
+       load_cards(ledger, "state <> 'healthy' OR id IN " + flagged, {since, since}, recent)) {
     // A node does no work but its cards', so its probation runs for as long as they give evidence.
     if (card.id.ends_with('/') && card.exposure == 0 && card.released_at != 0) {
       card.exposure = std::max<Time>(
           0, ledger.number("SELECT MAX(last_seen) FROM cards WHERE node = ?", {card.node}) -
                  card.released_at);
+      card.recent_exposure = ledger.number(
+          "SELECT " + recent +
+              " FROM (SELECT ? AS exposure, first_seen, last_seen FROM cards WHERE id = ?) c",
+          {card.exposure, card.id});
     }
     fleet_state.cards.emplace_hint(fleet_state.cards.end(), card.id, std::move(card));
   }
-  for (Node& node : load_nodes(ledger, "state <> 'healthy' OR marked_at <> 0"))
+  for (Node& node : load_affected_nodes(ledger))
     fleet_state.nodes.emplace_hint(fleet_state.nodes.end(), node.id, std::move(node));
   ledger.run("SELECT name, first_seen, nodes FROM software", {}, [&](Row& row) {
     Software& software = fleet_state.software[row.text()];
     software = {row.number(), row.number()};
   });
   ledger.run("SELECT id FROM tasks", {}, [&](Row& row) { fleet_state.tasks.insert(row.text()); });
-  fleet_state.node_count = ledger.number("SELECT COUNT(*) FROM nodes");
-  const auto life = static_cast<Time>(rules.mean_life());
-  fleet_state.recent_exposure = static_cast<double>(ledger.number(
-      "SELECT SUM(CASE WHEN last_seen - first_seen > ? THEN exposure / 1000 * ? / (last_seen - "
-      "first_seen) * 1000 ELSE exposure END) FROM cards WHERE last_seen > ?",
-      {life, life, since}));
+  fleet_state.node_count = count_nodes(ledger);
+  fleet_state.recent_exposure =
+      ledger.number("SELECT SUM(" + recent + ") FROM cards WHERE last_seen > ?", {since});
   fleet_state.breaker = load_breaker(ledger);
   ledger.run(
       "SELECT node FROM journal WHERE at > ? AND kind = 'node' AND outcome IN ('derated', "

@@ -2,7 +2,8 @@
 
 // The fleet's memory. Each function that writes is one transaction.
 
-#include "database.hpp"
+#include "findings.hpp"
+#include "nodes.hpp"
 #include "site/fleet/policy/rules.hpp"
 #include "site/health/results.hpp"
 
@@ -71,13 +72,6 @@ Plan apply_policy(Database& ledger, const Rules& rules, Time now);
 /// Moves a card or a node, and says so in the journal. Call it within a transaction.
 void store_decision(Database& ledger, const Decision& decision, Time now, const std::string& actor);
 
-/// `condition` is what follows WHERE.
-std::vector<Card> load_cards(Database& ledger, const std::string& condition,
-                             const Values& values = {});
-std::vector<Node> load_nodes(Database& ledger, const std::string& condition,
-                             const Values& values = {});
-std::vector<Task> load_tasks(Database& ledger, const std::string& condition,
-                             const Values& values = {});
 Breaker load_breaker(Database& ledger);
 
 }  // namespace sdcwatch::fleet

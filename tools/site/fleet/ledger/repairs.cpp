@@ -15,13 +15,6 @@ void move_card(Database& ledger, const Card& card, State to, const std::string& 
                  request.actor);
 }
 
-bool has_corrupted(Database& ledger, const std::string& card, Time since) {
-  return ledger.number(
-             "SELECT COUNT(*) FROM flags WHERE card = ? AND kind = 'numeric' AND strength > 0 AND "
-             "is_withdrawn = 0 AND excused_events < events AND last_at > ?",
-             {card, since}) != 0;
-}
-
 /// Whether a bootstrap has left out a check that the card had failed. Its reason lists those.
 bool has_left_out_the_cause(Database& ledger, const std::string& card,
                             const JournalEntry& bootstrap) {
@@ -45,7 +38,7 @@ bool has_passed_test(Database& ledger, const std::string& subject, const std::st
       ledger.number(
           "SELECT MAX(last_at) FROM flags WHERE card = ? AND strength > 0 AND is_withdrawn = 0",
           {subject}));
-  const bool needs_more = request.has_site_test || has_corrupted(ledger, subject, 0);
+  const bool needs_more = request.has_site_test || !proven_runs(ledger, subject).empty();
   const auto tests =
       load_entries(ledger,
                    "(kind = 'test' AND subject = ?) OR (kind = 'bootstrap' AND subject = ? AND "
@@ -89,7 +82,7 @@ void begin_repair(Database& ledger, const Request& request) {
     if (target.is_node)
       std::erase_if(target.cards, [&](const Card& card) {
         return !is_held(card) ||
-               (!is_out(card.state) && !has_corrupted(ledger, card.id, card.repaired_at));
+               (!is_out(card.state) && proven_runs(ledger, card.id, card.repaired_at).empty());
       });
     if (target.cards.empty()) {
       const std::string own = target.name + '/';

@@ -95,6 +95,9 @@ struct Card {
   Time last_seen = 0;
   Time repaired_at = 0;  ///< Its last release by a person, and not by a remedy.
   Time reset_at = 0;     ///< By a person, or by the remedy that resets it.
+  /// Its exposure within one `Rules::mean_life`. It is filled in only for the cards of a
+  /// `FleetState`.
+  Time recent_exposure = 0;
 };
 
 struct Node {
@@ -125,7 +128,7 @@ struct FleetState {
   std::map<std::string, Software> software;
   std::set<std::string> tasks;  ///< The keys of all that were ever queued.
   std::int64_t node_count = 0;
-  double recent_exposure = 0;     ///< The sum of `recent_exposure` over all cards.
+  Time recent_exposure = 0;       ///< The sum of `recent_exposure` over all cards.
   std::set<std::string> removed;  ///< Nodes taken out in the last hour, since the breaker's reset.
   Breaker breaker;
 };
@@ -167,6 +170,7 @@ struct Task {
   std::string run{};  ///< Or the name of the remedy.
   std::int64_t attempts = 0;
   std::string stage{};
+  Time due_at = 0;  ///< When it should run next, or 0 once it has ended.
 };
 
 struct Plan {

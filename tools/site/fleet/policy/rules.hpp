@@ -58,10 +58,4 @@ struct Rules {
   }
 };
 
-/// The card's share of work, over a mean life. The ledger sums the same in SQL.
-inline double recent_exposure(const Card& card, const Rules& rules) noexcept {
-  const auto age = static_cast<double>(card.last_seen - card.first_seen);
-  return static_cast<double>(card.exposure) * rules.mean_life() / std::max(age, rules.mean_life());
-}
-
 }  // namespace sdcwatch::fleet

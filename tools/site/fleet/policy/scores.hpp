@@ -42,8 +42,8 @@ class Scores {
     const auto found = scores_.find(card.id);
     if (found == scores_.end() || found->second.value == 0) return {};
     Score score = found->second;
-    const double own = recent_exposure(card, rules_);
-    const double others = std::max(1.0, fleet_state_.recent_exposure - own);
+    const auto own = static_cast<double>(card.recent_exposure);
+    const double others = std::max(1.0, static_cast<double>(fleet_state_.recent_exposure) - own);
     const double expected = std::max(0.0, total_ - score.value) * own / others;
     score.chance = poisson_tail(static_cast<int>(std::ceil(score.value)), expected);
     return score;

@@ -97,20 +97,22 @@ void require_room(Database& ledger, const Rules& rules, const std::string& node)
 
 /// True once the node is back. A service may do some of the steps.
 bool run_until_released(Database& ledger, const Settings& settings, const std::string& node,
-                        Time began, Time deadline) {
+                        std::int64_t last_entry, Time deadline) {
   const cli::Progress progress("the drill is under way");
   while (!cli::is_interrupted && now() < deadline) {
     const Plan plan = apply_policy(ledger, settings.rules, now());
     dispatch(ledger, settings);
     const bool has_moved = !run_remedies(ledger, settings).empty();
-    const auto ends = load_entries(ledger,
-                                   "node = ? AND at >= ? AND kind = 'remedy' AND outcome IN "
-                                   "('released', 'escalated', 'dropped')",
-                                   {node, began});
-    const Node current = load_nodes(ledger, "id = ?", {node}).at(0);
-    if (!ends.empty() && ends[0].outcome != "released") return false;
-    if (!ends.empty() && !is_out(current.state) && current.removed_at == 0) return true;
-    if (ends.empty() && !is_out(current.state)) return false;  // A guard has refused.
+    std::string ending;
+    for (const JournalEntry& entry : entries_after(ledger, last_entry)) {
+      if (ending.empty() && entry.node == node && entry.kind == "remedy" &&
+          cli::is_among(entry.outcome, {"released", "escalated", "dropped"}))
+        ending = entry.outcome;
+    }
+    const Node current = load_node(ledger, node);
+    if (!ending.empty() && ending != "released") return false;
+    if (!ending.empty() && !is_out(current.state) && current.removed_at == 0) return true;
+    if (ending.empty() && !is_out(current.state)) return false;  // A guard has refused.
     if (!has_moved) std::this_thread::sleep_for(std::chrono::seconds(1));
   }
   return false;
@@ -121,8 +123,8 @@ void add_steps(View& view, Database& ledger, const std::string& node, std::int64
   view.json["steps"] = cli::Json::array();
   view.text += "   after     took\n";
   Time last = began;
-  for (const JournalEntry& entry :
-       load_entries(ledger, "id > ? AND node IN (?, '') ORDER BY id", {after, node})) {
+  for (const JournalEntry& entry : entries_after(ledger, after)) {
+    if (!entry.node.empty() && entry.node != node) continue;
     const double took = static_cast<double>(std::max<Time>(0, entry.at - last)) / 1000;
     last = std::max(last, entry.at);
     const double so_far = static_cast<double>(last - began) / 1000;
@@ -147,11 +149,11 @@ View drill(Settings settings, const std::string& remedy, const std::string& node
   const std::string name = is_real ? node : "drill-1";
   const std::string card = is_real ? card_to_drill(*ledger, node) : "GPU-drill";
   if (is_real) require_room(*ledger, settings.rules, node);
-  const std::int64_t last_entry = ledger->number("SELECT MAX(id) FROM journal");
+  const std::int64_t last_entry = last_entry_id(*ledger);
   const Time began = now();
   store_drill_finding(*ledger, remedy, name, card, began);
   const bool has_passed =
-      run_until_released(*ledger, settings, name, began, began + seconds(timeout_seconds));
+      run_until_released(*ledger, settings, name, last_entry, began + seconds(timeout_seconds));
   const double total = static_cast<double>(now() - began) / 1000;
 
   View view;

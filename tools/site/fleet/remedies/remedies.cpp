@@ -7,6 +7,7 @@
 #include "site/fleet/diagnostics/programs.hpp"
 #include "site/fleet/inventory/inventory.hpp"
 #include "site/fleet/ledger/incidents.hpp"
+#include "site/fleet/ledger/tasks.hpp"
 #include "site/fleet/policy/remedy_rules.hpp"
 
 namespace sdcwatch::fleet {
@@ -27,7 +28,7 @@ class RemedyRunner {
       const bool has_moved = task_.stage.empty()       ? requeue()
                              : task_.stage == "vacate" ? vacate()
                                                        : test();
-      if (!has_moved || due_at_ == 0 || due_at_ > now()) return;
+      if (!has_moved || task_.due_at == 0 || task_.due_at > now()) return;
     }
   }
 
@@ -40,14 +41,12 @@ class RemedyRunner {
   }
 
  private:
-  static constexpr int kTryLater = 75;  // EX_TEMPFAIL
-
   [[nodiscard]] const std::string& remedy() const noexcept { return task_.run; }
 
   /// New evidence or a guard may come between any two stages.
   bool may_continue() {
-    node_ = load_nodes(ledger_, "id = ?", {task_.node}).at(0);
-    const Card card = load_cards(ledger_, "id = ?", {task_.card}).at(0);
+    node_ = load_node(ledger_, task_.node);
+    const Card card = load_card(ledger_, task_.card);
     Plan plan = preview_policy(ledger_, settings_.rules, now());
     if (plan.remedies[task_.card] != task_.key) {
       const bool is_stranded =
@@ -65,15 +64,7 @@ class RemedyRunner {
 
   /// Of the hang that the card was taken out for.
   std::string hung_job() {
-    std::string job;
-    if (!settings_.rules.remedies_timeout) return job;
-    ledger_.run(
-        "SELECT job FROM flags f JOIN attempts a ON a.id = f.attempt JOIN cards c ON c.id = f.card "
-        "WHERE card = ? AND kind = "
-        "'hang' AND is_withdrawn = 0 AND last_at > released_at AND last_at > ? AND a.id NOT LIKE "
-        "'drill %' ORDER BY last_at",
-        {task_.card, now() - kDay}, [&](Row& row) { job = row.text(); });
-    return job;
+    return settings_.rules.remedies_timeout ? last_hung_job(ledger_, task_.card, now() - kDay) : "";
   }
 
   bool requeue() {
@@ -108,32 +99,24 @@ class RemedyRunner {
   }
 
   bool was_remedied_recently() {
-    const auto earlier =
-        load_incidents(ledger_, "card = ? AND outcome = 'remediated' AND closed_at > ?",
-                       {task_.card, now() - days(settings_.repeat_days)});
-    return std::ranges::any_of(earlier, &Incident::is_failure);
+    const Time since = now() - days(settings_.repeat_days);
+    return std::ranges::any_of(incidents_of(ledger_, task_.card), [&](const Incident& earlier) {
+      return earlier.outcome == "remediated" && earlier.closed_at > since && earlier.is_failure();
+    });
   }
 
   /// Why a reset of the one GPU will not do, or nothing.
   std::string reboot_reason() {
-    std::string why;
-    ledger_.run("SELECT model FROM cards WHERE id = ?", {task_.card}, [&](Row& row) {
-      const std::string generation = generation_of(row.text());
-      if (cli::is_among(generation, {"Pascal", "Volta", "Turing"}))
-        why = generation + " GPUs reset only with their NVLink peers";
-    });
-    ledger_.run(
-        "SELECT check_name, site, detail FROM flags f JOIN cards c ON c.id = f.card WHERE card = ? "
-        "AND last_at > reset_at",
-        {task_.card}, [&](Row& row) {
-          const std::string check = row.text();
-          const std::string site = row.text();
-          if (is_recovery_advice(check, site) &&
-              cli::lower_case(row.text()).find("reboot") != std::string::npos)
-            why = "the driver asks for a reboot";
-        });
-    if (task_.card.ends_with('/')) why = "the GPU is not known";
-    return settings_.reset.empty() && why.empty() ? "remedies.reset is not set" : why;
+    if (task_.card.ends_with('/')) return "the GPU is not known";
+    for (const auto& [check, site, detail] : findings_since_reset(ledger_, task_.card)) {
+      if (is_recovery_advice(check, site) &&
+          cli::lower_case(detail).find("reboot") != std::string::npos)
+        return "the driver asks for a reboot";
+    }
+    const std::string generation = generation_of(model_of(ledger_, task_.node, task_.card));
+    if (cli::is_among(generation, {"Pascal", "Volta", "Turing"}))
+      return generation + " GPUs reset only with their NVLink peers";
+    return settings_.reset.empty() ? "remedies.reset is not set" : "";
   }
 
   bool restart() {
@@ -164,10 +147,7 @@ class RemedyRunner {
     if (settings_.acceptance.empty())
       return end("escalated", "tests.acceptance is not set, so a person must test and release it");
     // Another card's errors would fail the node's test.
-    if (ledger_.number("SELECT COUNT(*) FROM tasks WHERE kind = 'remedy' AND run = 'ecc' AND node "
-                       "= ? AND due_at > 0 AND stage <> 'test'",
-                       {task_.node}) != 0)
-      return false;
+    if (has_pending_reset(ledger_, task_.node)) return false;
     const Time began = now();
     const SiteCommandResult result =
         run_site_command(settings_, settings_.acceptance, task_.node, task_.card);
@@ -197,11 +177,8 @@ class RemedyRunner {
 
   void enter_stage(const std::string& stage, double pause_minutes = 0) {
     task_.stage = stage;
-    due_at_ = now() + hours(pause_minutes / 60);
-    ledger_.transact(Database::Access::kWrite, [&] {
-      ledger_.run("UPDATE tasks SET stage = ?, due_at = ?, attempts = ? WHERE id = ?",
-                  {stage, due_at_, task_.attempts, task_.key});
-    });
+    task_.due_at = now() + hours(pause_minutes / 60);
+    update_task(ledger_, task_);
   }
 
   [[nodiscard]] JournalEntry entry_of(const std::string& outcome, const std::string& reason) const {
@@ -211,8 +188,8 @@ class RemedyRunner {
             .outcome = outcome,
             .reason = cli::without_secrets(reason),
             .evidence = {remedy()},
-            .is_alert = outcome == "escalated",
-            .at = now()};
+            .at = now(),
+            .is_alert = outcome == "escalated"};
   }
 
   void log_step(const std::string& outcome, const std::string& reason) {
@@ -221,11 +198,8 @@ class RemedyRunner {
 
   /// Always false, since nothing follows.
   bool end(const std::string& outcome, const std::string& reason) {
-    due_at_ = 0;
-    ledger_.transact(Database::Access::kWrite, [&] {
-      ledger_.run("UPDATE tasks SET due_at = 0 WHERE id = ?", {task_.key});
-      append_entry(ledger_, entries_.emplace_back(entry_of(outcome, reason)), now());
-    });
+    task_.due_at = 0;
+    update_task(ledger_, task_, entries_.emplace_back(entry_of(outcome, reason)), now());
     return false;
   }
 
@@ -235,7 +209,6 @@ class RemedyRunner {
   std::vector<JournalEntry>& entries_;
   std::unique_ptr<Scheduler> scheduler_;
   Node node_;
-  Time due_at_ = 1;
 };
 
 }  // namespace
@@ -243,7 +216,7 @@ class RemedyRunner {
 std::vector<JournalEntry> run_remedies(Database& ledger, const Settings& settings) {
   std::vector<JournalEntry> entries;
   if (settings.scheduler == "none" || !ledger.try_lock("remedies")) return entries;
-  for (Task& task : load_tasks(ledger, "kind = 'remedy' AND due_at BETWEEN 1 AND ?", {now()})) {
+  for (Task& task : load_due_tasks(ledger, /*remedies=*/true, now())) {
     RemedyRunner runner(ledger, settings, std::move(task), entries);
     try {
       runner.run();

@@ -44,19 +44,11 @@ inline std::string post_alert(const std::string& url, const JournalEntry& entry,
 inline std::string send_alerts(Database& ledger, const Settings& settings) {
   if (settings.webhook.empty() || !ledger.try_lock("alerts")) return {};
   const Time oldest = now() - days(settings.rules.stale_days);
-  for (const JournalEntry& entry :
-       load_entries(ledger, "alert_at > 0 AND alert_at <= ? AND at > ? ORDER BY id LIMIT 100",
-                    {now(), oldest})) {
+  for (const JournalEntry& entry : due_alerts(ledger, oldest, now())) {
     const std::string failure = post_alert(settings.webhook, entry, runbook_for(ledger, entry));
-    ledger.transact(Database::Access::kWrite, [&] {
-      const std::int64_t tries =
-          ledger.number("SELECT alert_tries FROM journal WHERE id = ?", {entry.id});
-      const Time pause =
-          seconds(std::min(600.0, std::ldexp(settings.interval_seconds,
-                                             static_cast<int>(std::min<std::int64_t>(tries, 20)))));
-      ledger.run("UPDATE journal SET alert_at = ?, alert_tries = ? WHERE id = ?",
-                 {failure.empty() ? 0 : now() + pause, tries + 1, entry.id});
-    });
+    const int doublings = static_cast<int>(std::min<std::int64_t>(entry.alert_tries, 20));
+    const Time pause = seconds(std::min(600.0, std::ldexp(settings.interval_seconds, doublings)));
+    record_alert_try(ledger, entry.id, failure.empty() ? 0 : now() + pause);
     if (!failure.empty()) return "cannot post to the webhook: " + failure;
   }
   return {};

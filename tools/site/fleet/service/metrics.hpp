@@ -5,6 +5,7 @@
 #include "common/text.hpp"
 #include "site/fleet/clock.hpp"
 #include "site/fleet/ledger/incidents.hpp"
+#include "site/fleet/ledger/tasks.hpp"
 #include "site/fleet/settings.hpp"
 
 namespace sdcwatch::fleet {
@@ -34,45 +35,35 @@ class Metrics {
 
   /// Call it within a transaction.
   void add_ledger(Database& ledger, const Settings& settings, const Plan& plan) {
-    add_states(ledger, "nodes", "nodes", "Nodes, by state.");
-    add_states(ledger, "gpus", "cards WHERE id NOT LIKE '%/'", "GPUs, by state.");
+    add_states("nodes", "Nodes, by state.", count_by_state(ledger, /*of_gpus=*/false));
+    add_states("gpus", "GPUs, by state.", count_by_state(ledger, /*of_gpus=*/true));
     gauge("node_out", "1 for each node that should take no new work.");
-    for (const Node& node : load_nodes(ledger, "state IN ('derated', 'quarantined', 'in_repair')"))
-      sample({{"node", node.id},
-              {"state", name_of(node.state)},
-              {"runbook", mode_of_node(ledger, node.id)}},
-             1);
+    for (const Node& node : load_affected_nodes(ledger)) {
+      if (!is_out(node.state)) continue;
+      const std::string runbook = mode_of_node(ledger, node.id);
+      sample({{"node", node.id}, {"state", name_of(node.state)}, {"runbook", runbook}}, 1);
+    }
     const Time stale = now() - days(settings.rules.stale_days);
     gauge("silent_nodes", "Nodes without recent evidence, of whose health nothing is known.",
-          ledger.number("SELECT COUNT(*) FROM nodes WHERE id NOT IN (SELECT node FROM cards WHERE "
-                        "last_seen > ? AND exposure > 0)",
-                        {stale}));
+          count_silent_nodes(ledger, stale));
     gauge("breaker_tripped", "1 while the breaker waits for a person.",
           load_breaker(ledger).tripped_at != 0 ? 1 : 0);
     add_notices("refusals", "What the policy declines to act on, by guard.", plan.refusals);
     add_notices("warnings", "What a person should look at, by cause.", plan.warnings);
     gauge("queued_tasks", "Replays, diagnostics and remedies that wait.",
-          ledger.number("SELECT COUNT(*) FROM tasks WHERE due_at > 0"));
-    gauge(
-        "unsent_alerts", "Alerts that the webhook has yet to take.",
-        settings.webhook.empty()
-            ? 0
-            : ledger.number("SELECT COUNT(*) FROM journal WHERE alert_at > 0 AND at > ?", {stale}));
+          count_queued_tasks(ledger));
+    gauge("unsent_alerts", "Alerts that the webhook has yet to take.",
+          settings.webhook.empty() ? 0 : count_unsent_alerts(ledger, stale));
   }
 
   [[nodiscard]] const std::string& page() const noexcept { return page_; }
 
  private:
-  void add_states(Database& ledger, std::string_view name, const std::string& table,
-                  std::string_view help) {
-    std::map<std::string, std::int64_t, std::less<>> counts;
-    ledger.run("SELECT state, COUNT(*) FROM " + table + " GROUP BY state", {}, [&](Row& row) {
-      std::int64_t& count = counts[row.text()];
-      count = row.number();
-    });
+  void add_states(std::string_view name, std::string_view help,
+                  std::map<State, std::int64_t> counts) {
     gauge(name, help);
     for (const std::string_view state : kStateNames)
-      sample({{"state", state}}, counts[std::string(state)]);
+      sample({{"state", state}}, counts[state_named(std::string(state))]);
   }
 
   void add_notices(std::string_view name, std::string_view help,

@@ -118,15 +118,14 @@ class Service {
     Words lines{!is_leader_     ? "another instance leads, so this one stands by"
                 : settings_.act ? "this instance leads, and acts"
                                 : "this instance leads, in a dry run"};
-    if (!logged_entry_ || !is_leader_) logged_entry_ = ledger.number("SELECT MAX(id) FROM journal");
+    if (!logged_entry_ || !is_leader_) logged_entry_ = last_entry_id(ledger);
     Plan plan;
     if (is_leader_) {
       pass_.progress = ingester_.follow(ledger);
       lines.insert(lines.end(), pass_.progress.problems.begin(), pass_.progress.problems.end());
       plan = apply_policy(ledger, settings_.rules, now());
-      for (const JournalEntry& entry :
-           load_entries(ledger, "id > ? AND kind <> 'action' ORDER BY id", {*logged_entry_})) {
-        log_line(as_text(entry));
+      for (const JournalEntry& entry : entries_after(ledger, *logged_entry_)) {
+        if (entry.kind != "action") log_line(as_text(entry));
         logged_entry_ = entry.id;
       }
       tell_scheduler(ledger, lines);

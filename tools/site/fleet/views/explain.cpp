@@ -18,9 +18,7 @@ void add_section(View& view, std::string_view title, const Words& lines) {
 }
 
 void add_evidence(View& view, Database& ledger, const Target& target) {
-  const cli::Json& list = view.json["evidence"] = list_evidence(
-      ledger, target.is_node ? "card IN (SELECT id FROM cards WHERE node = ?)" : "card = ?",
-      {target.name});
+  const cli::Json& list = view.json["evidence"] = evidence_on(ledger, target.name, target.is_node);
   Words lines;
   for (const cli::Json& finding : list)
     lines.push_back(cli::text_of(finding["last_at"]) + ' ' + describe_evidence(finding));
@@ -32,8 +30,7 @@ void add_evidence(View& view, Database& ledger, const Target& target) {
 void add_incidents(View& view, Database& ledger, const Target& target) {
   Words lines;
   view.json["incidents"] = cli::Json::array();
-  for (const Incident& incident :
-       load_incidents(ledger, target.is_node ? "node = ?" : "card = ?", {target.name})) {
+  for (const Incident& incident : incidents_of(ledger, target.name, target.is_node)) {
     view.json["incidents"].push_back(incident.id);
     lines.push_back(fmt::format("{} {}, {}: sdcwatch incidents show {}", date_of(incident.began_at),
                                 incident.mode, incident.closed_at == 0 ? "open" : incident.outcome,
@@ -43,13 +40,9 @@ void add_incidents(View& view, Database& ledger, const Target& target) {
 }
 
 void add_history(View& view, Database& ledger, const Target& target) {
-  const std::string subjects = target.is_node ? "SELECT id FROM cards WHERE node = ?"
-                                              : "SELECT node FROM cards WHERE id = ?";
   cli::Json list = cli::Json::array();
   Words lines;
-  for (const JournalEntry& entry : load_entries(
-           ledger, "subject IN (SELECT CAST(? AS TEXT) UNION " + subjects + ") ORDER BY id",
-           {target.name, target.name})) {
+  for (const JournalEntry& entry : history_of(ledger, target.name, target.is_node)) {
     list.push_back(as_json(entry));
     lines.push_back(date_of(entry.at) + ' ' + as_text(entry));
   }

@@ -1,7 +1,6 @@
 #include <fmt/ranges.h>
 
-#include <unordered_map>
-
+#include "site/fleet/ledger/tasks.hpp"
 #include "site/fleet/policy/policy.hpp"
 #include "state_view.hpp"
 #include "views.hpp"
@@ -9,35 +8,16 @@
 namespace sdcwatch::fleet {
 namespace {
 
-struct Usage {
-  std::int64_t cards = 0;
-  Time exposure = 0;
-  Time last_seen = 0;
-};
-
-std::unordered_map<std::string, Usage> usage_by_node(Database& ledger) {
-  std::unordered_map<std::string, Usage> nodes;
-  // GROUP BY would go through the index, and look each row up.
-  ledger.run("SELECT node, runs, exposure, last_seen FROM cards WHERE state <> 'retired'", {},
-             [&](Row& row) {
-               Usage& usage = nodes[row.text()];
-               usage.cards += row.number() > 0 ? 1 : 0;
-               usage.exposure += row.number();
-               usage.last_seen = std::max(usage.last_seen, row.number());
-             });
-  return nodes;
-}
-
 void add_nodes(View& view, Database& ledger, const Settings& settings) {
   constexpr std::size_t kMostWatchedShown = 20;
-  auto usage = usage_by_node(ledger);
-  std::vector<Node> nodes = load_nodes(ledger, "1 = 1");
+  auto usage = load_usage_by_node(ledger);
+  std::vector<Node> nodes = load_nodes(ledger);
   const Time stale = now() - days(settings.rules.stale_days);
   std::map<State, std::int64_t> counts;
   std::int64_t silent = 0;
   cli::Json list = cli::Json::array();
   for (const Node& node : nodes) {
-    const Usage& used = usage[node.id];
+    const NodeUsage& used = usage[node.id];
     const bool is_silent = used.exposure == 0 || used.last_seen <= stale;
     ++counts[node.state];
     silent += is_silent ? 1 : 0;
@@ -83,8 +63,7 @@ View status_of_fleet(Database& ledger, const Settings& settings) {
       if (card.state != State::kHealthy) cards.push_back(as_json(card));
     }
     view.json["gpus"] = std::move(cards);
-    const std::int64_t tasks =
-        ledger.number("SELECT COUNT(*) FROM tasks WHERE due_at > 0 AND kind = 'replay'");
+    const std::int64_t tasks = count_queued_tasks(ledger, "replay");
     view.json["queued_replays"] = tasks;
     if (tasks != 0) view.text += fmt::format("queued: {}\n", count_of(tasks, "replay"));
   });

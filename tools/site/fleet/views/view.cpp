@@ -56,4 +56,21 @@ void View::add(const Plan& plan) {
     text += fmt::format("the breaker trips: {}\n", cli::for_terminal(plan.trip));
 }
 
+std::string describe_evidence(const cli::Json& finding) {
+  const auto text = [&](const char* key) { return cli::text_of(finding[key]); };
+  std::string line =
+      finding["kind"] == "numeric"
+          ? fmt::format("{}{} by {} on {}, as rank {} of job {}, from step {} at {} ({}, id {})",
+                        finding["component"] == "gpu" ? "" : text("component") + ' ', text("grade"),
+                        text("check"), text("gpu"), text("rank"), text("job_id"),
+                        text("first_step"), text("site"), count_of(finding["events"], "event"),
+                        text("id"))
+          : fmt::format("{} finding by {} on {}, in {}: {} (id {})", text("kind"), text("check"),
+                        text("gpu"), text("job_id"), text("detail"), text("id"));
+  if (finding["is_withdrawn"] == true) line += "; withdrawn";
+  if (finding["events_set_aside"] != 0)
+    line += fmt::format("; {} set aside by {}", text("events_set_aside"), text("set_aside_by"));
+  return line;
+}
+
 }  // namespace sdcwatch::fleet

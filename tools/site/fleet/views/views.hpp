@@ -18,8 +18,6 @@ struct View {
   void add(const Plan& plan);
 };
 
-/// The findings, the oldest first. `condition` is what follows WHERE, on the table `flags`.
-cli::Json list_evidence(Database& ledger, const std::string& condition, const Values& values);
 /// One of those, in a line without its time.
 std::string describe_evidence(const cli::Json& finding);
 
