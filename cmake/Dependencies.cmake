@@ -46,6 +46,20 @@ function(sdcwatch_embed_toml target)
   sdcwatch_add_headers(${target} SDCWATCH_TOML_INCLUDE_DIR tomlplusplus marzer/tomlplusplus v3.4.0 include)
 endfunction()
 
+# Only the single-header form will do. Debian's package splits it into a header and a shared library.
+function(sdcwatch_is_whole_httplib result folder)
+  file(STRINGS ${folder}/httplib.h found REGEX "^inline Server::Server|virtual bool enqueue")
+  if(NOT found MATCHES "enqueue.*Server::Server") # `enqueue` returns a bool in all recent releases.
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+
+function(sdcwatch_embed_httplib target)
+  find_path(SDCWATCH_HTTPLIB_INCLUDE_DIR httplib.h HINTS ${PROJECT_SOURCE_DIR}/build/httplib/include
+            VALIDATOR sdcwatch_is_whole_httplib)
+  sdcwatch_add_headers(${target} SDCWATCH_HTTPLIB_INCLUDE_DIR cpp-httplib yhirose/cpp-httplib v0.43.2 .)
+endfunction()
+
 function(sdcwatch_add_curl_headers target)
   find_path(SDCWATCH_CURL_INCLUDE_DIR curl/curl.h)
   sdcwatch_add_headers(${target} SDCWATCH_CURL_INCLUDE_DIR libcurl curl/curl curl-8_10_1 include)

@@ -11,6 +11,10 @@ dpkg -L libfmt-dev "$fmt_library" libcli11-dev nlohmann-json3-dev libtomlplusplu
   while read -r path; do [[ -d $path ]] || cp --parents --dereference "$path" build/kit; done
 # Only the headers of these two: the program loads the libraries if it needs them.
 cp -r --parents --dereference /usr/include/postgresql/{libpq-fe,*_ext}.h /usr/include/*/curl build/kit
+cp build/httplib/include/httplib.h build/kit/usr/include 2>/dev/null ||
+  curl -fsSL -o build/kit/usr/include/httplib.h https://raw.githubusercontent.com/yhirose/cpp-httplib/v0.43.2/httplib.h
+# For a CUDA toolkit that lacks it, or has one from before 12.8.
+cp build/nvml/targets/*/include/nvml.h build/kit/usr/include 2>/dev/null || true
 rm -f build/kit/usr/lib/*/lib{sqlite3,tomlplusplus}.so
 
 mapfile -t tools < <(grep -hE '^(scikit-build-core|pytest)' scripts/requirements/*.txt)

@@ -30,6 +30,7 @@ fi
 if wants fleet; then
   compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || program initdb postgresql
   program promtool prometheus
+  program openssl openssl
 fi
 if wants browser; then
   program chromium chromium
@@ -91,9 +92,13 @@ if wants cuda-tools && command -v nvcc >/dev/null && ! command -v cuobjdump >/de
     echo "Could not install them with micromamba, so instructions will not be counted." >&2
 fi
 
-# The tests hold the program's declarations of NVML to NVIDIA's own.
-if wants nvml && [[ ! -d build/nvml ]]; then
-  echo "Installing into build/nvml: nvml.h"
-  micromamba create -q -y -p "$PWD/build/nvml" -c conda-forge --no-deps cuda-nvml-dev=13.2 >/dev/null ||
-    echo "Could not install it with micromamba, so the tests of NVML will be skipped." >&2
-fi
+# Usage: conda_header FOLDER PACKAGE. Installs a package into build/FOLDER, if there is a micromamba.
+conda_header() {
+  [[ ! -d build/$1 ]] && command -v micromamba >/dev/null || return 0
+  echo "Installing into build/$1: $2"
+  micromamba create -q -y -p "$PWD/build/$1" -c conda-forge --no-deps "$2" >/dev/null ||
+    echo "Could not install it with micromamba, so CMake will download it." >&2
+}
+# Debian's cpp-httplib is a shared library, which a training image would lack.
+if wants build; then conda_header httplib cpp-httplib=0.43.2; fi
+if wants build || wants nvml; then conda_header nvml cuda-nvml-dev=13.2; fi

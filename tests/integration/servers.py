@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -85,7 +86,7 @@ class Postgres:
 
 
 class Webhook(HTTPServer):
-    """It answers `status`, and keeps what it has taken."""
+    """Answers `status`, and keeps the alerts. `tls` is a certificate's path and its key's."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -99,10 +100,14 @@ class Webhook(HTTPServer):
         def log_message(self, *_):
             pass
 
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), self.Handler)
+        if tls:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*tls)
+            self.socket = context.wrap_socket(self.socket, server_side=True)
         self.status, self.taken, self.refused = 200, [], []
-        self.url = f"http://127.0.0.1:{self.server_port}/hook/{PASSWORD}"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}/hook/{PASSWORD}"
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def __exit__(self, *_):

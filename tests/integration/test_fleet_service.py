@@ -1,11 +1,14 @@
 """`sdcwatch fleet serve`, and what may befall it."""
 
+import contextlib
 import json
 import random
 import re
 import shutil
+import socket
 import subprocess
 import time
+import urllib.error
 import urllib.parse
 import urllib.request
 
@@ -115,6 +118,64 @@ def test_a_node_leaves_while_its_one_long_job_still_runs(fleet):
     assert job.poll() is None
     service.awaits(live_jobs=1)
     assert fleet.states() == {"gpu-2": "quarantined"}
+
+
+def test_idle_and_slow_clients_hold_up_neither_a_scrape_nor_the_service(fleet):
+    fleet.use_hook()
+    service = fleet.serve()
+    service.awaits(leader=1)
+    host, port = service.address().split(":")
+
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(socket.create_connection((host, port))) for _ in range(100)]
+        for client in clients[::2]:
+            client.sendall(b"GET /metrics HTTP/1.1\r\n")
+        assert "sdcwatch_fleet_leader 1" in service.page()
+        # The scrape did not wait for the server to drop the others: they are still served.
+        for client in clients[::2]:
+            client.sendall(b"Host: fleet\r\n\r\n")
+            assert client.recv(12) == b"HTTP/1.1 200"
+        fleet.train("bad", bad="gpu-3")
+        eventually(fleet.told)
+        service.process.terminate()
+        assert service.process.wait() == 0
+
+
+def test_only_metrics_are_served_and_a_port_has_one_instance(fleet):
+    address = fleet.serve().address()
+    fleet.set({"service.listen": address})
+
+    with pytest.raises(urllib.error.HTTPError, match="404"):
+        urllib.request.urlopen(f"http://{address}/other")
+    assert "(service.listen): Address already in use" in fleet.text("serve", status=2).stderr
+
+
+def test_an_alert_goes_over_tls_only_to_a_server_that_is_trusted(fleet):
+    key, certificate = fleet.folder / "key.pem", fleet.folder / "certificate.pem"
+    subject = ["-subj", "/CN=hook", "-addext", "subjectAltName=IP:127.0.0.1"]
+    files = ["-keyout", key, "-out", certificate]
+    run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, *files)
+    fleet.train("bad", bad="gpu-3")
+    fleet("ingest")
+
+    with Webhook(tls=(certificate, key)) as webhook:
+        fleet.set({"service.webhook": webhook.url})
+        said = fleet.text("apply", status=1).stderr
+        assert "certificate" in said and "127.0.0.1" not in said and not webhook.taken
+        fleet.env["CURL_CA_BUNDLE"] = str(certificate)
+        eventually(lambda: fleet("apply") and webhook.taken)
+
+
+def test_an_alert_goes_through_the_proxy_of_the_environment(fleet, webhook):
+    fleet.train("bad", bad="gpu-3")
+    fleet("ingest")
+
+    with Webhook() as proxy:
+        fleet.env |= {"http_proxy": f"http://127.0.0.1:{proxy.server_port}"}
+        fleet.env |= {"no_proxy": "", "NO_PROXY": ""}
+        fleet("apply")
+
+    assert ([each["outcome"] for each in proxy.taken], webhook.taken) == (["quarantined"], [])
 
 
 @needs_prometheus

@@ -89,6 +89,7 @@ Ended execute(const Command& command) {
   if (child < 0) throw std::system_error(errno, std::generic_category(), "cannot fork");
   if (child == 0) {
     std::signal(SIGTERM, SIG_DFL);
+    std::signal(SIGPIPE, SIG_DFL);  // The HTTP libraries ignore it, and exec would pass that on.
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     dup2(in.fd(), STDIN_FILENO);
     dup2(command.is_shown ? STDERR_FILENO : out.fd(), STDOUT_FILENO);

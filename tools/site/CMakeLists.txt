@@ -7,10 +7,14 @@ sdcwatch_add_libpq_headers(sdcwatch_ledger)
 
 sdcwatch_part(sdcwatch_fleet OBJECT
   fleet/fleet_command.cpp fleet/dispatch/dispatch.cpp fleet/dispatch/hook.cpp fleet/dispatch/kubernetes.cpp
-  fleet/dispatch/slurm.cpp fleet/service/metrics_server.cpp fleet/service/service.cpp fleet/settings.cpp
+  fleet/dispatch/slurm.cpp fleet/service/service.cpp fleet/settings.cpp
   fleet/views/explain.cpp fleet/views/view.cpp fleet/views/status.cpp
   fleet/diagnostics/acceptance.cpp fleet/diagnostics/tasks.cpp fleet/ingest/ingest.cpp)
 sdcwatch_embed_toml(sdcwatch_fleet)
+
+# A part of its own, so that cpp-httplib is not compiled again with each change to the fleet.
+sdcwatch_part(sdcwatch_metrics_server OBJECT fleet/service/metrics_server.cpp)
+sdcwatch_embed_httplib(sdcwatch_metrics_server)
 
 sdcwatch_part(sdcwatch_on_call OBJECT
   cost/cost_command.cpp incidents/incidents_command.cpp fleet/site.cpp cost/month.cpp

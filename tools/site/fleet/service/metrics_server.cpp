@@ -1,123 +1,97 @@
+// MetricsServer on cpp-httplib. The library's header is large, so only this file includes it.
+
 #include "metrics_server.hpp"
 
-#include <netdb.h>
-#include <netinet/in.h>
-#include <poll.h>
-#include <sys/socket.h>
-#include <unistd.h>
+#define CPPHTTPLIB_LISTEN_BACKLOG 128
+#include <httplib.h>
 
+#include <future>
 #include <list>
-#include <memory>
+#include <optional>
 #include <system_error>
-
-#include "site/fleet/clock.hpp"
 
 namespace sdcwatch::fleet {
 namespace {
 
-using Address = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
-
-Address parse_address(const std::string& text) {
+/// The host and the port of a numeric address, or nothing if `text` is not one.
+std::optional<std::pair<std::string, int>> parse_address(const std::string& text) {
   const std::size_t colon = text.rfind(':');
   std::string host = text.substr(0, colon);
   const std::string port = colon == std::string::npos ? "" : text.substr(colon + 1);
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
   addrinfo hints{};
   hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
-  hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
-  const bool is_found = !port.empty() && std::strtoul(port.c_str(), nullptr, 10) <= 65535 &&
-                        getaddrinfo(host.c_str(), port.c_str(), &hints, &found) == 0;
-  return {is_found ? found : nullptr, freeaddrinfo};
+  const unsigned long number = std::strtoul(port.c_str(), nullptr, 10);
+  if (port.empty() || number > 65535 ||
+      getaddrinfo(host.c_str(), port.c_str(), &hints, &found) != 0)
+    return std::nullopt;
+  freeaddrinfo(found);
+  return std::pair(host, static_cast<int>(number));
 }
 
-/// None can hold the others up: its socket never blocks, and its time is short.
-struct Client {
-  explicit Client(int accepted) : socket(accepted) {}
-  Client(const Client&) = delete;
-  Client& operator=(const Client&) = delete;
-  ~Client() { close(socket); }
+/// Gives each connection a thread. In the library's own pool, a scrape would wait in line behind
+/// idle connections. The library closes a connection that is silent for 5 seconds.
+class ThreadPerConnection final : public httplib::TaskQueue {
+ public:
+  /// Returning false closes the connection, which keeps file descriptors free for the service.
+  bool enqueue(std::function<void()> serve) override {
+    constexpr std::size_t kMaxConnections = 256;
+    connections_.remove_if([](const std::future<void>& connection) {
+      return connection.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    });
+    if (connections_.size() == kMaxConnections) return false;
+    try {
+      connections_.push_back(std::async(std::launch::async, std::move(serve)));
+    } catch (const std::system_error&) {  // The process may start no more threads.
+      return false;
+    }
+    return true;
+  }
 
-  int socket;
-  Time deadline = now() + 10'000;
-  std::string request;
-  std::string unsent;
+  void shutdown() override { connections_.clear(); }
+
+ private:
+  std::list<std::future<void>> connections_;  ///< Destroying one waits for its thread.
 };
 
 }  // namespace
 
-bool MetricsServer::is_address(const std::string& text) { return parse_address(text) != nullptr; }
+bool MetricsServer::is_address(const std::string& text) { return parse_address(text).has_value(); }
 
-MetricsServer::MetricsServer(const std::string& address) {
-  const Address where = parse_address(address);
-  const int yes = 1;
-  sockaddr_in6 bound{};  // The port has the same place in both families.
-  socklen_t size = sizeof bound;
-  if (where) socket_ = socket(where->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-  if (socket_ < 0 || setsockopt(socket_, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes) != 0 ||
-      bind(socket_, where->ai_addr, where->ai_addrlen) != 0 || listen(socket_, 64) != 0 ||
-      getsockname(socket_, reinterpret_cast<sockaddr*>(&bound), &size) != 0) {
-    const int code = errno;
-    if (socket_ >= 0) close(socket_);
-    throw std::system_error(code, std::generic_category(),
+MetricsServer::MetricsServer(const std::string& address)
+    : server_(std::make_unique<httplib::Server>()) {
+  server_->new_task_queue = [] { return new ThreadPerConnection; };
+  server_->set_keep_alive_max_count(1).set_payload_max_length(0);
+  // The default, SO_REUSEPORT, would let two instances share a port and answer in turn.
+  server_->set_socket_options([](int socket) {
+    const int yes = 1;
+    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
+  });
+  server_->Get("/metrics", [this](const httplib::Request&, httplib::Response& response) {
+    const std::lock_guard lock(mutex_);
+    response.set_content(page_, "text/plain; version=0.0.4; charset=utf-8");
+  });
+  server_->set_error_handler([](const httplib::Request&, httplib::Response& response) {
+    response.set_content("try GET /metrics\n", "text/plain");
+  });
+  const auto [host, port] = parse_address(address).value();
+  port_ = port == 0                           ? server_->bind_to_any_port(host)
+          : server_->bind_to_port(host, port) ? port
+                                              : -1;
+  if (port_ < 0) {
+    throw std::system_error(errno, std::generic_category(),
                             "cannot serve metrics on " + address + " (service.listen)");
   }
-  port_ = ntohs(bound.sin6_port);
-  thread_ = std::jthread([this](const std::stop_token& stop) { serve(stop); });
+  listener_ = std::jthread([this] { server_->listen_after_bind(); });
+  server_->wait_until_ready();  // Before that, `stop` would do nothing.
 }
 
-MetricsServer::~MetricsServer() {
-  thread_ = {};
-  close(socket_);
-}
+MetricsServer::~MetricsServer() { server_->stop(); }
 
 void MetricsServer::publish(std::string page) {
   const std::lock_guard lock(mutex_);
   page_ = std::move(page);
-}
-
-std::string MetricsServer::answer_to(const std::string& request) {
-  const bool is_found =
-      request.starts_with("GET /metrics ") || request.starts_with("GET /metrics?");
-  const std::lock_guard lock(mutex_);
-  const std::string_view body = is_found ? std::string_view(page_) : "try GET /metrics\n";
-  return fmt::format(
-      "HTTP/1.1 {}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\nContent-Length: "
-      "{}\r\nConnection: close\r\n\r\n{}",
-      is_found ? "200 OK" : "404 Not Found", body.size(), body);
-}
-
-void MetricsServer::serve(const std::stop_token& stop) {
-  constexpr std::size_t kMaxClients = 64;
-  constexpr std::size_t kMaxRequest = 16 << 10;
-  const auto is_done = [&](Client& client) {
-    if (client.unsent.empty()) {
-      char bytes[4096];
-      const ssize_t got = recv(client.socket, bytes, sizeof bytes, 0);
-      if (got <= 0) return got == 0 || errno != EAGAIN;
-      client.request.append(bytes, static_cast<std::size_t>(got));
-      if (client.request.find("\r\n\r\n") == std::string::npos)
-        return client.request.size() > kMaxRequest;
-      client.unsent = answer_to(client.request);
-    }
-    const ssize_t sent =
-        send(client.socket, client.unsent.data(), client.unsent.size(), MSG_NOSIGNAL);
-    return sent < 0 ? errno != EAGAIN
-                    : client.unsent.erase(0, static_cast<std::size_t>(sent)).empty();
-  };
-  std::list<Client> clients;
-  while (!stop.stop_requested()) {
-    std::vector<pollfd> waiting{{socket_, POLLIN, 0}};
-    for (const Client& client : clients)
-      waiting.push_back(
-          {client.socket, static_cast<short>(client.unsent.empty() ? POLLIN : POLLOUT), 0});
-    poll(waiting.data(), waiting.size(), 200);
-    if (const int accepted = accept4(socket_, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
-        accepted >= 0)
-      clients.emplace_back(accepted);
-    if (clients.size() > kMaxClients) clients.pop_front();
-    clients.remove_if([&](Client& client) { return is_done(client) || now() > client.deadline; });
-  }
 }
 
 }  // namespace sdcwatch::fleet

@@ -1,19 +1,26 @@
 #pragma once
 
-// Serves one page of text, at /metrics.
+// The HTTP server from which Prometheus scrapes the service's metrics.
 
+#include <memory>
 #include <mutex>
 #include <string>
 #include <thread>
 
+namespace httplib {
+class Server;
+}
+
 namespace sdcwatch::fleet {
 
+/// Serves the page that was last published at /metrics, on threads of its own, until it is
+/// destroyed. No client can delay `publish`, and a slow or idle client delays no other.
 class MetricsServer {
  public:
-  /// Whether it has the form `127.0.0.1:9464` or `[::1]:9464`. No name is looked up.
+  /// Whether `text` has the form `127.0.0.1:9464` or `[::1]:9464`. Host names are not accepted.
   static bool is_address(const std::string& text);
 
-  /// Port 0 takes any that is free.
+  /// Port 0 takes any free port. Throws `std::system_error` if it cannot listen there.
   explicit MetricsServer(const std::string& address);
   MetricsServer(const MetricsServer&) = delete;
   MetricsServer& operator=(const MetricsServer&) = delete;
@@ -23,14 +30,11 @@ class MetricsServer {
   void publish(std::string page);
 
  private:
-  void serve(const std::stop_token& stop);
-  std::string answer_to(const std::string& request);
-
-  int socket_ = -1;
+  std::unique_ptr<httplib::Server> server_;
   int port_ = 0;
-  std::mutex mutex_;
+  std::mutex mutex_;  ///< Guards `page_`.
   std::string page_;
-  std::jthread thread_;
+  std::jthread listener_;
 };
 
 }  // namespace sdcwatch::fleet
