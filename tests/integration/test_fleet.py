@@ -144,7 +144,8 @@ def test_an_odd_name_stays_text_and_reaches_no_command(fleet, name):
         (f'\nledger = "postgresql://u:{PASSWORD}@h', "line 2: "),
         (f"\nledger = postgresql://u:{PASSWORD}@h", "line 2: "),
         ("a = " + "[" * 5000, "line 1: "),
-        ("a" + ".a" * 5000 + " = 1", "too large"),
+        ("#" * 65537, "is over 64 KiB"),
+        ("a" + ".a" * 5000 + " = 1", "over 2000 full stops; that limit keeps dotted keys"),
     ],
     ids=lambda text: text[:30],
 )

@@ -96,7 +96,7 @@ def inventory(path, *more, **options):
     return sdcwatch("fleet", "inventory", "--inventory", path, "--json", *more, **options)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_an_inventory_reads_as_a_spreadsheet_saves_it(tmp_path, encoding):
     text = 'Servers, hall 2;;\r\n\r\n Node ;"Rack";In service;Price\r\nn1;"Süd; 2";05/03/2024;1\r\n'
     (tmp_path / "a.csv").write_text(
@@ -120,11 +120,25 @@ def test_an_inventory_reads_as_a_spreadsheet_saves_it(tmp_path, encoding):
         ('node,rack\nn1,"r1\nn2,r2\n', "line 2: a quote is never closed"),
         ("node,rack\nn1,r1\nn1,r2\n", "line 3: an earlier row gives n1 the rack 'r1'"),
         ("a,b\n1,2\n", "no heading row"),
-        ("PK\3\4", "save the sheet as CSV"),
+        ("PK\3\4\x14\0", "save the file as CSV in UTF-8"),
     ],
 )
 def test_an_inventory_that_could_be_misread_is_refused(tmp_path, text, error):
     (tmp_path / "a.csv").write_text(text)
+
+    assert error in inventory(tmp_path / "a.csv", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("encoding", "error"),
+    [
+        ("utf-16", "is in UTF-16; save it as UTF-8"),
+        ("utf-16-le", "line 1: this is not UTF-8 text; save the file as CSV in UTF-8"),
+        ("cp1252", "line 3: this is not UTF-8 text; save the file as CSV in UTF-8"),
+    ],
+)
+def test_an_inventory_in_another_encoding_is_refused_with_the_cure(tmp_path, encoding, error):
+    (tmp_path / "a.csv").write_text("node,rack\nn1,r1\nn2,Süd\n", encoding=encoding)
 
     assert error in inventory(tmp_path / "a.csv", status=2).stderr
 

@@ -7,10 +7,50 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace sdcwatch::cli {
 
 using Json = nlohmann::ordered_json;
+
+using Pieces = std::vector<std::string_view>;
+
+inline std::string_view trimmed(std::string_view text) noexcept {
+  constexpr std::string_view kSpace = " \t\r\n";
+  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kSpace)));
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
+/// At any of `separators`. The parts are trimmed.
+inline Pieces split(std::string_view text, std::string_view separators, bool keeps_empty = false) {
+  Pieces parts;
+  for (std::size_t from = 0; from <= text.size();) {
+    const std::size_t to = std::min(text.size(), text.find_first_of(separators, from));
+    const std::string_view part = trimmed(text.substr(from, to - from));
+    if (keeps_empty || !part.empty()) parts.push_back(part);
+    from = to + 1;
+  }
+  return parts;
+}
+
+inline std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& c : lower) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  return lower;
+}
+
+/// Text that is copied from a page or a ticket has no-break spaces.
+inline std::string with_plain_spaces(std::string text) {
+  std::size_t end = text.find("\u00a0");
+  if (end == std::string::npos) return text;
+  for (std::size_t at = end; at < text.size(); ++at, ++end) {
+    const bool is_space = text.compare(at, 2, "\u00a0") == 0;
+    text[end] = is_space ? ' ' : text[at];
+    at += is_space ? 1 : 0;
+  }
+  text.resize(end);
+  return text;
+}
 
 /// Escapes control characters, so that no name can move the cursor or forge a line.
 inline std::string for_terminal(std::string_view text) {

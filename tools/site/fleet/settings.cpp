@@ -3,10 +3,9 @@
 #include <fmt/ranges.h>
 #include <toml++/toml.h>
 
-#include <sdcwatch/error.hpp>
-#include <sdcwatch/evidence/file.hpp>
 #include <variant>
 
+#include "common/text_file.hpp"
 #include "site/fleet/service/metrics_server.hpp"
 
 namespace sdcwatch::fleet {
@@ -126,13 +125,12 @@ class SettingsFile {
   static constexpr std::size_t kMaxDots = 2000;  // The parser recurses on each part of a key.
 
   [[nodiscard]] toml::table parse() const {
-    std::string text(kMaxBytes + 1, '\0');
-    text.resize(detail::File::open(path_).read_at(0, text.data(), text.size()));
-    if (text.size() > kMaxBytes || std::cmp_greater(std::ranges::count(text, '.'), kMaxDots))
-      throw ConfigError(
-          fmt::format("{} is too large: it may have 64 KiB, and {} full stops", path_, kMaxDots));
-    if (text.find('\0') != std::string::npos)
-      throw ConfigError(fmt::format("{} is not UTF-8 text, as TOML must be; save it so", path_));
+    const std::string text = cli::read_utf8(path_, "TOML");
+    if (text.size() > kMaxBytes) throw ConfigError(fmt::format("{} is over 64 KiB", path_));
+    if (std::cmp_greater(std::ranges::count(text, '.'), kMaxDots))
+      throw ConfigError(fmt::format(
+          "{} has over {} full stops; that limit keeps dotted keys from nesting too deeply", path_,
+          kMaxDots));
     try {
       return toml::parse(text);
     } catch (const toml::parse_error& error) {

@@ -4,7 +4,6 @@
 
 #include <sdcwatch/monitor/detail/settings/settings.hpp>
 
-#include "common/text.hpp"
 #include "common/text_file.hpp"
 
 namespace sdcwatch::cli {

@@ -1,6 +1,6 @@
 #include "incident_view.hpp"
 
-#include "common/text_file.hpp"
+#include "common/text.hpp"
 
 namespace sdcwatch::fleet {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/text_file.hpp"
+#include "common/text.hpp"
 
 namespace sdcwatch::fleet {
 

@@ -2,6 +2,7 @@
 
 #include "common/dates.hpp"
 #include "common/failure_modes.hpp"
+#include "common/text_file.hpp"
 #include "csv.hpp"
 
 namespace sdcwatch::fleet {
@@ -48,9 +49,7 @@ bool is_list(std::string_view column) { return column == "switch" || column == "
 class Sheet {
  public:
   Sheet(const std::string& path, const std::string& date_order)
-      : path_(path), text_(cli::read_text(path)) {
-    if (text_.starts_with("PK\3\4") || text_.find('\0') != std::string::npos)
-      throw cli::InputError(fmt::format("{} is no text; save the sheet as CSV in UTF-8", path));
+      : path_(path), text_(cli::read_utf8(path, "CSV")) {
     CsvReader reader = find_header();
     for (CsvRow row; reader.next(row);) {
       if (reader.open_quote() != 0) refuse(reader.open_quote(), "a quote is never closed");
