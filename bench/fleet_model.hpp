@@ -36,7 +36,7 @@ class Random {
   std::mt19937_64 engine_;
 };
 
-/// Which job has which node. A seat is a place for a card.
+/// Which job has which node. A slot is a place for a card, numbered across the fleet.
 class Cluster {
  public:
   struct Job {

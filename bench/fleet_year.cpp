@@ -1,5 +1,5 @@
 // Usage: bench_fleet_year [YEARS [usual|no-replays|many-strays|creeping [NODES [LEDGER]]]]
-// The policy over simulated years, beside one that takes a node out at its first flag.
+// The policy over simulated years, beside one that takes a node out at its first finding.
 
 #include <unistd.h>
 
@@ -227,8 +227,8 @@ class Year {
 };
 
 void print_times(const Tally& tally, Strength strength, const char* what) {
-  for (const auto& [policy, moment] :
-       {std::pair("sdcwatch", &Defect::removed), std::pair("one flag", &Defect::first_finding)}) {
+  for (const auto& [policy, moment] : {std::pair("sdcwatch", &Defect::removed),
+                                       std::pair("first finding", &Defect::first_finding)}) {
     std::vector<double> waits;
     for (const Defect& defect : tally.defects) {
       if (defect.shows_as != strength) continue;
@@ -269,7 +269,7 @@ int main(int argc, char** argv) try {
   fmt::print("nodes taken out during storms: {} healthy, {} bad\n", tally.wrong_in_storms,
              tally.right_in_storms);
   fmt::print("trips of the breaker without a storm: {}\n", tally.trips_without_storm);
-  fmt::print("healthy cards that one flag would remove: {}; one proof: {}\n",
+  fmt::print("healthy cards that one finding would remove: {}; one proof: {}\n",
              tally.healthy_suspected, tally.healthy_with_proofs);
   print_times(tally, Strength::kProof, "bad cards that give proofs");
   print_times(tally, Strength::kSuspicion, "bad cards that give only suspicions");

@@ -24,6 +24,7 @@ inline Numbers nodes(int first, int count) {
   return numbers;
 }
 
+/// Where one test keeps its ledger. `open` gives a new connection to it.
 class LedgerLocation {
  public:
   LedgerLocation() {
@@ -47,7 +48,8 @@ class LedgerLocation {
   std::string url_;
 };
 
-/// The report of a job that has ended `at`, after an hour. Ranks follow the order of `seats`.
+/// The report of a job that has ended `at`, after an hour. Ranks follow the order of
+/// `node_numbers`.
 struct Job {
   Job(const std::string& family, const Numbers& node_numbers, Time at,
       const std::string& software = "v1")

@@ -67,7 +67,7 @@ TEST_CASE("A hang is part of the failure that has caused it") {
   CHECK_FALSE(find_incident(*fleet.ledger, 1).gave_warning);
 }
 
-TEST_CASE("One that a person has closed stays closed, and one whose findings stop lapses") {
+TEST_CASE("An incident that a person has closed stays closed, and one whose findings stop lapses") {
   Fleet fleet;
   report_health(fleet, 3, "fan", Status::kDegraded);
   report_health(fleet, 7, "ib_rate", Status::kDegraded);
@@ -93,7 +93,7 @@ TEST_CASE("A storm is one incident, and its refusal names the part that its node
   CHECK(fleet.rules.parts.among({"n1", "n2", "n3", "n13"}).empty());
 }
 
-TEST_CASE("A remedy is queued only if it is on, and would cure all that ails the card") {
+TEST_CASE("A remedy is queued only if it is on, and would fix all that keeps the card out") {
   Fleet fleet;
   const std::string obstacle = GENERATE("none", "off", "worn out", "a proof");
   CAPTURE(obstacle);

@@ -134,7 +134,7 @@ TEST_CASE("Names stay text", "[ledger]") {
   CHECK(fleet.state(name + " card") == "on_probation");
 }
 
-TEST_CASE("The policy's plan does not depend on the order of the flags", "[ledger]") {
+TEST_CASE("The policy's plan does not depend on the order of the findings", "[ledger]") {
   Fleet fleet;
   fleet.rules.storm_nodes = 1000;
   for (const AttemptReport& report : growing_jobs(fleet.now - 4 * kDay))

@@ -104,7 +104,7 @@ def test_the_database_the_scheduler_and_the_webhook_go_away_and_return(fleet, po
 
     assert fleet.told() == ["gpu-3 quarantined"]
     assert sorted(each["outcome"] for each in webhook.taken) == ["dispatch", "quarantined"]
-    assert "the scheduler is away" in service.log() and "it answered 503" in service.log()
+    assert "the scheduler is away" in service.log() and "with status 503" in service.log()
     assert PASSWORD not in service.log() + service.page() + json.dumps(webhook.taken)
 
 

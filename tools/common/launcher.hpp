@@ -51,7 +51,8 @@ class Launcher {
   /// The words that go before the command.
   [[nodiscard]] std::vector<std::string> to(const std::string& node) const {
     if (!empty() && !is_host_name(node))
-      throw ConfigError(fmt::format("'{}' is not a host name, so no launcher is given it", node));
+      throw ConfigError(
+          fmt::format("'{}' is not a host name, so it cannot be passed to the launcher", node));
     std::vector<std::string> command = words_;
     for (std::string& word : command) {
       for (std::size_t at = 0; (at = word.find("{node}", at)) != std::string::npos;)

@@ -74,8 +74,8 @@ class FleetCommand {
                        {"gaps", total.gaps},
                        {"health_reports", total.health_reports},
                        {"problems", total.problems}});
-    view_.text = fmt::format("took in {} of jobs, with {} and {}; {} known already\n",
-                             fleet::count_of(total.attempts - total.known, "attempt"),
+    view_.text = fmt::format("ingested {}, with {} and {}; {} already in the ledger\n",
+                             fleet::count_of(total.attempts - total.known, "job attempt"),
                              fleet::count_of(total.findings, "finding"),
                              fleet::count_of(total.gaps, "gap"), total.known);
     if (total.health_reports != 0)

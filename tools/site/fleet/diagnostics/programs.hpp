@@ -28,7 +28,8 @@ inline SiteCommandResult run_site_command(const Settings& settings, Words words,
       for (std::size_t at = 0; (at = word.find(key, at)) != std::string::npos; at += name.size()) {
         // The command may be ssh, which gives its words to a shell.
         if (!name.empty() && !is_host_name(name))
-          return {-1, fmt::format("'{}' is no plain name, so no command is given it", name)};
+          return {-1, fmt::format("'{}' is not a plain name, so it cannot be passed to a command",
+                                  name)};
         word.replace(at, key.size(), name);
       }
     }

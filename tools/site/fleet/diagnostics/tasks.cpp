@@ -71,7 +71,7 @@ class TaskRunner {
   /// The count rises first, so that a task which takes its runner down does not do so for ever.
   bool begin() {
     if (task_.attempts >= kMaxTries) {
-      end("failed", "it was cut short too often");
+      end("failed", "it was interrupted on every try");
       return false;
     }
     ++task_.attempts;

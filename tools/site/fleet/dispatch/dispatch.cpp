@@ -80,7 +80,7 @@ class Dispatcher {
 
   void reconcile(const Node& node) {
     if (!is_host_name(node.id))
-      throw SchedulerError("its name is no host name, so the scheduler is not given it");
+      throw SchedulerError("its name is not a valid host name, so it is not sent to the scheduler");
     const Mark mark = mark_of(node);
     const auto steps = steps_for(node, mark);
     if (!steps && mark != Mark::kNone)
@@ -195,7 +195,7 @@ class Dispatcher {
 std::vector<Action> dispatch(Database& ledger, const Settings& settings) {
   if (settings.scheduler == "none") return {};
   if (settings.act && !ledger.try_lock("dispatch"))
-    return {{"", "another instance tells the scheduler", "waiting"}};
+    return {{"", "another instance is updating the scheduler", "waiting"}};
   return Dispatcher(ledger, settings, settings.act).run({});
 }
 

@@ -97,7 +97,7 @@ class Kubernetes final : public Scheduler {
                  settings().kubectl + Words{"get", kind, "--output=json"} + more});
     if (text.empty()) return Json::array();
     Json found = Json::parse(text, nullptr, false);
-    if (!found.is_object()) throw SchedulerError("kubectl has printed no JSON");
+    if (!found.is_object()) throw SchedulerError("kubectl's output is not JSON");
     return found.contains("items") ? std::move(found["items"]) : Json::array({std::move(found)});
   }
 

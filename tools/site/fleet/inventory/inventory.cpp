@@ -162,8 +162,8 @@ class Sheet {
                         "(or --dates) to day-first or month-first",
                         cell));
       } else if (day_first || month_first || column != "warranty") {
-        refuse(line, fmt::format("'{:.40}' is no {}{}date; write it like 2026-01-31", cell, order,
-                                 order.empty() ? "" : " "));
+        refuse(line, fmt::format("'{:.40}' is not a {}{}date; write it like 2026-01-31", cell,
+                                 order, order.empty() ? "" : " "));
       }
     });
   }

@@ -122,9 +122,9 @@ class Reputations {
           grounds = {"it has a new proof against it, after an earlier conviction", finding};
       } else if (index_.stands_out(*finding) && unplaced_runs.insert(finding->run).second &&
                  std::ssize(unplaced_runs) >= rules_.unplaced_proofs) {
-        grounds = {
-            fmt::format("it is the one card in all of {} unplaced proofs", unplaced_runs.size()),
-            finding};
+        grounds = {fmt::format("it is the only suspect that {} unplaced proofs have in common",
+                               unplaced_runs.size()),
+                   finding};
       }
     }
     return grounds;

@@ -72,8 +72,7 @@ std::string card_to_drill(Database& ledger, const std::string& node) {
   };
   if (!target.is_node || target.node.state > State::kOnProbation ||
       !std::ranges::all_of(target.cards, is_sound))
-    throw LedgerError(
-        fmt::format("a drill needs a node against which nothing counts, and {} is none", node));
+    throw LedgerError(fmt::format("a drill needs a healthy node, and {} is not one", node));
   for (const Card& card : target.cards) {
     if (card.state != State::kRetired && !card.id.ends_with('/')) return card.id;
   }

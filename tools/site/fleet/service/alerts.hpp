@@ -34,7 +34,8 @@ inline std::string post_alert(const std::string& url, const JournalEntry& entry,
                   {"Content-Type: application/json",
                    fmt::format("Idempotency-Key: sdcwatch-{}-{}", entry.at, entry.id)},
                   cli::serialise(body));
-    return response.status / 100 == 2 ? "" : fmt::format("it answered {}", response.status);
+    return response.status / 100 == 2 ? ""
+                                      : fmt::format("it answered with status {}", response.status);
   } catch (const cli::HttpError& error) {
     return error.what();
   }

@@ -52,7 +52,7 @@ class Metrics {
     add_notices("warnings", "What a person should look at, by cause.", plan.warnings);
     gauge("queued_tasks", "Replays, diagnostics and remedies that wait.",
           count_queued_tasks(ledger));
-    gauge("unsent_alerts", "Alerts that the webhook has yet to take.",
+    gauge("unsent_alerts", "Alerts that the webhook has not yet accepted.",
           settings.webhook.empty() ? 0 : count_unsent_alerts(ledger, stale));
   }
 
