@@ -1,6 +1,6 @@
 #pragma once
 
-// Dates as spreadsheets and people write them.
+// Parses dates as spreadsheets and people write them, and converts them.
 
 #include <charconv>
 #include <chrono>
@@ -11,12 +11,13 @@ namespace sdcwatch::cli {
 
 using Date = std::chrono::sys_days;
 
-/// What a text can mean. The two differ only where it is like 01/02/2024.
+/// The dates that a text can mean. The two differ only for a text like 01/02/2024.
 struct DateReadings {
   std::optional<Date> day_first;
   std::optional<Date> month_first;
 };
 
+/// The date, or nothing if there is no such day. A year below 100 is in this century.
 inline std::optional<Date> date_from(int year, int month, int day) {
   const int full_year = year < 100 ? 2000 + year : year;
   if (full_year < 1970 || full_year > 9999 || month > 12 || day > 31) return std::nullopt;
@@ -24,10 +25,12 @@ inline std::optional<Date> date_from(int year, int month, int day) {
   return date.ok() ? std::optional<Date>(date) : std::nullopt;
 }
 
-/// A time of day after the date is passed over.
+/// Parses forms such as 2024-03-05, 5/3/24, 5 March 2024, 20240305 and a spreadsheet's day number.
+/// A weekday before the date and a time of day after it are ignored.
 inline DateReadings read_date(std::string_view given) {
   constexpr std::string_view kMonths = "janfebmaraprmayjunjulaugsepoctnovdec";
-  constexpr int kSpreadsheetEpoch = 25569;  // The number of 1970-01-01 there.
+  // A spreadsheet counts days, and gives 1970-01-01 this number.
+  constexpr int kSpreadsheetEpoch = 25569;
   const std::string text = lower_case(given);
   std::vector<int> numbers;
   int named_month = 0;
@@ -56,11 +59,12 @@ inline DateReadings read_date(std::string_view given) {
   if (numbers.size() != 3) return {};
   if (numbers[0] > 31) return only(date_from(numbers[0], numbers[1], numbers[2]));
   const std::optional<Date> day_first = date_from(numbers[2], numbers[1], numbers[0]);
+  // A date with full stops, like 1.2.2024, always has the day first.
   if (text.find_first_of("/-") > text.find('.')) return only(day_first);
   return {day_first, date_from(numbers[2], numbers[0], numbers[1])};
 }
 
-/// Nothing unless it can mean only one day.
+/// The date that `text` means, or nothing if it is no date or can be read in two ways.
 inline std::optional<Date> plain_date(std::string_view text) {
   const auto [one, other] = read_date(text);
   if (one && other && one != other) return std::nullopt;

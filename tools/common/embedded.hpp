@@ -1,11 +1,14 @@
 #pragma once
 
+// The files that are compiled into the program.
+
 #include <map>
 #include <string_view>
 
 namespace sdcwatch::cli {
 
-/// The runbooks and the report's parts, by their files' names. The build writes its definition.
+/// The contents of the runbooks and of the report's scripts and styles, by file name. The build
+/// generates the definition.
 const std::map<std::string_view, std::string_view>& embedded_files();
 
 }  // namespace sdcwatch::cli

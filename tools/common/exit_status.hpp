@@ -1,5 +1,7 @@
 #pragma once
 
+// The program's exit statuses, as docs/terminal.md describes them.
+
 namespace sdcwatch::cli {
 
 inline constexpr int kClean = 0;

@@ -1,6 +1,7 @@
 #pragma once
 
-// The ways in which things fail. Each has a runbook of its name. The names are stored.
+// Sorts findings into failure modes. Each mode has a runbook of the same name, and the ledger
+// stores the names.
 
 #include <algorithm>
 #include <charconv>
@@ -19,13 +20,15 @@ constexpr bool is_among(const T& value, std::initializer_list<std::type_identity
   return std::ranges::find(values, value) != values.end();
 }
 
-/// From a health finding's site. 0 if it names none.
+/// The Xid code in a health finding's site, such as "Xid 48", or 0 if the site is not an Xid.
 inline int xid_at(std::string_view site) noexcept {
   int code = 0;
   if (site.starts_with("Xid ")) std::from_chars(site.begin() + 4, site.end(), code);
   return code;
 }
 
+/// The failure mode of a finding, from its kind (numeric, slow, hang or health) and, for a health
+/// finding, its check and site.
 inline std::string_view mode_of(std::string_view kind, std::string_view check = {},
                                 std::string_view site = {}) {
   const int xid = xid_at(site);

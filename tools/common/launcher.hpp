@@ -13,7 +13,8 @@
 
 namespace sdcwatch::cli {
 
-/// Anything else could be an option, a host list, Slurm's word for every node, or a shell's syntax.
+/// Whether `name` is safe to pass to ssh or a scheduler as one node. Any other text could be read
+/// as an option, a list of hosts, shell syntax, or Slurm's ALL.
 inline bool is_host_name(std::string_view name) {
   const auto is_plain = [](unsigned char c) { return c < 128 && std::isalnum(c) != 0; };
   const bool is_all = name.size() == 3 && strncasecmp(name.data(), "all", name.size()) == 0;
@@ -22,9 +23,11 @@ inline bool is_host_name(std::string_view name) {
              name, [&](char c) { return is_plain(c) || c == '-' || c == '.' || c == '_'; });
 }
 
+/// A parsed command template, in which `{node}` stands for a node's name.
 class Launcher {
  public:
-  /// Quotes and backslashes group words as in a shell, but no shell runs.
+  /// Splits `text` into words. Quotes and backslashes work as in a shell, but no shell runs. Throws
+  /// `ConfigError` if a quote is not closed.
   explicit Launcher(const std::string& text) {
     bool in_word = false;
     char quote = 0;
@@ -48,7 +51,8 @@ class Launcher {
 
   [[nodiscard]] bool empty() const noexcept { return words_.empty(); }
 
-  /// The words that go before the command.
+  /// The words to put before a command, so that it runs on `node`. Throws `ConfigError` if `node`
+  /// is not a host name.
   [[nodiscard]] std::vector<std::string> to(const std::string& node) const {
     if (!empty() && !is_host_name(node))
       throw ConfigError(

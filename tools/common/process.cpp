@@ -1,3 +1,5 @@
+// Starts a child with fork and exec, and waits for it with a time limit.
+
 #include "process.hpp"
 
 #include <sys/mman.h>
@@ -16,7 +18,8 @@
 namespace sdcwatch::cli {
 namespace {
 
-/// Unlike a pipe it never fills, so neither side waits for the other.
+/// An anonymous file in memory, for one of a child's streams. Unlike a pipe it never fills up, so
+/// neither process waits for the other.
 class MemoryFile {
  public:
   explicit MemoryFile(std::string_view text = {}) : fd_(memfd_create("sdcwatch", MFD_CLOEXEC)) {
@@ -41,7 +44,8 @@ class MemoryFile {
   int fd_;
 };
 
-/// Launchers copy the environment into jobs, so the fleet's secrets stay out of it.
+/// Our environment without the variables that hold secrets, since launchers copy their environment
+/// into jobs.
 std::vector<char*> environment_for_children() {
   std::vector<char*> variables;
   for (char** each = environ; *each != nullptr; ++each) {
@@ -100,6 +104,7 @@ Ended execute(const Command& command) {
   }
 
   int status = 0;
+  // Polls the child, and returns whether it has exited within that time.
   const auto ends_within = [&](double seconds, bool heeds_signals) {
     using namespace std::chrono;
     const auto end = steady_clock::now() + duration<double>(seconds);

@@ -1,6 +1,7 @@
 #pragma once
 
-// Runs other programs, from argument vectors. No shell sees them.
+// Runs other programs from argument vectors, without a shell, and handles the signals that end this
+// program.
 
 #include <atomic>
 #include <string>
@@ -8,32 +9,37 @@
 
 namespace sdcwatch::cli {
 
+/// A program to run, with its input and its time limit.
 struct Command {
   std::vector<std::string> words;
   std::string input{};
   double timeout_seconds = 60;
-  bool is_shown = false;      ///< All that it prints goes to our stderr, and is not kept.
-  double grace_seconds = 10;  ///< From SIGTERM to SIGKILL.
+  bool is_shown = false;      ///< Sends its output to our stderr, and captures none.
+  double grace_seconds = 10;  ///< After a timeout, the wait from SIGTERM to SIGKILL.
 };
 
+/// The result of running a `Command`.
 struct Ended {
-  int status = -1;  ///< -1 if it did not exit by itself.
+  int status = -1;  ///< The exit status, or -1 if it did not start or did not exit by itself.
   std::string out;
   std::string err;
-  std::string failure;  ///< Empty if its status was 0.
+  std::string failure;  ///< What went wrong, for a message. Empty if the status was 0.
 };
 
-/// Set by SIGINT, SIGTERM and SIGHUP, once `heed_signals` has been called. It ends all commands.
+/// Set by SIGINT, SIGTERM and SIGHUP once `heed_signals` has installed their handler. A running
+/// command or HTTP request is then ended.
 inline std::atomic<bool> is_interrupted = false;
 void heed_signals();
 
-/// That of the environment which has this program, if it has one.
+/// The python3 beside this program, as in a virtual environment, or else the one on the PATH.
 std::string default_python();
 
-/// Up to 500 bytes of it.
+/// The last line of `text` that is not blank, cut to 500 bytes.
 std::string last_line_of(std::string_view text);
 
-/// The child gets SIGTERM if the calling thread dies. Up to 256 MiB of its output is kept.
+/// Runs a command until it ends or times out, and captures up to 256 MiB of each output stream. A
+/// failure of the command is reported in the result, not thrown. The child gets SIGTERM if the
+/// calling thread dies.
 Ended execute(const Command& command);
 
 }  // namespace sdcwatch::cli

@@ -1,3 +1,5 @@
+// Colours status words, and draws the progress line, with ANSI escape codes.
+
 #include "terminal.hpp"
 
 #include <unistd.h>
@@ -14,7 +16,7 @@ bool is_terminal(int file) {
   return isatty(file) != 0 && kind != nullptr && std::string_view(kind) != "dumb";
 }
 
-/// An SGR code, or nothing.
+/// The SGR code for a status word, or "" for any other word.
 std::string_view colour_of(std::string_view word) {
   if (is_among(word, {"corrupt", "hardware", "proof", "failed", "degraded", "missing", "open"}))
     return "1;31";

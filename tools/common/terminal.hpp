@@ -1,6 +1,6 @@
 #pragma once
 
-// Colour and progress. Neither reaches a file or a pipe.
+// Prints results and progress. Colour and the progress line appear only on a terminal.
 
 #include <condition_variable>
 #include <mutex>
@@ -11,9 +11,11 @@
 
 namespace sdcwatch::cli {
 
-/// On a terminal, verdicts and the words that start a line are coloured by their gravity.
+/// Prints to stdout. On a terminal, a verdict or a status word at the start of a line is coloured
+/// by its severity.
 void print_text(std::string_view text);
 
+/// Prints a command's result, as JSON or as text.
 inline void print_answer(bool as_json, const Json& json, std::string_view text) {
   if (as_json) {
     std::fputs((serialise(json, 2) + '\n').c_str(), stdout);
@@ -22,7 +24,8 @@ inline void print_answer(bool as_json, const Json& json, std::string_view text) 
   }
 }
 
-/// While it lives, and from its first second on, one line of stderr says what is being done.
+/// Shows a label and the elapsed time on one line of stderr, for as long as it lives. The line
+/// first appears after a second, so quick commands show none.
 class Progress {
  public:
   explicit Progress(std::string label);

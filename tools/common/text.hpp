@@ -1,6 +1,7 @@
 #pragma once
 
-// Names in evidence are users' text. These keep it text wherever it is shown.
+// String helpers: splitting, escaping for each kind of output, hiding secrets, and JSON. Names in
+// evidence are users' text, so they are escaped wherever they are shown.
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -21,7 +22,7 @@ inline std::string_view trimmed(std::string_view text) noexcept {
   return text.substr(0, text.find_last_not_of(kSpace) + 1);
 }
 
-/// At any of `separators`. The parts are trimmed.
+/// Splits `text` at any of the characters in `separators`, and trims each part.
 inline Pieces split(std::string_view text, std::string_view separators, bool keeps_empty = false) {
   Pieces parts;
   for (std::size_t from = 0; from <= text.size();) {
@@ -39,7 +40,7 @@ inline std::string lower_case(std::string_view text) {
   return lower;
 }
 
-/// Text that is copied from a page or a ticket has no-break spaces.
+/// Replaces no-break spaces, which text copied from a web page or a ticket often has, with spaces.
 inline std::string with_plain_spaces(std::string text) {
   std::size_t end = text.find("\u00a0");
   if (end == std::string::npos) return text;
@@ -68,8 +69,8 @@ inline std::string for_terminal(std::string_view text) {
   return safe;
 }
 
-/// Quotes as RFC 4180 does, and puts an apostrophe before what a spreadsheet would run as a
-/// formula.
+/// Makes one CSV field, quoted as in RFC 4180. Text that a spreadsheet would run as a formula gets
+/// an apostrophe in front.
 inline std::string for_csv(std::string_view text) {
   std::string field(text);
   if (field.find_first_of("=+-@\t\r") == 0) field.insert(0, "'");
@@ -79,7 +80,7 @@ inline std::string for_csv(std::string_view text) {
   return quoted + '"';
 }
 
-/// One word of a command for the user to copy.
+/// Quotes `text` as one shell word, for a command that the user will copy.
 inline std::string for_shell(std::string_view text) {
   constexpr std::string_view kPlain =
       "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.,/:=";
@@ -90,7 +91,7 @@ inline std::string for_shell(std::string_view text) {
   return quoted + '\'';
 }
 
-/// A string as curl's settings and Prometheus' labels take it.
+/// Quotes `text` as the value of a Prometheus label.
 inline std::string in_quotes(std::string_view text) {
   std::string word = "\"";
   for (const char c : text)
@@ -118,19 +119,20 @@ Json or_null(const std::optional<T>& value) {
   return value ? Json(*value) : Json();
 }
 
+/// The text as JSON, or null if it is empty.
 inline Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
-/// Bytes that are not UTF-8 become U+FFFD.
+/// Writes JSON, and never throws: bytes that are not UTF-8 become U+FFFD.
 inline std::string serialise(const Json& json, int indent = -1) {
   return json.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
-/// A string as it is, null as nothing, and anything else as JSON.
+/// The text to show for a JSON value: a string as it is, "" for null, and JSON for anything else.
 inline std::string text_of(const Json& value) {
   return value.is_string() ? value.get<std::string>() : value.is_null() ? "" : serialise(value);
 }
 
-/// As a database takes it: UTF-8, with U+FFFD for NUL and for bytes that are not.
+/// Makes text that a database accepts, by replacing NUL and bytes that are not UTF-8 with U+FFFD.
 inline std::string as_utf8(std::string text) {
   if (std::ranges::all_of(text, [](char c) { return static_cast<signed char>(c) > 0; }))
     return text;

@@ -1,5 +1,8 @@
 #pragma once
 
+// The commands that work on a site's ledger, with their parsed arguments. Each returns an exit
+// status.
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -9,7 +12,7 @@
 
 namespace sdcwatch::cli {
 
-/// For all commands that use a ledger.
+/// The options that all commands with a ledger share.
 struct SiteArguments {
   std::string ledger;
   std::string config;
@@ -44,7 +47,8 @@ struct IncidentArguments {
   bool json = false;
 };
 
-/// What is not given comes from the ledger, or else from `cost::Model`.
+/// An option that is not given is taken from the ledger, or else from the defaults of
+/// `cost::Model`.
 struct CostArguments {
   std::optional<double> gpus, job_gpus, gpus_per_node, gpu_hour_price;
   std::optional<double> failures_per_month, annual_failure_rate;

@@ -1,3 +1,5 @@
+// `sdcwatch cost`: fills in the cost model from options and the ledger, and prints the result.
+
 #include <numeric>
 
 #include "common/terminal.hpp"
@@ -13,13 +15,15 @@ namespace {
 using cost::Model;
 using cost::Month;
 
-/// Null if it is not finite. A whole number prints as one.
+/// Rounds to 1 / `parts` for JSON. A whole number has no fraction, and a value that is not finite
+/// is null.
 Json rounded(double value, double parts = 100) {
   const double near = std::round(value * parts) / parts;
   if (!std::isfinite(near)) return {};
   return near == std::floor(near) && std::abs(near) < 1e15 ? Json(std::llround(near)) : Json(near);
 }
 
+/// Rounds to a whole number, with commas between the thousands.
 std::string money(double value) {
   std::string digits = fmt::format("{:.0f}", value);
   for (auto at = std::ssize(digits) - 3; at > 0; at -= 3) digits.insert(at, ",");
@@ -39,7 +43,7 @@ double ratio(std::int64_t part, std::int64_t whole) {
   return static_cast<double>(part) / static_cast<double>(whole);
 }
 
-/// A flag goes before the ledger's figure, and that before the default.
+/// An option overrides the ledger's figure, which overrides the default.
 Model model_of(const CostArguments& given, const std::optional<Month>& month) {
   constexpr double kMonthDays = 365.0 / 12;
   Model model;
@@ -79,6 +83,7 @@ Model model_of(const CostArguments& given, const std::optional<Month>& month) {
   return model;
 }
 
+/// The command's answer, as JSON and as text.
 class CostSheet {
  public:
   CostSheet(const CostArguments& given, const std::optional<Month>& month)

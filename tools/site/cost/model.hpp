@@ -12,14 +12,15 @@ namespace sdcwatch::cost {
 
 inline constexpr double kYearHours = 365 * 24;
 
+/// A fleet's size, failure rate and prices, with the costs that follow from them.
 struct Model {
   double gpus = 0;
-  double job_gpus = 0;  ///< That one failure stops.
+  double job_gpus = 0;  ///< The size of the job that one failure stops.
   double gpus_per_node = 8;
   double gpu_hour_price = 0;
   double failures_per_month = 0;
   double checkpoint_minutes = 60;
-  double checkpoint_seconds = 0;  ///< For which a save stops the job.
+  double checkpoint_seconds = 0;  ///< How long a save stops the job.
   double restart_minutes = 15;
   double repair_days = 5;
   double labour_hours = 0;
@@ -27,11 +28,12 @@ struct Model {
   double parts = 0;
   int hot_spares = 0;
   double spare_gpu_hour_price = 0;
-  double replacement_minutes = 0;  ///< That a job waits for a node when no spare is free.
+  double replacement_minutes = 0;  ///< How long a job waits for a node if no spare is free.
 
   [[nodiscard]] double failures_per_year() const noexcept { return 12 * failures_per_month; }
 
-  /// Erlang's loss formula, since a spare stays taken for as long as the repair lasts.
+  /// The probability that a failure finds all spares in use. It is Erlang's loss formula, since a
+  /// spare stays in use for as long as the repair lasts.
   [[nodiscard]] double chance_of_no_spare() const noexcept {
     const double load = failures_per_year() * repair_days / 365;
     double chance = 1;
@@ -63,10 +65,11 @@ struct Model {
     return failures_per_year() * per_failure() + annual_spares() + annual_saves();
   }
 
-  /// Of one job. It is infinite without failures.
+  /// The mean time between the failures of one job. It is infinite if there are none.
   [[nodiscard]] double mtbf_hours() const noexcept {
     return kYearHours / (failures_per_year() * job_gpus / gpus);
   }
+  /// Young's formula for the interval that loses the least work.
   [[nodiscard]] double best_checkpoint_minutes() const noexcept {
     return std::sqrt(2 * (checkpoint_seconds / 60) * (mtbf_hours() * 60));
   }
@@ -75,6 +78,7 @@ struct Model {
   }
 };
 
+/// A change to one input of the model, and what it would save.
 struct Lever {
   std::string name;
   double value = 0;
@@ -82,7 +86,7 @@ struct Lever {
   double annual_saving = 0;
 };
 
-/// Each by itself, the largest saving first. Those that save nothing are left out.
+/// The changes that would save money, each taken by itself. The largest saving is first.
 inline std::vector<Lever> levers_of(const Model& now) {
   constexpr double kQuickRestartMinutes = 5;
   constexpr int kMostSpares = 2000;

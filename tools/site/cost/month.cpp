@@ -1,3 +1,5 @@
+// Adds up one month of incidents and node states.
+
 #include "month.hpp"
 
 #include "common/dates.hpp"

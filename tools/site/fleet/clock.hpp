@@ -1,5 +1,7 @@
 #pragma once
 
+// The wall clock, in the ledger's unit of milliseconds, and times as text.
+
 #include <ctime>
 #include <sdcwatch/detail/clock.hpp>
 
@@ -11,7 +13,7 @@ inline Time now() { return static_cast<Time>(detail::unix_ms()); }
 
 constexpr Time seconds(double count) noexcept { return static_cast<Time>(count * 1000); }
 
-/// RFC 3339, in UTC. Never is no text.
+/// Formats a time as RFC 3339 in UTC. The time 0, which means never, gives "".
 inline std::string date_of(Time moment) {
   const std::time_t whole = moment / 1000;
   std::tm parts{};

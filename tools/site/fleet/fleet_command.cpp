@@ -1,3 +1,5 @@
+// The subcommands of `sdcwatch fleet`.
+
 #include "common/terminal.hpp"
 #include "site.hpp"
 #include "site/fleet/diagnostics/acceptance.hpp"
@@ -14,6 +16,7 @@
 namespace sdcwatch::cli {
 namespace {
 
+/// Runs one subcommand that opens the ledger once, collects its answer in a `View`, and prints it.
 class FleetCommand {
  public:
   FleetCommand(const FleetArguments& arguments, const fleet::Settings& settings)
@@ -51,7 +54,8 @@ class FleetCommand {
     status_ = std::max(status_, status);
   }
 
-  /// One bad folder does not keep the others out.
+  /// Ingests each folder, and then applies the policy. An unreadable folder is reported, and the
+  /// others are still ingested.
   void ingest() {
     const fleet::Words folders = arguments_.folders.empty()
                                      ? fleet::matching_folders(settings_.evidence)
@@ -132,7 +136,8 @@ class FleetCommand {
     view_.add(apply_policy(*ledger_, settings_.rules, fleet::now()));
   }
 
-  /// The order stands even if the scheduler is away, since a later pass tells it.
+  /// Carries out a person's request, such as a release. The request succeeds even if the scheduler
+  /// is unreachable, since a later pass will tell the scheduler.
   void run_request(void (*carry_out)(fleet::Database&, const fleet::Request&)) {
     const std::int64_t last = last_entry_id(*ledger_);
     carry_out(*ledger_, request());
@@ -142,7 +147,8 @@ class FleetCommand {
     view_.add(actions_);
   }
 
-  /// With a plan that has not been kept, it only asks.
+  /// Dispatches the nodes' states. Given a `plan` that has not been stored, it only previews the
+  /// actions.
   void tell_scheduler(int status_if_away, const fleet::Plan* plan = nullptr) {
     std::erase_if(actions_, [](const fleet::Action& action) { return action.outcome != "done"; });
     try {

@@ -1,3 +1,6 @@
+// Parses and validates the fleet's TOML file. To add a setting, give `Settings` a member and list
+// it in `list_settings`.
+
 #include "settings.hpp"
 
 #include <fmt/ranges.h>
@@ -11,6 +14,8 @@
 namespace sdcwatch::fleet {
 namespace {
 
+/// One setting's name in the file, and the member that receives it. A number must lie from `least`
+/// to `most`, and a list must have at least `least` items.
 struct Setting {
   std::string_view name;
   std::variant<double*, std::int64_t*, bool*, std::string*, Words*,
@@ -81,7 +86,8 @@ std::vector<Setting> list_settings(Settings& all, std::int64_t& format) {
           {"service.webhook", &all.webhook}};
 }
 
-/// No message quotes a text's value, which may be a secret.
+/// Reads one file into `Settings`. Each error names the line, but never quotes a string's value,
+/// which may be a secret.
 class SettingsFile {
  public:
   explicit SettingsFile(std::string path) : path_(std::move(path)) {}
@@ -122,7 +128,8 @@ class SettingsFile {
 
  private:
   static constexpr std::size_t kMaxBytes = 64 << 10;
-  static constexpr std::size_t kMaxDots = 2000;  // The parser recurses on each part of a key.
+  // toml++ recurses once for each part of a dotted key, and has no limit of its own for that.
+  static constexpr std::size_t kMaxDots = 2000;
 
   [[nodiscard]] toml::table parse() const {
     const std::string text = cli::read_utf8(path_, "TOML");
@@ -142,6 +149,7 @@ class SettingsFile {
     throw ConfigError(fmt::format("{}, line {}: {}", path_, where.begin.line, what));
   }
 
+  /// Stores each key of `table`. `section` is "" or the table's name with a full stop after it.
   // NOLINTNEXTLINE(misc-no-recursion): only known sections are entered.
   void take_table(const toml::table& table, const std::string& section) {
     std::set<std::string_view> known;

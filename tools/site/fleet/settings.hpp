@@ -1,6 +1,6 @@
 #pragma once
 
-// The fleet's TOML file. docs/fleet.md explains each setting.
+// The fleet's settings, read from one TOML file. docs/fleet.md explains each.
 
 #include "site/fleet/policy/rules.hpp"
 
@@ -25,7 +25,7 @@ struct Settings {
   std::string launcher;
   Words references;
   std::string python;
-  std::map<std::string, std::string> factories;  ///< By a pattern for the job's name.
+  std::map<std::string, std::string> factories;  ///< Keyed by a pattern for job names.
   std::int64_t max_step_runs = 1000;
   Words diagnostics;
   Words acceptance;

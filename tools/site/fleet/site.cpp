@@ -1,3 +1,5 @@
+// Combines options, environment and file into a command's settings.
+
 #include "site.hpp"
 
 #include <pwd.h>

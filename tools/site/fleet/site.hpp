@@ -1,6 +1,6 @@
 #pragma once
 
-// What the commands that use a site's ledger have in common.
+// Set-up that all commands with a ledger share: the settings, the inventory and the user's name.
 
 #include "settings.hpp"
 #include "site/commands.hpp"
@@ -8,15 +8,15 @@
 
 namespace sdcwatch::cli {
 
-/// A flag goes before the environment, and that before the file. Throws if it needs a ledger and
-/// none is named.
+/// Loads the settings. An option overrides the environment, which overrides the file. Throws
+/// `ConfigError` if `needs_ledger` and no ledger is named.
 fleet::Settings settings_of(const SiteArguments& arguments, bool needs_ledger = true);
 
-/// Also gives the policy its shared parts. Unless `is_needed`, one that cannot be read only costs a
-/// warning, since it must not keep a bad node in service.
+/// Loads the inventory, and stores its shared parts in `settings.rules`. Unless `is_needed`, an
+/// unreadable inventory only prints a warning, because it must not keep a bad node in service.
 fleet::Inventory load_inventory(fleet::Settings& settings, bool is_needed = false);
 
-/// Who gives the order, for the journal.
+/// The user who runs the command, as `name@host`, for the journal.
 std::string actor();
 
 }  // namespace sdcwatch::cli

@@ -1,3 +1,5 @@
+// Searches incidents, and gathers one incident's evidence and timeline.
+
 #include "incident_view.hpp"
 
 #include "common/text.hpp"
@@ -14,7 +16,8 @@ bool mentions(std::string_view text, std::string_view part) {
 }
 
 Json timeline_of(Database& ledger, const Incident& incident, const Json& evidence) {
-  constexpr Time kAftermath = 60'000;  // In which the node is given back.
+  // The node returns to work shortly after the incident closes, and that belongs in the timeline.
+  constexpr Time kAftermath = 60'000;
   std::multimap<std::string, Json> events;
   for (const Json& finding : evidence)
     events.emplace(finding["first_at"], Json{{"at", finding["first_at"]},

@@ -1,6 +1,7 @@
 #pragma once
 
-// Incidents as people and programs read them. Call these within a transaction.
+// Incidents as JSON and as text. Call the functions that take a ledger within a transaction, except
+// for `review_of`.
 
 #include "site/fleet/inventory/inventory.hpp"
 #include "site/fleet/ledger/incidents.hpp"
@@ -8,7 +9,8 @@
 
 namespace sdcwatch::fleet {
 
-/// What is empty matches all. Text matches in any case, and as a part.
+/// The filters of `incidents list`. An empty one matches everything. `node` must match exactly, and
+/// the others match a part of the text, in any case.
 struct IncidentSearch {
   std::string words;
   std::string generation;
@@ -18,22 +20,24 @@ struct IncidentSearch {
   bool only_open = false;
 };
 
-/// Its flat object.
+/// The incident's summary: a JSON object without lists.
 cli::Json as_json(Database& ledger, const Inventory& inventory, const Incident& incident);
 
-/// A flat object for each, the newest first.
+/// The summaries of the incidents that match, the newest first.
 cli::Json search_incidents(Database& ledger, const Inventory& inventory,
                            const IncidentSearch& search);
 
-/// Its flat object, with `shared_parts`, `evidence` and `timeline`.
+/// The incident's summary, with its runbook, `drained_at`, `shared_parts`, `evidence` and
+/// `timeline`.
 cli::Json incident_details(Database& ledger, const Settings& settings, const Inventory& inventory,
                            const Incident& incident);
 
-/// One line, from its flat object.
+/// Describes an incident in one line, from its summary.
 std::string headline_of(const cli::Json& incident);
 
+/// A repair ticket, from the result of `incident_details`.
 View ticket_for(const cli::Json& details, const Inventory& inventory);
-/// It judges anew the evidence of the jobs that the incident has touched.
+/// A review in Markdown. It judges the evidence of the incident's jobs again, which may take long.
 View review_of(Database& ledger, const Incident& incident, const cli::Json& details);
 
 }  // namespace sdcwatch::fleet

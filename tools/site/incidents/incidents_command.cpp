@@ -1,3 +1,5 @@
+// `sdcwatch incidents`, and `sdcwatch fleet inventory`.
+
 #include <fmt/ranges.h>
 
 #include "common/terminal.hpp"
@@ -7,7 +9,7 @@
 namespace sdcwatch::cli {
 namespace {
 
-/// A column for each of the model's fields that is no list.
+/// Writes JSON objects as CSV. The columns are the fields of `model` that hold a single value.
 std::string as_csv(const Json& rows, const Json& model) {
   std::vector<std::string> columns;
   for (const auto& [key, value] : model.items()) {
@@ -78,7 +80,7 @@ int incidents_command(const IncidentArguments& arguments) {
                                    {arguments.text, arguments.generation, arguments.software,
                                     arguments.mode, arguments.node, arguments.only_open});
   });
-  // A review reads whole jobs, for which no writer should wait.
+  // Outside the transaction, since a review reads whole jobs, and writers should not wait for that.
   const fleet::View view = command == "list"     ? list_view(found)
                            : command == "ticket" ? ticket_for(found, inventory)
                            : command == "review" ? review_of(*ledger, incident, found)

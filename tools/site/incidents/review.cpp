@@ -1,4 +1,4 @@
-// A post-incident review in Markdown, as far as the evidence can write it.
+// Writes a post-incident review in Markdown, as far as the evidence answers its questions.
 
 #include "incident_view.hpp"
 #include "job/resume_plan.hpp"
@@ -9,14 +9,15 @@ namespace {
 using cli::Json;
 using cli::text_of;
 
-/// A code span, in which no renderer finds markup or a link.
+/// Puts a value in a code span, so that no renderer finds markup or a link in it.
 std::string verbatim(const Json& value) {
   std::string text = cli::for_terminal(text_of(value));
   std::ranges::replace(text, '`', '\'');
   return '`' + text + '`';
 }
 
-/// Those with a finding in it, and those that were on the node when it began.
+/// The jobs that the incident touched, each with its verdict and checkpoints, or with why it is
+/// unreadable.
 Json jobs_in(Database& ledger, const Incident& incident) {
   Json list = Json::array();
   for (const auto& [job, folder] : jobs_touched_by(ledger, incident, now())) {
@@ -30,8 +31,10 @@ Json jobs_in(Database& ledger, const Incident& incident) {
   return list;
 }
 
+/// A word for the JSON, and the sentence that explains it.
 using Answer = std::pair<const char*, std::string>;
 
+/// Answers whether the model's state was corrupted.
 Answer corruption_in(const Json& evidence, const Json& jobs) {
   const auto has_proof = [&](std::initializer_list<const char*> checks) {
     return std::any_of(evidence.begin(), evidence.end(), [&](const Json& finding) {
@@ -54,6 +57,7 @@ Answer corruption_in(const Json& evidence, const Json& jobs) {
   return {"unknown", "The jobs' evidence does not clear them, or is gone."};
 }
 
+/// Answers whether a replay or a test has reproduced the fault.
 Answer reproduction_in(const Json& details) {
   Answer answer{"not_tried", "No conclusive replay or test is on record."};
   for (const Json& event : details["timeline"]) {

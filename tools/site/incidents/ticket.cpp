@@ -1,4 +1,4 @@
-// What a technician or a vendor needs, to find the part and to accept it.
+// Writes a repair ticket: what a technician needs to find the part, and a vendor to accept it.
 
 #include "common/dates.hpp"
 #include "incident_view.hpp"
@@ -16,6 +16,8 @@ View ticket_for(const cli::Json& details, const Inventory& inventory) {
   view.text = cli::for_terminal(fmt::format("Repair ticket for incident {}: {}",
                                             text_of(details["id"]), headline_of(details))) +
               "\n\n";
+  // Adds a field to the JSON and, if it has a label, to the text. An empty value is shown as
+  // `absence`, or left out.
   const auto add = [&](const char* key, std::string_view label, const cli::Json& value,
                        std::string_view absence = {}) {
     view.json[key] = value == "" ? cli::Json() : value;

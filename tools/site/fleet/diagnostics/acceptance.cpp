@@ -1,3 +1,5 @@
+// Runs the site's test and the replays that make up an acceptance test.
+
 #include "acceptance.hpp"
 
 #include <fmt/ranges.h>
@@ -10,8 +12,8 @@
 namespace sdcwatch::fleet {
 namespace {
 
-/// Stress tests pass most defective cards, so one that has corrupted must redo the work it got
-/// wrong.
+/// The test of one card or node. Stress tests pass most defective cards, so a card that has
+/// corrupted a job must also replay the captures of the work that it got wrong.
 class AcceptanceTest {
  public:
   AcceptanceTest(Database& ledger, const Settings& settings, std::string subject, std::string node)
@@ -20,7 +22,8 @@ class AcceptanceTest {
         subject_(std::move(subject)),
         node_(std::move(node)) {}
 
-  /// Whether it has passed, and why. Throws if it cannot be tested.
+  /// Returns whether the subject passed, with a summary. Throws `Error` if no verdict can be
+  /// reached.
   std::pair<bool, std::string> run(const std::string& suite) {
     find_captures(suite);
     if (has_corrupted_ && captures_.empty()) {
@@ -68,6 +71,7 @@ class AcceptanceTest {
     std::string family;
   };
 
+  /// Collects the captures of the runs with a proof against the card, and those in `suite`.
   void find_captures(const std::string& suite) {
     std::map<std::string, std::string> families;  // By folder.
     std::set<std::string> runs;
@@ -101,6 +105,7 @@ class AcceptanceTest {
       add(cli::read_capture(path), families.empty() ? "" : families.begin()->second);
   }
 
+  /// Adds a capture, unless it is of a whole step and no model factory is set for its job.
   void add(detail::CaptureInfo capture, const std::string& family) {
     if (capture.members.empty() ||
         (!capture.is_operation && factory_for(settings_, family).empty()))
@@ -109,8 +114,8 @@ class AcceptanceTest {
     captures_[path] = {std::move(capture), family};
   }
 
-  /// Enough to show the fault 99 times in 100: at this capture's own rate, or else at the rarest
-  /// seen.
+  /// How many runs would show the fault with a probability of 99%, at this capture's own failure
+  /// rate or else at the lowest rate seen on the card.
   [[nodiscard]] std::int64_t runs_for(const detail::CaptureInfo& capture) const {
     const double trials_per_failure = capture.failure_rate > 0
                                           ? 1 / capture.failure_rate
@@ -133,7 +138,7 @@ class AcceptanceTest {
   std::string subject_;
   std::string node_;
   std::map<std::string, TestCapture> captures_;
-  std::int64_t trials_per_failure_ = 0;  ///< Trials for each failure.
+  std::int64_t trials_per_failure_ = 0;  ///< In the run where the fault was rarest.
   bool has_corrupted_ = false;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// The commands with which the fleet tests a card or a node.
+// Runs the programs with which the fleet tests a card or a node: the site's own commands, and
+// replays.
 
 #include <fnmatch.h>
 
@@ -12,12 +13,13 @@ namespace sdcwatch::fleet {
 /// The status with which a site's command asks to be run again later: EX_TEMPFAIL of sysexits.h.
 inline constexpr int kTryLater = 75;
 
-/// A site's command, with `{node}`, `{gpu}` and `{job}` filled in. Its last line says how it went.
+/// How a site's command has ended.
 struct SiteCommandResult {
   int status = -1;
-  std::string summary;
+  std::string summary;  ///< Its last line of output, and what went wrong, if anything.
 };
 
+/// Runs a site's command, with `{node}`, `{gpu}` and `{job}` filled in.
 inline SiteCommandResult run_site_command(const Settings& settings, Words words,
                                           const std::string& node, const std::string& card,
                                           const std::string& job = {}) {
@@ -39,7 +41,7 @@ inline SiteCommandResult run_site_command(const Settings& settings, Words words,
   return {ended.status, line + (line.empty() || ended.failure.empty() ? "" : "; ") + ended.failure};
 }
 
-/// The longest pattern that matches.
+/// The model factory of the longest pattern that matches the job family, or "".
 inline std::string factory_for(const Settings& settings, const std::string& family) {
   std::pair<std::size_t, std::string> best;
   for (const auto& [pattern, factory] : settings.factories) {
@@ -50,7 +52,7 @@ inline std::string factory_for(const Settings& settings, const std::string& fami
 }
 
 struct Replayed {
-  std::string verdict;  ///< Empty if it has failed.
+  std::string verdict;  ///< Empty if the replay could not run.
   std::string detail;
   Words captures{};  ///< Those that the device has failed, or else those that it ran.
 };

@@ -1,3 +1,5 @@
+// One try at a queued task, and the schedule of further tries.
+
 #include "tasks.hpp"
 
 #include <sdcwatch/evidence/control.hpp>
@@ -9,12 +11,13 @@
 namespace sdcwatch::fleet {
 namespace {
 
+/// Tries one replay or diagnostics task.
 class TaskRunner {
  public:
   TaskRunner(Database& ledger, const Settings& settings, Task task)
       : ledger_(ledger), settings_(settings), task_(std::move(task)) {}
 
-  /// Empty if it has to wait, or to be tried again.
+  /// Returns the journal's entry if the task has ended with one.
   std::optional<JournalEntry> run() {
     if (task_.kind == "replay") {
       replay();
@@ -45,7 +48,7 @@ class TaskRunner {
         ingest(ledger_, source.folder, source.job, ignored);
         return end(replayed.verdict, replayed.detail, replayed.captures);
       }
-      // A job that still runs can give a step to replay.
+      // There may have been no capture. Ask the job for one, in case it is still running.
       if (task_.attempts == 1 && !factory_for(settings_, source.family).empty())
         detail::ControlFile(source.folder, source.job)
             .append("suspect", static_cast<std::uint64_t>(source.rank));
@@ -68,7 +71,8 @@ class TaskRunner {
     end(result.status == 0 ? "passed" : "failed", result.summary);
   }
 
-  /// The count rises first, so that a task which takes its runner down does not do so for ever.
+  /// Counts a try, or ends the task and returns false if none is left. The count is stored before
+  /// the task runs, so that a task which crashes the service is not tried for ever.
   bool begin() {
     if (task_.attempts >= kMaxTries) {
       end("failed", "it was interrupted on every try");
@@ -91,7 +95,7 @@ class TaskRunner {
     update_task(ledger_, task_, entry, now());
   }
 
-  /// Without an outcome it leaves no note.
+  /// Ends the task. An empty `outcome` leaves no entry in the journal.
   void end(const std::string& outcome, const std::string& reason, const Words& evidence = {}) {
     if (!outcome.empty()) entry_ = entry_of(outcome, reason, evidence);
     task_.due_at = 0;

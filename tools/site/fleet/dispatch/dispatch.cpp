@@ -1,3 +1,5 @@
+// Reconciles each node with the scheduler, and journals each command before it runs.
+
 #include "dispatch.hpp"
 
 #include "scheduler.hpp"
@@ -7,11 +9,13 @@
 namespace sdcwatch::fleet {
 namespace {
 
+/// One pass over the nodes that need a mark in the scheduler, or still carry one.
 class Dispatcher {
  public:
   Dispatcher(Database& ledger, const Settings& settings, bool act)
       : ledger_(ledger), settings_(settings), act_(act), scheduler_(make_scheduler(settings)) {}
 
+  /// `unstored` holds decisions to treat as made, although the ledger lacks them.
   std::vector<Action> run(const Plan& unstored) {
     // A node that this ledger never marked is never touched, whatever marks it has.
     std::vector<Node> nodes = load_affected_nodes(ledger_);
@@ -53,7 +57,8 @@ class Dispatcher {
     return is_out(node.state) && node.state != State::kInRepair;
   }
 
-  /// Decisions pile up in a dry run, or while the scheduler is away, so the limit holds here too.
+  /// Works out how many more nodes may be taken out in this hour. The policy has the same limit,
+  /// but its decisions pile up in a dry run or while the scheduler is unreachable.
   void read_limits(const std::vector<Node>& nodes) {
     const Breaker breaker = load_breaker(ledger_);
     const Time since = std::max(now() - kHour, breaker.reset_at);
@@ -64,7 +69,8 @@ class Dispatcher {
                      });
   }
 
-  /// A node is closed even if its jobs cannot be listed.
+  /// The steps that give the node its mark, or nothing if the scheduler has no such node. A node is
+  /// closed even if its jobs cannot be listed.
   std::optional<std::vector<SchedulerStep>> steps_for(const Node& node, Mark mark) {
     auto steps = scheduler_->steps_to(node, mark);
     if (!steps || mark != Mark::kEmptied || nodes_with_unlisted_jobs_.contains(node.id))
@@ -102,7 +108,7 @@ class Dispatcher {
     if (!act_ || !record_mark(node, mark) || (has_commands && !execute_steps(node, mark)) ||
         nodes_with_unlisted_jobs_.contains(node.id))
       return;
-    // What a process had begun when it died, or what has since happened by itself.
+    // The node is as it should be. Close the actions that a process left unfinished when it died.
     if (mark != Mark::kNone && unfinished_actions(ledger_, node.id).empty()) return;
     ledger_.transact(Database::Access::kWrite, [&] {
       finish_actions(ledger_, node.id, "reached");
@@ -110,8 +116,8 @@ class Dispatcher {
     });
   }
 
-  /// The ledger hears of a mark before the scheduler does, so that none is ever orphaned. False if
-  /// the node's state has changed meanwhile.
+  /// Stores the mark before the scheduler is told, so that no mark can exist that the ledger does
+  /// not know of. Returns false if the node's state has changed meanwhile.
   bool record_mark(const Node& node, Mark mark) {
     if (mark == Mark::kNone || node.marked_at >= node.since) return true;
     const Time at = std::max(now(), node.since);
@@ -122,7 +128,8 @@ class Dispatcher {
     return is_same;
   }
 
-  /// Others change nodes too, so a step that fails is planned anew.
+  /// Reads the node again and runs its steps. Others change nodes too, so after a failure the steps
+  /// are planned anew, up to three times. Returns whether they all succeeded.
   bool execute_steps(const Node& node, Mark mark) {
     constexpr int kTries = 3;
     Words failures;
@@ -135,7 +142,7 @@ class Dispatcher {
           if (!step.words.empty()) execute(node, step);
         } catch (const SchedulerError& error) {
           failures.emplace_back(error.what());
-          // A job that left an open node might land on it again.
+          // Move no job if the node could not be closed, since the job might land on it again.
           if (!step.moves_job) break;
         }
       }
@@ -144,7 +151,8 @@ class Dispatcher {
     return failures.empty();
   }
 
-  /// The note comes first. Writing it also shows that the connection, and so the lock, still holds.
+  /// Journals a step, runs it, and marks it done. Writing first also proves that the connection,
+  /// and so the dispatch lock, still holds.
   void execute(const Node& node, const SchedulerStep& step) {
     ledger_.transact(Database::Access::kWrite, [&] {
       if (std::ranges::count(unfinished_actions(ledger_, node.id), step.what,
@@ -164,6 +172,7 @@ class Dispatcher {
     actions_.push_back({node.id, step.what, "done"});
   }
 
+  /// Lists a failed action, and raises one alert for each kind of failure on the node.
   void report_failure(const Node& node, const std::string& why) {
     actions_.push_back({node.id, why, "failed"});
     if (!act_ || cli::is_interrupted) return;

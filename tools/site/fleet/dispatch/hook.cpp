@@ -1,4 +1,4 @@
-// A site's own command, for other schedulers.
+// The `Scheduler` that calls a site's own command. docs/fleet.md has the command's protocol.
 
 #include <sstream>
 
@@ -39,7 +39,7 @@ class Hook final : public Scheduler {
   }
 
  private:
-  /// The first word of its answer.
+  /// Runs the hook, and returns the first word that it prints.
   [[nodiscard]] std::string ask(const char* question, const std::string& node) const {
     std::string word;
     std::istringstream(

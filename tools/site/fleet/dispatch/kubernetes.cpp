@@ -1,4 +1,5 @@
-// Through kubectl, which has every way of logging in that a cluster may ask for.
+// The `Scheduler` for Kubernetes. It goes through kubectl, which supports every way of logging in
+// to a cluster.
 
 #include <fmt/ranges.h>
 
@@ -30,7 +31,7 @@ class Kubernetes final : public Scheduler {
     if (!cordon(patch, mark) && mark < Mark::kEmptied)
       steps.push_back({"someone else has cordoned it, and that stays"});
     if (!patch.changes.empty()) {
-      // With it, the patch fails if anyone has changed the node since it was read.
+      // The version makes the patch fail if anyone has changed the node since it was read.
       patch.body["metadata"]["resourceVersion"] = at(patch.node, "/metadata/resourceVersion");
       steps.push_back({fmt::format("{}", fmt::join(patch.changes, ", ")),
                        settings().kubectl + Words{"patch", "node", node.id, "--type=merge",
@@ -79,13 +80,14 @@ class Kubernetes final : public Scheduler {
   using Json = nlohmann::json;
   static constexpr const char* kState = "sdcwatch/state";
 
+  /// A merge patch for one node, with a description of each change in it.
   struct Patch {
     const Json& node;
     Json body{};
     Words changes{};
   };
 
-  /// Null if it is not there.
+  /// The value at a JSON pointer, or null if there is none.
   static Json at(const Json& object, const char* path) {
     const Json::json_pointer pointer(path);
     return object.contains(pointer) ? object.at(pointer) : Json();
@@ -111,7 +113,8 @@ class Kubernetes final : public Scheduler {
                                                 : fmt::format("label it {}", name_of(node.state)));
   }
 
-  /// A patch replaces the whole list, so others' taints are sent along.
+  /// Sets or removes our taint. A patch replaces the whole list, so the others' taints are sent
+  /// along.
   static void taint(Patch& patch, const Node& node, Mark mark) {
     const char* effect = mark == Mark::kAvoided ? "PreferNoSchedule" : "NoSchedule";
     Json wanted = Json::array();
@@ -127,7 +130,9 @@ class Kubernetes final : public Scheduler {
                                                 : fmt::format("taint it {}", effect));
   }
 
-  /// False if the node has another's cordon. The annotation alone would outlive an uncordon.
+  /// Sets or removes our cordon, and returns false if someone else has cordoned the node. Our
+  /// annotation would survive another's uncordon and cordon, so the field's managers are checked
+  /// too.
   static bool cordon(Patch& patch, Mark mark) {
     const bool is_cordoned = at(patch.node, "/spec/unschedulable") == true;
     const bool is_annotated = !at(patch.node, "/metadata/annotations/sdcwatch~1cordon").is_null();
@@ -149,7 +154,7 @@ class Kubernetes final : public Scheduler {
     return is_own || !is_cordoned;
   }
 
-  /// Its pods that have not ended, but for those that every node has.
+  /// The node's pods that have not ended, without DaemonSets' pods and static pods.
   [[nodiscard]] std::vector<Json> job_pods_on(const std::string& node) const {
     const auto is_daemon = [](const Json& owner) {
       return at(owner, "/kind") == "DaemonSet" || at(owner, "/kind") == "Node";

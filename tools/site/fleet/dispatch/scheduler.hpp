@@ -1,6 +1,7 @@
 #pragma once
 
-// What a scheduler has to offer: its nodes as they are, and the steps to how they should be.
+// The interface to a cluster's scheduler. To add a scheduler, implement it, and list it in
+// `make_scheduler` and in settings.cpp.
 
 #include <memory>
 #include <optional>
@@ -17,13 +18,15 @@ class SchedulerError : public Error {
   using Error::Error;
 };
 
+/// How the scheduler should treat a node, from the mildest to the strictest.
 enum class Mark : std::uint8_t {
   kNone,
   kAvoided,  ///< It is filled last.
   kClosed,   ///< It takes no new work.
-  kEmptied,  ///< Also, jobs that have opted in leave it.
+  kEmptied,  ///< It takes no new work, and jobs that have opted in are moved off it.
 };
 
+/// One command to run, with its description.
 struct SchedulerStep {
   std::string what;
   Words words{};  ///< If there are none, `what` is only a remark.
@@ -31,29 +34,32 @@ struct SchedulerStep {
   bool moves_job = false;
 };
 
-/// It is given only names for which `is_host_name` holds. All of it throws `SchedulerError`.
+/// Reads nodes from a scheduler, and plans the commands that change them. Callers pass only names
+/// for which `is_host_name` holds. Any function may throw `SchedulerError`.
 class Scheduler {
  public:
   explicit Scheduler(const Settings& settings) : settings_(settings) {}
   virtual ~Scheduler() = default;
 
-  /// Reads these nodes anew.
+  /// Reads these nodes again. `steps_to` and `has_own_hold` answer from what was last read.
   virtual void read_nodes(const Words& names) = 0;
-  /// Empty if it has no such node.
+  /// The steps that give the node this mark, or nothing if the scheduler has no such node.
   virtual std::optional<std::vector<SchedulerStep>> steps_to(const Node& node, Mark mark) = 0;
-  /// Those that move the jobs which have opted in.
+  /// The steps that move the jobs which have opted in off the node.
   virtual std::vector<SchedulerStep> steps_to_empty(const std::string& /*node*/) { return {}; }
 
-  /// Whether, when last read, our own mark kept new work off it, and nobody else had it out.
+  /// Whether our own mark keeps new work off the node, and nobody else has taken it out.
   virtual bool has_own_hold(const std::string& node) = 0;
+  /// Whether no job is left on the node.
   virtual bool is_vacant(const std::string& node) = 0;
-  /// For a job that has failed on the node. Nothing unless it has opted in.
+  /// The steps that restart a job which has failed on the node. There are none unless it has opted
+  /// in.
   virtual std::vector<SchedulerStep> steps_to_requeue(const std::string& /*node*/,
                                                       const std::string& /*job*/) {
     return {};
   }
 
-  /// What it prints. It need not have been planned by `steps_to`.
+  /// Runs the step's command, and returns its output.
   [[nodiscard]] std::string execute(const SchedulerStep& step) const {
     cli::Ended ended = cli::execute({step.words, step.input, settings_.scheduler_timeout_seconds});
     if (!ended.failure.empty())

@@ -1,4 +1,5 @@
-// Slurm has no conditional update, so a node is read again just before it is changed.
+// The `Scheduler` for Slurm, through scontrol and squeue. Slurm has no conditional update, so the
+// dispatcher reads a node again just before it changes it.
 
 #include <sstream>
 
@@ -11,7 +12,7 @@ class Slurm final : public Scheduler {
  public:
   using Scheduler::Scheduler;
 
-  /// sinfo would cut large weights short.
+  /// Uses scontrol, since sinfo truncates large weights.
   void read_nodes(const Words& names) override {
     const bool is_one = names.size() == 1 && nodes_.contains(names[0]);
     std::istringstream lines(
@@ -36,7 +37,7 @@ class Slurm final : public Scheduler {
     if (found == nodes_.end()) return std::nullopt;
     const SlurmNode& seen = found->second;
     const Words update = settings().scontrol + Words{"update", "NodeName=" + node.id};
-    // No user's text goes in it, since it is read back.
+    // The reason is parsed when it is read back, so it holds no user's text.
     const std::string reason =
         fmt::format("{}{}; see sdcwatch fleet explain {}", kPrefix, name_of(node.state), node.id);
     const bool is_own = seen.reason.starts_with(kPrefix);
@@ -47,10 +48,13 @@ class Slurm final : public Scheduler {
       steps.push_back({fmt::format("drain it as {}", name_of(node.state)),
                        update + Words{"State=DRAIN", "Reason=" + reason}});
     } else if (mark < Mark::kClosed && seen.is_drained && is_own) {
-      // A reboot leaves it DOWN, under our reason. Whoever sets that by hand gives their own.
+      // A reboot leaves the node DOWN under our reason. A person who sets DOWN gives a reason of
+      // their own, so this undoes nobody's change.
       steps.push_back(seen.is_down ? SchedulerStep{"resume it", update + Words{"State=RESUME"}}
                                    : SchedulerStep{"undrain it", update + Words{"State=UNDRAIN"}});
     }
+    /// Added to a node's weight to have it filled last. Subtracting it restores the site's own
+    /// weight.
     const bool is_avoided = seen.weight / kAvoidWeight == 1;
     if (mark == Mark::kAvoided ? seen.weight < kAvoidWeight : is_avoided) {
       steps.push_back(
@@ -117,7 +121,8 @@ class Slurm final : public Scheduler {
     return jobs;
   }
 
-  /// A comment is a user's text, and in a list it could forge a line for another's job.
+  /// The steps that requeue the node's jobs which have opted in. Each job's comment is read by
+  /// itself, since in a list a comment with a line break could forge another job's line.
   [[nodiscard]] std::vector<SchedulerStep> requeues(const std::string& node,
                                                     const std::string& states) const {
     std::vector<SchedulerStep> steps;

@@ -1,6 +1,7 @@
 #pragma once
 
-// Brings one attempt of a job into the ledger: at once, or bit by bit while it runs.
+// Judges one attempt of a job and stores the result, either at once or piece by piece while the job
+// runs.
 
 #include <sdcwatch/evidence/reader.hpp>
 
@@ -10,6 +11,7 @@
 
 namespace sdcwatch::fleet {
 
+/// One attempt's logs, with the judge that reads them for as long as the job is running.
 class FollowedAttempt {
  public:
   FollowedAttempt(std::string folder, detail::Attempt runs, detail::Workers& workers)
@@ -17,6 +19,7 @@ class FollowedAttempt {
 
   [[nodiscard]] const detail::Attempt& runs() const noexcept { return runs_; }
   [[nodiscard]] bool is_live() const noexcept { return judge_ != nullptr; }
+  /// Whether the last `follow` ran out of time with records left to judge.
   [[nodiscard]] bool is_behind() const noexcept { return is_behind_; }
 
   void set_diagnoses(Attribution::Diagnoses diagnoses) {
@@ -24,9 +27,10 @@ class FollowedAttempt {
     diagnoses_ = std::move(diagnoses);
   }
 
-  /// Judges it to its end as it stands. Empty if the ledger has it so already.
+  /// Judges the logs to their present ends, and stores the report. Returns nothing if the ledger
+  /// already has exactly these files.
   std::optional<detail::AttemptVerdict> judge_to_end(Database& ledger) {
-    // Before the last read, so that what comes after it shows as a change.
+    // Taken before the last read, so that anything written after that read shows as a change.
     const std::string files = fingerprint();
     std::optional<detail::AttemptVerdict> verdict;
     std::unique_ptr<detail::Judge> judge = std::move(judge_);
@@ -43,8 +47,8 @@ class FollowedAttempt {
     return verdict;
   }
 
-  /// Takes in what is new. After `patience` it goes on without silent ranks, or takes the job for
-  /// dead.
+  /// Judges and stores the new records. After `patience` without progress it stops waiting for
+  /// silent ranks, and if the files have not changed either, it takes the job for dead.
   void follow(Database& ledger, Time patience) {
     if (!judge_ && !start_if_changed(ledger, patience)) return;
     const Time began = now();
@@ -70,9 +74,14 @@ class FollowedAttempt {
   }
 
  private:
-  static constexpr Time kTimeSlice = 5000;  ///< So that a backlog keeps no other job waiting.
-  static constexpr std::uint64_t kUnsettledSteps = 3;  ///< An abort may yet explain their findings.
+  /// The longest that one `follow` judges, so that one job's backlog does not delay the others.
+  static constexpr Time kTimeSlice = 5000;
+  /// Findings in this many of the latest steps are not stored yet, since an abort may still explain
+  /// them.
+  static constexpr std::uint64_t kUnsettledSteps = 3;
 
+  /// Starts a judge if the ledger lacks the present files, and returns whether it did. It looks
+  /// once in `patience`, and waits that long for missing ranks.
   bool start_if_changed(Database& ledger, Time patience) {
     const bool lacks_ranks = runs_.size() < runs_[0]->identity.world_size;
     if (now() - checked_at_ < patience || (lacks_ranks && now() - found_at_ < patience))
@@ -91,6 +100,8 @@ class FollowedAttempt {
     return std::make_unique<detail::Judge>(std::move(logs), workers_);
   }
 
+  /// A hash of the folder, the logs' sizes and the diagnoses, which changes whenever there is more
+  /// to judge.
   [[nodiscard]] std::string fingerprint() const {
     std::uint64_t hash = detail::hash_text(folder_);
     std::error_code ignored;
@@ -117,7 +128,7 @@ class FollowedAttempt {
       return finding.first_step + kUnsettledSteps >= static_cast<std::uint64_t>(judge_->step());
     });
     const AttemptReport report = report_of(*judge_, verdict);
-    // Exposure alone is worth a write once a minute.
+    // Write only if a finding has changed, or another minute of exposure has passed.
     std::uint64_t digest =
         detail::mix(std::ranges::max(report.runs, {}, &AttemptReport::Run::ended).ended / 60'000);
     for (const AttemptReport::Finding& finding : report.findings)
@@ -134,7 +145,7 @@ class FollowedAttempt {
   std::string last_fingerprint_;
   std::uint64_t reported_digest_ = 0;
   Time found_at_ = now();
-  Time checked_at_ = 0;  ///< When it last moved, or its files were last looked at.
+  Time checked_at_ = 0;  ///< When the judge last advanced, or the files were last checked.
   bool is_behind_ = false;
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Turns the judge's findings on an attempt into charges against cards.
+// Attributes the judge's findings, which name ranks, to the cards and nodes that the ledger knows.
 
 #include <sdcwatch/judge/detail/verdict/diagnoses.hpp>
 
@@ -11,6 +11,7 @@ namespace sdcwatch::fleet {
 
 inline std::string run_id(const detail::Identity& who) { return fmt::format("{:016x}", who.run); }
 
+/// Builds the ledger's report on one attempt.
 class Attribution {
  public:
   using Diagnoses = std::map<std::string, detail::Diagnosis>;
@@ -19,7 +20,7 @@ class Attribution {
               Time now)
       : judge_(judge), runs_(runs), diagnoses_(diagnoses), now_(now) {}
 
-  /// Call it once.
+  /// Moves the report out, so call it only once.
   AttemptReport report(detail::AttemptVerdict verdict) {
     const detail::Identity& first = runs_.at(0)->identity;
     report_.job = cli::as_utf8(first.job_id);
@@ -37,7 +38,8 @@ class Attribution {
  private:
   static constexpr std::size_t kMaxSuspects = 8;
 
-  /// A clock that runs ahead must not keep evidence fresh.
+  /// Clamps a time from a log to the present, so that a clock that runs ahead cannot keep evidence
+  /// fresh.
   [[nodiscard]] Time moment(std::uint64_t unix_ms) const {
     return static_cast<Time>(
         std::clamp<std::uint64_t>(unix_ms, 1, static_cast<std::uint64_t>(now_)));
@@ -48,7 +50,7 @@ class Attribution {
     const detail::Identity& who = cursor.identity();
     const std::string node = cli::as_utf8(who.node_id);
     const Time started = moment(who.started_ns / 1'000'000);
-    // Time without a record vouches for nothing.
+    // A rank that has recorded nothing earns its card no exposure.
     const bool has_records = cursor.last_recorded_step() != detail::kNever;
     report_.runs.push_back(
         {run_id(who), cli::as_utf8(device_of(who)), node, cli::as_utf8(who.software), who.rank,
@@ -61,6 +63,8 @@ class Attribution {
       report_.is_whole = report_.is_whole && !cursor.losses().contains(cause);
   }
 
+  /// The ranks that the finding counts against. For an unplaced proof, those are the ranks on its
+  /// smallest sides, unless there are more than `kMaxSuspects`.
   static std::vector<int> suspects_of(const Finding& finding) {
     if (finding.component == Component::kSoftware) return {};
     if (finding.kind != FindingKind::kNumeric && finding.component == Component::kUnplaced)
@@ -80,7 +84,8 @@ class Attribution {
     if (run == report_.runs.end() || run->rank != rank) return;
     const auto index = static_cast<std::size_t>(run - report_.runs.begin());
     const detail::RankCursor& cursor = judge_.feeds()[index];
-    // A path has other ends and switches, so its proof only casts suspicion on the node.
+    // A network path includes switches and other nodes, so a proof against it is only a suspicion
+    // of this node.
     const bool is_path = finding.component == Component::kPath;
     const auto count = [](std::uint64_t number) {
       return static_cast<std::int64_t>(std::clamp<std::uint64_t>(number, 1, detail::kMaxCount));

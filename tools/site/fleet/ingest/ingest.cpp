@@ -1,3 +1,5 @@
+// Lists evidence folders, and hands each attempt and health report in them to the ledger.
+
 #include "ingest.hpp"
 
 #include <glob.h>
@@ -18,7 +20,7 @@ Attribution::Diagnoses diagnoses_of(const detail::Attempt& runs,
   return own;
 }
 
-/// Returns why it cannot be read, or nothing.
+/// Stores one health report. Returns why it cannot be read, or "".
 std::string store_health_report(Database& ledger, const std::filesystem::path& path,
                                 const std::string& folder) {
   try {
@@ -77,6 +79,7 @@ Words matching_folders(const Words& patterns) {
   return {folders.begin(), folders.end()};
 }
 
+/// Lists the folder again. Attempts whose runs are unchanged keep their judges.
 void Ingester::list(const std::string& path, Folder& folder) {
   folder.listed_at = now();
   folder.problem.clear();
@@ -124,7 +127,8 @@ Ingester::Progress Ingester::follow(Database& ledger) {
   constexpr Time kIdleListInterval = 60'000;
   const Time patience = seconds(settings_.patience_seconds);
   const Words paths = matching_folders(settings_.evidence);
-  // Forgetting a folder frees what it remembers of logs that are gone.
+  // An idle folder whose logs are mostly deleted is dropped and listed afresh, to free the memory
+  // that it holds for them.
   std::erase_if(folders_, [&](const auto& entry) {
     const bool is_quiet = now() - entry.second.busy_at > patience;
     return !std::ranges::binary_search(paths, entry.first) ||

@@ -7,6 +7,7 @@
 
 namespace sdcwatch::fleet {
 
+/// The totals that `fleet ingest` prints.
 struct Ingested {
   std::int64_t attempts = 0;
   std::int64_t known = 0;  ///< Attempts that the ledger had already.
@@ -16,32 +17,34 @@ struct Ingested {
   Words problems;
 };
 
-/// Judges all that a folder holds, or one job of it.
+/// Judges and stores all evidence in `folder`, or only that of `job` if it is given, and adds to
+/// `total`.
 void ingest(Database& ledger, const std::string& folder, const std::string& job, Ingested& total);
 
-/// The folders that match.
+/// The canonical paths of the folders that match any of the shell patterns, sorted.
 Words matching_folders(const Words& patterns);
 
-/// Follows all jobs as they run.
+/// Follows the evidence of all running jobs, for `fleet serve`.
 class Ingester {
  public:
   struct Progress {
-    std::int64_t live = 0;
-    bool is_behind = false;
+    std::int64_t live = 0;   ///< How many attempts are running.
+    bool is_behind = false;  ///< Records are waiting, so call `follow` again at once.
     Words problems;
   };
 
   explicit Ingester(const Settings& settings) : settings_(settings), workers_(0) {}
 
-  /// Only the ledger's errors are thrown.
+  /// Stores what is new in all folders. It throws only the ledger's errors, and returns others as
+  /// `problems`.
   Progress follow(Database& ledger);
 
  private:
   struct Folder {
     detail::EvidenceFolder files;
     std::map<const detail::RunLog*, FollowedAttempt> attempts{};  ///< By their first runs.
-    std::map<std::filesystem::path, std::filesystem::file_time_type>
-        reports{};  ///< Of health, as taken in.
+    /// The health reports that are stored.
+    std::map<std::filesystem::path, std::filesystem::file_time_type> reports{};
     Time listed_at = 0;
     Time busy_at = now();
     std::string problem{};

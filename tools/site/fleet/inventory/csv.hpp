@@ -1,5 +1,7 @@
 #pragma once
 
+// Splits CSV text into rows and cells.
+
 #include "common/text.hpp"
 
 namespace sdcwatch::fleet {
@@ -9,15 +11,16 @@ struct CsvRow {
   std::vector<std::string> cells{};
 };
 
-/// RFC 4180, with any line ending, and spaces around cells. Rows without text are left out.
+/// Reads CSV as in RFC 4180, with any line ending. It trims cells, and skips rows without text.
 class CsvReader {
  public:
-  /// Of the cells past these, a row keeps the first that has text, so that it can be refused.
+  /// A row keeps this many cells, and one more if any further cell has text, so that the caller can
+  /// refuse it.
   static constexpr std::size_t kMaxColumns = 1024;
 
   CsvReader(std::string_view text, char separator) : rest_(text), separator_(separator) {}
 
-  /// False at the end.
+  /// Reads the next row, or returns false at the end.
   bool next(CsvRow& row) {
     while (!rest_.empty()) {
       row = {line_};
@@ -37,7 +40,7 @@ class CsvReader {
   [[nodiscard]] std::size_t open_quote() const noexcept { return open_quote_; }
 
  private:
-  /// True if the row has another.
+  /// Reads one cell, and returns whether the row has another.
   bool take_cell(std::string& cell) {
     rest_.remove_prefix(std::min(rest_.size(), rest_.find_first_not_of(' ')));
     if (skip("\"")) take_quoted(cell);

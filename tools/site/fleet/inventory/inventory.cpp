@@ -1,3 +1,6 @@
+// Reads the inventory as spreadsheets save it, with titles, footers, merged cells and local date
+// formats. What could be misread is refused.
+
 #include "inventory.hpp"
 
 #include "common/dates.hpp"
@@ -10,7 +13,8 @@ namespace {
 
 using Columns = std::vector<std::string_view>;
 
-/// Headings count by their letters alone, so "PDU 2" is a second `pdu`.
+/// The standard name of the column with this heading, or "". Only letters count, so "PDU 2" is a
+/// second `pdu`.
 std::string_view column_named(std::string_view heading) {
   constexpr std::pair<std::string_view, std::string_view> kHeadings[] = {
       {"node", "node nodeid nodename host hostname server servername"},
@@ -46,6 +50,7 @@ Columns columns_of(const CsvRow& row) {
 
 bool is_list(std::string_view column) { return column == "switch" || column == "pdu"; }
 
+/// Parses one file into `rows`, and lists the headings that it does not know in `unused`.
 class Sheet {
  public:
   Sheet(const std::string& path, const std::string& date_order)
@@ -66,7 +71,8 @@ class Sheet {
     throw cli::InputError(fmt::format("{}, line {}: {}", path_, line, why));
   }
 
-  /// Titles may stand above it. The separator is the one that brings out the most columns.
+  /// Finds the heading row, which may stand below titles, and returns a reader that is just past
+  /// it. It tries each separator, and takes the one that yields the most known columns.
   CsvReader find_header() {
     constexpr int kMostTitleRows = 50;
     std::optional<CsvReader> best;
@@ -127,7 +133,8 @@ class Sheet {
     lines_.push_back(row.line);
   }
 
-  /// A server may have several rows, as for its switches, but stands in one place.
+  /// Throws if an earlier row gave the server another rack, slot or serial number. A server may
+  /// have several rows, as for its switches.
   void require_agreement(Asset& asset, std::size_t line) {
     Asset& known = places_[asset["node"]];
     for (const char* column : {"rack", "slot", "serial"}) {
@@ -139,7 +146,8 @@ class Sheet {
     }
   }
 
-  /// A date that can be read only one way settles the order for the others.
+  /// Rewrites the dates like 2026-01-31. Unless `order` is given, the dates that can be read only
+  /// one way decide it for the others.
   void read_dates(std::string order) {
     std::set<std::string> orders;
     each_date([&](std::size_t /*line*/, const char* /*column*/, const std::string& cell) {
@@ -212,7 +220,7 @@ Inventory::Inventory(const std::string& path, const std::string& date_order) {
 Asset Inventory::of(const std::string& node, const std::string& card) const {
   const auto own = cards_.find(cli::lower_case(card));
   Asset asset = own != cards_.end() ? rows_[own->second] : Asset();
-  // A card that has moved keeps only what is its own.
+  // A card that has moved to another node keeps only the columns that describe the card itself.
   if (asset["node"] != node) {
     std::erase_if(asset, [](const auto& cell) {
       return !cli::is_among(cell.first,

@@ -6,16 +6,17 @@
 
 namespace sdcwatch::fleet {
 
-/// Values by their columns' plain names. Dates are like 2026-01-31.
+/// One server's or card's values, by the columns' standard names. Dates are like 2026-01-31.
 using Asset = std::map<std::string, std::string>;
 
 class Inventory {
  public:
   Inventory() = default;
-  /// `date_order` is `day-first`, `month-first` or nothing. Throws `InputError`, with the line.
+  /// Reads a CSV file. `date_order` is `day-first`, `month-first` or "". Throws `InputError`, which
+  /// names the line.
   Inventory(const std::string& path, const std::string& date_order);
 
-  /// The card's row, filled up from its node's.
+  /// The card's values, with those that it lacks taken from its node.
   [[nodiscard]] Asset of(const std::string& node, const std::string& card) const;
   [[nodiscard]] const std::vector<Asset>& rows() const noexcept { return rows_; }
   [[nodiscard]] const std::vector<std::string>& unused_columns() const noexcept { return unused_; }
@@ -28,7 +29,8 @@ class Inventory {
   std::unordered_map<std::string, std::size_t> cards_;
 };
 
-/// Such as Hopper, from a model's name or the generation's own. Empty if it is not known.
+/// The architecture, such as Hopper, that a model's name implies or a text names. "" if it is
+/// unknown.
 std::string generation_of(std::string_view model);
 
 }  // namespace sdcwatch::fleet

@@ -1,4 +1,5 @@
-// Takes the judge's reports into the ledger, so that neither repeats nor their order matter.
+// Stores the judge's reports on jobs. Storing one again, or in another order, gives the same
+// ledger.
 
 #include "common/failure_modes.hpp"
 #include "ledger.hpp"
@@ -6,6 +7,7 @@
 namespace sdcwatch::fleet {
 namespace {
 
+/// Merges one report into the tables, within the caller's transaction.
 class ReportWriter {
  public:
   ReportWriter(Database& ledger, const AttemptReport& report) : ledger_(ledger), report_(report) {}
@@ -18,8 +20,8 @@ class ReportWriter {
   }
 
  private:
-  /// An attempt is known by any of its runs, since ranks appear in any order. False if the ledger
-  /// has seen more of it.
+  /// Creates or updates the attempt's row. Ranks' logs appear in any order, so the attempt is
+  /// looked up by any of its runs. Returns false if the ledger already has a later report.
   bool store_attempt() {
     Values ids;
     for (const AttemptReport::Run& run : report_.runs) ids.emplace_back(run.id);
@@ -42,6 +44,7 @@ class ReportWriter {
     return true;
   }
 
+  /// Stores the runs that are new or have grown, and adds only the growth to their cards' exposure.
   void add_runs() {
     struct CardDelta {
       const AttemptReport::Run* run;
@@ -114,8 +117,9 @@ class ReportWriter {
     }
   }
 
-  /// Without a rank's log, the judge cannot find again what it showed. Runs have no index by
-  /// attempt, so they are counted only if it can matter.
+  /// Whether the ledger has runs of this attempt that the report lacks. The judge cannot find again
+  /// what a missing log showed. Runs have no index by attempt, so they are counted only if the
+  /// answer can matter.
   bool has_lost_a_log() {
     return std::ssize(report_.runs) < report_.ranks &&
            ledger_.number("SELECT COUNT(*) FROM flags WHERE attempt = ?", {attempt_}) != 0 &&
@@ -123,6 +127,7 @@ class ReportWriter {
                std::ssize(report_.runs);
   }
 
+  /// Stores the findings. If the report is whole, stored findings that it lacks are withdrawn.
   void add_findings() {
     const bool is_whole = report_.is_whole && !has_lost_a_log();
     // A replay's verdict stands, even if its file is gone.
@@ -171,7 +176,8 @@ class ReportWriter {
             keep_extreme("flags", "first_at", '<'));
   }
 
-  /// SQLite has no GREATEST, and PostgreSQL no MAX of two.
+  /// The assignment, for an upsert, that keeps the larger ('>') or the smaller ('<') of the old and
+  /// the new value. SQLite has no GREATEST, and PostgreSQL has no MAX of two values.
   static std::string keep_extreme(std::string_view table, std::string_view column, char direction) {
     return fmt::format(
         "{1} = CASE WHEN excluded.{1} {2} {0}.{1} THEN excluded.{1} ELSE {0}.{1} END", table,
@@ -183,7 +189,7 @@ class ReportWriter {
   std::string attempt_;
   std::set<std::string> attempts_;
   std::set<std::string> nodes_;
-  std::map<std::string, Time> ended_;  ///< Of the runs that the ledger had.
+  std::map<std::string, Time> ended_;  ///< By run, the end that the ledger had stored.
 };
 
 }  // namespace

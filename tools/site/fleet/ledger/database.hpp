@@ -1,6 +1,8 @@
 #pragma once
 
-// SQLite and PostgreSQL behind one face. Statements are in the SQL that both speak.
+// One interface to SQLite and PostgreSQL, for statements that both accept. Only code in this folder
+// runs statements. Other code passes the `Database` to a named function, and may group such calls
+// with `transact`.
 
 #include <cstdint>
 #include <functional>
@@ -21,7 +23,9 @@ class LedgerError : public Error {
 using Value = std::variant<std::int64_t, std::string>;
 using Values = std::vector<Value>;
 
-/// Its columns are read from left to right. NULL reads as 0, or as no text.
+/// One row of a result. Each call reads the next column, and NULL reads as 0 or "". To read several
+/// columns in one expression, use braces: they are evaluated from left to right, and a function's
+/// arguments are not.
 class Row {
  public:
   virtual ~Row() = default;
@@ -29,7 +33,8 @@ class Row {
   virtual std::string text() = 0;
 };
 
-/// One connection, for one thread. It never reconnects, since its locks would be gone.
+/// One connection, for use by one thread. It throws `LedgerError` on any failure, and never
+/// reconnects, because a new connection would not hold the old one's locks.
 class Database {
  public:
   using Reader = std::function<void(Row&)>;
@@ -37,11 +42,13 @@ class Database {
 
   virtual ~Database() = default;
 
-  /// Each `?` takes the next value.
+  /// Runs a statement, in which each `?` takes the next value, and calls `read` for each row.
   virtual void query(const std::string& sql, std::span<const Value> values, const Reader& read) = 0;
-  /// A reader sees one state throughout. Writers take turns.
+  /// Starts a transaction. A reader sees one consistent state throughout, and writers run one at a
+  /// time.
   virtual void begin(Access access) = 0;
-  /// It is held until the connection closes, or its process dies.
+  /// Takes the named lock, unless another connection has it. The lock is held until this connection
+  /// closes or its process dies.
   virtual bool try_lock(const std::string& name) = 0;
   virtual bool has_table(const std::string& name) = 0;
 
@@ -49,6 +56,7 @@ class Database {
     query(sql, values, read);
   }
 
+  /// Runs a query, and returns the first column of its last row, or 0 if there is no row.
   std::int64_t number(const std::string& sql, const Values& values = {}) {
     std::int64_t found = 0;
     run(sql, values, [&](Row& row) { found = row.number(); });
@@ -70,7 +78,8 @@ class Database {
     return found;
   }
 
-  /// Runs `before (?, ?), (?, ?) after` over all `values`, in batches of rows that have `columns`.
+  /// Runs `before (?, ?), (?, ?) after` for all `values`, in batches. Each row has `columns`
+  /// values.
   void run_rows(const std::string& before, std::size_t columns, std::span<const Value> values,
                 const std::string& after = {}, const Reader& read = {}) {
     constexpr std::size_t kBatch = 64;
@@ -87,7 +96,7 @@ class Database {
     }
   }
 
-  /// Does all of `body`, or none of it.
+  /// Runs `body` in a transaction, and rolls it back if `body` throws.
   void transact(Access access, const std::function<void()>& body) {
     begin(access);
     try {

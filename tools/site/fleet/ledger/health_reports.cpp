@@ -1,4 +1,4 @@
-// Takes the nodes' own reports into the ledger, so that neither repeats nor their order matter.
+// Stores the nodes' health reports. Storing one again, or in another order, gives the same ledger.
 
 #include <fmt/ranges.h>
 
@@ -9,7 +9,8 @@
 namespace sdcwatch::fleet {
 namespace {
 
-/// `last_seen` vouches for work, so a sighting moves it only where that is the news.
+/// Makes sure that the node and the card exist. `last_seen` is the time of a card's last work, so a
+/// health report updates it only if the card has changed nodes or was retired.
 void record_sighting(Database& ledger, const std::string& card, const std::string& node, Time at) {
   ledger.run("INSERT INTO nodes (id) VALUES (?) ON CONFLICT DO NOTHING", {node});
   if (card.empty()) return;
@@ -27,7 +28,8 @@ void record_sighting(Database& ledger, const std::string& card, const std::strin
 void store_report(Database& ledger, const health::Report& report, const std::string& folder,
                   Time now) {
   using health::Status;
-  // A clock that runs far ahead must not keep evidence fresh.
+  // Times are clamped to `now`, and a report from over an hour ahead updates no finding, so that a
+  // node's wrong clock cannot keep evidence fresh.
   constexpr Time kSkew = kHour;
   const auto clamped = [&](Time at) { return std::clamp<Time>(at, 1, now); };
   const std::string attempt = fmt::format("health {} {}", report.layer, report.node);
@@ -44,7 +46,8 @@ void store_report(Database& ledger, const health::Report& report, const std::str
       record_sighting(ledger, card, finding.node, clamped(finding.first_at));
       ledger.run("INSERT INTO attempts VALUES (?,?,?,?,1,1,0,'') ON CONFLICT DO NOTHING",
                  {attempt, "health " + report.layer, attempt, folder});
-      // Each hour of a lasting fault is an event, so that one which outlasts a storm counts again.
+      // Each hour of a lasting fault adds an event, so that a fault which outlasts a storm counts
+      // again.
       const std::int64_t events = std::clamp<std::int64_t>(finding.events, 1, 1 << 30) +
                                   (clamped(finding.last_at) -
                                    std::min(clamped(finding.first_at), clamped(finding.last_at))) /

@@ -1,3 +1,5 @@
+// Opens and closes incidents after each pass of the policy.
+
 #include "incidents.hpp"
 
 #include "site/fleet/policy/remedy_rules.hpp"
@@ -5,6 +7,7 @@
 namespace sdcwatch::fleet {
 namespace {
 
+/// The condition that the finding `f` is neither withdrawn nor suppressed.
 constexpr std::string_view kLive = "f.is_withdrawn = 0 AND f.excused_events < f.events";
 
 void append_incident_entry(Database& ledger, const Incident& incident, const std::string& outcome,
@@ -26,11 +29,14 @@ void end_incident(Database& ledger, const Incident& incident, const std::string&
   append_incident_entry(ledger, incident, outcome, request);
 }
 
+/// One pass over the incidents, within the caller's transaction.
 class IncidentUpdater {
  public:
   IncidentUpdater(Database& ledger, const Rules& rules, Time now)
       : ledger_(ledger), rules_(rules), now_(now) {}
 
+  /// Closes each incident whose card has been released or replaced, or whose findings no longer
+  /// count.
   void close_finished() {
     struct CardStatus {
       std::int64_t id;
@@ -66,9 +72,10 @@ class IncidentUpdater {
     }
   }
 
+  /// Opens the incidents that new findings call for, and notes which cards have been taken out.
   void open_new() {
     std::vector<Candidate> candidates = find_candidates();
-    // Causes before effects.
+    // Causes come first, so that their incidents cover the hangs and the advice that they lead to.
     std::ranges::stable_sort(candidates, {}, [](const Candidate& each) {
       return std::pair(each.is_effect(), each.strength == Strength::kSuspicion);
     });
@@ -85,7 +92,8 @@ class IncidentUpdater {
         {now_});
   }
 
-  /// One incident stands for all storms, until they and the breaker are over.
+  /// Opens or closes the one incident that stands for all storms. It stays open until the storms
+  /// have passed and the breaker is reset.
   void follow_storms(const Plan& plan) {
     const Breaker breaker = load_breaker(ledger_);
     std::pair<Time, std::string> storm{breaker.tripped_at, breaker.reason};
@@ -105,6 +113,7 @@ class IncidentUpdater {
   }
 
  private:
+  /// A finding that may open an incident.
   struct Candidate {
     Incident incident;
     std::string kind;
@@ -117,7 +126,8 @@ class IncidentUpdater {
     }
   };
 
-  /// Findings that call for one, and that no incident has taken in.
+  /// The findings that no incident covers yet: placed proofs, warnings and hangs, and any finding
+  /// on a card that is out without an incident.
   std::vector<Candidate> find_candidates() {
     std::vector<Candidate> candidates;
     ledger_.run(
@@ -161,8 +171,9 @@ class IncidentUpdater {
     return candidates;
   }
 
-  /// A hang within an hour of another failure on its node is part of that, and mere suspicions
-  /// open only a card's first.
+  /// Whether an existing incident covers the candidate. A hang within an hour of another failure on
+  /// its node is part of that failure, and a suspicion opens an incident only if its card has none
+  /// open.
   bool is_covered(const Candidate& candidate) {
     const Incident& incident = candidate.incident;
     const bool is_weak = candidate.strength == Strength::kSuspicion && candidate.kind != "hang";
@@ -176,7 +187,8 @@ class IncidentUpdater {
                 incident.began_at + kHour, incident.began_at}) != 0;
   }
 
-  /// It asked for a planned drain, or had a lesser finding from an hour to a month before.
+  /// Whether the failure was announced: it asked for a planned drain, or its card had a suspicion
+  /// of the same mode from an hour to 30 days before.
   bool gave_warning(const Candidate& candidate) {
     const Incident& incident = candidate.incident;
     if (candidate.strength == Strength::kWarning && !candidate.is_effect() &&
@@ -191,6 +203,7 @@ class IncidentUpdater {
                 incident.began_at - 30 * kDay}) != 0;
   }
 
+  /// Whether the card's first release after the incident opened was a remedy's.
   bool was_remedied(const Incident& incident) {
     const auto entries = load_entries(
         ledger_,

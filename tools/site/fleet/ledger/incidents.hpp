@@ -1,6 +1,7 @@
 #pragma once
 
-// An incident is one way of failing on one card, from its first finding until the card is back.
+// Incidents in the ledger. An incident is one failure mode on one card, from its first finding
+// until the card is back at work. docs/incidents.md says when one opens and closes.
 
 #include "journal.hpp"
 #include "repairs.hpp"
@@ -16,13 +17,14 @@ struct Incident {
   std::string software;
   std::string summary;
   std::string outcome;  ///< Empty while it is open.
-  Time began_at = 0;    ///< Of the finding that opened it.
+  Time began_at = 0;    ///< When the finding that opened it began.
   Time opened_at = 0;
-  Time removed_at = 0;
+  Time removed_at = 0;  ///< When the card was taken out, or 0.
   Time closed_at = 0;
   bool gave_warning = false;
 
   [[nodiscard]] bool is_drill() const { return attempt.starts_with(kDrillAttempt); }
+  /// Whether it counts in the figures on failures. Storms, drills and suppressed findings do not.
   [[nodiscard]] bool is_failure() const {
     return !card.empty() && !is_drill() && outcome != "set_aside";
   }
@@ -32,24 +34,25 @@ struct Incident {
   [[nodiscard]] std::string subject() const { return fmt::format("#{}", id); }
 };
 
-/// `condition` is what follows WHERE. The oldest is first.
+/// The incidents that meet an SQL condition, the oldest first. Without a condition, all of them.
 std::vector<Incident> load_incidents(Database& ledger, const std::string& condition = "1 = 1",
                                      const Values& values = {});
-/// Throws `LedgerError` if there is none.
+/// Throws `LedgerError` if there is no incident with that id.
 Incident find_incident(Database& ledger, std::int64_t id);
 
-/// Closes those that are over, and opens new ones. Call it within a transaction, once `plan` is
-/// kept.
+/// Closes the incidents that are over, and opens new ones. Call it in the transaction that has
+/// stored `plan`.
 void update_incidents(Database& ledger, const Rules& rules, const Plan& plan, Time now);
 
-/// A person's words, in `order.reason`. Each is one transaction.
+/// These two add `request.reason` to the incident's timeline, each in one transaction.
 void comment_on_incident(Database& ledger, std::int64_t id, const Request& request);
 void close_incident(Database& ledger, std::int64_t id, const Request& request);
 
-/// The runbook for what ails a node: that of its latest incident, or else of its latest finding.
+/// The failure mode, and so the runbook, of the node's latest incident, or else of its latest
+/// finding. An open incident is preferred to a closed one.
 std::string mode_of_node(Database& ledger, const std::string& node);
 
-/// Each moment at which the number changed, with the new number.
+/// Each time at which the number of nodes that are out changed, with the new number.
 std::vector<std::pair<Time, std::int64_t>> nodes_out_over_time(Database& ledger);
 
 /// The open incidents, the oldest first.

@@ -1,6 +1,7 @@
 #pragma once
 
-// All that was decided, refused and done, in order. It is the outbox for alerts too.
+// The journal lists everything that was decided, refused or done, in order. It is also the queue of
+// alerts for the webhook. docs/ledger.md lists the kinds of entry.
 
 #include "common/text.hpp"
 #include "database.hpp"
@@ -41,7 +42,7 @@ inline std::int64_t last_entry_id(Database& ledger) {
   return ledger.number("SELECT MAX(id) FROM journal");
 }
 
-/// Call it within a writing transaction.
+/// Appends `entry`, dated `now`. Call it within a writing transaction.
 inline void append_entry(Database& ledger, const JournalEntry& entry, Time now) {
   const std::int64_t id = last_entry_id(ledger) + 1;
   ledger.run(
@@ -52,7 +53,7 @@ inline void append_entry(Database& ledger, const JournalEntry& entry, Time now) 
        cli::serialise(entry.evidence), cli::as_utf8(entry.actor), entry.is_alert ? now : 0});
 }
 
-/// The same, as a transaction of its own.
+/// Appends `entry` in a transaction of its own.
 inline void commit_entry(Database& ledger, const JournalEntry& entry, Time now) {
   ledger.transact(Database::Access::kWrite, [&] { append_entry(ledger, entry, now); });
 }

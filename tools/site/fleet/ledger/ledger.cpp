@@ -1,3 +1,5 @@
+// Loads the policy's input from the ledger, and stores the policy's plan.
+
 #include "ledger.hpp"
 
 #include "incidents.hpp"
@@ -7,6 +9,9 @@
 namespace sdcwatch::fleet {
 namespace {
 
+/// A subquery for the columns {0} of the recent findings, and of all older ones that are stronger
+/// than a suspicion and not suppressed. Both parameters are the time at which "recent" begins. It
+/// is a union so that each half can use an index.
 constexpr const char* kFindingsThatCount =
     "(SELECT {0} FROM flags WHERE last_at > ? AND is_withdrawn = 0 UNION ALL "
     "SELECT {0} FROM flags WHERE strength > 0 AND excused_events < events AND last_at <= ? AND "
@@ -47,10 +52,11 @@ std::vector<CardFinding> load_findings(Database& ledger, Time since) {
       });
 }
 
+/// Journals each notice once, however many passes of the policy repeat it.
 void write_notices(Database& ledger, const char* kind, const std::vector<Notice>& notices,
                    Time now) {
   for (const Notice& notice : notices) {
-    // A storm's start moves as evidence arrives, and its groups may be many.
+    // A storm's start moves as evidence arrives, so storms are told apart only by their day.
     const Time since = notice.subject.empty() ? notice.since / kDay : notice.since;
     append_entry(ledger,
                  {.kind = kind,
@@ -117,7 +123,8 @@ FleetState load_fleet_state(Database& ledger, const Rules& rules, Time now) {
   const std::string flagged = fmt::format(fmt::runtime(kFindingsThatCount), "card");
   for (Card& card :
        load_cards(ledger, "state <> 'healthy' OR id IN " + flagged, {since, since}, recent)) {
-    // A node does no work but its cards', so its probation runs for as long as they give evidence.
+    // The card `NODE/` has no exposure of its own. For its probation, count the time for which the
+    // node's GPUs have given evidence since its release.
     if (card.id.ends_with('/') && card.exposure == 0 && card.released_at != 0) {
       card.exposure = std::max<Time>(
           0, ledger.number("SELECT MAX(last_seen) FROM cards WHERE node = ?", {card.node}) -

@@ -1,6 +1,10 @@
 #pragma once
 
-// The fleet's memory. Each function that writes is one transaction.
+// The ledger is the fleet's database of findings, states and decisions. This folder holds all of
+// the program's SQL. This header opens a ledger, stores reports in it and runs the policy on it;
+// the others hold the queries on one subject each.
+//
+// A function that writes is one transaction, unless it says that it must be called within one.
 
 #include "findings.hpp"
 #include "nodes.hpp"
@@ -9,11 +13,12 @@
 
 namespace sdcwatch::fleet {
 
-/// A path, or a URL that starts with postgresql:// or postgres://.
+/// Opens the SQLite file or the postgresql:// URL `place`, and migrates it to the newest format.
 std::unique_ptr<Database> open_ledger(const std::string& place, bool may_create);
 
-/// The judge's word on one attempt of a job, so far.
+/// What the judge has found so far in one attempt, which is one start of a job.
 struct AttemptReport {
+  /// One rank's part in the attempt.
   struct Run {
     std::string id;
     std::string card;
@@ -25,14 +30,15 @@ struct AttemptReport {
     std::string model{};
   };
 
+  /// A finding, attributed to one card.
   struct Finding {
-    std::size_t run = 0;  ///< Its index in `runs`.
+    std::size_t run = 0;  ///< The index of its run in `runs`.
     std::string id;
     std::string card;
     Strength strength = Strength::kSuspicion;
     bool is_placed = true;
     std::int64_t events = 1;
-    std::int64_t trials = 1;  ///< In which they could have shown.
+    std::int64_t trials = 1;  ///< How many checks or steps could have shown an event.
     Time first_at = 0;
     Time last_at = 0;
     std::string grade{};
@@ -48,28 +54,31 @@ struct AttemptReport {
   std::string family;
   std::string folder{};
   std::int64_t ranks = 1;
-  std::int64_t extent = 0;    ///< It grows with the evidence, so that an old copy undoes nothing.
-  bool is_whole = true;       ///< No record is lost, so a finding that it lacks has been withdrawn.
-  std::string fingerprint{};  ///< Of its files, once they have been judged to their ends.
+  /// Grows with the evidence. A report with less than is stored is ignored.
+  std::int64_t extent = 0;
+  bool is_whole = true;       ///< No record was lost, so a finding that it lacks is withdrawn.
+  std::string fingerprint{};  ///< A hash of its files, once they are judged to their ends.
   std::vector<Run> runs{};
   std::vector<Finding> findings{};
 };
 
+/// Stores a report. Storing it again, or storing reports in another order, gives the same ledger.
 void store_report(Database& ledger, const AttemptReport& report);
 void store_report(Database& ledger, const health::Report& report, const std::string& folder,
                   Time now);
+/// Whether the evidence with this `AttemptReport::fingerprint` has been stored.
 bool has_fingerprint(Database& ledger, const std::string& fingerprint);
 
-/// Call it within a transaction.
+/// Loads the policy's input. Call it within a transaction.
 FleetState load_fleet_state(Database& ledger, const Rules& rules, Time now);
 
-/// What the policy would do now.
+/// Runs the policy, and stores nothing.
 Plan preview_policy(Database& ledger, const Rules& rules, Time now);
 
-/// Runs the policy, and keeps what it decides.
+/// Runs the policy, stores its plan, and opens and closes incidents.
 Plan apply_policy(Database& ledger, const Rules& rules, Time now);
 
-/// Moves a card or a node, and says so in the journal. Call it within a transaction.
+/// Changes a card's or a node's state, and journals the change. Call it within a transaction.
 void store_decision(Database& ledger, const Decision& decision, Time now, const std::string& actor);
 
 Breaker load_breaker(Database& ledger);

@@ -50,7 +50,8 @@ class PostgresRow final : public Row {
   int column_ = 0;
 };
 
-/// libpq quotes the parts of a URL that it cannot use, and those may be parts of the password.
+/// Throws if libpq would misread the URL. libpq's own message would quote the part that it cannot
+/// use, which may be part of the password.
 void require_well_formed(const std::string& url) {
   const std::string rest = url.substr(url.find("://") + 3);
   const std::size_t at = rest.rfind('@');
@@ -77,7 +78,7 @@ class Postgres final : public Database {
                             "UTF8", "sdcwatch", url.c_str(), nullptr};
     connection_.reset(libpq().PQconnectdbParams(kKeys, values, 1));
     if (libpq().PQstatus(connection_.get()) != CONNECTION_OK) fail();
-    // So that the locks of a host that has vanished go too.
+    // Keepalives let the server free the locks of a client whose host has vanished.
     run("SELECT set_config('tcp_keepalives_idle', '60', false), "
         "set_config('tcp_keepalives_interval', '10', false), set_config('jit', 'off', false)");
     // A client that is stopped within a transaction must not hold up the others for ever.
@@ -133,7 +134,8 @@ class Postgres final : public Database {
   }
 
  private:
-  /// Each schema may hold a ledger of its own.
+  /// The two keys of an advisory lock. They include the schema, since each schema may hold a
+  /// ledger.
   static constexpr std::string_view kLock =
       "hashtext('sdcwatch ' || current_schema()), hashtext(?)";
 

@@ -1,3 +1,5 @@
+// Repairs and releases, with the rules for which test permits a release.
+
 #include "repairs.hpp"
 
 #include "journal.hpp"
@@ -5,6 +7,7 @@
 namespace sdcwatch::fleet {
 namespace {
 
+/// Whether the card is in a state that a release would end.
 bool is_held(const Card& card) {
   return card.state >= State::kWatched && card.state != State::kRetired;
 }
@@ -15,7 +18,8 @@ void move_card(Database& ledger, const Card& card, State to, const std::string& 
                  request.actor);
 }
 
-/// Whether a bootstrap has left out a check that the card had failed. Its reason lists those.
+/// Whether a bootstrap skipped a check that the card had failed. A bootstrap's `reason` lists the
+/// checks that it skipped.
 bool has_left_out_the_cause(Database& ledger, const std::string& card,
                             const JournalEntry& bootstrap) {
   const auto was_skipped = [&](const std::string& check) {
@@ -29,8 +33,9 @@ bool has_left_out_the_cause(Database& ledger, const std::string& card,
   return has_left_out;
 }
 
-/// The last test counts, and only if it began after the last change and the last proof. A full
-/// bootstrap is one, unless the card has corrupted a job or the site has a test of its own.
+/// Whether the subject's last test passed, and began after both `since` and its last proof. A full
+/// bootstrap counts as a test, unless the card has corrupted a job or the site has a test of its
+/// own.
 bool has_passed_test(Database& ledger, const std::string& subject, const std::string& node,
                      Time since, const Request& request) {
   since = std::max(
@@ -166,7 +171,8 @@ void release(Database& ledger, const Request& request) {
            subject});
     }
     if (!target.is_node) return;
-    // The policy brings the node back, once no card that has left holds it.
+    // Without a cause, a card that was taken out no longer holds the node, and the policy's next
+    // pass brings the node back.
     ledger.run("UPDATE nodes SET cause = '' WHERE id = ?", {target.name});
     append_entry(ledger,
                  {.kind = "release",

@@ -1,6 +1,6 @@
 #pragma once
 
-// The ledger's tables. docs/ledger.md describes them.
+// The ledger's tables, and their migrations. docs/ledger.md describes the tables.
 
 #include <sdcwatch/detail/fmt.hpp>
 
@@ -8,7 +8,8 @@
 
 namespace sdcwatch::fleet {
 
-/// Entry n leads from format n to n + 1. One that has been released never changes.
+/// Entry n holds the statements that take a ledger from format n to n + 1. Never change an entry
+/// that has been released: add another.
 inline constexpr std::string_view kMigrations[] = {R"(
 CREATE TABLE cards (
   id TEXT PRIMARY KEY, node TEXT NOT NULL, first_seen BIGINT NOT NULL, last_seen BIGINT NOT NULL,
@@ -69,7 +70,8 @@ CREATE TABLE breaker (tripped_at BIGINT NOT NULL, reset_at BIGINT NOT NULL, reas
 INSERT INTO breaker VALUES (0, 0, '');
 )"};
 
-/// Brings a ledger up to date, all at once or not at all.
+/// Creates the tables, or brings them to the newest format, in one transaction. Throws
+/// `LedgerError` if the ledger's format is newer than this program's.
 inline void migrate(Database& database,
                     std::span<const std::string_view> migrations = kMigrations) {
   const auto format = [&] {

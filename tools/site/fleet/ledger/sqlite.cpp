@@ -1,3 +1,6 @@
+// The `Database` for SQLite. It caches prepared statements, and its named locks are `flock`s on
+// files beside the ledger.
+
 #include <fcntl.h>
 #include <sqlite3.h>
 #include <sys/file.h>
@@ -43,7 +46,8 @@ class Sqlite final : public Database {
     handle_.reset(opened);
     check(status);
     sqlite3_busy_timeout(opened, 60'000);
-    // The default journal needs no shared memory, so a ledger is one file, on any file system.
+    // A 64 MiB cache. The journal mode stays the default: WAL would need shared memory, which
+    // network file systems lack.
     run("PRAGMA cache_size = -65536");
   }
 

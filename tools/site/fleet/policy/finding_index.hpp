@@ -1,6 +1,6 @@
 #pragma once
 
-// Sorts one kind's flags by card, and settles whom each unplaced proof points at.
+// Indexes findings by card, and ranks the suspects of each unplaced proof.
 
 #include <unordered_map>
 
@@ -8,9 +8,13 @@
 
 namespace sdcwatch::fleet {
 
+/// The findings of one kind, by card.
+///
+/// An unplaced proof shows that one of several cards is wrong, as when two replicas differ. The
+/// index ranks those suspects by the other evidence against each.
 class FindingIndex {
  public:
-  /// It keeps pointers into `snapshot`, whose flags are in order of time.
+  /// Keeps pointers into `fleet_state`, whose findings must be in order of time.
   FindingIndex(const FleetState& fleet_state, const Rules& rules, std::string_view kind)
       : fleet_state_(fleet_state), rules_(rules), kind_(kind), nodes_(fleet_state.findings.size()) {
     for (const CardFinding& finding : fleet_state.findings) {
@@ -30,27 +34,29 @@ class FindingIndex {
   [[nodiscard]] std::string_view kind() const noexcept { return kind_; }
   [[nodiscard]] const std::vector<const CardFinding*>& all() const noexcept { return all_; }
 
-  /// The oldest first.
+  /// The card's findings, the oldest first.
   [[nodiscard]] const std::vector<const CardFinding*>& of(const std::string& card) const {
     static const std::vector<const CardFinding*> none;
     const auto found = by_card_.find(card);
     return found != by_card_.end() ? found->second : none;
   }
 
-  /// The flag that stands for its whole finding.
+  /// The same finding on its likeliest suspect. A placed finding is its own answer.
   [[nodiscard]] const CardFinding& likeliest(const CardFinding& finding) const {
     return finding.is_placed ? finding : *suspects_.at(finding.id)[0];
   }
 
-  /// Whether its card turns up in more unplaced proofs than any other of the finding.
+  /// For an unplaced finding, whether its card ranks strictly above all the other suspects.
   [[nodiscard]] bool stands_out(const CardFinding& finding) const {
     const std::vector<const CardFinding*>& suspects = suspects_.at(finding.id);
     return suspects[0] == &finding &&
            (suspects.size() == 1 ||
+            /// The key by which suspects are ranked: whether other evidence shows the card to be
+            /// bad, and in how many runs it was a suspect of an unplaced proof.
             suspect_weight(finding.card) > suspect_weight(suspects[1]->card));
   }
 
-  /// Whether another card of the finding is known to be bad.
+  /// Whether another suspect of the finding is known to be bad, which clears this card.
   [[nodiscard]] bool is_explained(const CardFinding& finding) const {
     const CardFinding& first = likeliest(finding);
     if (&first == &finding) return false;
@@ -65,7 +71,7 @@ class FindingIndex {
     });
   }
 
-  /// By a replay, or by unplaced proofs.
+  /// Whether a replay, or enough unplaced proofs, have ever shown the card to be bad.
   [[nodiscard]] bool was_convicted(const std::string& card) const {
     std::set<std::string_view> runs;
     for (const CardFinding* finding : of(card)) {
@@ -75,7 +81,8 @@ class FindingIndex {
     return has_failed_replay(card) || std::ssize(runs) >= rules_.unplaced_proofs;
   }
 
-  /// Proofs that are placed on it. Two checks may see one fault, so a run counts its larger number.
+  /// The number of independent proofs placed on the card. Two checks may see one fault, so each run
+  /// counts only the events of the check that saw the most.
   [[nodiscard]] std::int64_t proofs_of(const std::string& card) const {
     std::map<std::string_view, std::int64_t> by_run;
     for (const CardFinding* finding : of(card)) {
@@ -87,6 +94,7 @@ class FindingIndex {
     return total;
   }
 
+  /// The node that the finding's card is in now.
   [[nodiscard]] const std::string& node_of(const CardFinding& finding) const {
     const std::string*& node =
         nodes_[static_cast<std::size_t>(&finding - fleet_state_.findings.data())];
@@ -111,8 +119,9 @@ class FindingIndex {
   const Rules& rules_;
   std::string_view kind_;
   std::vector<const CardFinding*> all_;
-  mutable std::vector<const std::string*> nodes_;  ///< Where each flag's card is now, once asked.
+  mutable std::vector<const std::string*> nodes_;  ///< The cache of `node_of`.
   std::unordered_map<std::string_view, std::vector<const CardFinding*>> by_card_;
+  /// By the finding's id.
   std::unordered_map<std::string_view, std::vector<const CardFinding*>> suspects_;
 };
 

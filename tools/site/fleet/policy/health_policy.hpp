@@ -1,17 +1,18 @@
 #pragma once
 
-// What a card has earned by slowdowns, hangs and health checks. None of it enters its numerical
-// record.
+// Assesses a card's slowdowns, hangs and health checks. They are kept apart from its numerical
+// findings.
 
 #include "remedy_rules.hpp"
 #include "scores.hpp"
 
 namespace sdcwatch::fleet {
 
+/// The state that some evidence calls for, and why.
 struct Assessment {
   State state = State::kHealthy;
   std::string reason;
-  std::string_view remedy{};  ///< Set only if it would cure all that keeps the card out.
+  std::string_view remedy{};  ///< Set only if it would fix everything that keeps the card out.
 };
 
 class HealthPolicy {
@@ -23,6 +24,7 @@ class HealthPolicy {
         hang_(fleet_state, rules, "hang", now),
         health_(fleet_state, rules, "health", now) {}
 
+  /// The worst of the card's assessments.
   [[nodiscard]] Assessment of(const Card& card) const {
     std::vector<Assessment> assessments = by_health(card);
     assessments.push_back(by_score(card, slow_, "slowdowns"));
@@ -36,6 +38,7 @@ class HealthPolicy {
     return worst;
   }
 
+  /// Appends the ids of the card's findings that are not suppressed.
   void add_evidence(const std::string& card, std::vector<std::string>& ids) const {
     for (const ScoredFindings* scored : {&slow_, &hang_, &health_}) {
       for (const CardFinding* finding : scored->index.of(card)) {
@@ -69,7 +72,8 @@ class HealthPolicy {
                         score.value)};
   }
 
-  /// So that the job starts again without the node. That is of use only soon after.
+  /// Quarantines the card of a recent hang, if that remedy is on, so that the job restarts without
+  /// the node. Later than six hours after the hang, that would no longer help.
   [[nodiscard]] Assessment by_timeout(const Card& card) const {
     constexpr Time kSoon = 6 * kHour;
     for (const CardFinding* finding : hang_.index.of(card.id)) {
@@ -80,8 +84,9 @@ class HealthPolicy {
     return {};
   }
 
-  /// A check has looked at the hardware itself, so one finding is enough. Only a failure outlasts
-  /// its evidence. The newest is first.
+  /// One assessment for each health finding, the newest first. A check has looked at the hardware
+  /// itself, so one finding is enough. A finding lapses when it is stale, unless it is a failure or
+  /// has already quarantined the card.
   [[nodiscard]] std::vector<Assessment> by_health(const Card& card) const {
     const std::vector<const CardFinding*>& findings = health_.index.of(card.id);
     const bool needs_reset = std::ranges::any_of(findings, [&](const CardFinding* finding) {

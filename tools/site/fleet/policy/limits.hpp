@@ -1,19 +1,22 @@
 #pragma once
 
-// Gives each node the state of its worst card, as far as the limits and the breaker allow.
+// The policy's last stage: the state of each node.
 
 #include "rules.hpp"
 
 namespace sdcwatch::fleet {
 
+/// Gives each node the state of its worst card, unless the breaker or a limit on the number of
+/// nodes that are out forbids it.
 class Limits {
  public:
   Limits(FleetState& fleet_state, const Rules& rules, Time now, Plan& plan)
       : fleet_state_(fleet_state), rules_(rules), now_(now), plan_(plan) {}
 
+  /// Adds the nodes' changes, the refusals and the diagnostics tasks to the plan.
   void update() {
     std::vector<Decision> wanted = wanted_changes();
-    // Returns make room, and the worst nodes get it.
+    // Nodes that return come first, since they make room. Then the worst nodes get that room.
     std::ranges::stable_sort(wanted, {}, [](const Decision& change) {
       return std::pair(change.to > change.from, -static_cast<int>(change.to));
     });
@@ -38,6 +41,8 @@ class Limits {
   }
 
  private:
+  /// The changes of state that the cards call for, before any limit applies. A node whose bad card
+  /// has been taken out goes into repair, to wait for its release.
   std::vector<Decision> wanted_changes() {
     std::map<std::string, Decision> wanted;
     const auto change_for = [&](const std::string& node) -> Decision& {
@@ -85,13 +90,14 @@ class Limits {
     return changed;
   }
 
+  /// Whether the card that put the node in its state no longer justifies that state.
   [[nodiscard]] bool has_lost_its_cause(const Node& node) const {
     const auto cause = fleet_state_.cards.find(node.cause);
     return cause == fleet_state_.cards.end() ||
            (cause->second.node == node.id && cause->second.state < node.state);
   }
 
-  /// On the nodes that would leave, or have just left.
+  /// Names the parts shared by the nodes that would leave, or have just left.
   [[nodiscard]] std::string describe_shared_parts(const std::vector<Decision>& wanted) const {
     std::set<std::string> nodes;
     for (const Decision& change : wanted) {
@@ -103,8 +109,9 @@ class Limits {
     return rules_.parts.describe(nodes);
   }
 
+  /// Whether the guards allow the change. If not, it adds a refusal, and may trip the breaker.
   bool is_allowed(const Decision& change) {
-    // Only a person puts a node in repair.
+    // No guard holds back a repair, since that follows from what a person did.
     if (change.to < change.from || !is_out(change.to) || change.to == State::kInRepair) return true;
     const auto refuse = [&](const char* guard, const std::string& why) {
       plan_.refusals.push_back(
@@ -139,7 +146,7 @@ class Limits {
   Plan& plan_;
   std::int64_t nodes_out_ = 0;
   std::string shared_parts_;
-  std::set<std::string> drilled_nodes_;  ///< In the last hour. They must not trip the breaker.
+  std::set<std::string> drilled_nodes_;  ///< In the last hour. They do not trip the breaker.
 };
 
 }  // namespace sdcwatch::fleet

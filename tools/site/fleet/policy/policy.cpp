@@ -1,3 +1,5 @@
+// Runs the policy's stages in order.
+
 #include "policy.hpp"
 
 #include "limits.hpp"
@@ -7,7 +9,7 @@
 namespace sdcwatch::fleet {
 namespace {
 
-/// It sorts pointers, since a flag is costly to move.
+/// Sorts by the time of the last event. It sorts pointers, since a finding is costly to move.
 std::vector<CardFinding> in_order_of_time(std::vector<CardFinding> findings) {
   std::vector<CardFinding*> order(findings.size());
   std::ranges::transform(findings, order.begin(), [](CardFinding& finding) { return &finding; });
@@ -20,7 +22,9 @@ std::vector<CardFinding> in_order_of_time(std::vector<CardFinding> findings) {
   return sorted;
 }
 
-/// An excuse is stored, so that a storm's flags stay aside when the storm is long past.
+/// Suppresses the findings of one kind that are part of a storm, and trips the breaker for a new
+/// fleet-wide storm of proofs. The suppressions go into the plan to be stored, so that they still
+/// hold when the storm is too old to be found again.
 void suppress_storms(FleetState& fleet_state, const Rules& rules, std::string_view kind, Time now,
                      Plan& plan) {
   const FindingIndex index(fleet_state, rules, kind);

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the ledger knows of the fleet, as the policy sees it.
+// The policy's input (`FleetState`) and output (`Plan`), with the records that they hold.
 
 #include <algorithm>
 #include <cstdint>
@@ -12,7 +12,7 @@
 
 namespace sdcwatch::fleet {
 
-/// Milliseconds, or a moment in milliseconds since the Unix epoch, where 0 stands for never.
+/// A duration in milliseconds, or a time in milliseconds since the Unix epoch, where 0 means never.
 using Time = std::int64_t;
 inline constexpr Time kHour = 3'600'000;
 inline constexpr Time kDay = 24 * kHour;
@@ -20,7 +20,7 @@ inline constexpr Time kDay = 24 * kHour;
 constexpr Time hours(double count) noexcept { return static_cast<Time>(count * kHour); }
 constexpr Time days(double count) noexcept { return hours(24 * count); }
 
-/// From the best to the worst. The names are stored.
+/// A card's or a node's state, ordered from best to worst. The ledger stores the names.
 enum class State : std::uint8_t {
   kHealthy,
   kOnProbation,
@@ -37,64 +37,67 @@ constexpr std::string_view name_of(State state) noexcept {
   return kStateNames[static_cast<int>(state)];
 }
 
-/// It takes no new work.
+/// Whether a node in this state takes no new work.
 constexpr bool is_out(State state) noexcept { return state >= State::kDerated; }
 
-/// The values are stored.
+/// How much a finding shows. The ledger stores the values.
 enum class Strength : std::uint8_t {
   kSuspicion,
-  kProof,  ///< Or a health check that has failed.
-  kReplay,
+  kProof,    ///< Also a health check that has failed.
+  kReplay,   ///< A replay has shown the card to compute wrongly.
   kWarning,  ///< A health check asks for a planned drain.
 };
 
-/// Each kind of finding has a record of its own. The names are stored.
+/// The kinds of finding, as the ledger stores them. The policy assesses each kind separately.
 inline constexpr std::string_view kKinds[] = {"numeric", "slow", "hang", "health"};
 
-/// Starts the id of the attempt, and of its one run, under which a drill's finding is kept.
+/// The prefix of the attempt id and the run id under which a drill's finding is stored.
 inline constexpr std::string_view kDrillAttempt = "drill ";
 
-/// One finding, as it bears on one card.
+/// One finding as it applies to one card: a row of the table `flags`. A finding with several
+/// suspects has one of these for each, all with the same `id`.
 struct CardFinding {
   std::string id;
   std::string card;
   std::string node;    ///< Where the card was then.
-  std::string run;     ///< The id of the card's log.
-  std::string family;  ///< What a job shares with its restarts. For a health check, its name.
+  std::string run;     ///< The id of the rank's log.
+  std::string family;  ///< The name that a job shares with its restarts, or a health check's name.
   std::string software;
   std::int64_t rank = 0;
   std::int64_t job_ranks = 1;
   std::int64_t job_nodes = 1;
   Strength strength = Strength::kSuspicion;
-  bool is_placed = true;  ///< Otherwise the finding may flag other cards too.
+  bool is_placed = true;  ///< False if the card is only one of several suspects.
   std::int64_t events = 1;
-  std::int64_t suppressed_events = 0;  ///< They came during a storm.
+  std::int64_t suppressed_events = 0;  ///< Those that came during a storm, and are set aside.
   Time first_at = 0;
   Time last_at = 0;
   std::string kind = "numeric";
-  std::string detail{};  ///< These two only of a health check.
+  std::string detail{};  ///< Loaded only for a health check, as is `site`.
   std::string site{};
 
   [[nodiscard]] bool is_drill() const noexcept { return run.starts_with(kDrillAttempt); }
+  /// The events that count against the card.
   [[nodiscard]] std::int64_t live_events() const noexcept {
     return std::max<std::int64_t>(0, events - suppressed_events);
   }
 };
 
-/// A GPU, by its UUID. `NODE/` stands for the node itself, and for devices that have no name.
+/// A GPU, known by its UUID. The card `NODE/` stands for the node itself, and for its devices that
+/// have no UUID.
 struct Card {
   std::string id;
   std::string node;
   State state = State::kHealthy;
   Time since = 0;
   std::string reason{};
-  Time released_at = 0;
-  Time exposure = 0;
+  Time released_at = 0;  ///< Its last release, by anyone.
+  Time exposure = 0;     ///< The total time for which watched jobs have run on it.
   Time exposure_at_release = 0;
   Time first_seen = 0;
   Time last_seen = 0;
-  Time repaired_at = 0;  ///< Its last release by a person, and not by a remedy.
-  Time reset_at = 0;     ///< By a person, or by the remedy that resets it.
+  Time repaired_at = 0;  ///< Its last release by a person.
+  Time reset_at = 0;     ///< Its last release by a person or by the ECC remedy.
   /// Its exposure within one `Rules::mean_life`. It is filled in only for the cards of a
   /// `FleetState`.
   Time recent_exposure = 0;
@@ -105,35 +108,38 @@ struct Node {
   State state = State::kHealthy;
   Time since = 0;
   std::string reason{};
-  std::string cause{};  ///< The card that has put it in that state.
-  Time marked_at = 0;   ///< When the scheduler was last told of it. 0 once no mark is left.
-  Time removed_at = 0;  ///< When the scheduler was told to give it no work, if that still holds.
+  std::string cause{};  ///< The card that put the node in its state.
+  Time marked_at = 0;   ///< When the scheduler was last told its state. 0 once no mark is left.
+  Time removed_at = 0;  ///< When the scheduler was told to give it no work. 0 once it takes work.
 };
 
+/// A software version: when it was first seen, and how many nodes have run it.
 struct Software {
   Time first_seen = 0;
   std::int64_t nodes = 0;
 };
 
+/// The circuit breaker. While it is tripped, the policy takes no node out.
 struct Breaker {
   Time tripped_at = 0;
   Time reset_at = 0;
   std::string reason{};
 };
 
+/// The part of the ledger that the policy needs.
 struct FleetState {
   std::vector<CardFinding> findings;  ///< The recent ones, and all proofs that still count.
-  std::map<std::string, Card> cards;  ///< Those that are flagged or not healthy.
+  std::map<std::string, Card> cards;  ///< Those that have findings or are not healthy.
   std::map<std::string, Node> nodes;  ///< Those that are marked or not healthy.
   std::map<std::string, Software> software;
-  std::set<std::string> tasks;  ///< The keys of all that were ever queued.
+  std::set<std::string> tasks;  ///< The keys of all tasks that were ever queued.
   std::int64_t node_count = 0;
   Time recent_exposure = 0;       ///< The sum of `recent_exposure` over all cards.
   std::set<std::string> removed;  ///< Nodes taken out in the last hour, since the breaker's reset.
   Breaker breaker;
 };
 
-/// A change of state.
+/// A change of a card's or a node's state.
 struct Decision {
   bool is_of_node = false;
   std::string subject;
@@ -141,7 +147,7 @@ struct Decision {
   State from = State::kHealthy;
   State to = State::kHealthy;
   std::string reason;
-  std::vector<std::string> evidence{};  ///< Findings, or for a node its card.
+  std::vector<std::string> evidence{};  ///< The ids of the findings, or a node's worst card.
 };
 
 /// Something that a person should know, such as why the policy will not act.
@@ -154,7 +160,7 @@ struct Notice {
   bool is_urgent = false;
 };
 
-/// All of a flag's events so far were part of a storm.
+/// Says that the first `events` events of a finding on a card were part of a storm.
 struct Suppression {
   std::string finding_id;
   std::string card;
@@ -162,29 +168,32 @@ struct Suppression {
   std::string guard;
 };
 
+/// Work that the policy has queued for a card or a node.
 struct Task {
   std::string key;
   std::string kind;  ///< `replay`, `diagnostics` or `remedy`.
   std::string card;
   std::string node;
-  std::string run{};  ///< Or the name of the remedy.
+  std::string run{};  ///< The run to replay, or the name of the remedy.
   std::int64_t attempts = 0;
-  std::string stage{};
-  Time due_at = 0;  ///< When it should run next, or 0 once it has ended.
+  std::string stage{};  ///< How far a remedy has come.
+  Time due_at = 0;      ///< When it should run next, or 0 once it has ended.
 };
 
+/// Everything that one run of the policy wants stored or shown.
 struct Plan {
   std::vector<Decision> decisions;
-  std::vector<Decision> new_causes;  ///< Of nodes that another card now keeps in their state.
+  std::vector<Decision> new_causes;  ///< Nodes whose state stays, but is now due to another card.
   std::vector<Notice> refusals;
   std::vector<Notice> warnings;
   std::vector<Suppression> suppressions;
   std::vector<Task> tasks;
-  std::vector<Task> skipped_tasks;  ///< Kept as done, to show that their evidence has been seen.
-  std::map<std::string, std::string> remedies;  ///< By card, the task that may cure it.
-  std::string trip;                             ///< Why the breaker trips now.
+  std::vector<Task> skipped_tasks;  ///< Stored as done, to show that their evidence was seen.
+  std::map<std::string, std::string> remedies;  ///< By card, the key of the task that may fix it.
+  std::string trip;                             ///< Why the breaker trips now, or empty.
 };
 
+/// Formats "1 node" or "3 nodes".
 inline std::string count_of(std::int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }

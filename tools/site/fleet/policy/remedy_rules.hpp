@@ -1,27 +1,32 @@
 #pragma once
 
-// Which findings have a cure that needs no judgement. docs/remedies.md describes the cures.
+// Which findings an automatic remedy can fix, and which findings a release ends. docs/remedies.md
+// describes the remedies.
 
 #include "common/failure_modes.hpp"
 #include "rules.hpp"
 
 namespace sdcwatch::fleet {
 
+/// The journal's `actor` for what a remedy does.
 inline constexpr std::string_view kRemedyActor = "remedy";
 
-/// The driver says how to recover from another error, which has a finding of its own.
+/// Whether the finding is only the driver's advice on how to recover from another error, which has
+/// a finding of its own.
 inline bool is_recovery_advice(std::string_view check, std::string_view site) {
   return check == "recovery" || cli::xid_at(site) == 154;
 }
 
-/// An uncorrectable ECC error that a reset clears. Memory that is worn out needs a new card.
+/// Whether the finding is an uncorrectable ECC error that a GPU reset clears. Worn-out memory is
+/// not: it needs a new card.
 inline bool is_fixed_by_reset(std::string_view check, std::string_view site, Strength strength) {
   return ((check == "ecc" || check == "row_remap") && strength == Strength::kWarning) ||
          cli::is_among(cli::xid_at(site), {48, 95, 140, 171, 172});
 }
 
-/// The card's last release that has ended such findings. A remedy's ends only what it cures, though
-/// each leaves the node idle.
+/// The time of the card's last release that ended findings like this one. A person's release ends
+/// all findings. Any remedy's release ends hangs and throttling, because the node stood idle, but
+/// only the ECC remedy's ends what needs a reset.
 inline Time cleared_at(const Card& card, std::string_view kind, std::string_view check,
                        std::string_view site, Strength strength) {
   if (kind == "hang" || (kind == "health" && check == "throttling")) return card.released_at;
@@ -30,13 +35,15 @@ inline Time cleared_at(const Card& card, std::string_view kind, std::string_view
   return needs_reset ? card.reset_at : card.repaired_at;
 }
 
+/// Whether the finding still counts: it is not suppressed, and no release has ended it.
 inline bool is_current(const CardFinding& finding, const Card& card) {
   return finding.live_events() != 0 &&
          finding.last_at >
              cleared_at(card, finding.kind, finding.family, finding.site, finding.strength);
 }
 
-/// `ecc`, `timeout` or `throttling`, if the site has turned that on, or else nothing.
+/// The remedy for the finding (`ecc`, `timeout` or `throttling`), or "" if it has none or the site
+/// has not turned that remedy on.
 inline std::string_view remedy_for(const CardFinding& finding, const Rules& rules) {
   if (finding.kind == "hang") return rules.remedies_timeout ? "timeout" : "";
   if (finding.kind != "health") return {};

@@ -1,6 +1,6 @@
 #pragma once
 
-// The state that each card has earned.
+// The policy's second stage: the state of each card.
 
 #include <optional>
 
@@ -8,6 +8,8 @@
 
 namespace sdcwatch::fleet {
 
+/// Assesses each card's numerical findings, and combines the result with that of `HealthPolicy`. It
+/// also queues the replays and remedies that the findings call for.
 class Reputations {
  public:
   Reputations(FleetState& fleet_state, const Rules& rules, Time now, Plan& plan)
@@ -19,14 +21,15 @@ class Reputations {
         health_policy_(fleet_state, rules, now),
         scores_(fleet_state, index_, rules, now) {}
 
-  /// Moves the snapshot's cards, and adds the decisions to the plan.
+  /// Changes the cards' states in the `FleetState`, and adds each change to the plan. Cards that
+  /// are in repair or retired are left alone.
   void update() {
     for (auto& [id, card] : fleet_state_.cards) {
       if (card.state >= State::kInRepair) continue;
       Assessment assessment = assess_numeric(card);
       queue_replay(card, assessment.state);
       Assessment by_health = health_policy_.of(card);
-      // No restart cures a card that may compute wrongly.
+      // A card that may compute wrongly gets no remedy, since no reset fixes that.
       const bool may_compute_wrongly =
           is_out(assessment.state) ||
           std::ranges::any_of(current(card), [](const CardFinding* finding) {
@@ -62,7 +65,8 @@ class Reputations {
       plan_.tasks.push_back({key, "remedy", card.id, card.node, std::string(remedy)});
   }
 
-  /// The card's flags that count, and have come since its last release.
+  /// The card's numerical findings that count: not suppressed, not ended by a release, and not
+  /// explained by another card.
   [[nodiscard]] std::vector<const CardFinding*> current(const Card& card) const {
     std::vector<const CardFinding*> findings = index_.of(card.id);
     std::erase_if(findings, [&](const CardFinding* finding) {
@@ -75,6 +79,7 @@ class Reputations {
     return now_ - finding.last_at > days(rules_.stale_days);
   }
 
+  /// The state that the card's numerical findings call for, once the guards have had their say.
   Assessment assess_numeric(const Card& card) {
     const std::vector<const CardFinding*> findings = current(card);
     const CardFinding* proof = nullptr;
@@ -102,7 +107,7 @@ class Reputations {
     return {State::kHealthy, "it has worked cleanly since its release"};
   }
 
-  /// Why it should be quarantined, with the flag that decides.
+  /// The reason to quarantine the card, with the deciding finding, or nothing if there is none.
   [[nodiscard]] std::optional<std::pair<std::string, const CardFinding*>> quarantine_grounds(
       const Card& card, const std::vector<const CardFinding*>& findings) const {
     std::optional<std::pair<std::string, const CardFinding*>> grounds;
@@ -130,6 +135,8 @@ class Reputations {
     return grounds;
   }
 
+  /// Whether a guard forbids taking the card out for this finding. If so, the refusal is added to
+  /// the plan.
   bool is_refused(const Card& card, const CardFinding& decisive) {
     const auto refuse = [&](const char* guard, std::string reason) {
       plan_.refusals.push_back({guard, card.id, card.node, std::move(reason), decisive.first_at});
@@ -156,6 +163,7 @@ class Reputations {
     return false;
   }
 
+  /// How many nodes have a proof that began within the last four grace periods.
   [[nodiscard]] std::int64_t newly_proven_nodes() const {
     constexpr double kGraces = 4;
     std::set<std::string_view> nodes;
@@ -170,7 +178,9 @@ class Reputations {
     return std::ssize(nodes);
   }
 
-  /// A release that is rolled out job by job flags one card first, and shows as a storm only later.
+  /// Whether the software is under `new_software_hours` old, in a fleet that has run older
+  /// software. A faulty version that is rolled out job by job hits one card first, and shows as a
+  /// storm only later.
   [[nodiscard]] bool is_new_software(const std::string& software) const {
     const Time trial = hours(rules_.new_software_hours);
     const auto known = fleet_state_.software.find(software);
@@ -182,7 +192,8 @@ class Reputations {
                });
   }
 
-  /// Those that the policy had seen by then have queued a replay, and the release has covered them.
+  /// Adds a refusal if a proof from before the card's release has arrived only after it. A proof
+  /// that was known before the release is recognised by the replay that it queued.
   void refuse_late_proofs(const Card& card) {
     for (const CardFinding* finding : index_.of(card.id)) {
       if (finding->strength != Strength::kSuspicion && finding->live_events() != 0 &&
@@ -195,7 +206,8 @@ class Reputations {
     }
   }
 
-  /// Once the scheduler has been told of a quarantine, only a release ends it.
+  /// Whether the card may move to a better state. Once the scheduler has been told of a quarantine,
+  /// only a release ends it, so this adds a warning instead.
   bool may_improve(const Card& card, Assessment& assessment) {
     if (card.state != State::kQuarantined) return true;
     const auto node = fleet_state_.nodes.find(card.node);
@@ -210,6 +222,8 @@ class Reputations {
     return false;
   }
 
+  /// Queues one replay for each run with a proof or a lasting suspicion, unless a replay has
+  /// already convicted the card.
   void queue_replay(const Card& card, State state) {
     const std::vector<const CardFinding*> findings = current(card);
     const bool is_skipped =

@@ -38,21 +38,24 @@ struct Rules {
   bool remedies_throttling = false;
   SharedParts parts;  ///< From the inventory.
 
-  /// The time over which suspicions and exposure are weighed.
+  /// The time constant of a suspicion's decay, in milliseconds. Exposure is weighed over the same
+  /// time.
   [[nodiscard]] double mean_life() const noexcept { return half_life_days * kDay / std::log(2.0); }
 
+  /// How many nodes of a fleet of this size may be out at once.
   [[nodiscard]] std::int64_t most_out(std::int64_t nodes) const noexcept {
     return std::min(max_out, part(max_out_share, nodes));
   }
+  /// How many may be taken out in an hour.
   [[nodiscard]] std::int64_t most_per_hour(std::int64_t nodes) const noexcept {
     return std::min(max_per_hour, part(max_per_hour_share, nodes));
   }
-  /// It rounds up, so that a small fleet may lose one node.
+  /// A share of the nodes, rounded up so that even a small fleet may lose one.
   static std::int64_t part(double share, std::int64_t nodes) noexcept {
     return static_cast<std::int64_t>(std::ceil(share * static_cast<double>(nodes) - 1e-9));
   }
 
-  /// Older suspicions weigh under 2%.
+  /// How far back the policy loads suspicions. Older ones would weigh under 2%.
   [[nodiscard]] Time horizon() const noexcept {
     return std::max(days(6 * half_life_days), days(2 * stale_days) + hours(storm_hours));
   }

@@ -1,27 +1,32 @@
 #pragma once
 
-// Weighs each card's suspicions against its jobs' other ranks, and against the fleet's own noise.
+// Turns each card's suspicions into a score, and tests that score against the noise of the rest of
+// the fleet.
 
 #include "finding_index.hpp"
 #include "remedy_rules.hpp"
 
 namespace sdcwatch::fleet {
 
+/// The weight of the suspicions against one card.
 struct Score {
   double value = 0;       ///< A fresh suspicion that stands alone in its job adds 1.
-  std::int64_t jobs = 0;  ///< Unrelated ones.
-  Time span = 0;
-  double chance = 1;  ///< That a healthy card with this exposure scores as much.
+  std::int64_t jobs = 0;  ///< How many job families have raised them.
+  Time span = 0;          ///< From the first suspicion to the last.
+  double chance = 1;      ///< That a healthy card with the same exposure would score as much.
 
   [[nodiscard]] bool derates(const Rules& rules) const noexcept {
     return value >= rules.derate_score && jobs >= rules.derate_jobs &&
            span >= hours(rules.derate_hours) && chance <= rules.derate_chance;
   }
+  /// Whether a derated card stays derated. The threshold is half of that for derating, so that the
+  /// state does not flap.
   [[nodiscard]] bool keeps_out(const Card& card, const Rules& rules) const noexcept {
     return card.state == State::kDerated && value >= rules.derate_score / 2;
   }
 };
 
+/// The scores of all cards, for one kind of finding.
 class Scores {
  public:
   Scores(const FleetState& fleet_state, const FindingIndex& index, const Rules& rules, Time now)
@@ -38,6 +43,7 @@ class Scores {
     }
   }
 
+  /// The card's score. Its `chance` comes from a Poisson model, at the rate of all other cards.
   [[nodiscard]] Score of(const Card& card) const {
     const auto found = scores_.find(card.id);
     if (found == scores_.end() || found->second.value == 0) return {};
@@ -50,9 +56,11 @@ class Scores {
   }
 
  private:
-  /// With this share of its job suspected too, a suspicion counts half.
+  /// A suspicion counts half if this share of its job's other ranks was suspected too.
   static constexpr double kCrowd = 0.01;
 
+  /// Adds up the card's heaviest suspicion in each job family. A suspicion loses weight with age,
+  /// and with the number of other suspicions in its job.
   [[nodiscard]] Score weigh(const Card& card, const std::vector<const CardFinding*>& findings,
                             Time now) const {
     std::map<std::string_view, double> by_family;
@@ -73,6 +81,7 @@ class Scores {
     return score;
   }
 
+  /// How many suspicions on other cards the finding's job family had within `storm_hours` of it.
   [[nodiscard]] double others_beside(const CardFinding& finding,
                                      const std::vector<const CardFinding*>& own) const {
     const Time from = finding.last_at - hours(rules_.storm_hours);
@@ -86,7 +95,7 @@ class Scores {
                                }));
   }
 
-  /// The chance of `count` or more.
+  /// The probability that a Poisson variable with this mean is `count` or more.
   static double poisson_tail(int count, double expected) noexcept {
     double term = std::exp(-expected);
     double below = 0;
@@ -96,6 +105,7 @@ class Scores {
 
   const FleetState& fleet_state_;
   const Rules& rules_;
+  /// Of suspicions, by job family.
   std::unordered_map<std::string_view, std::vector<Time>> times_;
   std::unordered_map<std::string_view, Score> scores_;
   double total_ = 0;

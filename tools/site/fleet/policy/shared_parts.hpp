@@ -1,6 +1,6 @@
 #pragma once
 
-// The switches, PDUs and the like that nodes have in common.
+// Finds the switch, PDU or other part that a group of failing nodes has in common.
 
 #include <cmath>
 #include <unordered_map>
@@ -9,14 +9,16 @@
 
 namespace sdcwatch::fleet {
 
+/// Which nodes depend on which parts, according to the inventory.
 class SharedParts {
  public:
-  /// `part` reads like "PDU p3".
+  /// Records that `node` depends on `part`, which is a label such as "PDU p3".
   void add(const std::string& node, const std::string& part) {
     if (of_node_[node].insert(part).second) ++sizes_[part];
   }
 
-  /// Up to three that most of `nodes` are on, and chance would not explain. The smallest is first.
+  /// Describes up to three parts that at least three quarters of `nodes` share, where chance would
+  /// not explain that. The part with the fewest nodes is first.
   [[nodiscard]] std::vector<std::string> among(const std::set<std::string>& nodes) const {
     std::map<std::pair<std::int64_t, std::string>, std::int64_t> counts;
     for (const std::string& node : nodes) {
@@ -37,7 +39,7 @@ class SharedParts {
     return shared;
   }
 
-  /// The same, to append to a reason.
+  /// The result of `among`, as clauses to append to a reason.
   [[nodiscard]] std::string describe(const std::set<std::string>& nodes) const {
     std::string remark;
     for (const std::string& part : among(nodes)) remark += "; " + part;

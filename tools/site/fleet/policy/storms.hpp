@@ -1,6 +1,7 @@
 #pragma once
 
-// Finds flags that come in crowds. Cards fail one at a time, so a crowd has another cause.
+// The policy's first stage: finding storms. A storm is a crowd of findings on many nodes. Cards
+// fail one at a time, so a crowd has another cause, such as a bug or a noisy job.
 
 #include <functional>
 #include <utility>
@@ -9,6 +10,8 @@
 
 namespace sdcwatch::fleet {
 
+/// The storms among the findings of one kind. They are looked for across the fleet, and within each
+/// job, rank number and software version.
 class Storms {
  public:
   struct Storm {
@@ -32,7 +35,7 @@ class Storms {
 
   [[nodiscard]] const std::vector<Storm>& all() const noexcept { return storms_; }
 
-  /// The one that the flag is part of, or null.
+  /// The storm that the finding is part of, or null.
   [[nodiscard]] const Storm* containing(const CardFinding& finding) const {
     const auto found = members_.find(&index_.likeliest(finding));
     return found != members_.end() ? &storms_[found->second] : nullptr;
@@ -40,9 +43,11 @@ class Storms {
 
  private:
   using Findings = std::vector<const CardFinding*>;
-  /// How many nodes make a storm, among flags from one time to another.
+  /// How many nodes make a storm, in the window between these two findings.
   using Threshold = std::function<double(const CardFinding& first, const CardFinding& last)>;
 
+  /// Finds the storms among the findings of one strength. Drills are left out, and so are the
+  /// lesser findings on cards that a replay has convicted.
   void search(Strength strength) {
     strength_ = strength;
     Findings findings;
@@ -69,7 +74,8 @@ class Storms {
               return threshold_for(fleet_state_.node_count);
             });
     };
-    // A replay has ruled the job and the software out, but its reference may be the bad card.
+    // A replay rules out the job and the software. Its reference may be the bad card, though, so
+    // failed replays can still make a storm across the fleet.
     if (strength != Strength::kSuspicion) search_fleet();
     if (strength == Strength::kReplay) return;
 
@@ -85,7 +91,7 @@ class Storms {
               [&](const CardFinding&, const CardFinding&) { return threshold_for(0) - 1; });
       }
     }
-    // Noisy jobs are routine, and add up to no storm.
+    // Noisy jobs are routine, so their suspicions must not add up to a storm across the fleet.
     if (strength == Strength::kSuspicion)
       std::erase_if(findings,
                     [&](const CardFinding* finding) { return members_.contains(finding); });
@@ -101,8 +107,8 @@ class Storms {
     }
   }
 
-  /// Parts fail daily in a large fleet, so only a large share is a storm, as when the cooling
-  /// fails.
+  /// Finds the storms among health findings, for each check. Parts fail daily in a large fleet, so
+  /// only a large share of the nodes is a storm, as when the cooling fails.
   void search_checks() {
     const double threshold =
         std::max(static_cast<double>(rules_.storm_nodes),
@@ -121,7 +127,8 @@ class Storms {
     }
   }
 
-  /// Small jobs meet in low ranks by chance, so it takes twice as many as chance would give.
+  /// Finds storms that follow one rank number across jobs. In small jobs, findings fall on the same
+  /// low rank by chance, so a storm takes twice as many nodes as chance would give.
   void search_ranks(const Findings& findings, Time window) {
     std::unordered_map<const CardFinding*, double> chance_so_far;
     double sum = 0;
@@ -135,6 +142,7 @@ class Storms {
     }
   }
 
+  /// The probability that the finding would fall on its rank by chance.
   static double chance_of(const CardFinding& finding) noexcept {
     return 1 / static_cast<double>(std::max<std::int64_t>(1, finding.job_ranks));
   }
@@ -146,7 +154,8 @@ class Storms {
     return groups;
   }
 
-  /// Takes in every flag that lies in a window with too many nodes. `flags` are in order of time.
+  /// Slides a window over `findings`, which are in order of time. Each window whose nodes reach the
+  /// threshold is a storm, and windows that overlap are one storm.
   void sweep(const Findings& findings, Time window, const char* guard, const std::string& where,
              const Threshold& threshold) {
     std::unordered_map<std::string_view, int> nodes;
@@ -185,7 +194,7 @@ class Storms {
   Strength strength_ = Strength::kSuspicion;
   std::string_view noun_;
   std::vector<Storm> storms_;
-  std::unordered_map<const CardFinding*, std::size_t> members_;
+  std::unordered_map<const CardFinding*, std::size_t> members_;  ///< Indexes into `storms_`.
 };
 
 }  // namespace sdcwatch::fleet

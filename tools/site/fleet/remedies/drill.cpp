@@ -1,3 +1,5 @@
+// Sets up a drill, runs the policy and the remedy in a loop, and prints the steps from the journal.
+
 #include "drill.hpp"
 
 #include <thread>
@@ -10,7 +12,8 @@
 namespace sdcwatch::fleet {
 namespace {
 
-/// A ledger and a scheduler that last as long as it does.
+/// Points the settings at a temporary ledger, a shell script for a scheduler, and commands that do
+/// nothing. The files are removed on destruction.
 class SimulatedSite {
  public:
   explicit SimulatedSite(Settings& settings)
@@ -43,7 +46,7 @@ bool& switch_of(Rules& rules, const std::string& remedy) {
                                : rules.remedies_throttling;
 }
 
-/// It is a job's report in form, under an attempt that marks it as a drill's.
+/// Stores the finding that triggers the remedy, as a job's report whose id marks it as a drill.
 void store_drill_finding(Database& ledger, const std::string& remedy, const std::string& node,
                          const std::string& card, Time at) {
   const std::string id = fmt::format("{}{} {}", kDrillAttempt, at, node);
@@ -65,6 +68,7 @@ void store_drill_finding(Database& ledger, const std::string& remedy, const std:
                                            .kind = is_hang ? "hang" : "health"}}});
 }
 
+/// The node's first GPU. Throws `LedgerError` if anything counts against the node.
 std::string card_to_drill(Database& ledger, const std::string& node) {
   const Target target = find_target(ledger, node);
   const auto is_sound = [](const Card& card) {
@@ -79,7 +83,7 @@ std::string card_to_drill(Database& ledger, const std::string& node) {
   return node + '/';
 }
 
-/// A drill that a guard held back would leave its finding behind.
+/// Throws if a guard would hold the drill back, since its finding would then stay in the ledger.
 void require_room(Database& ledger, const Rules& rules, const std::string& node) {
   FleetState fleet = load_fleet_state(ledger, rules, now());
   fleet.removed.erase(node);
@@ -94,7 +98,8 @@ void require_room(Database& ledger, const Rules& rules, const std::string& node)
     throw LedgerError(fmt::format("the guard {} leaves no room for a drill now", guard));
 }
 
-/// True once the node is back. A service may do some of the steps.
+/// Runs passes until the remedy has ended, and returns whether the node is back at work. A service
+/// on the same ledger may do some of the steps.
 bool run_until_released(Database& ledger, const Settings& settings, const std::string& node,
                         std::int64_t last_entry, Time deadline) {
   const cli::Progress progress("the drill is under way");

@@ -1,5 +1,10 @@
-// A remedy's stages are: requeue, vacate, restart (for ECC errors), test. The stage is stored
-// before each command runs, so a crash repeats none but the test.
+// A remedy is a task that moves through three stages:
+//
+// "": requeue the job that hung, if there is one.
+// "vacate": wait for the node's jobs to end; for ECC errors, then reset the GPU or reboot.
+// "test": run the acceptance test, and release the card.
+//
+// The next stage is stored before a command runs, so after a crash only the test is repeated.
 
 #include "remedies.hpp"
 
@@ -13,6 +18,7 @@
 namespace sdcwatch::fleet {
 namespace {
 
+/// Advances one remedy. Each stage's function returns whether the next stage may start now.
 class RemedyRunner {
  public:
   RemedyRunner(Database& ledger, const Settings& settings, Task task,
@@ -32,7 +38,7 @@ class RemedyRunner {
     }
   }
 
-  /// For an error that may pass.
+  /// Raises one alert for an error that may pass. The remedy stays queued.
   void report_failure(const std::string& why) {
     JournalEntry entry = entry_of("postponed", why);
     entry.occasion = "postponed " + task_.key;
@@ -43,7 +49,9 @@ class RemedyRunner {
  private:
   [[nodiscard]] const std::string& remedy() const noexcept { return task_.run; }
 
-  /// New evidence or a guard may come between any two stages.
+  /// Whether the policy still wants this remedy, and the scheduler holds the node back. New
+  /// evidence or a guard may come between any two stages. Ends the remedy if it is no longer
+  /// wanted.
   bool may_continue() {
     node_ = load_node(ledger_, task_.node);
     const Card card = load_card(ledger_, task_.card);
@@ -62,7 +70,7 @@ class RemedyRunner {
     return steps && scheduler_->has_own_hold(node_.id);
   }
 
-  /// Of the hang that the card was taken out for.
+  /// The job whose hang took the card out within the last day, or "".
   std::string hung_job() {
     return settings_.rules.remedies_timeout ? last_hung_job(ledger_, task_.card, now() - kDay) : "";
   }
@@ -105,7 +113,7 @@ class RemedyRunner {
     });
   }
 
-  /// Why a reset of the one GPU will not do, or nothing.
+  /// Why resetting the one GPU will not do, or "" if it will.
   std::string reboot_reason() {
     if (task_.card.ends_with('/')) return "the GPU is not known";
     for (const auto& [check, site, detail] : findings_since_reset(ledger_, task_.card)) {
@@ -119,6 +127,7 @@ class RemedyRunner {
     return settings_.reset.empty() ? "remedies.reset is not set" : "";
   }
 
+  /// Resets the GPU, and reboots the node if a reset will not do or has failed.
   bool restart() {
     std::string why = reboot_reason();
     for (const bool reboots : {false, true}) {
@@ -146,13 +155,13 @@ class RemedyRunner {
     constexpr std::int64_t kMostTries = 30;
     if (settings_.acceptance.empty())
       return end("escalated", "tests.acceptance is not set, so a person must test and release it");
-    // Another card's errors would fail the node's test.
+    // Wait for the node's other cards to be reset, since their errors would fail the test.
     if (has_pending_reset(ledger_, task_.node)) return false;
     const Time began = now();
     const SiteCommandResult result =
         run_site_command(settings_, settings_.acceptance, task_.node, task_.card);
     if (cli::is_interrupted) return false;
-    // Only status 1 is a verdict. A node that boots does not answer.
+    // Only the statuses 0 and 1 are verdicts. A node that is still booting gives another.
     if (result.status != 0 && result.status != 1 && ++task_.attempts < kMostTries) {
       enter_stage("test", 6 * settings_.interval_seconds / 60);
       return false;
@@ -196,7 +205,7 @@ class RemedyRunner {
     commit_entry(ledger_, entries_.emplace_back(entry_of(outcome, reason)), now());
   }
 
-  /// Always false, since nothing follows.
+  /// Ends the remedy. Returns false, so that a stage can return its result.
   bool end(const std::string& outcome, const std::string& reason) {
     task_.due_at = 0;
     update_task(ledger_, task_, entries_.emplace_back(entry_of(outcome, reason)), now());

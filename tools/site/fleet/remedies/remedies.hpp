@@ -1,12 +1,14 @@
 #pragma once
 
+// Carries out the automatic remedies that the policy has queued. docs/remedies.md describes them.
+
 #include "site/fleet/ledger/journal.hpp"
 #include "site/fleet/settings.hpp"
 
 namespace sdcwatch::fleet {
 
-/// Takes each remedy that the policy has queued as far as it can go now, unless another instance
-/// does. It returns the journal's notes on the steps taken.
+/// Advances each remedy that is due as far as it can go now, unless another instance is doing so.
+/// Returns the journal's entries on the steps taken.
 std::vector<JournalEntry> run_remedies(Database& ledger, const Settings& settings);
 
 }  // namespace sdcwatch::fleet

@@ -1,6 +1,7 @@
 #pragma once
 
-// Posts the journal's alerts. One is marked only after it was taken, so none is lost.
+// Posts the journal's alerts to the webhook. An alert is marked as sent only after the webhook has
+// accepted it, so one may arrive twice, but none is lost.
 
 #include "common/http_client.hpp"
 #include "site/fleet/ledger/incidents.hpp"
@@ -16,7 +17,7 @@ inline std::string runbook_for(Database& ledger, const JournalEntry& entry) {
   return is_a_guard ? "storm-guard" : mode_of_node(ledger, entry.node);
 }
 
-/// Why it was not taken, or nothing.
+/// Posts one alert. Returns why that has failed, or "".
 inline std::string post_alert(const std::string& url, const JournalEntry& entry,
                               const std::string& runbook) {
   cli::Json body = {{"format", 1}};
@@ -41,7 +42,8 @@ inline std::string post_alert(const std::string& url, const JournalEntry& entry,
   }
 }
 
-/// It stops at the first failure, and returns it. Each alert then waits twice as long as before.
+/// Posts the alerts that are due, unless another instance is doing so. It stops at the first
+/// failure and returns its description, or else "". An alert's pause doubles with each failure.
 inline std::string send_alerts(Database& ledger, const Settings& settings) {
   if (settings.webhook.empty() || !ledger.try_lock("alerts")) return {};
   const Time oldest = now() - days(settings.rules.stale_days);

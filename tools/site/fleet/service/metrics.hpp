@@ -1,6 +1,6 @@
 #pragma once
 
-// Prometheus' text format. docs/fleet.md lists the metrics.
+// The service's metrics, in Prometheus' text format. docs/fleet.md lists them.
 
 #include "common/text.hpp"
 #include "site/fleet/clock.hpp"
@@ -10,10 +10,12 @@
 
 namespace sdcwatch::fleet {
 
+/// Builds one page of metrics.
 class Metrics {
  public:
   using Labels = std::vector<std::pair<std::string_view, std::string_view>>;
 
+  /// Starts a gauge, to which the following calls of `sample` belong.
   void gauge(std::string_view name, std::string_view help) {
     name_ = fmt::format("sdcwatch_fleet_{}", name);
     page_ += fmt::format("# HELP {0} {1}\n# TYPE {0} gauge\n", name_, help);
@@ -33,7 +35,7 @@ class Metrics {
     page_ += fmt::format("{} {}\n", labels.empty() ? "" : "}", value);
   }
 
-  /// Call it within a transaction.
+  /// Adds the gauges that describe the fleet. Call it within a transaction.
   void add_ledger(Database& ledger, const Settings& settings, const Plan& plan) {
     add_states("nodes", "Nodes, by state.", count_by_state(ledger, /*of_gpus=*/false));
     add_states("gpus", "GPUs, by state.", count_by_state(ledger, /*of_gpus=*/true));

@@ -1,3 +1,7 @@
+// The service's threads. The main thread ingests, applies the policy, dispatches and publishes
+// metrics. Tasks, remedies and alerts have a thread each. Every thread has its own connection to
+// the ledger, and they communicate only through the ledger and `is_leader_`.
+
 #include "service.hpp"
 
 #include "alerts.hpp"
@@ -20,12 +24,14 @@ void log_line(const std::string& text) {
                          : date_of(now()) + ' ' + cli::for_terminal(line));
 }
 
-/// Work that is done again and again, on a connection of its own, whatever has failed before.
+/// Runs one thread's work again and again on its own connection, which it opens anew after any
+/// failure.
 class RepeatedWork {
  public:
   explicit RepeatedWork(const Settings& settings) : settings_(settings) {}
 
-  /// What `work` returns is logged when it first appears. False if it has thrown.
+  /// Runs `work` once, and returns false if it has thrown. The lines that it returns, or its error,
+  /// are logged unless the last run gave them too.
   bool run(const std::function<Words(Database&)>& work) {
     Words lines;
     try {
@@ -42,7 +48,7 @@ class RepeatedWork {
     return ledger_ != nullptr;
   }
 
-  /// Its locks go with its connection.
+  /// Closes the connection, which frees its locks for another instance.
   void disconnect() { ledger_.reset(); }
 
   void sleep(const std::stop_token& stop = {}) const {
@@ -67,7 +73,7 @@ class Service {
   }
 
   void run() {
-    // Replays take minutes, and a webhook may hang. Neither may keep a node in service.
+    // Replays take minutes, and a webhook may hang. Neither may delay taking a bad node out.
     const std::jthread tasks = start_background([&](Database& ledger) {
       if (settings_.act) run_tasks(ledger, settings_);
       return Words();
@@ -100,6 +106,7 @@ class Service {
     bool is_scheduler_up = true;
   };
 
+  /// Starts a thread that repeats `work` while this instance leads.
   std::jthread start_background(const std::function<Words(Database&)>& work) {
     return std::jthread([this, work](const std::stop_token& stop) {
       for (RepeatedWork repeated(settings_); !cli::is_interrupted && !stop.stop_requested();
@@ -113,6 +120,7 @@ class Service {
     });
   }
 
+  /// One pass of the main thread. Returns the lines to log. A standby only collects metrics.
   Words pass(Database& ledger, Metrics& metrics) {
     is_leader_ = ledger.try_lock("serve");
     Words lines{!is_leader_     ? "another instance leads, so this one stands by"

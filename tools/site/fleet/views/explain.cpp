@@ -1,3 +1,5 @@
+// `sdcwatch fleet explain`: one node's or card's state, evidence, history and incidents.
+
 #include "site/fleet/ledger/incidents.hpp"
 #include "state_view.hpp"
 #include "views.hpp"
@@ -7,7 +9,7 @@ namespace {
 
 constexpr std::size_t kMostLinesShown = 40;
 
-/// The newest are kept.
+/// Adds a titled list to the text. Of a long list, only the last lines are shown.
 void add_section(View& view, std::string_view title, const Words& lines) {
   if (lines.empty()) return;
   const std::size_t hidden = lines.size() - std::min(lines.size(), kMostLinesShown);

@@ -1,6 +1,6 @@
 #pragma once
 
-// The journal's notes and the scheduler's actions, as people and programs read them.
+// Journal entries and the scheduler's actions, as JSON and as lines of text.
 
 #include "site/fleet/clock.hpp"
 #include "site/fleet/dispatch/dispatch.hpp"

@@ -1,12 +1,13 @@
 #pragma once
 
-// A node's state or a card's, as people and programs read it.
+// A node's or a card's state, as JSON and as a line of text.
 
 #include "common/text.hpp"
 #include "site/fleet/clock.hpp"
 
 namespace sdcwatch::fleet {
 
+/// A duration in hours, cut to four decimals.
 inline double in_hours(Time span) {
   const Time rounded = span / 360;
   return static_cast<double>(rounded) / 10'000;

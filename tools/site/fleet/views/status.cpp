@@ -1,3 +1,5 @@
+// `sdcwatch fleet status`: the nodes that need attention, and what the guards hold back.
+
 #include <fmt/ranges.h>
 
 #include "site/fleet/ledger/tasks.hpp"

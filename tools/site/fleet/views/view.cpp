@@ -1,3 +1,5 @@
+// Adds plans, actions and evidence to a `View`.
+
 #include "views.hpp"
 
 namespace sdcwatch::fleet {

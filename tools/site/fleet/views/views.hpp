@@ -1,24 +1,26 @@
 #pragma once
 
+// The answers of the fleet's commands.
+
 #include "journal_view.hpp"
 #include "site/fleet/settings.hpp"
 
 namespace sdcwatch::fleet {
 
-/// One answer, in both forms. docs/fleet.md has the JSON.
+/// One command's answer, as JSON and as text. docs/fleet.md describes the JSON.
 struct View {
   cli::Json json = {{"format", 1}};
   std::string text;
 
   void add(const char* key, const std::vector<JournalEntry>& entries);
   void add(const std::vector<Action>& actions);
-  /// Its refusals and warnings.
+  /// Adds the plan's refusals and warnings.
   void add_notices(const Plan& plan);
-  /// Those, with its decisions and tasks.
+  /// Adds the plan's decisions, refusals and warnings, and why the breaker trips.
   void add(const Plan& plan);
 };
 
-/// One of those, in a line without its time.
+/// Describes one item of `list_evidence` in a line, without its time.
 std::string describe_evidence(const cli::Json& finding);
 
 View status_of_fleet(Database& ledger, const Settings& settings);
