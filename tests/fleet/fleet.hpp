@@ -128,7 +128,7 @@ class Fleet {
   }
   [[nodiscard]] Names out() const {
     Names names;
-    for (const Node& node : load_nodes(*ledger, "1 = 1")) {
+    for (const Node& node : load_nodes(*ledger)) {
       if (is_out(node.state)) names.push_back(node.id);
     }
     return names;

@@ -24,7 +24,7 @@ Plan report_health(Fleet& fleet, int node, const std::string& check, Status stat
 
 Names incidents(const Fleet& fleet) {
   Names all;
-  for (const Incident& each : load_incidents(*fleet.ledger, "1 = 1"))
+  for (const Incident& each : load_incidents(*fleet.ledger))
     all.push_back(
         fmt::format("{} {} {}", each.mode, each.node, each.closed_at == 0 ? "open" : each.outcome));
   return all;

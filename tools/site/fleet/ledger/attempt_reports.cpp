@@ -85,9 +85,9 @@ class ReportWriter {
         "ON CONFLICT (id) DO UPDATE SET exposure = cards.exposure + excluded.exposure, runs = "
         "cards.runs + excluded.runs, node = CASE WHEN excluded.last_seen > cards.last_seen THEN "
         "excluded.node ELSE cards.node END, model = CASE WHEN excluded.model <> '' THEN "
-        "excluded.model ELSE cards.model END, "
-        "software = CASE WHEN excluded.software <> '' AND (cards.software = '' OR "
-        "excluded.last_seen > cards.last_seen) THEN excluded.software ELSE cards.software END, " +
+        "excluded.model ELSE cards.model END, software = CASE WHEN excluded.software <> '' AND "
+        "(cards.software = '' OR excluded.last_seen > cards.last_seen) THEN excluded.software ELSE "
+        "cards.software END, " +
             keep_extreme("cards", "last_seen", '>') + ", " +
             keep_extreme("cards", "first_seen", '<'));
     ledger_.run_rows("INSERT INTO nodes (id) VALUES", 1, Values(nodes_.begin(), nodes_.end()),
@@ -166,9 +166,8 @@ class ReportWriter {
         is_whole ? "events = excluded.events" : keep_extreme("flags", "events", '>');
     ledger_.run_rows(
         "INSERT INTO flags (finding, card, node, run, attempt, software, rank, strength, "
-        "is_placed, "
-        "events, trials, first_at, last_at, kind, mode, grade, component, check_name, step, site, "
-        "detail) VALUES",
+        "is_placed, events, trials, first_at, last_at, kind, mode, grade, component, check_name, "
+        "step, site, detail) VALUES",
         21, rows,
         "ON CONFLICT (finding, card) DO UPDATE SET is_withdrawn = 0, detail = excluded.detail, "
         "trials = excluded.trials, " +

@@ -16,10 +16,8 @@ void record_sighting(Database& ledger, const std::string& card, const std::strin
   if (card.empty()) return;
   ledger.run(
       "INSERT INTO cards (id, node, first_seen, last_seen) VALUES (?,?,?,?) ON CONFLICT (id) DO "
-      "UPDATE SET node = "
-      "excluded.node, last_seen = excluded.last_seen WHERE excluded.last_seen > cards.last_seen "
-      "AND (cards.node <> "
-      "excluded.node OR cards.state = 'retired')",
+      "UPDATE SET node = excluded.node, last_seen = excluded.last_seen WHERE excluded.last_seen > "
+      "cards.last_seen AND (cards.node <> excluded.node OR cards.state = 'retired')",
       {card, node, at, at});
 }
 
@@ -54,12 +52,11 @@ void store_report(Database& ledger, const health::Report& report, const std::str
                                       kHour;
       ledger.run(
           "INSERT INTO flags (finding, card, node, run, attempt, software, rank, strength, "
-          "is_placed, events, trials, "
-          "first_at, last_at, kind, mode, grade, component, check_name, step, site, detail) VALUES "
-          "(?,?,?,'',?,'',0,?,1,?,1,?,?,'health',?,?,?,?,0,?,?) ON CONFLICT (finding, card) DO "
-          "UPDATE SET events = "
-          "excluded.events, last_at = excluded.last_at, detail = excluded.detail WHERE "
-          "excluded.last_at > flags.last_at AND ? = 1",
+          "is_placed, events, trials, first_at, last_at, kind, mode, grade, component, check_name, "
+          "step, site, detail) VALUES (?,?,?,'',?,'',0,?,1,?,1,?,?,'health',?,?,?,?,0,?,?) ON "
+          "CONFLICT (finding, card) DO UPDATE SET events = excluded.events, last_at = "
+          "excluded.last_at, detail = excluded.detail WHERE excluded.last_at > flags.last_at AND ? "
+          "= 1",
           {finding.id, card, finding.node, attempt, static_cast<std::int64_t>(strength), events,
            clamped(finding.first_at), clamped(finding.last_at),
            std::string(cli::mode_of("health", finding.check, finding.site)),

@@ -47,8 +47,8 @@ class IncidentUpdater {
         fmt::format(
             "SELECT i.id, c.state, c.released_at, CASE WHEN n.state IN {} THEN 1 ELSE 0 END, "
             "(SELECT MAX(last_at) FROM flags f WHERE f.card = i.card AND f.mode = i.mode AND {} "
-            "AND f.last_at >= i.began_at) FROM incidents i JOIN cards c ON c.id = i.card "
-            "JOIN nodes n ON n.id = i.node WHERE i.closed_at = 0 ORDER BY i.id",
+            "AND f.last_at >= i.began_at) FROM incidents i JOIN cards c ON c.id = i.card JOIN "
+            "nodes n ON n.id = i.node WHERE i.closed_at = 0 ORDER BY i.id",
             kOutStates, kLive),
         {}, [](Row& row) {
           return CardStatus{row.number(), row.text(), row.number(), row.number(), row.number()};
@@ -72,7 +72,7 @@ class IncidentUpdater {
     }
   }
 
-  /// Opens the incidents that new findings call for, and notes which cards have been taken out.
+  /// Opens the incidents that new findings call for, and records which cards have been taken out.
   void open_new() {
     std::vector<Candidate> candidates = find_candidates();
     // Causes come first, so that their incidents cover the hangs and the advice that they lead to.
@@ -84,12 +84,10 @@ class IncidentUpdater {
       candidate.incident.gave_warning = gave_warning(candidate);
       open(candidate.incident);
     }
-    ledger_.run(
-        fmt::format(
-            "UPDATE incidents SET removed_at = ? WHERE closed_at = 0 AND removed_at = 0 AND "
-            "(SELECT state FROM cards WHERE id = card) IN {}",
-            kOutStates),
-        {now_});
+    ledger_.run(fmt::format("UPDATE incidents SET removed_at = ? WHERE closed_at = 0 AND "
+                            "removed_at = 0 AND (SELECT state FROM cards WHERE id = card) IN {}",
+                            kOutStates),
+                {now_});
   }
 
   /// Opens or closes the one incident that stands for all storms. It stays open until the storms
@@ -131,23 +129,17 @@ class IncidentUpdater {
   std::vector<Candidate> find_candidates() {
     std::vector<Candidate> candidates;
     ledger_.run(
-        fmt::format(
-            "SELECT f.mode, c.id, c.node, f.attempt, CASE WHEN f.software = '' THEN c.software "
-            "ELSE "
-            "f.software END, f.detail, f.first_at, f.kind, f.check_name, f.site, "
-            "f.strength, f.last_at, c.released_at, c.repaired_at, c.reset_at "
-            "FROM cards c CROSS JOIN flags f WHERE f.card = c.id AND c.state NOT IN ('healthy', "
-            "'retired') "
-            "AND {0} AND f.last_at > c.repaired_at AND ((f.is_placed = 1 AND (f.strength > 0 OR "
-            "f.kind = "
-            "'hang')) OR (c.state IN {1} AND NOT EXISTS (SELECT 1 FROM incidents i WHERE i.card = "
-            "c.id AND "
-            "(i.closed_at = 0 OR i.closed_at >= c.since)))) AND NOT EXISTS (SELECT 1 FROM "
-            "incidents i WHERE "
-            "i.card = c.id AND i.mode = f.mode AND (i.closed_at = 0 OR (i.closed_at >= f.last_at "
-            "AND i.outcome <> 'remediated'))) "
-            "ORDER BY f.first_at, f.finding",
-            kLive, kOutStates),
+        fmt::format("SELECT f.mode, c.id, c.node, f.attempt, CASE WHEN f.software = '' THEN "
+                    "c.software ELSE f.software END, f.detail, f.first_at, f.kind, f.check_name, "
+                    "f.site, f.strength, f.last_at, c.released_at, c.repaired_at, c.reset_at FROM "
+                    "cards c CROSS JOIN flags f WHERE f.card = c.id AND c.state NOT IN ('healthy', "
+                    "'retired') AND {0} AND f.last_at > c.repaired_at AND ((f.is_placed = 1 AND "
+                    "(f.strength > 0 OR f.kind = 'hang')) OR (c.state IN {1} AND NOT EXISTS "
+                    "(SELECT 1 FROM incidents i WHERE i.card = c.id AND (i.closed_at = 0 OR "
+                    "i.closed_at >= c.since)))) AND NOT EXISTS (SELECT 1 FROM incidents i WHERE "
+                    "i.card = c.id AND i.mode = f.mode AND (i.closed_at = 0 OR (i.closed_at >= "
+                    "f.last_at AND i.outcome <> 'remediated'))) ORDER BY f.first_at, f.finding",
+                    kLive, kOutStates),
         {}, [&](Row& row) {
           Incident incident{0,          row.text(), row.text(), row.text(),  row.text(),
                             row.text(), row.text(), {},         row.number()};
@@ -179,9 +171,8 @@ class IncidentUpdater {
     const bool is_weak = candidate.strength == Strength::kSuspicion && candidate.kind != "hang";
     return ledger_.number(
                "SELECT COUNT(*) FROM incidents WHERE (card = ? AND closed_at = 0 AND (mode = ? OR "
-               "? = 1)) OR "
-               "(node = ? AND ? = 1 AND outcome <> 'set_aside' AND began_at BETWEEN ? AND ? AND "
-               "(closed_at = 0 OR closed_at > ?))",
+               "? = 1)) OR (node = ? AND ? = 1 AND outcome <> 'set_aside' AND began_at BETWEEN ? "
+               "AND ? AND (closed_at = 0 OR closed_at > ?))",
                {incident.card, incident.mode, std::int64_t{is_weak ? 1 : 0}, incident.node,
                 std::int64_t{candidate.is_effect() ? 1 : 0}, incident.began_at - kHour,
                 incident.began_at + kHour, incident.began_at}) != 0;
@@ -195,10 +186,9 @@ class IncidentUpdater {
         !is_fixed_by_reset(candidate.check, candidate.site, candidate.strength))
       return true;
     return ledger_.number(
-               fmt::format(
-                   "SELECT COUNT(*) FROM flags f WHERE card = ? AND mode = ? AND strength = 0 AND "
-                   "kind <> 'hang' AND {} AND first_at < ? AND last_at > ?",
-                   kLive),
+               fmt::format("SELECT COUNT(*) FROM flags f WHERE card = ? AND mode = ? AND strength "
+                           "= 0 AND kind <> 'hang' AND {} AND first_at < ? AND last_at > ?",
+                           kLive),
                {incident.card, incident.mode, incident.began_at - kHour,
                 incident.began_at - 30 * kDay}) != 0;
   }
@@ -216,8 +206,7 @@ class IncidentUpdater {
     incident.id = ledger_.number("SELECT MAX(id) FROM incidents") + 1;
     ledger_.run(
         "INSERT INTO incidents (id, mode, card, node, attempt, software, summary, began_at, "
-        "opened_at, "
-        "gave_warning) VALUES (?,?,?,?,?,?,?,?,?,?)",
+        "opened_at, gave_warning) VALUES (?,?,?,?,?,?,?,?,?,?)",
         {incident.id, incident.mode, incident.card, incident.node, incident.attempt,
          incident.software, cli::as_utf8(incident.summary), std::min(incident.began_at, now_), now_,
          std::int64_t{incident.gave_warning ? 1 : 0}});
@@ -290,10 +279,9 @@ std::string mode_of_node(Database& ledger, const std::string& node) {
 std::vector<std::pair<Time, std::int64_t>> nodes_out_over_time(Database& ledger) {
   std::int64_t count = 0;
   return ledger.rows(
-      fmt::format(
-          "SELECT at, CASE WHEN outcome IN {0} THEN 1 ELSE -1 END FROM journal WHERE kind = 'node' "
-          "AND (outcome IN {0}) <> (was IN {0}) ORDER BY at, id",
-          kOutStates),
+      fmt::format("SELECT at, CASE WHEN outcome IN {0} THEN 1 ELSE -1 END FROM journal WHERE kind "
+                  "= 'node' AND (outcome IN {0}) <> (was IN {0}) ORDER BY at, id",
+                  kOutStates),
       {}, [&](Row& row) { return std::pair{row.number(), count += row.number()}; });
 }
 

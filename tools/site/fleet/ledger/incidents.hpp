@@ -89,12 +89,11 @@ inline std::vector<JournalEntry> entries_during(Database& ledger, const Incident
 /// The node's findings while the incident lasted, and the card's findings of the same failure mode
 /// from the 30 days before, in the form of `list_evidence`.
 inline cli::Json evidence_of(Database& ledger, const Incident& incident, Time now) {
-  return list_evidence(
-      ledger,
-      "card IN (SELECT id FROM cards WHERE node = ? OR id = ?) AND first_at <= ? AND "
-      "(last_at >= ? OR (card = ? AND mode = ? AND last_at >= ?))",
-      {incident.node, incident.card, incident.end(now), incident.began_at - kHour, incident.card,
-       incident.mode, incident.began_at - 30 * kDay});
+  return list_evidence(ledger,
+                       "card IN (SELECT id FROM cards WHERE node = ? OR id = ?) AND first_at <= ? "
+                       "AND (last_at >= ? OR (card = ? AND mode = ? AND last_at >= ?))",
+                       {incident.node, incident.card, incident.end(now), incident.began_at - kHour,
+                        incident.card, incident.mode, incident.began_at - 30 * kDay});
 }
 
 /// When the scheduler stopped giving the incident's node work, or 0 if it did not.

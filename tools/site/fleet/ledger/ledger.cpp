@@ -13,9 +13,8 @@ namespace {
 /// than a suspicion and not suppressed. Both parameters are the time at which "recent" begins. It
 /// is a union so that each half can use an index.
 constexpr const char* kFindingsThatCount =
-    "(SELECT {0} FROM flags WHERE last_at > ? AND is_withdrawn = 0 UNION ALL "
-    "SELECT {0} FROM flags WHERE strength > 0 AND excused_events < events AND last_at <= ? AND "
-    "is_withdrawn = 0)";
+    "(SELECT {0} FROM flags WHERE last_at > ? AND is_withdrawn = 0 UNION ALL SELECT {0} FROM flags "
+    "WHERE strength > 0 AND excused_events < events AND last_at <= ? AND is_withdrawn = 0)";
 
 /// The SQL expression for a card's recent exposure: all of its exposure if the card is younger than
 /// one mean life, and otherwise the share that falls in a mean life. It is computed in SQL because
@@ -32,12 +31,12 @@ std::vector<CardFinding> load_findings(Database& ledger, Time since) {
   const std::string rows = fmt::format(
       fmt::runtime(kFindingsThatCount),
       "finding, card, node, run, attempt, software, rank, strength, is_placed, events, "
-      "excused_events, first_at, last_at, kind, check_name, CASE WHEN kind = 'health' "
-      "THEN detail ELSE '' END AS detail, CASE WHEN kind = 'health' THEN site ELSE '' END AS site");
+      "excused_events, first_at, last_at, kind, check_name, CASE WHEN kind = 'health' THEN detail "
+      "ELSE '' END AS detail, CASE WHEN kind = 'health' THEN site ELSE '' END AS site");
   return ledger.rows(
       "SELECT finding, card, node, run, CASE WHEN kind = 'health' THEN check_name ELSE family END, "
-      "software, rank, ranks, nodes, strength, is_placed, "
-      "events, excused_events, first_at, last_at, kind, detail, site FROM " +
+      "software, rank, ranks, nodes, strength, is_placed, events, excused_events, first_at, "
+      "last_at, kind, detail, site FROM " +
           rows + " f JOIN attempts a ON a.id = f.attempt",
       {since, since}, [](Row& row) {
         return CardFinding{row.text(),        row.text(),

@@ -54,7 +54,7 @@ struct AttemptReport {
   std::string family;
   std::string folder{};
   std::int64_t ranks = 1;
-  /// Grows with the evidence. A report with less than is stored is ignored.
+  /// Grows with the evidence. A report whose extent is below the stored one is ignored.
   std::int64_t extent = 0;
   bool is_whole = true;       ///< No record was lost, so a finding that it lacks is withdrawn.
   std::string fingerprint{};  ///< A hash of its files, once they are judged to their ends.

@@ -59,8 +59,8 @@ void require_well_formed(const std::string& url) {
   PQconninfoOption* parsed = is_ambiguous ? nullptr : libpq().PQconninfoParse(url.c_str(), nullptr);
   if (parsed == nullptr) {
     throw LedgerError(
-        "the ledger's URL is not valid; in a password, write @ as %40, / as %2F, ? as %3F and % "
-        "as %25");
+        "the ledger's URL is not valid; in a password, write @ as %40, / as %2F, ? as %3F and % as "
+        "%25");
   }
   libpq().PQconninfoFree(parsed);
 }

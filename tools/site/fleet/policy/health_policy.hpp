@@ -57,15 +57,12 @@ class HealthPolicy {
     Scores scores;
   };
 
-  [[nodiscard]] bool is_stale(const CardFinding& finding) const noexcept {
-    return now_ - finding.last_at > days(rules_.stale_days);
-  }
-
   [[nodiscard]] Assessment by_score(const Card& card, const ScoredFindings& scored,
                                     std::string_view what) const {
     const Score score = scored.scores.of(card);
-    const bool is_out = score.keeps_out(card, rules_) ||
-                        (score.derates(rules_) && !is_stale(*scored.index.of(card.id).back()));
+    const bool is_out =
+        score.keeps_out(card, rules_) ||
+        (score.derates(rules_) && !rules_.is_stale(*scored.index.of(card.id).back(), now_));
     if (!is_out && score.value < rules_.watch_score) return {};
     return {is_out ? State::kDerated : State::kWatched,
             fmt::format("{} in {} score {:.2f}", what, count_of(score.jobs, "unrelated job"),
@@ -104,7 +101,7 @@ class HealthPolicy {
           : finding.strength == Strength::kWarning || !remedy.empty() ? State::kDerated
                                                                       : State::kWatched;
       const bool holds =
-          !is_stale(finding) || (state == State::kQuarantined && card.state == state);
+          !rules_.is_stale(finding, now_) || (state == State::kQuarantined && card.state == state);
       if (!is_current(finding, card)) continue;
       const std::string found =
           fmt::format("the check {} found: {}", finding.family, finding.detail);

@@ -75,10 +75,6 @@ class Reputations {
     return findings;
   }
 
-  [[nodiscard]] bool is_stale(const CardFinding& finding) const noexcept {
-    return now_ - finding.last_at > days(rules_.stale_days);
-  }
-
   /// The state that the card's numerical findings call for, once the guards have had their say.
   Assessment assess_numeric(const Card& card) {
     const std::vector<const CardFinding*> findings = current(card);
@@ -116,7 +112,7 @@ class Reputations {
     for (const CardFinding* finding : findings) {
       if (finding->strength == Strength::kReplay) {
         grounds = {"a replay has shown it to compute wrongly", finding};
-        is_replayed = !is_stale(*finding);
+        is_replayed = !rules_.is_stale(*finding, now_);
       } else if (finding->strength != Strength::kProof || is_replayed) {
         continue;
       } else if (finding->is_placed) {
@@ -142,7 +138,7 @@ class Reputations {
       plan_.refusals.push_back({guard, card.id, card.node, std::move(reason), decisive.first_at});
       return true;
     };
-    if (is_stale(decisive))
+    if (rules_.is_stale(decisive, now_))
       return refuse("stale", fmt::format("its evidence is over {:g} days old", rules_.stale_days));
     if (decisive.strength != Strength::kReplay && is_new_software(decisive.software)) {
       return refuse("new_software",
@@ -197,7 +193,7 @@ class Reputations {
   void refuse_late_proofs(const Card& card) {
     for (const CardFinding* finding : index_.of(card.id)) {
       if (finding->strength != Strength::kSuspicion && finding->live_events() != 0 &&
-          finding->last_at <= card.repaired_at && !is_stale(*finding) &&
+          finding->last_at <= card.repaired_at && !rules_.is_stale(*finding, now_) &&
           !fleet_state_.tasks.contains("replay " + finding->run)) {
         plan_.refusals.push_back({"before_repair", card.id, card.node,
                                   "its proofs are from before its release", card.repaired_at});
@@ -231,7 +227,8 @@ class Reputations {
     for (const CardFinding* finding : findings) {
       const bool is_lasting = finding->last_at - finding->first_at >= hours(rules_.lasting_hours) ||
                               (state == State::kDerated && finding == findings.back());
-      if (is_stale(*finding) || (finding->strength == Strength::kSuspicion && !is_lasting))
+      if (rules_.is_stale(*finding, now_) ||
+          (finding->strength == Strength::kSuspicion && !is_lasting))
         continue;
       if (std::string key = "replay " + finding->run; fleet_state_.tasks.insert(key).second)
         (is_skipped ? plan_.skipped_tasks : plan_.tasks)

@@ -55,6 +55,11 @@ struct Rules {
     return static_cast<std::int64_t>(std::ceil(share * static_cast<double>(nodes) - 1e-9));
   }
 
+  /// Whether the finding is too old to act on.
+  [[nodiscard]] bool is_stale(const CardFinding& finding, Time now) const noexcept {
+    return now - finding.last_at > days(stale_days);
+  }
+
   /// How far back the policy loads suspicions. Older ones would weigh under 2%.
   [[nodiscard]] Time horizon() const noexcept {
     return std::max(days(6 * half_life_days), days(2 * stale_days) + hours(storm_hours));
