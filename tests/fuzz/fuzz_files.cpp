@@ -25,8 +25,8 @@ const std::map<std::string_view, std::string_view>& embedded_files() {
 
 namespace {
 
-/// No mutation of a header would get past its checksum.
-std::string resealed(std::string bytes) {
+/// Rewrites the checksum of a tensor file's header, which no mutated header would otherwise pass.
+std::string with_valid_checksum(std::string bytes) {
   using namespace sdcwatch::detail;
   std::uint64_t size = 0;
   if (bytes.size() < sizeof(size)) return bytes;
@@ -58,9 +58,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const std::function<void()> readers[] = {
       [&] { static_cast<void>(fleet::Inventory(file("servers.csv", bytes), "").parts()); },
       [&] { cli::read_date(bytes.substr(0, 40)); },
-      [&] { runbooks::Shelf(file("page.md", bytes).parent_path()); },
+      [&] { runbooks::RunbookStore(file("page.md", bytes).parent_path()); },
       [&] { health::as_text(health::read_report(file("report.sdch", bytes))); },
-      [&] { cli::read_capture(file("rank00001.safetensors", resealed(bytes))); },
+      [&] { cli::read_capture(file("rank00001.safetensors", with_valid_checksum(bytes))); },
       [&] { cli::read_trace(folder.path); },
       [&] { detail::read_diagnosis(file("one.sdcd", as_diagnosis(bytes))); },
       [&] {

@@ -4,7 +4,8 @@
 
 #include <pwd.h>
 
-#include <sdcwatch/monitor/detail/settings/settings.hpp>
+#include <sdcwatch/monitor/detail/settings/environment.hpp>
+#include <sdcwatch/monitor/detail/settings/identity.hpp>
 
 #include "common/text_file.hpp"
 
