@@ -56,7 +56,7 @@ def _hook_optimizers(module: ModuleType) -> None:
         if failed or _is_set("SDCWATCH_DISABLE") or _is_helper():
             return
         try:
-            from sdcwatch._auto import optimizer_made
+            from sdcwatch._runtime.auto import optimizer_made
 
             optimizer_made(self)
         except Exception as error:

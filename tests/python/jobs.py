@@ -92,7 +92,7 @@ def _be_rank(folder, rank, function, arguments):
         signal.alarm(TIMEOUT_SECONDS - 5)
         os.chdir(folder)
         result = function(*arguments)
-        if session := sys.modules.get("sdcwatch._session"):
+        if session := sys.modules.get("sdcwatch._runtime.session"):
             session._close_current()  # As atexit would.
         (folder / f"{rank:03}.pickle").write_bytes(pickle.dumps(result))
         status = 0

@@ -95,7 +95,7 @@ def troubled(out, trouble, steps):
         else:
             train(model, optimizer, batches, 1)
     finally:
-        sdcwatch._session._close_current()
+        sdcwatch._runtime.session._close_current()
         os._exit(0)
 
 

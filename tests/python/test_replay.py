@@ -19,7 +19,7 @@ from torch.distributed import fsdp
 
 import sdcwatch
 from sdcwatch._capture.tensor_file import OPERANDS, TensorFile
-from sdcwatch._replay.operation import Operation
+from sdcwatch._replay.operation import OperationReplay
 
 SAMPLES = ROOT / "tests/data/v1"
 GPT = ("--factory", "factories:gpt")
@@ -370,7 +370,7 @@ def test_kept_operands_are_replayed_in_the_jobs_precision(launch, out):
 
 
 def precision_of_replay(path):
-    Operation(TensorFile(path, OPERANDS), torch.device("cpu"), None)
+    OperationReplay(TensorFile(path, OPERANDS), torch.device("cpu"), None)
     return torch.backends.mkldnn.matmul.fp32_precision
 
 

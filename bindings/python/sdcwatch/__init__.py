@@ -1,17 +1,17 @@
 """Names the GPU that silently corrupts a training job. docs/pytorch.md is the manual."""
 
 # isort: off
-from . import _torch_version  # noqa: F401  It must come before the extension.
+from ._torch import version  # noqa: F401
 
 # isort: on
 from . import _C, faults
+from ._api.clip import clip_grad_norm_
+from ._api.divergence import replica_divergence
+from ._api.scan import scan
+from ._api.tables import to_numpy, to_pandas, to_tensorboard
+from ._api.watch import Watcher, watch
 from ._C import ConfigError, Error, Proof, Summary
-from ._clip import clip_grad_norm_
-from ._divergence import replica_divergence
-from ._scan import scan
-from ._stop import Stopped
-from ._table import to_numpy, to_pandas, to_tensorboard
-from ._watcher import Watcher, watch
+from ._runtime.stop import Stopped
 
 __version__: str = _C.version
 __all__ = [

@@ -10,19 +10,17 @@ from .. import _C
 _MAX_SET_UPS = 8
 
 
-class Backup:
+class GpuBackup:
     """`survey()` gives the weights to save, or None if they are sharded or too large."""
 
-    def __init__(
-        self, recording: _C.TorchMonitor, survey: Callable[[], list[Tensor] | None]
-    ) -> None:
-        self._recording = recording
+    def __init__(self, monitor: _C.TorchMonitor, survey: Callable[[], list[Tensor] | None]) -> None:
+        self._monitor = monitor
         self._survey = survey
         self._native: _C.WeightBackup | None = None
         self._is_stale = True
         self._set_ups = 0
 
-    def look_again(self) -> None:
+    def invalidate(self) -> None:
         """The job has a new model."""
         self._is_stale = True
 
@@ -41,10 +39,10 @@ class Backup:
         if self._set_ups > _MAX_SET_UPS or not (weights := self._survey()):
             return
         try:
-            self._native = _C.WeightBackup(self._recording, weights)
+            self._native = _C.WeightBackup(self._monitor, weights)
         except _C.Error as error:
             self._set_ups = _MAX_SET_UPS
-            why = f"rank {self._recording.rank} may be unable to capture a NaN's step: {error}"
+            why = f"rank {self._monitor.rank} may be unable to capture a NaN's step: {error}"
             print(f"sdcwatch: warning: {why}", file=sys.stderr)
             return
         self._native.guard_update()

@@ -11,30 +11,30 @@ from torch import Tensor, nn
 
 from .. import _C
 from .._C import CaptureReason
-from .._checkpoints import Checkpoints
-from .._dynamo import hidden
-from .._log import ChargedTo, Log
-from .._ranks import Ranks
+from .._model.ranks import Ranks
+from .._runtime.checkpoints import CheckpointTracker
+from .._runtime.recorder import ChargedTo, RankRecorder
 from .._runtime.settings import CaptureSettings
+from .._torch.dynamo import dynamo_skip_recursive
 from . import environment
-from .backup import Backup
-from .context import Call, Context, is_recordable
+from .backup import GpuBackup
+from .context import ModelCall, RollingContext, is_recordable
 from .tensor_file import CaptureError
-from .values import Shelf
-from .weights import Weights
-from .writer import Draft, Writer
+from .values import TensorStage
+from .weights import WeightCopier
+from .writer import PendingWrite, Writer
 
 
 @dataclass
-class _Plan:
+class _PendingCapture:
     """A capture that is being put together."""
 
-    occasion: CaptureReason
+    reason: CaptureReason
     step: int
     symptom: dict[str, Any] | None = None
     only_joins: bool = False
-    shelf: Shelf = field(default_factory=Shelf)
-    weights: dict[int, Weights] = field(default_factory=dict)
+    stage: TensorStage = field(default_factory=TensorStage)
+    weights: dict[int, WeightCopier] = field(default_factory=dict)
     models: dict[int, dict[str, Any]] = field(default_factory=dict)
     missing: str | None = None
 
@@ -44,74 +44,78 @@ class Capturer:
     before the update, which is the last moment at which its weights exist. If the host hears of a
     GPU's NaN later than that, the weights come from the GPU's backup."""
 
-    def __init__(self, log: Log, settings: CaptureSettings, checkpoints: Checkpoints) -> None:
-        assert log.recording is not None
-        self._log = log
-        self._hook = ChargedTo(log, _C.CostPart.captures)
-        self._recording = log.recording
+    def __init__(
+        self, recorder: RankRecorder, settings: CaptureSettings, checkpoints: CheckpointTracker
+    ) -> None:
+        assert recorder.monitor is not None
+        self._recorder = recorder
+        self._hook = ChargedTo(recorder, _C.CostPart.captures)
+        self._monitor = recorder.monitor
         self._settings = settings
         self._checkpoints = checkpoints
-        self._context = Context(settings.context_steps, settings.context_bytes, log.gpu)
-        self._writer = Writer(log.recording, settings.folder, settings.job_bytes, settings.in_full)
-        has_backup = log.gpu >= 0 and settings.in_full
-        self._backup = Backup(log.recording, self._weights_to_back_up) if has_backup else None
-        self._unobserved_step = log.recording.step  # A cue may yet come for it.
+        self._context = RollingContext(settings.context_steps, settings.context_bytes, recorder.gpu)
+        self._writer = Writer(
+            recorder.monitor, settings.folder, settings.job_bytes, settings.in_full
+        )
+        has_backup = recorder.gpu >= 0 and settings.in_full
+        self._backup = GpuBackup(recorder.monitor, self._weights_to_back_up) if has_backup else None
+        self._unobserved_step = recorder.monitor.step  # A cue may yet come for it.
         self._roots: dict[str, weakref.ref[nn.Module]] = {}
-        self._members = [log.recording.rank]
+        self._members = [recorder.monitor.rank]
         self._step: int | None = None
         self._updates = 0
         self._has_updated = False
         self._has_other_stages = False
-        self._plan: _Plan | None = None
-        self._next_plan: _Plan | None = None
+        self._plan: _PendingCapture | None = None
+        self._next_plan: _PendingCapture | None = None
 
-    def add(self, prefix: str, root: nn.Module, together: Ranks) -> int:
+    def add(self, prefix: str, root: nn.Module, model_parallel: Ranks) -> int:
         """`together` are the ranks that compute each call of it between them."""
         known = self._roots.get(prefix)
         if self._backup is not None and (known is None or known() is not root):
-            self._backup.look_again()
+            self._backup.invalidate()
         self._roots[prefix] = weakref.ref(root)
-        self._members = max(self._members, list(together.members or ()), key=len)
-        self._recording.enable_captures(self._members[0], len(self._members) == 1)
+        self._members = max(self._members, list(model_parallel.members or ()), key=len)
+        self._monitor.enable_captures(self._members[0], len(self._members) == 1)
         return list(self._roots).index(prefix)
 
-    @hidden
-    def enter(self, model: int, module: nn.Module, args: Any, kwargs: Any) -> Call | None:
+    @dynamo_skip_recursive
+    def enter(self, model: int, module: nn.Module, args: Any, kwargs: Any) -> ModelCall | None:
         with self._hook:
-            if not _C.in_training_forward() or not is_recordable(self._log.gpu):
+            if not _C.in_training_forward() or not is_recordable(self._recorder.gpu):
                 return None
-            step = self._recording.step
+            step = self._monitor.step
             if step != self._step:
                 self._begin(step)
             if (plan := self._plan) is not None and model not in plan.weights:
                 self._survey(plan, model)
                 if plan.missing is None:
-                    plan.weights[model].await_gathering(self._log)
+                    plan.weights[model].await_gathering(self._recorder)
             return self._context.enter(
                 model, module, (args, kwargs), step, self._updates, plan is not None
             )
         return None
 
-    @hidden
-    def leave(self, call: Call, output: Any) -> None:
+    @dynamo_skip_recursive
+    def leave(self, call: ModelCall, output: Any) -> None:
         with self._hook:
             self._context.leave(call, output, self._plan is not None)
-            self._recording.note_model_call(*self._context.take_cost())
+            self._monitor.note_model_call(*self._context.take_cost())
             if self._plan is not None and not self._plan.weights[call.model].is_sharded:
                 self._take(self._plan, call.model)
 
     def request(self) -> None:
         """For the step under way, or the next if none is."""
-        plan = _Plan(CaptureReason.call, self._recording.step)
-        self._recording.note_captured(plan.step)
+        plan = _PendingCapture(CaptureReason.call, self._monitor.step)
+        self._monitor.note_captured(plan.step)
         if self._plan is None:
             self._next_plan = plan
 
-    @hidden
+    @dynamo_skip_recursive
     def before_update(self) -> None:
         with self._hook:
             try:
-                if not self._has_updated and is_recordable(self._log.gpu):
+                if not self._has_updated and is_recordable(self._recorder.gpu):
                     if self._backup is not None:
                         self._backup.guard_update()
                     self._decide(may_wait=True)
@@ -132,7 +136,7 @@ class Capturer:
     def close(self) -> None:
         """A job that raises on a NaN gets here with the step's weights still in place."""
         try:
-            self._recording.catch_up()
+            self._monitor.catch_up()
             self._decide(may_wait=False)
             if self._plan is not None:
                 self._finish(self._plan)
@@ -143,56 +147,56 @@ class Capturer:
         self._step = step
         self._context.forget_before(step, self._unobserved_step)
         self._plan, self._next_plan = self._next_plan, None
-        occasion = self._recording.take_scheduled_capture()
+        reason = self._monitor.take_scheduled_capture()
         if self._settings.step == step and self._settings.rank in (None, *self._members):
-            occasion = CaptureReason.request
-        if self._plan is None and occasion is not None:
-            self._plan = _Plan(occasion, step)
-            self._recording.note_captured(step)
+            reason = CaptureReason.request
+        if self._plan is None and reason is not None:
+            self._plan = _PendingCapture(reason, step)
+            self._monitor.note_captured(step)
 
     def _decide(self, may_wait: bool) -> None:
-        self._unobserved_step = self._recording.unobserved_step
-        cue = self._recording.take_capture_request()
+        self._unobserved_step = self._monitor.unobserved_step
+        request = self._monitor.take_capture_request()
         if self._plan is not None:  # It is copied already, and so serves for the symptom too.
-            if cue is not None and cue[1] == self._plan.step:
-                self._plan.symptom = self._plan.symptom or cue[2]
+            if request is not None and request[1] == self._plan.step:
+                self._plan.symptom = self._plan.symptom or request[2]
             return
-        plan = _Plan(*cue) if cue is not None else self._next_plan
+        plan = _PendingCapture(*request) if request is not None else self._next_plan
         if plan is None or not self._context.calls:
             return
         if all(call.step != plan.step for call in self._context.calls):
-            if cue is not None:
-                self._recording.ask_for_capture(CaptureReason.follow_up)
+            if request is not None:
+                self._monitor.ask_for_capture(CaptureReason.follow_up)
             return
         for model in {call.model for call in self._context.calls}:
             self._survey(plan, model)
         self._next_plan = None
-        if self._backup is not None and plan.step < self._recording.step:
+        if self._backup is not None and plan.step < self._monitor.step:
             updates = next(call.updates for call in self._context.calls if call.step == plan.step)
             for weights in plan.weights.values():
                 if (backup := self._backup.of_step(plan.step)) is not None:
                     weights.backup, weights.updates = backup, updates
         if any(weights.is_sharded for weights in plan.weights.values()):
-            if may_wait and plan.occasion != CaptureReason.nan:
+            if may_wait and plan.reason != CaptureReason.nan:
                 plan.weights.clear()
                 self._next_plan = plan
                 return
             plan.missing = "the weights are sharded, and are whole only during a step"
         self._finish(plan)
 
-    def _survey(self, plan: _Plan, model: int) -> None:
+    def _survey(self, plan: _PendingCapture, model: int) -> None:
         if (root := list(self._roots.values())[model]()) is None:
             root, plan.missing = nn.Module(), "the job had deleted its model"
-        plan.weights[model] = Weights(root, plan.shelf, f"model{model}", self._updates)
+        plan.weights[model] = WeightCopier(root, plan.stage, f"model{model}", self._updates)
         nbytes = sum(weights.nbytes for weights in plan.weights.values())
         if nbytes * len(self._members) > self._settings.job_bytes:
             plan.missing = "the weights are larger than job_capture_bytes"
         # Torch rounds pinned blocks up to a power of two.
-        elif nbytes * (2 if self._log.gpu >= 0 else 1) > _spare_host_bytes():
+        elif nbytes * (2 if self._recorder.gpu >= 0 else 1) > _spare_host_bytes():
             plan.missing = "the host has too little free memory for a copy of the weights"
 
     def _weights_to_back_up(self) -> list[Tensor] | None:
-        plan = _Plan(CaptureReason.nan, self._recording.step)
+        plan = _PendingCapture(CaptureReason.nan, self._monitor.step)
         for model, root in enumerate(self._roots.values()):
             if root() is not None:
                 self._survey(plan, model)
@@ -201,23 +205,23 @@ class Capturer:
         tensors = [tensor for weights in plan.weights.values() for tensor in weights.unsharded]
         return tensors if all(tensor.is_cuda for tensor in tensors) else None
 
-    def _take(self, plan: _Plan, model: int) -> None:
+    def _take(self, plan: _PendingCapture, model: int) -> None:
         if plan.missing is None and model not in plan.models:
             try:
                 plan.models[model] = plan.weights[model].take()
             except CaptureError as error:
                 plan.missing = f"the weights cannot be copied: {error}"
 
-    def _finish(self, plan: _Plan) -> None:
+    def _finish(self, plan: _PendingCapture) -> None:
         self._plan = None
         for weights in plan.weights.values():
             weights.stop_waiting()
-        if self._writer.refuses(plan.occasion, plan.step):
+        if self._writer.refuses(plan.reason, plan.step):
             return
         for model in plan.weights:
             self._take(plan, model)
         first = plan.step - self._settings.context_steps + 1
-        last = plan.step if any(w.backup for w in plan.weights.values()) else self._recording.step
+        last = plan.step if any(w.backup for w in plan.weights.values()) else self._monitor.step
         calls = [
             c for c in self._context.calls if c.model in plan.weights and first <= c.step <= last
         ]
@@ -226,28 +230,30 @@ class Capturer:
         manifest = self._describe(plan)
         manifest["weights_step"] = exact[0].step if exact else calls[-1].step + 1
         manifest["calls"] = [
-            call.put_on(plan.shelf, f"call{index}")
+            call.add_to(plan.stage, f"call{index}")
             | {"has_own_weights": call.updates == plan.weights[call.model].updates}
             for index, call in enumerate(calls)
         ]
         if all(call.inputs is None for call in calls if call.step == plan.step):
-            self._recording.ask_for_capture(CaptureReason.follow_up)
+            self._monitor.ask_for_capture(CaptureReason.follow_up)
         copied = None
-        if self._log.gpu >= 0:
-            copied = torch.cuda.current_stream(self._log.gpu).record_event()
-        self._writer.submit(Draft(plan.occasion, plan.only_joins, manifest, plan.shelf, copied))
+        if self._recorder.gpu >= 0:
+            copied = torch.cuda.current_stream(self._recorder.gpu).record_event()
+        self._writer.submit(
+            PendingWrite(plan.reason, plan.only_joins, manifest, plan.stage, copied)
+        )
 
-    def _describe(self, plan: _Plan) -> dict[str, Any]:
-        *names, run = self._recording.identity()
+    def _describe(self, plan: _PendingCapture) -> dict[str, Any]:
+        *names, run = self._monitor.identity()
         keys = ("job_id", "node_id", "gpu_uuid", "pci_address")
-        gpu = self._log.gpu
+        gpu = self._recorder.gpu
         prefixes = list(self._roots)
         return {
             "kind": "step",
             **{key: name.decode(errors="replace") for key, name in zip(keys, names, strict=True)},
             "run": f"{run:016x}",
-            "rank": self._recording.rank,
-            "world_size": self._recording.world_size,
+            "rank": self._monitor.rank,
+            "world_size": self._monitor.world_size,
             "members": self._members,
             "step": plan.step,
             "symptom": plan.symptom,

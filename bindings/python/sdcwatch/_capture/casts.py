@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.utils import _apply_to_tensors
 
-from .._imported import is_a
-from .._layout import unwrap, walk
+from .._model.survey import unwrap, walk
+from .._torch.patching import is_a
 from . import environment
 from .values import decode
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _C, _megatron
+from .. import _C
+from .._frameworks import megatron
 from . import environment
 from .tensor_file import CaptureError
-from .values import Shelf, encode, form_of, outputs_in
+from .values import TensorStage, encode, form_of, outputs_in
 
 # An error anywhere in a model reaches the end of its output, or is left for a replay to find.
 DIGESTED_ELEMENTS = 1 << 14
@@ -20,7 +21,7 @@ _ALL = 1 << 62
 
 
 @dataclass(slots=True)
-class Call:
+class ModelCall:
     """One microbatch, in one model."""
 
     model: int
@@ -36,37 +37,37 @@ class Call:
     originals: list[tuple[Tensor, int]] = field(default_factory=list)
     is_borrowed: bool = False
     digests: list[Tensor] = field(default_factory=list)  # Of inputs that are not kept.
-    backflows: list[tuple[_C.OutputGradHook, str]] | None = (
+    grad_hooks: list[tuple[_C.OutputGradHook, str]] | None = (
         None  # With the output's kind of device.
     )
     output_digest: Tensor | None = None
     nbytes: int = 0
     missing: str | None = None
 
-    def shed(self, inputs: list[Tensor]) -> None:
+    def evict(self, inputs: list[Tensor]) -> None:
         self.digests = [_C.digest_of_end(tensor, _ALL) for tensor in inputs]
         self.drop_inputs("its inputs did not fit in context_bytes")
 
     def drop_inputs(self, why: str) -> None:
-        self.inputs = self.backflows = None
+        self.inputs = self.grad_hooks = None
         self.originals = []
         self.missing = why
 
-    def put_on(self, shelf: Shelf, key: str) -> dict[str, Any]:
+    def add_to(self, stage: TensorStage, key: str) -> dict[str, Any]:
         """Its part of a manifest. Digests are tensors still, which may not have arrived."""
         inputs = [
             form | {"digest": digest.to("cpu", non_blocking=True)}
             for form, digest in zip(self.forms, self.digests, strict=False)
         ]
         for index, tensor in enumerate(self.inputs or ()):
-            inputs.append(shelf.add(f"{key}.input{index}", tensor, is_private=True))
+            inputs.append(stage.add(f"{key}.input{index}", tensor, is_private=True))
             inputs[-1] |= {name: self.forms[index][name] for name in ("requires_grad", "device")}
         gradients: list[dict[str, Any] | None] = []
-        for index, (backflow, device) in enumerate(self.backflows or ()):
+        for index, (grad_hook, device) in enumerate(self.grad_hooks or ()):
             gradients.append(None)
-            if (got := backflow.get()) is not None:
+            if (got := grad_hook.get()) is not None:
                 # One that is on its way to the host has not arrived, so it must not be copied.
-                form = shelf.add(
+                form = stage.add(
                     f"{key}.gradient{index}", got, is_private=got.device.type != device
                 )
                 form["device"] = device
@@ -81,7 +82,7 @@ class Call:
             "gradients": gradients,
             "output_digest": None if digest is None else digest.to("cpu", non_blocking=True),
             "generators": {
-                name: shelf.add(f"{key}.generator.{name}", state, is_private=True)
+                name: stage.add(f"{key}.generator.{name}", state, is_private=True)
                 for name, state in self.generators.items()
             },
             "autocast": self.autocast,
@@ -89,17 +90,17 @@ class Call:
         }
 
 
-class Context:
+class RollingContext:
     """Tensors stay on their device. Past `most_bytes`, the oldest steps keep digests alone.
 
     A copy on a GPU is a launch. So once the first steps have shown that the job leaves its inputs
     alone, those are held in place of copies.
     """
 
-    def __init__(self, steps: int, most_bytes: int, gpu: int) -> None:
-        self.calls: deque[Call] = deque()
+    def __init__(self, steps: int, max_bytes: int, gpu: int) -> None:
+        self.calls: deque[ModelCall] = deque()
         self._steps = steps
-        self._most_bytes = most_bytes
+        self._max_bytes = max_bytes
         self._gpu = gpu
         self._nbytes = 0
         self._in_step = 0
@@ -131,7 +132,7 @@ class Context:
 
     def enter(
         self, model: int, module: nn.Module, arguments: Any, step: int, updates: int, in_full: bool
-    ) -> Call | None:
+    ) -> ModelCall | None:
         """A step that is kept `in_full` has no limit, since its tensors go to the host."""
         goes_on = bool(self.calls) and self.calls[-1].step == step
         self._in_step = self._in_step + 1 if goes_on else 1
@@ -139,12 +140,12 @@ class Context:
             return None
         settings = self.calls[-1].settings if goes_on else environment.settings()
         states = environment.generator_states(self._gpu)
-        call = Call(model, step, updates, settings, environment.autocasts(), states)
+        call = ModelCall(model, step, updates, settings, environment.autocasts(), states)
         self.calls.append(call)
 
         tensors: list[Tensor] = []
         try:
-            call.arguments = encode([*arguments, _megatron.stage_input(module)], tensors)
+            call.arguments = encode([*arguments, megatron.stage_input(module)], tensors)
             if not all(map(_C.is_readable, tensors)):
                 raise CaptureError("an input is sparse, or a subclass such as DTensor")
         except CaptureError as error:
@@ -153,13 +154,13 @@ class Context:
         call.forms = [form_of(tensor) for tensor in tensors]
         if in_full:
             call.inputs = [t.detach().to("cpu", non_blocking=True, copy=True) for t in tensors]
-        elif self._make_room(call, sum(tensor.nbytes for tensor in tensors)):
+        elif self._reserve(call, sum(tensor.nbytes for tensor in tensors)):
             self._keep(call, [tensor.detach() for tensor in tensors], tensors)
         else:
-            self._shed(call, tensors)
+            self._evict(call, tensors)
         return call
 
-    def leave(self, call: Call, output: Any, in_full: bool) -> None:
+    def leave(self, call: ModelCall, output: Any, in_full: bool) -> None:
         outputs = outputs_in(output)
         parts = [_C.local_part(tensor) for tensor in outputs]
         # On a GPU a digest is a launch, and one in a step shows whether a replay matches the job.
@@ -171,13 +172,13 @@ class Context:
         if parts and parts[0].numel() == 1:
             outputs, parts = outputs[:1], parts[:1]
         nbytes = sum(part.nbytes for part in parts)
-        if call.inputs is not None and (in_full or self._make_room(call, nbytes)):
-            call.backflows = [
+        if call.inputs is not None and (in_full or self._reserve(call, nbytes)):
+            call.grad_hooks = [
                 (_C.OutputGradHook(each, in_full), each.device.type) for each in outputs
             ]
             self._charge(sum(part.numel() > 1 for part in parts), 2 * nbytes)
 
-    def _keep(self, call: Call, inputs: list[Tensor], given: list[Tensor]) -> None:
+    def _keep(self, call: ModelCall, inputs: list[Tensor], given: list[Tensor]) -> None:
         if self._gpu >= 0 and not self._reuses_inputs and all(map(_can_be_held, given)):
             # A collective or another library may refill a buffer, and leave its version as it was.
             held = {t.data_ptr() for earlier in self.calls for t, _ in earlier.originals}
@@ -190,23 +191,23 @@ class Context:
             call.inputs = [tensor.clone() for tensor in inputs]
             self._charge(len(inputs), 2 * sum(tensor.nbytes for tensor in inputs))
 
-    def _shed(self, call: Call, inputs: list[Tensor]) -> None:
-        call.shed(inputs)
+    def _evict(self, call: ModelCall, inputs: list[Tensor]) -> None:
+        call.evict(inputs)
         self._charge(len(inputs), sum(tensor.nbytes for tensor in inputs))
 
     def _charge(self, launches: int, nbytes: int) -> None:
         self._cost[0] += launches
         self._cost[1] += nbytes
 
-    def _make_room(self, call: Call, nbytes: int) -> bool:
-        if nbytes > self._most_bytes:
+    def _reserve(self, call: ModelCall, nbytes: int) -> bool:
+        if nbytes > self._max_bytes:
             return False
-        if self._nbytes + nbytes > self._most_bytes:
+        if self._nbytes + nbytes > self._max_bytes:
             for older in self.calls:
                 if older.step != call.step and older.inputs is not None:
-                    self._shed(older, older.inputs)
+                    self._evict(older, older.inputs)
                     self._nbytes, older.nbytes = self._nbytes - older.nbytes, 0
-                    if self._nbytes + nbytes <= self._most_bytes:
+                    if self._nbytes + nbytes <= self._max_bytes:
                         break
             else:
                 return False

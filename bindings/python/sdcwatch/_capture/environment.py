@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._imported import imported
+from .._torch.patching import imported
 
 _FLAGS = (
     "cuda.matmul.fp32_precision",

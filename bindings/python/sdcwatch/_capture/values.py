@@ -134,7 +134,7 @@ def form_of(tensor: Tensor) -> dict[str, Any]:
     }
 
 
-class Shelf:
+class TensorStage:
     """Host copies of the tensors for one file. Strides are kept, since they choose the kernel."""
 
     def __init__(self) -> None:
@@ -181,7 +181,7 @@ def restore(
     dtype = decode({"torch": form["dtype"]}, [], device)
     stored = file.read(form["key"]).reshape(-1).view(dtype)
     target = device if form["device"] != "cpu" or follows_cpu else torch.device("cpu")
-    room = torch.empty(stored.numel() + _ALIGNMENT // dtype.itemsize, dtype=dtype, device=target)
-    first = (form["alignment"] - room.data_ptr()) % _ALIGNMENT // dtype.itemsize
-    room[first : first + stored.numel()] = stored
-    return room.as_strided(form["sizes"], form["strides"], first).detach()
+    buffer = torch.empty(stored.numel() + _ALIGNMENT // dtype.itemsize, dtype=dtype, device=target)
+    first = (form["alignment"] - buffer.data_ptr()) % _ALIGNMENT // dtype.itemsize
+    buffer[first : first + stored.numel()] = stored
+    return buffer.as_strided(form["sizes"], form["strides"], first).detach()

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .. import _C
-from .._dynamo import hidden
-from .._imported import is_a
-from .._layout import fsdp2_parameters, unwrap, walk
+from .._model.survey import fsdp2_parameters, unwrap, walk
+from .._torch.dynamo import dynamo_skip_recursive
+from .._torch.patching import is_a
 from . import casts
 from .tensor_file import CaptureError
-from .values import Shelf
+from .values import TensorStage
 
 # Gives the tensor while it is whole, and else None.
 _Getter = Callable[[], Tensor | None]
@@ -32,14 +32,14 @@ def named_buffers(root: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
         yield from ((f"{name}.{key}".lstrip("."), module, key) for key in module._buffers)
 
 
-class Weights:
+class WeightCopier:
     """Those of one model, on their way to a shelf."""
 
-    def __init__(self, root: nn.Module, shelf: Shelf, key: str, updates: int) -> None:
+    def __init__(self, root: nn.Module, stage: TensorStage, key: str, updates: int) -> None:
         self.updates = updates
         self.backup: _C.WeightBackup | None = None  # It has them as they were before an update.
         self._root = root
-        self._shelf = shelf
+        self._stage = stage
         self._key = key
         self._forms: dict[str, Any] = {}
         self._hooks: list[Any] = []
@@ -63,7 +63,7 @@ class Weights:
     def await_gathering(self, guard: Any) -> None:
         """Before a forward pass. The hooks come after the framework's own, which gather."""
 
-        @hidden
+        @dynamo_skip_recursive
         def look(names: list[str], _module: nn.Module, _arguments: Any) -> None:
             if not is_dynamo_compiling():
                 with guard:
@@ -88,7 +88,7 @@ class Weights:
         for name, weight in self._plain.items():
             self._add(name, weight)
         buffers = {
-            name: self._shelf.add(f"{self._key}.{name}", buffer)
+            name: self._stage.add(f"{self._key}.{name}", buffer)
             for name, module, key in named_buffers(self._root)
             if (buffer := module._buffers[key]) is not None and _C.is_readable(buffer)
         }
@@ -108,7 +108,7 @@ class Weights:
             and (saved := self.backup.copy_of(_C.local_part(weight))) is None
         ):
             raise CaptureError(f"{name} has moved since the GPU saved it")
-        self._forms[name] = self._shelf.add(f"{self._key}.{name}", weight, saved=saved)
+        self._forms[name] = self._stage.add(f"{self._key}.{name}", weight, saved=saved)
         if isinstance(main_grad := getattr(weight, "main_grad", None), Tensor):
             self._forms[name]["main_grad"] = str(main_grad.dtype).removeprefix("torch.")
 

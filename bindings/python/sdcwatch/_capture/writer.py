@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import _C
 from . import tensor_file
-from .values import Shelf
+from .values import TensorStage
 
 FORMAT = "sdcwatch-capture"
 _JOINING_SECONDS = 5.0
@@ -24,82 +24,84 @@ _ODD_INFLOW = 4
 
 
 @dataclass
-class Draft:
+class PendingWrite:
     """All that the training thread has copied."""
 
-    occasion: _C.CaptureReason
+    reason: _C.CaptureReason
     only_joins: bool
     manifest: dict[str, Any]
-    shelf: Shelf
+    stage: TensorStage
     copied: torch.cuda.Event | None
 
 
 class Writer:
-    def __init__(self, recording: _C.TorchMonitor, folder: Path, room: int, in_full: bool) -> None:
-        self._recording = recording
+    def __init__(
+        self, monitor: _C.TorchMonitor, folder: Path, capacity_bytes: int, in_full: bool
+    ) -> None:
+        self._monitor = monitor
         self._folder = folder
-        self._room = room
+        self._capacity_bytes = capacity_bytes
         self._in_full = in_full
         self._started = time.time()
         self._threads: list[threading.Thread] = []
-        self._moved = time.monotonic()
+        self._last_progress = time.monotonic()
         self._closed_at = math.inf
 
-    def refuses(self, occasion: _C.CaptureReason, step: int) -> bool:
+    def refuses(self, reason: _C.CaptureReason, step: int) -> bool:
         """Each capture under way holds a copy of the weights. Symptoms may come in every step."""
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         is_busy = len(self._threads) >= 2
-        if is_busy and occasion not in (_C.CaptureReason.nan, _C.CaptureReason.spike):
+        if is_busy and reason not in (_C.CaptureReason.nan, _C.CaptureReason.spike):
             self._warn(step, "two captures are still being written")
         return is_busy
 
-    def submit(self, draft: Draft) -> None:
-        thread = threading.Thread(target=self._serve, args=(draft,), daemon=True)
+    def submit(self, pending: PendingWrite) -> None:
+        thread = threading.Thread(target=self._serve, args=(pending,), daemon=True)
         thread.name = "sdcwatch-capture"
         try:
             thread.start()
             self._threads.append(thread)
         except RuntimeError:  # Python 3.12 starts no thread during exit.
-            self._serve(draft)
+            self._serve(pending)
 
     def close(self) -> None:
         """Waits for as long as the disk takes bytes."""
         self._note_progress()
-        self._closed_at = self._moved
+        self._closed_at = self._last_progress
         for thread in self._threads:
-            while thread.is_alive() and time.monotonic() - self._moved < _STALL_SECONDS:
+            while thread.is_alive() and time.monotonic() - self._last_progress < _STALL_SECONDS:
                 thread.join(0.1)
 
     def _note_progress(self) -> None:
-        self._moved = time.monotonic()
+        self._last_progress = time.monotonic()
 
-    def _serve(self, draft: Draft) -> None:
-        rank, step = self._recording.rank, draft.manifest["step"]
+    def _serve(self, pending: PendingWrite) -> None:
+        rank, step = self._monitor.rank, pending.manifest["step"]
         try:
-            if draft.copied is not None:
-                draft.copied.synchronize()
-            if (folder := self._write(draft)) is not None:
-                _say(f"rank {rank} has captured step {step}, in {folder}")
+            if pending.copied is not None:
+                pending.copied.synchronize()
+            if (folder := self._write(pending)) is not None:
+                _print_line(f"rank {rank} has captured step {step}, in {folder}")
         except Exception as error:
             self._warn(step, error)
 
     def _warn(self, step: int, why: object) -> None:
-        _say(f"warning: rank {self._recording.rank} cannot capture step {step}: {why}")
+        _print_line(f"warning: rank {self._monitor.rank} cannot capture step {step}: {why}")
 
-    def _write(self, draft: Draft) -> Path | None:
-        manifest, shelf = draft.manifest, draft.shelf
-        inflow = _inflow(manifest, shelf)
+    def _write(self, pending: PendingWrite) -> Path | None:
+        manifest, stage = pending.manifest, pending.stage
+        inflow = _inflow_ratio(manifest, stage)
         manifest["is_downstream"] = manifest["has_other_stages"] and inflow > _ODD_INFLOW
         weights = (form for model in manifest["models"] for form in model["weights"].values())
-        has_nan_weights = any(_peak(shelf.tensors[form["key"]]) == math.inf for form in weights)
+        has_nan_weights = any(_peak(stage.tensors[form["key"]]) == math.inf for form in weights)
         # Ranks whose weights a NaN has reached are not where it began.
-        gives_way = manifest["is_downstream"] or has_nan_weights
-        grant = self._join(manifest) if draft.only_joins else self._claim(draft, gives_way)
+        is_secondary = manifest["is_downstream"] or has_nan_weights
+        grant = self._join(manifest) if pending.only_joins else self._claim(pending, is_secondary)
         if grant is None:
             return None
-        token, has_room, occasion = grant
-        manifest["occasion"] = occasion.name
-        shelf.complete()
+        token, has_room, reason = grant
+        manifest["occasion"] = reason.name
+        stage.complete()
         _read_digests(manifest["calls"])
 
         if not self._in_full:
@@ -110,7 +112,7 @@ class Writer:
             manifest["missing"] = "the job's captures have reached job_capture_bytes"
         elif manifest["weights_step"] != manifest["step"] and has_nan_weights:
             manifest["missing"] = "NaN had reached the weights before the host heard of it"
-        kept = {key: t for key, t in shelf.tensors.items() if self._in_full and has_room}
+        kept = {key: t for key, t in stage.tensors.items() if self._in_full and has_room}
         if manifest["missing"]:
             kept = {key: tensor for key, tensor in kept.items() if key.startswith("call")}
 
@@ -126,27 +128,29 @@ class Writer:
 
     def _spread_seconds(self) -> float:
         """Thousands of ranks may want to claim at once. Those that come later need not try."""
-        return 2.0 if self._recording.world_size > 64 else 0.0
+        return 2.0 if self._monitor.world_size > 64 else 0.0
 
-    def _claim(self, draft: Draft, gives_way: bool) -> tuple[int, bool, _C.CaptureReason] | None:
-        manifest, members = draft.manifest, draft.manifest["members"]
-        turn = self._spread_seconds() * members[0] / self._recording.world_size
-        if gives_way:
+    def _claim(
+        self, pending: PendingWrite, is_secondary: bool
+    ) -> tuple[int, bool, _C.CaptureReason] | None:
+        manifest, members = pending.manifest, pending.manifest["members"]
+        turn = self._spread_seconds() * members[0] / self._monitor.world_size
+        if is_secondary:
             turn += self._spread_seconds() + _HEAD_START_SECONDS
         time.sleep(turn)
-        nbytes = draft.shelf.nbytes * len(members) if self._in_full else 0
-        room = max(0, self._room - self._earlier_bytes())
-        return self._recording.claim(manifest["step"], members[0], draft.occasion, nbytes, room)
+        nbytes = pending.stage.nbytes * len(members) if self._in_full else 0
+        capacity_bytes = max(0, self._capacity_bytes - self._earlier_bytes())
+        return self._monitor.claim(
+            manifest["step"], members[0], pending.reason, nbytes, capacity_bytes
+        )
 
     def _join(self, manifest: dict[str, Any]) -> tuple[int, bool, _C.CaptureReason] | None:
         began, spread = time.monotonic(), 2 * self._spread_seconds()
-        while (
-            grant := self._recording.find_grant(manifest["step"], manifest["members"][0])
-        ) is None:
+        while (grant := self._monitor.find_grant(manifest["step"], manifest["members"][0])) is None:
             end = min(began + _JOINING_SECONDS, self._closed_at + 2 * _HEAD_START_SECONDS)
             if time.monotonic() > end + spread:
                 return None
-            time.sleep(max(0.1, self._recording.world_size / 4000))
+            time.sleep(max(0.1, self._monitor.world_size / 4000))
         return grant
 
     def _earlier_bytes(self) -> int:
@@ -158,7 +162,7 @@ class Writer:
         return total
 
 
-def _say(text: str) -> None:
+def _print_line(text: str) -> None:
     print(f"sdcwatch: {text}\n", end="", file=sys.stderr, flush=True)
 
 
@@ -169,7 +173,7 @@ def _peak(tensor: Tensor) -> float:
     return math.inf if summary.nan_count or summary.inf_count else summary.abs_max
 
 
-def _inflow(manifest: dict[str, Any], shelf: Shelf) -> float:
+def _inflow_ratio(manifest: dict[str, Any], stage: TensorStage) -> float:
     """How many times the usual it was, what another stage may have sent before the symptom."""
     if (symptom := manifest["symptom"]) is None:
         return 0
@@ -179,7 +183,7 @@ def _inflow(manifest: dict[str, Any], shelf: Shelf) -> float:
         for call in manifest["calls"]:
             for form in filter(None, call[side] or ()):
                 if "key" in form and (side == "gradients" or form["requires_grad"]):
-                    peak = _peak(shelf.tensors[form["key"]])
+                    peak = _peak(stage.tensors[form["key"]])
                     peaks[call["step"]] = max(peaks.get(call["step"], 0), peak)
         then = peaks.pop(manifest["step"], 0)
         usual = min(filter(None, peaks.values()), default=math.inf)

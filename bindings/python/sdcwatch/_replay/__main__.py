@@ -18,9 +18,9 @@ from .._capture.tensor_file import OPERANDS, CaptureError, TensorFile
 from .._capture.writer import FORMAT
 from . import bundle, devices, trace
 from .factory import NoSuchFunction
-from .operation import Operation
-from .step import Step, choose_calls
-from .world import stand_in_for_job
+from .fake_process_group import init_fake_world
+from .operation import OperationReplay
+from .step import StepReplay, choose_calls
 
 
 def _replay_member(request: Any, files: list[TensorFile], index: int, store: Path) -> None:
@@ -29,13 +29,13 @@ def _replay_member(request: Any, files: list[TensorFile], index: int, store: Pat
     device, identity = devices.open_device(request["devices"][index % len(request["devices"])])
     work: trace.Work
     if file.kind == OPERANDS or file.manifest["kind"] == "operation":
-        work = Operation(file, device, request["tile"])
+        work = OperationReplay(file, device, request["tile"])
     else:
         manifests = [each.manifest for each in files]
         present = [manifest["rank"] for manifest in manifests]
-        stand_in_for_job(file.manifest["rank"], file.manifest["world_size"], present, store)
+        init_fake_world(file.manifest["rank"], file.manifest["world_size"], present, store)
         calls = choose_calls(manifests, request["step"])[index]
-        work = Step(file, calls, request["factory"], device, present)
+        work = StepReplay(file, calls, request["factory"], device, present)
     like = request["like"] and Path(request["like"])
     trace.record(work, request["runs"], identity, Path(request["out"]), like)
 

@@ -14,8 +14,8 @@ from .._capture import casts
 from .._capture.tensor_file import CaptureError, TensorFile
 from .._capture.values import decode, restore
 from .._capture.weights import named_weights
-from .._imported import is_a
-from .._layout import unwrap, walk
+from .._model.survey import unwrap, walk
+from .._torch.patching import is_a
 
 
 class NoSuchFunction(CaptureError):

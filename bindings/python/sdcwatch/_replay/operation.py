@@ -30,7 +30,7 @@ _DTYPES = {
     "Bool": "bool",
     "Byte": "uint8",
 }
-_LEAST_TILE = 8
+_MIN_TILE = 8
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Product:
     beta: float
 
 
-class Operation:
+class OperationReplay:
     """With a `tile`, it runs ever larger parts of a product around that element of the result."""
 
     def __init__(self, file: TensorFile, device: torch.device, tile: int | None) -> None:
@@ -188,7 +188,7 @@ def _tiles(call: Invocation, element: int) -> Iterator[Invocation]:
     whole = product_of(call, element)
     rows, columns = whole.left.size(0), whole.right.size(1)
     row, column = divmod(element % (rows * columns), columns)
-    size = _LEAST_TILE
+    size = _MIN_TILE
     while True:
         down, across = (slice(at - at % size, at - at % size + size) for at in (row, column))
         factors = [_packed(whole.left[down]), _packed(whole.right[:, across])]

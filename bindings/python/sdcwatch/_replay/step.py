@@ -15,7 +15,7 @@ from .._capture.context import DIGESTED_ELEMENTS
 from .._capture.tensor_file import CaptureError, TensorFile
 from .._capture.values import decode, outputs_in, restore, tensors_in
 from .._capture.weights import named_buffers, named_weights
-from .._layout import walk
+from .._model.survey import walk
 from . import factory as factories
 from .tracer import Tracer
 
@@ -35,7 +35,7 @@ def choose_calls(manifests: list[Any], wanted: int | None) -> list[list[Any]]:
     raise CaptureError(f"the step cannot be replayed: {next(reasons, 'its members share no call')}")
 
 
-class Step:
+class StepReplay:
     def __init__(
         self,
         file: TensorFile,
@@ -125,8 +125,10 @@ class Step:
         if not _is_whole(call):
             generator = torch.Generator().manual_seed(0)
             parts = map(_C.local_part, outputs[:1])
-            made_up = [(torch.randn(p.shape, generator=generator) / p.numel()).to(p) for p in parts]
-            return outputs[:1], list(map(factories.distributed_like, outputs, made_up))
+            synthetic = [
+                (torch.randn(p.shape, generator=generator) / p.numel()).to(p) for p in parts
+            ]
+            return outputs[:1], list(map(factories.distributed_like, outputs, synthetic))
         roots, gradients = [], []
         for index, form in enumerate(call["gradients"]):
             if form is None:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .._capture import environment, tensor_file
 from .._capture.tensor_file import CaptureError, TensorFile
-from .._capture.values import Shelf, encode, form_of
+from .._capture.values import TensorStage, encode, form_of
 from .._capture.writer import FORMAT as CAPTURE
-from .tracer import Kept, Tracer
+from .tracer import KeptEntry, Tracer
 
 FORMAT = "sdcwatch-trace"
 _BITS = 1 << 64
@@ -51,7 +51,7 @@ def record(work: Work, runs: int, identity: dict[str, Any], out: Path, like: Pat
     results: list[Tensor] = []
     operands: list[Tensor] = []
     entries: list[Any] = []
-    kept: Kept | None = None
+    kept: KeptEntry | None = None
     for run in range(runs):
         tracer = Tracer(work.names, expected, wanted)
         work.run(tracer)
@@ -82,20 +82,22 @@ def _row(digests: list[int], length: int) -> Tensor:
     return torch.tensor(signed + [0] * (length - len(signed)), dtype=torch.int64, device="cpu")
 
 
-def _write_operation(path: Path, trace: dict[str, Any], kept: Kept, failure_rate: float) -> None:
+def _write_operation(
+    path: Path, trace: dict[str, Any], kept: KeptEntry, failure_rate: float
+) -> None:
     """As a capture of its own, which needs no model."""
     if kept.operation is None or kept.operation.namespace != "aten":
         return
-    shelf = Shelf()
+    stage = TensorStage()
     tensors: list[Tensor] = []
     try:
         arguments = encode(list(kept.arguments), tensors)
-        inputs = [shelf.add(f"input{i}", t, is_private=True) for i, t in enumerate(tensors)]
+        inputs = [stage.add(f"input{i}", t, is_private=True) for i, t in enumerate(tensors)]
     except CaptureError:
         return
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    shelf.complete()
+    stage.complete()
     keys = ("job_id", "run", "rank", "step", "node_id", "gpu_uuid", "pci_address", "platform")
     entry = trace["entries"][kept.index]
     manifest = {key: trace[key] for key in keys} | {
@@ -109,4 +111,4 @@ def _write_operation(path: Path, trace: dict[str, Any], kept: Kept, failure_rate
         "settings": environment.settings(),
         "failure_rate": failure_rate,
     }
-    tensor_file.write(path, CAPTURE, manifest, shelf.tensors)
+    tensor_file.write(path, CAPTURE, manifest, stage.tensors)

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import _C
 from .._capture.values import tensors_in
-from .._dynamo import hidden
+from .._torch.dynamo import dynamo_skip_recursive
 
 _EMPTY = (
     "empty",
@@ -37,7 +37,7 @@ _PADDED = (
 _NUMBERS = (bool, int, float, complex, str, torch.dtype)
 
 
-class Entry(NamedTuple):
+class TraceEntry(NamedTuple):
     """One result of one operation."""
 
     name: str
@@ -49,7 +49,7 @@ class Entry(NamedTuple):
 
 
 @dataclass
-class Kept:
+class KeptEntry:
     """An entry's tensors, as the operation took and gave them."""
 
     index: int
@@ -67,11 +67,11 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self, names: Mapping[int, str], expected: list[int], wanted: int | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.entries: list[Entry] = []
+        self.entries: list[TraceEntry] = []
         self.results: list[int] = []
         # Of the operands that the run did not compute. Only if they agree is a difference a fault.
         self.operands: list[int] = []
-        self.kept: Kept | None = None
+        self.kept: KeptEntry | None = None
         self.call = 0
         self.phase = "forward"
         self.modules: list[str] = []
@@ -113,7 +113,7 @@ class Tracer(TorchDispatchMode):
         """Torch's way of hiding a mode imports the compiler, which takes over a second."""
         return False
 
-    @hidden
+    @dynamo_skip_recursive
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
@@ -188,12 +188,12 @@ class Tracer(TorchDispatchMode):
         sizes = "x".join(map(str, tensor.shape)) or "1"
         shape = f"{sizes} {str(tensor.dtype).removeprefix('torch.')}"
         index, digest = len(self.entries), _C.digest(tensor)
-        self.entries.append(Entry(name, module, self.phase, self.call, shape, sort))
+        self.entries.append(TraceEntry(name, module, self.phase, self.call, shape, sort))
         self.results.append(digest)
         self.operands.append(_hash(name, module, shape, operands))
         differs = index < len(self._expected) and self._expected[index] != digest
         if self.kept is None and (differs or index == self._wanted):
-            self.kept = Kept(index, tensor.detach().to("cpu", copy=True).contiguous())
+            self.kept = KeptEntry(index, tensor.detach().to("cpu", copy=True).contiguous())
             if call:
                 self.kept.operation = call[0]
                 self.kept.arguments = tree_map_only(Tensor, _copy_with_strides, call[1])

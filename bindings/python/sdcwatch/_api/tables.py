@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ._C import Error, Summary
+from .._C import Error, Summary
 
 if TYPE_CHECKING:
     import numpy as np
     import pandas as pd
 
 _Path = str | os.PathLike[str]
-_PROGRAM = Path(__file__).with_name("bin") / "sdcwatch"
+_PROGRAM = Path(__file__).parents[1] / "bin/sdcwatch"
 _BINS = len(Summary.bin_edges()) - 1
 _KINDS = {
     "gradient": "gradient",

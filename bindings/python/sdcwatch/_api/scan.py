@@ -4,9 +4,9 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from . import _C
-from ._C import Summary
-from ._imported import is_a
+from .. import _C
+from .._C import Summary
+from .._torch.patching import is_a
 
 _REALS = 3
 _COUNTS = 5 + 32

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from . import _C
-from ._imported import Patches
-from ._log import Log
+from .. import _C
+from .._runtime.recorder import RankRecorder
+from .patching import Patches
 
 
-def hook(patches: Patches, log: Log) -> None:
+def hook(patches: Patches, recorder: RankRecorder) -> None:
     def start_coalescing(original: Callable[..., Any], /, *args: Any) -> None:
         original(*args)
         _C.start_coalescing()
@@ -24,8 +24,8 @@ def hook(patches: Patches, log: Log) -> None:
         return _C.end_coalescing(work, True)
 
     def abort(original: Callable[..., Any], /, *args: Any) -> Any:
-        if log.recording is not None:
-            log.recording.note_abort()
+        if recorder.monitor is not None:
+            recorder.monitor.note_abort()
         return original(*args)
 
     if dist.is_available():

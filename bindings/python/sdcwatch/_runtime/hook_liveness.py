@@ -1,7 +1,7 @@
 """Notices hooks that do not fire, so that missing evidence is not taken for health."""
 
-from . import _C
-from ._log import Log
+from .. import _C
+from .recorder import RankRecorder
 
 _PATIENCE_STEPS = 3
 _COMPLAINTS = {
@@ -12,28 +12,30 @@ _COMPLAINTS = {
 }
 
 
-class Silence:
-    def __init__(self, log: Log, with_activations: bool) -> None:
-        self._log = log
+class HookLivenessCheck:
+    def __init__(self, recorder: RankRecorder, with_activations: bool) -> None:
+        self._recorder = recorder
         self._counts = {kind: 0 for kind in _COMPLAINTS if with_activations or kind == "gradients"}
         self._quiet_steps = dict.fromkeys(self._counts, 0)
         self._gradients_per_step = 0
 
-    def end_step(self, recording: _C.TorchMonitor, replayed: bool) -> None:
+    def end_step(self, monitor: _C.TorchMonitor, replayed: bool) -> None:
         """A graph that was `replayed` repeats the scans that were captured in it, uncounted."""
-        in_this_step = recording.gradients - self._counts["gradients"]
+        in_this_step = monitor.gradients - self._counts["gradients"]
         self._gradients_per_step = max(self._gradients_per_step, in_this_step)
         for kind, before in self._counts.items():
-            count = self._counts[kind] = getattr(recording, kind)
+            count = self._counts[kind] = getattr(monitor, kind)
             has_fired = count != before or (replayed and count != 0)
             self._quiet_steps[kind] = 0 if has_fired else self._quiet_steps[kind] + 1
             if self._quiet_steps[kind] == _PATIENCE_STEPS:
-                self._log.note_gap(_COMPLAINTS[kind])
+                self._recorder.note_gap(_COMPLAINTS[kind])
 
-    def close(self, recording: _C.TorchMonitor) -> None:
+    def close(self, monitor: _C.TorchMonitor) -> None:
         for kind, count in self._counts.items():
             if count == 0 and self._quiet_steps[kind] > 1:
-                self._log.note_gap(_COMPLAINTS[kind])
-        unstepped = recording.gradients - self._counts["gradients"]
+                self._recorder.note_gap(_COMPLAINTS[kind])
+        unstepped = monitor.gradients - self._counts["gradients"]
         if 0 < _PATIENCE_STEPS * self._gradients_per_step <= unstepped:
-            self._log.note_gap("training went on, but no optimizer of the model stepped any more")
+            self._recorder.note_gap(
+                "training went on, but no optimizer of the model stepped any more"
+            )

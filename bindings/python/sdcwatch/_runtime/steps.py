@@ -14,12 +14,12 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from . import _C
-from ._dynamo import hidden, transparent
-from ._imported import Patches, imported
-from ._log import Log
-from ._models import Models
-from ._optimizers import torch_optimizers
+from .. import _C
+from .._model.discovery import ModelDiscovery
+from .._model.optimizers import torch_optimizers
+from .._torch.dynamo import dynamo_skip_frame, dynamo_skip_recursive
+from .._torch.patching import Patches, imported
+from .recorder import RankRecorder
 
 _STEP_CODE = Optimizer.profile_hook_step(lambda: None).__code__
 _CLOSURES = (FunctionType, MethodType, functools.partial)
@@ -29,8 +29,8 @@ class Stepped(Protocol):
     """The session, as far as its steps need it."""
 
     is_automatic: bool
-    log: Log
-    models: Models
+    recorder: RankRecorder
+    models: ModelDiscovery
 
     def start(self, optimizers: Iterable[Optimizer] = ()) -> _C.TorchMonitor | None: ...
     def before_update(self) -> None: ...
@@ -38,7 +38,7 @@ class Stepped(Protocol):
     def end_step(self, state_is_current: bool = True, replayed: bool = False) -> None: ...
 
 
-class Steps:
+class StepTracker:
     """A step ends when all the optimizers that stepped in the last one have stepped again.
 
     An *owner* is what steps: a torch optimizer, or a framework's object around some.
@@ -93,22 +93,22 @@ class Steps:
         for model in self._session.models:
             model.stop_comparing(why)
 
-    @hidden
+    @dynamo_skip_recursive
     def note_scale(self, scale: Callable[[], float | torch.Tensor | None]) -> None:
-        with self._session.log:
-            if (value := scale()) is not None and (recording := self._session.start()):
+        with self._session.recorder:
+            if (value := scale()) is not None and (monitor := self._session.start()):
                 if isinstance(value, torch.Tensor):
-                    recording.set_loss_scale_tensor(value)
+                    monitor.set_loss_scale_tensor(value)
                 else:
-                    recording.set_loss_scale(value)
+                    monitor.set_loss_scale(value)
 
-    @hidden
+    @dynamo_skip_recursive
     def note_padding(self, is_padded: Callable[[], bool]) -> None:
-        with self._session.log:
-            if is_padded() and (recording := self._session.start()):
-                recording.expect_padding()
+        with self._session.recorder:
+            if is_padded() and (monitor := self._session.start()):
+                monitor.expect_padding()
 
-    @transparent
+    @dynamo_skip_frame
     def run_framework_step(
         self, owner: Any, step: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
@@ -130,7 +130,7 @@ class Steps:
             self._session.before_weights_change()
             return None
 
-        @transparent
+        @dynamo_skip_frame
         def run_and_tell(*given: Any, **named: Any) -> Any:
             loss = closure(*given, **named)
             self._session.before_weights_change()
@@ -153,11 +153,11 @@ class Steps:
         elif optimizer not in self._nested and running[-1].f_locals.get("self") is not optimizer:
             self._nested.add(optimizer)
 
-    @hidden
+    @dynamo_skip_recursive
     def _report(self, owner: Any) -> None:
         if self._depth != 0:
             return
-        with self._session.log:
+        with self._session.recorder:
             if isinstance(owner, Optimizer):  # Accelerate's is one, around the one that steps.
                 owner = next(torch_optimizers(owner), owner)
             if self._captured is not None:
@@ -199,7 +199,7 @@ class Steps:
         replayed, self._replayed = self._replayed, False
         self._session.end_step(state_is_current, replayed)
 
-    @hidden
+    @dynamo_skip_recursive
     def _note_scaler(self, scaler: Any) -> None:
         self.note_scale(lambda: getattr(scaler, "_scale", None))  # `get_scale` waits for the GPU.
 
@@ -216,21 +216,21 @@ class Steps:
         return self.run_framework_step(optimizer, original, scaler, *args, **kwargs)
 
     def _capture_begin(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._session.log.flush_scans()
+        self._session.recorder.flush_scans()
         result = original(*args, **kwargs)
         self._captured = []
         _C.expect_capture(True)
         return result
 
     def _capture_end(self, original: Callable[..., Any], graph: Any, /, *args: Any) -> Any:
-        self._session.log.flush_scans()
+        self._session.recorder.flush_scans()
         _C.expect_capture(False)
         self._graphs[graph], self._captured = self._captured or [], None
         return original(graph, *args)
 
     def _replay(self, original: Callable[..., Any], graph: Any, /) -> Any:
         """A captured optimizer steps when its graph is replayed, and the step ends outside that."""
-        self._session.log.flush_scans()
+        self._session.recorder.flush_scans()
         result = original(graph)
         self._replayed = True
         for reference in self._graphs.get(graph, ()):
@@ -242,7 +242,7 @@ class Steps:
         """Under `Join`, a rank that is out of data answers the others' collectives for a step."""
         result = original(hook)
         if hook.ddp.require_forward_param_sync:
-            with self._session.log:
+            with self._session.recorder:
                 if any(any(optimizer.state.values()) for optimizer in self.known):
                     self.stop_comparing("this rank's optimizer sat out steps under Join")
                 self._session.end_step(state_is_current=False)

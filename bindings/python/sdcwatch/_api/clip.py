@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _C
-from ._imported import is_a
-from ._session import Session
+from .. import _C
+from .._runtime.session import Session
+from .._torch.patching import is_a
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ._imported import Patches
+from .._torch.patching import Patches
 
 _STATUS = 75  # EX_TEMPFAIL: worth another try, on other hardware.
 # Scripts import the savers by name, but those look these up at each call, before they open a file.

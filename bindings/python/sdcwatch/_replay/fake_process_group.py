@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 
-def stand_in_for_job(rank: int, world_size: int, present: list[int], store: Path) -> None:
+def init_fake_world(rank: int, world_size: int, present: list[int], store: Path) -> None:
     """Groups of ranks that are all `present` talk over gloo, which sums on the host and in one
     order. The others move no data."""
     if not dist.is_available():

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from ._imported import is_a
-from ._ranks import ALONE, of_group
-from ._weight import Rule, Weight
+from .._model.layout import Rule, Weight
+from .._model.ranks import ALONE, of_group
+from .._torch.patching import is_a
 
 ENGINE = ("deepspeed.runtime.engine", "DeepSpeedEngine")
 
@@ -23,7 +23,7 @@ def rule(engine: Any) -> Rule:
     experts = engine.expert_data_parallel_group or {}
     partitioned = engine.zero_optimization_stage() == 3
     # Its own optimizers keep flat master copies, which ZeRO shards.
-    rewritten = type(engine.optimizer).__module__.startswith("deepspeed.runtime")
+    derived = type(engine.optimizer).__module__.startswith("deepspeed.runtime")
 
     def describe(weight: Weight, parameter: Any) -> Weight:
         is_expert = getattr(parameter, "allreduce", True) is False
@@ -34,7 +34,7 @@ def rule(engine: Any) -> Rule:
             weight,
             peers=peers,
             copies=ALONE if apart else peers,
-            rewritten=rewritten and parameter.requires_grad,
+            derived=derived and parameter.requires_grad,
         )
 
     return describe

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from . import _megatron
+from .._frameworks import megatron
 
 # Others may keep state that differs from rank to rank by design, as sharded Muon and Shampoo do.
 _REPLICATING = (
@@ -22,7 +22,7 @@ _REPLICATING = (
 def torch_optimizers(optimizer: Any) -> Iterator[Optimizer]:
     """Those that do the work, inside the wrappers of Accelerate, Megatron and DeepSpeed."""
     chained = (
-        vars(optimizer).get("chained_optimizers") if _megatron.is_optimizer(optimizer) else None
+        vars(optimizer).get("chained_optimizers") if megatron.is_optimizer(optimizer) else None
     )
     if chained is not None:
         for link in chained:

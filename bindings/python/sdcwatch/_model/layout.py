@@ -3,8 +3,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ._C import TensorRef
-from ._ranks import ALONE, Ranks
+from .._C import TensorRef
+from .ranks import ALONE, Ranks
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Weight:
     gradient: TensorRef | None  # The tensor that autograd gives its gradient to.
     peers: Ranks = ALONE  # They compute its gradient too, from other data.
     copies: Ranks = ALONE  # They hold the same bytes.
-    rewritten: bool = False  # Each step replaces it, from a master copy or by an all-gather.
+    derived: bool = False  # Each step replaces it, from a master copy or by an all-gather.
     master: str | None = None  # Its attribute with a master copy that `copies` share.
     same_gradient: bool = False  # `copies` have the same `grad` after a backward pass.
 
@@ -27,7 +27,7 @@ class FlatGradient:
 
     name: str
     source: TensorRef
-    stretches: list[tuple[str, int]]  # Names and sizes. Padding has no name.
+    segments: list[tuple[str, int]]  # Names and sizes. Padding has no name.
     peers: Ranks
 
 

@@ -12,21 +12,21 @@ from typing import Any
 from _sdcwatch_imports import ImportHooks
 from torch import nn
 
-from . import _deepspeed
-from ._C import Saver, Saving
-from ._imported import Patches, imported
-from ._log import Log
+from .._C import Saver, Saving
+from .._frameworks import deepspeed
+from .._torch.patching import Patches, imported
+from .recorder import RankRecorder
 
 _DISTRIBUTED = "torch.distributed.checkpoint"
 _MEGATRON = "megatron.core.dist_checkpointing.serialization"
 _MAX_KEYS = 64
 
 
-class Checkpoints:
+class CheckpointTracker:
     """Scripts import the savers by name, so it wraps what those look up at each call."""
 
-    def __init__(self, log: Log, is_weight: Callable[[str], bool]) -> None:
-        self._log = log
+    def __init__(self, recorder: RankRecorder, is_weight: Callable[[str], bool]) -> None:
+        self._recorder = recorder
         self._is_weight = is_weight
         self._patches = Patches()
         self._recent: deque[tuple[int, str]] = deque(maxlen=64)
@@ -48,7 +48,7 @@ class Checkpoints:
             executor = imported(place, f"_{way}BasedAsyncCheckpointExecutor")
             wrap(executor, "execute_save", self._distributed_async)
         wrap(module(_MEGATRON), "save_preprocess", self._megatron)
-        wrap(imported(*_deepspeed.ENGINE), "save_checkpoint", self._deepspeed)
+        wrap(imported(*deepspeed.ENGINE), "save_checkpoint", self.deepspeed)
 
     def close(self) -> None:
         self._patches.undo()
@@ -61,11 +61,11 @@ class Checkpoints:
 
     def _begin(self, saver: Saver, target: Any) -> Callable[[], None]:
         """Returns what to call once it is all written."""
-        with self._log:
-            recording = self._log.recording
-            if recording is None or not isinstance(target, str | bytes | os.PathLike):
+        with self._recorder:
+            monitor = self._recorder.monitor
+            if monitor is None or not isinstance(target, str | bytes | os.PathLike):
                 return lambda: None
-            path, step = _absolute(target), recording.step
+            path, step = _absolute(target), monitor.step
             if any(at in (None, step) and _is_in(path, f) for f, at in list(self._folders.items())):
                 return lambda: None
             if saver != Saver.file:
@@ -75,7 +75,7 @@ class Checkpoints:
             # A careful script saves under another name first.
             self._patches.wrap(os, "rename", self._rename)
             self._patches.wrap(os, "replace", self._rename)
-            recording.note_checkpoint(step, saver, Saving.begun, 0, 0, os.fsencode(path), b"")
+            monitor.note_checkpoint(step, saver, Saving.begun, 0, 0, os.fsencode(path), b"")
 
             def finish() -> None:
                 size = modified = 0
@@ -86,7 +86,7 @@ class Checkpoints:
                         status = os.stat(path)
                         size, modified = status.st_size, max(0, status.st_mtime_ns)
                 name = os.fsencode(path)
-                recording.note_checkpoint(step, saver, Saving.finished, size, modified, name, b"")
+                monitor.note_checkpoint(step, saver, Saving.finished, size, modified, name, b"")
 
             return finish
         return lambda: None
@@ -122,7 +122,7 @@ class Checkpoints:
                 yield opened
             finish()
 
-        with self._log:
+        with self._recorder:
             path = (
                 target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
             )
@@ -134,7 +134,7 @@ class Checkpoints:
         self, original: Callable[..., Any], tensors: Any, target: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         path = None
-        with self._log:
+        with self._recorder:
             path = target if self._holds_state(tensors, 0) else None
         return self._around(Saver.file, path, lambda: original(tensors, target, *args, **kwargs))
 
@@ -148,7 +148,7 @@ class Checkpoints:
         path = kwargs.get("checkpoint_id") or getattr(kwargs.get("storage_writer"), "path", None)
         finish = self._begin(Saver.torch_distributed, path)
         future = original(*args, **kwargs)
-        with self._log:
+        with self._recorder:
             future.add_done_callback(lambda done: done.exception() is None and finish())
         return future
 
@@ -157,7 +157,7 @@ class Checkpoints:
         self._begin(Saver.megatron, _callers("save", "checkpoint_dir"))()
         return original(*args, **kwargs)
 
-    def _deepspeed(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def deepspeed(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         path = None
         with contextlib.suppress(TypeError, KeyError):  # The call itself will say what is wrong.
             given = inspect.signature(original).bind(*args, **kwargs).arguments
@@ -168,17 +168,15 @@ class Checkpoints:
 
     def _rename(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        with self._log:
-            if len(args) == 2 and not any(kwargs.values()) and (recording := self._log.recording):
+        with self._recorder:
+            if len(args) == 2 and not any(kwargs.values()) and (monitor := self._recorder.monitor):
                 old, new = map(_absolute, args)
                 if any(_is_in(path, old) for _, path in list(self._recent)):
                     for index, (step, path) in enumerate(list(self._recent)):
                         if _is_in(path, old):
                             self._recent[index] = step, new + path[len(old) :]
                     names = os.fsencode(new), os.fsencode(old)
-                    recording.note_checkpoint(
-                        recording.step, Saver.file, Saving.moved, 0, 0, *names
-                    )
+                    monitor.note_checkpoint(monitor.step, Saver.file, Saving.moved, 0, 0, *names)
         return result
 
 

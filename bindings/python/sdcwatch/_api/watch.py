@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from . import _megatron
-from ._C import ConfigError
-from ._optimizers import torch_optimizers
-from ._runtime.settings import Options, Settings, is_disabled
-from ._session import Session
+from .._C import ConfigError
+from .._frameworks import megatron
+from .._model.optimizers import torch_optimizers
+from .._runtime.session import Session
+from .._runtime.settings import Options, Settings, is_disabled
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -25,23 +25,23 @@ class Watcher:
         """Keeps the loss in the evidence, without waiting for the GPU. It is never judged."""
         if torch.compiler.is_compiling() or (session := self._open_session()) is None:
             return
-        with session.log:
+        with session.recorder:
             if not isinstance(loss, torch.Tensor):
                 loss = torch.tensor(float(loss), dtype=torch.float64, device="cpu")
-            if recording := session.start():
-                recording.record_loss(loss)
+            if monitor := session.start():
+                monitor.record_loss(loss)
 
     def step(self) -> None:
         """Ends a step. Only a loop that has no optimizer needs it."""
         if (session := self._open_session()) is not None:
-            with session.log:
+            with session.recorder:
                 session.end_step(by_hand=True)
 
     def capture(self) -> None:
         """Captures the step under way, for `sdcwatch replay`. Between steps, it is the next one."""
         if torch.compiler.is_compiling() or (session := self._open_session()) is None:
             return
-        with session.log:
+        with session.recorder:
             session.start()
             if session.models.capturer is not None:
                 session.models.capturer.request()
@@ -86,7 +86,7 @@ def watch(
     if not models or not all(isinstance(each, nn.Module) for each in models):
         raise TypeError(f"watch takes a module or a list of them, but got {_describe(model)}")
     for each in optimizers:
-        if not any(torch_optimizers(each)) and not _megatron.is_optimizer(each):
+        if not any(torch_optimizers(each)) and not megatron.is_optimizer(each):
             raise TypeError(
                 f"watch takes an optimizer or a list of them, but got {_describe(each)}"
             )
@@ -99,7 +99,7 @@ def watch(
             raise ConfigError(
                 "this process has an open watcher; close it, or pass all models to one call"
             )
-        if earlier.log.recording is not None:
+        if earlier.recorder.monitor is not None:
             note = "this job is watched already, so the arguments of watch() have no effect"
             print(f"sdcwatch: warning: {note}", file=sys.stderr)
             return Watcher(earlier)

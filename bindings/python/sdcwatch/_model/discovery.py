@@ -9,30 +9,32 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from . import _C, _ranks, _taps
-from ._capture.capturer import Capturer
-from ._layout import unwrap
-from ._log import Log
-from ._model import LOCAL_SGD, WatchedModel
-from ._optimizers import parameters_of
-from ._ranks import ALONE, Ranks
-from ._runtime.settings import Settings, in_job
+from .. import _C
+from .._capture.capturer import Capturer
+from .._runtime.recorder import RankRecorder
+from .._runtime.settings import Settings, in_job
+from .._torch import module_hooks
+from . import ranks as _ranks
+from .optimizers import parameters_of
+from .ranks import ALONE, Ranks
+from .survey import unwrap
+from .watched_model import LOCAL_SGD, WatchedModel
 
 _MAX_MODELS = 256
 _METRIC_ELEMENTS = 32
 
 
-class Models:
+class ModelDiscovery:
     """With none `given`, it takes all that are trained."""
 
-    def __init__(self, given: list[nn.Module], log: Log, settings: Settings) -> None:
+    def __init__(self, given: list[nn.Module], recorder: RankRecorder, settings: Settings) -> None:
         self._given = [weakref.ref(model) for model in given]
         self.capturer: Capturer | None = None
-        self._log = log
+        self._recorder = recorder
         self._settings = settings
         self._watched: list[WatchedModel] = []
-        self._unsettled: list[WatchedModel] = []
-        self._passed_over: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._unresolved: list[WatchedModel] = []
+        self._ignored: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._stand_ins: weakref.WeakKeyDictionary[Optimizer, nn.Module] = (
             weakref.WeakKeyDictionary()
         )
@@ -47,7 +49,7 @@ class Models:
     def clear(self) -> None:
         self.capturer = None
         self._watched.clear()
-        self._unsettled.clear()
+        self._unresolved.clear()
 
     def given(self) -> list[nn.Module]:
         return [model for reference in self._given if (model := reference()) is not None]
@@ -57,7 +59,7 @@ class Models:
 
         Modules are called from the outside in, so the first one has all the wrappers.
         """
-        _taps.assign(module, None)
+        module_hooks.assign(module, None)
         if isinstance(module, torch.fx.GraphModule) and self._watched:
             return None  # A compiler's piece of a model.
         if self._given:
@@ -78,18 +80,18 @@ class Models:
             id(p) for o in optimizers for p in parameters_of(o)
         ):
             return module
-        _taps.pass_over(module)
-        self._passed_over.add(module)
+        module_hooks.ignore(module)
+        self._ignored.add(module)
         return None
 
-    def look_again(self) -> None:
+    def invalidate(self) -> None:
         """At frozen modules, which the job may have begun to train."""
-        while self._passed_over:
-            _taps.forget(self._passed_over.pop())
+        while self._ignored:
+            module_hooks.forget(self._ignored.pop())
 
     def trained_unseen(self) -> list[nn.Module]:
         """Given models that have gradients, but were called only inside a compiled function."""
-        unseen = [given for given in self.given() if not _taps.knows(given)]
+        unseen = [given for given in self.given() if not module_hooks.knows(given)]
         return [m for m in unseen if any(weight.grad is not None for weight in m.parameters())]
 
     def note_update(self, optimizer: Optimizer) -> None:
@@ -104,7 +106,7 @@ class Models:
             module._parameters[f"parameter{index}"] = weight  # type: ignore[assignment]
         return self._stand_ins.setdefault(optimizer, module)
 
-    def watch(self, root: nn.Module, bare: Ranks | None = None) -> None:
+    def watch(self, root: nn.Module, unwrapped_ranks: Ranks | None = None) -> None:
         inside = {id(module) for module in root.modules()}
         wrapped = [model for model in self._watched if id(model.root()) in inside]
         self._watched = [m for m in self._watched if m not in wrapped and m.root() is not None]
@@ -113,16 +115,21 @@ class Models:
             return
         until_settled = _ranks.world() if self._given else ALONE
         model = WatchedModel(
-            root, prefix, bare or until_settled, self._log, self._settings, self.capturer
+            root,
+            prefix,
+            unwrapped_ranks or until_settled,
+            self._recorder,
+            self._settings,
+            self.capturer,
         )
         self._watched.append(model)
-        if model.is_bare and bare is None:
-            self._unsettled.append(model)
+        if model.is_unwrapped and unwrapped_ranks is None:
+            self._unresolved.append(model)
 
-    def settle(self) -> None:
+    def resolve_replicas(self) -> None:
         """At a step's end, finds the replicas of new models that are under no wrapper."""
-        while self._unsettled:
-            model = self._unsettled.pop(0)
+        while self._unresolved:
+            model = self._unresolved.pop(0)
             root = model.root()
             if model in self._watched and root is not None:
                 self.watch(root, self._replicas_of(root))
@@ -142,7 +149,7 @@ class Models:
     def _replicas_of(self, root: nn.Module) -> Ranks:
         traffic = _C.traffic()
         size = max(1, _trained_elements(root))
-        others = [m.root() for m in self._watched if not m.is_bare and m.is_distributed]
+        others = [m.root() for m in self._watched if not m.is_unwrapped and m.is_distributed]
         wrapped = sum(map(_trained_elements, (other for other in others if other is not None)))
         if wrapped and size < _METRIC_ELEMENTS:  # Any loss's all-reduce would do for its own.
             return ALONE
@@ -154,18 +161,18 @@ class Models:
         if groups and in_job():
             return _ranks.of_group(dist.distributed_c10d._resolve_process_group(groups[0]))  # type: ignore[arg-type]
         # Whoever asks to watch a model that the ranks share in no way means them to hold it alike.
-        assert self._log.recording is not None
+        assert self._recorder.monitor is not None
         is_shared = (
             bool(self._given)
             and traffic.moved < _METRIC_ELEMENTS
-            and self._log.recording.world_size > 1
+            and self._recorder.monitor.world_size > 1
         )
         return _ranks.world() if is_shared else ALONE
 
     def _new_prefix(self, root: nn.Module) -> str | None:
         """The first model's names stand alone. Others' start with their class and a number."""
         if self._names.total() == _MAX_MODELS:
-            self._log.note_gap(f"only the first {_MAX_MODELS} models of a process are watched")
+            self._recorder.note_gap(f"only the first {_MAX_MODELS} models of a process are watched")
             return None
         kind = type(unwrap(root)).__name__ if self._names else ""
         self._names[kind] += 1

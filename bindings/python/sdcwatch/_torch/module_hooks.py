@@ -18,11 +18,11 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from . import _C
-from ._dynamo import hidden, transparent
+from .. import _C
+from .dynamo import dynamo_skip_frame, dynamo_skip_recursive
 
 if TYPE_CHECKING:
-    from ._capture.capturer import Capturer
+    from .._capture.capturer import Capturer
 
 _NAME = "_compiled_call_impl"
 _CALL = nn.Module._wrapped_call_impl.__code__
@@ -35,7 +35,7 @@ class _Taps:
         self.meet: Callable[[nn.Module], None] = lambda module: None
         self.meet_run_again: Callable[[nn.Module], None] | None = None
 
-    @hidden
+    @dynamo_skip_recursive
     def __get__(self, module: Any, kind: type | None = None) -> Any:
         if module is None:
             return None
@@ -87,7 +87,7 @@ def remove() -> None:
 def assign(module: nn.Module, tap: Callable[..., Any] | None) -> None:
     key = id(module)
 
-    @hidden
+    @dynamo_skip_recursive
     def drop(_dead: object, by_id: Any = _taps.by_id, alive: Any = _taps.alive) -> None:
         by_id.pop(key, None)
         alive.pop(key, None)
@@ -100,7 +100,7 @@ def knows(module: nn.Module) -> bool:
     return id(module) in _taps.by_id
 
 
-def pass_over(module: nn.Module) -> None:
+def ignore(module: nn.Module) -> None:
     """Neither it nor its parts are met again. Those that have taps keep them."""
     for part in module.modules():
         if id(part) not in _taps.by_id:
@@ -113,7 +113,7 @@ def forget(module: nn.Module) -> None:
         _taps.by_id.pop(id(module), None)
 
 
-@transparent
+@dynamo_skip_frame
 def inner_tap(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Tells a model's layers if it is being evaluated, which reentrant checkpointing would hide."""
     was_evaluating = _C.set_evaluating(not _C.in_training_forward())
@@ -127,7 +127,7 @@ def context_tap(capturer: "Capturer", model: int) -> Callable[..., Any]:
     """An `inner_tap` that keeps each call in the rolling context."""
     enter, leave = capturer.enter, capturer.leave
 
-    @transparent
+    @dynamo_skip_frame
     def tap(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         call = enter(model, module, args, kwargs)
         output = inner_tap(module, *args, **kwargs)
@@ -139,7 +139,7 @@ def context_tap(capturer: "Capturer", model: int) -> Callable[..., Any]:
 
 
 def model_tap(
-    recording: _C.TorchMonitor,
+    monitor: _C.TorchMonitor,
     site: _C.ActivationSite,
     gradients: _C.Gradients,
     wanted: bool,
@@ -148,15 +148,15 @@ def model_tap(
 ) -> Callable[..., Any]:
     """It records the model's output only where no layer's could be, as in a compiled model."""
 
-    @transparent
+    @dynamo_skip_frame
     def tap(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        before = recording.activations
+        before = monitor.activations
         note_forward()
         output = inner(module, *args, **kwargs)
-        if wanted and recording.activations == before:
+        if wanted and monitor.activations == before:
             site.record(output)
         site.record_loss_in(output)
-        recording.end_forward()
+        monitor.end_forward()
         gradients.refresh()  # FSDP makes its gathered parameters during the first call.
         return output
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from ._dynamo import transparent
+from .dynamo import dynamo_skip_frame
 
 
 def imported(module: str, name: str) -> Any:
@@ -36,10 +36,10 @@ class Patches:
             return
         stored, original = vars(kind)[name], getattr(kind, name)
 
-        transparent(wrapper)
+        dynamo_skip_frame(wrapper)
 
         @functools.wraps(original)
-        @transparent
+        @dynamo_skip_frame
         def method(*args: Any, **kwargs: Any) -> Any:
             # Someone may have kept it past `undo`, or wrapped it in turn.
             if is_dynamo_compiling() or (kind, name) not in self._made:

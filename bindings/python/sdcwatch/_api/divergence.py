@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from . import _C, _ranks
-from ._layout import lay_out
-from ._ranks import Ranks
-from ._runtime.settings import in_job
+from .. import _C
+from .._model import ranks as _ranks
+from .._model.ranks import Ranks
+from .._model.survey import lay_out
+from .._runtime.settings import in_job
 
 _CHUNK_ELEMENTS = 1 << 22
 

@@ -9,30 +9,30 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import _C
-from ._dynamo import hidden
-from ._ranks import Ranks
-from ._runtime.settings import Settings, in_job
+from .. import _C
+from .._model.ranks import Ranks
+from .._torch.dynamo import dynamo_skip_recursive
+from .settings import Settings, in_job
 
 # Holds the watched process's id and world size, so that programs which it starts stay out.
 _OWNER = "_SDCWATCH_OWNER"
 
 
-class Log(contextlib.AbstractContextManager[None]):
+class RankRecorder(contextlib.AbstractContextManager[None]):
     """As a context manager, it times a hook, and turns what goes wrong in it into a gap."""
 
     def __init__(self, settings: Settings) -> None:
-        self.recording: _C.TorchMonitor | None = None
+        self.monitor: _C.TorchMonitor | None = None
         self.gpu = -1
         self._settings = settings
         self._groups: dict[tuple[int, ...], _C.Group] = {}
         self._early_gap: str | None = None
 
-    @hidden
+    @dynamo_skip_recursive
     def __enter__(self) -> None:
-        _C.start_timing(self.recording, _C.CostPart.other)
+        _C.start_timing(self.monitor, _C.CostPart.other)
 
-    @hidden
+    @dynamo_skip_recursive
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
         _C.stop_timing()
         if isinstance(error, Exception):
@@ -48,15 +48,15 @@ class Log(contextlib.AbstractContextManager[None]):
             config.first_step = steps_taken
         config.software = _software()
         try:
-            self.recording = _C.TorchMonitor(config, gpu := _gpu_of(weights))
+            self.monitor = _C.TorchMonitor(config, gpu := _gpu_of(weights))
             self.gpu = gpu
         except _C.Error as error:
-            self.recording = _C.TorchMonitor(config, -1)
+            self.monitor = _C.TorchMonitor(config, -1)
             self.note_gap(f"not watched: {error}")
             return False
-        _C.record_collectives_into(self.recording)
-        os.environ[_OWNER] = f"{os.getpid()} {self.recording.world_size}"
-        _C.verify_for(self.recording)
+        _C.record_collectives_into(self.monitor)
+        os.environ[_OWNER] = f"{os.getpid()} {self.monitor.world_size}"
+        _C.verify_for(self.monitor)
         is_missed = not _C.hook_shim() and "transformer_engine" in sys.modules
         if is_missed and config.verify != 0:
             self.note_gap(
@@ -67,50 +67,50 @@ class Log(contextlib.AbstractContextManager[None]):
         return True
 
     def close(self) -> None:
-        if self.recording is not None:
+        if self.monitor is not None:
             _C.record_collectives_into(None)
             _C.verify_for(None)
-            self.recording.close()
+            self.monitor.close()
             os.environ.pop(_OWNER, None)
 
     def flush_scans(self) -> None:
         """Before something overwrites tensors whose scans may be waiting, with no trace in them."""
-        if self.recording is not None:
-            self.recording.flush_scans()
+        if self.monitor is not None:
+            self.monitor.flush_scans()
 
     def note_gap(self, what: str) -> None:
         what = what.encode(errors="replace").decode()
-        if self.recording is not None:
-            self.recording.note_unwatched(what)
+        if self.monitor is not None:
+            self.monitor.note_unwatched(what)
         elif self._early_gap is None:
             self._early_gap = what
             print(f"sdcwatch: warning: {what}", file=sys.stderr)
 
     def group_of(self, ranks: Ranks) -> _C.Group:
-        assert self.recording is not None
-        if ranks.members is None or len(ranks.members) == self.recording.world_size:
-            return self.recording.world()
-        members = ranks.members or (self.recording.rank,)
+        assert self.monitor is not None
+        if ranks.members is None or len(ranks.members) == self.monitor.world_size:
+            return self.monitor.world()
+        members = ranks.members or (self.monitor.rank,)
         if members not in self._groups:
             name = f"{len(members)} ranks from {members[0]} to {members[-1]}"
-            self._groups[members] = self.recording.group(name, members)
+            self._groups[members] = self.monitor.group(name, members)
         return self._groups[members]
 
 
 class ChargedTo(contextlib.AbstractContextManager[None]):
     """Like the log's own context, for a hook whose time belongs to `part` of the overhead."""
 
-    def __init__(self, log: Log, part: _C.CostPart) -> None:
-        self._log = log
+    def __init__(self, recorder: RankRecorder, part: _C.CostPart) -> None:
+        self._recorder = recorder
         self._part = part
 
-    @hidden
+    @dynamo_skip_recursive
     def __enter__(self) -> None:
-        _C.start_timing(self._log.recording, self._part)
+        _C.start_timing(self._recorder.monitor, self._part)
 
-    @hidden
+    @dynamo_skip_recursive
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
-        return self._log.__exit__(kind, error, trace)
+        return self._recorder.__exit__(kind, error, trace)
 
 
 def _software() -> str:

@@ -4,9 +4,9 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from ._imported import is_a
-from ._ranks import Ranks, of_grid, of_group
-from ._weight import Rule, Weight
+from .._model.layout import Rule, Weight
+from .._model.ranks import Ranks, of_grid, of_group
+from .._torch.patching import is_a
 
 _MODULES = "megatron.core.transformer.module"
 _DDP = ("megatron.core.distributed.distributed_data_parallel", "DistributedDataParallel")
@@ -36,7 +36,7 @@ def stage_input(model: Any) -> Any:
     return next((t for h in holders if (t := vars(h).get("input_tensor")) is not None), None)
 
 
-def together(model: Any) -> Ranks:
+def model_parallel(model: Any) -> Ranks:
     state = sys.modules["megatron.core.parallel_state"]
     if not state.is_initialized():
         return of_group(model.tp_group)
@@ -76,7 +76,7 @@ def rule(model: Any) -> Rule:
             gradient=None if bucketed else weight.gradient,
             peers=peers,
             copies=peers if is_split else everywhere,
-            rewritten=parameter.requires_grad and (distributed or has_master),
+            derived=parameter.requires_grad and (distributed or has_master),
             master="main_param" if has_master and not distributed else None,
         )
 

@@ -18,11 +18,11 @@ def _mark(function: _Function, callees: eval_frame._FrameAction) -> _Function:
     return function
 
 
-def transparent(function: _Function) -> _Function:
+def dynamo_skip_frame(function: _Function) -> _Function:
     """For one that calls the job's code, which is compiled as it would have been."""
     return _mark(function, _Action.DEFAULT)
 
 
-def hidden(function: _Function) -> _Function:
+def dynamo_skip_recursive(function: _Function) -> _Function:
     """For one that calls none."""
     return _mark(function, _Action.SKIP)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ._runtime.settings import in_job
+from .._runtime.settings import in_job
 
 
 @dataclass(frozen=True)

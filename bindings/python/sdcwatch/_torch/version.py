@@ -27,7 +27,7 @@ def _source() -> str:
 
 
 def _check() -> None:
-    stamp = Path(__file__).with_name("torch_version.txt")
+    stamp = Path(__file__).parents[1] / "torch_version.txt"
     if not stamp.exists():
         raise ImportError(f"{stamp.parent} is sdcwatch's source; build it with pip install")
     built_for = stamp.read_text().strip()

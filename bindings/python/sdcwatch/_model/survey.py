@@ -9,11 +9,11 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from . import _deepspeed, _megatron
-from ._C import TensorRef
-from ._imported import is_a
-from ._ranks import ALONE, Ranks, of_grid, of_group, of_mesh
-from ._weight import FlatGradient, Rule, Weight
+from .._C import TensorRef
+from .._frameworks import deepspeed, megatron
+from .._torch.patching import is_a
+from .layout import FlatGradient, Rule, Weight
+from .ranks import ALONE, Ranks, of_grid, of_group, of_mesh
 
 # The attributes under which wrappers keep a model. They are no part of its names.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -28,8 +28,8 @@ class Layout:
     weights: list[Weight] = field(default_factory=list)
     flat_gradients: list[FlatGradient] = field(default_factory=list)
     ddps: list[weakref.ref[DistributedDataParallel]] = field(default_factory=list)
-    together: Ranks = ALONE  # They compute each call between them, as in tensor parallelism.
-    is_bare: bool = False  # Some weights are under no wrapper that says where they are.
+    model_parallel: Ranks = ALONE  # They compute each call between them, as in tensor parallelism.
+    is_unwrapped: bool = False  # Some weights are under no wrapper that says where they are.
 
     def peers_of(self, module: str) -> Ranks:
         """The ranks that run the same module."""
@@ -40,9 +40,9 @@ class Layout:
         return next(inside, shared[0]).peers if shared else ALONE
 
 
-def lay_out(model: nn.Module, bare: Ranks, prefix: str = "") -> Layout:
+def lay_out(model: nn.Module, unwrapped_ranks: Ranks, prefix: str = "") -> Layout:
     """`bare` is taken to hold the weights of which nothing else says where they are."""
-    survey = _Survey(model, bare)
+    survey = _Survey(model, unwrapped_ranks)
     survey.visit(model, prefix.rstrip("."), survey.unwrapped)
     survey.layout.layers = [prefix + name for name in _layers(model)]
     return survey.layout
@@ -51,7 +51,7 @@ def lay_out(model: nn.Module, bare: Ranks, prefix: str = "") -> Layout:
 def _inner_key(module: nn.Module) -> str | None:
     if isinstance(module, DistributedDataParallel | nn.DataParallel):
         return "module"
-    if _deepspeed.is_engine(module) or _megatron.is_wrapper(module):
+    if deepspeed.is_engine(module) or megatron.is_wrapper(module):
         return "module"
     return next((key for key in _WRAPPED if key in module._modules), None)
 
@@ -99,9 +99,9 @@ def _layers(module: nn.Module) -> Iterator[str]:
 
 
 class _Survey:
-    def __init__(self, model: nn.Module, bare: Ranks) -> None:
+    def __init__(self, model: nn.Module, unwrapped_ranks: Ranks) -> None:
         self.layout = Layout()
-        self._bare = bare
+        self._unwrapped_ranks = unwrapped_ranks
         self._seen: set[int] = set()
         self._of_mesh: Callable[..., Ranks] = functools.cache(of_mesh)
         self._fully_sharded = {
@@ -143,17 +143,19 @@ class _Survey:
             return _ddp(module)
         if is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
             return self._fsdp1(module, prefix)
-        if _deepspeed.is_engine(module):
-            return _deepspeed.rule(module)
-        if outer == self.unwrapped and _megatron.is_model(module):
-            self.layout.together = _megatron.together(module)
-            return _megatron.rule(module)
+        if deepspeed.is_engine(module):
+            return deepspeed.rule(module)
+        if outer == self.unwrapped and megatron.is_model(module):
+            self.layout.model_parallel = megatron.model_parallel(module)
+            return megatron.rule(module)
         return outer
 
     def _note_split(self, weight: Any, data_dims: int) -> None:
         """FSDP's dimensions of a mesh come first."""
         ranks = self._of_mesh(weight.device_mesh, tuple(range(data_dims, weight.device_mesh.ndim)))
-        self.layout.together = max(self.layout.together, ranks, key=lambda r: len(r.members or ()))
+        self.layout.model_parallel = max(
+            self.layout.model_parallel, ranks, key=lambda r: len(r.members or ())
+        )
 
     def unwrapped(self, weight: Weight, _parameter: nn.Parameter) -> Weight:
         if self._fully_sharded:  # FSDP was told to leave it alone.
@@ -161,8 +163,8 @@ class _Survey:
         if self._tensor_parallel_mesh is not None:
             ranks = self._of_mesh(self._tensor_parallel_mesh)
             return replace(weight, peers=ranks, copies=ranks)
-        self.layout.is_bare = True
-        return replace(weight, peers=self._bare, copies=self._bare)
+        self.layout.is_unwrapped = True
+        return replace(weight, peers=self._unwrapped_ranks, copies=self._unwrapped_ranks)
 
     def _dtensor(self, weight: Weight, tensor: Any) -> Weight:
         dims = tuple(i for i, placement in enumerate(tensor.placements) if placement.is_replicate())
@@ -186,10 +188,10 @@ class _Survey:
             flat = handle.flat_param
             names = (_without_wrappers(prefix + name) for name in flat._fqns)
             padding = zip(flat._is_padding_mask, flat._numels_with_padding, strict=True)
-            stretches = [("" if is_padding else next(names), size) for is_padding, size in padding]
+            segments = [("" if is_padding else next(names), size) for is_padding, size in padding]
             self.layout.flat_gradients.append(
                 FlatGradient(
-                    prefix + "_flat_param", TensorRef(handle, "flat_param"), stretches, peers
+                    prefix + "_flat_param", TensorRef(handle, "flat_param"), segments, peers
                 )
             )
         ignored = {id(parameter) for parameter in module._ignored_params}

@@ -4,8 +4,8 @@ import os
 
 from torch.optim import Optimizer
 
-from ._runtime.settings import Settings
-from ._session import Session
+from .session import Session
+from .settings import Settings
 
 _started_in: int | None = None
 
@@ -18,4 +18,4 @@ def optimizer_made(optimizer: Optimizer) -> None:
     _started_in = os.getpid()  # A watcher that the script has closed stays closed.
     if Session.current is not None and Session.current.is_automatic:
         Session.current.steps.known.add(optimizer)
-        Session.current.models.look_again()
+        Session.current.models.invalidate()

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import _C, _deepspeed, _megatron
-from ._imported import Patches, imported, is_a
-from ._steps import Steps
+from .. import _C
+from .._frameworks import deepspeed, megatron
+from .._torch.patching import Patches, imported, is_a
+from .steps import StepTracker
 
 _LAYER_WISE = ("megatron.core.optimizer.layer_wise_optimizer", "LayerWiseDistributedOptimizer")
 _BUCKETS = ("megatron.core.distributed.param_and_grad_buffer", "_ParamAndGradBucketGroup")
 
 
-def hook(patches: Patches, steps: Steps, before_reduction: Callable[[Any], None]) -> None:
+def hook(patches: Patches, steps: StepTracker, before_reduction: Callable[[Any], None]) -> None:
     """`before_reduction(parameters)` is called when Megatron has completed their `main_grad`."""
     _hook_deepspeed(patches, steps)
     _hook_megatron(patches, steps, before_reduction)
@@ -39,7 +40,7 @@ def _weights_backward(original: Callable[..., Any], /, *args: Any, **kwargs: Any
         _C.set_grad_accumulates(False)
 
 
-def _hook_deepspeed(patches: Patches, steps: Steps) -> None:
+def _hook_deepspeed(patches: Patches, steps: StepTracker) -> None:
     def take_step(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
         return steps.run_framework_step(engine, original, engine, *args, **kwargs)
 
@@ -51,11 +52,13 @@ def _hook_deepspeed(patches: Patches, steps: Steps) -> None:
         steps.note_padding(lambda: engine.zero_optimization_stage() == 3)
         return original(engine, *args, **kwargs)
 
-    patches.wrap(imported(*_deepspeed.ENGINE), "_take_model_step", take_step)
-    patches.wrap(imported(*_deepspeed.ENGINE), "backward", backward)
+    patches.wrap(imported(*deepspeed.ENGINE), "_take_model_step", take_step)
+    patches.wrap(imported(*deepspeed.ENGINE), "backward", backward)
 
 
-def _hook_megatron(patches: Patches, steps: Steps, before_reduction: Callable[[Any], None]) -> None:
+def _hook_megatron(
+    patches: Patches, steps: StepTracker, before_reduction: Callable[[Any], None]
+) -> None:
     def take_step(original: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if is_a(optimizer, *_LAYER_WISE):
             steps.stop_comparing("the layer-wise optimizer updates each master copy on one rank")
@@ -74,7 +77,7 @@ def _hook_megatron(patches: Patches, steps: Steps, before_reduction: Callable[[A
             before_reduction(p for bucket in buckets.buckets for p in bucket.params_list)
         return original(buckets, *args, **kwargs)
 
-    for kind in _family(imported(*_megatron.OPTIMIZER)):
+    for kind in _family(imported(*megatron.OPTIMIZER)):
         patches.wrap(kind, "step", take_step)
         patches.wrap(kind, "get_loss_scale", get_loss_scale)
     patches.wrap(imported(*_BUCKETS), "start_grad_sync", start_grad_sync)

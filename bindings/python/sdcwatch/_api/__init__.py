@@ -1,0 +1,1 @@
+"""The functions that the package exports. docs/pytorch.md is their manual."""
