@@ -51,7 +51,7 @@ def count(
 
 
 def added(steps: Steps, label: str, measure: Callable[[Step], float]) -> list[float]:
-    """For each step with that label, what it has more than an unwatched one."""
+    """For each step with that label, the work that it has beyond an unwatched step's."""
     plain = statistics.fmean(map(measure, steps["unwatched"]))
     return [measure(step) - plain for step in steps[label]]
 

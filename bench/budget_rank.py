@@ -33,12 +33,12 @@ def train(step: Callable[[], object], label: str, steps: int) -> None:
 
 
 def probe_all_shapes(job: Any, out: str) -> None:
-    """Has one step verified whole. A shape's first check costs threefold, and once in a job."""
+    """Verifies all of one step, since a shape's first check costs threefold, but only once."""
     for share in ("1", "0"):
         order = [timing.PROGRAM, "control", out, "--verify", share]
         while dist.get_rank() == 0 and subprocess.run(order, capture_output=True).returncode != 0:
             time.sleep(0.5)  # Until the log is on disk.
-        time.sleep(1)  # It reads orders four times a second, and heeds them from the next step.
+        time.sleep(1)  # The job polls its control file four times a second.
         train(job.step, "warm-up", 1)
 
 
@@ -56,7 +56,7 @@ def count_watched(job: Any, steps: int, **settings: Any) -> None:
 
 
 def facts_in(out: str, steps: int, shrink: int) -> dict[str, float]:
-    """Of rank 0's watched steps, at the full size."""
+    """What rank 0's log says of its watched steps, scaled to the full size."""
     dump = subprocess.run(
         [timing.PROGRAM, "dump", out, "--rank=0"], capture_output=True, check=True
     )

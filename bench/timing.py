@@ -19,11 +19,11 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def best_seconds(rivals: Sequence[Callable[[], object]], rounds: int) -> list[float]:
-    """They take turns, so that a noisy neighbour hits all alike."""
+    """Each call's least time. The calls alternate, so that a noisy neighbour hits all alike."""
     times = [[seconds(rival) for rival in rivals] for _ in range(rounds)]
     return [min(column) for column in zip(*times, strict=True)]
 
 
 def mean_and_margin(values: Sequence[float]) -> tuple[float, float]:
-    """With half of the 95% interval of the mean, which takes 20 values or more."""
+    """The mean, and half of its 95% confidence interval. It needs 20 values or more."""
     return statistics.fmean(values), 2.09 * statistics.stdev(values) / math.sqrt(len(values))

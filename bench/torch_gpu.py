@@ -2,7 +2,7 @@
 
 torchrun --standalone --nproc-per-node N bench/torch_gpu.py [JOB ...] [--layout LAYOUT]
 
-Watched and unwatched spells take turns. Beside each result stands the verdict's own `overhead`.
+Watched and unwatched runs alternate. Each result is printed beside the verdict's own `overhead`.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
 python bench/torch_host.py
 
-bindings/torch/hook_costs.hpp has these figures, rounded, for the budget.
+bindings/torch/core/hook_costs.hpp has these figures, rounded, for the budget.
 """
 
 import functools
@@ -27,7 +27,7 @@ class Nothing(nn.Module):
 
 
 class Layers(nn.Module):
-    """It calls its parts, and computes next to nothing."""
+    """A model that calls its parts, and computes next to nothing."""
 
     def __init__(self, layers: int, inner: int, weights: int) -> None:
         super().__init__()

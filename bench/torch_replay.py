@@ -40,7 +40,7 @@ def stepper(model: nn.Module, sequences: int, context: int) -> tuple[Any, Callab
 
 
 def context() -> None:
-    """The hooks are timed where they run, with cold caches. It is too little for steps to show."""
+    """Times the hooks where they run, with cold caches. They cost too little to see in a step."""
     spent = [0.0]
 
     def timed(method: Callable[..., Any]) -> Callable[..., Any]:

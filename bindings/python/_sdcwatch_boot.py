@@ -22,7 +22,7 @@ def _is_set(name: str) -> bool:
 
 
 def _load_gemm_shim() -> None:
-    """For libraries that call cuBLAS themselves. It must come before torch, which loads that."""
+    """Loads the shim for libraries that call cuBLAS themselves, before torch loads cuBLAS."""
     from importlib.util import find_spec
 
     try:
@@ -44,6 +44,7 @@ def _own_file(name: str) -> str:
 
 
 def _hook_optimizers(module: ModuleType) -> None:
+    """Wraps `Optimizer.__init__` for the life of the process. Torch has no hook for that."""
     import functools
 
     construct = module.Optimizer.__init__
@@ -67,7 +68,7 @@ def _hook_optimizers(module: ModuleType) -> None:
 
 
 def _is_helper() -> bool:
-    """A data-loader worker, or a program that a watched rank has started."""
+    """Whether this is a data-loader worker, or a program that a watched rank has started."""
     import torch.distributed as dist
     from torch.utils.data import get_worker_info
 
@@ -78,7 +79,7 @@ def _is_helper() -> bool:
 
 
 def _give_up(error: Exception) -> None:
-    """Warns, and has the program, which needs no torch, write this rank's log with the reason."""
+    """Warns, and has the `sdcwatch` program write a log for this rank, with the error as a gap."""
     import contextlib
     import subprocess
 

@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 class ImportHooks:
-    """A finder that finds nothing itself, and calls back before or after a module's import."""
+    """A finder for `sys.meta_path` that calls back before or after the named modules' imports.
+
+    It finds nothing itself, and leaves the loading to the other finders.
+    """
 
     def __init__(
         self,

@@ -67,7 +67,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 class Batches:
-    """Random stretches of a text. Ranks that must see the same data pass the same `seed`."""
+    """Random excerpts of a text. Ranks that must see the same data pass the same `seed`."""
 
     def __init__(self, path: Path, seed: int, device: torch.device, context: int = 32) -> None:
         self.text = torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8).long()

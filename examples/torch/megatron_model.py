@@ -25,7 +25,7 @@ def precision(dtype: torch.dtype) -> dict[str, Any]:
 def build(
     tensor_parallel: int, pipeline_parallel: int, dtype: torch.dtype, device: torch.device
 ) -> Any:
-    """This rank's part of it."""
+    """Builds this rank's part of the model."""
     parallel_state.initialize_model_parallel(tensor_parallel, pipeline_parallel)
     if device.type == "cpu":
         megatron_on_cpu.patch()

@@ -20,7 +20,6 @@ WARM_UP_STEPS = 2
 # No claim rests on a default budget.
 SETTINGS = {
     "SDCWATCH_VERIFY": 0.25,
-    "SDCWATCH_CHECKSUMS": 0,
     "SDCWATCH_SCAN_BYTES_PER_STEP": 1 << 30,
     "SDCWATCH_STATE_BYTES_PER_STEP": 1 << 30,
     "SDCWATCH_LOG_BYTES_PER_STEP": 1 << 20,

@@ -167,4 +167,4 @@ def frames_of_ours(out, depth):
 def test_only_the_models_own_call_runs_python_of_ours(launch, tmp_path):
     [shallow], [deep] = (launch(1, frames_of_ours, tmp_path / str(n), n) for n in (1, 8))
 
-    assert shallow == deep and "__get__" not in deep and "tap" in deep
+    assert shallow == deep and "__get__" not in deep and "mode_hook" in deep

@@ -5,6 +5,9 @@ import io
 import os
 import shutil
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from os import replace
+from pathlib import Path
 
 import common
 import pytest
@@ -12,7 +15,7 @@ import torch
 import torch.distributed as dist
 from cards import as_json
 from cards import sdcwatch as program
-from jobs import example
+from jobs import assert_clean, example
 from loops import ddp_job, train
 from torch import save
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -80,6 +83,56 @@ def test_torchs_savers_are_noticed(launch, out, tmp_path):
     (tmp_path / "moved/optimizer.pt").unlink()
     shutil.copyfile(tmp_path / "plain.pt", tmp_path / "renamed.pt")
     assert [state[2] for state in states(out)] == ["missing"] * 3 + ["changed", "cleared"]
+
+
+def with_renames(out, folder):
+    model, optimizer, batches = ddp_job()
+    sdcwatch.watch(model, optimizer, out=out)
+    os.chdir(folder)
+    train(model, optimizer, batches, 1)
+    save(model.state_dict(), "stays.pt")
+    with pytest.raises(FileNotFoundError):
+        os.rename("stays.pt", "no/such/folder.pt")
+
+    train(model, optimizer, batches, 1)
+    save(model.state_dict(), "reused.tmp")
+    Path("reused.tmp").replace("moved.pt")
+    Path("reused.tmp").touch()  # Another file under the old name is no sign of a failure.
+
+    train(model, optimizer, batches, 1)
+    save(obj=model.state_dict(), f="first.tmp")
+    replace(src="first.tmp", dst="second.tmp")
+    replace(b"second.tmp", b"twice.pt")
+    train(model, optimizer, batches, 1)
+
+
+def test_a_rename_is_followed_unless_it_fails(launch, out, tmp_path):
+    launch(1, with_renames, out, tmp_path)
+
+    assert states(out) == [
+        (3, "file", "cleared", "twice.pt"),
+        (2, "file", "cleared", "moved.pt"),
+        (1, "file", "cleared", "stays.pt"),
+    ]
+
+
+def renamed_by_a_worker(out, folder):
+    model, optimizer, batches = ddp_job()
+    before = dict(vars(os))
+    sdcwatch.watch(model, optimizer, out=out)
+    with ProcessPoolExecutor(1) as pool:
+        for _ in range(3):
+            train(model, optimizer, batches, 1)
+            save(model.state_dict(), folder / "last.tmp")
+            pool.submit(os.replace, folder / "last.tmp", folder / "last.pt").result()
+    return vars(os) == before
+
+
+def test_a_job_that_pickles_os_replace_runs_to_its_end(launch, out, tmp_path):
+    assert launch(1, renamed_by_a_worker, out, tmp_path) == [True]
+
+    assert (tmp_path / "last.pt").exists()
+    assert_clean(out, 3)
 
 
 class Unsaveable:

@@ -125,7 +125,7 @@ def mixed_training(out, verify, dtype):
     model = DistributedDataParallel(common.GPT())
     optimizer = adam(model, foreach=True)
     if verify is not None:
-        sdcwatch.watch(model, optimizer, out=out, verify=verify, checksums=0.25 * (verify < 1))
+        sdcwatch.watch(model, optimizer, out=out, verify=verify)
     for step in range(8):
         with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
             tokens, targets = batches.next(2 + step % 3)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _C
+from ._torch import internals
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -86,27 +87,27 @@ _DEFAULTS: dict[str, Any] = {
     "fixed": False,
     "seed": 0,
 }
-_installed: list["Defect"] = []  # A kernel lasts as long as its library.
+_installed: list["Defect"] = []  # Keeps their libraries, and so their kernels, alive.
 
 
 class Defect:
     """What `inject` returns. It lasts until `remove`, or the end of its `with` block."""
 
-    def __init__(self, _unit: _C.Defect, _library: torch.library.Library) -> None:
-        self._unit = _unit
+    def __init__(self, _native: _C.Defect, _library: torch.library.Library) -> None:
+        self._native = _native
         self._library = _library
         self._is_removed = False
 
     @property
     def strikes(self) -> int:
         """How many calls it has struck, second runs included."""
-        return self._unit.strikes
+        return self._native.strikes
 
     def remove(self) -> None:
         self._is_removed = True
-        # Each kernel calls the one that was there before it.
+        # Each kernel calls the one that was there before it, so they come off newest first.
         while _installed and _installed[-1]._is_removed:
-            _installed.pop()._library._destroy()
+            internals.unregister_kernels(_installed.pop()._library)
 
     def __enter__(self) -> "Self":
         return self
@@ -123,14 +124,14 @@ def inject(
     With `shape`, only results of that shape are struck. Raises `ConfigError` for a bad argument.
     """
     _index("site", site, SITES)
-    unit = _make_unit(fault)
+    native = _make_native(fault)
     backend = "CUDA" if torch.cuda.is_initialized() else "CPU"
     library = torch.library.Library(_OPS[site][0].partition("::")[0], "IMPL")
 
-    defect = Defect(unit, library)
+    defect = Defect(native, library)
 
-    def strike(result: Any, arguments: tuple[Any, ...]) -> None:
-        in_backward = torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
+    def corrupt_result(result: Any, arguments: tuple[Any, ...]) -> None:
+        in_backward = internals.is_in_backward_pass()
         if defect._is_removed or site == ("forward_gemm" if in_backward else "backward_gemm"):
             return
         if site == "collective":
@@ -141,21 +142,21 @@ def inject(
             if isinstance(written, list)
             else [written[0] if isinstance(written, tuple) else written]
         )
-        before = unit.strikes
+        before = native.strikes
         for tensor in tensors:
             if shape is None or tensor.shape == tuple(shape):
-                unit.strike(tensor)
+                native.strike(tensor)
         # Other streams wait for the collective alone, and must not read it before the strike.
-        has_struck_gpu = site == "collective" and backend == "CUDA" and unit.strikes != before
+        has_struck_gpu = site == "collective" and backend == "CUDA" and native.strikes != before
         if has_struck_gpu and not torch.cuda.is_current_stream_capturing():
             torch.cuda.current_stream().synchronize()
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Torch warns of every kernel that is replaced.
         for op in _OPS[site]:
-            # The others are made of ops that have one.
-            if torch._C._dispatch_has_kernel_for_dispatch_key(op, backend):
-                kernel = _then(torch.library.get_kernel(op, backend), strike)
+            # An op with no kernel of its own is composed of ops that have one.
+            if internals.has_kernel(op, backend):
+                kernel = _followed_by(torch.library.get_kernel(op, backend), corrupt_result)
                 library.impl(op, kernel, backend, with_keyset=True, allow_override=True)
     _installed.append(defect)
     return defect
@@ -165,18 +166,18 @@ def corrupt(tensor: Tensor, **fault: "Unpack[_Fault]") -> None:
     """Strikes a tensor at rest, such as a weight. Autograd does not notice."""
     if timing := sorted({"rate", "growth", "skipped_calls", "max_strikes"} & set(fault)):
         raise _C.ConfigError(f"corrupt strikes once, and so takes no {timing[0]}")
-    unit = _make_unit(fault)
-    unit.strike(tensor)
-    if unit.strikes == 0:
+    native = _make_native(fault)
+    native.strike(tensor)
+    if native.strikes == 0:
         raise _C.ConfigError(
             "only a plain, dense tensor of float16, bfloat16, float32 or float64 can be struck"
         )
 
 
-def _then(kernel: Any, strike: Callable[[Any, tuple[Any, ...]], None]) -> Callable[..., Any]:
+def _followed_by(kernel: Any, after: Callable[[Any, tuple[Any, ...]], None]) -> Callable[..., Any]:
     def defective(keys: Any, *arguments: Any, **keywords: Any) -> Any:
         result = kernel.call_boxed(keys, *arguments, **keywords)
-        strike(result, arguments)
+        after(result, arguments)
         return result
 
     return defective
@@ -194,7 +195,7 @@ def _index(what: str, name: object, names: tuple[str, ...]) -> int:
     return names.index(name)
 
 
-def _make_unit(fault: Any) -> _C.Defect:
+def _make_native(fault: Any) -> _C.Defect:
     for name, value in fault.items():
         _index("argument", name, tuple(_DEFAULTS))
         if type(_DEFAULTS[name]) is int and not (isinstance(value, int) and 0 <= value < 2**64):

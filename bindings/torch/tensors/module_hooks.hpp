@@ -1,30 +1,34 @@
 #pragma once
 
-// The part of bindings/python/sdcwatch/_taps.py that runs for every call of a module, without a
-// Python frame. All of it needs the GIL.
+// The fast path of the module hooks, which runs for every call of a module and makes no Python
+// frame. Note [Module hooks], in bindings/python/sdcwatch/_torch/module_hooks.py, explains them.
 
 #include "layers.hpp"
 
 namespace sdcwatch::pytorch {
 
+/// The C implementation of the hooks' descriptor, and of a layer's hook. All of it needs the GIL.
 class ModuleHooks {
  public:
-  /// Answers for the descriptor class `kind` wherever the answer is known. The class keeps its
-  /// Python `__get__`, which the compiler traces, and which still meets new modules. `by_id` maps a
-  /// module's id to its tap or None, and `caller` is the code of `Module.__call__`.
-  static void install(const py::type& kind, py::dict by_id, py::object caller) {
-    auto* type = reinterpret_cast<PyTypeObject*>(kind.ptr());
-    state() = {type->tp_descr_get, by_id.release(), caller.release()};
+  /// Takes over reads of the descriptor class `descriptor`. The class keeps its Python `__get__`,
+  /// which Dynamo traces, and to which new modules are passed on. `hooks` maps a module's id to its
+  /// hook or None, and `call_code` is the code object of `Module.__call__`.
+  static void install(const py::type& descriptor, py::dict hooks, py::object call_code) {
+    auto* type = reinterpret_cast<PyTypeObject*>(descriptor.ptr());
+    state() = {type->tp_descr_get, hooks.release(), call_code.release()};
     type->tp_descr_get = get;
   }
 
-  /// While it is set, Python hears of the modules that checkpointing runs again out of sight.
-  static void seek(bool is_seeking) noexcept { state().is_seeking = is_seeking; }
+  /// While it is set, Python is told of modules that activation checkpointing reruns unhooked.
+  static void seek(bool reports_recompute) noexcept {
+    state().reports_recompute = reports_recompute;
+  }
 
-  /// A function of a module and its arguments that calls the module between `enter` and `leave`.
+  /// A layer's hook: a Python function of the module and its arguments, which calls the module
+  /// between `Layer::enter` and `Layer::leave`.
   static py::object hook_for(const std::shared_ptr<Layer>& layer) {
     static PyMethodDef method{
-        "layer_tap", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_layer)),
+        "layer_hook", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_layer)),
         METH_VARARGS | METH_KEYWORDS, nullptr};
     const py::capsule owner(new std::shared_ptr(layer),
                             [](void* held) { delete static_cast<std::shared_ptr<Layer>*>(held); });
@@ -33,10 +37,10 @@ class ModuleHooks {
 
  private:
   struct State {
-    descrgetfunc in_python = nullptr;
-    py::handle by_id;
-    py::handle caller;
-    bool is_seeking = false;
+    descrgetfunc python_get = nullptr;
+    py::handle hooks;
+    py::handle call_code;
+    bool reports_recompute = false;
   };
 
   static State& state() noexcept {
@@ -51,26 +55,27 @@ class ModuleHooks {
     return own ? own : py::none();
   }
 
-  /// Others look at the attribute to learn whether the module is compiled.
+  /// Whether `Module.__call__` is what reads the attribute. Other readers must not get the hook.
   static bool is_being_called() {
     PyFrameObject* frame = PyEval_GetFrame();
     if (frame == nullptr) return false;
     const auto code =
         py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
-    return code.is(state().caller);
+    return code.is(state().call_code);
   }
 
-  static PyObject* get(PyObject* self, PyObject* module, PyObject* kind) {
-    const State& taps = state();
-    if (module == nullptr || module == Py_None) return taps.in_python(self, module, kind);
+  /// The descriptor's `tp_descr_get`.
+  static PyObject* get(PyObject* self, PyObject* module, PyObject* type) {
+    const State& shared = state();
+    if (module == nullptr || module == Py_None) return shared.python_get(self, module, type);
     const auto id = py::reinterpret_steal<py::object>(PyLong_FromVoidPtr(module));
     if (!id) return nullptr;
-    PyObject* tap = PyDict_GetItem(taps.by_id.ptr(), id.ptr());
-    const bool is_news = tap == nullptr
-                             ? in_training_forward()
-                             : tap == Py_None && taps.is_seeking && in_unseen_second_forward();
-    if (is_news) return taps.in_python(self, module, kind);
-    if (tap != nullptr && tap != Py_None && is_being_called()) return PyMethod_New(tap, module);
+    PyObject* hook = PyDict_GetItem(shared.hooks.ptr(), id.ptr());
+    const bool needs_python =
+        hook == nullptr ? in_training_forward()
+                        : hook == Py_None && shared.reports_recompute && in_unseen_second_forward();
+    if (needs_python) return shared.python_get(self, module, type);
+    if (hook != nullptr && hook != Py_None && is_being_called()) return PyMethod_New(hook, module);
     return compiled_call_of(module).release().ptr();
   }
 
@@ -88,7 +93,7 @@ class ModuleHooks {
 
     layer.enter(arguments, keywords != nullptr ? keywords : Py_None);
     PyObject* output = PyObject_Call(call.ptr(), arguments.ptr(), keywords);
-    const py::error_scope what_it_raised;
+    const py::error_scope keeps_exception;  // The layer may have raised.
     layer.leave(output != nullptr ? output : Py_None);
     return output;
   }

@@ -1,3 +1,5 @@
+"""Gradient clipping that takes its norm from a scan."""
+
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -6,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._frameworks.dtensor import is_dtensor
 from .._runtime.session import Session
-from .._torch.patching import is_a
 
 
 @torch.no_grad()
@@ -31,29 +33,29 @@ def clip_grad_norm_(
             trained, max_norm, norm_type, error_if_nonfinite, foreach
         )
 
-    kinds: dict[tuple[Any, ...], list[Tensor]] = {}
+    by_placement: dict[tuple[Any, ...], list[Tensor]] = {}
     for parameter in trained:
-        kinds.setdefault(_kind_of(parameter.grad), []).append(parameter)
-    squares = [_sum_of_squares(alike) for alike in kinds.values()]
+        by_placement.setdefault(_placement_of(parameter.grad), []).append(parameter)
+    squares = [_sum_of_squares(alike) for alike in by_placement.values()]
     norm = torch.stack([square.to(squares[0].device) for square in squares]).sum().sqrt()
     if all(p.dtype not in (torch.float64, torch.complex128) for p in trained):
         norm = norm.float()
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(f"the gradients' norm is {norm.item()}, so they cannot be clipped")
-    for alike in kinds.values():  # Torch's fused kernels take no mix of DTensors and others.
+    for alike in by_placement.values():  # Torch's fused kernels take no mix of DTensors and others.
         torch.nn.utils.clip_grads_with_norm_(alike, max_norm, norm, foreach)
     return norm
 
 
-def _kind_of(gradient: Any) -> tuple[Any, ...]:
-    if is_a(gradient, "torch.distributed.tensor", "DTensor"):
+def _placement_of(gradient: Any) -> tuple[Any, ...]:
+    if is_dtensor(gradient):
         return gradient.device_mesh, gradient.placements
     return (gradient.device,)
 
 
 def _sum_of_squares(parameters: list[Any]) -> Tensor:
     gradients = [parameter.grad for parameter in parameters]
-    if not is_a(gradients[0], "torch.distributed.tensor", "DTensor"):
+    if not is_dtensor(gradients[0]):
         models = Session.current.models if Session.current is not None else ()
         recorded = next(filter(None, (model.record_reduced(parameters) for model in models)), None)
         return _add_up(*(recorded or _C.scan_moments(gradients)))
@@ -71,6 +73,6 @@ def _sum_of_squares(parameters: list[Any]) -> Tensor:
 
 
 def _add_up(reals: Tensor, counts: Tensor) -> Tensor:
-    """A scan's norm covers the finite elements, and it counts the others."""
+    """The sum of squares from scans, whose norms leave out NaNs and Infs but count them."""
     nans, infs = counts[:, 2].any(), counts[:, 3].any()
     return torch.where(nans, math.nan, torch.where(infs, math.inf, reals[:, 0].square().sum()))

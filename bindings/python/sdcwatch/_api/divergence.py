@@ -1,3 +1,5 @@
+"""Measures how far replicated weights have drifted apart."""
+
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _C
+from .._frameworks.dtensor import is_dtensor
 from .._model import ranks as _ranks
 from .._model.ranks import Ranks
-from .._model.survey import lay_out
+from .._model.survey import survey
 from .._runtime.settings import in_job
 
 _CHUNK_ELEMENTS = 1 << 22
@@ -27,10 +30,10 @@ def replica_divergence(model: nn.Module) -> dict[str, float]:
     if not in_job():
         return {}
     by_ranks: dict[Ranks, dict[str, Tensor]] = {}
-    for weight in lay_out(model, _ranks.world()).weights:
+    for weight in survey(model, _ranks.world()).weights:
         if not weight.copies.is_alone and dist.get_world_size() > 1:
             tensor = weight.source.get()
-            local = getattr(tensor, "_local_tensor", tensor).detach()
+            local = (tensor.to_local() if is_dtensor(tensor) else tensor).detach()
             by_ranks.setdefault(weight.copies, {})[weight.name] = local
 
     distances: dict[str, float] = {}
@@ -46,6 +49,7 @@ def replica_divergence(model: nn.Module) -> dict[str, float]:
 
 @contextmanager
 def _unrecorded() -> Iterator[None]:
+    """Keeps these collectives out of the evidence of an open watcher."""
     _C.pause_collectives(True)
     try:
         yield
@@ -60,6 +64,7 @@ def _device_for(group: Any) -> torch.device:
 
 
 def _distance(tensor: Tensor, ranks: Ranks, device: torch.device) -> Tensor:
+    """This rank's distance from the first rank's copy, a chunk at a time to bound the memory."""
     total = torch.zeros((), dtype=torch.float64, device=device)
     values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     for chunk in values.flatten().split(_CHUNK_ELEMENTS) if values.numel() else ():

@@ -1,15 +1,18 @@
+"""`scan`, and what the compiler needs to trace `torch.ops.sdcwatch.scan`."""
+
 from collections.abc import Iterable
-from typing import overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
 from .. import _C
 from .._C import Summary
-from .._torch.patching import is_a
+from .._frameworks.dtensor import is_dtensor
+from .._torch.internals import wait_for
 
-_REALS = 3
-_COUNTS = 5 + 32
+_REALS = 3  # The norm, the largest magnitude and the kurtosis.
+_COUNTS = 5 + 32  # The count, the digest, the NaNs, Infs and zeros, and the histogram.
 
 
 @overload
@@ -44,12 +47,10 @@ def scan(tensors: Tensor | Iterable[Tensor]) -> Summary | list[Summary]:
     return [summaries[index] for index in range(len(given))]
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    if is_a(tensor, "torch.distributed.tensor", "DTensor"):
-        tensor = tensor.detach().full_tensor()  # type: ignore[attr-defined]
-    if is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
-        tensor = tensor.wait()  # type: ignore[attr-defined]
-    return tensor
+def _whole(tensor: Any) -> Tensor:
+    """Gathers a DTensor, and waits for a collective that is still writing the tensor."""
+    whole: Tensor = wait_for(tensor.detach().full_tensor() if is_dtensor(tensor) else tensor)
+    return whole
 
 
 def _empty_results(like: Tensor, *rows: int) -> tuple[Tensor, Tensor]:

@@ -83,7 +83,7 @@ def _write(writer: Any, row: dict[str, Any]) -> None:
         return
     writer.add_scalar(f"{row['kind']}_norm/{row['site']}", row["l2_norm"], row["step"])
     if counts := [(bin, n) for bin, n in enumerate(row["histogram"]) if n]:
-        # In octaves, since TensorBoard's axis is linear. Bin b ends at 2^(2b - 37).
+        # In log2 of the magnitude, since TensorBoard's axis is linear. Bin b ends at 2^(2b - 37).
         first, last = counts[0][0], counts[-1][0]
         writer.add_histogram_raw(
             f"log2_magnitude/{row['site']}",
@@ -99,6 +99,7 @@ def _write(writer: Any, row: dict[str, Any]) -> None:
 
 
 def _rows(folder: _Path, rank: int | None, job: str | None) -> Iterator[dict[str, Any]]:
+    """Streams the rows from `sdcwatch dump`, so that the log's format has one reader."""
     command = [str(_PROGRAM), "dump", os.path.abspath(folder)]
     command += [] if rank is None else [f"--rank={rank}"]
     command += [] if job is None else [f"--job={job}"]

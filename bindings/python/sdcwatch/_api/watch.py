@@ -1,3 +1,5 @@
+"""`watch`, and the `Watcher` that it returns."""
+
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -6,8 +8,7 @@ import torch
 from torch import nn
 
 from .._C import ConfigError
-from .._frameworks import megatron
-from .._model.optimizers import torch_optimizers
+from .._model.optimizers import is_optimizer
 from .._runtime.session import Session
 from .._runtime.settings import Options, Settings, is_disabled
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Watcher:
-    """What `watch` returns. It goes on without a reference to it, and closes at exit."""
+    """What `watch` returns. Watching goes on if it is discarded, and ends at exit."""
 
     def __init__(self, _session: Session | None) -> None:
         self._session = _session
@@ -25,7 +26,7 @@ class Watcher:
         """Keeps the loss in the evidence, without waiting for the GPU. It is never judged."""
         if torch.compiler.is_compiling() or (session := self._open_session()) is None:
             return
-        with session.recorder:
+        with session.recorder.errors_as_gaps:
             if not isinstance(loss, torch.Tensor):
                 loss = torch.tensor(float(loss), dtype=torch.float64, device="cpu")
             if monitor := session.start():
@@ -34,21 +35,21 @@ class Watcher:
     def step(self) -> None:
         """Ends a step. Only a loop that has no optimizer needs it."""
         if (session := self._open_session()) is not None:
-            with session.recorder:
+            with session.recorder.errors_as_gaps:
                 session.end_step(by_hand=True)
 
     def capture(self) -> None:
         """Captures the step under way, for `sdcwatch replay`. Between steps, it is the next one."""
         if torch.compiler.is_compiling() or (session := self._open_session()) is None:
             return
-        with session.recorder:
+        with session.recorder.errors_as_gaps:
             session.start()
             if session.models.capturer is not None:
                 session.models.capturer.request()
 
     def may_checkpoint(self) -> bool:
         """False under `on_fault="stop"` once any rank has a proof. It reads a file."""
-        return self._session is None or self._session.may_checkpoint()
+        return self._session is None or self._session.recorder.may_checkpoint()
 
     def close(self) -> None:
         """Takes the hooks off, and ends the log."""
@@ -62,7 +63,7 @@ class Watcher:
         self.close()
 
     def __reduce__(self) -> tuple[type["Watcher"], tuple[None]]:
-        """A trainer that holds its watcher can be copied. The copy's does nothing."""
+        """A trainer that holds its watcher can be copied. The copied watcher does nothing."""
         return Watcher, (None,)
 
     def _open_session(self) -> Session | None:
@@ -86,7 +87,7 @@ def watch(
     if not models or not all(isinstance(each, nn.Module) for each in models):
         raise TypeError(f"watch takes a module or a list of them, but got {_describe(model)}")
     for each in optimizers:
-        if not any(torch_optimizers(each)) and not megatron.is_optimizer(each):
+        if not is_optimizer(each):
             raise TypeError(
                 f"watch takes an optimizer or a list of them, but got {_describe(each)}"
             )

@@ -11,7 +11,10 @@ _MAX_SET_UPS = 8
 
 
 class GpuBackup:
-    """`survey()` gives the weights to save, or None if they are sharded or too large."""
+    """Keeps the extension's `WeightBackup` in step with the models.
+
+    `survey()` gives the weights to save, or None if they are sharded or too large.
+    """
 
     def __init__(self, monitor: _C.TorchMonitor, survey: Callable[[], list[Tensor] | None]) -> None:
         self._monitor = monitor
@@ -21,10 +24,11 @@ class GpuBackup:
         self._set_ups = 0
 
     def invalidate(self) -> None:
-        """The job has a new model."""
+        """Has the weights listed afresh, as when the job has a new model."""
         self._is_stale = True
 
     def guard_update(self) -> None:
+        """Queues the kernel that copies the weights if a scan of this step has found a NaN."""
         if self._is_stale or (self._native is not None and not self._native.guard_update()):
             self._set_up()
 
@@ -33,7 +37,7 @@ class GpuBackup:
         return self._native if self._native is not None and self._native.holds(step) else None
 
     def _set_up(self) -> None:
-        """Each set-up keeps its addresses for good, so weights that keep moving are given up."""
+        """Each set-up holds address space for good, so it gives up on weights that keep moving."""
         self._native, self._is_stale = None, False
         self._set_ups += 1
         if self._set_ups > _MAX_SET_UPS or not (weights := self._survey()):

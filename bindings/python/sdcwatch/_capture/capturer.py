@@ -1,4 +1,4 @@
-"""Follows a rank's steps, and copies one when it has a cue to."""
+"""Follows a rank's steps, and copies one to the host when a capture is asked for."""
 
 import os
 import weakref
@@ -13,7 +13,7 @@ from .. import _C
 from .._C import CaptureReason
 from .._model.ranks import Ranks
 from .._runtime.checkpoints import CheckpointTracker
-from .._runtime.recorder import ChargedTo, RankRecorder
+from .._runtime.recorder import ErrorsAsGaps, RankRecorder
 from .._runtime.settings import CaptureSettings
 from .._torch.dynamo import dynamo_skip_recursive
 from . import environment
@@ -32,24 +32,27 @@ class _PendingCapture:
     reason: CaptureReason
     step: int
     symptom: dict[str, Any] | None = None
-    only_joins: bool = False
+    only_joins: bool = False  # Write it only if another member of the group has claimed the step.
     stage: TensorStage = field(default_factory=TensorStage)
     weights: dict[int, WeightCopier] = field(default_factory=dict)
     models: dict[int, dict[str, Any]] = field(default_factory=dict)
-    missing: str | None = None
+    missing: str | None = None  # Why it has no weights.
 
 
 class Capturer:
-    """A step that is known in advance is *planned*, and copied as it runs. Any other is copied just
+    """Keeps the rolling context, and puts captures together for the `Writer`.
+
+    A step that is known in advance is *planned*, and copied as it runs. Any other is copied just
     before the update, which is the last moment at which its weights exist. If the host hears of a
-    GPU's NaN later than that, the weights come from the GPU's backup."""
+    GPU's NaN later than that, the weights come from the GPU's backup.
+    """
 
     def __init__(
         self, recorder: RankRecorder, settings: CaptureSettings, checkpoints: CheckpointTracker
     ) -> None:
         assert recorder.monitor is not None
         self._recorder = recorder
-        self._hook = ChargedTo(recorder, _C.CostPart.captures)
+        self._errors_as_gaps = ErrorsAsGaps(recorder, _C.CostPart.captures)
         self._monitor = recorder.monitor
         self._settings = settings
         self._checkpoints = checkpoints
@@ -59,7 +62,7 @@ class Capturer:
         )
         has_backup = recorder.gpu >= 0 and settings.in_full
         self._backup = GpuBackup(recorder.monitor, self._weights_to_back_up) if has_backup else None
-        self._unobserved_step = recorder.monitor.step  # A cue may yet come for it.
+        self._unobserved_step = recorder.monitor.step  # Its scans have not all arrived.
         self._roots: dict[str, weakref.ref[nn.Module]] = {}
         self._members = [recorder.monitor.rank]
         self._step: int | None = None
@@ -70,7 +73,7 @@ class Capturer:
         self._next_plan: _PendingCapture | None = None
 
     def add(self, prefix: str, root: nn.Module, model_parallel: Ranks) -> int:
-        """`together` are the ranks that compute each call of it between them."""
+        """Adds a model, and returns its number in captures."""
         known = self._roots.get(prefix)
         if self._backup is not None and (known is None or known() is not root):
             self._backup.invalidate()
@@ -81,7 +84,8 @@ class Capturer:
 
     @dynamo_skip_recursive
     def enter(self, model: int, module: nn.Module, args: Any, kwargs: Any) -> ModelCall | None:
-        with self._hook:
+        """Before a call of a model. If it returns a call, pass that to `leave`."""
+        with self._errors_as_gaps:
             if not _C.in_training_forward() or not is_recordable(self._recorder.gpu):
                 return None
             step = self._monitor.step
@@ -90,7 +94,7 @@ class Capturer:
             if (plan := self._plan) is not None and model not in plan.weights:
                 self._survey(plan, model)
                 if plan.missing is None:
-                    plan.weights[model].await_gathering(self._recorder)
+                    plan.weights[model].copy_when_gathered(self._recorder.errors_as_gaps)
             return self._context.enter(
                 model, module, (args, kwargs), step, self._updates, plan is not None
             )
@@ -98,14 +102,14 @@ class Capturer:
 
     @dynamo_skip_recursive
     def leave(self, call: ModelCall, output: Any) -> None:
-        with self._hook:
+        with self._errors_as_gaps:
             self._context.leave(call, output, self._plan is not None)
             self._monitor.note_model_call(*self._context.take_cost())
             if self._plan is not None and not self._plan.weights[call.model].is_sharded:
                 self._take(self._plan, call.model)
 
     def request(self) -> None:
-        """For the step under way, or the next if none is."""
+        """Asks for a capture of the step under way, or between steps, of the next."""
         plan = _PendingCapture(CaptureReason.call, self._monitor.step)
         self._monitor.note_captured(plan.step)
         if self._plan is None:
@@ -113,7 +117,8 @@ class Capturer:
 
     @dynamo_skip_recursive
     def before_update(self) -> None:
-        with self._hook:
+        """Before each optimizer changes the weights. The step's first call decides on a capture."""
+        with self._errors_as_gaps:
             try:
                 if not self._has_updated and is_recordable(self._recorder.gpu):
                     if self._backup is not None:
@@ -124,7 +129,7 @@ class Capturer:
                 self._has_updated = True
 
     def end_step(self, was_skipped: bool) -> None:
-        """Unless the update `was_skipped`, the loop has made it in its own way, if no optimizer."""
+        """If no optimizer has run, the update `was_skipped`, or else was made in another way."""
         if not self._has_updated:
             self._updates += 0 if was_skipped else 1
             self._decide(may_wait=True)
@@ -134,7 +139,7 @@ class Capturer:
         self._has_other_stages = self._has_other_stages or _C.traffic().messages != 0
 
     def close(self) -> None:
-        """A job that raises on a NaN gets here with the step's weights still in place."""
+        """Writes what is pending. A job that raises on a NaN still has that step's weights here."""
         try:
             self._monitor.catch_up()
             self._decide(may_wait=False)
@@ -144,6 +149,7 @@ class Capturer:
             self._writer.close()
 
     def _begin(self, step: int) -> None:
+        """At a step's first call of a model, plans its capture if one is scheduled."""
         self._step = step
         self._context.forget_before(step, self._unobserved_step)
         self._plan, self._next_plan = self._next_plan, None
@@ -155,6 +161,10 @@ class Capturer:
             self._monitor.note_captured(step)
 
     def _decide(self, may_wait: bool) -> None:
+        """Captures an unplanned step now, if the monitor or the user has asked for one.
+
+        Sharded weights cannot be copied now. With `may_wait`, the next step is planned instead.
+        """
         self._unobserved_step = self._monitor.unobserved_step
         request = self._monitor.take_capture_request()
         if self._plan is not None:  # It is copied already, and so serves for the symptom too.
@@ -185,6 +195,7 @@ class Capturer:
         self._finish(plan)
 
     def _survey(self, plan: _PendingCapture, model: int) -> None:
+        """Lists a model's weights for the capture, and checks that there is room for them."""
         if (root := list(self._roots.values())[model]()) is None:
             root, plan.missing = nn.Module(), "the job had deleted its model"
         plan.weights[model] = WeightCopier(root, plan.stage, f"model{model}", self._updates)
@@ -213,10 +224,11 @@ class Capturer:
                 plan.missing = f"the weights cannot be copied: {error}"
 
     def _finish(self, plan: _PendingCapture) -> None:
+        """Copies what is still to be copied, and hands the capture to the writer."""
         self._plan = None
         for weights in plan.weights.values():
-            weights.stop_waiting()
-        if self._writer.refuses(plan.reason, plan.step):
+            weights.remove_hooks()
+        if self._writer.is_too_busy(plan.reason, plan.step):
             return
         for model in plan.weights:
             self._take(plan, model)

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from .. import _C
 from .._frameworks import megatron
+from .._torch.internals import is_being_traced, version_of
 from . import environment
 from .tensor_file import CaptureError
 from .values import TensorStage, encode, form_of, outputs_in
 
-# An error anywhere in a model reaches the end of its output, or is left for a replay to find.
+# How many of an output's last elements are digested, to show whether a replay matches the job.
 DIGESTED_ELEMENTS = 1 << 14
 _MAX_CALLS_PER_STEP = 1024
 _MAX_STEPS_AHEAD = 64
@@ -22,7 +23,7 @@ _ALL = 1 << 62
 
 @dataclass(slots=True)
 class ModelCall:
-    """One microbatch, in one model."""
+    """One call of a model, on one microbatch: all that a replay needs but the weights."""
 
     model: int
     step: int
@@ -37,14 +38,14 @@ class ModelCall:
     originals: list[tuple[Tensor, int]] = field(default_factory=list)
     is_borrowed: bool = False
     digests: list[Tensor] = field(default_factory=list)  # Of inputs that are not kept.
-    grad_hooks: list[tuple[_C.OutputGradHook, str]] | None = (
-        None  # With the output's kind of device.
-    )
+    # For each output: the hook that keeps its gradient, and its type of device.
+    grad_hooks: list[tuple[_C.OutputGradHook, str]] | None = None
     output_digest: Tensor | None = None
     nbytes: int = 0
-    missing: str | None = None
+    missing: str | None = None  # Why it cannot be replayed.
 
     def evict(self, inputs: list[Tensor]) -> None:
+        """Keeps only the digests of the inputs."""
         self.digests = [_C.digest_of_end(tensor, _ALL) for tensor in inputs]
         self.drop_inputs("its inputs did not fit in context_bytes")
 
@@ -54,7 +55,10 @@ class ModelCall:
         self.missing = why
 
     def add_to(self, stage: TensorStage, key: str) -> dict[str, Any]:
-        """Its part of a manifest. Digests are tensors still, which may not have arrived."""
+        """Stages the call's tensors, and returns its part of a manifest.
+
+        The digests in that are still tensors, which may be on their way from the GPU.
+        """
         inputs = [
             form | {"digest": digest.to("cpu", non_blocking=True)}
             for form, digest in zip(self.forms, self.digests, strict=False)
@@ -91,10 +95,10 @@ class ModelCall:
 
 
 class RollingContext:
-    """Tensors stay on their device. Past `most_bytes`, the oldest steps keep digests alone.
+    """The calls of the last `steps` steps. Past `max_bytes`, the oldest keep digests alone.
 
-    A copy on a GPU is a launch. So once the first steps have shown that the job leaves its inputs
-    alone, those are held in place of copies.
+    Tensors stay on their device. A copy on a GPU costs a launch, so once the first steps have shown
+    that the job does not overwrite its inputs, the context borrows them instead of copying them.
     """
 
     def __init__(self, steps: int, max_bytes: int, gpu: int) -> None:
@@ -103,13 +107,14 @@ class RollingContext:
         self._max_bytes = max_bytes
         self._gpu = gpu
         self._nbytes = 0
-        self._in_step = 0
+        self._calls_in_step = 0
         self._steps_seen = 0
         self._reuses_inputs = False
         self._cost = [0, 0]
 
     def forget_before(self, step: int, unobserved: int) -> None:
-        """As `step` begins. A GPU's symptom may still come for `unobserved`, and any step after."""
+        """Drops old calls as `step` begins. Those from `unobserved` on stay, within a limit, since
+        the GPU's scans of them have not arrived and may yet show a NaN or a spike."""
         self._steps_seen += 1
         self.check_inputs()
         oldest = min(step - self._steps + 1, max(unobserved, step - _MAX_STEPS_AHEAD))
@@ -117,28 +122,28 @@ class RollingContext:
             self._nbytes -= self.calls.popleft().nbytes
 
     def check_inputs(self) -> None:
-        """Lets go of held inputs that the job has overwritten, and has all later ones copied."""
+        """Drops borrowed inputs that the job has overwritten, and has all later ones copied."""
         for call in self.calls:
-            if any(tensor._version != version for tensor, version in call.originals):
+            if any(version_of(tensor) != version for tensor, version in call.originals):
                 self._reuses_inputs = True
                 call.originals = []
                 if call.is_borrowed:
                     call.drop_inputs("the job has overwritten its inputs")
 
     def take_cost(self) -> list[int]:
-        """The launches made since the last call, and the bytes that they move."""
+        """For the budget: the launches made since it last asked, and the bytes that they move."""
         cost, self._cost = self._cost, [0, 0]
         return cost
 
     def enter(
         self, model: int, module: nn.Module, arguments: Any, step: int, updates: int, in_full: bool
     ) -> ModelCall | None:
-        """A step that is kept `in_full` has no limit, since its tensors go to the host."""
-        goes_on = bool(self.calls) and self.calls[-1].step == step
-        self._in_step = self._in_step + 1 if goes_on else 1
-        if self._in_step > _MAX_CALLS_PER_STEP:
+        """Keeps a call's inputs. With `in_full` they go to the host, whatever their size."""
+        is_same_step = bool(self.calls) and self.calls[-1].step == step
+        self._calls_in_step = self._calls_in_step + 1 if is_same_step else 1
+        if self._calls_in_step > _MAX_CALLS_PER_STEP:
             return None
-        settings = self.calls[-1].settings if goes_on else environment.settings()
+        settings = self.calls[-1].settings if is_same_step else environment.settings()
         states = environment.generator_states(self._gpu)
         call = ModelCall(model, step, updates, settings, environment.autocasts(), states)
         self.calls.append(call)
@@ -161,14 +166,15 @@ class RollingContext:
         return call
 
     def leave(self, call: ModelCall, output: Any, in_full: bool) -> None:
+        """Digests the call's output, and has the gradients that come back for it kept."""
         outputs = outputs_in(output)
         parts = [_C.local_part(tensor) for tensor in outputs]
-        # On a GPU a digest is a launch, and one in a step shows whether a replay matches the job.
-        is_wanted = self._gpu < 0 or in_full or self._in_step == 1
+        # On a GPU a digest costs a launch, and one a step is enough to check a replay.
+        is_wanted = self._gpu < 0 or in_full or self._calls_in_step == 1
         if is_wanted and parts and _C.is_readable(parts[0]):
             call.output_digest = _C.digest_of_end(parts[0], DIGESTED_ELEMENTS)
             self._charge(1, 0)
-        # Beside a loss, the other results are taken to be for reading only.
+        # If the first result is a loss, no gradient is expected for the others.
         if parts and parts[0].numel() == 1:
             outputs, parts = outputs[:1], parts[:1]
         nbytes = sum(part.nbytes for part in parts)
@@ -179,11 +185,11 @@ class RollingContext:
             self._charge(sum(part.numel() > 1 for part in parts), 2 * nbytes)
 
     def _keep(self, call: ModelCall, inputs: list[Tensor], given: list[Tensor]) -> None:
-        if self._gpu >= 0 and not self._reuses_inputs and all(map(_can_be_held, given)):
+        if self._gpu >= 0 and not self._reuses_inputs and all(map(_can_borrow, given)):
             # A collective or another library may refill a buffer, and leave its version as it was.
             held = {t.data_ptr() for earlier in self.calls for t, _ in earlier.originals}
             self._reuses_inputs = any(tensor.data_ptr() in held for tensor in inputs)
-            call.originals = [(tensor, tensor._version) for tensor in inputs]
+            call.originals = [(tensor, version_of(tensor)) for tensor in inputs]
             call.is_borrowed = not self._reuses_inputs and self._steps_seen > self._steps
         if call.is_borrowed:
             call.inputs = inputs
@@ -200,6 +206,7 @@ class RollingContext:
         self._cost[1] += nbytes
 
     def _reserve(self, call: ModelCall, nbytes: int) -> bool:
+        """Makes room for the call's tensors by evicting earlier steps. False if it cannot."""
         if nbytes > self._max_bytes:
             return False
         if self._nbytes + nbytes > self._max_bytes:
@@ -216,14 +223,13 @@ class RollingContext:
         return True
 
 
-def _can_be_held(tensor: Tensor) -> bool:
-    """Not an activation, whose buffer a pipeline reuses, nor a small view of much memory."""
+def _can_borrow(tensor: Tensor) -> bool:
+    """False for an activation, whose buffer a pipeline reuses, and a small view of much memory."""
     if not tensor.is_cuda or tensor.requires_grad or tensor.is_inference():
         return False
     return tensor.untyped_storage().nbytes() <= max(2 * tensor.nbytes, 1 << 20)
 
 
 def is_recordable(gpu: int) -> bool:
-    """Not for a tracer's stand-ins, nor for a graph, whose replays call no Python."""
-    is_traced = torch._C._len_torch_dispatch_stack() != 0 or torch.compiler.is_compiling()
-    return not is_traced and (gpu < 0 or not torch.cuda.is_current_stream_capturing())
+    """False under a tracer, and in the capture of a CUDA graph, whose replays call no Python."""
+    return not is_being_traced() and (gpu < 0 or not torch.cuda.is_current_stream_capturing())

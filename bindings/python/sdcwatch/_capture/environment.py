@@ -1,4 +1,5 @@
-"""All besides its tensors that decides the bits of a step."""
+"""Reads and restores what decides a step's bits besides its tensors: settings, autocast and the
+random generators. It also describes the platform."""
 
 import contextlib
 import functools
@@ -14,7 +15,8 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._torch.patching import imported
+from .._frameworks import megatron
+from .._torch.internals import set_deterministic
 
 _FLAGS = (
     "cuda.matmul.fp32_precision",
@@ -39,10 +41,10 @@ _VARIABLES = (
     "MKL_ENABLE_INSTRUCTIONS",
     "ONEDNN_MAX_CPU_ISA",
 )
-_MEGATRON_RANDOM = "megatron.core.tensor_parallel.random"
 
 
 def settings() -> dict[str, Any]:
+    """Torch's global switches that choose kernels or their precision."""
     values = dict(zip(_FLAGS, _read_flags(torch.backends), strict=True))
     values |= {name: getattr(torch.backends.cuda, f"{name}_enabled")() for name in _ATTENTION}
     values["deterministic"] = torch.are_deterministic_algorithms_enabled()
@@ -56,12 +58,15 @@ def apply_settings(values: Mapping[str, Any]) -> None:
         setattr(operator.attrgetter(owner)(torch.backends), name, values[flag])
     for name in filter(values.__contains__, _ATTENTION):
         getattr(torch.backends.cuda, f"enable_{name}")(values[name])
-    torch._C._set_deterministic_algorithms(values.get("deterministic", False), warn_only=True)
+    set_deterministic(values.get("deterministic", False), warn_only=True)
     torch.set_num_threads(max(1, min(values.get("threads", 1), 256)))
 
 
 def apply_accumulation(name: str, device: torch.device) -> None:
-    """As kept operands have it. In TF32, a product runs on other units than in fp32."""
+    """Sets the accumulation type that a file of kept operands names.
+
+    It matters because a product in TF32 runs on other hardware units than one in fp32.
+    """
     backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     if name == "tf32":
         backend.matmul.fp32_precision = name
@@ -85,13 +90,11 @@ def autocasting(types: Mapping[str, str], device: torch.device) -> Iterator[None
 
 
 def generator_states(gpu: int) -> dict[str, Tensor]:
-    """The host keeps a GPU generator's seed and offset, so nothing waits."""
+    """It does not wait for the GPU, since the host keeps a GPU generator's seed and offset."""
     states = {"cpu": torch.default_generator.get_state()}
     if gpu >= 0:
         states["cuda"] = torch.cuda.default_generators[gpu].get_state()
-    if (tracker := imported(_MEGATRON_RANDOM, "_CUDA_RNG_STATE_TRACKER")) is not None:
-        for name, state in tracker.get_states().items():
-            states[f"megatron.{name}"] = state if isinstance(state, Tensor) else state.get_state()
+    megatron.add_generator_states(states)
     return states
 
 
@@ -102,14 +105,7 @@ def set_generator_states(states: Mapping[str, Tensor], device: torch.device) -> 
         return
     if "cuda" in states:
         torch.cuda.set_rng_state(states["cuda"].clone(), device)
-    if (tracker := imported(_MEGATRON_RANDOM, "_CUDA_RNG_STATE_TRACKER")) is not None:
-        known = tracker.get_states()
-        for key, state in states.items():
-            if isinstance(known.get(name := key.removeprefix("megatron.")), torch.Generator):
-                known[name].set_state(state.clone())
-            elif name != key:
-                known[name] = state.clone()
-        tracker.set_states(known)
+    megatron.set_generator_states(states)
 
 
 def platform_of(device: torch.device) -> dict[str, str]:
@@ -121,7 +117,7 @@ def platform_of(device: torch.device) -> dict[str, str]:
         facts["cuda"] = str(torch.version.cuda)
         facts["cudnn"] = str(torch.backends.cudnn.version())
         facts["driver"] = _first_line("/sys/module/nvidia/version", "")
-        facts["cublas"] = _loaded("libcublasLt.so")
+        facts["cublas"] = _describe_library("libcublasLt.so")
     else:
         model = _first_line("/proc/cpuinfo", "model name").partition(": ")[2] or platform.machine()
         facts["device"] = f"{model}, {torch.backends.cpu.get_cpu_capability()}"
@@ -138,8 +134,11 @@ def _first_line(path: str, start: str) -> str:
     return ""
 
 
-def _loaded(library: str) -> str:
-    """Torch does not give cuBLAS's version, and a wheel's file name has only the major one."""
+def _describe_library(library: str) -> str:
+    """A loaded library's file name and size, which stand in for its version.
+
+    Torch does not give cuBLAS's version, and the file's name has only the major one.
+    """
     with contextlib.suppress(OSError), open("/proc/self/maps", errors="replace") as maps:
         for line in maps:
             if library in line:

@@ -1,4 +1,4 @@
-"""Arguments as JSON with tensors beside it, so that loading them runs no code."""
+"""Stores a call's arguments as JSON with tensors beside it, so that loading them runs no code."""
 
 import dataclasses
 import functools
@@ -21,7 +21,10 @@ _ALIGNMENT = 256
 
 
 def encode(value: Any, tensors: list[Tensor], depth: int = _MAX_DEPTH) -> Any:
-    """Appends to `tensors`. Raises `CaptureError` for what it has no form for."""
+    """The JSON for `value`, in which each tensor is an index into `tensors`, to which it is added.
+
+    Raises `CaptureError` for a value that cannot be stored.
+    """
     if value is None or type(value) in (bool, int, str):
         return value
     if isinstance(value, Tensor):
@@ -49,10 +52,12 @@ def encode(value: Any, tensors: list[Tensor], depth: int = _MAX_DEPTH) -> Any:
         names = (field.name for field in dataclasses.fields(value))
         fields = {name: encode(getattr(value, name), tensors, depth - 1) for name in names}
         return {"object": fields, "class": _class_name(value)}
-    raise CaptureError(f"an argument is a {type(value).__name__}, which has no form in a capture")
+    raise CaptureError(f"an argument is a {type(value).__name__}, which a capture cannot store")
 
 
 def decode(value: Any, tensors: list[Tensor], device: torch.device) -> Any:
+    """Reverses `encode`. Any device but the CPU becomes `device`."""
+
     def inner(item: Any) -> Any:
         return decode(item, tensors, device)
 
@@ -92,7 +97,10 @@ def _class_name(value: Any) -> str:
 
 @functools.cache
 def _loaded_class(name: str, fields: tuple[str, ...], base: type) -> Any:
-    """Nothing is imported and no constructor runs. A script's class may be in a module by now."""
+    """A loaded subclass of `base` with this name and these fields, or None. It imports nothing.
+
+    The class's module need not match: the job's `__main__` is an imported module in a replay.
+    """
     module, _, qualified = name.partition(":")
     found, seen, waiting = None, set(), [base]
     while waiting:
@@ -120,13 +128,24 @@ def tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
 
 
 def outputs_in(value: Any) -> list[Tensor]:
-    """Those of a model's results that a gradient can come back for."""
+    """The tensors in a model's result that a gradient can come back for."""
     return list({id(t): t for t in tensors_in(value) if t.grad_fn is not None}.values())
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def memory_span(tensor: Tensor) -> Tensor:
+    """A flat view of a strided tensor's memory, from its first element to its last."""
+    span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((span,), (1,))
+
+
 def form_of(tensor: Tensor) -> dict[str, Any]:
+    """A tensor's *form*: its description in a manifest."""
     return {
-        "dtype": str(tensor.dtype).removeprefix("torch."),
+        "dtype": dtype_name(tensor.dtype),
         "sizes": list(tensor.shape),
         "strides": list(tensor.stride()),
         "device": tensor.device.type,
@@ -148,8 +167,9 @@ class TensorStage:
     def add(
         self, key: str, tensor: Tensor, *, is_private: bool = False, saved: Tensor | None = None
     ) -> dict[str, Any]:
-        """Waits for no GPU. A tensor that `is_private` will not change, and so needs no copy.
+        """Starts a copy of the tensor, without waiting for the GPU, and returns its form.
 
+        A tensor that `is_private` will not change, and so needs no copy if it is on the host.
         `saved` is a flat copy of its memory on the host, to be stored in its place.
         """
         local = _C.local_part(tensor).detach().resolve_conj().resolve_neg()
@@ -158,8 +178,7 @@ class TensorStage:
         form = form_of(local) | {"key": key, "requires_grad": tensor.requires_grad}
         form["alignment"] = local.data_ptr() % _ALIGNMENT
         if not local.is_contiguous():
-            span = 1 + sum((n - 1) * s for n, s in zip(local.shape, local.stride(), strict=True))
-            local = local.as_strided((span,), (1,))
+            local = memory_span(local)
         if saved is None:
             self.tensors[key] = local.to("cpu", non_blocking=True, copy=not is_private)
         else:
@@ -175,12 +194,15 @@ class TensorStage:
 
 
 def restore(
-    form: Mapping[str, Any], file: TensorFile, device: torch.device, follows_cpu: bool
+    form: Mapping[str, Any], file: TensorFile, device: torch.device, moves_cpu_tensors: bool
 ) -> Tensor:
-    """What the job had on a CPU stays there, unless it `follows_cpu`: the job had no other."""
+    """Loads a tensor onto `device`, with the strides and alignment that it had in the job.
+
+    One that the job had on the CPU stays there, unless `moves_cpu_tensors` is set.
+    """
     dtype = decode({"torch": form["dtype"]}, [], device)
     stored = file.read(form["key"]).reshape(-1).view(dtype)
-    target = device if form["device"] != "cpu" or follows_cpu else torch.device("cpu")
+    target = device if form["device"] != "cpu" or moves_cpu_tensors else torch.device("cpu")
     buffer = torch.empty(stored.numel() + _ALIGNMENT // dtype.itemsize, dtype=dtype, device=target)
     first = (form["alignment"] - buffer.data_ptr()) % _ALIGNMENT // dtype.itemsize
     buffer[first : first + stored.numel()] = stored

@@ -20,12 +20,12 @@ FORMAT = "sdcwatch-capture"
 _JOINING_SECONDS = 5.0
 _HEAD_START_SECONDS = 0.5
 _STALL_SECONDS = 10.0
-_ODD_INFLOW = 4
+_ODD_INFLOW_RATIO = 4  # Past this, a pipeline stage is taken to have been sent its bad numbers.
 
 
 @dataclass
 class PendingWrite:
-    """All that the training thread has copied."""
+    """A capture as the training thread hands it over. `copied` fires when its tensors arrive."""
 
     reason: _C.CaptureReason
     only_joins: bool
@@ -35,6 +35,8 @@ class PendingWrite:
 
 
 class Writer:
+    """Writes each capture on a thread of its own, if the job's control file grants it."""
+
     def __init__(
         self, monitor: _C.TorchMonitor, folder: Path, capacity_bytes: int, in_full: bool
     ) -> None:
@@ -47,8 +49,11 @@ class Writer:
         self._last_progress = time.monotonic()
         self._closed_at = math.inf
 
-    def refuses(self, reason: _C.CaptureReason, step: int) -> bool:
-        """Each capture under way holds a copy of the weights. Symptoms may come in every step."""
+    def is_too_busy(self, reason: _C.CaptureReason, step: int) -> bool:
+        """At most two writes run at once, since each holds a copy of the weights.
+
+        It does not warn of NaNs and spikes, which may come in every step.
+        """
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         is_busy = len(self._threads) >= 2
         if is_busy and reason not in (_C.CaptureReason.nan, _C.CaptureReason.spike):
@@ -65,7 +70,7 @@ class Writer:
             self._serve(pending)
 
     def close(self) -> None:
-        """Waits for as long as the disk takes bytes."""
+        """Waits for the writes, for as long as they make progress."""
         self._note_progress()
         self._closed_at = self._last_progress
         for thread in self._threads:
@@ -91,10 +96,10 @@ class Writer:
     def _write(self, pending: PendingWrite) -> Path | None:
         manifest, stage = pending.manifest, pending.stage
         inflow = _inflow_ratio(manifest, stage)
-        manifest["is_downstream"] = manifest["has_other_stages"] and inflow > _ODD_INFLOW
+        manifest["is_downstream"] = manifest["has_other_stages"] and inflow > _ODD_INFLOW_RATIO
         weights = (form for model in manifest["models"] for form in model["weights"].values())
         has_nan_weights = any(_peak(stage.tensors[form["key"]]) == math.inf for form in weights)
-        # Ranks whose weights a NaN has reached are not where it began.
+        # A NaN did not begin in weights that it has reached, so other ranks should claim first.
         is_secondary = manifest["is_downstream"] or has_nan_weights
         grant = self._join(manifest) if pending.only_joins else self._claim(pending, is_secondary)
         if grant is None:
@@ -127,12 +132,13 @@ class Writer:
         return folder
 
     def _spread_seconds(self) -> float:
-        """Thousands of ranks may want to claim at once. Those that come later need not try."""
+        """The time over which a large job spreads its claims, so that most ranks need make none."""
         return 2.0 if self._monitor.world_size > 64 else 0.0
 
     def _claim(
         self, pending: PendingWrite, is_secondary: bool
     ) -> tuple[int, bool, _C.CaptureReason] | None:
+        """Asks for the step's grant: its token, whether tensors fit, and the reason. Or None."""
         manifest, members = pending.manifest, pending.manifest["members"]
         turn = self._spread_seconds() * members[0] / self._monitor.world_size
         if is_secondary:
@@ -145,6 +151,7 @@ class Writer:
         )
 
     def _join(self, manifest: dict[str, Any]) -> tuple[int, bool, _C.CaptureReason] | None:
+        """Waits a while for the grant that another member of the group has claimed."""
         began, spread = time.monotonic(), 2 * self._spread_seconds()
         while (grant := self._monitor.find_grant(manifest["step"], manifest["members"][0])) is None:
             end = min(began + _JOINING_SECONDS, self._closed_at + 2 * _HEAD_START_SECONDS)
@@ -154,6 +161,7 @@ class Writer:
         return grant
 
     def _earlier_bytes(self) -> int:
+        """What the folder held before this attempt began."""
         total = 0
         for path in self._folder.rglob("*"):
             with contextlib.suppress(OSError):
@@ -167,6 +175,7 @@ def _print_line(text: str) -> None:
 
 
 def _peak(tensor: Tensor) -> float:
+    """The largest magnitude, which is infinite if there is a NaN."""
     if not tensor.is_floating_point():
         return 0
     summary = _C.scan([tensor])[0]
@@ -174,7 +183,7 @@ def _peak(tensor: Tensor) -> float:
 
 
 def _inflow_ratio(manifest: dict[str, Any], stage: TensorStage) -> float:
-    """How many times the usual it was, what another stage may have sent before the symptom."""
+    """The largest magnitude that other stages sent in the symptom's step, over that of others."""
     if (symptom := manifest["symptom"]) is None:
         return 0
     most = 0.0

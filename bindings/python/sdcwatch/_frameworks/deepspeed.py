@@ -1,40 +1,86 @@
-"""Where DeepSpeed keeps what."""
+"""The adapter for DeepSpeed's engine, with any stage of ZeRO."""
 
+import contextlib
+import os
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from .._model.layout import Rule, Weight
+from .._C import Saver
+from .._model.layout import Layout, Rule, Weight
 from .._model.ranks import ALONE, of_group
-from .._torch.patching import is_a
-
-ENGINE = ("deepspeed.runtime.engine", "DeepSpeedEngine")
-
-
-def is_engine(module: object) -> bool:
-    return is_a(module, *ENGINE)
+from .._torch.amp import SCALE_UNKNOWN
+from .._torch.patching import Original, Patch, Session, argument, is_instance
+from .._torch.savers import saver
+from .base import Framework, ShardedWeight
 
 
-def steps_taken(module: Any) -> int:
-    return int(module.global_steps) if is_engine(module) else 0
+def _step(session: Session, original: Original, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return session.steps.run_framework_step(engine, original, engine, *args, **kwargs)
 
 
-def rule(engine: Any) -> Rule:
-    ranks = of_group(engine.seq_data_parallel_group)
-    experts = engine.expert_data_parallel_group or {}
-    partitioned = engine.zero_optimization_stage() == 3
-    # Its own optimizers keep flat master copies, which ZeRO shards.
-    derived = type(engine.optimizer).__module__.startswith("deepspeed.runtime")
+def _backward(
+    session: Session, original: Original, engine: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    session.note_loss_scale(
+        lambda: engine._get_optimizer_loss_scale() if engine.fp16_enabled() else None
+    )
+    # ZeRO 3 pads its reduce-scatters with `torch.empty`.
+    session.note_padding(lambda: engine.zero_optimization_stage() == 3)
+    return original(engine, *args, **kwargs)
 
-    def describe(weight: Weight, parameter: Any) -> Weight:
-        is_expert = getattr(parameter, "allreduce", True) is False
-        peers = of_group(experts.get(parameter.group_name)) if is_expert else ranks
-        # The 1-bit optimizers let replicas part between exchanges.
-        apart = partitioned or "onebit" in type(engine.basic_optimizer).__module__
-        return replace(
-            weight,
-            peers=peers,
-            copies=ALONE if apart else peers,
-            derived=derived and parameter.requires_grad,
-        )
 
-    return describe
+def _save(session: Session, original: Original, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+    path, tag = None, argument(args, kwargs, 1, "tag")
+    with contextlib.suppress(TypeError, AttributeError):  # The call itself will say what is wrong.
+        tag = f"global_step{engine.global_steps}" if tag is None else tag
+        path = os.path.join(argument(args, kwargs, 0, "save_dir"), str(tag))
+    return session.checkpoints.run(Saver.deepspeed, path, lambda: original(engine, *args, **kwargs))
+
+
+class DeepSpeed(Framework):
+    patches = (
+        Patch(
+            "deepspeed",
+            "DeepSpeedEngine._take_model_step",
+            _step,
+            "steps are miscounted",
+        ),
+        Patch("deepspeed", "DeepSpeedEngine.backward", _backward, SCALE_UNKNOWN),
+    )
+    savers = (saver("deepspeed", "DeepSpeedEngine.save_checkpoint", _save, "DeepSpeed"),)
+
+    def is_wrapper(self, module: object) -> bool:
+        return is_instance(module, "deepspeed", "DeepSpeedEngine")
+
+    def module_rule(
+        self, module: Any, prefix: str, layout: Layout, is_outermost: bool
+    ) -> Rule | None:
+        if not self.is_wrapper(module):
+            return None
+        ranks = of_group(module.seq_data_parallel_group)
+        experts = module.expert_data_parallel_group or {}
+        # The 1-bit optimizers let replicas drift apart between their exchanges.
+        is_one_bit = "onebit" in type(module.basic_optimizer).__module__
+        has_copies = module.zero_optimization_stage() != 3 and not is_one_bit
+        # DeepSpeed's own optimizers keep flat master copies, which ZeRO shards.
+        has_master = type(module.optimizer).__module__.startswith("deepspeed.runtime")
+
+        def rule(weight: Weight, parameter: Any) -> Weight:
+            is_expert = getattr(parameter, "allreduce", True) is False
+            peers = of_group(experts.get(parameter.group_name)) if is_expert else ranks
+            derived = has_master and parameter.requires_grad
+            return replace(
+                weight, peers=peers, copies=peers if has_copies else ALONE, derived=derived
+            )
+
+        return rule
+
+    def sharded_weights(self, module: Any) -> Iterator[ShardedWeight]:
+        for key, weight in module._parameters.items():
+            if hasattr(weight, "ds_numel"):  # ZeRO 3 manages it.
+                nbytes = weight.ds_numel * weight.element_size()
+                yield ShardedWeight(module, key, nbytes, lambda w: w.ds_status.name == "AVAILABLE")
+
+    def steps_taken(self, model: Any) -> int:
+        return int(model.global_steps) if self.is_wrapper(model) else 0

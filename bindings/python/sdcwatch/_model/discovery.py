@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -14,18 +13,22 @@ from .._capture.capturer import Capturer
 from .._runtime.recorder import RankRecorder
 from .._runtime.settings import Settings, in_job
 from .._torch import module_hooks
+from .._torch.internals import process_group_named
 from . import ranks as _ranks
 from .optimizers import parameters_of
 from .ranks import ALONE, Ranks
-from .survey import unwrap
 from .watched_model import LOCAL_SGD, WatchedModel
+from .wrappers import unwrap
 
 _MAX_MODELS = 256
-_METRIC_ELEMENTS = 32
+_METRIC_ELEMENTS = 32  # A collective of fewer elements is taken to carry metrics, such as a loss.
 
 
 class ModelDiscovery:
-    """With none `given`, it takes all that are trained."""
+    """The watched models of a session: those `given`, or with none given, all that are trained.
+
+    A model is watched from its first call in training, when all its wrappers are in place.
+    """
 
     def __init__(self, given: list[nn.Module], recorder: RankRecorder, settings: Settings) -> None:
         self._given = [weakref.ref(model) for model in given]
@@ -33,7 +36,7 @@ class ModelDiscovery:
         self._recorder = recorder
         self._settings = settings
         self._watched: list[WatchedModel] = []
-        self._unresolved: list[WatchedModel] = []
+        self._unresolved: list[WatchedModel] = []  # Their replicas are not yet known.
         self._ignored: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._stand_ins: weakref.WeakKeyDictionary[Optimizer, nn.Module] = (
             weakref.WeakKeyDictionary()
@@ -84,40 +87,51 @@ class ModelDiscovery:
         self._ignored.add(module)
         return None
 
-    def invalidate(self) -> None:
-        """At frozen modules, which the job may have begun to train."""
+    def recheck_frozen(self) -> None:
+        """Has frozen modules looked at again, since the job may have begun to train them."""
         while self._ignored:
-            module_hooks.forget(self._ignored.pop())
+            module_hooks.stop_ignoring(self._ignored.pop())
 
     def trained_unseen(self) -> list[nn.Module]:
         """Given models that have gradients, but were called only inside a compiled function."""
-        unseen = [given for given in self.given() if not module_hooks.knows(given)]
+        unseen = [given for given in self.given() if not module_hooks.is_known(given)]
         return [m for m in unseen if any(weight.grad is not None for weight in m.parameters())]
 
+    def stop_comparing(self, why: str) -> None:
+        """Ends the comparing of every model's replicas, with a gap that says why."""
+        for model in self._watched:
+            model.stop_comparing(why)
+
     def note_update(self, optimizer: Optimizer) -> None:
+        """An update from unreduced gradients makes the replicas differ by design."""
         for model in self._watched:
             if model.is_unsynced and model.has_any(set(map(id, parameters_of(optimizer)))):
                 model.stop_comparing(LOCAL_SGD)
 
     def stand_in_for(self, optimizer: Optimizer) -> nn.Module:
-        """For weights whose module is only ever called inside a compiled function."""
+        """A module made of the optimizer's weights, for a model whose calls are never seen."""
         module = nn.Module()
         for index, weight in enumerate(parameters_of(optimizer)):
             module._parameters[f"parameter{index}"] = weight  # type: ignore[assignment]
         return self._stand_ins.setdefault(optimizer, module)
 
     def watch(self, root: nn.Module, unwrapped_ranks: Ranks | None = None) -> None:
+        """Watches `root`, in place of any watched models inside it.
+
+        `unwrapped_ranks` hold copies of the weights that no framework manages. If they are not
+        given, `resolve_replicas` finds them.
+        """
         inside = {id(module) for module in root.modules()}
         wrapped = [model for model in self._watched if id(model.root()) in inside]
         self._watched = [m for m in self._watched if m not in wrapped and m.root() is not None]
         prefix = wrapped[0].prefix if len(wrapped) == 1 else self._new_prefix(root)
         if prefix is None:
             return
-        until_settled = _ranks.world() if self._given else ALONE
+        assumed = _ranks.world() if self._given else ALONE
         model = WatchedModel(
             root,
             prefix,
-            unwrapped_ranks or until_settled,
+            unwrapped_ranks or assumed,
             self._recorder,
             self._settings,
             self.capturer,
@@ -135,32 +149,37 @@ class ModelDiscovery:
                 self.watch(root, self._replicas_of(root))
 
     def has_weight(self, key: str) -> bool:
-        """Whether a key of a state dict names one, under any wrappers."""
+        """Whether a key of a state dict names a watched weight, under any wrappers."""
         parts = [part for part in key.split(".") if not part.startswith("_")]
         ends = {".".join(parts[first:]) for first in range(len(parts))}
         return any(not ends.isdisjoint(model.weight_names) for model in self._watched)
 
-    def train_with(self, optimizer: Optimizer) -> bool:
-        """A side model that one rank trains by itself must not shift that rank's steps."""
+    def is_trained_by(self, optimizer: Optimizer) -> bool:
+        """Whether the optimizer trains a distributed model, or where there is none, any model.
+
+        A side model that one rank trains by itself must not shift that rank's steps.
+        """
         main = [model for model in self._watched if model.is_distributed] or self._watched
         held = set(map(id, parameters_of(optimizer)))
         return any(model.has_any(held) for model in main)
 
     def _replicas_of(self, root: nn.Module) -> Ranks:
+        """The ranks that hold copies of an unwrapped model, judged by the sizes of the step's
+        all-reduces: those that reduce about as many elements as it has carry its gradients."""
         traffic = _C.traffic()
         size = max(1, _trained_elements(root))
         others = [m.root() for m in self._watched if not m.is_unwrapped and m.is_distributed]
-        wrapped = sum(map(_trained_elements, (other for other in others if other is not None)))
-        if wrapped and size < _METRIC_ELEMENTS:  # Any loss's all-reduce would do for its own.
+        in_wrappers = sum(map(_trained_elements, (other for other in others if other is not None)))
+        if in_wrappers and size < _METRIC_ELEMENTS:  # A loss's all-reduce would look like its own.
             return ALONE
         # Hand-written tensor parallelism and DDP's buckets reduce within the backward pass too.
         groups = [name for name, count in traffic.all_reduced_after.items() if 2 * count >= size]
         for name, count in traffic.all_reduced_in_backward.items():
-            own = count % wrapped if wrapped > size else count
-            groups += [name] if own and own % size == 0 and count != wrapped else []
+            own = count % in_wrappers if in_wrappers > size else count
+            groups += [name] if own and own % size == 0 and count != in_wrappers else []
         if groups and in_job():
-            return _ranks.of_group(dist.distributed_c10d._resolve_process_group(groups[0]))  # type: ignore[arg-type]
-        # Whoever asks to watch a model that the ranks share in no way means them to hold it alike.
+            return _ranks.of_group(process_group_named(groups[0]))
+        # If the user named this model and the ranks exchanged nothing, they are meant to agree.
         assert self._recorder.monitor is not None
         is_shared = (
             bool(self._given)

@@ -1,5 +1,8 @@
+"""Describes a model: its names, and which ranks hold or compute each of its weights."""
+
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
@@ -13,23 +16,46 @@ class Weight:
 
     name: str
     source: TensorRef
-    gradient: TensorRef | None  # The tensor that autograd gives its gradient to.
-    peers: Ranks = ALONE  # They compute its gradient too, from other data.
-    copies: Ranks = ALONE  # They hold the same bytes.
-    derived: bool = False  # Each step replaces it, from a master copy or by an all-gather.
-    master: str | None = None  # Its attribute with a master copy that `copies` share.
+    gradient: TensorRef | None  # The tensor that autograd gives its gradient to, if there is one.
+    peers: Ranks = ALONE  # The ranks that compute its gradient too, from other data.
+    copies: Ranks = ALONE  # The ranks that hold the same bytes.
+    derived: bool = False  # Each step overwrites it, from a master copy or by an all-gather.
+    master: str | None = None  # The parameter's attribute with a master copy that `copies` share.
     same_gradient: bool = False  # `copies` have the same `grad` after a backward pass.
 
 
 @dataclass(frozen=True)
 class FlatGradient:
-    """A tensor that autograd gives the gradients of many parameters to, end to end."""
+    """A tensor in which autograd puts the gradients of many parameters, end to end."""
 
     name: str
     source: TensorRef
-    segments: list[tuple[str, int]]  # Names and sizes. Padding has no name.
+    segments: list[tuple[str, int]]  # Each parameter's name and size. Padding has no name.
     peers: Ranks
 
 
-# What a wrapper says of the weights inside it.
+# Takes a weight as a lone process would have it, and adds what a framework does with it.
 Rule = Callable[[Weight, nn.Parameter], Weight]
+
+
+@dataclass
+class Layout:
+    """What `survey` finds in a model. It keeps no module or tensor alive."""
+
+    # A wrapper has the name of the module that it wraps. This has the outermost of each name.
+    modules: dict[str, weakref.ref[nn.Module]] = field(default_factory=dict)
+    layers: list[str] = field(default_factory=list)  # Whose outputs are recorded by default.
+    weights: list[Weight] = field(default_factory=list)
+    flat_gradients: list[FlatGradient] = field(default_factory=list)
+    # Each says whether a wrapper is leaving gradients unreduced, as under DDP's `no_sync`.
+    no_sync_checks: list[Callable[[], bool]] = field(default_factory=list)
+    model_parallel: Ranks = ALONE  # The ranks that compute each call of the model between them.
+    is_unwrapped: bool = False  # Some weights are under no framework, which would say who has them.
+
+    def peers_of(self, module: str) -> Ranks:
+        """The ranks that run the same module on other data."""
+        prefix = f"{module}." if module else ""
+        parts: list[FlatGradient | Weight] = [*self.flat_gradients, *self.weights]
+        shared = [part for part in parts if not part.peers.is_alone]
+        inside = (part for part in shared if part.name.startswith(prefix))
+        return next(inside, shared[0]).peers if shared else ALONE

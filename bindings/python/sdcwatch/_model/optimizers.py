@@ -1,4 +1,4 @@
-"""What can be read from an optimizer."""
+"""Reads from optimizers: their parts, their parameters, their step counts and their rates."""
 
 import gc
 from collections.abc import Iterator
@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._frameworks import megatron
+from .._frameworks import FRAMEWORKS
 
-# Others may keep state that differs from rank to rank by design, as sharded Muon and Shampoo do.
+# The packages whose optimizers keep the same state on every replica. Others may keep state that
+# differs from rank to rank by design, as sharded Muon and Shampoo do.
 _REPLICATING = (
     "torch.optim.",
     "apex.optimizers.",
@@ -20,39 +21,51 @@ _REPLICATING = (
 
 
 def torch_optimizers(optimizer: Any) -> Iterator[Optimizer]:
-    """Those that do the work, inside the wrappers of Accelerate, Megatron and DeepSpeed."""
-    chained = (
-        vars(optimizer).get("chained_optimizers") if megatron.is_optimizer(optimizer) else None
-    )
-    if chained is not None:
-        for link in chained:
-            yield from torch_optimizers(link)
-    elif (inner := getattr(optimizer, "__dict__", {}).get("optimizer")) is not None:
+    """The torch optimizers that do the work, inside any wrappers such as Accelerate's."""
+    if (inner := getattr(optimizer, "__dict__", {}).get("optimizer")) is not None:
         yield from torch_optimizers(inner)
     elif isinstance(optimizer, Optimizer):
         yield optimizer
+    else:
+        for part in _framework_parts(optimizer) or ():
+            yield from torch_optimizers(part)
+
+
+def is_optimizer(value: Any) -> bool:
+    """A framework's optimizer counts even if it is empty, as on a rank that trains nothing."""
+    return any(torch_optimizers(value)) or _framework_parts(value) is not None
+
+
+def _framework_parts(optimizer: Any) -> list[Any] | None:
+    for framework in FRAMEWORKS:
+        if (parts := framework.inner_optimizers(optimizer)) is not None:
+            return parts
+    return None
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
-def holding(weights: list[torch.Tensor]) -> list[Optimizer]:
-    """The process's optimizers of any of these. Nothing else tells of one before its first step."""
+def find_optimizers(weights: list[torch.Tensor]) -> list[Optimizer]:
+    """The process's optimizers that train any of these weights.
+
+    It searches the heap, since nothing else tells of an optimizer before its first step.
+    """
     gc.collect()  # A discarded one must not count on some ranks alone.
     wanted = set(map(id, weights))
     made = (o for o in gc.get_objects() if issubclass(type(o), Optimizer))
-    whole = (optimizer for optimizer in made if "param_groups" in vars(optimizer))
-    return [o for o in whole if not wanted.isdisjoint(map(id, parameters_of(o)))]
+    initialised = (optimizer for optimizer in made if "param_groups" in vars(optimizer))
+    return [o for o in initialised if not wanted.isdisjoint(map(id, parameters_of(o)))]
 
 
 def has_replicated_state(optimizer: Optimizer) -> bool:
-    family = type(optimizer).__mro__
-    return any(kind.__module__.startswith(_REPLICATING) for kind in family if kind is not Optimizer)
+    bases = type(optimizer).__mro__
+    return any(kind.__module__.startswith(_REPLICATING) for kind in bases if kind is not Optimizer)
 
 
 def steps_taken(optimizer: Optimizer) -> int:
-    """As the optimizer's own state says after a checkpoint is loaded. It may wait for the GPU."""
+    """The step count that a checkpoint has put in its state. It may wait for the GPU."""
     holders = (*optimizer.state.values(), *optimizer.param_groups)
     counts = [h["step"] for h in holders if isinstance(h, dict) and "step" in h]
     numbers = (
@@ -62,5 +75,5 @@ def steps_taken(optimizer: Optimizer) -> int:
 
 
 def learning_rates(optimizer: Optimizer) -> list[float]:
-    """Those that are tensors are left out, since reading them would wait for the GPU."""
+    """Rates that are tensors are left out, since reading them would wait for the GPU."""
     return [rate for g in optimizer.param_groups if isinstance(rate := g.get("lr"), float)]

@@ -13,10 +13,10 @@ from .._runtime.settings import in_job
 
 @dataclass(frozen=True)
 class Ranks:
-    """Global ranks that include this one. `members` is None for the whole job."""
+    """A set of global ranks that includes this one. `members` is None for the whole job."""
 
     members: tuple[int, ...] | None
-    # Going through these one after another reaches all the members.
+    # Process groups. A collective on each in turn reaches all the members.
     groups: tuple[Any, ...] = field(default=(), compare=False)
 
     @property
@@ -38,7 +38,10 @@ def of_group(group: Any) -> Ranks:
 
 
 def of_grid(first: Any, *others: Any) -> Ranks:
-    """The product of process groups that are axes of one regular grid of ranks."""
+    """The ranks spanned by process groups that are axes of one regular grid of ranks.
+
+    If the groups form no such grid, it gives the first alone.
+    """
     axes = [dist.get_process_group_ranks(group) for group in (first, *others)]
     me = dist.get_rank()
     members = {sum(place) - len(others) * me for place in itertools.product(*axes)}

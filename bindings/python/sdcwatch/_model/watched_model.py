@@ -1,8 +1,8 @@
-"""Attaches the extension's sites to one model."""
+"""Attaches the extension's recording sites to one model: gradients, replicas and activations."""
 
 import fnmatch
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,15 +14,18 @@ from .._runtime.recorder import RankRecorder
 from .._runtime.settings import Settings
 from .._torch import module_hooks
 from .._torch.dynamo import dynamo_skip_recursive
+from .layout import Layout
 from .optimizers import has_replicated_state, learning_rates
 from .ranks import Ranks
-from .survey import Layout, is_compiled, lay_out, unwrap
+from .survey import survey
+from .wrappers import is_compiled, unwrap
 
 LOCAL_SGD = "the optimizer steps under no_sync, as in local SGD"
 
 
 class WatchedModel:
-    """It keeps neither the model nor any of its tensors alive."""
+    """One model under watch, whose sites' names start with `prefix`. It keeps neither the model
+    nor any of its tensors alive."""
 
     def __init__(
         self,
@@ -43,32 +46,35 @@ class WatchedModel:
         self._replicas: _C.Replicas | None = None
         self._main_grads: dict[int, _C.GradientSite] = {}
 
-        layout = lay_out(root, unwrapped_ranks, prefix)
+        layout = survey(root, unwrapped_ranks, prefix)
         self._weights = [weight.source for weight in layout.weights]
         self.weight_names = {weight.name.removeprefix(prefix) for weight in layout.weights}
         self.weight_names.update(
             n.removeprefix(prefix) for f in layout.flat_gradients for n, _ in f.segments if n
         )
-        self._ddps = layout.ddps
+        self._no_sync_checks = layout.no_sync_checks
         self._modules = layout.modules
         self.is_unwrapped = layout.is_unwrapped
         self.is_distributed = not layout.peers_of(prefix.rstrip(".")).is_alone
         self._attach_gradients(layout)
         if settings.replicas:
             self._list_replicas(layout, settings.state_bytes_per_step)
-        self._tap(root, layout, settings.activations, capturer)
+        self._assign_hooks(root, layout, settings.activations, capturer)
 
     def has_any(self, tensor_ids: set[int]) -> bool:
+        """Whether any of these is a weight of the model, or a weight's master copy."""
         weights = (source.get() for source in self._weights)
         return any(
             id(w) in tensor_ids or id(getattr(w, "main_param", None)) in tensor_ids for w in weights
         )
 
     def record_derived(self) -> None:
+        """Before an update, records the replicated weights that the update will overwrite."""
         if self._replicas is not None:
             self._replicas.record_derived()
 
     def record_persistent(self, optimizers: list[Optimizer]) -> None:
+        """After an update, records the other replicated weights, and the optimizers' state."""
         if self._is_under_no_sync():
             self.stop_comparing(LOCAL_SGD)
         if self._replicas is not None:
@@ -76,15 +82,18 @@ class WatchedModel:
                 [o.state for o in optimizers if has_replicated_state(o)]
             )
             rates = sorted({rate for optimizer in optimizers for rate in learning_rates(optimizer)})
-            self._monitor.record_setting(f"{self.prefix}learning rates", rates, self._closest)
+            self._monitor.record_setting(
+                f"{self.prefix}learning rates", rates, self._closest_replicas
+            )
 
     def record_reduced(self, parameters: list[Any]) -> tuple[Tensor, Tensor] | None:
+        """Records the reduced gradients as replicas, and returns their scans, or else None."""
         if self._replicas is None or self.is_unsynced:
             return None
         return self._replicas.record_reduced(parameters)
 
-    def follow_part(self, module: nn.Module) -> None:
-        """For a part that is checkpointed by itself, or whose activations are not recorded."""
+    def watch_recomputed(self, module: nn.Module) -> None:
+        """Hooks a part that activation checkpointing reruns, so that its two runs are compared."""
         if (root := self.root()) is None:
             return
         for name, part in root.named_modules(prefix=self.prefix.rstrip(".")):
@@ -102,12 +111,11 @@ class WatchedModel:
         _C.GradientSite.record_all([(self._main_grads[id(p)], p.main_grad) for p in known])
 
     def _is_under_no_sync(self) -> bool:
-        ddps = (reference() for reference in self._ddps)
-        return any(ddp is not None and not ddp.require_backward_grad_sync for ddp in ddps)
+        return any(check() for check in self._no_sync_checks)
 
     @dynamo_skip_recursive
-    def _note_forward(self) -> None:
-        if self._ddps and _C.in_training_forward():
+    def _before_forward(self) -> None:
+        if self._no_sync_checks and _C.in_training_forward():
             self.is_unsynced = self._is_under_no_sync()
 
     def _attach_gradients(self, layout: Layout) -> None:
@@ -133,11 +141,12 @@ class WatchedModel:
         for w in copied:
             group = self._recorder.group_of(w.copies)
             self._replicas.add(w.source, w.name, group, w.derived, w.master, w.same_gradient)
+        # The learning rates are compared within the smallest group of replicas.
         everyone = range(self._monitor.world_size)
         closest = min((w.copies for w in copied), key=lambda ranks: len(ranks.members or everyone))
-        self._closest = self._recorder.group_of(closest)
+        self._closest_replicas = self._recorder.group_of(closest)
 
-    def _tap(
+    def _assign_hooks(
         self, root: nn.Module, layout: Layout, wanted: bool | list[str], capturer: Capturer | None
     ) -> None:
         def site(name: str, module: str) -> _C.ActivationSite:
@@ -151,17 +160,17 @@ class WatchedModel:
             names = [n for n in layout.modules if any(fnmatch.fnmatchcase(n, p) for p in wanted)]
         for module in root.modules():
             module_hooks.assign(module, None)
-        keeping: Callable[..., Any] = module_hooks.inner_tap
+        capturing = module_hooks.mode_hook
         if capturer is not None:
-            keeping = module_hooks.context_tap(
+            capturing = module_hooks.context_hook(
                 capturer, capturer.add(self.prefix, root, layout.model_parallel)
             )
-        # Wrappers cast and move the inputs, so those are best kept from inside them.
-        keeps_outside = unwrap(root) is root or is_compiled(root)
+        # Wrappers cast and move the inputs, so a capture takes them from inside, where it can.
+        captures_outside = unwrap(root) is root or is_compiled(root)
         outer, inner = (
-            (keeping, module_hooks.inner_tap)
-            if keeps_outside
-            else (module_hooks.inner_tap, keeping)
+            (capturing, module_hooks.mode_hook)
+            if captures_outside
+            else (module_hooks.mode_hook, capturing)
         )
         module_hooks.assign(unwrap(root), inner)
         for name in names:
@@ -170,7 +179,7 @@ class WatchedModel:
         output = site(f"{self.prefix}output", "")
         module_hooks.assign(
             root,
-            module_hooks.model_tap(
-                self._monitor, output, self.gradients, wanted is True, outer, self._note_forward
+            module_hooks.model_hook(
+                self._monitor, output, self.gradients, wanted is True, outer, self._before_forward
             ),
         )

@@ -1,1 +1,4 @@
-"""Runs captures for the program, which judges the traces. docs/replay.md is the manual."""
+"""Replays captures for the `sdcwatch` program, which judges the traces.
+
+docs/replay.md is the manual.
+"""

@@ -1,4 +1,7 @@
-"""Serves one request of the program's, on the node that has the devices."""
+"""Serves one request of the `sdcwatch` program, on the node that has the devices.
+
+The argument is the percent-encoded path of the request, a JSON file.
+"""
 
 import json
 import multiprocessing
@@ -41,7 +44,7 @@ def _replay_member(request: Any, files: list[TensorFile], index: int, store: Pat
 
 
 def _replay(request: Any) -> None:
-    """Each member has a process, since frameworks keep their layout in globals."""
+    """Runs each captured rank in its own process, since frameworks keep layouts in globals."""
     files = [TensorFile(Path(path), FORMAT, OPERANDS) for path in request["files"]]
     with tempfile.TemporaryDirectory() as folder:
         members = [
@@ -75,6 +78,7 @@ def _as_member(*arguments: Any) -> None:
 
 
 def _status_of(work: Callable[[], None]) -> int:
+    """Runs `work`, prints what goes wrong, and returns the exit status."""
     try:
         work()
         return 0

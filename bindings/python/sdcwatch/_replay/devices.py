@@ -13,7 +13,10 @@ _GPU = re.compile(r"cuda(:\d+)?|(GPU|MIG)-.*|[0-9A-Fa-f]+:[0-9A-Fa-f]+:[0-9A-Fa-
 
 
 def open_device(name: str) -> tuple[torch.device, dict[str, Any]]:
-    """A name that is no GPU's is a label for this host's CPU, as SDCWATCH_DEVICE_ID gives one."""
+    """Selects the named device, and returns it with its identity for a trace.
+
+    A name that is no GPU's is a label for this host's CPU, as SDCWATCH_DEVICE_ID gives one.
+    """
     node = (os.environ.get(v, "").strip() for v in ("SDCWATCH_NODE_ID", "SLURMD_NODENAME"))
     identity: dict[str, Any] = {"node_id": next(filter(None, node), socket.gethostname())}
     if not _GPU.fullmatch(name):
@@ -31,7 +34,7 @@ def open_device(name: str) -> tuple[torch.device, dict[str, Any]]:
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
     os.environ["LOCAL_RANK"] = str(device.index or 0)
-    os.environ["SDCWATCH_DEVICE_ID"] = identity["gpu_uuid"]  # A drill may go by it.
+    os.environ["SDCWATCH_DEVICE_ID"] = identity["gpu_uuid"]  # A factory's drill may read it.
     return device, identity
 
 

@@ -14,18 +14,18 @@ from .._capture import casts
 from .._capture.tensor_file import CaptureError, TensorFile
 from .._capture.values import decode, restore
 from .._capture.weights import named_weights
-from .._model.survey import unwrap, walk
-from .._torch.patching import is_a
+from .._frameworks.dtensor import distributed_like
+from .._model.wrappers import unwrap, walk
 
 
 class NoSuchFunction(CaptureError):
-    """No node would fare better, so the program tries no other."""
+    """The factory does not exist. Its own exit status tells the program to try no other node."""
 
     STATUS = 78
 
 
 def build(factory: str, file: TensorFile, device: torch.device) -> dict[int, nn.Module]:
-    """By their numbers in the capture."""
+    """Calls the factory, `module:function`, and returns its models by their captured numbers."""
     place, _, name = factory.rpartition(":")
     if place.endswith(".py"):
         if not os.path.isfile(place):
@@ -56,7 +56,9 @@ def build(factory: str, file: TensorFile, device: torch.device) -> dict[int, nn.
 
 
 def _load(root: nn.Module, described: Any, file: TensorFile, device: torch.device) -> None:
-    def refuse(what: str) -> CaptureError:
+    """Gives a model the weights, modes and casts that the capture describes."""
+
+    def mismatch(what: str) -> CaptureError:
         return CaptureError(
             f"the factory's model is not the capture's {described['class']}: {what}"
         )
@@ -66,10 +68,10 @@ def _load(root: nn.Module, described: Any, file: TensorFile, device: torch.devic
     loaded: dict[int, nn.Parameter] = {}
     for name, form in described["weights"].items():
         if (weight := originals.get(name)) is None:
-            raise refuse(f"it has no weight {name}")
+            raise mismatch(f"it has no weight {name}")
         if (sizes := list(_C.local_part(weight).shape)) != form["sizes"]:
-            raise refuse(f"its {name} has sizes {sizes}, not {form['sizes']}")
-        values = restore(form, file, device, follows_cpu=True)
+            raise mismatch(f"its {name} has sizes {sizes}, not {form['sizes']}")
+        values = restore(form, file, device, moves_cpu_tensors=True)
         loaded[id(weight)] = parameter = _with_values(weight, values)
         parameter.requires_grad_(form["requires_grad"])
         if "main_grad" in form:  # Megatron's layers may add to it themselves.
@@ -79,7 +81,7 @@ def _load(root: nn.Module, described: Any, file: TensorFile, device: torch.devic
         weight = originals[name]
         if id(weight) not in loaded:
             if name not in described["unused"]:
-                raise refuse(f"it has a weight {name}, which the capture lacks")
+                raise mismatch(f"it has a weight {name}, which the capture lacks")
             zeros = torch.zeros_like(_C.local_part(weight), device=device)
             loaded[id(weight)] = _with_values(weight, zeros)
         owner._parameters[key] = loaded[id(weight)]
@@ -90,19 +92,11 @@ def _load(root: nn.Module, described: Any, file: TensorFile, device: torch.devic
 
 
 def _with_values(weight: Any, values: Tensor) -> nn.Parameter:
-    """The same object where that can be, since the model may hold it in other ways too."""
+    """A parameter like `weight` that holds `values`. Where it can, it is the same object, since
+    the model may refer to that in other ways too."""
     if type(weight) is nn.Parameter and not weight.is_meta:
         weight.data = values
         return weight
     parameter = nn.Parameter(distributed_like(weight, values), weight.requires_grad)
     vars(parameter).update(vars(weight))
     return parameter
-
-
-def distributed_like(whole: Any, part: Tensor) -> Tensor:
-    if not is_a(whole, "torch.distributed.tensor", "DTensor"):
-        return part
-    from torch.distributed.tensor import DTensor
-
-    mesh, placements = whole.device_mesh, whole.placements
-    return DTensor.from_local(part, mesh, placements, shape=whole.shape, stride=whole.stride())

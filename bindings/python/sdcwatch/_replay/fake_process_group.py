@@ -9,8 +9,11 @@ import torch.distributed as dist
 
 
 def init_fake_world(rank: int, world_size: int, present: list[int], store: Path) -> None:
-    """Groups of ranks that are all `present` talk over gloo, which sums on the host and in one
-    order. The others move no data."""
+    """Initialises torch.distributed for this process alone, by patching it for good.
+
+    A group whose ranks are all `present` talks over gloo, which sums on the host and in one order.
+    Any other group gets torch's fake backend, which moves no data.
+    """
     if not dist.is_available():
         return
     import torch.testing._internal.distributed.fake_pg  # noqa: F401  It registers the backend.

@@ -52,7 +52,10 @@ class Product:
 
 
 class OperationReplay:
-    """With a `tile`, it runs ever larger parts of a product around that element of the result."""
+    """One captured operation, as `trace.Work`.
+
+    With a `tile`, it runs ever larger parts of a product around that element of the result.
+    """
 
     def __init__(self, file: TensorFile, device: torch.device, tile: int | None) -> None:
         self.file = file
@@ -108,7 +111,7 @@ def _find(name: str) -> Any:
 
 
 def _checked(name: str, args: list[Any], kwargs: dict[str, Any]) -> Invocation:
-    """An operation that computes on tensors. A capture must not open files, as a few others do."""
+    """Accepts only an operation that computes on tensors, so that a capture cannot open files."""
     operation = _find(name)
     names = {argument.name for argument in operation._schema.arguments}
     if "filename" in names or not any(isinstance(x, Tensor) for x in tree_leaves((args, kwargs))):
@@ -117,7 +120,7 @@ def _checked(name: str, args: list[Any], kwargs: dict[str, Any]) -> Invocation:
 
 
 def _from_operands(file: TensorFile, device: torch.device) -> Invocation:
-    """As a verifier keeps them. docs/verify.md has the format."""
+    """Rebuilds a call from the operands that a verifier kept. docs/verify.md has the format."""
     metadata = file.metadata
     operands = json.loads(metadata["operands"])
 
@@ -126,7 +129,7 @@ def _from_operands(file: TensorFile, device: torch.device) -> Invocation:
         name = _DTYPES.get(shape["dtype"], _DTYPES[operand["dtype"]])
         form = operand | shape | {"key": str(index), "dtype": name, "device": device.type}
         if operand["access"] != "write":
-            return restore(form, file, device, follows_cpu=True)
+            return restore(form, file, device, moves_cpu_tensors=True)
         dtype = getattr(torch, name)
         return torch.empty_strided(form["sizes"], form["strides"], dtype=dtype, device=device)
 
@@ -166,7 +169,7 @@ def _constant(text: str) -> Any:
 
 
 def product_of(call: Invocation, element: int = 0) -> Product:
-    """Of the batch that has `element` of the result."""
+    """The call as one plain product. Of a batched call, it takes the one with `element`."""
     name = call.operation._schema.name.removeprefix("aten::").rstrip("_")
     if name not in ("mm", "bmm", "addmm", "baddbmm"):
         raise CaptureError(
@@ -184,7 +187,7 @@ def product_of(call: Invocation, element: int = 0) -> Product:
 
 
 def _tiles(call: Invocation, element: int) -> Iterator[Invocation]:
-    """The smallest first. Each keeps the sums whole, and its factors' order in memory."""
+    """Products of tiles around `element`, smallest first, with full depth and the same layout."""
     whole = product_of(call, element)
     rows, columns = whole.left.size(0), whole.right.size(1)
     row, column = divmod(element % (rows * columns), columns)

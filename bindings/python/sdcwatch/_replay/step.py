@@ -15,13 +15,17 @@ from .._capture.context import DIGESTED_ELEMENTS
 from .._capture.tensor_file import CaptureError, TensorFile
 from .._capture.values import decode, outputs_in, restore, tensors_in
 from .._capture.weights import named_buffers, named_weights
-from .._model.survey import walk
-from . import factory as factories
+from .._frameworks.dtensor import distributed_like
+from .._model.wrappers import walk
+from .factory import build
 from .tracer import Tracer
 
 
 def choose_calls(manifests: list[Any], wanted: int | None) -> list[list[Any]]:
-    """For each member, the calls of one step that all have whole. By default it is the captured."""
+    """For each member, the calls of one step that every member can replay.
+
+    The step is `wanted`, or else the captured one, or else the newest that has such calls.
+    """
     first = manifests[0]
     held = sorted({call["step"] for call in first["calls"]}, reverse=True)
     if wanted is not None and wanted not in held:
@@ -36,6 +40,8 @@ def choose_calls(manifests: list[Any], wanted: int | None) -> list[list[Any]]:
 
 
 class StepReplay:
+    """One member's part of a captured step, as `trace.Work`. `present` are the replayed ranks."""
+
     def __init__(
         self,
         file: TensorFile,
@@ -48,7 +54,7 @@ class StepReplay:
         self.file = file
         self.device = device
         self._calls = calls
-        self._models = factories.build(factory, file, device)
+        self._models = build(factory, file, device)
         self._peak = 0.0
         self._saw_site = False
         self._prefixes = {model["number"]: model["prefix"] for model in manifest["models"]}
@@ -60,7 +66,7 @@ class StepReplay:
             for name, module in walk(model, prefix.rstrip(".")):
                 self.names.setdefault(id(module), name)
                 if self._is_site("activation", name if module is not model else f"{prefix}output"):
-                    module.register_forward_hook(self._see_activation)
+                    module.register_forward_hook(self._observe_activation)
             for name, owner, key in named_weights(model):
                 if id(weight := owner._parameters[key]) not in self.names:
                     self.names[id(weight)] = prefix + name
@@ -85,23 +91,25 @@ class StepReplay:
                 for gradient in (weight.grad, getattr(weight, "main_grad", None)):
                     if gradient is not None:
                         tracer.add_result("gradient", name, gradient)
-                        if self._is_site("gradient", name) and all(map(_is_whole, self._calls)):
-                            self._see(gradient)
+                        if self._is_site("gradient", name) and all(
+                            map(_has_gradients, self._calls)
+                        ):
+                            self._observe(gradient)
         compared = [agrees for agrees in outputs_agree if agrees is not None]
         self.facts["matches_job"] = all(compared) if compared and self._is_as_in_job else None
         self.facts["shows_symptom"] = self._shows_symptom()
 
     def _run_call(self, call: Any) -> bool | None:
-        """Whether it gives the job's output, if that is known."""
+        """Runs one call. Returns whether its output is the job's, or None if that is unknown."""
         model, tracer = self._models[call["model"]], self._tracer
         with tracer.paused():
             inputs = [
-                self._fresh(form).requires_grad_(form["requires_grad"]) for form in call["inputs"]
+                self._load(form).requires_grad_(form["requires_grad"]) for form in call["inputs"]
             ]
             environment.apply_settings(call["settings"])
             states = {name: self.file.read(f["key"]) for name, f in call["generators"].items()}
             environment.set_generator_states(states, self.device)
-        # The job's may have been computed, and so may be changed in place.
+        # The model may change an input in place, which autograd forbids for a leaf.
         inputs = [t.clone() if t.requires_grad else t for t in inputs]
         args, kwargs, stage_input = decode(call["arguments"], inputs, self.device)
         if stage_input is not None:
@@ -112,7 +120,7 @@ class StepReplay:
             output = model(*args, **kwargs)
         outputs = outputs_in(output)
         if isinstance(output, Mapping) and self._is_site("training_loss", "loss"):
-            self._see(output.get("loss"))
+            self._observe(output.get("loss"))
         with tracer.paused():
             agrees = _agrees(outputs, call["output_digest"])
             roots, gradients = self._gradients_for(outputs, call)
@@ -122,13 +130,14 @@ class StepReplay:
         return agrees
 
     def _gradients_for(self, outputs: list[Tensor], call: Any) -> tuple[list[Tensor], list[Tensor]]:
-        if not _is_whole(call):
+        """The roots of the backward pass, and their gradients: the job's, or else random ones."""
+        if not _has_gradients(call):
             generator = torch.Generator().manual_seed(0)
             parts = map(_C.local_part, outputs[:1])
             synthetic = [
                 (torch.randn(p.shape, generator=generator) / p.numel()).to(p) for p in parts
             ]
-            return outputs[:1], list(map(factories.distributed_like, outputs, synthetic))
+            return outputs[:1], list(map(distributed_like, outputs, synthetic))
         roots, gradients = [], []
         for index, form in enumerate(call["gradients"]):
             if form is None:
@@ -140,13 +149,14 @@ class StepReplay:
                     f"not {form['sizes']}"
                 )
             roots.append(outputs[index])
-            gradients.append(factories.distributed_like(outputs[index], self._fresh(form)))
+            gradients.append(distributed_like(outputs[index], self._load(form)))
         return roots, gradients
 
-    def _fresh(self, form: Any) -> Tensor:
+    def _load(self, form: Any) -> Tensor:
         return restore(form, self.file, self.device, self.file.manifest["device"] == "cpu")
 
     def _reset(self) -> None:
+        """Undoes what the last run has changed, so that each run starts alike."""
         self._peak, self._saw_site = 0.0, False
         random.seed(0)
         if "numpy" in sys.modules:
@@ -158,7 +168,7 @@ class StepReplay:
         for described in self.file.manifest["models"]:
             for name, owner, key in named_buffers(self._models[described["number"]]):
                 if name in described["buffers"]:
-                    owner._buffers[key] = self._fresh(described["buffers"][name])
+                    owner._buffers[key] = self._load(described["buffers"][name])
                 elif (buffer := owner._buffers[key]) is not None:
                     owner._buffers[key] = buffer.to(self.device)
 
@@ -172,18 +182,19 @@ class StepReplay:
             notes.append(f"step {step} ran on the weights {later}")
         if len(calls) < (made := sum(c["step"] == calls[0]["step"] for c in manifest["calls"])):
             notes.append(f"{len(calls)} of the step's {made} calls are in the capture")
-        if not all(map(_is_whole, calls)):
+        if not all(map(_has_gradients, calls)):
             notes.append("the backward pass ran on a made-up gradient")
         return notes
 
     def _is_site(self, kind: str, site: str) -> bool:
+        """Whether the job saw its NaN or spike here."""
         symptom = self._symptom
         return symptom is not None and (symptom["kind"], symptom["site"]) == (kind, site)
 
-    def _see_activation(self, _module: nn.Module, _args: Any, output: Any) -> None:
-        self._see(next((t for t in tensors_in(output) if t.is_floating_point()), None))
+    def _observe_activation(self, _module: nn.Module, _args: Any, output: Any) -> None:
+        self._observe(next((t for t in tensors_in(output) if t.is_floating_point()), None))
 
-    def _see(self, tensor: Tensor | None) -> None:
+    def _observe(self, tensor: Tensor | None) -> None:
         if tensor is not None:
             with self._tracer.paused():
                 summary = _C.scan([_C.local_part(tensor)])[0]
@@ -192,7 +203,7 @@ class StepReplay:
             self._saw_site = True
 
     def _shows_symptom(self) -> bool | None:
-        """A spike is there if it is nearer to the job's value than to the usual one, in octaves."""
+        """A spike has recurred if the peak is nearer the job's than the usual, on a log scale."""
         if self._symptom is None or not self._saw_site:
             return None
         if self._symptom["is_non_finite"]:
@@ -200,7 +211,7 @@ class StepReplay:
         return self._peak > math.sqrt(self._symptom["value"]) * math.sqrt(self._symptom["usual"])
 
 
-def _is_whole(call: Any) -> bool:
+def _has_gradients(call: Any) -> bool:
     return any(call["gradients"] or ())
 
 

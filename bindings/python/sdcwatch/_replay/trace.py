@@ -1,4 +1,4 @@
-"""Runs one member's work again and again, and writes what it computed."""
+"""Runs one member's work repeatedly, and writes a trace: the digest of every result of each run."""
 
 import os
 from pathlib import Path
@@ -14,14 +14,16 @@ from .._capture.writer import FORMAT as CAPTURE
 from .tracer import KeptEntry, Tracer
 
 FORMAT = "sdcwatch-trace"
-_BITS = 1 << 64
+_MODULUS = 1 << 64
 
 
 class Work(Protocol):
+    """What can be replayed: a step or an operation."""
+
     file: TensorFile
     device: torch.device
     names: dict[int, str]  # Of modules and weights, by id.
-    # job_id, run, rank and step. Then `variant`, `notes`, `shows_symptom` and `matches_job`.
+    # For the trace's manifest: job_id, run, rank, step, variant, notes, shows_symptom, matches_job.
     facts: dict[str, Any]
 
     def run(self, tracer: Tracer) -> None: ...
@@ -32,9 +34,10 @@ def path_in(folder: Path, rank: int, suffix: str = "") -> Path:
 
 
 def record(work: Work, runs: int, identity: dict[str, Any], out: Path, like: Path | None) -> None:
-    """It keeps the tensors of the first entry that differs from the trace `like`, or is kept there.
+    """Runs `work` that many times, and writes its trace into `out`.
 
-    Without such a trace, that is the first in which its own runs differ.
+    It keeps the tensors of the first entry that differs from the trace `like`, or is kept there.
+    Without `like`, it keeps those of the first entry in which its own runs differ.
     """
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     rank = work.facts["rank"]
@@ -44,7 +47,7 @@ def record(work: Work, runs: int, identity: dict[str, Any], out: Path, like: Pat
         other = TensorFile(path_in(like, rank), FORMAT)
         if other.manifest["subject"] != subject:
             raise CaptureError(f"{other.path} is a trace of another capture, or of another step")
-        expected = [digest % _BITS for digest in other.read("results")[0].tolist()]
+        expected = [digest % _MODULUS for digest in other.read("results")[0].tolist()]
         wanted = other.manifest["kept"] and other.manifest["kept"]["index"]
 
     work.run(Tracer(work.names, [], None))  # Models fill their caches in the first call.
@@ -71,21 +74,21 @@ def record(work: Work, runs: int, identity: dict[str, Any], out: Path, like: Pat
         manifest["kept"] = {"index": kept.index, "dtype": form_of(kept.result)["dtype"]}
         tensors["kept"] = kept.result
         right = expected[kept.index] if kept.index < len(expected) else None
-        failures = sum(int(row[kept.index]) % _BITS != right for row in results)
+        failures = sum(int(row[kept.index]) % _MODULUS != right for row in results)
         _write_operation(path_in(out, rank, "-operation"), manifest, kept, failures / runs)
     tensor_file.write(path_in(out, rank), FORMAT, manifest, tensors)
 
 
 def _row(digests: list[int], length: int) -> Tensor:
-    """A run that has gone another way has differed before its length does."""
-    signed = [digest - _BITS * (digest >> 63) for digest in digests[:length]]
+    """Digests as int64, cut or padded to `length`. A run of another length has differed earlier."""
+    signed = [digest - _MODULUS * (digest >> 63) for digest in digests[:length]]
     return torch.tensor(signed + [0] * (length - len(signed)), dtype=torch.int64, device="cpu")
 
 
 def _write_operation(
     path: Path, trace: dict[str, Any], kept: KeptEntry, failure_rate: float
 ) -> None:
-    """As a capture of its own, which needs no model."""
+    """Writes the kept operation as a capture of its own, which needs no model."""
     if kept.operation is None or kept.operation.namespace != "aten":
         return
     stage = TensorStage()

@@ -1,4 +1,4 @@
-"""Takes the digest of all that each operation of a run gives."""
+"""Takes the digest of every result of every operation in a run."""
 
 import bisect
 import contextlib
@@ -14,9 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import _C
-from .._capture.values import tensors_in
+from .._capture.values import dtype_name, memory_span, tensors_in
 from .._torch.dynamo import dynamo_skip_recursive
+from .._torch.internals import set_deterministic
 
+# These ops return uninitialised memory, which the tracer zeroes so that runs agree.
 _EMPTY = (
     "empty",
     "empty_like",
@@ -25,7 +27,7 @@ _EMPTY = (
     "new_empty",
     "new_empty_strided",
 )
-# Their other results have padding that is never written.
+# Only the first result of these ops counts. The others have padding that is never written.
 _PADDED = (
     "_scaled_dot_product_",
     "_flash_attention",
@@ -63,13 +65,15 @@ def _hash(*parts: object) -> int:
 
 
 class Tracer(TorchDispatchMode):
-    """For one run. It keeps the first entry that differs from `expected`, or else `wanted`."""
+    """Traces one run. It keeps the tensors of the first entry whose digest is not the `expected`
+    one, or whose index is `wanted`. `names` has the names of modules and weights, by id."""
 
     def __init__(self, names: Mapping[int, str], expected: list[int], wanted: int | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.entries: list[TraceEntry] = []
         self.results: list[int] = []
-        # Of the operands that the run did not compute. Only if they agree is a difference a fault.
+        # For each entry, a hash of the operands that the run did not compute. Two runs' results
+        # show a fault only if these agree.
         self.operands: list[int] = []
         self.kept: KeptEntry | None = None
         self.call = 0
@@ -80,8 +84,8 @@ class Tracer(TorchDispatchMode):
         self._wanted = wanted
         self._paused = False
         self._computed: set[StorageWeakRef] = set()
-        self._unwritten: set[StorageWeakRef] = set()  # By torch, that is.
-        # The module that made autograd's nodes from one on.
+        self._unwritten: set[StorageWeakRef] = set()  # Allocated, and written by no torch op.
+        # Sequence numbers of autograd's nodes, each with the module that made those from it on.
         self._nodes: list[tuple[int, str]] = []
 
     @contextlib.contextmanager
@@ -104,7 +108,7 @@ class Tracer(TorchDispatchMode):
             self._paused = was
 
     def add_result(self, name: str, module: str, tensor: Tensor) -> None:
-        """For what kernels outside torch may have computed."""
+        """Adds an entry for a tensor that kernels outside torch may have computed."""
         with self.paused():
             self._add(name, module, "opaque", _C.local_part(tensor), 0)
 
@@ -162,6 +166,7 @@ class Tracer(TorchDispatchMode):
         return tensor
 
     def _communicate(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Runs a collective, waits for it, and adds entries for what it has received."""
         result = func(*args, **kwargs)
         if func.namespace == "c10d":
             received = args[0]
@@ -186,7 +191,7 @@ class Tracer(TorchDispatchMode):
         if tensor.numel() == 0 or not _C.is_readable(tensor):
             return
         sizes = "x".join(map(str, tensor.shape)) or "1"
-        shape = f"{sizes} {str(tensor.dtype).removeprefix('torch.')}"
+        shape = f"{sizes} {dtype_name(tensor.dtype)}"
         index, digest = len(self.entries), _C.digest(tensor)
         self.entries.append(TraceEntry(name, module, self.phase, self.call, shape, sort))
         self.results.append(digest)
@@ -199,6 +204,7 @@ class Tracer(TorchDispatchMode):
                 self.kept.arguments = tree_map_only(Tensor, _copy_with_strides, call[1])
 
     def _module(self) -> str:
+        """The running module, or in the backward pass, the one that made the running node."""
         node: Any = torch._C._current_autograd_node()
         if self.modules or node is None:
             return self.modules[-1] if self.modules else ""
@@ -230,10 +236,7 @@ def _storage(tensor: Tensor) -> StorageWeakRef:
 def _copy_with_strides(tensor: Tensor) -> Tensor:
     if not _C.is_readable(tensor) or tensor.is_contiguous():
         return tensor.detach().clone()
-    span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-    return (
-        tensor.detach().as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
-    )
+    return memory_span(tensor.detach()).clone().as_strided(tensor.shape, tensor.stride())
 
 
 def _written(func: Any, args: Any, kwargs: Any) -> Iterator[Tensor]:
@@ -243,16 +246,19 @@ def _written(func: Any, args: Any, kwargs: Any) -> Iterator[Tensor]:
 
 
 def _run_deterministically(func: Any, args: Any, kwargs: Any) -> tuple[Any, bool]:
-    """Only around the kernel: higher up, the setting would choose other kernels than the job's."""
+    """Runs the op, deterministically if it can, and returns the result and whether it could.
+
+    The setting is on only around the kernel: higher up, it would choose other ops than the job's.
+    """
     was = torch.are_deterministic_algorithms_enabled()
-    torch._C._set_deterministic_algorithms(True, warn_only=False)
+    set_deterministic(True, warn_only=False)
     try:
         return func(*args, **kwargs), True
     except RuntimeError as error:
         if "deterministic" not in str(error).lower():
             raise
-        torch._C._set_deterministic_algorithms(False, warn_only=False)
+        set_deterministic(False, warn_only=False)
         # cuBLAS needs that variable only with several streams.
         return func(*args, **kwargs), "CUBLAS_WORKSPACE_CONFIG" in str(error)
     finally:
-        torch._C._set_deterministic_algorithms(was, warn_only=True)
+        set_deterministic(was, warn_only=True)

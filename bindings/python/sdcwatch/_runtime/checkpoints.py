@@ -1,183 +1,178 @@
-"""Notices the checkpoints that a job saves, and logs where they are."""
+"""Logs where a job's checkpoints are, and keeps a faulty job from overwriting a good one.
+
+The wrappers of the savers report here. Renames are heard through Python's `os.rename` audit event,
+which `os.replace`, `shutil.move` and `pathlib` raise too, so nothing in `os` is patched.
+"""
 
 import contextlib
-import inspect
+import functools
 import os
 import sys
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
-from _sdcwatch_imports import ImportHooks
 from torch import nn
 
 from .._C import Saver, Saving
-from .._frameworks import deepspeed
-from .._torch.patching import Patches, imported
+from .._torch.dynamo import dynamo_skip_recursive
 from .recorder import RankRecorder
+from .stop import announce_stop
 
-_DISTRIBUTED = "torch.distributed.checkpoint"
-_MEGATRON = "megatron.core.dist_checkpointing.serialization"
-_MAX_KEYS = 64
+_MAX_ITEMS = 64  # How many items of each container are searched for weights.
 
 
 class CheckpointTracker:
-    """Scripts import the savers by name, so it wraps what those look up at each call."""
+    """Follows the saves of one session. Savers may call it from their own threads."""
+
+    listener: ClassVar["CheckpointTracker | None"] = None  # The one that hears of renames.
 
     def __init__(self, recorder: RankRecorder, is_weight: Callable[[str], bool]) -> None:
+        self.guards_saves = False
         self._recorder = recorder
         self._is_weight = is_weight
-        self._patches = Patches()
-        self._recent: deque[tuple[int, str]] = deque(maxlen=64)
-        self._folders: dict[str, int | None] = {}  # With the step, or None while being written.
-        self._finder = ImportHooks(
-            dict.fromkeys((_DISTRIBUTED, _MEGATRON, "safetensors.torch"), lambda _: self.hook())
-        )
-        sys.meta_path.insert(0, self._finder)
-
-    def hook(self) -> None:
-        if self._finder not in sys.meta_path:
-            return
-        wrap, module = self._patches.wrap, sys.modules.get
-        wrap(module("torch.serialization"), "_open_zipfile_writer", self._torch_save)
-        wrap(module("safetensors.torch"), "serialize_file", self._safetensors)
-        wrap(module(f"{_DISTRIBUTED}.state_dict_saver"), "_save_state_dict", self._distributed)
-        for way in ("Thread", "Process"):
-            place = f"{_DISTRIBUTED}._async_{way.lower()}_executor"
-            executor = imported(place, f"_{way}BasedAsyncCheckpointExecutor")
-            wrap(executor, "execute_save", self._distributed_async)
-        wrap(module(_MEGATRON), "save_preprocess", self._megatron)
-        wrap(imported(*deepspeed.ENGINE), "save_checkpoint", self.deepspeed)
+        self._is_open = True
+        self._recent: deque[tuple[int, str]] = deque(maxlen=64)  # Each save's step and path.
+        # Files that are saved in these folders belong to the folder's checkpoint: while it is being
+        # written (None), or for the rest of the given step.
+        self._folders: dict[str, int | None] = {}
+        # Each thread's last logged rename, if it may yet have failed: from, to, and the file's id.
+        self._unconfirmed: dict[int, tuple[str, str, object]] = {}
 
     def close(self) -> None:
-        self._patches.undo()
-        with contextlib.suppress(ValueError):
-            sys.meta_path.remove(self._finder)
+        CheckpointTracker.listener, self._is_open = None, False
 
     def last_before(self, step: int) -> dict[str, Any] | None:
-        saved = [{"step": at, "path": _text(path)} for at, path in self._recent if at <= step]
-        return saved[-1] if saved else None
+        """The newest checkpoint from which `step` can be reached, for a capture's manifest."""
+        for at, path in reversed(list(self._recent)):
+            if at <= step:
+                return {"step": at, "path": os.fsencode(path).decode(errors="replace")}
+        return None
 
-    def _begin(self, saver: Saver, target: Any) -> Callable[[], None]:
-        """Returns what to call once it is all written."""
-        with self._recorder:
-            monitor = self._recorder.monitor
-            if monitor is None or not isinstance(target, str | bytes | os.PathLike):
-                return lambda: None
-            path, step = _absolute(target), monitor.step
-            if any(at in (None, step) and _is_in(path, f) for f, at in list(self._folders.items())):
-                return lambda: None
-            if saver != Saver.file:
-                self._folders = {f: at for f, at in self._folders.items() if at in (None, step)}
-                self._folders[path] = None
-            self._recent.append((step, path))
-            # A careful script saves under another name first.
-            self._patches.wrap(os, "rename", self._rename)
-            self._patches.wrap(os, "replace", self._rename)
-            monitor.note_checkpoint(step, saver, Saving.begun, 0, 0, os.fsencode(path), b"")
+    def holds_state(self, value: Any, depth: int = 3) -> bool:
+        """Whether `value` has weights or an optimizer's state, and not just any tensors."""
+        with self._recorder.errors_as_gaps:
+            return self._is_open and self._holds_state(value, depth)
+        return False
 
-            def finish() -> None:
-                size = modified = 0
-                if saver != Saver.file:
-                    self._folders[path] = step if saver == Saver.megatron else -1
-                else:
-                    with contextlib.suppress(OSError):
-                        status = os.stat(path)
-                        size, modified = status.st_size, max(0, status.st_mtime_ns)
-                name = os.fsencode(path)
-                monitor.note_checkpoint(step, saver, Saving.finished, size, modified, name, b"")
+    def stop_if_unsafe(self) -> None:
+        """Raises `Stopped` if the job is to stop for a proven fault.
 
-            return finish
-        return lambda: None
+        The ranks stop together some steps after a proof, and a checkpoint may be due in between.
+        """
+        if self.guards_saves and not self._recorder.may_checkpoint():
+            raise announce_stop("before it overwrites a checkpoint")
 
-    def _around(self, saver: Saver, target: Any, save: Callable[[], Any]) -> Any:
-        before = set(self._folders)
-        finish = self._begin(saver, target)
+    def run(self, saver: Saver, target: Any, save: Callable[[], Any]) -> Any:
+        """Calls `save`, if that is safe, and logs that it writes a checkpoint to `target`."""
+        self.stop_if_unsafe()
+        end_save, has_succeeded = self.begin(saver, target), False
         try:
-            result = save()
-        except BaseException:
-            self._folders = {f: at for f, at in self._folders.items() if f in before}
-            raise
-        finish()
-        return result
+            result, has_succeeded = save(), True
+            return result
+        finally:
+            end_save(has_succeeded)
 
-    def _holds_state(self, value: Any, depth: int = 3) -> bool:
-        """Weights or an optimizer's state, and not just any tensors."""
+    def begin(self, saver: Saver, target: Any) -> Callable[[bool], None]:
+        """Logs the start of a save, and returns what to call with whether it has succeeded.
+
+        Nothing is logged if `target` is no path, or is part of a checkpoint that has begun.
+        """
+        with self._recorder.errors_as_gaps:
+            monitor = self._recorder.monitor
+            if self._is_open and monitor and isinstance(target, str | bytes | os.PathLike):
+                path, step = _absolute(target), monitor.step
+                folders = {f: at for f, at in list(self._folders.items()) if at in (None, step)}
+                if not any(_is_within(path, folder) for folder in folders):
+                    if saver != Saver.file:
+                        self._folders = folders | {path: None}
+                    self.confirm_renames()
+                    self._recent.append((step, path))
+                    self._log(step, saver, Saving.begun, path)
+                    CheckpointTracker.listener = self
+                    _add_audit_hook()
+                    return functools.partial(self._end, step, saver, path)
+        return lambda has_succeeded: None
+
+    def before_rename(self, source: Any, destination: Any, *folder_descriptors: int) -> None:
+        """Follows a checkpoint that is renamed, as one saved under a temporary name is.
+
+        The move is logged before it happens, since the job may be killed just after it.
+        """
+        with self._recorder.errors_as_gaps:
+            self.confirm_renames()
+            old, new = _absolute(source), _absolute(destination)
+            is_saved = any(_is_within(path, old) for _, path in list(self._recent))
+            if is_saved and max(folder_descriptors) < 0 and (identity := _identity(old)):
+                self._move(old, new)
+                self._unconfirmed[threading.get_ident()] = old, new, identity
+
+    def confirm_renames(self, of_all_threads: bool = False) -> None:
+        """Logs the reverse of a rename that has failed. Another thread's may still be under way."""
+        if self._unconfirmed:
+            for thread in list(self._unconfirmed) if of_all_threads else [threading.get_ident()]:
+                rename = self._unconfirmed.pop(thread, None)
+                if rename is not None and _identity(rename[0]) == rename[2]:
+                    self._move(rename[1], rename[0])
+
+    def _end(self, step: int, saver: Saver, path: str, has_succeeded: bool) -> None:
+        size = modified_ns = 0
+        if saver == Saver.file:  # The judge notices a later change of the file by these two.
+            with contextlib.suppress(OSError):
+                status = os.stat(path)
+                size, modified_ns = status.st_size, max(0, status.st_mtime_ns)
+        elif saver == Saver.megatron:  # It is still writing.
+            self._folders[path] = step
+        else:
+            self._folders.pop(path, None)
+        if has_succeeded:
+            self._log(step, saver, Saving.finished, path, size, modified_ns)
+
+    def _move(self, old: str, new: str) -> None:
+        for index, (step, path) in enumerate(list(self._recent)):
+            if _is_within(path, old):
+                self._recent[index] = step, new + path[len(old) :]
+        assert self._recorder.monitor is not None
+        self._log(self._recorder.monitor.step, Saver.file, Saving.moved, new, old=old)
+
+    def _log(
+        self,
+        step: int,
+        saver: Saver,
+        state: Saving,
+        path: str,
+        size: int = 0,
+        modified_ns: int = 0,
+        old: str = "",
+    ) -> None:
+        assert self._recorder.monitor is not None
+        names = os.fsencode(path), os.fsencode(old)
+        self._recorder.monitor.note_checkpoint(step, saver, state, size, modified_ns, *names)
+
+    def _holds_state(self, value: Any, depth: int) -> bool:
         if isinstance(value, nn.Module):
             return True
         if isinstance(value, Mapping):
-            keys = [key for key in islice(value, _MAX_KEYS) if isinstance(key, str)]
+            keys = [key for key in islice(value, _MAX_ITEMS) if isinstance(key, str)]
             if "param_groups" in keys or any(map(self._is_weight, keys)):
                 return True
-            value = list(islice(value.values(), _MAX_KEYS))
-        items = value[:_MAX_KEYS] if depth != 0 and isinstance(value, list | tuple) else ()
+            value = list(islice(value.values(), _MAX_ITEMS))
+        items = value[:_MAX_ITEMS] if depth != 0 and isinstance(value, list | tuple) else ()
         return any(self._holds_state(item, depth - 1) for item in items)
 
-    def _torch_save(self, original: Callable[..., Any], target: Any, /) -> Any:
-        @contextlib.contextmanager
-        def noted() -> Iterator[Any]:
-            finish = self._begin(Saver.file, path)
-            with original(target) as opened:
-                yield opened
-            finish()
 
-        with self._recorder:
-            path = (
-                target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
-            )
-            if isinstance(path, str | os.PathLike) and self._holds_state(_callers("save", "obj")):
-                return noted()
-        return original(target)
+@functools.cache
+def _add_audit_hook() -> None:
+    """An audit hook cannot be removed, so there is one for the process, from its first save on."""
 
-    def _safetensors(
-        self, original: Callable[..., Any], tensors: Any, target: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        path = None
-        with self._recorder:
-            path = target if self._holds_state(tensors, 0) else None
-        return self._around(Saver.file, path, lambda: original(tensors, target, *args, **kwargs))
+    @dynamo_skip_recursive
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if event == "os.rename" and (listener := CheckpointTracker.listener) is not None:
+            listener.before_rename(*args)
 
-    def _distributed(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        writer = args[1] if len(args) > 1 else kwargs.get("storage_writer")
-        path = getattr(writer, "path", None)
-        return self._around(Saver.torch_distributed, path, lambda: original(*args, **kwargs))
-
-    def _distributed_async(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """It holds the weights of this step, however long the writing takes."""
-        path = kwargs.get("checkpoint_id") or getattr(kwargs.get("storage_writer"), "path", None)
-        finish = self._begin(Saver.torch_distributed, path)
-        future = original(*args, **kwargs)
-        with self._recorder:
-            future.add_done_callback(lambda done: done.exception() is None and finish())
-        return future
-
-    def _megatron(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Its writing may end in another process, so its own marker file tells when it has."""
-        self._begin(Saver.megatron, _callers("save", "checkpoint_dir"))()
-        return original(*args, **kwargs)
-
-    def deepspeed(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        path = None
-        with contextlib.suppress(TypeError, KeyError):  # The call itself will say what is wrong.
-            given = inspect.signature(original).bind(*args, **kwargs).arguments
-            tag = given.get("tag")
-            tag = f"global_step{args[0].global_steps}" if tag is None else tag
-            path = os.path.join(given["save_dir"], str(tag))
-        return self._around(Saver.deepspeed, path, lambda: original(*args, **kwargs))
-
-    def _rename(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        with self._recorder:
-            if len(args) == 2 and not any(kwargs.values()) and (monitor := self._recorder.monitor):
-                old, new = map(_absolute, args)
-                if any(_is_in(path, old) for _, path in list(self._recent)):
-                    for index, (step, path) in enumerate(list(self._recent)):
-                        if _is_in(path, old):
-                            self._recent[index] = step, new + path[len(old) :]
-                    names = os.fsencode(new), os.fsencode(old)
-                    monitor.note_checkpoint(monitor.step, Saver.file, Saving.moved, 0, 0, *names)
-        return result
+    sys.addaudithook(hook)
 
 
 def _absolute(path: Any) -> str:
@@ -185,17 +180,13 @@ def _absolute(path: Any) -> str:
     return name if "://" in name else os.path.abspath(name)
 
 
-def _text(path: str) -> str:
-    return os.fsencode(path).decode(errors="replace")
-
-
-def _is_in(path: str, folder: str) -> bool:
+def _is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder + "/")
 
 
-def _callers(function: str, variable: str) -> Any:
-    """An argument of the saver that is running, which it passes to nothing that can be wrapped."""
-    frame: Any = sys._getframe()
-    while (frame := frame.f_back) and frame.f_code.co_name != function:
-        pass
-    return frame.f_locals.get(variable) if frame else None
+def _identity(path: str) -> tuple[int, int, int] | None:
+    """Tells the file that is at `path` from one that is put there later. None if there is none."""
+    with contextlib.suppress(OSError):
+        status = os.lstat(path)
+        return status.st_dev, status.st_ino, status.st_mtime_ns
+    return None

@@ -1,6 +1,5 @@
-"""This rank's log. It opens late: the device and the first step are known only in training."""
+"""Owns this rank's monitor, which writes its log, and turns errors in hooks into gaps."""
 
-import contextlib
 import os
 import sys
 from collections.abc import Iterable
@@ -16,31 +15,23 @@ from .settings import Settings, in_job
 
 # Holds the watched process's id and world size, so that programs which it starts stay out.
 _OWNER = "_SDCWATCH_OWNER"
+_MAX_EARLY_GAPS = 8
 
 
-class RankRecorder(contextlib.AbstractContextManager[None]):
-    """As a context manager, it times a hook, and turns what goes wrong in it into a gap."""
+class RankRecorder:
+    """Holds the monitor, which is None until training begins: only then are the device and the
+    number of the first step known."""
 
     def __init__(self, settings: Settings) -> None:
         self.monitor: _C.TorchMonitor | None = None
-        self.gpu = -1
+        self.gpu = -1  # The index of the watched GPU, or -1 for none.
+        self.errors_as_gaps = ErrorsAsGaps(self, _C.CostPart.other)
         self._settings = settings
         self._groups: dict[tuple[int, ...], _C.Group] = {}
-        self._early_gap: str | None = None
-
-    @dynamo_skip_recursive
-    def __enter__(self) -> None:
-        _C.start_timing(self.monitor, _C.CostPart.other)
-
-    @dynamo_skip_recursive
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
-        _C.stop_timing()
-        if isinstance(error, Exception):
-            self.note_gap(f"a hook has failed ({kind.__name__}: {error})")
-        return isinstance(error, Exception)
+        self._early_gaps: list[str] = []  # From before the monitor was made.
 
     def open(self, weights: Iterable[torch.Tensor], steps_taken: int) -> bool:
-        """False if the GPU cannot be used. The log is then open for saying so alone."""
+        """Makes the monitor. If the GPU cannot be used, it logs why, and returns False."""
         config = self._settings.config
         if in_job():
             config.rank, config.world_size = dist.get_rank(), dist.get_world_size()
@@ -57,13 +48,13 @@ class RankRecorder(contextlib.AbstractContextManager[None]):
         _C.record_collectives_into(self.monitor)
         os.environ[_OWNER] = f"{os.getpid()} {self.monitor.world_size}"
         _C.verify_for(self.monitor)
-        is_missed = not _C.hook_shim() and "transformer_engine" in sys.modules
-        if is_missed and config.verify != 0:
+        lacks_shim = not _C.hook_shim() and "transformer_engine" in sys.modules
+        if lacks_shim and config.verify != 0:
             self.note_gap(
                 "Transformer Engine's GEMMs are not verified: start the job with sdcwatch run"
             )
-        if self._early_gap is not None:
-            self.note_gap(self._early_gap)
+        for gap in self._early_gaps:
+            self.note_gap(gap)
         return True
 
     def close(self) -> None:
@@ -73,20 +64,25 @@ class RankRecorder(contextlib.AbstractContextManager[None]):
             self.monitor.close()
             os.environ.pop(_OWNER, None)
 
+    def may_checkpoint(self) -> bool:
+        return self.monitor is None or self.monitor.may_checkpoint()
+
     def flush_scans(self) -> None:
-        """Before something overwrites tensors whose scans may be waiting, with no trace in them."""
+        """Launches the queued scans. Call it before anything overwrites their tensors unseen."""
         if self.monitor is not None:
             self.monitor.flush_scans()
 
     def note_gap(self, what: str) -> None:
+        """Warns once, and logs that something went unwatched, so that the verdict shows it."""
         what = what.encode(errors="replace").decode()
         if self.monitor is not None:
             self.monitor.note_unwatched(what)
-        elif self._early_gap is None:
-            self._early_gap = what
+        elif what not in self._early_gaps and len(self._early_gaps) < _MAX_EARLY_GAPS:
+            self._early_gaps.append(what)
             print(f"sdcwatch: warning: {what}", file=sys.stderr)
 
     def group_of(self, ranks: Ranks) -> _C.Group:
+        """The monitor's group of these ranks, among which the judge compares records."""
         assert self.monitor is not None
         if ranks.members is None or len(ranks.members) == self.monitor.world_size:
             return self.monitor.world()
@@ -97,8 +93,11 @@ class RankRecorder(contextlib.AbstractContextManager[None]):
         return self._groups[members]
 
 
-class ChargedTo(contextlib.AbstractContextManager[None]):
-    """Like the log's own context, for a hook whose time belongs to `part` of the overhead."""
+class ErrorsAsGaps:
+    """The context for the body of a hook. It swallows any `Exception` and logs a gap for it.
+
+    It also charges the body's time to `part` of sdcwatch's overhead. It may be nested and reused.
+    """
 
     def __init__(self, recorder: RankRecorder, part: _C.CostPart) -> None:
         self._recorder = recorder
@@ -109,8 +108,11 @@ class ChargedTo(contextlib.AbstractContextManager[None]):
         _C.start_timing(self._recorder.monitor, self._part)
 
     @dynamo_skip_recursive
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
-        return self._recorder.__exit__(kind, error, trace)
+    def __exit__(self, cls: Any, error: BaseException | None, _traceback: Any) -> bool:
+        _C.stop_timing()
+        if isinstance(error, Exception):
+            self._recorder.note_gap(f"a hook has failed ({cls.__name__}: {error})")
+        return isinstance(error, Exception)
 
 
 def _software() -> str:
@@ -121,7 +123,7 @@ def _software() -> str:
 
 
 def _gpu_of(weights: Iterable[torch.Tensor]) -> int:
-    """Offloaded weights are on the CPU, though the job computes on a GPU."""
+    """The GPU that the job computes on, or -1. With offloading, no weight is on it."""
     if (on_gpu := next((weight for weight in weights if weight.is_cuda), None)) is not None:
         return on_gpu.get_device()
     in_use = torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 0

@@ -1,36 +1,45 @@
-"""The one open watcher of a process. It ties the log, the models and the steps together."""
+"""The one open watcher of a process. It ties the recorder, the models and the steps together.
+
+A session starts with hooks alone. When a model is first called in training, the session opens the
+log and attaches the extension's sites to that model. From then on the extension records gradients,
+activations and collectives by itself, and Python runs only around a model's call and a step's end.
+"""
 
 import atexit
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from multiprocessing.util import Finalize
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from .. import _C
 from .._capture.capturer import Capturer
-from .._frameworks import deepspeed
-from .._model import optimizers as _optimizers
+from .._frameworks import FRAMEWORKS
 from .._model.discovery import ModelDiscovery
-from .._torch import c10d, module_hooks
+from .._model.optimizers import find_optimizers, parameters_of, steps_taken
+from .._torch import cuda_graphs, module_hooks
 from .._torch.dynamo import dynamo_skip_recursive
-from .._torch.patching import Patches
-from . import patch_table, stop
+from .._torch.optimizer_hooks import OptimizerHooks
+from .._torch.patching import Patcher
 from .checkpoints import CheckpointTracker
 from .hook_liveness import HookLivenessCheck
+from .patch_table import PATCHES, SAVERS
 from .recorder import RankRecorder
 from .settings import Settings
 from .steps import StepTracker
+from .stop import announce_stop
 
-_STEPS_BETWEEN_LOOKS = 64
-_STEPS_OF_SEEKING = 2
+_RESCAN_STEPS = 64  # How often to look for models and subclasses that have appeared since.
+_RECOMPUTE_SEARCH_STEPS = 2  # For how long to look for modules under activation checkpointing.
 
 
 class Session:
-    """Without `models`, it watches whatever the process trains."""
+    """Watches `models`, or without any, whatever the process trains."""
 
     current: ClassVar["Session | None"] = None
 
@@ -38,42 +47,75 @@ class Session:
         self.is_automatic = not models
         self.recorder = RankRecorder(settings)
         self.models = ModelDiscovery(models, self.recorder, settings)
-        self._hook_liveness = HookLivenessCheck(self.recorder, bool(settings.activations))
-        self._steps_ended = 0
+        self.steps = StepTracker(self)
+        self.checkpoints = CheckpointTracker(self.recorder, self.models.has_weight)
+        self.checkpoints.guards_saves = settings.config.stops
         self._settings = settings
-        self._save_guard = stop.SaveGuard(self.may_checkpoint)
-        self._checkpoints = CheckpointTracker(self.recorder, self.models.has_weight)
-        self._patches = Patches()
-        self.steps = StepTracker(self, self._patches)
+        self._liveness = HookLivenessCheck(self.recorder, bool(settings.activations))
+        self._patcher = Patcher(self, PATCHES, self.recorder.note_gap)
+        self._hooks: list[RemovableHandle] = []
+        self._steps_ended = 0
         Session.current = self
         try:
             for optimizer in optimizers:
                 self.steps.follow(optimizer)
-            self._hook_frameworks()
-            c10d.hook(self._patches, self.recorder)
-            module_hooks.install(self._on_first_call)
-            module_hooks.seek(self._on_recompute)
+            self._hooks += OptimizerHooks(self).register()
+            self._hooks += cuda_graphs.register_hooks(self)
+            self._patcher.open()
+            if dist.is_available():
+                _C.hook_collectives()
+            module_hooks.install(self._on_first_call, self.recorder.note_gap)
+            module_hooks.on_recompute(self._on_recompute)
         except BaseException:
             self.detach()
             raise
 
     def start(self, optimizers: Iterable[Optimizer] = ()) -> _C.TorchMonitor | None:
-        """For hooks that may fire although no module was seen, as around a compiled function."""
-        if self._steps_ended == 0 and not self.models and not self.steps.capturing:
-            with self.recorder:
+        """Returns the monitor, and first starts watching if no call of a module has done so.
+
+        No such call is seen where the job runs its model inside a compiled function.
+        """
+        if self._steps_ended == 0 and not self.models and not self.steps.is_capturing_graph:
+            with self.recorder.errors_as_gaps:
                 for root in self.models.given() or map(self.models.stand_in_for, optimizers):
                     self._watch(root)
                 self._open([])
-        elif self._steps_ended % _STEPS_BETWEEN_LOOKS == 0 and not self.steps.capturing:
-            with self.recorder:
+        elif self._steps_ended % _RESCAN_STEPS == 0 and not self.steps.is_capturing_graph:
+            with self.recorder.errors_as_gaps:
                 for root in self.models.trained_unseen():
                     self._watch(root)
         return self.recorder.monitor
 
     @dynamo_skip_recursive
-    def before_update(self) -> None:
+    def note_loss_scale(self, read_scale: Callable[[], float | torch.Tensor | None]) -> None:
+        """Takes a function, as the next two do, so that an error in it becomes a gap."""
+        with self.recorder.errors_as_gaps:
+            if (scale := read_scale()) is not None and (monitor := self.start()):
+                if isinstance(scale, torch.Tensor):
+                    monitor.set_loss_scale_tensor(scale)
+                else:
+                    monitor.set_loss_scale(scale)
+
+    @dynamo_skip_recursive
+    def note_padding(self, is_padded: Callable[[], bool]) -> None:
+        """For a framework whose collectives may carry uninitialised padding."""
+        with self.recorder.errors_as_gaps:
+            if is_padded() and (monitor := self.start()):
+                monitor.expect_padding()
+
+    @dynamo_skip_recursive
+    def record_main_grads(self, list_parameters: Callable[[], list[Any]]) -> None:
+        """For a framework that sums gradients in each parameter's `main_grad`, past autograd."""
+        with self.recorder.errors_as_gaps:
+            parameters = list_parameters()
+            for model in self.models:
+                model.record_main_grads(parameters)
+
+    @dynamo_skip_recursive
+    def before_framework_step(self) -> None:
+        """Records the weights that the step will overwrite from their master copies."""
         self.recorder.flush_scans()
-        with self.recorder:
+        with self.recorder.errors_as_gaps:
             for model in self.models:
                 model.record_derived()
 
@@ -84,112 +126,104 @@ class Session:
             self.models.capturer.before_update()
 
     def end_step(
-        self, state_is_current: bool = True, replayed: bool = False, by_hand: bool = False
+        self, state_is_current: bool = True, replayed_graph: bool = False, by_hand: bool = False
     ) -> None:
+        """Ends the step, and raises `Stopped` if the job is to stop after it.
+
+        `state_is_current` says that the weights are as this step left them, so that replicas can be
+        compared. `by_hand` is for `Watcher.step`.
+        """
         if (monitor := self.start()) is None:
             return
         try:
             if self.models.capturer is not None:
-                with self.recorder:
-                    self.models.capturer.end_step(was_skipped=not by_hand and not replayed)
+                with self.recorder.errors_as_gaps:
+                    self.models.capturer.end_step(was_skipped=not by_hand and not replayed_graph)
+            self.checkpoints.confirm_renames()
             self.models.resolve_replicas()
             for model in self.models:
                 if state_is_current:
-                    model.record_persistent(self.steps.updaters())
+                    model.record_persistent(self.steps.outermost_optimizers())
                 model.gradients.end_step()
             if state_is_current:
-                self._hook_liveness.end_step(monitor, replayed)
-            if self._steps_ended % _STEPS_BETWEEN_LOOKS == 0:
-                self.models.invalidate()
-                self._hook_frameworks()
+                self._liveness.end_step(monitor, replayed_graph)
+            if self._steps_ended % _RESCAN_STEPS == 0:
+                self.models.recheck_frozen()
+                self._patcher.apply()
         finally:
             self._steps_ended += 1
             monitor.end_step()
             if monitor.should_stop():
                 self.close()
-                if not self.may_checkpoint():
-                    self._save_guard.hook()
-                raise stop.announced("on all ranks after the same step")
+                if not self.recorder.may_checkpoint():
+                    self.checkpoints.guards_saves = True
+                    Patcher(self, SAVERS, lambda gap: None).open()
+                raise announce_stop("on all ranks after the same step")
         if self._settings.on_proof is not None:
             for proof in monitor.take_proofs():
                 self._settings.on_proof(proof)
-        if self._steps_ended == _STEPS_OF_SEEKING:
-            module_hooks.seek(None)
-
-    def may_checkpoint(self) -> bool:
-        return self.recorder.monitor is None or self.recorder.monitor.may_checkpoint()
+        if self._steps_ended == _RECOMPUTE_SEARCH_STEPS:
+            module_hooks.on_recompute(None)
 
     def close(self) -> None:
+        """Takes the hooks off, and ends the log."""
         if Session.current is not self:
             return
-        with self.recorder:
+        with self.recorder.errors_as_gaps:
             if not self.is_automatic:
                 self._open([])  # So that a job that never trained is not taken for unwatched.
+            self.checkpoints.confirm_renames(of_all_threads=True)
             if self.recorder.monitor is not None:
-                self._hook_liveness.close(self.recorder.monitor)
+                self._liveness.close(self.recorder.monitor)
             if self.models.capturer is not None:
                 self.models.capturer.close()
         self.detach()
         self.recorder.close()
 
     def detach(self) -> None:
+        """Takes the hooks off, and leaves the log alone: in a forked child it is the parent's."""
         Session.current = None
-        module_hooks.remove()
-        self.steps.close()
-        self._patches.undo()
-        self._save_guard.unhook()
-        self._checkpoints.close()
+        module_hooks.uninstall()
+        _C.expect_capture(False)
+        for hook in self._hooks:
+            hook.remove()
+        self._patcher.close()
+        self.checkpoints.close()
         self.models.clear()
 
     def _on_first_call(self, module: nn.Module) -> None:
-        if self.steps.capturing or torch.compiler.is_compiling():
+        if self.steps.is_capturing_graph or torch.compiler.is_compiling():
             return
-        with self.recorder:
+        with self.recorder.errors_as_gaps:
             if (root := self.models.root_of(module, self.steps.known)) is not None:
                 self._watch(root)
 
     def _on_recompute(self, module: nn.Module) -> None:
-        with self.recorder:
+        with self.recorder.errors_as_gaps:
             for model in self.models:
-                model.follow_part(module)
+                model.watch_recomputed(module)
 
     def _watch(self, root: nn.Module) -> None:
         if self._open([root]):
-            self._hook_frameworks()  # The job may have imported them since.
+            self._patcher.apply()
             self.models.watch(root)
 
     def _open(self, roots: list[nn.Module]) -> bool:
+        """Opens the log unless it is open, and returns whether this session is still watching."""
         if Session.current is self and torch.utils.data.get_worker_info() is not None:
-            self.detach()  # It was forked before training began.
+            self.detach()  # This is a data-loader worker, forked before training began.
         if self.recorder.monitor is None and Session.current is self:
             weights: list[torch.Tensor] = [p for root in roots for p in root.parameters()]
-            weights += [p for o in self.steps.known for p in _optimizers.parameters_of(o)]
-            optimizers = self.steps.known or _optimizers.holding(weights)
-            taken = [_optimizers.steps_taken(optimizer) for optimizer in optimizers]
-            taken += [deepspeed.steps_taken(root) for root in roots]
-            if not self.recorder.open(weights, max(taken, default=0)):
+            weights += [p for optimizer in self.steps.known for p in parameters_of(optimizer)]
+            counts = [steps_taken(o) for o in self.steps.known or find_optimizers(weights)]
+            counts += [framework.steps_taken(root) for root in roots for framework in FRAMEWORKS]
+            if not self.recorder.open(weights, max(counts, default=0)):
                 self.close()
-            elif self._settings.captures is not None:
-                self.models.capturer = Capturer(
-                    self.recorder, self._settings.captures, self._checkpoints
-                )
-            Finalize(
-                None, _close_current, exitpriority=0
-            )  # multiprocessing's children skip atexit.
+            elif (captures := self._settings.captures) is not None:
+                self.models.capturer = Capturer(self.recorder, captures, self.checkpoints)
+            # The children of multiprocessing skip atexit.
+            Finalize(None, _close_current, exitpriority=0)
         return Session.current is self
-
-    def _hook_frameworks(self) -> None:
-        patch_table.hook(self._patches, self.steps, self._before_reduction)
-        self._checkpoints.hook()
-        if self._settings.config.stops:
-            self._save_guard.hook()
-
-    @dynamo_skip_recursive
-    def _before_reduction(self, parameters: Iterable[Any]) -> None:
-        with self.recorder:
-            listed = list(parameters)
-            for model in self.models:
-                model.record_main_grads(listed)
 
 
 @atexit.register
@@ -198,7 +232,7 @@ def _close_current() -> None:
         Session.current.close()
 
 
-def _leave_to_parent() -> None:
+def _after_fork_in_child() -> None:
     """A child that is forked before training starts may be a rank itself, and keeps the watcher."""
     _C.forget_collectives()
     _C.forget_operations()
@@ -207,6 +241,6 @@ def _leave_to_parent() -> None:
         Session.current.detach()
 
 
-# A child must not free its parent's CUDA or pinned tensors.
+# Keeps the parent's capturer alive, since a child must not free its CUDA or pinned tensors.
 _inherited: list[Capturer | None] = []
-os.register_at_fork(after_in_child=_leave_to_parent)
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,28 +1,32 @@
-"""Keeps the compiler out of sdcwatch's functions when they run between compiled graphs.
+"""Keeps Dynamo, torch's compiler, out of sdcwatch's functions when they run between its graphs.
 
-Unlike `torch.compiler.disable`, these marks cost nothing and break no graph.
+Unlike `torch.compiler.disable`, these marks cost nothing per call and break no graph.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch._C._dynamo import eval_frame
+import torch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_Action = eval_frame._FrameAction
 
 
-def _mark(function: _Function, callees: eval_frame._FrameAction) -> _Function:
-    strategy = eval_frame._FrameExecStrategy(_Action.SKIP, callees)
-    eval_frame.set_code_exec_strategy(getattr(function, "__func__", function).__code__, strategy)
+def _skip(function: _Function, action_in_callees: str) -> _Function:
+    # This runs as sdcwatch is imported. The table of patches reports a torch without these names.
+    with contextlib.suppress(AttributeError, TypeError):
+        frames = torch._C._dynamo.eval_frame
+        actions = frames._FrameAction
+        strategy = frames._FrameExecStrategy(actions.SKIP, getattr(actions, action_in_callees))
+        frames.set_code_exec_strategy(getattr(function, "__func__", function).__code__, strategy)
     return function
 
 
 def dynamo_skip_frame(function: _Function) -> _Function:
-    """For one that calls the job's code, which is compiled as it would have been."""
-    return _mark(function, _Action.DEFAULT)
+    """Keeps Dynamo out of this function's own frame. The job's code that it calls is compiled."""
+    return _skip(function, "DEFAULT")
 
 
 def dynamo_skip_recursive(function: _Function) -> _Function:
-    """For one that calls none."""
-    return _mark(function, _Action.SKIP)
+    """Keeps Dynamo out of this function and all that it calls, which must not be the job's code."""
+    return _skip(function, "SKIP")

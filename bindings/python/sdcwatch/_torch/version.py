@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 
-def _binary_version(version: str) -> str:
+def _abi_version(version: str) -> str:
     """The CPU and CUDA wheels of one release have one binary interface."""
     return re.sub(r"\+(cpu|cu\d+)$", "", version)
 
@@ -31,7 +31,7 @@ def _check() -> None:
     if not stamp.exists():
         raise ImportError(f"{stamp.parent} is sdcwatch's source; build it with pip install")
     built_for = stamp.read_text().strip()
-    if _binary_version(built_for) != _binary_version(str(torch.__version__)):
+    if _abi_version(built_for) != _abi_version(str(torch.__version__)):
         raise ImportError(
             f"sdcwatch was built for torch {built_for}, but this is torch {torch.__version__}. "
             f"Build it again: {shlex.quote(sys.executable)} -m pip install --force-reinstall "

@@ -1,0 +1,43 @@
+"""The adapter for `torch.distributed.pipelining`."""
+
+from typing import Any
+
+from .. import _C
+from .._torch.patching import Original, Patch, Session
+from .base import Framework
+
+
+def _infer_shapes(_: Session, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """A pipeline first runs each stage on uninitialised memory, which must not be recorded."""
+    was_evaluating = _C.set_evaluating(True)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _C.set_evaluating(was_evaluating)
+
+
+def _weights_backward(_: Session, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """Zero-bubble schedules train through `torch.autograd.grad`, which is otherwise ignored."""
+    _C.set_grad_accumulates(True)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _C.set_grad_accumulates(False)
+
+
+class Pipelining(Framework):
+    patches = (
+        Patch(
+            "torch.distributed.pipelining",
+            "stage._PipelineStageBase._prepare_forward_infra",
+            _infer_shapes,
+            "a pipeline's first run, on uninitialised memory, is recorded as training",
+            with_overrides=True,
+        ),
+        Patch(
+            "torch.distributed.pipelining",
+            "stage._PipelineStageBase.backward_weight_one_chunk",
+            _weights_backward,
+            "the gradients of zero-bubble pipelines are not recorded",
+        ),
+    )
