@@ -15,22 +15,9 @@ if TYPE_CHECKING:
 
 __all__ = ["EFFECTS", "SITES", "SPREADS", "TRIGGERS", "Defect", "corrupt", "inject"]
 
-# In the order of the enumerations in faults.hpp.
-EFFECTS = (
-    "zero",
-    "low_mantissa_bit",
-    "high_mantissa_bit",
-    "low_exponent_bit",
-    "high_exponent_bit",
-    "sign_bit",
-    "several_bits",
-    "stuck_bit",
-    "scale",
-    "nan",
-    "inf",
-)
-SPREADS = ("one", "periodic", "tile")
-TRIGGERS = ("any", "size", "exponent", "mantissa")
+EFFECTS = tuple(_C.Effect.__members__)
+SPREADS = tuple(_C.Spread.__members__)
+TRIGGERS = tuple(_C.Trigger.__members__)
 
 _GEMMS = [f"aten::{op}{out}" for op in ("mm", "addmm", "bmm", "baddbmm") for out in ("", ".out")]
 _ATTENTION = (
@@ -123,7 +110,7 @@ def inject(
 
     With `shape`, only results of that shape are struck. Raises `ConfigError` for a bad argument.
     """
-    _index("site", site, SITES)
+    _require_one_of("site", site, SITES)
     native = _make_native(fault)
     backend = "CUDA" if torch.cuda.is_initialized() else "CPU"
     library = torch.library.Library(_OPS[site][0].partition("::")[0], "IMPL")
@@ -189,20 +176,20 @@ def _wait_for(boxed: Any) -> None:
         work.wait()
 
 
-def _index(what: str, name: object, names: tuple[str, ...]) -> int:
+def _require_one_of(what: str, name: object, names: tuple[str, ...]) -> None:
     if name not in names:
         raise _C.ConfigError(f"unknown {what} {name!r}; there are {', '.join(names)}")
-    return names.index(name)
 
 
 def _make_native(fault: Any) -> _C.Defect:
     for name, value in fault.items():
-        _index("argument", name, tuple(_DEFAULTS))
+        _require_one_of("argument", name, tuple(_DEFAULTS))
         if type(_DEFAULTS[name]) is int and not (isinstance(value, int) and 0 <= value < 2**64):
             raise _C.ConfigError(f"{name} must be a whole number from 0 up, but is {value!r}")
         if type(_DEFAULTS[name]) is float and not isinstance(value, int | float):
             raise _C.ConfigError(f"{name} must be a number, but is {value!r}")
     given = _DEFAULTS | fault
-    for name, names in (("effect", EFFECTS), ("spread", SPREADS), ("trigger", TRIGGERS)):
-        given[name] = _index(name, given[name], names)
+    for name, enum in (("effect", _C.Effect), ("spread", _C.Spread), ("trigger", _C.Trigger)):
+        _require_one_of(name, given[name], tuple(enum.__members__))
+        given[name] = enum.__members__[given[name]]
     return _C.Defect(*given.values())

@@ -11,25 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from .. import _C
 from .._capture import environment
 from .._capture.tensor_file import OPERANDS, CaptureError, TensorFile
-from .._capture.values import decode, restore
+from .._capture.values import decode, dtype_name, restore
 from .tracer import Tracer
 
-_DTYPES = {
-    "fp32": "float32",
-    "bf16": "bfloat16",
-    "fp16": "float16",
-    "e4m3": "float8_e4m3fn",
-    "e5m2": "float8_e5m2",
-    "fp64": "float64",
-    "int8": "int8",
-    "int16": "int16",
-    "int32": "int32",
-    "int64": "int64",
-    "Bool": "bool",
-    "Byte": "uint8",
-}
+# An argument has torch's name for these types, which its stored operand has as int8.
+_BYTE_TYPES = {"Bool": torch.bool, "Byte": torch.uint8}
 _MIN_TILE = 8
 
 
@@ -126,11 +115,12 @@ def _from_operands(file: TensorFile, device: torch.device) -> Invocation:
 
     def view(index: int, shape: Any) -> Tensor:
         operand = operands[index]
-        name = _DTYPES.get(shape["dtype"], _DTYPES[operand["dtype"]])
-        form = operand | shape | {"key": str(index), "dtype": name, "device": device.type}
+        dtype = _BYTE_TYPES.get(shape["dtype"]) or _C.dtype_named(operand["dtype"])
+        form = (
+            operand | shape | {"key": str(index), "dtype": dtype_name(dtype), "device": device.type}
+        )
         if operand["access"] != "write":
             return restore(form, file, device, moves_cpu_tensors=True)
-        dtype = getattr(torch, name)
         return torch.empty_strided(form["sizes"], form["strides"], dtype=dtype, device=device)
 
     if "alpha" in metadata and not metadata["operation"].startswith("aten::"):
