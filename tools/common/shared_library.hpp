@@ -40,6 +40,7 @@ class SharedLibrary {
 }  // namespace sdcwatch::cli
 
 /// Declares a member that points to the function `name`, with the type from the library's header.
-// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a declarator.
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a declarator.
 #define SDCWATCH_LIBRARY_FUNCTION(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(find(#name))
+// NOLINTEND(bugprone-macro-parentheses)

@@ -75,7 +75,9 @@ MetricsServer::MetricsServer(const std::string& address)
   server_->set_error_handler([](const httplib::Request&, httplib::Response& response) {
     response.set_content("try GET /metrics\n", "text/plain");
   });
-  const auto [host, port] = parse_address(address).value();
+  const auto parsed = parse_address(address);
+  if (!parsed) throw std::invalid_argument(address + " is not an IP address and a port");
+  const auto& [host, port] = *parsed;
   port_ = port == 0                           ? server_->bind_to_any_port(host)
           : server_->bind_to_port(host, port) ? port
                                               : -1;
