@@ -24,7 +24,7 @@ class OutputGradHook {
     return owner;
   }
 
-  /// Empty if none has come, or it has been overwritten since.
+  /// The gradient. Empty if none has come, or it has been overwritten since.
   [[nodiscard]] std::optional<at::Tensor> get() {
     std::unique_lock lock(mutex_);
     const at::Tensor gradient = gradient_;
@@ -53,7 +53,8 @@ class OutputGradHook {
     std::size_t index_;
   };
 
-  /// A pipeline may receive the next gradient into the same buffer. But a CPU copies slowly.
+  /// Keeps a copy, since a pipeline may receive the next gradient into the same buffer. A large one
+  /// on a CPU is only held, since copying is slow there.
   void keep(const at::Tensor& gradient) noexcept {
     constexpr std::size_t kMostCopiedOnCpu = 256 << 10;
     try {
@@ -82,7 +83,8 @@ class OutputGradHook {
   bool goes_to_host_ = false;
 };
 
-/// Of up to the last `most` elements in memory. It stays on the device, so nothing waits.
+/// The digest of up to the last `most` elements in memory. It stays on the device, so nothing
+/// waits.
 inline at::Tensor digest_of_end(const at::Tensor& tensor, std::int64_t most) {
   const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks | c10::autograd_dispatch_keyset);
   at::Tensor end = tensor;
@@ -131,7 +133,7 @@ inline void bind_capture_types(py::module_& module) {
       py::call_guard<py::gil_scoped_release>());
 }
 
-/// Of a grant: its token, whether there is room, and its occasion.
+/// A grant for Python: its token, whether there is room, and its reason.
 using Granted = std::optional<std::tuple<std::uint64_t, bool, detail::CaptureReason>>;
 
 inline void bind_captures(py::class_<TorchMonitor, std::shared_ptr<TorchMonitor>>& monitor) {

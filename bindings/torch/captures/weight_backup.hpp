@@ -14,7 +14,7 @@ namespace sdcwatch::pytorch {
 /// Its calls need the GIL.
 class WeightBackup {
  public:
-  /// `weights` are dense, and on the recording's GPU. Throws if that cannot reach host memory.
+  /// `weights` are dense, and on the monitor's GPU. Throws if that cannot reach host memory.
   WeightBackup(std::shared_ptr<TorchMonitor> monitor, const std::vector<at::Tensor>& weights)
       : monitor_(std::move(monitor)) {
     std::vector<BackupPiece> pieces;

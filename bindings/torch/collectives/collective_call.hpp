@@ -21,26 +21,27 @@ class CollectiveCall {
         device_(device),
         side_stream_(std::move(side_stream)),
         is_async_(is_async),
-        captured_(device.is_cuda() && monitor_->is_capturing_graph()) {}
+        is_in_graph_(device.is_cuda() && monitor_->is_capturing_graph()) {}
   CollectiveCall(const CollectiveCall&) = delete;
   CollectiveCall& operator=(const CollectiveCall&) = delete;
   ~CollectiveCall() { abandon(); }
 
-  /// In the stream that the collective is about to wait for.
+  /// Scans the inputs, in the stream that the collective is about to wait for.
   void scan_inputs() noexcept {
     const std::lock_guard lock(mutex_);
-    if (settled_) return;
+    if (is_settled_) return;
     monitor_->guarded([&] {
       for (Transfer& transfer : transfers_) scan(transfer, Kind::kInput);
     });
   }
 
-  /// The time between a call and its wait is the model's. False if nothing was noted.
+  /// Records the time at which the job begins to wait, since the time until then was the model's.
+  /// False if nothing was recorded.
   bool await() noexcept {
     const std::lock_guard lock(mutex_);
     bool is_noted = false;
     monitor_->guarded([&] {
-      if (settled_ || !is_async_) return;
+      if (is_settled_ || !is_async_) return;
       for (const Transfer& transfer : transfers_)
         is_noted = is_noted || monitor_->recorder().collectives().await(transfer.pending,
                                                                         current_stream(device_));
@@ -50,15 +51,16 @@ class CollectiveCall {
 
   /// Scans the outputs. The current stream, or for the CPU this thread, is ordered after the
   /// collective. Later calls wait for the first one's scans, and do nothing.
-  void finish(bool is_aside = false) noexcept {
-    if (follow()) return;
+  void finish(bool is_background = false) noexcept {
+    if (order_after_scans()) return;
     const std::lock_guard lock(mutex_);
     finished_ = true;
     const auto timing = monitor_->timed(CostPart::kCollectives);
-    const bool scans = !settled_ && std::ranges::any_of(transfers_, [](const Transfer& transfer) {
-      return detail::CollectiveRecorder::is_sampled(transfer.pending);
-    });
-    scan_outputs(is_aside);
+    const bool scans =
+        !is_settled_ && std::ranges::any_of(transfers_, [](const Transfer& transfer) {
+          return detail::CollectiveRecorder::is_sampled(transfer.pending);
+        });
+    scan_outputs(is_background);
     // The job may wait again, in another stream.
     monitor_->guarded([&] {
       if (scans && is_async_ && device_.is_cuda() && !monitor_->is_capturing_graph())
@@ -67,17 +69,17 @@ class CollectiveCall {
   }
 
   /// The same, in a stream that the job does not know of.
-  void finish_aside() noexcept {
+  void finish_in_background() noexcept {
     if (!device_.is_cuda()) return finish(true);
     const std::lock_guard lock(mutex_);
-    if (settled_) return;
+    if (is_settled_) return;
     scan_outputs(true);
     monitor_->guarded([&] { scanned_.emplace(c10::kCUDA).record(torch_stream()); });
   }
 
   /// If the outputs were scanned in some stream, puts the current stream behind that, and returns
   /// true.
-  bool follow() noexcept {
+  bool order_after_scans() noexcept {
     const std::lock_guard lock(mutex_);
     if (!scanned_) return false;
     monitor_->guarded([&] {
@@ -93,20 +95,22 @@ class CollectiveCall {
     if (device_.is_cuda()) monitor_->recorder().note_abort();
   }
 
+  /// Leaves the outputs unscanned.
   void abandon() noexcept {
     const std::lock_guard lock(mutex_);
-    if (std::exchange(settled_, true)) return;
+    if (std::exchange(is_settled_, true)) return;
     monitor_->guarded([&] {
       for (Transfer& transfer : transfers_) withdraw(transfer);
     });
   }
 
-  /// An abandoned call may still be running.
+  /// Whether the job has waited for the call. One that was only abandoned may still be running.
   [[nodiscard]] bool finished() const noexcept { return finished_; }
   [[nodiscard]] bool is_on_gpu() const noexcept { return device_.is_cuda(); }
-  [[nodiscard]] bool captured() const noexcept { return captured_; }
+  [[nodiscard]] bool is_in_graph() const noexcept { return is_in_graph_; }
 
-  /// Empty for the CPU, and for messages, which may wait on each other in any order.
+  /// The stream for background scans. Empty for the CPU, and for messages, which may wait on each
+  /// other in any order.
   [[nodiscard]] std::optional<c10::Stream> side_stream() const noexcept {
     std::optional<c10::Stream> stream;
     if (device_.is_cuda() && !detail::is_point_to_point(transfers_[0].operation))
@@ -133,16 +137,16 @@ class CollectiveCall {
     return c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
   }
 
-  void scan_outputs(bool is_aside) noexcept {
-    if (std::exchange(settled_, true)) return;
+  void scan_outputs(bool is_background) noexcept {
+    if (std::exchange(is_settled_, true)) return;
     monitor_->guarded([&] {
-      const bool in_order = captured_ == (device_.is_cuda() && monitor_->is_capturing_graph());
+      const bool in_order = is_in_graph_ == (device_.is_cuda() && monitor_->is_capturing_graph());
       for (Transfer& transfer : transfers_)
-        in_order ? scan(transfer, Kind::kOutput, is_aside) : withdraw(transfer);
+        in_order ? scan(transfer, Kind::kOutput, is_background) : withdraw(transfer);
     });
   }
 
-  void scan(Transfer& transfer, Kind side, bool is_aside = false) {
+  void scan(Transfer& transfer, Kind side, bool is_background = false) {
     std::vector<c10::intrusive_ptr<c10::StorageImpl>> pinned;
     std::vector<Tensor> pieces;
     for (const Region& region : transfer.side(side)) {
@@ -150,11 +154,11 @@ class CollectiveCall {
       if (detail::is_piecewise(transfer.operation)) pieces.push_back(region.view);
     }
     monitor_->recorder().collectives().scan(transfer.pending, side, current_stream(device_), pieces,
-                                            is_aside);
+                                            is_background);
   }
 
   void withdraw(Transfer& transfer) {
-    if (settled_) monitor_->recorder().collectives().stop_tracking(transfer.pending);
+    if (is_settled_) monitor_->recorder().collectives().stop_tracking(transfer.pending);
     if (transfer.outputs.empty()) return;  // It received nothing.
     monitor_->recorder().collectives().withdraw(transfer.pending, current_stream(device_));
   }
@@ -164,9 +168,9 @@ class CollectiveCall {
   const c10::Device device_;
   const std::shared_ptr<SideStream> side_stream_;
   const bool is_async_;
-  const bool captured_;
+  const bool is_in_graph_;
   std::mutex mutex_;
-  bool settled_ = false;  ///< Its outputs are scanned, or never will be.
+  bool is_settled_ = false;  ///< Its outputs are scanned, or never will be.
   std::atomic<bool> finished_ = false;
   std::optional<c10::Event> scanned_;
 };

@@ -1,7 +1,5 @@
 #pragma once
 
-// One kernel on each c10d op, just above the backend. Every framework's collectives pass it.
-
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
 #include <torch/library.h>
@@ -12,14 +10,18 @@
 
 namespace sdcwatch::pytorch {
 
+/// Records the collectives of every framework, by one dispatcher kernel on each c10d op, just above
+/// the backend. The kernel scans the inputs, and wraps the op's Work in a `WatchedWork` that scans
+/// the outputs. There is one for the process. Thread-safe.
 class CollectiveHook {
  public:
   static CollectiveHook& get() { return *instance(); }
 
-  /// In a forked child, which may have inherited the lock in any state.
+  /// Call it in a forked child, which may have inherited the lock in any state.
   static void start_afresh() { instance() = new CollectiveHook(); }
 
-  /// All ranks call it at the same point of the program. It stays, since removing a kernel is not
+  /// Registers the kernels. All ranks call it at the same point of the program. They stay, since
+  /// removing a kernel is not
   /// safe while another thread may be in it.
   static void install() {
     static torch::Library* library = nullptr;
@@ -59,7 +61,7 @@ class CollectiveHook {
     return traffic_;
   }
 
-  /// For the library's own collectives, which all members pass over alike. For this thread.
+  /// Has this thread's collectives ignored. It is for sdcwatch's own, which all members make alike.
   static void pause(bool paused) noexcept { thread().paused = paused; }
 
   /// Between these two, NCCL launches nothing, and the Work of each call means nothing.
@@ -87,7 +89,7 @@ class CollectiveHook {
   };
 
   /// Where an op has its arguments.
-  struct Signature {
+  struct ArgumentIndices {
     const HookedOp& op;
     std::size_t count;
     std::size_t group;
@@ -95,7 +97,7 @@ class CollectiveHook {
   };
 
   /// A call that is about to reach the backend.
-  struct Seen {
+  struct Admitted {
     std::shared_ptr<CollectiveCall> call{};
     std::function<void(int)> on_source{};
     bool is_async = true;
@@ -104,7 +106,7 @@ class CollectiveHook {
   class Kernel final : public c10::OperatorKernel {
    public:
     Kernel(const HookedOp& op, const c10::FunctionSchema& schema)
-        : signature_{
+        : indices_{
               op,
               schema.arguments().size(),
               static_cast<std::size_t>(schema.argumentIndexWithName("process_group").value_or(0)),
@@ -113,26 +115,26 @@ class CollectiveHook {
               {},
               schema.argumentIndexWithName("tag")} {
       for (const char* name : {"root_rank", "dst", "src"}) {
-        if (!signature_.peer) signature_.peer = schema.argumentIndexWithName(name);
+        if (!indices_.peer) indices_.peer = schema.argumentIndexWithName(name);
       }
     }
 
     void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) const {
-      Seen seen = get().before(signature_, torch::jit::last(*stack, signature_.count));
+      Admitted admitted = get().before(indices_, torch::jit::last(*stack, indices_.count));
       constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER,
                                            c10::DispatchKey::BackendSelect);
       try {
         op.redispatchBoxed(keys & kBelow, stack);
       } catch (...) {
-        if (seen.call) seen.call->abandon();
+        if (admitted.call) admitted.call->abandon();
         throw;
       }
-      if (seen.call || seen.on_source) after(std::move(seen), stack->back());
+      if (admitted.call || admitted.on_source) after(std::move(admitted), stack->back());
     }
 
    private:
-    Signature signature_;
+    ArgumentIndices indices_;
   };
 
   /// It is never destroyed, since other threads may be in a collective during exit.
@@ -146,10 +148,10 @@ class CollectiveHook {
     return state;
   }
 
-  Seen before(const Signature& signature, c10::ArrayRef<c10::IValue> arguments) noexcept {
+  Admitted before(const ArgumentIndices& indices, c10::ArrayRef<c10::IValue> arguments) noexcept {
     if (thread().paused) return {};
     try {
-      return admit(signature, arguments);
+      return admit(indices, arguments);
     } catch (const std::exception& error) {
       const std::lock_guard lock(mutex_);
       if (monitor_) monitor_->guarded([&] { throw Error(error.what()); });
@@ -157,37 +159,37 @@ class CollectiveHook {
     }
   }
 
-  Seen admit(const Signature& signature, c10::ArrayRef<c10::IValue> arguments) {
+  /// Numbers a call, and scans its inputs if a monitor is open and the call is sampled.
+  Admitted admit(const ArgumentIndices& indices, c10::ArrayRef<c10::IValue> arguments) {
     const auto argument = [&](int index) -> const c10::IValue& {
       return arguments[static_cast<std::size_t>(index)];
     };
-    const auto group = arguments[signature.group].toCustomClass<c10d::ProcessGroup>();
-    const int peer = signature.peer ? static_cast<int>(argument(*signature.peer).toInt()) : 0;
+    const auto group = arguments[indices.group].toCustomClass<c10d::ProcessGroup>();
+    const int peer = indices.peer ? static_cast<int>(argument(*indices.peer).toInt()) : 0;
     if (group->getSize() < 2 || peer < 0 || peer >= group->getSize()) return {};
     Transfers transfers =
-        signature.op.describe({arguments, group->getSize(), group->getRank(), peer});
+        indices.op.describe({arguments, group->getSize(), group->getRank(), peer});
     if (transfers.empty() || (transfers[0].inputs.empty() && transfers[0].outputs.empty()))
       return {};
     c10::Device device = transfers[0].first_region().device;
     if (device.is_meta()) return {};  // Tracing.
-    const Factor factor = signature.reduction
-                              ? factor_of(argument(*signature.reduction), transfers[0], device)
+    const Factor factor = indices.reduction
+                              ? factor_of(argument(*indices.reduction), transfers[0], device)
                               : Factor{};
     // NCCL takes no notice of tags.
-    const std::int64_t tag =
-        signature.tag && device.is_cpu() ? argument(*signature.tag).toInt() : 0;
+    const std::int64_t tag = indices.tag && device.is_cpu() ? argument(*indices.tag).toInt() : 0;
 
-    Seen seen{.is_async = !signature.is_async || argument(*signature.is_async).toBool()};
+    Admitted admitted{.is_async = !indices.is_async || argument(*indices.is_async).toBool()};
     std::unique_lock lock(mutex_);
     const auto state = groups_.state_of(*group, device.type());
     if (state->is_fake) return {};
     if (transfers[0].is_barrier) device = c10::kCPU;  // It is the host that waits.
-    if (signature.tag && !signature.peer) {
-      seen.on_source = [this, state, tag](int source) {
+    if (indices.tag && !indices.peer) {
+      admitted.on_source = [this, state, tag](int source) {
         const std::lock_guard again(mutex_);
         state->number(Operation::kReceive, source, tag);
       };
-      return seen;
+      return admitted;
     }
     std::vector<std::uint64_t> sequences;
     for (const Transfer& transfer : transfers) {
@@ -220,19 +222,20 @@ class CollectiveHook {
             call, current_stream(device),
             detail::LibraryCall{sequences[i], factor.on_gpu, on_gpu, transfers[i].is_barrier});
         if (!transfers[i].fits(detail::CollectiveRecorder::buffers(pending), device) ||
-            (on_gpu && !seen.is_async &&
+            (on_gpu && !admitted.is_async &&
              recorder.collectives().would_hold_up(current_stream(device))))
           recorder.collectives().withdraw(pending, current_stream(device));
       }
-      seen.call = std::make_shared<CollectiveCall>(monitor, std::move(transfers), device,
-                                                   state->side_stream, seen.is_async);
+      admitted.call = std::make_shared<CollectiveCall>(monitor, std::move(transfers), device,
+                                                       state->side_stream, admitted.is_async);
     });
-    if (!seen.call) return {};
-    enlist(seen.call);
-    seen.call->scan_inputs();
-    return seen;
+    if (!admitted.call) return {};
+    track(admitted.call);
+    admitted.call->scan_inputs();
+    return admitted;
   }
 
+  /// A reduction, with its multiplier as a number or in device memory.
   struct Factor {
     Reduction reduction = Reduction::kSum;
     double value = 1;
@@ -258,9 +261,10 @@ class CollectiveHook {
     return monitor_ ? monitor_->gradients.load() : 0;
   }
 
-  /// A job may chain calls on one buffer and wait only for the last, since NCCL runs them in order.
-  /// Scans in the job's own stream are not in that order.
-  void enlist(const std::shared_ptr<CollectiveCall>& call) {
+  /// Tracks a call, and leaves it unscanned if it shares memory with an unfinished one, along with
+  /// that one. A job may chain calls on one buffer and wait only for the last, since NCCL runs them
+  /// in order. Scans in the job's own stream are not in that order.
+  void track(const std::shared_ptr<CollectiveCall>& call) {
     Calls chained;
     {
       const std::lock_guard lock(mutex_);
@@ -271,25 +275,25 @@ class CollectiveHook {
       if (in_flight_.size() == kMaxInFlight) in_flight_.erase(in_flight_.begin());
       in_flight_.push_back(call);
     }
-    std::erase_if(chained, [](const auto& earlier) { return earlier->follow(); });
+    std::erase_if(chained, [](const auto& earlier) { return earlier->order_after_scans(); });
     if (!chained.empty()) chained.push_back(call);
     for (const auto& doubtful : chained) doubtful->abandon();
   }
 
-  /// `result` is the op's last, its Work. NCCL returns none if the current stream ran the call.
-  static void after(Seen seen, c10::IValue& result) {
+  /// Wraps `result`, the op's Work. NCCL returns none if the current stream ran the call.
+  static void after(Admitted admitted, c10::IValue& result) {
     Calls calls;
-    if (seen.call) calls.push_back(seen.call);
+    if (admitted.call) calls.push_back(admitted.call);
     if (thread().coalescing != 0) {
-      if (seen.call) thread().coalesced.push_back(seen.call);
+      if (admitted.call) thread().coalesced.push_back(admitted.call);
       return;
     }
     auto work = result.isNone() ? nullptr : result.toCustomClass<c10d::Work>();
     if (work) {
       result = c10::intrusive_ptr<c10d::Work>(c10::make_intrusive<WatchedWork>(
-          std::move(work), std::move(calls), std::move(seen.on_source)));
-    } else if (seen.call) {
-      seen.is_async ? seen.call->abandon() : seen.call->finish();
+          std::move(work), std::move(calls), std::move(admitted.on_source)));
+    } else if (admitted.call) {
+      admitted.is_async ? admitted.call->abandon() : admitted.call->finish();
     }
   }
 

@@ -11,8 +11,8 @@ namespace sdcwatch::pytorch {
 /// while no log is open too: ranks open theirs at different calls. Not thread-safe.
 class ProcessGroups {
  public:
-  /// One for each backend of a group. A checkpoint's thread may use gloo while training uses NCCL,
-  /// and the two interleave differently on every rank.
+  /// The counts for one backend of a group. A checkpoint's thread may use gloo while training uses
+  /// NCCL, and the two interleave differently on every rank.
   struct State {
     detail::GroupEntry entry;
     std::string torch_name;
@@ -23,7 +23,7 @@ class ProcessGroups {
     Group group{};
     std::shared_ptr<SideStream> side_stream = std::make_shared<SideStream>();
 
-    /// Messages match in order, among those of one link and `tag`.
+    /// The call's sequence number. Messages match in order, among those of one link and `tag`.
     std::uint64_t number(Operation operation, int peer, std::int64_t tag) {
       if (!detail::is_point_to_point(operation)) return collectives++;
       // A job that gives each message a tag of its own must not fill the memory, so tags that are
@@ -57,7 +57,8 @@ class ProcessGroups {
  private:
   static constexpr std::int64_t kTags = 1 << 12;
 
-  /// Groups that one call split off share a name, so the ranks count too.
+  /// An entry whose id is the same on all members. Groups that one call split off share a name, so
+  /// their ranks go into the id too.
   static detail::GroupEntry identify(c10d::ProcessGroup& group, c10d::Backend& backend) {
     const std::string& role = group.getGroupDesc();
     std::string name = role.empty() || role == "undefined" ? "pg" + group.getGroupName() : role;

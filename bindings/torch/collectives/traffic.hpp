@@ -30,6 +30,7 @@ struct Traffic {
     (in_backward ? all_reduced_in_backward : all_reduced_after)[group] += region.view.count;
   }
 
+  /// Forgets the all-reduces that came before the latest gradient.
   void catch_up(std::uint64_t gradients) {
     if (std::exchange(gradients_, gradients) != gradients) all_reduced_after.clear();
   }

@@ -71,7 +71,8 @@ struct Transfer {
     return (inputs.empty() ? outputs : inputs).at(0);
   }
 
-  /// Never with a count of 0 where members' counts differ, since all must number the call alike.
+  /// The call as the recorder takes it. Where members' counts may differ, the count is never 0,
+  /// since all must number the call alike.
   [[nodiscard]] Collective as_collective(std::uint64_t size) const {
     const bool by_output = inputs.empty() || operation == Operation::kReduceScatter;
     const std::vector<Region>& measure = by_output ? outputs : inputs;
@@ -87,19 +88,18 @@ struct Transfer {
     return call;
   }
 
-  /// Whether the regions are what `boundary` will scan. A call for which they are not is wrong or
+  /// Whether the regions are what `buffers` will scan. A call for which they are not is wrong or
   /// exotic, and must not be read out of bounds.
-  [[nodiscard]] bool fits(const detail::CollectiveBuffers& boundary, c10::Device device) const {
+  [[nodiscard]] bool fits(const detail::CollectiveBuffers& buffers, c10::Device device) const {
     for (const detail::Kind kind : {detail::Kind::kInput, detail::Kind::kOutput}) {
       const std::vector<Region>& regions = side(kind);
-      const std::uint32_t pieces = boundary.pieces(kind);
+      const std::uint32_t pieces = buffers.pieces(kind);
       if (pieces == 0) continue;
       const bool piecewise = detail::is_piecewise(operation);
       if (regions.size() != (piecewise ? pieces : 1)) return false;
       for (const Region& region : regions) {
-        if (!region.storage || region.device != device ||
-            region.view.dtype != boundary.call.dtype ||
-            (!piecewise && region.view.count != boundary.buffer(kind).count)) {
+        if (!region.storage || region.device != device || region.view.dtype != buffers.call.dtype ||
+            (!piecewise && region.view.count != buffers.buffer(kind).count)) {
           return false;
         }
       }
@@ -109,7 +109,7 @@ struct Transfer {
 };
 
 /// The arguments of a call that say what it moves.
-struct Operands {
+struct CallArguments {
   c10::ArrayRef<c10::IValue> arguments;
   int size;
   int member;
@@ -153,22 +153,23 @@ struct Operands {
 
 using Transfers = std::vector<Transfer>;
 
+/// One function for each shape of arguments, which gives the transfers of a call.
 namespace describe {
 
 template <Operation kOperation>
-Transfers in_place(const Operands& call) {
+Transfers in_place(const CallArguments& call) {
   const std::vector<Region> buffer = call.regions(0, true);
   return {{kOperation, buffer, buffer, call.peer}};
 }
 
 template <Operation kOperation>
-Transfers out_of_place(const Operands& call) {
+Transfers out_of_place(const CallArguments& call) {
   return {{kOperation, call.regions(1), call.regions(0), call.peer}};
 }
 
 /// A coalesced op is one collective for each of its tensors.
 template <Operation kOperation>
-Transfers coalesced(const Operands& call) {
+Transfers coalesced(const CallArguments& call) {
   constexpr bool kInPlace = kOperation == Operation::kAllReduce;
   const std::vector<Region> outputs = call.regions(0, kInPlace);
   const std::vector<Region> inputs = kInPlace ? outputs : call.regions(1);
@@ -179,7 +180,7 @@ Transfers coalesced(const Operands& call) {
 }
 
 /// Tensors in a list lie apart and may differ in size, so each is a broadcast by its owner.
-inline Transfers all_gather_list(const Operands& call) {
+inline Transfers all_gather_list(const CallArguments& call) {
   const std::vector<Region> inputs = call.regions(1);
   Transfers all;
   for (const Region& output : call.regions(0)) {
@@ -193,7 +194,7 @@ inline Transfers all_gather_list(const Operands& call) {
 }
 
 /// Likewise, each is a reduce to its owner.
-inline Transfers reduce_scatter_list(const Operands& call) {
+inline Transfers reduce_scatter_list(const CallArguments& call) {
   Transfers all;
   for (const Region& input : call.regions(1)) {
     const int root = static_cast<int>(all.size()) % call.size;
@@ -203,24 +204,24 @@ inline Transfers reduce_scatter_list(const Operands& call) {
   return all;
 }
 
-inline Transfers all_to_all_single(const Operands& call) {
+inline Transfers all_to_all_single(const CallArguments& call) {
   return {{Operation::kAllToAll, call.split(1, call.arguments[4].toIntVector()),
            call.split(0, call.arguments[3].toIntVector())}};
 }
 
-inline Transfers gather_single(const Operands& call) {
+inline Transfers gather_single(const CallArguments& call) {
   return {{Operation::kGather, call.regions(1), call.split(0), call.peer}};
 }
 
-inline Transfers send(const Operands& call) {
+inline Transfers send(const CallArguments& call) {
   return {{Operation::kSend, call.regions(0), {}, call.peer}};
 }
 
-inline Transfers receive(const Operands& call) {
+inline Transfers receive(const CallArguments& call) {
   return {{Operation::kReceive, {}, call.regions(0), call.peer}};
 }
 
-inline Transfers barrier(const Operands& call) {
+inline Transfers barrier(const CallArguments& call) {
   return {{Operation::kAllReduce, call.regions(0), {}, 0, {}, true}};
 }
 
@@ -228,7 +229,7 @@ inline Transfers barrier(const Operands& call) {
 
 struct HookedOp {
   const char* name;
-  Transfers (*describe)(const Operands&);
+  Transfers (*describe)(const CallArguments&);
 };
 
 inline constexpr HookedOp kHookedOps[] = {

@@ -59,17 +59,18 @@ class WatchedWork final : public c10d::Work {
   /// stream. In a capture, one that the job never joined would make the capture fail.
   Future getFuture() override {
     Future parent = inner_->getFuture();
-    const auto captured = [](const auto& call) { return call->captured(); };
+    const auto is_in_graph = [](const auto& call) { return call->is_in_graph(); };
     // A future that names no device puts no stream behind its collective. With one queue to the
     // GPU, a scan that waits for it would hold up the job's next kernels.
-    if (!parent || calls_.empty() || std::ranges::any_of(calls_, captured) ||
+    if (!parent || calls_.empty() || std::ranges::any_of(calls_, is_in_graph) ||
         (calls_[0]->is_on_gpu() && (parent->devices().empty() || detail::has_one_queue()))) {
       give_up();
       return parent;
     }
     if (!parent->devices().empty() && parent->completed()) return after_side_scans(parent);
     const auto scan = [calls = calls_](c10::ivalue::Future& done) {
-      for (const auto& call : calls) done.hasError() ? call->interrupt() : call->finish_aside();
+      for (const auto& call : calls)
+        done.hasError() ? call->interrupt() : call->finish_in_background();
       return done.value();
     };
     return parent->then(scan, parent->elementType());
@@ -90,7 +91,8 @@ class WatchedWork final : public c10d::Work {
 #endif
 
  private:
-  /// A backend takes its own Work off the list of those in flight, but this one is on it instead.
+  /// Calls `wait`, which waits on the inner Work. A backend would take its own Work off torch's
+  /// list of those in flight, but this wrapper is on that list instead.
   template <class Wait>
   std::invoke_result_t<Wait> forward(Wait&& wait) {
     if (c10d::allow_inflight_collective_as_graph_input())
@@ -108,7 +110,8 @@ class WatchedWork final : public c10d::Work {
     for (const auto& call : calls_) call->finish();
   }
 
-  /// NCCL's future is complete from the start, and waiting for it only orders the current stream.
+  /// A future that follows the scans in the side stream. NCCL's own future is complete from the
+  /// start, and waiting for it only orders the current stream.
   Future after_side_scans(const Future& parent) {
     const std::optional<c10::Stream> side = calls_[0]->side_stream();
     if (!side || parent->hasError()) {
@@ -117,12 +120,13 @@ class WatchedWork final : public c10d::Work {
     }
     const c10::StreamGuard guard(*side);
     parent->wait();
-    for (const auto& call : calls_) call->finish_aside();
+    for (const auto& call : calls_) call->finish_in_background();
     Future child = parent->createInstance(parent->elementType());
     child->markCompleted(parent->value());
     return child;
   }
 
+  /// Leaves the outputs unscanned.
   void give_up() noexcept {
     for (const auto& call : calls_) call->abandon();
   }

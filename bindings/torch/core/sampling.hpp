@@ -9,28 +9,28 @@ namespace sdcwatch::pytorch {
 
 /// Counts how often a site fires in a step, which is once for each microbatch as a rule. Not
 /// thread-safe.
-class Arrivals {
+class CallCounter {
  public:
-  /// Returns how many came before it in `step`.
+  /// Counts a call, and returns how many came before it in `step`.
   std::uint32_t count(std::uint64_t step) noexcept {
     if (std::exchange(step_, step) != step && count_ != 0)
       past_[steps_++ % past_.size()] = std::exchange(count_, 0);
     return count_++;
   }
 
-  /// The fewest of the last steps, so that a job whose steps vary is read in nearly all of them.
-  /// 1 in the first.
+  /// How many calls this step should have: the fewest of the last four steps, so that a job whose
+  /// steps vary is read in nearly all of them. It is 1 in the first step.
   [[nodiscard]] std::uint32_t expected() const noexcept {
     const auto known = std::span(past_).first(std::min(steps_, past_.size()));
     return known.empty() ? 1 : std::ranges::min(known);
   }
 
-  /// The part of `sampling` that applies here: at least one arrival of a step has its turn.
+  /// The part of `sampling` that applies here: at least one call of a step has its turn.
   [[nodiscard]] detail::Sampling fit(detail::Sampling sampling) const noexcept {
     return {std::min(sampling.period, expected()), sampling.stride};
   }
 
-  /// Whether the last one counted has its turn.
+  /// Whether the last call counted has its turn.
   [[nodiscard]] bool is_due(detail::Sampling fitted) const noexcept {
     return (count_ - 1 + step_) % fitted.period == 0;
   }

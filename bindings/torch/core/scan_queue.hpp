@@ -1,7 +1,5 @@
 #pragma once
 
-// Lets the scans of gradients, activations and losses wait, so that they share launches.
-
 #include <c10/core/Event.h>
 
 #include <sdcwatch/monitor/detail/record/recorder.hpp>
@@ -55,15 +53,19 @@ class HeldMemory {
   std::size_t bytes_;
 };
 
-/// Whether the tensors of one site stay as they are while their scans wait.
-enum class Patience : std::uint8_t {
-  kUntried,  ///< It is scanned at once, and held as well to find out.
-  kCanWait,
-  kCannotWait,  ///< The job overwrites it, as with an in-place ReLU.
+/// Whether it is safe to defer the scans of one site, which it is if the job leaves its tensors
+/// alone.
+enum class Deferral : std::uint8_t {
+  kUnknown,  ///< The tensor is scanned at once, and held as well to find out.
+  kSafe,
+  kUnsafe,  ///< The job overwrites it, as with an in-place ReLU.
 };
-using SitePatience = std::shared_ptr<std::atomic<Patience>>;
+using SiteDeferral = std::shared_ptr<std::atomic<Deferral>>;
 
-/// Thread-safe. Its methods throw what a scan throws.
+/// Defers the scans of gradients, activations and losses, so that up to 32 share one launch. It
+/// holds their memory meanwhile, and skips a tensor that the job has overwritten.
+///
+/// Thread-safe. Its calls throw what a scan throws.
 class ScanQueue {
  public:
   enum class Due : std::uint8_t { kEndOfPass, kEndOfStep };
@@ -71,7 +73,7 @@ class ScanQueue {
   struct Item {
     detail::Request request;  ///< Its label is from `TensorRecorder::named_label`.
     HeldMemory memory;
-    SitePatience patience;
+    SiteDeferral deferral;
     at::Tensor scale{};  ///< It owns `request.device_factor`.
     Due due = Due::kEndOfPass;
     bool is_scanned = false;
@@ -84,24 +86,24 @@ class ScanQueue {
         most_held_(9 * recorder.shared().budget.model().launch_ns *
                    recorder.shared().budget.model().bytes_per_ns) {}
 
-  /// The item is on the queue's device, and ready in the current stream. A CPU has no launches to
-  /// save, so there only what awaits a write need come here.
+  /// Queues a scan. The item is on the queue's device, and ready in the current stream. A CPU has
+  /// no launches to save, so there only what awaits a write need come here.
   void add(Item item) {
     const c10::Stream stream = current();
     if (must_flush_before(stream)) launch(false);
     recorder_.tensors().number({&item.request, 1});
     const bool can_be_read = !item.memory.awaits_a_write;
-    const Patience patience = *item.patience;
+    const Deferral deferral = *item.deferral;
     const bool is_large = static_cast<double>(item.memory.bytes()) > most_held_;
     // The time of a step's first record tells where the model's work began.
     const bool is_first = !has_begun_.exchange(true);
-    if (can_be_read && patience == Patience::kUntried && !is_large && !is_first) {
+    if (can_be_read && deferral == Deferral::kUnknown && !is_large && !is_first) {
       recorder_.tensors().submit({&item.request, 1}, device_.is_cuda(), handle_of(stream));
       item.is_scanned = true;
     }
-    const bool is_urgent = is_large || is_first || patience == Patience::kCannotWait;
+    const bool is_urgent = is_large || is_first || deferral == Deferral::kUnsafe;
     if (can_be_read && is_urgent)
-      item.patience = nullptr;  // It will not wait, so it shows nothing.
+      item.deferral = nullptr;  // It will not wait, so it shows nothing.
     push(std::move(item), stream);
     if (can_be_read && is_urgent) launch(false);
   }
@@ -114,7 +116,7 @@ class ScanQueue {
     flush_if([](const Item& item) { return item.due == Due::kEndOfPass; });
   }
 
-  /// `is_due(item)` must not take the GIL.
+  /// Flushes if `is_due(item)` for any item. That function must not take the GIL.
   template <class IsDue>
   void flush_if(IsDue&& is_due) {
     std::unique_lock lock(mutex_);
@@ -123,7 +125,8 @@ class ScanQueue {
     if (wanted) flush();
   }
 
-  /// FSDP lets go of all of a block's gradients at once, just before it reduces them.
+  /// Scans early if the queue alone keeps much memory alive. FSDP lets go of all of a block's
+  /// gradients at once, just before it reduces them.
   void release_memory() {
     std::unique_lock lock(mutex_);
     const bool wanted = holds_too_much();
@@ -188,7 +191,8 @@ class ScanQueue {
     if (stream == stream_) items_.push_back(std::move(item));
   }
 
-  /// The scans run in the stream that made the tensors, where their memory is reused in order.
+  /// Scans the items that are ready. The scans run in the stream that made the tensors, where their
+  /// memory is reused in order.
   void launch(bool orders_current_stream) {
     std::vector<Item> items;
     std::unique_lock lock(mutex_);
@@ -208,10 +212,9 @@ class ScanQueue {
       if (state == HeldMemory::State::kNotYetWritten) {
         push(std::move(item), stream);
       } else if (state == HeldMemory::State::kOverwritten) {
-        if (item.patience) *item.patience = Patience::kCannotWait;
+        if (item.deferral) *item.deferral = Deferral::kUnsafe;
       } else {
-        if (item.patience && *item.patience == Patience::kUntried)
-          *item.patience = Patience::kCanWait;
+        if (item.deferral && *item.deferral == Deferral::kUnknown) *item.deferral = Deferral::kSafe;
         if (!item.is_scanned) requests.push_back(item.request);
       }
     }

@@ -49,7 +49,7 @@ class TorchMonitor : public Monitor {
 
   TorchMonitor(const TorchMonitor&) = delete;
   TorchMonitor& operator=(const TorchMonitor&) = delete;
-  ~TorchMonitor() override { close(); }  // While the engine is still there to report.
+  ~TorchMonitor() override { close(); }  // While the verifier is still there to report.
 
   [[nodiscard]] detail::Recorder& recorder() const noexcept { return *recorder_; }
   [[nodiscard]] detail::OpVerifier& verifier() const noexcept { return *verifier_; }
@@ -79,7 +79,7 @@ class TorchMonitor : public Monitor {
     });
   }
 
-  /// Throws for another GPU.
+  /// Whether a tensor on this device is for the GPU to scan. Throws if it is on another GPU.
   [[nodiscard]] bool is_gpu(c10::Device device) const {
     if (device.is_cuda() && device.index() != gpu_) {
       throw Error(fmt::format("a tensor is on GPU {}, but this process is watched on {}",
@@ -96,6 +96,7 @@ class TorchMonitor : public Monitor {
     return gpu_ >= 0 && recorder_->shared().device->is_capturing_graph(stream());
   }
 
+  /// The label for a name, which is shortened if the log could not hold it.
   [[nodiscard]] Label site(std::string_view name, Kind kind, Group group = {}) {
     // The end of a long name is what tells it from its neighbours.
     constexpr std::size_t kKept = detail::kMaxTextBytes - 19;
@@ -106,7 +107,8 @@ class TorchMonitor : public Monitor {
     return site(fmt::format("{:016x}...{}", detail::hash_text(name), end), kind, group);
   }
 
-  /// `tensor` is readable. Its elements are taken in the order of memory, which peers share.
+  /// Adds a readable tensor to a batch. Its elements are taken in the order of memory, which peers
+  /// share.
   Request& add(Batch& batch, const at::Tensor& tensor, const Label& label, Parts parts) const {
     const at::Tensor& dense = batch.held.emplace_back(without_holes(tensor));
     return batch.requests[is_gpu(dense.device()) ? 1 : 0].emplace_back(
@@ -157,7 +159,7 @@ class TorchMonitor : public Monitor {
     recorder_->tensors().record({&item.request, 1}, false, nullptr);
   }
 
-  /// `loss` has one floating-point element, in the readable `local`. It waits for neither.
+  /// Records a loss without waiting for it. `local` is its one element, in readable memory.
   void record_loss(const at::Tensor& loss, const at::Tensor& local) {
     const auto timing = timed(CostPart::kActivations);
     Request request{view_of(local), Parts::kMoments, site("loss", Kind::kLoss)};
@@ -166,11 +168,11 @@ class TorchMonitor : public Monitor {
     } else {
       request.factor = detail::value_at(request.tensor.data, request.tensor.dtype);
     }
-    record_soon({request, {loss, local, false}, loss_patience_, {}, ScanQueue::Due::kEndOfStep},
+    record_soon({request, {loss, local, false}, loss_deferral_, {}, ScanQueue::Due::kEndOfStep},
                 local.device());
   }
 
-  /// Adds a site's arrival to the step's demand. `index` counts the earlier ones of the step.
+  /// Adds a call of a site to the step's demand. `index` counts its earlier calls in the step.
   void note_statistics(Kind kind, double tensors, double bytes, std::uint32_t index) const {
     budget().note([&](detail::Demand& demand) {
       auto& [work, passes] = kind == Kind::kGradient ? demand.gradients : demand.activations;
@@ -179,7 +181,8 @@ class TorchMonitor : public Monitor {
     });
   }
 
-  /// For the training thread, whose count of autograd's nodes tells how busy the host is.
+  /// Completes the step's demand, and ends the step. Call it on the training thread, whose count of
+  /// autograd's nodes tells how busy the host is.
   void end_step() {
     guarded([&] { queue_.end_step(); });
     const detail::Plan plan = budget().plan();
@@ -215,6 +218,7 @@ class TorchMonitor : public Monitor {
     wait_until([&, before = shared.drain.rounds()] { return shared.drain.rounds() >= before + 2; });
   }
 
+  /// Records numbers such as learning rates, which the ranks of `group` must have alike.
   void record_setting(std::string_view name, std::span<const double> values, Group group,
                       std::uint8_t flags = 0) {
     Request request{values, Parts::kDigest, site(name, Kind::kReplica, group)};
@@ -238,7 +242,7 @@ class TorchMonitor : public Monitor {
   std::atomic<std::uint64_t> gradients = 0;
   std::atomic<std::uint64_t> layer_calls = 0;
   std::atomic<std::uint64_t> collectives = 0;
-  std::atomic<std::uint64_t> layer_runs = 0;  ///< Numbers those that are recorded as twins.
+  std::atomic<std::uint64_t> layer_runs = 0;  ///< Numbers the calls with forward digests.
 
  private:
   static constexpr std::size_t kMaxNotes = 16;
@@ -256,7 +260,7 @@ class TorchMonitor : public Monitor {
     demand.work.launches = std::max(demand.work.launches + queued, fewest * demand.passes);
   }
 
-  /// A process has one monitor, so one that the preload shim has started gives way.
+  /// Opens the GPU. A process has one monitor, so one that the preload shim has started gives way.
   static std::shared_ptr<detail::Device> open(const Config& config, int gpu) {
     if (gpu < 0) return nullptr;
     if (const auto earlier = detail::process_wide<detail::MonitorRegistry>().find(gpu))
@@ -267,7 +271,7 @@ class TorchMonitor : public Monitor {
   const int gpu_;
   const std::shared_ptr<detail::OpVerifier> verifier_;
   ScanQueue queue_;
-  const SitePatience loss_patience_ = std::make_shared<std::atomic<Patience>>();
+  const SiteDeferral loss_deferral_ = std::make_shared<std::atomic<Deferral>>();
   std::uint64_t nodes_ = at::sequence_number::peek();
   std::uint64_t counted_[3] = {};
   std::mutex mutex_;

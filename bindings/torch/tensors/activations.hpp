@@ -8,7 +8,7 @@
 
 namespace sdcwatch::pytorch {
 
-/// Set while a model that this thread called for evaluation runs.
+/// True while this thread runs a model for evaluation.
 inline bool& evaluating() noexcept {
   static thread_local bool value = false;
   return value;
@@ -24,8 +24,9 @@ inline bool in_training_forward() {
          torch::autograd::get_current_graph_task_id() == -1;
 }
 
-/// A single number is a loss or a metric, which the data alone can make odd or NaN. `outer`, if
-/// set, gets the tensor as the job has it, which may be a DTensor around the result.
+/// The first floating-point tensor in a module's output or arguments, or an undefined one. It skips
+/// single numbers: a loss or a metric can spike or be NaN through the data alone. `outer`, if set,
+/// gets the tensor as the job has it, which may be a DTensor around the result.
 inline at::Tensor first_activation(py::handle value, at::Tensor* outer = nullptr, int depth = 3) {
   constexpr Py_ssize_t kMaxItems = 16;
   if (const at::Tensor tensor = local_part(as_tensor(value)); tensor.defined()) {
@@ -59,22 +60,22 @@ class ActivationSite {
       const at::Tensor tensor = first_activation(output, &outer);
       if (!tensor.defined()) return;
       ++monitor_->activations;
-      const std::uint32_t index = arrivals_.count(monitor_->current_step());
+      const std::uint32_t index = calls_.count(monitor_->current_step());
       monitor_->note_statistics(Kind::kActivation, 1, static_cast<double>(tensor.nbytes()), index);
-      const detail::Sampling sampling = arrivals_.fit(monitor_->budget().plan().activations);
-      if (!arrivals_.is_due(sampling)) return;
+      const detail::Sampling sampling = calls_.fit(monitor_->budget().plan().activations);
+      if (!calls_.is_due(sampling)) return;
 
       const at::Tensor dense = without_holes(tensor);
       ScanQueue::Item item{{view_of(dense), Parts::kHistogram, label_},
                            {dense.is_same(tensor) ? outer : dense, dense, false},
-                           patience_};
+                           deferral_};
       apply(sampling, monitor_->budget().model(), item.request);
       const py::gil_scoped_release others_may_run;
       monitor_->record_soon(std::move(item), dense.device());
     });
   }
 
-  /// Hugging Face's models, among others, return their loss under that key.
+  /// Records `output["loss"]`, where Hugging Face's models and others return their loss.
   void record_loss_in(py::handle output) {
     if (!PyDict_Check(output.ptr()) || !in_training_forward()) return;
     monitor_->guarded([&] {
@@ -88,8 +89,8 @@ class ActivationSite {
  private:
   std::shared_ptr<TorchMonitor> monitor_;
   Label label_;
-  Arrivals arrivals_;
-  SitePatience patience_ = std::make_shared<std::atomic<Patience>>();
+  CallCounter calls_;
+  SiteDeferral deferral_ = std::make_shared<std::atomic<Deferral>>();
 };
 
 }  // namespace sdcwatch::pytorch

@@ -40,12 +40,12 @@ class Accumulator {
     return is_own_;
   }
 
-  /// Whether that held to the end of the last step.
+  /// Whether `.grad` held this rank's own gradients to the end of the last step.
   [[nodiscard]] bool was_own() const noexcept { return was_own_; }
 
  private:
-  /// A view of a bucket shares its version with the others. With `create_graph`, sums are new
-  /// tensors.
+  /// Whether the version of `sum` counts just the writes to it. That of a bucket's view is shared
+  /// with the other views, and with `create_graph` each sum is a new tensor.
   static bool is_plain(const at::Tensor& sum) {
     return is_readable(sum) && sum.is_non_overlapping_and_dense() && !sum.is_inference() &&
            sum.storage().nbytes() == sum.nbytes() && !c10::GradMode::is_enabled();
@@ -58,13 +58,13 @@ class Accumulator {
   bool was_own_ = true;
 };
 
-/// Ends the backward passes of one model for the scan queue. Thread-safe.
+/// Flushes the scan queue at the end of each backward pass of one model. Thread-safe.
 class BackwardPass : public std::enable_shared_from_this<BackwardPass> {
  public:
   explicit BackwardPass(std::shared_ptr<TorchMonitor> into) : monitor(std::move(into)) {}
 
-  /// Call it within the pass. DDP asks for its own callback later, so that one, which overwrites
-  /// the gradients with their mean, runs after ours.
+  /// Asks autograd to call `end` after this pass. DDP asks for its own callback later, so that one,
+  /// which overwrites the gradients with their mean, runs after ours.
   void await_end() {
     const std::uint64_t mark = monitor->current_step() + 1;  // A pass that raised calls nothing.
     if (awaited_.exchange(mark) == mark) return;
@@ -72,6 +72,7 @@ class BackwardPass : public std::enable_shared_from_this<BackwardPass> {
         [self = shared_from_this()] { self->end(); });
   }
 
+  /// Offers a gradient that is scanned only if it turns out to be the pass's last offer.
   /// A NaN anywhere in a pass spreads to its last gradients. So of a pass that does not have its
   /// turn, the last small gradient is still read, and the first rank with a NaN can be named.
   void offer_last(ScanQueue::Item item, c10::Device device) {
@@ -111,13 +112,13 @@ class BackwardPass : public std::enable_shared_from_this<BackwardPass> {
   std::optional<Last> last_;
 };
 
-/// The gradient of one parameter, or of FSDP's flat one, which holds many. Thread-safe.
+/// Records the gradient of one parameter, or of FSDP's flat one, which holds many. Thread-safe.
 class GradientSite {
  public:
   /// A name and its number of elements. The name of padding is empty.
   using Segment = std::pair<std::string, std::uint64_t>;
 
-  /// One stretch stands for the whole tensor, whatever its size.
+  /// A single segment stands for the whole tensor, whatever its size.
   GradientSite(std::shared_ptr<BackwardPass> pass, const std::vector<Segment>& segments,
                Group peers)
       : pass_(std::move(pass)), monitor_(*pass_->monitor) {
@@ -147,7 +148,7 @@ class GradientSite {
       ScanQueue::Item item{
           {view_of(dense), Parts::kMoments, slices_[0].label},
           {dense.is_same(local) ? gradient : dense, dense, choice.what == Choice::kSum},
-          choice.what == Choice::kSum ? sum_patience_ : patience_,
+          choice.what == Choice::kSum ? sum_deferral_ : deferral_,
           {},
           choice.due};
       apply(choice.sampling, monitor_.budget().model(), item.request);
@@ -194,7 +195,7 @@ class GradientSite {
     ScanQueue::Due due = ScanQueue::Due::kEndOfPass;
   };
 
-  /// Undefined if they cannot be read.
+  /// The local, dense elements of a gradient. Undefined, with a gap, if they cannot be read.
   at::Tensor elements_of(const at::Tensor& gradient) {
     at::Tensor tensor = gradient;
     if (is_subclass(tensor)) {
@@ -214,21 +215,21 @@ class GradientSite {
     const detail::Sampling planned = monitor_.budget().plan().gradients;
     const bool is_small = !flat_ && local.nbytes() <= kSmallBytes;
     const std::lock_guard lock(mutex_);
-    const std::uint32_t index = arrivals_.count(monitor_.current_step());
+    const std::uint32_t index = calls_.count(monitor_.current_step());
     const bool adds_up = accumulator_.follow(index, gradient, sum) && accumulator_.was_own() &&
                          !flat_ && local.device() == monitor_.device() &&
-                         *sum_patience_ != Patience::kCannotWait;
+                         *sum_deferral_ != Deferral::kUnsafe;
     // Passes may take turns only if each has a small gradient to read.
     if (index == 0 || !adds_up) {
       monitor_.note_statistics(Kind::kGradient, static_cast<double>(slices_.size()),
                                static_cast<double>(local.nbytes()), is_small ? index : 0);
     }
     if (adds_up) {
-      if (index + 1 < arrivals_.expected()) return {};
+      if (index + 1 < calls_.expected()) return {};
       return {index == 0 ? Choice::kGradient : Choice::kSum, {1, planned.stride}};
     }
-    const detail::Sampling sampling = arrivals_.fit(planned);
-    if (arrivals_.is_due(sampling)) return {Choice::kGradient, sampling};
+    const detail::Sampling sampling = calls_.fit(planned);
+    if (calls_.is_due(sampling)) return {Choice::kGradient, sampling};
     if (!is_small) return {};
     // The first of a step may become `.grad`, which DDP overwrites right after the pass.
     return {
@@ -260,16 +261,17 @@ class GradientSite {
   std::vector<Slice> slices_;
   std::uint64_t count_ = 0;
   bool flat_ = false;
-  const SitePatience patience_ = std::make_shared<std::atomic<Patience>>();
-  const SitePatience sum_patience_ = std::make_shared<std::atomic<Patience>>();
+  const SiteDeferral deferral_ = std::make_shared<std::atomic<Deferral>>();
+  const SiteDeferral sum_deferral_ = std::make_shared<std::atomic<Deferral>>();
 
   std::mutex mutex_;
-  Arrivals arrivals_;
+  CallCounter calls_;
   Accumulator accumulator_;
 };
 
-/// It sits on the tensor. One on the parameter's autograd node would have to keep that node alive,
-/// whose stream would then break a CUDA graph's capture. Pickles and copies leave it behind.
+/// The autograd hook that calls a `GradientSite`. It sits on the tensor. One on the parameter's
+/// autograd node would have to keep that node alive, whose stream would then break a CUDA graph's
+/// capture. Pickles and copies leave it behind.
 class GradientHook final : public torch::autograd::FunctionPreHook {
  public:
   /// Set while `torch.autograd.grad` stands in for a backward pass, as in zero-bubble pipelines.
@@ -334,12 +336,12 @@ class Gradients {
       GradientHook::attach(as_tensor(parameter.get()), site);
   }
 
-  /// After a step's first forward pass.
+  /// Attaches the hooks anew, once a step. Call it after each forward pass.
   void refresh() {
     if (!std::exchange(is_fresh_, true)) attach();
   }
 
-  /// For a model whose forward passes are not seen.
+  /// Attaches them anew if no forward pass did so in this step.
   void end_step() {
     if (!std::exchange(is_fresh_, false)) attach();
   }

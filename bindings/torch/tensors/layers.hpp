@@ -1,8 +1,5 @@
 #pragma once
 
-// Follows the runs of a model's layers, and has the two forward passes of activation checkpointing
-// compared.
-
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "../verify/op_registry.hpp"
@@ -15,11 +12,15 @@ inline bool in_second_forward() {
   return c10::GradMode::is_enabled() && torch::autograd::get_current_graph_task_id() != -1;
 }
 
-/// Its calls need the GIL, apart from the static ones.
+/// Follows the calls of one layer of a model. It has the layer's output recorded, and under
+/// activation checkpointing the digests by which `ForwardComparator` compares the two passes.
 ///
 /// The second pass usually stops short of the layer's end, as soon as it has what the backward pass
-/// needs. So a layer learns the last *point* that it reaches, and from the next step on both passes
-/// record the result there. Until a layer is first run again, nothing is recorded.
+/// needs. A *point* is the nth call of some op within the layer, or its end. The layer learns the
+/// last point that its second pass reaches, and from the next step on both passes record the result
+/// there. A layer that is never run again records no digest.
+///
+/// Its calls need the GIL, apart from the static ones.
 class Layer : public std::enable_shared_from_this<Layer> {
  public:
   Layer(std::shared_ptr<TorchMonitor> monitor, std::string name,
@@ -29,93 +30,102 @@ class Layer : public std::enable_shared_from_this<Layer> {
         turn_(detail::mix(detail::hash_text(name_))),
         activations_(std::move(activations)) {}
 
+  /// Call it before the module's `forward`, with its arguments.
   void enter(py::handle arguments, py::handle keywords) {
-    Run& run = runs().emplace_back(Run{shared_from_this(), in_second_forward()});
-    if (run.is_second) has_any_run_again = true;
+    Invocation& invocation =
+        invocations().emplace_back(Invocation{shared_from_this(), in_second_forward()});
+    if (invocation.is_second) has_any_recomputed = true;
     // Selective checkpointing is a dispatch mode. It may keep any of the products from the first
     // pass.
-    run.skips_products = run.is_second && c10::impl::TorchDispatchModeTLS::stack_len() != 0;
+    invocation.skips_products =
+        invocation.is_second && c10::impl::TorchDispatchModeTLS::stack_len() != 0;
     const std::uint64_t step = monitor_->current_step();
-    if (learnt_ && learnt_->step < step)
-      point_ = std::exchange(learnt_, std::nullopt).value_or(ComparePoint{}).point;
-    if (step > run_again_at_ + kPatienceSteps) point_ = kNowhere;
+    if (next_point_ && next_point_->step < step)
+      point_ = std::exchange(next_point_, std::nullopt).value_or(ComparePoint{}).point;
+    if (step > recomputed_at_ + kForgetAfterSteps) point_ = kNowhere;
     ++monitor_->layer_calls;
-    if (point_ == kNowhere || !(run.is_second || in_training_forward())) return;
+    if (point_ == kNowhere || !(invocation.is_second || in_training_forward())) return;
     const auto timing = monitor_->timed(CostPart::kVerifying);
     monitor_->guarded([&] {
-      if (!has_turn(step, run.is_second)) return;
+      if (!has_turn(step, invocation.is_second)) return;
       at::Tensor input = first_activation(arguments);
       if (!input.defined()) input = first_activation(keywords);
       if (!input.defined() || monitor_->is_capturing_graph()) return;
       if (!label_) label_ = monitor_->site(name_, Kind::kForwardDigest);
-      run.number = ++monitor_->layer_runs;
-      run.point = point_;
-      record(run, input, run.is_second ? detail::kSecondInput : detail::kFirstInput);
+      invocation.number = ++monitor_->layer_runs;
+      invocation.point = point_;
+      record(invocation, input, invocation.is_second ? detail::kSecondInput : detail::kFirstInput);
     });
   }
 
-  /// `output` is None if the layer has raised, as it does where the second pass stops.
+  /// Call it after `forward`. `output` is None if the layer has raised, as it does where the second
+  /// pass stops.
   void leave(py::handle output) {
-    if (runs().empty()) return;
-    Run run = std::move(runs().back());
-    runs().pop_back();
-    if (!output.is_none() && (run.is_second || run.point == kEnd))
-      monitor_->guarded([&] { reach(run, kEnd, first_activation(output)); });
-    if (run.is_second) {
-      run_again_at_ = monitor_->current_step();
-      if (!run.is_recorded && run.last != kNowhere) learnt_ = {run_again_at_, run.last};
+    if (invocations().empty()) return;
+    Invocation invocation = std::move(invocations().back());
+    invocations().pop_back();
+    if (!output.is_none() && (invocation.is_second || invocation.point == kEnd))
+      monitor_->guarded([&] { reach(invocation, kEnd, first_activation(output)); });
+    if (invocation.is_second) {
+      recomputed_at_ = monitor_->current_step();
+      if (!invocation.is_recorded && invocation.last != kNowhere)
+        next_point_ = {recomputed_at_, invocation.last};
     }
     if (activations_) activations_->record(output);
   }
 
-  /// `op` is a place in `kCheckedOps`.
+  /// Tells the layers that this thread is in of an op's result. `op` is an index of `kCheckedOps`.
   static void after_op(std::size_t op, const at::Tensor& result) {
-    if (!has_any_run_again.load(std::memory_order_relaxed)) return;
-    for (Run& run : runs()) {
-      const CheckedOp::Sort sort = kCheckedOps[op].sort;
-      if (sort == CheckedOp::kUnverified) return;
-      run.has_garbage = run.has_garbage || sort == CheckedOp::kOutOfReach;
-      if ((!run.is_second && run.point == kNowhere) || run.has_garbage ||
-          (run.skips_products && sort <= CheckedOp::kOpaqueProduct))
+    if (!has_any_recomputed.load(std::memory_order_relaxed)) return;
+    for (Invocation& invocation : invocations()) {
+      const CheckedOp::Category category = kCheckedOps[op].category;
+      if (category == CheckedOp::kUnverified) return;
+      invocation.has_garbage = invocation.has_garbage || category == CheckedOp::kOutOfReach;
+      if ((!invocation.is_second && invocation.point == kNowhere) || invocation.has_garbage ||
+          (invocation.skips_products && category <= CheckedOp::kOpaqueProduct))
         continue;
-      const auto point = static_cast<std::uint32_t>(op << 16 | ++run.counts[op]);
-      run.layer->monitor_->guarded([&] { run.layer->reach(run, point, result); });
+      const auto point = static_cast<std::uint32_t>(op << 16 | ++invocation.counts[op]);
+      invocation.layer->monitor_->guarded(
+          [&] { invocation.layer->reach(invocation, point, result); });
     }
   }
 
-  /// Null if this thread is in none.
+  /// The name of the innermost layer that this thread is in, or null.
   static const std::string* innermost() noexcept {
-    return runs().empty() ? nullptr : &runs().back().layer->name_;
+    return invocations().empty() ? nullptr : &invocations().back().layer->name_;
   }
 
  private:
   static constexpr std::uint32_t kNowhere = 0;
   static constexpr std::uint32_t kEnd = ~std::uint32_t{0};
-  static constexpr std::uint64_t kPatienceSteps = 8;
+  static constexpr std::uint64_t kForgetAfterSteps = 8;
 
-  struct Run {
+  /// One call of a layer that is under way.
+  struct Invocation {
     std::shared_ptr<Layer> layer;
     bool is_second;
     std::uint64_t number = 0;
-    std::uint32_t point = kNowhere;
-    std::uint32_t last = kNowhere;
+    std::uint32_t point = kNowhere;  ///< Where to record.
+    std::uint32_t last = kNowhere;   ///< The last point reached so far.
     bool is_recorded = false;
     bool skips_products = false;
     bool has_garbage = false;  ///< An op has left rows unwritten, and later ones carry them along.
-    /// By op, since selective checkpointing leaves some ops out of the second pass.
+    /// Calls so far, counted for each op, since selective checkpointing leaves some ops out of the
+    /// second pass.
     std::array<std::uint16_t, std::size(kCheckedOps)> counts{};
   };
 
+  /// A point, and the step in which it was learnt.
   struct ComparePoint {
     std::uint64_t step = 0;
     std::uint32_t point = kNowhere;
   };
 
   /// It spares the ops of a job without checkpointing two look-ups of thread-local storage.
-  static inline std::atomic<bool> has_any_run_again = false;
+  static inline std::atomic<bool> has_any_recomputed = false;
 
-  static std::vector<Run>& runs() noexcept {
-    static thread_local std::vector<Run> open;
+  static std::vector<Invocation>& invocations() noexcept {
+    static thread_local std::vector<Invocation> open;
     return open;
   }
 
@@ -130,22 +140,24 @@ class Layer : public std::enable_shared_from_this<Layer> {
     return is_due;
   }
 
-  void reach(Run& run, std::uint32_t point, const at::Tensor& result) {
+  /// Notes that a call has got to `point`, and records `result` if that is the place.
+  void reach(Invocation& invocation, std::uint32_t point, const at::Tensor& result) {
     if (!is_readable(result)) return;
-    run.last = point;
-    if (point != run.point) return;
-    run.is_recorded = true;
-    record(run, result, run.is_second ? detail::kSecondOutput : detail::kFirstOutput);
+    invocation.last = point;
+    if (point != invocation.point) return;
+    invocation.is_recorded = true;
+    record(invocation, result, invocation.is_second ? detail::kSecondOutput : detail::kFirstOutput);
   }
 
-  void record(const Run& run, const at::Tensor& tensor, detail::ForwardPart part) {
+  void record(const Invocation& invocation, const at::Tensor& tensor, detail::ForwardPart part) {
     const auto timing = monitor_->timed(CostPart::kVerifying);
     const bool is_input = part == detail::kFirstInput || part == detail::kSecondInput;
     (is_input ? input_bytes_ : output_bytes_) = static_cast<double>(tensor.nbytes());
     Batch batch;
     const Request& request = monitor_->add(batch, tensor, label_.value_or(Label{}), Parts::kDigest);
-    monitor_->recorder().tensors().record_forward_digest(
-        request, part, run.number, run.point, tensor.is_cuda(), current_stream(tensor.device()));
+    monitor_->recorder().tensors().record_forward_digest(request, part, invocation.number,
+                                                         invocation.point, tensor.is_cuda(),
+                                                         current_stream(tensor.device()));
   }
 
   std::shared_ptr<TorchMonitor> monitor_;
@@ -156,8 +168,8 @@ class Layer : public std::enable_shared_from_this<Layer> {
   std::optional<ActivationSite> activations_;
   std::optional<Label> label_;
   std::uint32_t point_ = kNowhere;
-  std::optional<ComparePoint> learnt_;
-  std::uint64_t run_again_at_ = 0;
+  std::optional<ComparePoint> next_point_;
+  std::uint64_t recomputed_at_ = 0;
 };
 
 /// Whether checkpointing is running a module again outside any layer.

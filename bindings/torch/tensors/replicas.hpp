@@ -1,7 +1,5 @@
 #pragma once
 
-// Records the weights and the optimizer state that several ranks must hold alike.
-
 #include <bit>
 
 #include "../core/python_values.hpp"
@@ -10,70 +8,73 @@
 
 namespace sdcwatch::pytorch {
 
-/// Its calls need the GIL.
+/// Records the weights and the optimizer state that several ranks must hold alike.
+///
+/// *Persistent* state keeps any damage, so it is recorded after the update, and may take turns. A
+/// *derived* weight is replaced in each step, from a master copy or by an all-gather, so it is
+/// recorded just before that. Its calls need the GIL.
 class Replicas {
  public:
-  /// `bytes_per_step` overrides the budget for lasting state.
+  /// `bytes_per_step` overrides the budget for persistent state.
   Replicas(std::shared_ptr<TorchMonitor> monitor, std::optional<std::uint64_t> bytes_per_step)
       : monitor_(std::move(monitor)), bytes_per_step_(bytes_per_step) {}
 
-  /// A `rewritten` weight is replaced in each step, from a master copy or by an all-gather.
-  /// `master` names the attribute that holds a replicated master copy. If `same_gradient`, the
-  /// group's gradients are equal once they are reduced.
-  void add(TensorRef source, std::string name, Group group, bool rewritten,
+  /// Adds a weight. `master` names the attribute that holds a replicated master copy. If
+  /// `same_gradient`, the group's gradients are equal once they are reduced.
+  void add(TensorRef ref, std::string name, Group group, bool is_derived,
            std::optional<py::str> master, bool same_gradient) {
-    const at::Tensor tensor = local_part(as_tensor(source.get()));
-    if (is_readable(tensor) && (master || !rewritten)) {
+    const at::Tensor tensor = local_part(as_tensor(ref.get()));
+    if (is_readable(tensor) && (master || !is_derived)) {
       // With Adam's two moments. It need only be the same on all ranks.
       const auto count = static_cast<std::uint64_t>(tensor.numel());
-      lasting_bytes_ += tensor.requires_grad() || master ? 12 * count : tensor.nbytes();
+      persistent_bytes_ += tensor.requires_grad() || master ? 12 * count : tensor.nbytes();
       const double copies = tensor.requires_grad() || master ? 3 : 1;
-      lasting_ +=
+      persistent_ +=
           work_of(copies, copies * static_cast<double>(master ? 4 * count : tensor.nbytes()));
     }
-    if (is_readable(tensor) && rewritten)
-      rewritten_ += work_of(1, static_cast<double>(tensor.nbytes()));
+    if (is_readable(tensor) && is_derived)
+      derived_ += work_of(1, static_cast<double>(tensor.nbytes()));
     const std::uint64_t turn = detail::mix(detail::hash_text(name));
-    weights_.push_back({std::move(source),
+    weights_.push_back({std::move(ref),
                         std::move(master),
                         std::move(name),
                         {},
                         turn,
                         group,
-                        rewritten,
+                        is_derived,
                         same_gradient});
   }
 
-  /// Before the update, which would wipe out what has happened to them since the last one.
+  /// Call it before the update, which would wipe out any damage since the last one.
   void record_derived() {
     record([&](Batch& batch) {
       const std::uint64_t turns = monitor_->budget().plan().replica_turns;
       for (Weight& weight : weights_) {
-        if (weight.rewritten && has_turn(weight, turns))
-          add_to(batch, weight, "", as_tensor(weight.source.get()), turns);
+        if (weight.is_derived && has_turn(weight, turns))
+          add_to(batch, weight, "", as_tensor(weight.ref.get()), turns);
       }
     });
   }
 
-  /// After the update. What has drifted stays so, and large models take turns. `states` has the
-  /// `state` of each optimizer.
+  /// Call it after the update. `states` has the `state` of each optimizer.
   void record_persistent(const py::list& states) {
     record([&](Batch& batch) {
       const std::uint64_t turns =
-          bytes_per_step_ ? std::bit_ceil(std::clamp<std::uint64_t>(
-                                detail::ceil_div(lasting_bytes_, *bytes_per_step_), 1, kMaxTurns))
-                          : monitor_->budget().plan().replica_turns;
+          bytes_per_step_
+              ? std::bit_ceil(std::clamp<std::uint64_t>(
+                    detail::ceil_div(persistent_bytes_, *bytes_per_step_), 1, kMaxTurns))
+              : monitor_->budget().plan().replica_turns;
       monitor_->budget().note([&](detail::Demand& demand) {
-        demand.replicas += rewritten_;
-        if (!bytes_per_step_) demand.replicas += lasting_;
-        if (bytes_per_step_) demand.fixed.bytes += lasting_.bytes / static_cast<double>(turns);
+        demand.replicas += derived_;
+        if (!bytes_per_step_) demand.replicas += persistent_;
+        if (bytes_per_step_) demand.fixed.bytes += persistent_.bytes / static_cast<double>(turns);
       });
       const std::uint64_t planned = bytes_per_step_ ? 1 : turns;
       owners_.clear();
       for (Weight& weight : weights_) {
         if (!has_turn(weight, turns)) continue;
-        py::object updated = weight.source.get();
-        if (!weight.rewritten) add_to(batch, weight, "", as_tensor(updated), planned);
+        py::object updated = weight.ref.get();
+        if (!weight.is_derived) add_to(batch, weight, "", as_tensor(updated), planned);
         if (weight.master) {
           updated = own_attribute(updated, *weight.master);
           add_to(batch, weight, "master", as_tensor(updated), planned);
@@ -91,7 +92,7 @@ class Replicas {
     monitor_->guarded([&] {
       owners_.clear();
       for (Weight& weight : weights_) {
-        if (weight.same_gradient) owners_[weight.source.get().ptr()] = &weight;
+        if (weight.same_gradient) owners_[weight.ref.get().ptr()] = &weight;
       }
       Batch batch;
       for (const py::handle parameter : parameters) {
@@ -118,13 +119,13 @@ class Replicas {
   static constexpr Parts kParts = detail::parts_of(Role::kReplica);
 
   struct Weight {
-    TensorRef source;
+    TensorRef ref;
     std::optional<py::str> master;
     std::string name;
     std::vector<std::pair<std::string, Label>> labels;  ///< Its own, and its state's, by key.
     std::uint64_t turn;
     Group group;
-    bool rewritten;
+    bool is_derived;
     bool same_gradient;
   };
 
@@ -156,8 +157,9 @@ class Replicas {
         .second;
   }
 
-  /// `turns` is 1 unless the budget has planned more. Ranks with batches of other sizes may plan
-  /// other turns, so tensors that always come together get a fold that is the same on all ranks.
+  /// Adds a weight, or its state under `key`. `turns` is 1 unless the budget has planned more.
+  /// Ranks with batches of other sizes may plan other turns, so tensors that always come together
+  /// get an aggregate that is the same on all ranks.
   void add_to(Batch& batch, Weight& weight, std::string_view key, const at::Tensor& whole,
               std::uint64_t turns) {
     const at::Tensor tensor = local_part(whole);
@@ -168,10 +170,10 @@ class Replicas {
     }
     Label label = label_of(weight, key);
     if (turns > 1) {
-      constexpr std::uint32_t kFolds = detail::Plan::kMaxTurns;
-      label.peer = 1 + static_cast<std::uint32_t>(weight.turn % kFolds);
-      if (weight.rewritten && key.empty()) {  // Damage between its turns leaves no trace in it.
-        label.peer += kFolds;
+      constexpr std::uint32_t kAggregates = detail::Plan::kMaxTurns;
+      label.peer = 1 + static_cast<std::uint32_t>(weight.turn % kAggregates);
+      if (weight.is_derived && key.empty()) {  // Damage between its turns leaves no trace in it.
+        label.peer += kAggregates;
         label.one_in = static_cast<std::uint32_t>(turns);
       }
     }
@@ -182,7 +184,8 @@ class Replicas {
     return py::getattr(tensor, "placements", py::none());
   }
 
-  /// Only state with its weight's shape and placements is sure to be replicated as that is.
+  /// Adds one optimizer's state for the weights in `owners_`. Only state with its weight's shape
+  /// and placements is sure to be replicated as that is.
   void add_state(Batch& batch, py::handle state, std::uint64_t turns) {
     if (!PyDict_Check(state.ptr())) return;
     for (const auto& [parameter, fields] : py::reinterpret_borrow<py::dict>(state)) {
@@ -203,9 +206,9 @@ class Replicas {
 
   std::shared_ptr<TorchMonitor> monitor_;
   std::optional<std::uint64_t> bytes_per_step_;
-  detail::ScanWork lasting_;
-  detail::ScanWork rewritten_;
-  std::uint64_t lasting_bytes_ = 0;
+  detail::ScanWork persistent_;
+  detail::ScanWork derived_;
+  std::uint64_t persistent_bytes_ = 0;
   std::deque<Weight> weights_;
   std::unordered_map<const PyObject*, Weight*> owners_;  ///< Valid within one call.
 };

@@ -1,7 +1,5 @@
 #pragma once
 
-// One call of a torch op: it describes the arguments, and makes them anew for further runs.
-
 #include <ATen/ExpandUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
@@ -15,16 +13,19 @@
 
 namespace sdcwatch::pytorch {
 
+/// One call of a torch op. It describes the arguments to the verifier, and rebuilds them at other
+/// addresses to run the op again.
 class AtenCall final : public detail::Rerun {
  public:
   /// `keys` lead to the backend's kernel.
-  AtenCall(const c10::OperatorHandle& op, CheckedOp::Sort sort, c10::DispatchKeySet keys,
+  AtenCall(const c10::OperatorHandle& op, CheckedOp::Category category, c10::DispatchKeySet keys,
            c10::Device device) noexcept
-      : op_(op), sort_(sort), keys_(keys), device_(device) {}
+      : op_(op), category_(category), keys_(keys), device_(device) {}
 
-  /// Before the op has run. `turn` chooses among the members of lists. False if it is out of reach.
+  /// Fills in `call` before the op runs. `turn` chooses the member of an op's lists that is
+  /// checked. False if the call cannot be checked.
   bool describe(detail::OpCall& call, c10::ArrayRef<c10::IValue> values, std::uint64_t turn) {
-    if (sort_ >= CheckedOp::kOutOfReach) return false;
+    if (category_ >= CheckedOp::kOutOfReach) return false;
     const c10::FunctionSchema& schema = op_.schema();
     call.name = c10::toString(schema.operator_name());
     call.setting = settings_ = settings_hash(device_);
@@ -32,8 +33,8 @@ class AtenCall final : public detail::Rerun {
     thread_keys_.excluded_ = thread_keys_.excluded_ | c10::python_ks;
     thread_keys_.included_ = thread_keys_.included_ - c10::python_ks;
     arguments_.resize(values.size());
-    if (sort_ == CheckedOp::kProduct) return describe_product(call, values);
-    if (sort_ == CheckedOp::kList && !choose_member(values, turn)) return false;
+    if (category_ == CheckedOp::kProduct) return describe_product(call, values);
+    if (category_ == CheckedOp::kList && !choose_member(values, turn)) return false;
     for (std::size_t i = 0; i < values.size(); ++i) {
       const c10::Argument& declared = schema.arguments()[i];
       if (declared.name() == "dropout_p" && values[i].toDouble() != 0) return false;
@@ -47,7 +48,7 @@ class AtenCall final : public detail::Rerun {
     return call.count != 0;
   }
 
-  /// After it has run, adds what it has allocated.
+  /// Adds the results that the op has allocated. False if they cannot be compared.
   bool complete(detail::OpCall& call, c10::ArrayRef<c10::IValue> results) {
     for (const Argument& argument : arguments_) {
       // It may have resized its `out`, whose address and strides are then others.
@@ -56,7 +57,7 @@ class AtenCall final : public detail::Rerun {
                results[0].toTensor().const_data_ptr() == call.slots[*argument.slot].matrix.data;
       }
     }
-    for (std::size_t i = 0; i < (sort_ == CheckedOp::kAttention ? 1 : results.size()); ++i) {
+    for (std::size_t i = 0; i < (category_ == CheckedOp::kAttention ? 1 : results.size()); ++i) {
       if (op_.schema().returns()[i].alias_info() != nullptr || !results[i].isTensor()) continue;
       const at::Tensor& tensor = results[i].toTensor();
       if (!tensor.defined() || tensor.numel() == 0) continue;
@@ -74,7 +75,7 @@ class AtenCall final : public detail::Rerun {
     return std::ranges::any_of(call.operands(), &detail::Operand::is_written);
   }
 
-  /// It runs in the thread's current stream, which is the one that the engine was told of.
+  /// It runs in the thread's current stream, which is the one that the verifier was told of.
   void run(detail::Addresses& addresses, Stream /*stream*/) override {
     if (settings_hash(device_) != settings_)
       throw detail::CheckSkipped("torch's settings have changed");
@@ -153,7 +154,8 @@ class AtenCall final : public detail::Rerun {
                      size(call.slots[detail::GemmForm::kRight].matrix.columns));
   }
 
-  /// One member alone could take a fused kernel that a list of mixed ones does not.
+  /// Picks the member to check. False for lists of mixed tensors, since one member alone could take
+  /// a fused kernel that the whole list did not.
   bool choose_member(c10::ArrayRef<c10::IValue> values, std::uint64_t turn) {
     const auto leading = values[0].toListRef();
     if (leading.empty()) return false;
@@ -177,7 +179,8 @@ class AtenCall final : public detail::Rerun {
     return true;
   }
 
-  /// As a tied weight may be, which the job's call then updates twice.
+  /// Whether the member overlaps another, as a tied weight may. The job's call then updates it
+  /// twice.
   [[nodiscard]] bool is_listed_twice(c10::ArrayRef<c10::IValue> list) const {
     const auto span_of = [&](std::size_t i) {
       const at::Tensor& tensor = list[i].toTensor();
@@ -193,10 +196,11 @@ class AtenCall final : public detail::Rerun {
     return false;
   }
 
+  /// Makes an argument an operand or a constant. False if it can be neither.
   bool take(detail::OpCall& call, Argument& argument, const c10::IValue& value,
             Access access) const {
     if (value.isList() && !value.toListRef().empty() &&
-        (sort_ == CheckedOp::kList || value.isTensorList())) {
+        (category_ == CheckedOp::kList || value.isTensorList())) {
       if (value.toListRef().size() != members_) return false;
       const c10::IValue& member = value.toListRef()[member_];
       argument.is_list = member.isTensor();
@@ -221,7 +225,8 @@ class AtenCall final : public detail::Rerun {
     return true;
   }
 
-  /// A number, such as a learning rate, changes the result but not the kernel.
+  /// Keeps an argument that is no operand. A number, such as a learning rate, changes the result
+  /// but not the kernel.
   static bool take_constant(detail::OpCall& call, Argument& argument, const c10::IValue& value) {
     argument.constant = value;
     const bool is_number = value.isDouble() || value.isTensor() ||
@@ -308,7 +313,7 @@ class AtenCall final : public detail::Rerun {
   }
 
   c10::OperatorHandle op_;
-  CheckedOp::Sort sort_;
+  CheckedOp::Category category_;
   c10::DispatchKeySet keys_;
   c10::Device device_;
   c10::impl::LocalDispatchKeySet thread_keys_{c10::impl::PODLocalDispatchKeySet{}};

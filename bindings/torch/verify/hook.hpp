@@ -1,8 +1,5 @@
 #pragma once
 
-// One kernel on each checked op, just above the backend: under autograd and autocast, so that it
-// sees what the device really computes, forward and backward.
-
 #include <ATen/Operators.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/library.h>
@@ -13,9 +10,14 @@
 
 namespace sdcwatch::pytorch {
 
+/// Hands torch's ops to the verifier, by one dispatcher kernel on each of `kCheckedOps`. The kernel
+/// is just above the backend, under autograd and autocast, so it sees what the device really
+/// computes, forward and backward. An op that is not due is only counted, with no lock.
+/// Thread-safe.
 class OperationHook {
  public:
-  /// The kernels stay, since removing one is not safe while another thread may be in it.
+  /// Starts verifying for a monitor, or stops if that is null. The kernels stay, since removing one
+  /// is not safe while another thread may be in it.
   static void verify_for(const std::shared_ptr<TorchMonitor>& monitor) {
     if (monitor) install();
     State& all = *state();
@@ -31,9 +33,9 @@ class OperationHook {
 
   /// While torch captures a CUDA graph, each op asks CUDA whether it is part of that. At other
   /// times only those that are due do.
-  static void expect_capture(bool is_under_way) noexcept { may_be_captured() = is_under_way; }
+  static void expect_capture(bool is_under_way) noexcept { may_be_in_graph() = is_under_way; }
 
-  /// In a forked child, which may have inherited the lock in any state.
+  /// Call it in a forked child, which may have inherited the lock in any state.
   static void start_afresh() {
     current() = nullptr;
     state() = new State();
@@ -63,7 +65,7 @@ class OperationHook {
     return gate;
   }
 
-  static std::atomic<bool>& may_be_captured() noexcept {
+  static std::atomic<bool>& may_be_in_graph() noexcept {
     static std::atomic<bool> value = false;
     return value;
   }
@@ -79,14 +81,16 @@ class OperationHook {
     return state()->monitor;
   }
 
-  /// The compiler's dispatcher must still get to choose the kernel below.
+  /// The keys to redispatch with. The compiler's Python dispatcher must still get to choose a
+  /// kernel.
   static c10::DispatchKeySet below(c10::DispatchKeySet keys) noexcept {
     constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER,
                                          c10::DispatchKey::BackendSelect);
     return keys & (kBelow | c10::DispatchKeySet(c10::DispatchKey::PythonDispatcher));
   }
 
-  /// Null for an op that does not count.
+  /// Null for an op that does not count: one on another device, inside another op, or in a CPU
+  /// worker thread.
   static const Gate* gate_for(c10::DispatchKeySet keys, bool is_nested) noexcept {
     const Gate* gate = current().load(std::memory_order_acquire);
     if (gate == nullptr || keys.highestPriorityTypeId() != gate->backend || is_nested)
@@ -94,22 +98,23 @@ class OperationHook {
     return gate->backend == c10::DispatchKey::CPU && at::in_parallel_region() ? nullptr : gate;
   }
 
-  /// Counts the op, and says whether the engine must see it.
-  static bool is_stopped(const Gate& gate, bool is_gemm) noexcept {
-    if (may_be_captured().load(std::memory_order_relaxed)) return true;
+  /// Counts the op, and says whether the verifier must see it.
+  static bool count_and_test(const Gate& gate, bool is_gemm) noexcept {
+    if (may_be_in_graph().load(std::memory_order_relaxed)) return true;
     const std::uint64_t number = gate.ops->sampler.count(is_gemm);
     if (!gate.ops->stops(is_gemm, number)) return false;
     counted_as() = number;
     return true;
   }
 
+  /// Meters an op that has run, and tells the layers of its result.
   static void finish(std::size_t index, const OpShapes& shapes, const at::Tensor* result,
                      const Gate& gate, detail::OpMeter& meter) {
     shapes.charge(kCheckedOps[index], result, gate.scratch_bytes, meter);
     if (result != nullptr) Layer::after_op(index, *result);
   }
 
-  /// For any op. It verifies those that are due.
+  /// The kernel for any op. It verifies those that are due.
   class Boxed final : public c10::OperatorKernel {
    public:
     explicit Boxed(std::size_t index) noexcept : index_(index) {}
@@ -119,7 +124,7 @@ class OperationHook {
       keys = below(keys);
       const Gate* gate = gate_for(keys, detail::ReentryGuard::inside());
       const bool stops =
-          gate != nullptr && (counted_as() || is_stopped(*gate, kCheckedOps[index_].is_gemm()));
+          gate != nullptr && (counted_as() || count_and_test(*gate, kCheckedOps[index_].is_gemm()));
       const std::optional<std::uint64_t> number = std::exchange(counted_as(), std::nullopt);
       if (gate == nullptr) return op.redispatchBoxed(keys, stack);
 
@@ -127,10 +132,10 @@ class OperationHook {
       OpShapes shapes;
       for (const c10::IValue& value : c10::ArrayRef(*stack).slice(base)) shapes.add_boxed(value);
       const detail::ReentryGuard reentry;
-      const std::shared_ptr<TorchMonitor> watched = stops ? monitor() : nullptr;
+      const std::shared_ptr<TorchMonitor> watching = stops ? monitor() : nullptr;
       detail::OpMeter* meter = &gate->ops->meter;
-      if (watched && watched->verifier().gate() == gate->ops) {
-        meter = &watched->verifier().meter_for(verify(*watched, number, op, keys, stack));
+      if (watching && watching->verifier().gate() == gate->ops) {
+        meter = &watching->verifier().meter_for(verify(*watching, number, op, keys, stack));
       } else {
         op.redispatchBoxed(keys, stack);
       }
@@ -139,23 +144,23 @@ class OperationHook {
     }
 
    private:
-    detail::Pick verify(TorchMonitor& watched, std::optional<std::uint64_t> number,
+    detail::Pick verify(TorchMonitor& watching, std::optional<std::uint64_t> number,
                         const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                         torch::jit::Stack* stack) const {
       const std::size_t base = stack->size() - op.schema().arguments().size();
       const auto values = [&] { return c10::ArrayRef(*stack).slice(base); };
       const CheckedOp& checked = kCheckedOps[index_];
       const detail::Pick pick =
-          watched.verifier().pick(checked.is_gemm(), watched.stream(), number);
-      AtenCall again(op, checked.sort, keys, watched.device());
-      watched.verifier().run(
-          pick, watched.stream(), again,
+          watching.verifier().pick(checked.is_gemm(), watching.stream(), number);
+      AtenCall again(op, checked.category, keys, watching.device());
+      watching.verifier().run(
+          pick, watching.stream(), again,
           [&](detail::OpCall& call) {
             bool described = false;
-            watched.guarded([&] {
+            watching.guarded([&] {
               call.place = place();
               described =
-                  again.describe(call, values(), detail::mix(watched.current_step(), turns_++));
+                  again.describe(call, values(), detail::mix(watching.current_step(), turns_++));
             });
             return described;
           },
@@ -163,7 +168,7 @@ class OperationHook {
             op.redispatchBoxed(keys, stack);
             bool completed = false;
             if (call != nullptr)
-              watched.guarded([&] { completed = again.complete(*call, values()); });
+              watching.guarded([&] { completed = again.complete(*call, values()); });
             return completed;
           });
       return pick;
@@ -179,7 +184,8 @@ class OperationHook {
     mutable std::atomic<std::uint64_t> turns_ = 0;
   };
 
-  /// For a frequent op, whose arguments it boxes only if it is due: boxing takes over 100 ns.
+  /// The kernel for a frequent op, whose arguments it boxes only if it is due: boxing takes over
+  /// 100 ns.
   template <class Op, class Signature = typename Op::schema>
   struct Unboxed;
 
@@ -197,7 +203,7 @@ class OperationHook {
       bool& is_nested = detail::ReentryGuard::inside();
       const Gate* gate = gate_for(keys, is_nested);
       if (gate == nullptr) return Op::redispatch(keys, std::forward<Arguments>(arguments)...);
-      if (is_stopped(*gate, kCheckedOps[target->index].is_gemm())) {
+      if (count_and_test(*gate, kCheckedOps[target->index].is_gemm())) {
         return target->boxed.template call<Result, Arguments...>(
             target->op, keys, std::forward<Arguments>(arguments)...);
       }

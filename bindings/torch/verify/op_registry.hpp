@@ -8,16 +8,17 @@
 
 namespace sdcwatch::pytorch {
 
+/// A row of the table. To verify another op, add one.
 struct CheckedOp {
-  enum Sort : std::uint8_t {
-    kProduct,  ///< An addend if any, then the two factors.
-    kOpaqueProduct,
+  enum Category : std::uint8_t {
+    kProduct,        ///< An addend if any, then the two factors.
+    kOpaqueProduct,  ///< A GEMM with scales or an epilogue, which is only repeated.
     kOther,
     kAttention,  ///< Only its first result is written whole.
     kList,       ///< It treats the members of its lists one by one, and so can be checked on one.
     // These two are counted, so that coverage and the budget tell the truth.
-    kOutOfReach,
-    kUnverified,  ///< It leaves nothing unwritten.
+    kOutOfReach,  ///< It is not deterministic, or may leave parts of its result unwritten.
+    kUnverified,  ///< It is not checked, but its result is whole.
   };
 
   /// How its FLOPs follow from its tensors.
@@ -32,10 +33,10 @@ struct CheckedOp {
   };
 
   const char* name;
-  Sort sort;
+  Category category;
   Arithmetic arithmetic = kNegligible;
 
-  [[nodiscard]] constexpr bool is_gemm() const noexcept { return sort <= kOpaqueProduct; }
+  [[nodiscard]] constexpr bool is_gemm() const noexcept { return category <= kOpaqueProduct; }
 };
 
 inline constexpr CheckedOp kCheckedOps[] = {

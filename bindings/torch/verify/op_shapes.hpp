@@ -12,7 +12,8 @@
 
 namespace sdcwatch::pytorch {
 
-/// It is shown the arguments before the op runs, and the first result after.
+/// Gathers the shapes of one call. It is shown the arguments before the op runs, and the first
+/// result after.
 class OpShapes {
  public:
   [[gnu::flatten]] void add(const at::Tensor& tensor) {
@@ -40,18 +41,18 @@ class OpShapes {
   template <class Other>
   void add(const Other& /*argument*/) noexcept {}
 
-  /// `scratch_bytes` is the most memory that a check may take.
+  /// Adds the call's work to `meter`. `scratch_bytes` is the most memory that a check may take.
   [[gnu::flatten]] void charge(const CheckedOp& op, const at::Tensor* result, double scratch_bytes,
                                detail::OpMeter& meter) const {
     const Shape out = result != nullptr && has_shape(*result) ? Shape(*result) : Shape();
     const Shape& left = first_[op.arithmetic == CheckedOp::kMatmulAfterAddend ? 1 : 0];
     detail::OpWork work{1, flops(op.arithmetic, left, out), read_ + out.bytes()};
-    if (op.sort == CheckedOp::kList && members_ > 1) {  // A check takes one member.
+    if (op.category == CheckedOp::kList && members_ > 1) {  // A check takes one member.
       meter.add(detail::OpMeter::kOutOfReach, {0, 0, work.bytes - work.bytes / members_});
       work.bytes /= members_;
     }
     const double needed = op.is_gemm() ? left.bytes() + out.bytes() : out.bytes();
-    meter.add(op.sort >= CheckedOp::kOutOfReach || needed > scratch_bytes
+    meter.add(op.category >= CheckedOp::kOutOfReach || needed > scratch_bytes
                   ? detail::OpMeter::kOutOfReach
               : op.is_gemm() ? detail::OpMeter::kGemm
                              : detail::OpMeter::kOther,

@@ -11,7 +11,7 @@
 
 namespace sdcwatch::pytorch {
 
-/// Whether its memory holds just what it seems to.
+/// Whether a tensor's memory holds its values as they are, with no pending negation or the like.
 inline bool is_plain(const at::Tensor& tensor) {
   return is_readable(tensor) && tensor.numel() != 0 && !tensor.is_complex() && !tensor.is_neg() &&
          !tensor._is_zerotensor();
@@ -23,7 +23,7 @@ inline bool may_be_shared(const at::Tensor& tensor) {
   return tensor.is_cpu() && memory.get() != memory.get_context();
 }
 
-/// A copy of a number in host memory, which a scheduler may change before further runs.
+/// A copy of a number in host memory, which a scheduler may change before the reruns.
 inline at::Tensor snapshot_of(const at::Tensor& number) {
   if (number.unsafeGetTensorImpl()->is_wrapped_number()) return number;
   at::Tensor copy = at::detail::empty_cpu({}, number.scalar_type());
@@ -60,7 +60,7 @@ struct TensorForm {
   }
 };
 
-/// Its last three dimensions, broadcast to the given sizes.
+/// A tensor's last three dimensions as a matrix, broadcast to the given sizes.
 inline Matrix matrix_of(const at::Tensor& tensor, std::int64_t batches, std::int64_t rows,
                         std::int64_t columns) {
   const auto stride = [&](std::int64_t from_end) {
@@ -78,7 +78,8 @@ inline Matrix matrix_of(const at::Tensor& tensor, std::int64_t batches, std::int
           stride(3)};
 }
 
-/// Its elements in the order of memory. Empty if they lie along more than three strides.
+/// A tensor's elements as a matrix, in the order of memory. Empty if they lie along more than three
+/// strides.
 inline std::optional<Matrix> elements_of(const at::Tensor& tensor) {
   struct Axis {
     std::uint64_t stride = 0;
