@@ -106,9 +106,10 @@ gpu-check:
 
 campaign: wheel
 	@scripts/install-missing.sh frameworks bench
+	rm -rf build/campaign
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 3 bench/campaign.py
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive torchrun --standalone --nproc-per-node 2 bench/false_proofs.py
-	for check in default passive checksums checkpointing sdcguard; do \
+	for check in default passive checkpointing sdcguard; do \
 	  OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py $$check || exit; done
 	for check in default passive; do \
 	  OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py $$check --job tiny --pairs 2000 || exit; done

@@ -25,6 +25,7 @@ class Case:
     site: str | None  # Or "weight", for one at rest.
     fault: dict[str, Any] = field(default_factory=dict)
     verify: float | None = None  # If not the default.
+    repeat: int = 0  # How many runs of the same fault come before it.
     with_rivals: bool = True  # Else only the default watcher and the cheap baselines run.
 
 
@@ -41,6 +42,7 @@ def training_cases(seeds: int) -> Iterator[Case]:
                 site,
                 fault,
                 verify,
+                repeat,
                 number % 2 == 1 and repeat < 2 * with_rivals,
             )
 

@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 
 CHECKS = [
     "recompute",
-    "checksums",
     "checkpointing",
     "statistics",
     "replicas and collectives",
@@ -72,22 +71,18 @@ def misses(results: list[Result]) -> str:
 def plot(results: list[Result], group: str, most_steps: int, path: Path) -> None:
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
-    colours = [
-        "#0072B2",
-        "#56B4E9",
-        "#009E73",
-        "#000000",
-        "#999999",
-    ] * 2  # Safe for colour-blind readers.
-    colours[5:] = ["#E69F00", "#CC79A7", "#D55E00", "#999999", "#000000"]
+    # Safe for colour-blind readers. sdcwatch's four checks have solid lines.
+    colours = ["#0072B2", "#009E73", "#000000", "#999999"]
+    colours += ["#E69F00", "#CC79A7", "#D55E00", "#999999", "#000000"]
     for index, check in enumerate(CHECKS):
-        runs = _of(results, group, check)
+        if not (runs := _of(results, group, check)):
+            continue
         caught = [
             sum(r.steps is not None and r.steps <= step for r in runs) for step in range(most_steps)
         ]
         axes.plot(
             [100 * count / len(runs) for count in caught],
-            "-" if index < 5 else "--",
+            "-" if index < 4 else "--",
             color=colours[index],
             label=check,
         )

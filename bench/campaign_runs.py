@@ -117,7 +117,7 @@ class CheckpointedBlock(common.Block):
 
 
 def train(case: Case, setup: str, device: torch.device) -> list[Alarm]:
-    """`setup` is "default", "checksums", "checkpointing" or "sdcguard". The result is rank 0's."""
+    """`setup` is "default", "checkpointing" or "sdcguard". The result is rank 0's."""
     torch.manual_seed(case.seed)
     gpt = common.GPT().to(device, torch.bfloat16 if case.seed % 2 else torch.float32)
     for block in gpt.blocks if setup == "checkpointing" else []:
@@ -126,7 +126,8 @@ def train(case: Case, setup: str, device: torch.device) -> list[Alarm]:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, foreach=False)
     batches = common.Batches(common.TEXT, case.seed * 64 + dist.get_rank(), device)
     options: dict[str, Any] = {} if case.verify is None else {"verify": case.verify}
-    options |= {"checksums": {"checksums": 1}, "checkpointing": {"verify": 0}}.get(setup, {})
+    if setup == "checkpointing":
+        options["verify"] = 0
     baselines = Baselines(model) if setup == "default" else None
     guard = (
         SDCGuard(every=1 if case.verify else EVERY, replicas=True).protect(gpt)
@@ -176,8 +177,7 @@ def train(case: Case, setup: str, device: torch.device) -> list[Alarm]:
 def _names(finding: Any, setup: str) -> list[str]:
     check, is_proof = finding["check"], finding["grade"] == "proof"
     if setup != "default":
-        wanted = "recompute" if setup == "checksums" else "checkpointing"
-        return [setup] if check == wanted and is_proof else []
+        return [setup] if check == setup and is_proof else []
     if check == "statistics":
         return ["statistics"]
     return ["recompute" if check == "recompute" else "replicas and collectives"] if is_proof else []
@@ -188,16 +188,14 @@ def multiply(
     depth: int,
     fault: dict[str, Any],
     seed: int,
-    checksums: bool,
     device: torch.device,
 ) -> list[Alarm]:
     """24 GEMMs of 40 by `depth` by 24 on each rank, all checked. The fault starts at the fifth."""
     torch.manual_seed(seed * 64 + dist.get_rank())
     findings: list[Any] = []
-    options = {"verify": 0.25, "checksums": 1} if checksums else {"verify": 1}
     with contextlib.ExitStack() as stack:
         watcher = stack.enter_context(
-            judged(torch.nn.Identity(), None, findings, activations=False, **options)
+            judged(torch.nn.Identity(), None, findings, activations=False, verify=1)
         )
         for step in range(-4, 20):
             if step == 0 and dist.get_rank() == faulty_rank(seed):
@@ -208,5 +206,5 @@ def multiply(
             )
             torch.mm((left * 2 / depth**0.5).to(dtype), right.to(dtype).T)
             watcher.step()
-    name = "checksums" if checksums else "recompute"
-    return [Alarm(name, f["first_step"] - 4, f["rank"]) for f in findings if f["grade"] == "proof"]
+    proofs = [f for f in findings if f["grade"] == "proof"]
+    return [Alarm("recompute", f["first_step"] - 4, f["rank"]) for f in proofs]

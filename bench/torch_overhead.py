@@ -28,7 +28,6 @@ import sdcwatch
 SETTINGS: dict[str, dict[str, Any]] = {
     "default": {},
     "passive": {"verify": 0},
-    "checksums": {"checksums": 1},
     "checkpointing": {"verify": 0},
 }
 # Width, depth, context, heads and batch.

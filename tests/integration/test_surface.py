@@ -1,4 +1,4 @@
-"""What programs and scripts are written against. tests/python has the package's part."""
+"""What the manual promises to programs and scripts. tests/python has the package's part."""
 
 import re
 import shutil
@@ -8,7 +8,7 @@ import pytest
 from clang.cindex import AccessSpecifier, Index, TranslationUnit
 from clang.cindex import CursorKind as Kind
 from conftest import ROOT, run
-from listing import assert_as_listed
+from listing import assert_as_listed, is_shown
 from usage import commands
 
 SCOPES = (Kind.NAMESPACE, Kind.CLASS_DECL, Kind.STRUCT_DECL, Kind.ENUM_DECL)
@@ -26,7 +26,7 @@ def signature(call):
 
 
 def declarations(scope, prefix):
-    fields = 0
+    last_field = "none"
     for each in scope.get_children():
         name = f"{prefix}::{each.spelling}"
         is_hidden = each.kind == Kind.NAMESPACE and each.spelling == "detail"
@@ -41,11 +41,11 @@ def declarations(scope, prefix):
         elif each.kind in CALLS and not each.is_deleted_method():
             if "detail::" not in (text := signature(each)):
                 yield name + text
-        elif each.kind == Kind.FIELD_DECL:  # Initialisers depend on their order.
-            yield f"{name}: {each.type.spelling}, field {fields}"
-            fields += 1
+        elif each.kind == Kind.FIELD_DECL:  # Designated initialisers depend on their order.
+            yield f"{name}: {each.type.spelling}, after {last_field}"
+            last_field = each.spelling if is_shown(each.spelling) else last_field
         elif each.kind == Kind.ENUM_CONSTANT_DECL:
-            yield f"{name} = {each.enum_value}"
+            yield name
         elif each.kind in (Kind.VAR_DECL, Kind.TYPE_ALIAS_DECL):
             yield name
         elif each.kind == Kind.CXX_BASE_SPECIFIER:

@@ -1,14 +1,52 @@
-"""Holds a part of the public surface to its list, in this folder."""
+"""Holds what the manual shows of the product to a list, in this folder."""
 
+import functools
 import os
+import re
 from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+FOR_CONTRIBUTORS = {"architecture.md", "internals.md", "contributing.md"}
+
+
+@functools.cache
+def shown():
+    """The code in the manual, and the examples that it points to."""
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    text = "\n".join(page.read_text() for page in pages if page.name not in FOR_CONTRIBUTORS)
+    code = re.findall(r"^```.*?^```|`[^`\n]+`", text, re.S | re.M)
+    examples = [path for path in (ROOT / "examples").rglob("*.[chp]*") if path.suffix != ".pyc"]
+    return "\n".join(code + [path.read_text() for path in examples])
+
+
+@functools.cache
+def is_shown(name):
+    """A setting's variable is `SDCWATCH_` and its name in capitals, so either counts."""
+    forms = "|".join(map(re.escape, {name, name.removeprefix("SDCWATCH_").lower()}))
+    return re.search(rf"(?<!\w)({forms})(?!\w)", shown()) is not None
+
+
+def is_in_the_manual(line):
+    """Whether the manual shows every name in the line's subject, which ends at its signature."""
+    if line.startswith("#include"):
+        return is_shown(line.partition("<sdcwatch/")[2].removesuffix(">"))
+    subject = re.split(r"\(|: |=| is a ", line)[0]
+    subject = re.sub(
+        r"^(class|struct|enum|namespace|metric|setting|variable|fault) | has", "", subject
+    )
+    return all(map(is_shown, re.findall(r"[-\w]+", subject)))
 
 
 def assert_as_listed(name, lines):
-    """With UPDATE_SURFACE=1 the list may grow. Nothing that a release had may leave it."""
+    """What is listed must exist, and what the manual shows must be listed: UPDATE_SURFACE=1 adds it.
+
+    The rest of `lines` may change freely.
+    """
     path = Path(__file__).with_name(f"{name}.txt")
-    lines = list(dict.fromkeys(lines))
-    assert [line for line in path.read_text().splitlines() if line not in lines] == []
+    listed = path.read_text().splitlines()
+    assert [line for line in listed if line not in lines] == []
+    new = [line for line in dict.fromkeys(lines) if line not in listed and is_in_the_manual(line)]
     if os.environ.get("UPDATE_SURFACE") == "1":
-        path.write_text("".join(f"{line}\n" for line in lines))
-    assert path.read_text().splitlines() == lines
+        path.write_text("".join(f"{line}\n" for line in sorted(listed + new)))
+    else:
+        assert new == []
