@@ -30,7 +30,8 @@ fi
 files=$(grep -v -e /reproduce.cu -e /samples.cu <<<"$files") # They include generated files.
 
 nvml=build/nvml/targets/$(uname -m)-linux/include
-[[ -e $nvml/nvml.h ]] && flags+=(-isystem "$nvml") || files=$(grep -v /nvml_stand_in <<<"$files")
+[[ -e $nvml/nvml.h ]] && flags+=(-isystem "$nvml") ||
+  { flags+=(-DSDCWATCH_NO_NVML); files=$(grep -v /nvml_stand_in <<<"$files"); }
 
 # Sources that share their headers are checked as one unit, as they are built.
 mkdir -p build/lint/tests

@@ -38,9 +38,9 @@ def is_in_the_manual(line):
 
 
 def assert_as_listed(name, lines):
-    """What is listed must exist, and what the manual shows must be listed: UPDATE_SURFACE=1 adds it.
+    """What is listed must exist, and what the manual shows must be listed.
 
-    The rest of `lines` may change freely.
+    UPDATE_SURFACE=1 adds to the list. The rest of `lines` may change freely.
     """
     path = Path(__file__).with_name(f"{name}.txt")
     listed = path.read_text().splitlines()

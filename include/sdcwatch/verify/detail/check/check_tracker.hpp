@@ -147,7 +147,7 @@ class CheckTracker {
     }
     if (!has_snapshot(result)) return finish(check, true);
     check.state = State::kMismatched;
-    open_ = OpenMismatch{std::move(check), result};
+    open_ = std::make_unique<OpenMismatch>(OpenMismatch{std::move(check), result});
   }
 
   /// From kMismatched to kConfirming, or to kClassified if the reruns fail.
@@ -168,7 +168,7 @@ class CheckTracker {
 
   /// From kMismatched or kConfirming to kClassified. `reruns` is null if there are none to read.
   void close(const CheckResult* reruns) {
-    std::optional<OpenMismatch> closed = std::exchange(open_, std::nullopt);
+    const std::unique_ptr<OpenMismatch> closed = std::move(open_);
     if (!closed) return;
     ++snapshot_epoch_;
     OpCheck& check = closed->check;
@@ -193,7 +193,7 @@ class CheckTracker {
 
   SharedState& shared_;
   OperandFiles files_;
-  std::optional<OpenMismatch> open_;
+  std::unique_ptr<OpenMismatch> open_;
   /// The device gives the snapshot buffer to the first mismatch of each epoch. The host frees the
   /// buffer by starting the next epoch, which needs no launch.
   std::uint64_t snapshot_epoch_ = 1;
