@@ -95,9 +95,7 @@ void add_completion_command(CLI::App& app, Dispatcher& dispatcher) {
       add_command(app, "completion", "Print a shell's script for tab completion",
                   "source <(sdcwatch completion bash)", "0 printed, 2 no such shell");
   CompletionArguments& arguments = dispatcher.bind(command, completion_command);
-  command->add_option("SHELL", arguments.shell, "The shell")
-      ->check(CLI::IsMember({"bash", "zsh", "fish"}))
-      ->required();
+  add_choice(*command, "SHELL", arguments.shell, "The shell", {"bash", "zsh", "fish"})->required();
   command->add_flag("--json", arguments.json, "Print JSON");
 }
 

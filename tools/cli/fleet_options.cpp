@@ -70,8 +70,7 @@ void add_fleet_commands(CLI::App& app, Dispatcher& dispatcher) {
 
   CLI::App* drill = add("drill", "Rehearse a remedy on a simulated incident, and time each step",
                         "ecc --config fleet.toml", "0 passed, 1 failed, 2 cannot start");
-  drill->add_option("REMEDY", arguments.remedy, "The remedy")
-      ->check(CLI::IsMember({"ecc", "timeout", "throttling"}))
+  add_choice(*drill, "REMEDY", arguments.remedy, "The remedy", {"ecc", "timeout", "throttling"})
       ->required();
   CLI::Option* node =
       drill
@@ -81,9 +80,8 @@ void add_fleet_commands(CLI::App& app, Dispatcher& dispatcher) {
   node->needs(drill->add_flag("--act", arguments.act, "Required with --node, as a confirmation")
                   ->needs(node)
                   ->disable_flag_override());
-  drill->add_option("--timeout", arguments.timeout_seconds, "Seconds after which the drill fails")
-      ->check(seconds_in_a_day())
-      ->capture_default_str();
+  add_seconds(*drill, "--timeout", arguments.timeout_seconds,
+              "Seconds after which the drill fails");
 }
 
 }  // namespace sdcwatch::cli

@@ -47,10 +47,8 @@ void add_bootstrap(CLI::App& group, health::Options& options) {
       add_health_command(group, options, "bootstrap",
                          "Test an idle node's GPUs, before it takes work and after a repair",
                          "--gpus 8 --level full --out /shared/sdcwatch/nodes");
-  command
-      ->add_option("--level", options.level,
-                   "quick ends within 30 seconds; fleet release needs full")
-      ->check(CLI::IsMember({"quick", "full"}))
+  add_choice(*command, "--level", options.level,
+             "quick ends within 30 seconds; fleet release needs full", {"quick", "full"})
       ->capture_default_str();
   command
       ->add_option("--mib", options.mib,
@@ -77,9 +75,7 @@ void add_watch(CLI::App& group, health::Options& options) {
                          "Follow NVML, the kernel log, InfiniBand and the BMC, beside the jobs",
                          "--state /var/lib/sdcwatch/health.json --out /shared/sdcwatch/nodes");
   command->add_flag("--once", options.once, "Check once, and print all results");
-  command->add_option("--interval", options.interval_seconds, "Seconds between checks")
-      ->check(seconds_in_a_day())
-      ->capture_default_str();
+  add_seconds(*command, "--interval", options.interval_seconds, "Seconds between checks");
   command->add_option("--state", options.state,
                       "A file that keeps trends and raised findings across restarts");
   command
@@ -112,11 +108,8 @@ void add_watch(CLI::App& group, health::Options& options) {
                              ->check(is_url);
   command->add_flag("--insecure", options.is_insecure, "Do not check the BMC's certificate")
       ->needs(redfish);
-  command
-      ->add_option("--bmc-interval", options.bmc_interval_seconds,
-                   "Seconds between reads of the BMC")
-      ->check(seconds_in_a_day())
-      ->capture_default_str();
+  add_seconds(*command, "--bmc-interval", options.bmc_interval_seconds,
+              "Seconds between reads of the BMC");
 }
 
 void add_fabric(CLI::App& group, health::Options& options) {
@@ -164,11 +157,8 @@ void add_health_commands(CLI::App& app, Dispatcher& dispatcher) {
                       "The evidence folder to check (default: SDCWATCH_OUT, or ./evidence)");
   command->add_option("--python", doctor.python,
                       "The jobs' interpreter (default: the one beside this program, or python3)");
-  command
-      ->add_option("--watchdog", doctor.watchdog_seconds,
-                   "The framework's timeout for a collective, in seconds")
-      ->check(seconds_in_a_day())
-      ->capture_default_str();
+  add_seconds(*command, "--watchdog", doctor.watchdog_seconds,
+              "The framework's timeout for a collective, in seconds");
 }
 
 }  // namespace sdcwatch::cli

@@ -45,16 +45,12 @@ void add_analyze(CLI::App& app, Dispatcher& dispatcher) {
       ->check(CLI::Range(1, 1024));
   CLI::Option* follow = command->add_flag(
       "--follow", arguments.follow, "Print findings as they arise, until the job ends or Ctrl-C");
-  command->add_option("--interval", arguments.interval_seconds, "Seconds between reads of the logs")
-      ->check(seconds_in_a_day())
-      ->needs(follow)
-      ->capture_default_str();
-  command
-      ->add_option("--patience", arguments.patience_seconds,
-                   "Seconds to wait for a silent rank before going on without it")
-      ->check(seconds_in_a_day())
-      ->needs(follow)
-      ->capture_default_str();
+  add_seconds(*command, "--interval", arguments.interval_seconds,
+              "Seconds between reads of the logs")
+      ->needs(follow);
+  add_seconds(*command, "--patience", arguments.patience_seconds,
+              "Seconds to wait for a silent rank before going on without it")
+      ->needs(follow);
 }
 
 void add_dump(CLI::App& app, Dispatcher& dispatcher) {
@@ -63,9 +59,9 @@ void add_dump(CLI::App& app, Dispatcher& dispatcher) {
                                   "0 printed, 2 cannot read");
   DumpArguments& arguments = dispatcher.bind(command, dump_command);
   command->add_option("DIR", arguments.folder, "The evidence folder, or one log file")->required();
-  CLI::Option* format = command->add_option("--format", arguments.format, "The output format")
-                            ->check(CLI::IsMember({"jsonl", "csv"}))
-                            ->capture_default_str();
+  CLI::Option* format =
+      add_choice(*command, "--format", arguments.format, "The output format", {"jsonl", "csv"})
+          ->capture_default_str();
   command->add_flag("--json")->description("The same as --format jsonl")->excludes(format);
   command->add_option("--job", arguments.job, "The job to print, if DIR holds several");
   command->add_option("--rank", arguments.rank, "Print only this rank")

@@ -3,8 +3,8 @@
 #include "common/failure_modes.hpp"
 #include "common/text_file.hpp"
 #include "options.hpp"
-#include "report/command.hpp"
-#include "runbooks/command.hpp"
+#include "report/report.hpp"
+#include "runbooks/runbooks.hpp"
 
 namespace sdcwatch::cli {
 namespace {

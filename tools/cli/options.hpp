@@ -72,6 +72,17 @@ inline CLI::Validator within(double least, double most, const std::string& unit 
 
 inline CLI::Validator seconds_in_a_day() { return within(0.01, 86400, " seconds"); }
 
+/// Adds an option for a duration of up to a day. The help shows its default.
+inline CLI::Option* add_seconds(CLI::App& command, const char* name, double& value,
+                                const char* help) {
+  return command.add_option(name, value, help)->check(seconds_in_a_day())->capture_default_str();
+}
+
+inline CLI::Option* add_choice(CLI::App& command, const char* name, std::string& value,
+                               const char* help, const std::vector<std::string>& choices) {
+  return command.add_option(name, value, help)->check(CLI::IsMember(choices));
+}
+
 inline std::string not_blank(const std::string& text) {
   return text.find_first_not_of(" \t") == std::string::npos ? "must not be empty" : "";
 }
@@ -92,8 +103,8 @@ inline void add_site_options(CLI::App& command, SiteArguments& site, bool has_in
           "--inventory", site.inventory,
           "A table of the servers' racks, serial numbers and so on (default: from --config)")
       ->type_name("FILE.csv");
-  command.add_option("--dates", site.dates, "How to read an inventory date such as 01/02/2026")
-      ->check(CLI::IsMember({"day-first", "month-first"}));
+  add_choice(command, "--dates", site.dates, "How to read an inventory date such as 01/02/2026",
+             {"day-first", "month-first"});
 }
 
 }  // namespace sdcwatch::cli

@@ -26,9 +26,7 @@ void add_replay_options(CLI::App& command, ReplayOptions& options) {
       .add_option("--runs", options.runs,
                   "Runs on each device (default: 10 for a step, 100 for an operation)")
       ->check(CLI::Range(2, 1'000'000));
-  command.add_option("--timeout", options.timeout_seconds, "Seconds that one replay may take")
-      ->check(seconds_in_a_day())
-      ->capture_default_str();
+  add_seconds(command, "--timeout", options.timeout_seconds, "Seconds that one replay may take");
   command.add_flag("--json", options.json, "Print JSON");
 }
 

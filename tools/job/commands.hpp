@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "common/exit_status.hpp"
-#include "job/replay/options.hpp"
 
 namespace sdcwatch::cli {
 
@@ -47,6 +46,18 @@ struct ControlArguments {
 struct RunArguments {
   std::string out;
   std::vector<std::string> command;
+  bool json = false;
+};
+
+/// The options of all commands that start replays.
+struct ReplayOptions {
+  std::string factory;
+  std::vector<std::string> references;
+  std::string launcher;
+  std::string python;
+  std::uint64_t runs = 0;  ///< 0 picks a number that suits the capture.
+  std::optional<std::uint64_t> step;
+  double timeout_seconds = 3600;
   bool json = false;
 };
 

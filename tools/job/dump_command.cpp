@@ -55,16 +55,14 @@ void add_summary(Json& row, const ScanResult& result) {
 class Dumper {
  public:
   Dumper(const Identity& who, int attempt, bool csv) : who_(who), attempt_(attempt), csv_(csv) {
-    Json row = start("rank");
-    row["job_id"] = who.job_id;
-    row["node_id"] = who.node_id;
-    row["gpu_uuid"] = who.gpu_uuid;
-    row["pci_address"] = who.pci_address;
-    row["world_size"] = who.world_size;
-    row["job_name"] = or_null(who.job_name);
-    row["software"] = or_null(who.software);
-    row["gpu_model"] = or_null(who.gpu_model);
-    print(row);
+    print(start("rank", {{"job_id", who.job_id},
+                         {"node_id", who.node_id},
+                         {"gpu_uuid", who.gpu_uuid},
+                         {"pci_address", who.pci_address},
+                         {"world_size", who.world_size},
+                         {"job_name", or_null(who.job_name)},
+                         {"software", or_null(who.software)},
+                         {"gpu_model", or_null(who.gpu_model)}}));
   }
 
   void operator()(const Record& record) {
@@ -72,13 +70,10 @@ class Dumper {
     const Label& label = record.label;
     Json row = start(name_of(label.kind));
     row["step"] = label.step;
-    if (label.kind == Kind::kStep) return print(row);
-
-    if (label.kind == Kind::kUnwatched || label.kind == Kind::kLoss) {
-      if (label.kind == Kind::kUnwatched) row["cause"] = look_up(names_, label.site);
-      if (label.kind == Kind::kLoss) row["value"] = record.loss();
+    if (label.kind == Kind::kUnwatched) row["cause"] = look_up(names_, label.site);
+    if (label.kind == Kind::kLoss) row["value"] = record.loss();
+    if (label.kind == Kind::kStep || label.kind == Kind::kUnwatched || label.kind == Kind::kLoss)
       return print(row);
-    }
     if (is_named(label)) row["site"] = look_up(names_, label.site);
     row["group"] = look_up(groups_, label.group);
     if (label.kind == Kind::kUnscanned || label.kind == Kind::kDistance) {
@@ -110,32 +105,27 @@ class Dumper {
 
   void operator()(const GroupEntry& group) {
     if (!groups_.try_emplace(group.index, group.name).second) return;
-    Json row = start("group");
-    row.update({{"group", group.name},
-                {"group_id", hex(group.id)},
-                {"group_size", group.size},
-                {"member", group.member}});
-    print(row);
+    print(start("group", {{"group", group.name},
+                          {"group_id", hex(group.id)},
+                          {"group_size", group.size},
+                          {"member", group.member}}));
   }
 
   void operator()(const Drop& drop) {
-    Json row = start("loss");
-    row.update({{"cause", name_of(drop.cause)},
-                {"count", drop.count},
-                {"first_step", drop.first_step},
-                {"last_step", drop.last_step}});
-    print(row);
+    print(start("loss", {{"cause", name_of(drop.cause)},
+                         {"count", drop.count},
+                         {"first_step", drop.first_step},
+                         {"last_step", drop.last_step}}));
   }
 
   void operator()(const CheckEntry& check) {
-    Json row = start("trial");
-    row.update({{"step", check.step},
-                {"kind", hex(check.signature)},
-                {"method", name_of(check.method)},
-                {"changes", check.transform},
-                {"seed", check.seed},
-                {"ruling", name_of(check.outcome)},
-                {"count", check.count}});
+    Json row = start("trial", {{"step", check.step},
+                               {"kind", hex(check.signature)},
+                               {"method", name_of(check.method)},
+                               {"changes", check.transform},
+                               {"seed", check.seed},
+                               {"ruling", name_of(check.outcome)},
+                               {"count", check.count}});
     if (check.outcome != CheckOutcome::kAgreed) {
       row.update({{"site", check.site},
                   {"shape", check.shape},
@@ -148,85 +138,71 @@ class Dumper {
   }
 
   void operator()(const VerifyStats& stats) {
-    Json row = start(stats.checkpointing ? "checkpointing" : "effort");
-    row.update({{"step", stats.step},
-                {"seen", stats.seen},
-                {"graphed", stats.graphed},
-                {"picked", stats.picked},
-                {"checked", stats.checked},
-                {"seconds", static_cast<double>(stats.nanoseconds) / 1e9}});
-    print(row);
+    print(start(stats.checkpointing ? "checkpointing" : "effort",
+                {{"step", stats.step},
+                 {"seen", stats.seen},
+                 {"graphed", stats.graphed},
+                 {"picked", stats.picked},
+                 {"checked", stats.checked},
+                 {"seconds", static_cast<double>(stats.nanoseconds) / 1e9}}));
   }
 
   void operator()(const OverheadEntry& overhead) {
     for (std::size_t part = 0; part < kCostParts; ++part) {
-      Json row = start("overhead");
-      row.update({{"step", overhead.step},
-                  {"clock", overhead.on_device ? "device" : "host"},
-                  {"part", name_of(static_cast<CostPart>(part))},
-                  {"elapsed_ns", overhead.elapsed_ns},
-                  {"spent_ns", overhead.spent_ns[part]}});
-      print(row);
+      print(start("overhead", {{"step", overhead.step},
+                               {"clock", overhead.on_device ? "device" : "host"},
+                               {"part", name_of(static_cast<CostPart>(part))},
+                               {"elapsed_ns", overhead.elapsed_ns},
+                               {"spent_ns", overhead.spent_ns[part]}}));
     }
   }
 
   void operator()(const Timestamp& timestamp) {
-    Json row = start("moment");
-    row.update({{"step", timestamp.step}, {"unix_ms", timestamp.unix_ms}});
-    print(row);
+    print(start("moment", {{"step", timestamp.step}, {"unix_ms", timestamp.unix_ms}}));
   }
 
   void operator()(const StepTiming& timing) {
-    Json row = start("pace");
-    row.update({{"step", timing.step},
-                {"role", hex(timing.role)},
-                {"step_us", timing.step_us},
-                {"waited_us", timing.waited_us},
-                {"model_us", timing.model_us},
-                {"starved_us", timing.starved_us},
-                {"elements", timing.elements},
-                {"tensors", timing.tensors}});
-    print(row);
+    print(start("pace", {{"step", timing.step},
+                         {"role", hex(timing.role)},
+                         {"step_us", timing.step_us},
+                         {"waited_us", timing.waited_us},
+                         {"model_us", timing.model_us},
+                         {"starved_us", timing.starved_us},
+                         {"elements", timing.elements},
+                         {"tensors", timing.tensors}}));
     for (const StepTiming::CollectiveTiming& collective : timing.collectives) {
-      row = start("passage");
-      row.update({{"step", timing.step},
-                  {"group", look_up(groups_, collective.group)},
-                  {"operation", name_of(collective.operation)},
-                  {"sequence", collective.sequence},
-                  {"bytes", collective.bytes},
-                  {"transfer_us", collective.microseconds}});
-      print(row);
+      print(start("passage", {{"step", timing.step},
+                              {"group", look_up(groups_, collective.group)},
+                              {"operation", name_of(collective.operation)},
+                              {"sequence", collective.sequence},
+                              {"bytes", collective.bytes},
+                              {"transfer_us", collective.microseconds}}));
     }
   }
 
   void operator()(const Heartbeat& heartbeat) {
-    Json row = start("pulse");
-    row.update({{"step", heartbeat.step},
-                {"idle_ms", heartbeat.idle_ms},
-                {"still_ms", heartbeat.still_ms},
-                {"ending", name_of(heartbeat.ending)},
-                {"has_failed", heartbeat.has_failed}});
-    print(row);
+    print(start("pulse", {{"step", heartbeat.step},
+                          {"idle_ms", heartbeat.idle_ms},
+                          {"still_ms", heartbeat.still_ms},
+                          {"ending", name_of(heartbeat.ending)},
+                          {"has_failed", heartbeat.has_failed}}));
     for (const CollectiveState& call : heartbeat.collectives) {
-      row = start("visit");
-      row.update({{"step", heartbeat.step},
-                  {"group", look_up(groups_, call.group)},
-                  {"operation", name_of(call.operation)},
-                  {"sequence", call.sequence},
-                  {"peer", call.peer},
-                  {"dtype", name_of(call.dtype)},
-                  {"count", call.count},
-                  {"stage", name_of(call.stage)}});
-      print(row);
+      print(start("visit", {{"step", heartbeat.step},
+                            {"group", look_up(groups_, call.group)},
+                            {"operation", name_of(call.operation)},
+                            {"sequence", call.sequence},
+                            {"peer", call.peer},
+                            {"dtype", name_of(call.dtype)},
+                            {"count", call.count},
+                            {"stage", name_of(call.stage)}}));
     }
   }
 
   void operator()(const CheckpointEntry& checkpoint) {
-    Json row = start("checkpoint");
-    row.update({{"step", checkpoint.step},
-                {"saver", name_of(checkpoint.saver)},
-                {"state", name_of(checkpoint.state)},
-                {"path", checkpoint.path}});
+    Json row = start("checkpoint", {{"step", checkpoint.step},
+                                    {"saver", name_of(checkpoint.saver)},
+                                    {"state", name_of(checkpoint.state)},
+                                    {"path", checkpoint.path}});
     if (checkpoint.state == Saving::kMoved) row["from"] = checkpoint.from;
     print(row);
   }
@@ -243,8 +219,11 @@ class Dumper {
     return found != names.end() ? Json(found->second) : Json();
   }
 
-  [[nodiscard]] Json start(std::string_view type) const {
-    return {{"type", type}, {"attempt", attempt_}, {"rank", who_.rank}};
+  /// A row with the columns that all rows have, and then `fields`.
+  [[nodiscard]] Json start(std::string_view type, const Json& fields = {}) const {
+    Json row = {{"type", type}, {"attempt", attempt_}, {"rank", who_.rank}};
+    if (!fields.is_null()) row.update(fields);
+    return row;
   }
 
   static std::string csv_field(const Json& value) {

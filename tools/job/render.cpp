@@ -20,11 +20,8 @@ std::string attempt_of(int attempt) {
 
 std::string where(const Finding& finding) {
   if (!finding.rank) return "no single rank";
-  std::string text = fmt::format("rank {} on node {}", *finding.rank, finding.node_id);
-  for (const std::string& part : {finding.gpu_uuid, finding.pci_address}) {
-    if (!part.empty()) text += ", " + part;
-  }
-  return text;
+  return fmt::format("rank {} on {}", *finding.rank,
+                     describe_device(finding.node_id, finding.gpu_uuid, finding.pci_address));
 }
 
 std::string_view charge_of(const Finding& finding) {
@@ -75,6 +72,11 @@ std::string as_text(const Overhead& overhead) {
 }
 
 }  // namespace
+
+std::string describe_device(const std::string& node, const std::string& uuid,
+                            const std::string& pci) {
+  return "node " + node + (uuid.empty() ? "" : ", " + uuid) + (pci.empty() ? "" : ", " + pci);
+}
 
 Json as_json(const Finding& finding) {
   return {{"id", finding.id},

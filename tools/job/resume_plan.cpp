@@ -116,10 +116,7 @@ Exclusion exclusion_for(const Verdict& verdict, const std::vector<detail::Attemp
 /// its step counts as clean until a replay says otherwise.
 std::set<std::uint64_t> undiagnosed_steps(const std::filesystem::path& folder,
                                           const detail::JudgedJob& job) {
-  std::set<std::uint64_t> run_ids;
-  for (const detail::Attempt& attempt : job.attempts) {
-    for (const auto& log : attempt) run_ids.insert(log->identity.run);
-  }
+  const auto run_ids = job.identities_by_run_id();
   std::set<std::uint64_t> steps;
   if (!exists(folder)) return steps;
   for (const std::filesystem::path& path : find_captures(folder)) {
@@ -183,7 +180,7 @@ Json resume_plan(const std::string& folder, const detail::JudgedJob& job) {
   const auto best = std::ranges::find(listed, "cleared", &CheckedCheckpoint::state);
   std::set<std::uint64_t> spike_steps;
   if (best != listed.end()) {
-    spike_steps = undiagnosed_steps(std::filesystem::path(folder) / "captures", job);
+    spike_steps = undiagnosed_steps(capture_folder(folder), job);
     spike_steps.erase(spike_steps.lower_bound(best->checkpoint->step), spike_steps.end());
   }
   Json json = {{"format", 1},

@@ -54,8 +54,8 @@ cli::Json nodes_of(const detail::Attempt& logs) {
 
 }  // namespace
 
-cli::Json job_data(const JobSelection& selection) {
-  detail::JudgedJob job = cli::judge_job(selection.folder, selection.job);
+cli::Json job_data(const cli::ReportArguments& arguments) {
+  detail::JudgedJob job = cli::judge_job(arguments.folder, arguments.job);
   Verdict& verdict = job.verdict;
   std::ranges::stable_sort(verdict.findings, {}, severity_key);
   const Finding* worst = verdict.findings.empty() ? nullptr : verdict.findings.data();
@@ -64,9 +64,9 @@ cli::Json job_data(const JobSelection& selection) {
   const detail::Attempt& logs = job.attempts[attempt];
   const detail::AttemptVerdict& judged = job.attempt_verdicts[attempt];
   const std::vector<int> charted =
-      ranks_to_chart(selection.ranks, verdict, static_cast<int>(attempt), logs);
-  const cli::Json plan = cli::resume_plan(selection.folder, job);
-  const NextSteps next(selection, verdict, worst, plan);
+      ranks_to_chart(arguments.ranks, verdict, static_cast<int>(attempt), logs);
+  const cli::Json plan = cli::resume_plan(arguments.folder, job);
+  const NextSteps next(arguments, verdict, worst, plan);
 
   cli::Json data = cli::as_json(verdict);
   data.update({{"kind", "job"},

@@ -13,10 +13,10 @@ namespace sdcwatch::report {
 class NextSteps {
  public:
   /// `worst` is the most severe finding, or null. `plan` is the job's resume plan.
-  NextSteps(const JobSelection& selection, const Verdict& verdict, const Finding* worst,
+  NextSteps(const cli::ReportArguments& arguments, const Verdict& verdict, const Finding* worst,
             const cli::Json& plan)
-      : job_(cli::for_shell((selection.folder.starts_with('-') ? "./" : "") + selection.folder) +
-             (selection.job.empty() ? "" : " --job=" + cli::for_shell(selection.job))),
+      : job_(cli::for_shell((arguments.folder.starts_with('-') ? "./" : "") + arguments.folder) +
+             (arguments.job.empty() ? "" : " --job=" + cli::for_shell(arguments.job))),
         plan_(plan) {
     if (worst == nullptr) {
       on_no_finding(verdict);
@@ -56,6 +56,11 @@ class NextSteps {
     add(text + " A whole step needs --factory.", command("diagnose"));
   }
 
+  void add_fabric_test() {
+    add("When the nodes are idle, find the bad link.",
+        "sdcwatch health fabric --nodes NODE,... --launcher 'ssh {node}'");
+  }
+
   void add_resuming() {
     if (plan_["resume_from"].is_null()) {
       add(plan_["last_clean_step"].is_null()
@@ -91,8 +96,7 @@ class NextSteps {
     } else if (worst.rank) {
       add(fmt::format("On {}, look for the cause.", worst.node_id), "sdcwatch health watch --once");
     } else {
-      add("When the nodes are idle, find the bad link.",
-          "sdcwatch health fabric --nodes NODE,... --launcher 'ssh {node}'");
+      add_fabric_test();
     }
     if (is_hang) add_resuming();
   }
@@ -109,8 +113,7 @@ class NextSteps {
     if (steps.size() == 3) steps[2]["is_alternative"] = true;
     add_resuming();
     if (worst.component == Component::kPath) {
-      add("When the nodes are idle, find the bad link.",
-          "sdcwatch health fabric --nodes NODE,... --launcher 'ssh {node}'");
+      add_fabric_test();
     } else if (worst.check != Check::kReplay) {
       add_diagnosing("Confirm it by a replay, which names the operation.");
     }

@@ -4,23 +4,33 @@
 // gather. docs/report.md says what it shows.
 
 #include "common/text.hpp"
+#include "site/commands.hpp"
 
 namespace sdcwatch::fleet {
 struct Settings;
 class Inventory;
 }  // namespace sdcwatch::fleet
 
-namespace sdcwatch::report {
+namespace sdcwatch::cli {
 
-struct JobSelection {
-  std::string folder;
+struct ReportArguments {
+  std::string folder;  ///< Empty for a report on the fleet.
+  std::string out = "report.html";
   std::string job;
   std::vector<int> ranks;  ///< Ranks to chart, beside those with findings.
+  SiteArguments site;
+  bool json = false;
 };
+
+int report_command(const ReportArguments& arguments);
+
+}  // namespace sdcwatch::cli
+
+namespace sdcwatch::report {
 
 /// The data of the two reports. Both have `kind`, `verdict`, `headline`, `next`, and the names of
 /// the `runbooks` that apply.
-cli::Json job_data(const JobSelection& selection);
+cli::Json job_data(const cli::ReportArguments& arguments);
 cli::Json fleet_data(const fleet::Settings& settings, const fleet::Inventory& inventory);
 
 /// An entry of `next`: a thing to do now, and the command for it.

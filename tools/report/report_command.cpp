@@ -2,7 +2,6 @@
 
 #include <sdcwatch/version.hpp>
 
-#include "command.hpp"
 #include "common/embedded.hpp"
 #include "common/terminal.hpp"
 #include "report.hpp"
@@ -38,8 +37,7 @@ std::string page_of(const Json& data) {
 }
 
 Json data_for(const ReportArguments& arguments) {
-  if (!arguments.folder.empty())
-    return report::job_data({arguments.folder, arguments.job, arguments.ranks});
+  if (!arguments.folder.empty()) return report::job_data(arguments);
   fleet::Settings settings = settings_of(arguments.site);
   const fleet::Inventory inventory = load_inventory(settings, true);
   return report::fleet_data(settings, inventory);

@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include "command.hpp"
+#include "common/exit_status.hpp"
 #include "common/failure_modes.hpp"
 #include "common/terminal.hpp"
 #include "runbooks.hpp"

@@ -13,14 +13,11 @@ namespace {
 
 /// The job's captures that can be replayed. For each of the others, the reason goes to `obstacles`.
 std::vector<CaptureInfo> captures_of(const DiagnoseArguments& arguments,
-                                     const std::vector<Attempt>& attempts,
+                                     const detail::JudgedJob& job,
                                      std::vector<std::string>& obstacles) {
-  std::map<std::uint64_t, const Identity*> by_run_id;
-  for (const Attempt& attempt : attempts) {
-    for (const auto& log : attempt) by_run_id[log->identity.run] = &log->identity;
-  }
+  const auto by_run_id = job.identities_by_run_id();
   std::vector<CaptureInfo> captures;
-  const std::filesystem::path folder = std::filesystem::path(arguments.folder) / "captures";
+  const std::filesystem::path folder = capture_folder(arguments.folder);
   if (!exists(folder)) return captures;
   for (const std::filesystem::path& path : find_captures(folder)) {
     try {
@@ -35,7 +32,7 @@ std::vector<CaptureInfo> captures_of(const DiagnoseArguments& arguments,
                             " holds a step, and so needs --factory FILE.py:FUNCTION");
       } else {
         for (auto& member : capture.members) {
-          if (by_run_id.contains(member.who.run)) member.who = *by_run_id[member.who.run];
+          if (by_run_id.contains(member.who.run)) member.who = *by_run_id.at(member.who.run);
         }
         captures.push_back(std::move(capture));
       }
@@ -46,11 +43,9 @@ std::vector<CaptureInfo> captures_of(const DiagnoseArguments& arguments,
   return captures;
 }
 
-const Identity& suspect_in(const std::vector<Attempt>& attempts, const std::string& run_id) {
-  for (const Attempt& attempt : attempts) {
-    for (const auto& log : attempt) {
-      if (fmt::format("{:016x}", log->identity.run) == run_id) return log->identity;
-    }
+const Identity& suspect_in(const detail::JudgedJob& job, const std::string& run_id) {
+  for (const auto& [id, who] : job.identities_by_run_id()) {
+    if (fmt::format("{:016x}", id) == run_id) return *who;
   }
   throw ConfigError(fmt::format(
       "--suspect takes the run id in a log's name, but no log of the job has '{}'", run_id));
@@ -96,17 +91,16 @@ void write_as_evidence(const std::filesystem::path& folder, const CandidateOutco
 
 int diagnose_command(const DiagnoseArguments& arguments) {
   const detail::JudgedJob job = judge_job(arguments.folder, arguments.job);
-  const Verdict& judged = job.verdict;
+
   Runner runner(arguments.options, arguments.folder);
-  runner.report(fmt::format("the verdict on the logs of {} ranks is {}", judged.ranks,
-                            to_string(judged.outcome())));
+  runner.report(fmt::format("the verdict on the logs of {} ranks is {}", job.verdict.ranks,
+                            to_string(job.verdict.outcome())));
   std::vector<std::string> obstacles;
-  const auto captures = captures_of(arguments, job.attempts, obstacles);
-  const CandidateRanker ranker(judged, job.attempts);
+  const auto captures = captures_of(arguments, job, obstacles);
+  const CandidateRanker ranker(job.verdict, job.attempts);
   const std::vector<Candidate> candidates =
-      arguments.suspect.empty()
-          ? ranker.rank_all(captures)
-          : ranker.for_device(suspect_in(job.attempts, arguments.suspect), captures);
+      arguments.suspect.empty() ? ranker.rank_all(captures)
+                                : ranker.for_device(suspect_in(job, arguments.suspect), captures);
   if (candidates.empty()) {
     for (const std::string& why : obstacles)
       fmt::print(stderr, "sdcwatch: {}\n", for_terminal(why));
@@ -144,16 +138,12 @@ int diagnose_command(const DiagnoseArguments& arguments) {
   for (const CandidateOutcome& tested : all_tested) {
     const Comparison& found = tested.outcome.comparison;
     verdict = more_severe(verdict, found.verdict);
-    const auto kept =
-        keep_operation(tested.outcome, std::filesystem::path(arguments.folder) / "captures");
-    Json& result = results.emplace_back(as_json(tested.outcome));
-    result.update({{"capture", tested.candidate.capture->path},
-                   {"kept", kept ? Json(kept->string()) : Json()}});
+    const std::string kept = keep_operation(tested.outcome, capture_folder(arguments.folder));
+    const std::string& path = tested.candidate.capture->path;
+    Json& result = results.emplace_back(as_json(tested.outcome, path, kept));
     if (found.verdict == ReplayVerdict::kHardware)
       result["rank"] = tested.candidate.owners[found.member % tested.candidate.owners.size()].rank;
-    text += fmt::format("{}  capture:   {}\n", as_text(tested.outcome),
-                        for_terminal(tested.candidate.capture->path));
-    if (kept) text += fmt::format("  kept:      {}\n", for_terminal(kept->string()));
+    text += as_text(tested.outcome, path, kept);
   }
   if (verdict != ReplayVerdict::kHardware && tried == ranker.max_candidates() &&
       candidates.size() > tried) {

@@ -164,18 +164,16 @@ detail::CaptureInfo read_capture(const fs::path& path) {
     throw EvidenceError(fmt::format("{} holds {}", path.string(),
                                     names.empty() ? "no capture" : "files of several captures"));
   }
-  std::ranges::sort(capture.members, {}, [](const auto& member) { return member.who.rank; });
-  if (std::ranges::adjacent_find(capture.members, {}, [](const auto& member) {
-        return member.who.rank;
-      }) != capture.members.end()) {
+  const auto rank_of = [](const auto& member) { return member.who.rank; };
+  std::ranges::sort(capture.members, {}, rank_of);
+  if (std::ranges::adjacent_find(capture.members, {}, rank_of) != capture.members.end())
     throw EvidenceError(fmt::format("{} holds two files of one rank", path.string()));
-  }
   return capture;
 }
 
 std::vector<fs::path> find_captures(const fs::path& path) {
   if (!member_files(path).empty()) return {path};
-  if (is_directory(path / "captures")) return find_captures(path / "captures");
+  if (is_directory(capture_folder(path))) return find_captures(capture_folder(path));
   std::vector<fs::path> found = visible_in(path);
   std::erase_if(found, [](const fs::path& each) {
     return is_directory(each) ? member_files(each).empty() : each.extension() != ".safetensors";

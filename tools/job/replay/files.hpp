@@ -9,6 +9,11 @@
 
 namespace sdcwatch::cli {
 
+/// Where a job writes its captures.
+inline std::filesystem::path capture_folder(const std::filesystem::path& evidence) {
+  return evidence / "captures";
+}
+
 /// `path` is a folder with a file for each member, or one file.
 detail::CaptureInfo read_capture(const std::filesystem::path& path);
 

@@ -3,7 +3,6 @@
 
 #include "common/terminal.hpp"
 #include "files.hpp"
-#include "job/commands.hpp"
 #include "results.hpp"
 #include "runner.hpp"
 
@@ -73,8 +72,7 @@ int trace_only(const ReplayArguments& arguments) {
   std::filesystem::create_directories(arguments.trace);
   permissions(std::filesystem::path(arguments.trace), std::filesystem::perms::owner_all);
   std::filesystem::copy(trace.path, arguments.trace);
-  if (arguments.options.json)
-    fmt::print("{}\n", serialise({{"format", 1}, {"trace", arguments.trace}}, 2));
+  print_answer(arguments.options.json, {{"format", 1}, {"trace", arguments.trace}}, "");
   return kClean;
 }
 
@@ -98,20 +96,16 @@ int replay_command(const ReplayArguments& arguments) {
     const ReplayOutcome done = replay_as_asked(arguments, runner, capture);
     verdict = more_severe(verdict, done.comparison.verdict);
     passed += status_of(done.comparison.verdict) == kClean ? 1 : 0;
-    const auto kept = arguments.keep.empty() ? std::nullopt : keep_operation(done, arguments.keep);
-    Json& result = results.emplace_back(as_json(done));
-    result.update({{"capture", capture.path}, {"kept", kept ? Json(kept->string()) : Json()}});
-    if (arguments.options.json) continue;
-    print_text(fmt::format("{}  capture:   {}\n", as_text(done), for_terminal(capture.path)));
-    if (kept) fmt::print("  kept:      {}\n", for_terminal(kept->string()));
+    const std::string kept = arguments.keep.empty() ? "" : keep_operation(done, arguments.keep);
+    results.push_back(as_json(done, capture.path, kept));
+    if (!arguments.options.json) print_text(as_text(done, capture.path, kept));
     std::fflush(stdout);
   }
-  if (arguments.options.json) {
-    fmt::print("{}\n",
-               serialise({{"format", 1}, {"verdict", name_of(verdict)}, {"results", results}}, 2));
-  } else if (captures.size() > 1) {
-    fmt::print("the device has passed {} of {} captures\n", passed, captures.size());
-  }
+  const std::string summary =
+      fmt::format("the device has passed {} of {} captures\n", passed, captures.size());
+  print_answer(arguments.options.json,
+               {{"format", 1}, {"verdict", name_of(verdict)}, {"results", results}},
+               captures.size() > 1 ? summary : "");
   return status_of(verdict);
 }
 
@@ -166,9 +160,7 @@ int export_command(const ReplayArguments& arguments) {
                       {"report", report}},
                      suspect.node_id);
   const Json json = {{"format", 1}, {"bundle", arguments.bundle}, {"report", report}};
-  fmt::print("{}", arguments.options.json ? serialise(json, 2) + '\n'
-                                          : fmt::format("{}  bundle:    {}\n", as_text(tile),
-                                                        for_terminal(arguments.bundle)));
+  print_answer(arguments.options.json, json, as_text(tile) + labelled("bundle:", arguments.bundle));
   return kClean;
 }
 

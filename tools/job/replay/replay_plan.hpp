@@ -12,8 +12,6 @@ namespace sdcwatch::cli {
 struct DeviceSet {
   std::string node_id;  ///< Empty for this host.
   std::vector<std::string> devices;
-
-  friend bool operator==(const DeviceSet&, const DeviceSet&) = default;
 };
 
 /// Replays a capture on some devices. With `like`, the new trace keeps the tensors of the first op

@@ -4,17 +4,10 @@
 
 #include "common/exit_status.hpp"
 #include "files.hpp"
+#include "job/render.hpp"
 
 namespace sdcwatch::cli {
 namespace {
-
-std::string device_text(const DeviceId& device) {
-  std::string text = "node " + device.node_id;
-  for (const std::string& part : {device.gpu_uuid, device.pci_address}) {
-    if (!part.empty()) text += ", " + part;
-  }
-  return text;
-}
 
 Json device_json(const DeviceId& device) {
   return {{"node_id", device.node_id},
@@ -88,46 +81,61 @@ Json as_json(const ReplayOutcome& outcome) {
   return json;
 }
 
+Json as_json(const ReplayOutcome& outcome, const std::string& capture, const std::string& kept) {
+  Json json = as_json(outcome);
+  json.update({{"capture", capture}, {"kept", or_null(kept)}});
+  return json;
+}
+
+std::string labelled(std::string_view label, const std::string& value) {
+  return fmt::format("  {:<11}{}\n", label, for_terminal(value));
+}
+
+std::string as_text(const ReplayOutcome& outcome, const std::string& capture,
+                    const std::string& kept) {
+  return as_text(outcome) + labelled("capture:", capture) +
+         (kept.empty() ? "" : labelled("kept:", kept));
+}
+
 std::string as_text(const ReplayOutcome& outcome) {
   const Comparison& found = outcome.comparison;
   const MemberTrace& member = outcome.suspect.members[found.member];
   std::string verdict(name_of(found.verdict));
   std::ranges::replace(verdict, '_', ' ');
   std::string text = fmt::format("verdict: {} (step {})\n", verdict, member.step);
-  const auto line = [&](std::string_view label, const std::string& value) {
-    text += fmt::format("  {:<11}{}\n", label, for_terminal(value));
-  };
+
   if (found.verdict == ReplayVerdict::kHardware) {
     const TracedOp& op = member.ops[found.op.value_or(0)];
-    line("device:",
-         fmt::format("{}, with the work of rank {}", device_text(member.device), member.rank));
-    line("operation:", fmt::format("{} (microbatch {}, {})", op.site(), op.call, op.shape));
+    const auto& [node, uuid, pci] = member.device;
+    text += labelled("device:", fmt::format("{}, with the work of rank {}",
+                                            describe_device(node, uuid, pci), member.rank));
+    text +=
+        labelled("operation:", fmt::format("{} (microbatch {}, {})", op.site(), op.call, op.shape));
   }
-  line("seen:", found.detail);
-  for (const std::string& note : found.notes) line("note:", note);
+  text += labelled("seen:", found.detail);
+  for (const std::string& note : found.notes) text += labelled("note:", note);
   if (found.verdict == ReplayVerdict::kHardware && !found.deviation)
-    line("note:",
-         "to see which bits differ, trace each device again with --like and the other device's "
-         "trace");
+    text += labelled(
+        "note:",
+        "to see which bits differ, trace each device again with --like and the other device's "
+        "trace");
   return text;
 }
 
-std::optional<std::filesystem::path> keep_operation(const ReplayOutcome& outcome,
-                                                    const std::filesystem::path& folder) {
+std::string keep_operation(const ReplayOutcome& outcome, const std::filesystem::path& folder) {
   const Comparison& found = outcome.comparison;
   const MemberTrace& member = outcome.suspect.members[found.member];
   const std::filesystem::path source = kept_operation(outcome.suspect, found.member);
   if (found.verdict != ReplayVerdict::kHardware || !member.kept || member.kept->op != found.op ||
-      !exists(source)) {
-    return std::nullopt;
-  }
+      !exists(source))
+    return {};
   std::string bytes(file_size(source), '\0');
   detail::File::open(source).read_at(0, bytes.data(), bytes.size());
-  std::filesystem::path path =
+  const std::filesystem::path path =
       folder / fmt::format("step{}-rank{}-operation-{:016x}.safetensors", member.step, member.rank,
                            detail::mix(detail::hash_text(member.subject), member.kept->op));
   detail::write_whole(path, bytes, 0600);
-  return path;
+  return path.string();
 }
 
 }  // namespace sdcwatch::cli

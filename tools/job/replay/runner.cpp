@@ -132,8 +132,8 @@ Replayer Runner::replayer(const CaptureInfo& capture, std::optional<std::uint64_
                     {"devices", device_set.devices},
                     {"runs", runs_for(capture)},
                     {"factory", options_.factory},
-                    {"step", options_.step ? Json(*options_.step) : Json()},
-                    {"tile", tile ? Json(*tile) : Json()},
+                    {"step", or_null(options_.step)},
+                    {"tile", or_null(tile)},
                     {"like", like != nullptr ? Json(like->path) : Json()},
                     {"out", out.string()}};
     for (const auto& member : capture.members) request["files"].push_back(member.path);

@@ -7,7 +7,7 @@
 #include "candidates.hpp"
 #include "common/launcher.hpp"
 #include "common/text.hpp"
-#include "options.hpp"
+#include "job/commands.hpp"
 
 namespace sdcwatch::cli {
 

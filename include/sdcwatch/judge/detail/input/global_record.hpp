@@ -78,8 +78,7 @@ Partition partition_by(PeerRecords records, Key&& key) {
     if (is_new) sides.emplace_back();
     sides[found->second].push_back(static_cast<int>(record->rank));
   }
-  std::stable_sort(sides.begin(), sides.end(),
-                   [](const auto& a, const auto& b) { return a.size() > b.size(); });
+  std::ranges::stable_sort(sides, std::greater{}, std::ranges::size);
   return sides;
 }
 
@@ -88,16 +87,14 @@ inline Partition partition_by_digest(PeerRecords records) {
 }
 
 inline bool digests_agree(PeerRecords records) noexcept {
-  return std::all_of(records.begin(), records.end(), [&](const GlobalRecord* record) {
+  return std::ranges::all_of(records, [&](const GlobalRecord* record) {
     return record->totals.digest == records[0]->totals.digest;
   });
 }
 
 /// `rank` must have a record among them.
 inline const GlobalRecord& record_of(PeerRecords records, int rank) noexcept {
-  return **std::find_if(records.begin(), records.end(), [&](const GlobalRecord* record) {
-    return static_cast<int>(record->rank) == rank;
-  });
+  return **std::ranges::find(records, static_cast<std::uint32_t>(rank), &GlobalRecord::rank);
 }
 
 /// Whether one rank differs from all the others, who are two or more, and at least half of the

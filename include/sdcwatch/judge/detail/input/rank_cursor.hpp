@@ -195,9 +195,8 @@ class RankCursor {
   }
 
   void accept(const GroupEntry& entry, GlobalNames& names) {
-    if (groups_.try_emplace(entry.index, Membership{entry.id, entry.member}).second) {
+    if (groups_.try_emplace(entry.index, Membership{entry.id, entry.member}).second)
       names.add(entry, identity_.rank);
-    }
   }
 
   void accept(const CheckEntry& check, GlobalNames& /*names*/) { checks_.push_back(check); }

@@ -57,11 +57,9 @@ class CollectiveCheck final : public AttemptCheck {
         last = std::max(last, record.step());
       }
     }
-    std::sort(faults.begin(), faults.end(), [](const Result* a, const Result* b) {
-      const auto key = [](const GlobalRecord& f) {
-        return std::tuple(f.label.step, f.is_aggregate(), f.label.order, f.rank);
-      };
-      return key(*a->records[0]) < key(*b->records[0]);
+    std::ranges::sort(faults, {}, [](const Result* fault) {
+      const GlobalRecord& first = *fault->records[0];
+      return std::tuple(first.label.step, first.is_aggregate(), first.label.order, first.rank);
     });
     std::set<std::uint64_t> seen_in_detail;
     for (const Result* result : faults) {
@@ -77,9 +75,8 @@ class CollectiveCheck final : public AttemptCheck {
     group.communicates = group.sampled = true;
     // Of the collectives that are scanned but not logged, only a message can carry bytes that
     // replicas must share.
-    if (!record.label.has(kUnlogged) || record.label.operation == Operation::kReceive) {
+    if (!record.label.has(kUnlogged) || record.label.operation == Operation::kReceive)
       group.last_unscanned = std::max(group.last_unscanned, unscanned_until(record.label));
-    }
     tally_.add(2 * record.totals.count, true, false);
   }
 
@@ -89,9 +86,8 @@ class CollectiveCheck final : public AttemptCheck {
                                       history_[history_key(record)].last_aggregate >= record.step();
     const bool covered =
         record.is_aggregate() || in_checked_aggregate || is_piecewise(record.label.operation);
-    if (record.label.kind == Kind::kOutput && has(record.parts, Parts::kDigest) && !covered) {
+    if (record.label.kind == Kind::kOutput && has(record.parts, Parts::kDigest) && !covered)
       names_.group(record.group).last_waiting = state_.step;
-    }
   }
 
   /// If most of a group's calls of one operation fail, and not on one rank alone, the cause is a

@@ -50,9 +50,8 @@ class CollectiveRecords {
   /// ended.
   [[nodiscard]] bool is_complete(std::uint32_t writing) const noexcept {
     if (is_piecewise(operation())) return !inputs_.empty() && !outputs_.empty();
-    if (operation() == Operation::kBroadcast && !first_.is_aggregate()) {
+    if (operation() == Operation::kBroadcast && !first_.is_aggregate())
       return !inputs_.empty() && inputs_.size() + outputs_.size() >= writing;
-    }
     return operation() == Operation::kReduce ? !outputs_.empty() && inputs_.size() >= writing
                                              : outputs_.size() >= writing;
   }
@@ -91,6 +90,10 @@ class CollectiveRecords {
  private:
   [[nodiscard]] Operation operation() const noexcept { return first_.label.operation; }
 
+  static std::vector<int> ranks_of(PeerRecords records) {
+    return partition_by(records, [](const GlobalRecord& /*record*/) { return 0U; })[0];
+  }
+
   /// Checks that all members received the same bytes.
   [[nodiscard]] ConservationResult vote() const {
     if (outputs_.size() < 2 || !has(outputs_[0]->parts, Parts::kDigest)) return {};
@@ -98,9 +101,8 @@ class CollectiveRecords {
     CollectiveFault fault{Grade::kProof, {}, partition_by_digest(outputs_), {}, {}};
     fault.wrong.assign(fault.sides.begin() + 1, fault.sides.end());
     // In a copy the majority may be wrong: the lone rank may be the source.
-    if (operation() == Operation::kAllReduce && is_one_against_rest(fault.sides, size_)) {
+    if (operation() == Operation::kAllReduce && is_one_against_rest(fault.sides, size_))
       fault.receiver = fault.sides[1][0];
-    }
     fault.detail = fmt::format("the ranks received different bytes: {}", describe(fault.sides));
     return {true, true, std::move(fault)};
   }
@@ -109,9 +111,8 @@ class CollectiveRecords {
   /// digests.
   [[nodiscard]] ConservationResult check_copy() const {
     const bool gathers = operation() == Operation::kAllGather;
-    if (inputs_.size() != (gathers ? size_ : 1)) {
+    if (inputs_.size() != (gathers ? size_ : 1))
       return operation() == Operation::kBroadcast || gathers ? vote() : ConservationResult{};
-    }
     std::uint64_t digest = 0;
     std::uint64_t bytes = 0;
     for (const GlobalRecord* input : inputs_) {
@@ -123,17 +124,16 @@ class CollectiveRecords {
       return {};
     }
     std::vector<const GlobalRecord*> wrong;
-    std::copy_if(outputs_.begin(), outputs_.end(), std::back_inserter(wrong),
-                 [&](const GlobalRecord* output) { return output->totals.digest != digest; });
+    std::ranges::copy_if(outputs_, std::back_inserter(wrong), [&](const GlobalRecord* output) {
+      return output->totals.digest != digest;
+    });
     if (wrong.empty()) return {true, true};
 
     CollectiveFault fault{
         Grade::kProof, {}, partition_by_digest(outputs_), partition_by_digest(wrong), {}};
     if (wrong.size() == 1) fault.receiver = static_cast<int>(wrong[0]->rank);
-    fault.detail =
-        fmt::format("{} received other bytes than {} sent",
-                    describe(partition_by(wrong, [](const GlobalRecord&) { return 0U; })[0]),
-                    gathers ? "the group" : fmt::format("rank {}", inputs_[0]->rank));
+    fault.detail = fmt::format("{} received other bytes than {} sent", describe(ranks_of(wrong)),
+                               gathers ? "the group" : fmt::format("rank {}", inputs_[0]->rank));
     return {true, true, std::move(fault)};
   }
 
@@ -153,10 +153,7 @@ class CollectiveRecords {
       return has(record->parts, Parts::kSketch) && record->is_finite() &&
              record->totals.moments.unit() == 0;
     };
-    if (!std::all_of(inputs_.begin(), inputs_.end(), usable) ||
-        !std::all_of(outputs.begin(), outputs.end(), usable)) {
-      return {};
-    }
+    if (!std::ranges::all_of(inputs_, usable) || !std::ranges::all_of(outputs, usable)) return {};
     Moments received{};
     for (const GlobalRecord* output : outputs) received.merge(output->totals.moments);
     Moments expected{1, 0, 0, {}};  // A largest magnitude of 1 makes its unit 1.
@@ -167,9 +164,8 @@ class CollectiveRecords {
                             : reduction == Reduction::kAverage        ? 1.0 / size_
                                                                       : 1.0;
       norms += std::abs(factor) * std::sqrt(input->totals.moments.sum2);
-      for (std::uint32_t k = 0; k < kSketchSize; ++k) {
+      for (std::uint32_t k = 0; k < kSketchSize; ++k)
         expected.sketch[k] += factor * input->totals.moments.sketch[k];
-      }
     }
     if (!std::isfinite(norms)) return {};
 
@@ -194,16 +190,12 @@ class CollectiveRecords {
     if (sums->bound > 0.1 * sums->norm) return {true};
     // A sketch may overstate a distance, but not by this much.
     if (sums->residual <= 4 * sums->bound) return {true, true};
-    const Partition all = partition_by(outputs_, [](const GlobalRecord&) { return 0U; });
-    return {true, true,
-            CollectiveFault{
-                Grade::kSuspicion,
-                {},
-                all,
-                {},
-                fmt::format("the result differs from the sum of the inputs by an L2 distance of "
-                            "about {:.3g} (norm {:.3g}); rounding explains at most {:.3g}",
-                            sums->residual, sums->norm, sums->bound)}};
+    CollectiveFault fault{Grade::kSuspicion, {}, {ranks_of(outputs_)}, {}, {}};
+    fault.detail = fmt::format(
+        "the result differs from the sum of the inputs by an L2 distance of about {:.3g} (norm "
+        "{:.3g}); rounding explains at most {:.3g}",
+        sums->residual, sums->norm, sums->bound);
+    return {true, true, std::move(fault)};
   }
 
   /// Whether the inputs side with the lone rank. A ring forwards what it receives, so all other

@@ -15,9 +15,8 @@ class NonFiniteCheck final : public AttemptCheck {
   void judge_round(const Round& round) override {
     std::vector<const GlobalRecord*> records = round.notable;
     std::erase_if(records, [](const GlobalRecord* record) { return !is_scan(record->label.kind); });
-    std::sort(records.begin(), records.end(), [](const GlobalRecord* a, const GlobalRecord* b) {
-      return std::tie(a->label.step, a->label.order, a->rank) <
-             std::tie(b->label.step, b->label.order, b->rank);
+    std::ranges::sort(records, {}, [](const GlobalRecord* record) {
+      return std::tuple(record->label.step, record->label.order, record->rank);
     });
     learn_masks(records);
     // A rank is an origin if its first non-finite record is of a tensor that it computed itself.
@@ -131,9 +130,8 @@ class NonFiniteCheck final : public AttemptCheck {
       if (record->totals.nan_count != 0 || record->label.kind != Kind::kActivation ||
           record->is_aggregate())
         continue;
-      if (first_rank.try_emplace(record->series(), record->rank).first->second != record->rank) {
+      if (first_rank.try_emplace(record->series(), record->rank).first->second != record->rank)
         masks_.insert(record->series());
-      }
     }
   }
 

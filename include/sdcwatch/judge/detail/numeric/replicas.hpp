@@ -157,7 +157,7 @@ class ReplicaCheck final : public AttemptCheck {
     // If an aggregate never agreed, its members will be reported, with better sites.
     if (series.is_software || (first.is_aggregate() && since == kNever)) return;
 
-    const auto all = [&](auto&& test) { return std::all_of(records.begin(), records.end(), test); };
+    const auto all = [&](auto&& test) { return std::ranges::all_of(records, test); };
     if (all([&](const GlobalRecord* f) {
           return f->totals.digest == first.totals.digest || differ_in_signs_of_zeros(first, *f);
         })) {
@@ -199,9 +199,8 @@ class ReplicaCheck final : public AttemptCheck {
       FindingSet::Taint& taint = *findings_.taint_of(record->rank, kNever);
       findings_.prolong(taint, record->step());
       FindingSet::Episode& episode = findings_[taint.episode];
-      if (!record->is_aggregate() && std::exchange(episode.site_is_aggregate, false)) {
+      if (!record->is_aggregate() && std::exchange(episode.site_is_aggregate, false))
         episode.finding.site = names_.site(*record);
-      }
     }
   }
 
@@ -278,7 +277,7 @@ class ReplicaCheck final : public AttemptCheck {
   [[nodiscard]] bool received_the_same(PeerRecords records, int rank, Step since) const {
     return names_.received_data_verified(records[0]->group, static_cast<std::uint32_t>(rank), since,
                                          records[0]->step()) &&
-           std::all_of(records.begin(), records.end(), [&](const GlobalRecord* record) {
+           std::ranges::all_of(records, [&](const GlobalRecord* record) {
              return state_.by_rank[record->rank]->last_dropped_step() < since;
            });
   }

@@ -54,9 +54,8 @@ class OutlierDetector {
           record->label.kind == Kind::kActivation && record->totals.count != 0;
       if (!record->is_finite() || (zeros && !has_activations) || record->label.one_in != one_in)
         continue;
-      if (samples_.empty() || samples_.back().record->rank != record->rank) {
+      if (samples_.empty() || samples_.back().record->rank != record->rank)
         samples_.push_back({record, nullptr, features_of(*record)});
-      }
     }
     Series* series = samples_.size() < 2 ? nullptr : find_series(*records[0], group_size);
     tally_.add(records.size() - samples_.size(), records.size() >= 2, false);
@@ -67,9 +66,8 @@ class OutlierDetector {
       sample.cell = &series->cells[sample.record->member % series->cells.size()];
     Features scale{};
     for (std::size_t f = 0; f < kFeatures; ++f) scale[f] = centre(*series, f);
-    for (const Sample& sample : samples_) {
+    for (const Sample& sample : samples_)
       judge(sample, scale, static_cast<float>(threshold), alarms);
-    }
     ++series->seen;
     series->last_step = records[0]->step();
   }

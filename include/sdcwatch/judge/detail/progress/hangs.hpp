@@ -12,12 +12,12 @@ namespace sdcwatch::detail {
 /// members.
 class HangDiagnosis {
  public:
-  /// All logs must have been read to their ends. Unless `is_final`, more heartbeats may still come.
-  HangDiagnosis(std::span<const RankCursor> cursors, const GlobalNames& names, bool is_final)
-      : cursors_(cursors), names_(names), is_final_(is_final), graph_(cursors, names) {
+  /// All logs must have been read to their ends. Until the attempt is finished, more heartbeats may
+  /// still come.
+  explicit HangDiagnosis(const AttemptState& state) : state_(state) {
     std::erase_if(graph_.waits, [](const Wait& wait) { return has_moved_on(wait); });
     for (const Wait& wait : graph_.waits) waiting_.insert(wait.waiters.begin(), wait.waiters.end());
-    for (const RankCursor& cursor : cursors)
+    for (const RankCursor& cursor : state.cursors)
       hang_after_ms_ = std::max(hang_after_ms_, 2 * cursor.longest_stall_ms());
     // Each reports and returns true if it applies. An earlier cause explains the later ones.
     static_cast<void>(find_mismatch() || find_absent() || find_first_to_end() || find_deadlock() ||
@@ -72,7 +72,7 @@ class HangDiagnosis {
   [[nodiscard]] bool has_failed(const Wait& wait) const {
     const auto failed = std::ranges::count_if(
         wait.waiters, [](const RankCursor* cursor) { return has_given_up(*cursor); });
-    return is_final_ && 2 * failed >= std::ssize(wait.waiters);
+    return state_.is_finished && 2 * failed >= std::ssize(wait.waiters);
   }
 
   /// Whether the wait counts as a hang.
@@ -126,7 +126,7 @@ class HangDiagnosis {
   }
 
   [[nodiscard]] std::string site_of(std::uint64_t group, const CollectiveState& call) const {
-    const std::string& name = names_.group(group).name;
+    const std::string& name = state_.names.group(group).name;
     return call.is_message() ? fmt::format("a message on {}", name)
                              : fmt::format("collective {} of {}", call.sequence, name);
   }
@@ -178,9 +178,7 @@ class HangDiagnosis {
     for (std::size_t i = 0; i < std::min(sides.size(), kMaxShown); ++i)
       detail += fmt::format("{}{} entered {}", i == 0 ? "" : ", but ", describe(sides[i].second),
                             text_of(sides[i].first));
-    const auto first =
-        std::ranges::find(cursors_, static_cast<std::uint32_t>(sides[0].second[0]),
-                          [](const RankCursor& cursor) { return cursor.identity().rank; });
+    const RankCursor* first = state_.by_rank[static_cast<std::size_t>(sides[0].second[0])];
     Finding& finding = report(first->heartbeat()->step, site_of(group, sides[0].first),
                               Component::kSoftware, detail);
     finding.grade = Grade::kProof;
@@ -218,7 +216,7 @@ class HangDiagnosis {
   /// One rank ended, and the launcher sent SIGTERM to the others before any came to wait for it.
   bool find_first_to_end() {
     std::map<ExitCause, Cursors> ended;
-    for (const RankCursor& cursor : cursors_) {
+    for (const RankCursor& cursor : state_.cursors) {
       const bool is_victim = waiting_.contains(&cursor) ||
                              (cursor.heartbeat() != nullptr && cursor.heartbeat()->has_failed);
       if (exit_cause_of(cursor) == ExitCause::kTerminated ||
@@ -232,7 +230,7 @@ class HangDiagnosis {
           std::tuple(ExitCause::kAborted, Component::kUnplaced, "aborted"),
           std::tuple(ExitCause::kClosed, Component::kSoftware, "exited")}) {
       const Cursors& first = ended[ending];
-      if (!is_final_ || first.empty()) continue;
+      if (!state_.is_finished || first.empty()) continue;
       if (first.size() > terminated.size()) return false;
       Finding& finding = report(terminated[0]->heartbeat()->step, "the process", component,
                                 fmt::format("{} {}; {} got SIGTERM", describe(ranks_of(first)),
@@ -264,7 +262,7 @@ class HangDiagnosis {
     });
     report(*first, Component::kSoftware,
            fmt::format("{}, on {}: they wait for each other", text_of(other),
-                       names_.group(other.group).name))
+                       state_.names.group(other.group).name))
         .sides.push_back(ranks_of(first->absent));
     return true;
   }
@@ -297,10 +295,8 @@ class HangDiagnosis {
         fmt::format("not yet in {}, where {}", site_of(wait.group, wait.call), text_of(wait))};
   }
 
-  std::span<const RankCursor> cursors_;
-  const GlobalNames& names_;
-  bool is_final_;
-  WaitForGraph graph_;
+  const AttemptState& state_;
+  WaitForGraph graph_{state_.cursors, state_.names};
   std::set<const RankCursor*> waiting_;
   std::uint64_t hang_after_ms_ = 60'000;  ///< A living rank may be saving, or evaluating.
 };
@@ -325,7 +321,7 @@ class HangCheck final : public AttemptCheck {
     if (!std::ranges::all_of(cursors_, &RankCursor::is_at_end) ||
         std::ranges::none_of(cursors_, &RankCursor::heartbeat))
       return std::nullopt;
-    return std::optional<HangDiagnosis>(std::in_place, cursors_, names_, state_.is_finished);
+    return HangDiagnosis(state_);
   }
 };
 

@@ -19,8 +19,8 @@ class SlowLinkCheck final : public AttemptCheck {
     std::map<std::pair<std::uint64_t, std::uint64_t>, TimedCollective> collectives;
     for (const RankCursor& cursor : cursors_) {
       const StepTiming* timing = cursor.timing_of(step);
-      for (std::size_t i = 0; timing != nullptr && i < timing->collectives.size(); ++i) {
-        const StepTiming::CollectiveTiming& collective = timing->collectives[i];
+      if (timing == nullptr) continue;
+      for (const StepTiming::CollectiveTiming& collective : timing->collectives) {
         if (const RankCursor::Membership* group = cursor.membership(collective.group))
           collectives[{group->id, collective.sequence}].add(cursor.identity(), *timing, collective);
       }

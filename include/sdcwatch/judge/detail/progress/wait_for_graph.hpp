@@ -29,8 +29,8 @@ class WaitForGraph {
     std::map<std::uint64_t, Group> groups;
     for (const RankCursor& cursor : cursors) {
       const Heartbeat* heartbeat = cursor.heartbeat();
-      for (std::size_t i = 0; heartbeat != nullptr && i < heartbeat->collectives.size(); ++i) {
-        const CollectiveState& call = heartbeat->collectives[i];
+      if (heartbeat == nullptr) continue;
+      for (const CollectiveState& call : heartbeat->collectives) {
         if (const RankCursor::Membership* group = cursor.membership(call.group))
           groups[group->id].collectives[&cursor].push_back(call);
       }

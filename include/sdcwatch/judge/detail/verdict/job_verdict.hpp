@@ -131,6 +131,15 @@ struct JudgedJob {
   std::vector<Attempt> attempts;                 ///< The logs of each attempt, the oldest first.
   std::vector<AttemptVerdict> attempt_verdicts;  ///< In the same order.
   std::map<std::string, Diagnosis> diagnoses;    ///< Of all jobs in the folder, by file name.
+
+  /// The identity in each of its logs, by `Identity::run`.
+  [[nodiscard]] std::map<std::uint64_t, const Identity*> identities_by_run_id() const {
+    std::map<std::uint64_t, const Identity*> all;
+    for (const Attempt& attempt : attempts) {
+      for (const auto& log : attempt) all[log->identity.run] = &log->identity;
+    }
+    return all;
+  }
 };
 
 }  // namespace sdcwatch::detail
