@@ -20,7 +20,7 @@ using fleet::Time;
 void add_cards(Json& data, Database& ledger) {
   constexpr std::size_t kMaxCards = 300;
   constexpr std::ptrdiff_t kMaxEvents = 16;
-  std::vector<fleet::Card> cards = load_cards(ledger, "since <> 0");
+  std::vector<fleet::Card> cards = load_changed_cards(ledger);
   std::ranges::stable_sort(cards, std::greater{}, [](const fleet::Card& card) {
     return std::pair(is_out(card.state) && card.state != fleet::State::kRetired, card.since);
   });
@@ -31,11 +31,11 @@ void add_cards(Json& data, Database& ledger) {
     std::multimap<std::string, std::string> events;
     Json json = as_json(card);
     json["states"] = Json::array({Json::array({card.first_seen, "healthy"})});
-    for (const Json& flag : list_evidence(ledger, "card = ?", {card.id}))
-      events.emplace(flag["first_at"], fleet::describe_evidence(flag));
-    for (const fleet::Note& note : load_notes(ledger, "subject = ? ORDER BY id", {card.id})) {
-      events.emplace(fleet::date_of(note.at), as_text(note));
-      if (note.kind == "card") json["states"].push_back({note.at, note.outcome});
+    for (const Json& finding : evidence_on(ledger, card.id))
+      events.emplace(finding["first_at"], fleet::describe_evidence(finding));
+    for (const fleet::JournalEntry& entry : entries_about(ledger, card.id)) {
+      events.emplace(fleet::date_of(entry.at), as_text(entry));
+      if (entry.kind == "card") json["states"].push_back({entry.at, entry.outcome});
     }
     json["events"] = Json::array();
     for (auto event = events.rbegin(); event != events.rend(); ++event)
@@ -56,9 +56,8 @@ Json faults_by_age(Database& ledger, const fleet::Inventory& inventory) {
     return date ? std::optional(cli::unix_ms_of(*date)) : std::nullopt;
   };
   std::map<Time, std::pair<std::int64_t, double>> ages;
-  for (const fleet::Card& card : inventory.rows().empty()
-                                     ? std::vector<fleet::Card>()
-                                     : load_cards(ledger, "id <> node || '/'")) {
+  for (const fleet::Card& card :
+       inventory.rows().empty() ? std::vector<fleet::Card>() : load_gpus(ledger)) {
     const std::optional<Time> birth = birth_of(card.node, card.id);
     const Time end = card.state == fleet::State::kRetired ? card.since : fleet::now();
     for (Time age = 0; birth && age <= kOldest; ++age) {
@@ -67,10 +66,9 @@ Json faults_by_age(Database& ledger, const fleet::Inventory& inventory) {
       if (spent > 0) ages[age].second += static_cast<double>(spent) / (2 * kHalfYear);
     }
   }
-  for (const fleet::Incident& incident :
-       load_incidents(ledger, "card <> '' AND card <> node || '/'")) {
-    if (const std::optional<Time> birth = birth_of(incident.node, incident.card);
-        birth && incident.is_failure())
+  for (const fleet::Incident& incident : load_incidents(ledger)) {
+    if (!incident.is_failure() || incident.card == incident.node + '/') continue;
+    if (const std::optional<Time> birth = birth_of(incident.node, incident.card))
       ++ages[std::clamp<Time>((incident.began_at - *birth) / kHalfYear, 0, kOldest)].first;
   }
   Json list = Json::array();
@@ -87,9 +85,8 @@ void add_history(Json& data, Database& ledger) {
                counts.end() - static_cast<std::ptrdiff_t>(std::min(counts.size(), kMaxPoints)));
   data["nodes_out"] = counts;
   data["past_refusals"] = Json::array();
-  for (const fleet::Note& note :
-       load_notes(ledger, "kind IN ('refusal', 'breaker') ORDER BY id DESC LIMIT 100"))
-    data["past_refusals"].push_back(as_json(note));
+  for (const fleet::JournalEntry& entry : latest_refusals(ledger))
+    data["past_refusals"].push_back(as_json(entry));
 }
 
 /// Adds the verdict, the headline and the next steps. `out` and `silent` count nodes.
