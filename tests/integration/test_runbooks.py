@@ -43,7 +43,7 @@ def test_the_check_lists_what_was_not_reviewed_in_90_days():
 
 
 def test_a_site_s_own_goes_first_and_the_check_names_what_it_lacks(tmp_path):
-    (tmp_path / "cards.md").write_text(OWN, encoding="utf-16")
+    (tmp_path / "cards.md").write_text(OWN, encoding="utf-8-sig")
     (tmp_path / "straggler.md").write_text("# Slow\n\nRestart it.\n")
     env = {"SDCWATCH_RUNBOOKS": str(tmp_path)}
 
