@@ -1,7 +1,7 @@
 """Names the GPU that silently corrupts a training job. docs/pytorch.md is the manual."""
 
 # isort: off
-from ._torch import version  # noqa: F401
+from ._torch import version as _version  # noqa: F401  It must come before the extension.
 
 # isort: on
 from . import _C, faults
