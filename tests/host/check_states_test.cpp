@@ -31,6 +31,9 @@ struct LateExecutor final : detail::HostExecutor {
     ring.inbox = &shared.inbox;
     ring.results.push_back({check.number, *check.result});
   }
+  [[nodiscard]] std::uint64_t stream_id(Stream stream) const override {
+    return reinterpret_cast<std::uintptr_t>(stream);
+  }
   Ring& ring;
 };
 
@@ -43,11 +46,14 @@ struct LateVerifier : Verifier {
 struct Job {
   /// A faulty call gets one bit wrong in the job's own run alone.
   void call(bool is_faulty = false) {
-    verifier.run("update", {{weights, Access::kUpdate}}, [&](std::span<void* const> at) {
-      ++runs;
-      for (float& weight : std::span(static_cast<float*>(at[0]), weights.size())) weight += 1;
-      if (std::exchange(is_faulty, false)) flip_bit(static_cast<float*>(at[0]), 0);
-    });
+    verifier.run(
+        "update", {{weights, Access::kUpdate}},
+        [&](std::span<void* const> at) {
+          ++runs;
+          for (float& weight : std::span(static_cast<float*>(at[0]), weights.size())) weight += 1;
+          if (std::exchange(is_faulty, false)) flip_bit(static_cast<float*>(at[0]), 0);
+        },
+        stream);
   }
 
   /// Healthy steps whose results arrive at their end.
@@ -68,10 +74,11 @@ struct Job {
   const Warnings quiet;
   TempFolder folder;
   Ring ring;
-  Monitor monitor{{.out = folder.path, .close_timeout = std::chrono::seconds(4), .verify = 1}};
+  Monitor monitor{{.out = folder.path, .close_timeout = std::chrono::seconds(2), .verify = 1}};
   LateVerifier verifier{monitor, ring};
   Values weights = Values(64);
   int runs = 0;
+  Stream stream = nullptr;  ///< Of the calls. Steps end in the null stream.
 };
 
 TEST_CASE("A mismatch is confirmed on its snapshot, however late its result comes", "[verify]") {
@@ -102,6 +109,33 @@ TEST_CASE("A mismatch whose result is lost does not keep the snapshot buffer", "
   CHECK(job.findings() == "proof recompute gpu 0@22");
 }
 
+TEST_CASE("Nor does one in a stream that the job never uses again", "[verify]") {
+  Job job;
+  job.train(20);
+  job.stream = reinterpret_cast<Stream>(&job);
+  job.call(true);
+  job.ring.overflow();
+  job.stream = nullptr;
+  job.train(20);
+
+  job.call(true);
+  job.train(3);
+
+  CHECK(job.findings() == "proof recompute gpu 0@40");
+}
+
+TEST_CASE("The loss of another result does not cost a mismatch its snapshot", "[verify]") {
+  Job job;
+  job.train(20);
+  job.call();
+  job.ring.overflow();
+
+  job.call(true);
+  job.train(3);
+
+  CHECK(job.findings() == "proof recompute gpu 0@20");
+}
+
 TEST_CASE("A mismatch whose reruns are lost is unconfirmed, and the next one is proven",
           "[verify]") {
   Job job;
@@ -121,11 +155,13 @@ TEST_CASE("A mismatch whose reruns are lost is unconfirmed, and the next one is 
 TEST_CASE("Checks go on after the results of a full queue are lost", "[verify]") {
   constexpr int kInFlight = 1024;
   Job job;
+  if (GENERATE(false, true)) job.stream = reinterpret_cast<Stream>(&job);
   for (int i = 0; i < kInFlight + 10; ++i) job.call();
   REQUIRE(job.runs == 2 * kInFlight + 10);
 
   job.ring.overflow();
   job.monitor.step();
+  job.call();
   job.ring.deliver();
   job.runs = 0;
   job.call();

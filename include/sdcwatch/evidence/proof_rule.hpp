@@ -32,8 +32,8 @@ struct CheckTally {
     scattered += check.outcome == CheckOutcome::kScattered ? check.count : 0;
   }
 
-  /// Whether reruns disagree more often than a fault would make them, which does happen now and
-  /// then. The operation is then taken to be nondeterministic.
+  /// Whether over one outcome is scattered for every 16 that agree. A fault scatters the reruns
+  /// only now and then, so such an operation is taken to be nondeterministic.
   [[nodiscard]] bool scatters() const noexcept { return kSteadyChecks * scattered > agreed; }
 
   [[nodiscard]] bool is_steady() const noexcept {

@@ -1,5 +1,6 @@
 """Hands a watcher's arguments to the extension's table of settings, where a variable overrides each."""
 
+import contextlib
 import difflib
 import os
 import re
@@ -125,7 +126,7 @@ def _assign(config: _C.Config, name: str, value: Any) -> None:
     if name == "on_fault" and value not in ("log", "stop"):
         if not callable(value):
             raise ConfigError(f'on_fault must be "log", "stop" or a function, but is {value!r}')
-    elif name == "activations" and not isinstance(value, str | int):
+    elif name == "activations" and not isinstance(value, str) and value not in (0, 1):
         if not isinstance(value, list | tuple) or not all(isinstance(p, str) for p in value):
             wanted = "1, 0 or patterns of module names"
             raise ConfigError(f"activations must be {wanted}, but is {value!r}")
@@ -133,7 +134,14 @@ def _assign(config: _C.Config, name: str, value: Any) -> None:
     elif name == "out" and not isinstance(value, str | bytes | os.PathLike):
         raise ConfigError(f"out must be a path, but is {value!r}")
     else:
-        config.assign(name, os.fsencode(value if name == "out" else str(value)), repr(value))
+        config.assign(name, os.fsencode(value if name == "out" else _as_text(value)), repr(value))
+
+
+def _as_text(value: Any) -> str:
+    """A number may come as a tensor or from NumPy, as the step in a checkpoint often does."""
+    with contextlib.suppress(AttributeError, RuntimeError, ValueError):
+        value = value.item()
+    return str(int(value) if isinstance(value, bool) else value)
 
 
 def _require_known(what: str, names: Iterable[str], known: list[str]) -> None:

@@ -159,7 +159,8 @@ class OpVerifier final : public StepFollower {
   }
 
  private:
-  /// Holds a flag for a scope, unless another has it. Unlike a mutex, its holder may try it again.
+  /// Holds a flag for a scope, unless another has it. Unlike with a mutex, a second try by the same
+  /// thread fails safely.
   class TryLock {
    public:
     explicit TryLock(std::atomic<bool>& flag) noexcept
@@ -195,6 +196,7 @@ class OpVerifier final : public StepFollower {
       is_in_graph = executor().is_capturing_graph(call.stream);
       if (is_in_graph) return;
       tracker_.collect();
+      if (!tracker_.queue.has_room()) tracker_.queue.resynchronise(call.stream);
       is_retry = tracker_.retry_window.takes(call);
       picked_ += is_retry && pick.task == Pick::kObserve ? 1 : 0;
       const bool is_due = is_retry || pick.task == Pick::kCheck;
@@ -210,7 +212,8 @@ class OpVerifier final : public StepFollower {
         gemm = checker_.check_again(*builder, call, rerun, pick.number, is_retry);
       }
       builder.reset();
-      // A mismatch may have no other way to run its operation, so each check is followed by this.
+      // Without `Rerun::keep`, reruns can be queued only during an identical call. So try after
+      // each check.
       const auto confirm = [&, signature = checker_.signature_of(call)] {
         tracker_.confirm_with(call, signature, rerun);
       };

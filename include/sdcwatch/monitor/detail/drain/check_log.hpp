@@ -87,9 +87,10 @@ class CheckLog {
     bool has_recovered = false;
   };
 
-  void push(Item item) {
+  template <class Type>
+  void push(Type item) {
     if (items_.size() == kMaxItems) return static_cast<void>(++dropped_);
-    items_.push_back(std::move(item));
+    items_.emplace_back(std::move(item));
   }
 
   /// Tallies a comparison of activation checkpointing, which only the judge can make a proof of.

@@ -51,7 +51,8 @@ class RecordSource {
     if ((is_scan(label.kind) || is_digest) && label.step < shared_.trusted_from.scans) {
       shared_.drops.add(DropCause::kNotRecorded, "a communicator was aborted with scans queued");
       if (!is_transfer(label.kind)) return;
-      label.kind = label.kind == Kind::kInput ? Kind::kReach : Kind::kLeave;  // Its time holds.
+      // The scan is discarded, but its time is kept.
+      label.kind = label.kind == Kind::kInput ? Kind::kReach : Kind::kLeave;
     }
     // The digest that this one is to be paired with may just have been dropped.
     if (is_digest && ring_drops() != logged(DropCause::kRingFull)) log_drops();

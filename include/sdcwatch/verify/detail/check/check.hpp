@@ -19,8 +19,9 @@
 //
 // `CheckTracker` makes every transition, and `classify` names the outcome. One check at a time is
 // kMismatched or kConfirming, since it holds the snapshot buffer. A mismatch that ends unconfirmed
-// opens a `RetryWindow`, whose checks start as kQueuedWithReruns and need no snapshot. A classified
-// check goes to the `CheckLog`, and from there on Note [When a mismatch is a proof] applies.
+// opens a `RetryWindow`, whose checks start as kQueuedWithReruns and need no snapshot. A queued
+// check whose result the ring drops is forgotten. A classified check goes to the `CheckLog`, and
+// from there on Note [When a mismatch is a proof] applies.
 
 #include <sdcwatch/verify/detail/op/op_profile.hpp>
 

@@ -30,7 +30,7 @@ class CheckQueue {
       }
     }
 
-    /// Call it before and after the job's own run, which is no time spent verifying.
+    /// Call it before and after the job's own run, so that this is not counted as overhead.
     void toggle_clock() {
       queue_.executor_->toggle_clock(handle());
       is_paused_ = !is_paused_;
@@ -92,15 +92,30 @@ class CheckQueue {
     }
   }
 
-  /// After the ring has overflowed, queues an empty check, whose result will show which results of
-  /// this stream were dropped. Otherwise those could fill the queue for good.
+  /// If the ring has overflowed while this stream had checks in flight, queues an empty check,
+  /// whose result will show which of theirs were dropped. Otherwise those could fill the queue for
+  /// good.
   void resynchronise(Stream stream) {
-    if (!shared_.inbox.take_ring_overflow() || is_idle()) return;
+    if (shared_.inbox.take_ring_overflow()) {
+      for (Pending& each : pending_) each.may_be_lost = true;
+    }
+    if (!has_doubtful_checks()) return;
+    const std::uint64_t id = executor_->stream_id(stream);
+    const auto is_ours = [&](const Pending& each) {
+      return each.may_be_lost && each.stream_id == id;
+    };
+    if (std::ranges::none_of(pending_, is_ours)) return;
     try {
       const Builder empty(*this, stream);
     } catch (const CheckSkipped&) {
-      shared_.inbox.note_ring_overflow();  // Another step will try again.
+      return;  // The next call tries again.
     }
+    for (Pending& each : pending_) each.may_be_lost = each.may_be_lost && !is_ours(each);
+  }
+
+  /// Whether some stream's results may have been dropped, and no empty check will show it.
+  [[nodiscard]] bool has_doubtful_checks() const noexcept {
+    return std::ranges::any_of(pending_, &Pending::may_be_lost);
   }
 
  private:
@@ -111,6 +126,7 @@ class CheckQueue {
     std::uint64_t stream_id;
     std::span<std::byte> memory;
     std::optional<OpCheck> check;
+    bool may_be_lost = false;
   };
 
   [[nodiscard]] BumpAllocator scratch_for(std::uint64_t stream_id) const noexcept {

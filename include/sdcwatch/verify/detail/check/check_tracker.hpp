@@ -62,15 +62,20 @@ class CheckTracker {
 
   /// Moves on all checks whose results have arrived.
   void collect() {
+    bool has_lost = false;
     queue.collect(
-        [this](std::uint64_t number, std::optional<OpCheck> check, const CheckResult* result) {
+        [&](std::uint64_t number, std::optional<OpCheck> check, const CheckResult* result) {
           if (result != nullptr) stats.nanoseconds += result->nanoseconds;
           if (is_open(State::kConfirming) && number == open_->reruns_number) return close(result);
           if (check && result != nullptr) return read(std::move(*check), *result);
-          // The result is lost, or the check was cut short. Either may have claimed the snapshot.
+          // The result is lost, or the check was cut short. It ends here, and counts as not
+          // checked.
           if (check && check->entry.method == CheckMethod::kProbe) check->profile->end_probe();
-          if (result != nullptr ? has_snapshot(*result) : !open_) ++snapshot_epoch_;
+          has_lost = has_lost || result == nullptr;
+          if (result != nullptr && has_snapshot(*result)) ++snapshot_epoch_;
         });
+    if (has_lost && !open_)
+      ++snapshot_epoch_;  // A lost check may have claimed the snapshot buffer.
   }
 
   /// Queues the reruns of the open mismatch with the job's current call, if that is identical.
@@ -101,6 +106,10 @@ class CheckTracker {
   void end_step(Stream stream) {
     confirm_with_copy(stream);
     queue.resynchronise(stream);
+    // The job may never use a stream again, and so never show what became of its checks.
+    doubtful_steps_ = queue.has_doubtful_checks() ? doubtful_steps_ + 1 : 0;
+    if (doubtful_steps_ == kMaxDoubtfulSteps && !open_) ++snapshot_epoch_;
+    if (doubtful_steps_ == kMaxDoubtfulSteps && is_open(State::kConfirming)) give_up();
     retry_window.end_step();
     if (is_open(State::kMismatched) && !open_->check.rerun && ++open_->steps_waited > 2) give_up();
   }
@@ -114,6 +123,8 @@ class CheckTracker {
 
  private:
   using State = OpCheck::State;
+
+  static constexpr std::uint64_t kMaxDoubtfulSteps = 16;
 
   /// The mismatch that holds the snapshot buffer.
   struct OpenMismatch {
@@ -197,6 +208,7 @@ class CheckTracker {
   /// The device gives the snapshot buffer to the first mismatch of each epoch. The host frees the
   /// buffer by starting the next epoch, which needs no launch.
   std::uint64_t snapshot_epoch_ = 1;
+  std::uint64_t doubtful_steps_ = 0;
 };
 
 }  // namespace sdcwatch::detail
