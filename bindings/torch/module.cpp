@@ -6,6 +6,7 @@
 #include "captures/tensor_files.hpp"
 #include "collectives/hook.hpp"
 #include "core/defects.hpp"
+#include "core/rename_hook.hpp"
 #include "core/settings.hpp"
 #include "scan/scan.hpp"
 #include "tensors/gradients.hpp"
@@ -298,6 +299,7 @@ PYBIND11_MODULE(_C, module) {
                                             py::make_tuple(error, py::handle(PyExc_ValueError)));
   module.attr("version") = kVersion;
   module.attr("built_with_cuda") = built_with_cuda();
+  module.def("add_rename_hook", add_rename_hook);
   bind_settings(module);
   bind_tensor_files(module);
   bind_scan(module);

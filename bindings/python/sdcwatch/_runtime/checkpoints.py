@@ -7,7 +7,6 @@ which `os.replace`, `shutil.move` and `pathlib` raise too, so nothing in `os` is
 import contextlib
 import functools
 import os
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -16,7 +15,7 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from .._C import Saver, Saving
+from .._C import Saver, Saving, add_rename_hook
 from .._torch.dynamo import dynamo_skip_recursive
 from .recorder import RankRecorder
 from .stop import announce_stop
@@ -168,11 +167,11 @@ def _add_audit_hook() -> None:
     """An audit hook cannot be removed, so there is one for the process, from its first save on."""
 
     @dynamo_skip_recursive
-    def hook(event: str, args: tuple[Any, ...]) -> None:
-        if event == "os.rename" and (listener := CheckpointTracker.listener) is not None:
+    def hook(*args: Any) -> None:
+        if (listener := CheckpointTracker.listener) is not None:
             listener.before_rename(*args)
 
-    sys.addaudithook(hook)
+    add_rename_hook(hook)
 
 
 def _absolute(path: Any) -> str:
