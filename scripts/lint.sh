@@ -14,7 +14,8 @@ ruff format --check
 ruff check
 mypy
 
-flags=(-std=c++20 -I. -Iinclude -Ikernels -Itools '-DEXAMPLE_TEXT=""')
+flags=(-std=c++20 -I. -Iinclude -Ikernels -Itools -isystem build/httplib/include -isystem /usr/include/postgresql
+  '-DEXAMPLE_TEXT=""')
 [[ -e /usr/include/catch2/catch.hpp ]] && flags+=(-DSDCWATCH_CATCH2_V2)
 [[ $(uname -m) == x86_64 ]] && flags+=(-mavx2 -mfma -mf16c -Wno-psabi)
 if nvcc=$(command -v nvcc); then

@@ -1,6 +1,6 @@
 // A step is cleared only as far as the evidence goes, however the job ends or goes on.
 
-#include <sdcwatch/judge/detail/numeric/recompute.hpp>
+#include <sdcwatch/judge/detail/numeric/mismatch_grader.hpp>
 #include <sdcwatch/judge/detail/verdict/last_clean.hpp>
 
 #include "../support/catch.hpp"
@@ -114,7 +114,7 @@ TEST_CASE("Mismatches that all ranks share crowd no proof out, and a full table 
           "[judge]") {
   using detail::CheckOutcome;
   const auto [ranks, kinds] = GENERATE(std::pair(1024U, 100U), std::pair(8U, 9000U));
-  detail::RecomputeCheck recomputes;
+  detail::MismatchGrader recomputes;
   for (std::uint32_t i = 0; i < ranks * kinds; ++i)
     recomputes.add(i % ranks,
                    {.step = 1, .signature = 10 + i / ranks, .outcome = CheckOutcome::kScattered},

@@ -84,7 +84,7 @@ void print_completions(const CLI::App& app, const std::vector<std::string>& word
     for (const std::string& name : option->get_lnames()) found.push_back("--" + name);
   }
   if (awaiting == nullptr && command->get_name() == "runbook")
-    found.insert(found.end(), std::begin(kModes), std::end(kModes));
+    found.insert(found.end(), std::begin(kFailureModes), std::end(kFailureModes));
   for (const std::string& word : found) {
     if (word.starts_with(last)) std::puts(word.c_str());
   }

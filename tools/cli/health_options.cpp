@@ -141,7 +141,7 @@ void add_fabric(CLI::App& group, health::Options& options) {
 
 void add_health_commands(CLI::App& app, Dispatcher& dispatcher) {
   CLI::App* group = app.add_subcommand("health", "Check a node's hardware");
-  health::Options& options = dispatcher.bind(group, health::run_layer);
+  health::Options& options = dispatcher.bind(group, health::run_health_command);
   require_command(group, options.command, "sdcwatch health watch --once");
   add_bootstrap(*group, options);
   add_watch(*group, options);
@@ -150,7 +150,7 @@ void add_health_commands(CLI::App& app, Dispatcher& dispatcher) {
   CLI::App* command = add_command(
       app, "doctor", "Say what is installed and usable, and which settings are risky",
       "NCCL_IB_TIMEOUT=18 sdcwatch doctor", "0 nothing is risky, 1 something is, 2 cannot tell");
-  health::Options& doctor = dispatcher.bind(command, health::run_layer);
+  health::Options& doctor = dispatcher.bind(command, health::run_health_command);
   doctor.command = "doctor";
   command->add_flag("--json", doctor.json, "Print JSON");
   command->add_option("--out", doctor.out,

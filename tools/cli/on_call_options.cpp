@@ -99,7 +99,7 @@ void add_incidents(CLI::App& app, Dispatcher& dispatcher) {
         const auto has_it = [&](std::string_view mode) {
           return mode.find(lower_case(part)) != std::string::npos;
         };
-        return std::ranges::any_of(kModes, has_it)
+        return std::ranges::any_of(kFailureModes, has_it)
                    ? ""
                    : "no failure mode is named so; sdcwatch runbook lists them";
       });

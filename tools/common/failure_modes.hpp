@@ -10,7 +10,7 @@
 
 namespace sdcwatch::cli {
 
-inline constexpr std::string_view kModes[] = {
+inline constexpr std::string_view kFailureModes[] = {
     "silent-corruption", "ecc-errors",      "nccl-timeout", "thermal-throttling",
     "nvlink-fault",      "infiniband-flap", "straggler",    "gpu-fault",
     "host-hardware",     "storm-guard",     "fleet-service"};

@@ -71,12 +71,12 @@ std::string default_python() {
   return exists(beside / "python3", ignored) ? (beside / "python3").string() : "python3";
 }
 
-void heed_signals() {
+void install_signal_handlers() {
   for (const int number : {SIGINT, SIGTERM, SIGHUP})
     std::signal(number, [](int /*number*/) { is_interrupted = true; });
 }
 
-Ended execute(const Command& command) {
+CommandResult execute(const Command& command) {
   std::vector<char*> words;
   words.reserve(command.words.size() + 1);
   for (const std::string& word : command.words) words.push_back(const_cast<char*>(word.c_str()));
@@ -114,7 +114,7 @@ Ended execute(const Command& command) {
     }
     return true;
   };
-  Ended ended;
+  CommandResult ended;
   if (!ends_within(command.timeout_seconds, true)) {
     kill(child, SIGTERM);
     if (!ends_within(command.grace_seconds, false) && kill(child, SIGKILL) == 0)

@@ -19,17 +19,17 @@ struct Command {
 };
 
 /// The result of running a `Command`.
-struct Ended {
+struct CommandResult {
   int status = -1;  ///< The exit status, or -1 if it did not start or did not exit by itself.
   std::string out;
   std::string err;
   std::string failure;  ///< What went wrong, for a message. Empty if the status was 0.
 };
 
-/// Set by SIGINT, SIGTERM and SIGHUP once `heed_signals` has installed their handler. A running
-/// command or HTTP request is then ended.
+/// Set by SIGINT, SIGTERM and SIGHUP once `install_signal_handlers` has installed their handler. A
+/// running command or HTTP request is then ended.
 inline std::atomic<bool> is_interrupted = false;
-void heed_signals();
+void install_signal_handlers();
 
 /// The python3 beside this program, as in a virtual environment, or else the one on the PATH.
 std::string default_python();
@@ -40,6 +40,6 @@ std::string last_line_of(std::string_view text);
 /// Runs a command until it ends or times out, and captures up to 256 MiB of each output stream. A
 /// failure of the command is reported in the result, not thrown. The child gets SIGTERM if the
 /// calling thread dies.
-Ended execute(const Command& command);
+CommandResult execute(const Command& command);
 
 }  // namespace sdcwatch::cli

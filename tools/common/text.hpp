@@ -14,7 +14,7 @@ namespace sdcwatch::cli {
 
 using Json = nlohmann::ordered_json;
 
-using Pieces = std::vector<std::string_view>;
+using StringViews = std::vector<std::string_view>;
 
 inline std::string_view trimmed(std::string_view text) noexcept {
   constexpr std::string_view kSpace = " \t\r\n";
@@ -23,8 +23,9 @@ inline std::string_view trimmed(std::string_view text) noexcept {
 }
 
 /// Splits `text` at any of the characters in `separators`, and trims each part.
-inline Pieces split(std::string_view text, std::string_view separators, bool keeps_empty = false) {
-  Pieces parts;
+inline StringViews split(std::string_view text, std::string_view separators,
+                         bool keeps_empty = false) {
+  StringViews parts;
   for (std::size_t from = 0; from <= text.size();) {
     const std::size_t to = std::min(text.size(), text.find_first_of(separators, from));
     const std::string_view part = trimmed(text.substr(from, to - from));
@@ -92,7 +93,7 @@ inline std::string for_shell(std::string_view text) {
 }
 
 /// Quotes `text` as the value of a Prometheus label.
-inline std::string in_quotes(std::string_view text) {
+inline std::string for_prometheus(std::string_view text) {
   std::string word = "\"";
   for (const char c : text)
     word += c == '"' || c == '\\' ? std::string{'\\', c} : c == '\n' ? "\\n" : std::string(1, c);

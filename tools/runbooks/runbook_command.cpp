@@ -39,7 +39,7 @@ void show_runbook(const RunbookStore& store, const RunbookArguments& arguments) 
   const Runbook* runbook = store.find(arguments.name);
   if (runbook == nullptr) {
     throw ConfigError(fmt::format("there is no runbook '{}'; the failure modes are {}",
-                                  arguments.name, fmt::join(kModes, ", ")));
+                                  arguments.name, fmt::join(kFailureModes, ", ")));
   }
   Json json = {{"format", 1}};
   json.update(header_of(*runbook));
@@ -76,7 +76,7 @@ int check_runbooks(const RunbookStore& store, const RunbookArguments& arguments)
       add("overdue", runbook.name, fmt::format("it was last reviewed {} days ago", age));
     if (age < -1) add("flawed", runbook.name, "its review date is in the future");
   }
-  for (const std::string_view mode : kModes) {
+  for (const std::string_view mode : kFailureModes) {
     const Runbook* runbook = store.find(mode);
     if (runbook == nullptr || trimmed(runbook->text).empty() ||
         (arguments.site_only && runbook->path.empty()))

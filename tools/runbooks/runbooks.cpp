@@ -38,9 +38,10 @@ Runbook parse_runbook(std::string name, std::string path, std::string_view text)
   if (!runbook.reviewed && !fields["last reviewed"].empty())
     runbook.flaws.push_back(
         fmt::format("'{:.40}' is not a date like 2026-01-31", fields["last reviewed"]));
-  if (std::ranges::count(cli::kModes, runbook.name) != 0) runbook.covers.push_back(runbook.name);
+  if (std::ranges::count(cli::kFailureModes, runbook.name) != 0)
+    runbook.covers.push_back(runbook.name);
   for (const std::string_view mode : cli::split(fields["covers"], ", `")) {
-    if (std::ranges::count(cli::kModes, mode) != 0) {
+    if (std::ranges::count(cli::kFailureModes, mode) != 0) {
       runbook.covers.emplace_back(mode);
     } else {
       runbook.flaws.push_back(fmt::format("it covers '{:.40}', which is not a failure mode", mode));
@@ -70,7 +71,7 @@ RunbookStore::RunbookStore(std::string folder) {
     folder = named;
   if (!folder.empty()) {
     for (const std::filesystem::path& path : pages_in(folder))
-      all_.push_back(parse_runbook(path.stem(), path, cli::read_text(path)));
+      all_.push_back(parse_runbook(path.stem(), path, cli::read_utf8(path)));
   }
   for (const auto& [file, text] : cli::embedded_files()) {
     const std::string name(file.substr(0, file.find('.')));

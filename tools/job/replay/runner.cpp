@@ -81,7 +81,7 @@ Runner::Runner(ReplayOptions options, const std::filesystem::path& near)
       options_.factory = std::filesystem::absolute(options_.factory).string();
     }
   }
-  heed_signals();  // The traces hold training data, and must not be left behind.
+  install_signal_handlers();  // The traces hold training data, and must not be left behind.
   work_ = make_work_folder(near, !launcher_.empty());
 }
 
@@ -168,7 +168,7 @@ void Runner::run_request(Json request, const std::string& node_id) {
   // The job has shown its libraries' warnings already.
   command.insert(command.end(),
                  {options_.python, "-Wignore", "-m", "sdcwatch._replay", percent_encoded(path)});
-  const Ended ended = execute({command, {}, options_.timeout_seconds, true});
+  const CommandResult ended = execute({command, {}, options_.timeout_seconds, true});
   if (ended.failure.empty()) return;
   if (is_interrupted) throw Error("the replay was interrupted");
   if (ended.status == kNoSuchFunction)

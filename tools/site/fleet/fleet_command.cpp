@@ -95,7 +95,7 @@ class FleetCommand {
   }
 
   void apply() {
-    heed_signals();
+    install_signal_handlers();
     fleet::Plan plan = apply_policy(*ledger_, settings_.rules, fleet::now());
     tell_scheduler(kCannotJudge);
     std::vector<fleet::JournalEntry> tests;
@@ -126,7 +126,7 @@ class FleetCommand {
   }
 
   void test() {
-    heed_signals();
+    install_signal_handlers();
     const Progress progress("testing " + arguments_.name);
     const std::vector<fleet::JournalEntry> entries =
         test_for_release(*ledger_, settings_, request(), arguments_.captures);
@@ -179,7 +179,7 @@ int fleet_command(const FleetArguments& arguments) {
   if (settings.act && settings.scheduler == "none" && arguments.act.has_value())
     fmt::print(stderr, "sdcwatch: warning: dispatch.scheduler is none, so --act drains no node\n");
   if (is_drill) {
-    heed_signals();
+    install_signal_handlers();
     const fleet::View view =
         drill(settings, arguments.remedy, arguments.name, arguments.timeout_seconds);
     print_answer(arguments.json, view.json, view.text);

@@ -1,4 +1,4 @@
-"""Hands a watcher's arguments to the extension's table of settings, where a variable overrides each."""
+"""Hands a watcher's arguments to the extension's table of settings. A variable overrides each."""
 
 import contextlib
 import difflib

@@ -15,7 +15,7 @@
 #include <sdcwatch/judge/detail/numeric/alarms.hpp>
 #include <sdcwatch/judge/detail/numeric/collectives.hpp>
 #include <sdcwatch/judge/detail/numeric/non_finite.hpp>
-#include <sdcwatch/judge/detail/numeric/recompute_adapter.hpp>
+#include <sdcwatch/judge/detail/numeric/recompute.hpp>
 #include <sdcwatch/judge/detail/progress/hangs.hpp>
 #include <sdcwatch/judge/detail/progress/slow_links.hpp>
 #include <sdcwatch/judge/detail/progress/stragglers.hpp>
@@ -31,7 +31,7 @@ inline std::vector<std::unique_ptr<AttemptCheck>> make_checks(AttemptState& stat
   checks.push_back(std::move(replicas));
   checks.push_back(std::make_unique<NonFiniteCheck>(state));
   checks.push_back(std::make_unique<AlarmDebouncer>(state));
-  checks.push_back(std::make_unique<RecomputeAdapter>(state));
+  checks.push_back(std::make_unique<RecomputeCheck>(state));
   checks.push_back(std::make_unique<StragglerCheck>(state));
   checks.push_back(std::make_unique<SlowLinkCheck>(state));
   checks.push_back(std::make_unique<HangCheck>(state));

@@ -36,7 +36,7 @@ inline SiteCommandResult run_site_command(const Settings& settings, Words words,
       }
     }
   }
-  const cli::Ended ended = cli::execute({words, {}, settings.test_timeout_seconds});
+  const cli::CommandResult ended = cli::execute({words, {}, settings.test_timeout_seconds});
   const std::string line = cli::last_line_of(ended.out);
   return {ended.status, line + (line.empty() || ended.failure.empty() ? "" : "; ") + ended.failure};
 }
@@ -69,7 +69,8 @@ inline Replayed run_replays(const Settings& settings, Words words, const std::st
   add("python", settings.python);
   add("factory", factory_for(settings, family));
   for (const std::string& reference : settings.references) add("reference", reference);
-  const cli::Ended ended = cli::execute({words, {}, kMostReplays * settings.test_timeout_seconds});
+  const cli::CommandResult ended =
+      cli::execute({words, {}, kMostReplays * settings.test_timeout_seconds});
   const cli::Json printed = cli::Json::parse(ended.out, nullptr, false);
   if (!printed.is_object()) return {{}, ended.failure};
   Replayed replayed{printed.at("verdict"), {}};

@@ -61,7 +61,8 @@ class Scheduler {
 
   /// Runs the step's command, and returns its output.
   [[nodiscard]] std::string execute(const SchedulerStep& step) const {
-    cli::Ended ended = cli::execute({step.words, step.input, settings_.scheduler_timeout_seconds});
+    cli::CommandResult ended =
+        cli::execute({step.words, step.input, settings_.scheduler_timeout_seconds});
     if (!ended.failure.empty())
       throw SchedulerError(fmt::format("cannot {}: {}", step.what, ended.failure));
     return std::move(ended.out);

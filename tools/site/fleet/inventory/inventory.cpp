@@ -261,7 +261,7 @@ std::string generation_of(std::string_view model) {
       {"Pascal", "pascal p100 p40"}};
   const std::string text = cli::lower_case(model);
   for (const auto& [generation, names] : kModels) {
-    const cli::Pieces words = cli::split(text, " -_");
+    const cli::StringViews words = cli::split(text, " -_");
     if (std::ranges::find_first_of(words, cli::split(names, " ")) != words.end())
       return std::string(generation);
   }

@@ -138,11 +138,4 @@ inline void finish_actions(Database& ledger, const std::string& node, const std:
       {outcome, node, what});
 }
 
-// The names under which tools/report/fleet.cpp knows a journal entry and its query.
-using Note = JournalEntry;
-inline std::vector<Note> load_notes(Database& ledger, const std::string& rest,
-                                    const Values& values = {}) {
-  return load_entries(ledger, rest, values);
-}
-
 }  // namespace sdcwatch::fleet

@@ -30,7 +30,8 @@ class Metrics {
     page_ += name_;
     char separator = '{';
     for (const auto& [label, text] : labels) {
-      page_ += fmt::format("{}{}={}", std::exchange(separator, ','), label, cli::in_quotes(text));
+      page_ +=
+          fmt::format("{}{}={}", std::exchange(separator, ','), label, cli::for_prometheus(text));
     }
     page_ += fmt::format("{} {}\n", labels.empty() ? "" : "}", value);
   }

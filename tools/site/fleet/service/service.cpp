@@ -185,7 +185,7 @@ class Service {
 
 void serve(const Settings& settings, bool logs_json) {
   is_log_json = logs_json;
-  cli::heed_signals();
+  cli::install_signal_handlers();
   Service(settings).run();
 }
 

@@ -22,7 +22,7 @@ inline IpmiOutput read_ipmi(const Strings& ipmitool) {
   const auto ask = [&](const char* list) {
     Strings words = ipmitool;
     words.insert(words.end(), {list, "elist"});
-    cli::Ended ended = cli::execute({words, {}, 120});
+    cli::CommandResult ended = cli::execute({words, {}, 120});
     if (!ended.failure.empty())
       throw InputError(fmt::format("ipmitool {} has failed: {}", list, ended.failure));
     return std::move(ended.out);

@@ -37,7 +37,8 @@ Result replay_captures(const Options& options, const std::string& gpu) {
   for (const std::string& reference : options.references)
     words.push_back("--reference=" + reference);
   words.insert(words.end(), {"--", options.captures});
-  const cli::Ended ended = cli::execute({words, {}, options.timeout_seconds.value_or(86400)});
+  const cli::CommandResult ended =
+      cli::execute({words, {}, options.timeout_seconds.value_or(86400)});
   if (!ended.out.starts_with('{')) return skipped("captures", ended.failure, false, gpu);
   const Json printed = parse_json(ended.out);
   for (const Json& result : printed.at("results")) {

@@ -12,7 +12,7 @@
 
 namespace sdcwatch::health {
 
-int run_layer(const Options& options) {
+int run_health_command(const Options& options) {
   using detail::environment;
   const std::map<std::string, void (*)(const Options&, Report&)> commands{
       {"bootstrap", bootstrap}, {"watch", watch}, {"fabric", fabric}, {"doctor", doctor}};
@@ -21,7 +21,7 @@ int run_layer(const Options& options) {
                 detail::first_of({options.node, environment("SDCWATCH_NODE_ID"),
                                   environment("SLURMD_NODENAME"), detail::host_name()}),
                 static_cast<Time>(detail::unix_ms())};
-  cli::heed_signals();
+  cli::install_signal_handlers();
   commands.at(options.command)(options, report);
   if (options.command == "watch" && !options.once) return cli::kClean;
   if (cli::is_interrupted) throw Error("the checks were interrupted");

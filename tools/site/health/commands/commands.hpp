@@ -54,7 +54,7 @@ struct Options {
 };
 
 /// Runs the subcommand `options.command`, prints its report, and returns the exit status.
-int run_layer(const Options& options);
+int run_health_command(const Options& options);
 
 // Each subcommand adds its results to `report`, whose command, node and time are already set.
 

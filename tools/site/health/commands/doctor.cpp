@@ -55,7 +55,7 @@ if importlib.util.find_spec("sdcwatch"):
 print(json.dumps(found))
 )";
     const std::string python = options_.python.empty() ? cli::default_python() : options_.python;
-    const cli::Ended ended = cli::execute({{python, "-Wignore", "-c", kScript}, {}, 120});
+    const cli::CommandResult ended = cli::execute({{python, "-Wignore", "-c", kScript}, {}, 120});
     if (!ended.failure.empty())
       return add_component("torch", false, fmt::format("{}: {}", python, ended.failure));
     const Json found = parse_json(lines_of(ended.out).empty() ? "" : lines_of(ended.out).back());
@@ -151,7 +151,7 @@ print(json.dumps(found))
       if (access(path.c_str(), R_OK) == 0 && timeout.parse_settings(lines_of(read_text(path))))
         source = "from " + path;
     }
-    Pieces variables;
+    StringViews variables;
     for (char** each = environ; *each != nullptr; ++each) variables.emplace_back(*each);
     if (timeout.parse_settings(variables)) source = "from the environment";
     const double least = kMinShare * options_.watchdog_seconds;

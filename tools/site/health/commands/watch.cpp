@@ -48,8 +48,9 @@ std::string as_metrics(const Report& report) {
       "# HELP sdcwatch_health_status 0 passed, 1 skipped, 2 noticed, 3 degraded, 4 failed.\n"
       "# TYPE sdcwatch_health_status gauge\n";
   for (const auto& [key, status] : worst) {
-    page += fmt::format("sdcwatch_health_status{{check={},gpu={}}} {}\n", cli::in_quotes(key.first),
-                        cli::in_quotes(key.second), static_cast<int>(status));
+    page += fmt::format("sdcwatch_health_status{{check={},gpu={}}} {}\n",
+                        cli::for_prometheus(key.first), cli::for_prometheus(key.second),
+                        static_cast<int>(status));
   }
   return page;
 }

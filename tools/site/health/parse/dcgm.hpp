@@ -13,7 +13,7 @@ inline std::map<std::string, std::string> take_labels(std::string_view& rest) {
   std::map<std::string, std::string> labels;
   for (std::size_t open = 0; (open = rest.find_first_of("\"}")) != std::string_view::npos;) {
     const bool is_end = rest[open] == '}';
-    const Pieces name = split(rest.substr(0, open), "{,=");
+    const StringViews name = split(rest.substr(0, open), "{,=");
     rest.remove_prefix(open + 1);
     if (is_end || name.empty()) break;
     std::string& value = labels[lower_case(name[0])];
@@ -55,7 +55,7 @@ inline std::vector<GpuSample> parse_dcgm(std::string_view page) {
     if (metric == metrics.end()) continue;
     line.remove_prefix(brace);
     std::map<std::string, std::string> labels = take_labels(line);
-    const Pieces words = split(line, " \t");
+    const StringViews words = split(line, " \t");
     const std::optional<double> value = words.empty() ? std::nullopt : parse_number(words[0]);
     if (!value || labels["uuid"].empty() || (*value >= kFirstBlank32 && *value < 0x1p31)) continue;
     GpuSample& gpu = by_uuid[labels["uuid"]];

@@ -20,10 +20,10 @@ struct IbTimeout {
 
   /// Applies `NAME=VALUE` entries from an environment or an nccl.conf. Returns whether one of them
   /// sets NCCL_IB_TIMEOUT.
-  bool parse_settings(const Pieces& entries) {
+  bool parse_settings(const StringViews& entries) {
     bool is_set = false;
     for (const std::string_view entry : entries) {
-      const Pieces sides = split(entry, "=");
+      const StringViews sides = split(entry, "=");
       const std::optional<double> value = sides.size() == 2 ? parse_number(sides[1]) : std::nullopt;
       if (value && sides[0] == "NCCL_IB_RETRY_CNT") retries = std::min(*value, 7.0);
       if (value && sides[0] == "NCCL_IB_TIMEOUT") exponent = *value;

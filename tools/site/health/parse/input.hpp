@@ -17,12 +17,12 @@ namespace sdcwatch::health {
 using Json = nlohmann::json;
 using cli::InputError;
 using cli::lower_case;
-using cli::Pieces;
 using cli::read_text;
 using cli::split;
+using cli::StringViews;
 using cli::trimmed;
 
-inline Pieces lines_of(std::string_view text) { return split(text, "\r\n"); }
+inline StringViews lines_of(std::string_view text) { return split(text, "\r\n"); }
 
 inline bool contains(std::string_view text, std::string_view part) noexcept {
   return text.find(part) != std::string_view::npos;
@@ -40,7 +40,7 @@ inline std::optional<double> parse_number(std::string_view text) noexcept {
 /// Brings a PCI address into the form `0000:1b:00`. The input may have any width and case, and may
 /// lack the domain or the function. Returns an empty string if it is no address.
 inline std::string canonical_pci(std::string_view text) {
-  const Pieces parts = split(text.substr(0, text.find('.')), ":");
+  const StringViews parts = split(text.substr(0, text.find('.')), ":");
   if (parts.size() < 2 || parts.size() > 3) return {};
   unsigned numbers[3] = {};
   for (std::size_t i = 0; i < parts.size(); ++i) {

@@ -45,7 +45,7 @@ inline Status status_of_states(std::string_view states) {
 inline Results parse_sensors(std::string_view text) {
   Results results;
   for (const std::string_view line : lines_of(text)) {
-    const Pieces cells = split(line, "|", true);
+    const StringViews cells = split(line, "|", true);
     if (cells.size() != 3 && cells.size() != 5) continue;
     const bool is_short_form = cells.size() == 3;
     const std::string_view reading = cells[is_short_form ? 1 : 4];
@@ -71,7 +71,7 @@ inline Results parse_sensors(std::string_view text) {
 inline Results parse_event_log(std::string_view text) {
   Results results;
   for (const std::string_view line : lines_of(text)) {
-    const Pieces cells = split(line, "|", true);
+    const StringViews cells = split(line, "|", true);
     if (cells.size() < 6) continue;
     const Status status = status_of_states(cells[4]);
     if (status == Status::kPassed) continue;

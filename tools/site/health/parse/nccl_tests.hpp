@@ -34,7 +34,7 @@ class NcclTestsParser {
 
  private:
   void parse_comment(std::string_view line) {
-    const Pieces words = split(line, " \t");
+    const StringViews words = split(line, " \t");
     if (words.empty()) return;
     const bool begins =
         words[0] == "nThread" || words[0] == "Rank" || contains(line, "Collective test starting");
@@ -58,7 +58,7 @@ class NcclTestsParser {
       if (sweep.error.empty()) sweep.error = line.substr(0, 300);
       return;
     }
-    const Pieces cells = split(line, " \t");
+    const StringViews cells = split(line, " \t");
     const std::optional<double> bytes = cells.empty() ? std::nullopt : parse_number(cells[0]);
     // Older releases leave the cell of an unused reduction blank, so cells count from the right.
     if (!bytes || *bytes == 0 || cells.size() < 6 || cells.size() + 2 < headings_.size()) return;
@@ -92,7 +92,7 @@ class NcclTestsParser {
     best = std::min(best, *time);
   }
 
-  Pieces headings_;
+  StringViews headings_;
   std::string program_;
 };
 

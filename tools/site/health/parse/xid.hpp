@@ -40,7 +40,7 @@ inline std::optional<Xid> parse_xid(std::string_view line) {
   constexpr int kOffTheBus = 79;
   constexpr double kFirstUserPriority = 8;
   Xid xid;
-  const Pieces head = split(line.substr(0, line.find(';')), ",");
+  const StringViews head = split(line.substr(0, line.find(';')), ",");
   if (head.size() >= 4 && parse_number(head[0]) && parse_number(head[1])) {
     if (parse_number(head[0]) >= kFirstUserPriority)  ///< Written from user space.
       return std::nullopt;                            // A process has written it.
@@ -55,7 +55,7 @@ inline std::optional<Xid> parse_xid(std::string_view line) {
   xid.text = line.substr(0, 300);
   xid.is_switch = line.starts_with("SXid (");
   if (line.starts_with("NVRM: GPU ") && contains(line, "has fallen off the bus")) {
-    const Pieces words = split(line, " ");
+    const StringViews words = split(line, " ");
     xid.pci = canonical_pci(words.at(words.at(2) == "at" ? 3 : 2));
     xid.code = kOffTheBus;
   } else if (xid.is_switch || line.starts_with("NVRM: Xid (")) {

@@ -1,3 +1,5 @@
+// nvml.h is NVIDIA's. Its disclaimer and its notice to U.S. Government end users are in NOTICE.
+
 // Reads the GPUs' state through NVML. Types, constants and signatures come from NVIDIA's nvml.h,
 // and each function is looked up by name, since an older driver may lack it.
 

@@ -29,7 +29,7 @@ struct ProbeOutput {
   ProbeOutput(const Strings& command, double timeout_seconds) {
     // The grace is short: a process that is stuck in the driver ignores signals, and a Slurm prolog
     // cannot wait for it.
-    const cli::Ended ended =
+    const cli::CommandResult ended =
         cli::execute({.words = command, .timeout_seconds = timeout_seconds, .grace_seconds = 2});
     failure = ended.failure;
     if (failure.starts_with("it took over")) timed_out_after_ms = 1000 * timeout_seconds;

@@ -1,252 +1,57 @@
 #pragma once
 
-#include <functional>
-#include <sdcwatch/evidence/proof_rule.hpp>
-#include <sdcwatch/judge/detail/verdict/findings.hpp>
-#include <set>
+#include <sdcwatch/judge/detail/attempt_check.hpp>
+#include <sdcwatch/judge/detail/numeric/mismatch_grader.hpp>
 
 namespace sdcwatch::detail {
 
-/// Makes findings of the mismatches that ranks have logged. A rank cannot tell a faulty card from
-/// an inexact operation, but its peers ran the same operations: a mismatch that most of them have
-/// is *usual*, and no finding. The rest are graded as Note [When a mismatch is a proof] says.
-///
-/// Findings are worked out anew on each request, so one is withdrawn if it later becomes usual.
-class RecomputeCheck {
+/// Reports what ranks found by computing twice. It feeds their logged checks to a `MismatchGrader`.
+class RecomputeCheck final : public AttemptCheck {
  public:
-  /// Whether something else accounts for a rank's two forward passes differing in a step.
-  using Explanation = std::function<bool(std::uint32_t rank, Step step)>;
+  using AttemptCheck::AttemptCheck;
 
-  /// Takes in an entry that was read in the judge's `round`. `last_unscanned` is the last step in
-  /// which the rank left a collective unscanned.
-  void add(std::uint32_t rank, const CheckEntry& check, std::uint64_t round,
-           Step last_unscanned = kNever) {
-    const bool agreed = check.outcome == CheckOutcome::kAgreed;
-    if (tells_of_determinism(check)) {
-      tally(check.signature, rank, check);
-      tally(check.op_key, rank, check);
+  void judge_round(const Round& /*round*/) override {
+    for (RankCursor& cursor : state_.cursors) {
+      for (const CheckEntry& check : cursor.take_checks())
+        grader_.add(cursor.identity().rank, check, state_.rounds, cursor.last_unscanned_step());
     }
-    tally(check.test_key(), rank, check);
-    if (agreed) {
-      const auto earlier =
-          groups_.find({check.op_key, check.signature, rank, CheckOutcome::kUnconfirmed});
-      if (earlier != groups_.end()) earlier->second.has_recovered = true;
-      return;
-    }
-    const std::uint64_t key = check.is_unsteady() ? check.signature : check.test_key();
-    const std::tuple place(check.op_key, key, rank, check.outcome);
-    if (!groups_.contains(place) && !admits(key, check)) return;
-    Mismatches& group =
-        groups_.try_emplace(place, Mismatches{check, key, rank, 0, round}).first->second;
-    group.events += check.count;
-    // A layer's two passes may each receive their weights, or reduce their results. The step's own
-    // count of unscanned calls may not have been read yet.
-    group.is_placed = group.is_placed || !group.is_layer() || last_unscanned == kNever ||
-                      last_unscanned < static_cast<Step>(check.step) - 1;
-    group.last_step = std::max(group.last_step, check.step);
   }
 
-  /// The first step with a mismatch that there was no room to weigh.
-  [[nodiscard]] Step first_unweighed() const noexcept { return first_unweighed_; }
+  void add_episodes(std::vector<FindingSet::Episode>& all) const override {
+    // Peers may log the same mismatch a little later, so a live job's last two rounds are held
+    // back.
+    const std::uint64_t held = state_.is_finished ? 0 : std::min<std::uint64_t>(state_.rounds, 2);
+    const auto excuse = [this](std::uint32_t rank, Step step) { return is_explained(rank, step); };
+    std::ranges::move(grader_.episodes(state_.rounds - held, excuse), std::back_inserter(all));
+  }
 
-  /// The findings. Peers may log the same check a little later, so mismatches that were read after
-  /// `last_round` are held back.
-  [[nodiscard]] std::vector<FindingSet::Episode> episodes(std::uint64_t last_round,
-                                                          const Explanation& is_explained) const {
-    std::map<std::uint64_t, std::set<std::uint32_t>> failing;
-    std::map<std::uint64_t, std::set<std::uint32_t>> onsets;
-    for (const auto& [place, group] : groups_) {
-      failing[group.key].insert(group.rank);
-      if (group.is_layer()) onsets[group.first.step].insert(group.rank);
+  void finish(AttemptVerdict& verdict) override {
+    for (const RankCursor& cursor : cursors_) {
+      verdict.tallies[Check::kRecompute].merge(cursor.effort(false));
+      verdict.tallies[Check::kCheckpointing].merge(cursor.effort(true));
     }
-
-    // What is usual for an operation at one shape says nothing about its other shapes.
-    std::vector<const Mismatches*> unusual;
-    std::map<std::uint64_t, std::map<std::uint32_t, std::uint64_t>> by_op;
-    for (const auto& [place, group] : groups_) {
-      if (is_usual(group, failing[group.key].size())) {
-        if (has_set_in(group)) unusual.push_back(&group);
-        continue;
-      }
-      if (group.is_layer()) {
-        // The job's code has changed, or the layer never was repeatable.
-        if (onsets[group.first.step].size() > 1 ||
-            (!group.first.is_conclusive && !group.has_recovered))
-          continue;
-        if (is_explained(group.rank, static_cast<Step>(group.first.step))) continue;
-      }
-      if (group.is_doubtful() &&
-          (group.first.is_synthetic() || group.events < kRecurringMismatches))
-        continue;
-      unusual.push_back(&group);
-      by_op[group.first.op_key][group.rank] += group.events;
-    }
-
-    std::map<std::tuple<std::uint32_t, Check, Grade>, FindingSet::Episode> found;
-    for (const Mismatches* group : unusual) {
-      const auto grade = grade_of(*group, failing[group->key], by_op[group->first.op_key]);
-      if (!grade || group->round > last_round) continue;
-      const Check source = group->is_layer() ? Check::kCheckpointing : Check::kRecompute;
-      const auto [entry, is_new] = found.try_emplace({group->rank, source, *grade});
-      FindingSet::Episode& episode = entry->second;
-      const std::uint64_t events = group->events + (is_new ? 0 : episode.finding.events);
-      const std::uint64_t last_step = std::max(group->last_step, episode.finding.last_step);
-      const bool is_placed =
-          group->is_placed || (!is_new && episode.finding.component == Component::kGpu);
-      if (is_new || group->first.step < episode.finding.first_step)
-        episode = episode_of(*group, source, *grade);
-      episode.finding.component = is_placed ? Component::kGpu : Component::kUnplaced;
-      episode.finding.events = events;
-      episode.finding.last_step = last_step;
-    }
-    std::vector<FindingSet::Episode> list;
-    for (const auto& [place, episode] : found) {
-      const auto& [rank, check, grade] = place;
-      const auto proof = found.find({rank, check, Grade::kProof});
-      // A suspicion adds nothing to a proof, unless it shows the fault earlier.
-      if (grade == Grade::kProof || proof == found.end() ||
-          episode.finding.first_step < proof->second.finding.first_step) {
-        list.push_back(episode);
-        if (episode.finding.component == Component::kUnplaced)
-          list.back().finding.detail += kReceiptsUnchecked;
-      }
-    }
-    return list;
+    const Step step = state_.clean_bounds.first_unweighed = grader_.first_unweighed();
+    if (step != kForever)
+      verdict.add_gap(
+          "too_many_findings",
+          fmt::format("from step {}, there are too many kinds of mismatch to grade them all",
+                      step));
   }
 
  private:
-  static constexpr std::size_t kMaxHistories = 1 << 18;
-  static constexpr std::size_t kMaxGroups = 1 << 16;
-  static constexpr std::size_t kMaxRanksKept = 64;
-  static constexpr std::size_t kMaxAlike = 4 * (kMaxRanksKept / 2 + 1);  // Of 4 outcomes each.
-
-  /// How the checks with one signature, op key or test key came out, on all ranks.
-  struct History : CheckTally {
-    std::vector<std::uint32_t> ranks;   ///< Those that made such a check.
-    std::uint64_t agreed_at_first = 0;  ///< Before any was unsteady.
-  };
-
-  /// One rank's mismatches with one key and one outcome.
-  struct Mismatches {
-    CheckEntry first;
-    std::uint64_t key;  ///< Of the history that they are compared with.
-    std::uint32_t rank;
-    std::uint64_t events;
-    std::uint64_t round;
-    std::uint64_t last_step = 0;
-    bool has_recovered = false;  ///< The same has agreed on this rank since.
-    bool is_placed = false;      ///< Transport cannot have caused them all.
-
-    /// An inexact transform may be the cause, and no rerun has ruled that out.
-    [[nodiscard]] bool is_doubtful() const noexcept {
-      return first.outcome == CheckOutcome::kUnconfirmed && !first.is_unsteady();
-    }
-    [[nodiscard]] bool is_layer() const noexcept {
-      return first.method == CheckMethod::kCheckpoint;
-    }
-  };
-
-  /// Whether there is room for another group. Past `kMaxAlike` with one key, the mismatch is usual.
-  bool admits(std::uint64_t key, const CheckEntry& check) {
-    const auto known = alike_.find(key);
-    if (known != alike_.end() && known->second == kMaxAlike) return false;
-    if (groups_.size() == kMaxGroups) {
-      first_unweighed_ = std::min(first_unweighed_, static_cast<Step>(check.step));
-      return false;
-    }
-    ++alike_[key];
-    return true;
+  /// Whether an abort or a bad collective can explain why a rank's two forward passes differ.
+  /// Sharded weights are gathered again for the second pass, and may arrive damaged.
+  [[nodiscard]] bool is_explained(std::uint32_t rank, Step step) const {
+    return step >= state_.aborted_from ||
+           std::ranges::any_of(findings_.all(), [&](const auto& episode) {
+             const Finding& other = episode.finding;
+             return other.check == Check::kConservation && other.grade == Grade::kProof &&
+                    static_cast<Step>(other.first_step) <= step &&
+                    other.rank.value_or(rank) == static_cast<int>(rank);
+           });
   }
 
-  void tally(std::uint64_t key, std::uint32_t rank, const CheckEntry& check) {
-    const std::size_t most =
-        check.outcome == CheckOutcome::kAgreed ? kMaxHistories : 2 * kMaxHistories;
-    if (histories_.size() >= most && !histories_.contains(key)) return;
-    History& history = histories_[key];
-    if (history.ranks.size() < kMaxRanksKept && std::ranges::count(history.ranks, rank) == 0)
-      history.ranks.push_back(rank);
-    history.add(check);
-    if (history.unsteady == 0) history.agreed_at_first = history.agreed;
-  }
-
-  [[nodiscard]] const History& history_of(std::uint64_t key) const {
-    static const History none;
-    const auto found = histories_.find(key);
-    return found != histories_.end() ? found->second : none;
-  }
-
-  /// The history to compare with. A bound is tested in every check of its signature, and is logged
-  /// only if it fails.
-  [[nodiscard]] const History& history_of(const Mismatches& group) const {
-    if (group.first.method == CheckMethod::kChecksum) return history_of(group.first.test_key());
-    const bool is_bound = group.first.method == CheckMethod::kBound;
-    return history_of(is_bound ? group.first.signature : group.key);
-  }
-
-  [[nodiscard]] bool is_usual(const Mismatches& group, std::size_t failing) const {
-    const History& history = history_of(group);
-    return history.ranks.size() >= 2 ? 2 * failing > history.ranks.size()
-                                     : is_usual_on_one_rank(group.first, history);
-  }
-
-  /// Whether an operation that no peer runs has turned unsteady: it agreed at first for too long to
-  /// have been so all along. A change of data can do that too, so it is only a suspicion.
-  [[nodiscard]] bool has_set_in(const Mismatches& group) const {
-    const History& history = history_of(group);
-    if (history.ranks.size() >= 2 || group.is_layer() || history.unsteady < kRecurringMismatches)
-      return false;
-    const auto since = static_cast<double>(history.agreed - history.agreed_at_first);
-    const double steadiness = (since + 1) / (since + 1 + static_cast<double>(history.unsteady));
-    return history.agreed_at_first >= kSteadyChecks &&
-           std::pow(steadiness, static_cast<double>(history.agreed_at_first)) < 1e-4;
-  }
-
-  /// Empty if the mismatches are no finding. `failing` has the ranks with mismatches of this key,
-  /// and `op_events` counts the unusual mismatches in this operation by rank.
-  [[nodiscard]] std::optional<Grade> grade_of(
-      const Mismatches& group, const std::set<std::uint32_t>& failing,
-      const std::map<std::uint32_t, std::uint64_t>& op_events) const {
-    if (is_usual(group, failing.size())) return Grade::kSuspicion;
-    const CheckEntry& check = group.first;
-    const std::uint64_t events = op_events.at(group.rank);
-    if (op_events.size() > 1) {
-      // An operation that is seldom inexact spreads a few mismatches over many ranks.
-      const bool stands_out = std::ranges::all_of(op_events, [&](const auto& other) {
-        return other.first == group.rank || events >= 8 * other.second;
-      });
-      if (!stands_out && 2 * op_events.size() > history_of(check.op_key).ranks.size())
-        return std::nullopt;
-      if (events < kRecurringMismatches) return Grade::kSuspicion;
-    }
-    const History& history = history_of(group);
-    const auto clean_peers = std::ranges::count_if(
-        history.ranks, [&](std::uint32_t rank) { return !failing.contains(rank); });
-    const MismatchContext context{history, history_of(check.op_key),
-                                  static_cast<std::uint64_t>(clean_peers), events,
-                                  group.has_recovered};
-    return is_proof(check, context) ? Grade::kProof : Grade::kSuspicion;
-  }
-
-  static FindingSet::Episode episode_of(const Mismatches& group, Check check, Grade grade) {
-    FindingSet::Episode episode;
-    episode.key = mix(group.rank, check, grade);
-    episode.last_clean = static_cast<Step>(group.first.step) - 1;
-    episode.sampled = true;
-    Finding& finding = episode.finding;
-    finding.grade = grade;
-    finding.check = check;
-    finding.rank = static_cast<int>(group.rank);
-    finding.site = group.first.site;
-    finding.first_step = group.first.step;
-    finding.detail = describe(group.first);
-    return episode;
-  }
-
-  std::unordered_map<std::uint64_t, History> histories_;
-  std::map<std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, CheckOutcome>, Mismatches>
-      groups_;
-  std::unordered_map<std::uint64_t, std::size_t> alike_;  ///< How many groups have each key.
-  Step first_unweighed_ = kForever;
+  MismatchGrader grader_;
 };
 
 }  // namespace sdcwatch::detail
