@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 #include <unistd.h>
 
-#include "commands.hpp"
+#include "judging.hpp"
 #include "resume_plan.hpp"
 
 namespace sdcwatch::cli {
@@ -50,7 +50,7 @@ void explain(const Json& plan) {
 }  // namespace
 
 int checkpoint_command(const CheckpointArguments& arguments) {
-  const Json plan = advice_on(arguments.folder, arguments.job);
+  const Json plan = resume_plan(arguments.folder, judge_job(arguments.folder, arguments.job));
   if (arguments.bad_nodes) {
     const std::vector<std::string> nodes = plan["bad_nodes"];
     fmt::print("{}\n", for_terminal(fmt::format("{}", fmt::join(nodes, ","))));

@@ -127,4 +127,19 @@ Verdict follow_job(const AnalyzeArguments& arguments, const FindingHandler& on_f
   return analysis.finish().verdict;
 }
 
+// The read buffers are small, since the fleet keeps those of all running jobs.
+AttemptJudge::AttemptJudge(const detail::Attempt& logs, detail::Workers& workers)
+    : judge_(std::make_unique<detail::Judge>(open_logs(logs, 32 << 10), workers)) {}
+AttemptJudge::~AttemptJudge() = default;
+bool AttemptJudge::advance(bool live) { return judge_->advance(live); }
+void AttemptJudge::stop_waiting() { judge_->stop_waiting(); }
+detail::AttemptVerdict AttemptJudge::finish() { return judge_->finish(); }
+bool AttemptJudge::all_ended() const { return judge_->all_ended(); }
+detail::Step AttemptJudge::step() const { return judge_->step(); }
+std::vector<Finding> AttemptJudge::findings() const { return judge_->findings(); }
+std::span<const detail::RankCursor> AttemptJudge::cursors() const { return judge_->cursors(); }
+std::uint64_t AttemptJudge::unix_ms_at(std::uint64_t step) const {
+  return judge_->unix_ms_at(step);
+}
+
 }  // namespace sdcwatch::cli

@@ -4,9 +4,15 @@
 // compiles it once, and the commands call these functions instead of including it.
 
 #include <functional>
+#include <sdcwatch/detail/parallel.hpp>
+#include <sdcwatch/judge/detail/input/rank_cursor.hpp>
 #include <sdcwatch/judge/detail/verdict/job_verdict.hpp>
 
 #include "commands.hpp"
+
+namespace sdcwatch::detail {
+class Judge;
+}
 
 namespace sdcwatch::cli {
 
@@ -21,5 +27,24 @@ using FindingHandler = std::function<void(const Finding& finding, bool can_act)>
 
 /// Judges a job while it runs, until all its logs are closed or SIGINT or SIGTERM arrives.
 Verdict follow_job(const AnalyzeArguments& arguments, const FindingHandler& on_finding);
+
+/// Judges one attempt, for the fleet, which follows many at once. Each member is `detail::Judge`'s.
+class AttemptJudge {
+ public:
+  AttemptJudge(const detail::Attempt& logs, detail::Workers& workers);
+  ~AttemptJudge();
+
+  bool advance(bool live);
+  void stop_waiting();
+  detail::AttemptVerdict finish();
+  [[nodiscard]] bool all_ended() const;
+  [[nodiscard]] detail::Step step() const;
+  [[nodiscard]] std::vector<Finding> findings() const;
+  [[nodiscard]] std::span<const detail::RankCursor> cursors() const;
+  [[nodiscard]] std::uint64_t unix_ms_at(std::uint64_t step) const;
+
+ private:
+  std::unique_ptr<detail::Judge> judge_;
+};
 
 }  // namespace sdcwatch::cli

@@ -199,8 +199,4 @@ Json resume_plan(const std::string& folder, const detail::JudgedJob& job) {
   return json;
 }
 
-Json advice_on(const std::string& folder, const std::string& job) {
-  return resume_plan(folder, judge_job(folder, job));
-}
-
 }  // namespace sdcwatch::cli

@@ -13,7 +13,5 @@ namespace sdcwatch::cli {
 
 /// The plan for a job that has been judged. `folder` is its evidence folder.
 Json resume_plan(const std::string& folder, const detail::JudgedJob& job);
-/// Judges the job, and returns its plan. Throws `EvidenceError`.
-Json advice_on(const std::string& folder, const std::string& job);
 
 }  // namespace sdcwatch::cli

@@ -1,6 +1,7 @@
 // Writes a post-incident review in Markdown, as far as the evidence answers its questions.
 
 #include "incident_view.hpp"
+#include "job/judging.hpp"
 #include "job/resume_plan.hpp"
 
 namespace sdcwatch::fleet {
@@ -23,7 +24,7 @@ Json jobs_in(Database& ledger, const Incident& incident) {
   for (const auto& [job, folder] : jobs_touched_by(ledger, incident, now())) {
     Json& entry = list.emplace_back(Json{{"job_id", job}, {"folder", folder}});
     try {
-      entry.update(cli::advice_on(folder, job));
+      entry.update(cli::resume_plan(folder, cli::judge_job(folder, job)));
     } catch (const EvidenceError& error) {
       entry["unreadable"] = error.what();
     }

@@ -102,7 +102,7 @@ class Judge {
   /// Whether every log has been read to its end.
   [[nodiscard]] bool all_ended() const { return std::ranges::all_of(cursors_, &RankCursor::ended); }
 
-  [[nodiscard]] std::span<const RankCursor> feeds() const noexcept { return cursors_; }
+  [[nodiscard]] std::span<const RankCursor> cursors() const noexcept { return cursors_; }
   /// The next step to be judged.
   [[nodiscard]] Step step() const noexcept { return state_.step; }
 
@@ -192,9 +192,9 @@ class Judge {
   void extend_timeline() {
     const auto cursor = std::ranges::find_if(
         cursors_, [&](const RankCursor& each) { return each.last_step() >= step(); });
-    if (cursor == cursors_.end() || cursor->moment().unix_ms == 0) return;
-    if (timeline_.empty() || cursor->moment().step > timeline_.back().step)
-      timeline_.push_back(cursor->moment());
+    if (cursor == cursors_.end() || cursor->timestamp().unix_ms == 0) return;
+    if (timeline_.empty() || cursor->timestamp().step > timeline_.back().step)
+      timeline_.push_back(cursor->timestamp());
   }
 
   [[nodiscard]] std::vector<FindingSet::Episode> episodes() const {

@@ -3,8 +3,6 @@
 // Judges one attempt of a job and stores the result, either at once or piece by piece while the job
 // runs.
 
-#include <sdcwatch/evidence/reader.hpp>
-
 #include "attribution.hpp"
 #include "common/process.hpp"
 #include "site/fleet/clock.hpp"
@@ -33,10 +31,10 @@ class FollowedAttempt {
     // Taken before the last read, so that anything written after that read shows as a change.
     const std::string files = fingerprint();
     std::optional<detail::AttemptVerdict> verdict;
-    std::unique_ptr<detail::Judge> judge = std::move(judge_);
+    std::unique_ptr<cli::AttemptJudge> judge = std::move(judge_);
     checked_at_ = 0;
     if (!has_fingerprint(ledger, files)) {
-      if (!judge) judge = make_judge();
+      if (!judge) judge = std::make_unique<cli::AttemptJudge>(runs_, workers_);
       verdict = judge->finish();
       AttemptReport report = report_of(*judge, *verdict);
       report.extent += 1;
@@ -87,17 +85,10 @@ class FollowedAttempt {
     if (now() - checked_at_ < patience || (lacks_ranks && now() - found_at_ < patience))
       return false;
     last_fingerprint_ = fingerprint();
-    if (!has_fingerprint(ledger, last_fingerprint_)) judge_ = make_judge();
+    if (!has_fingerprint(ledger, last_fingerprint_))
+      judge_ = std::make_unique<cli::AttemptJudge>(runs_, workers_);
     checked_at_ = now();
     return is_live();
-  }
-
-  [[nodiscard]] std::unique_ptr<detail::Judge> make_judge() const {
-    const std::size_t buffer_bytes = std::min<std::size_t>((256 << 20) / runs_.size(), 32 << 10);
-    std::vector<detail::RankLog> logs;
-    for (const auto& run : runs_)
-      logs.push_back({run->identity, std::make_unique<detail::LogReader>(run, buffer_bytes)});
-    return std::make_unique<detail::Judge>(std::move(logs), workers_);
   }
 
   /// A hash of the folder, the logs' sizes and the diagnoses, which changes whenever there is more
@@ -114,7 +105,7 @@ class FollowedAttempt {
     return fmt::format("{:016x}", hash);
   }
 
-  [[nodiscard]] AttemptReport report_of(const detail::Judge& judge,
+  [[nodiscard]] AttemptReport report_of(const cli::AttemptJudge& judge,
                                         const detail::AttemptVerdict& verdict) const {
     AttemptReport report = Attribution(judge, runs_, diagnoses_, now()).report(verdict);
     report.folder = cli::as_utf8(folder_);
@@ -141,7 +132,7 @@ class FollowedAttempt {
   detail::Attempt runs_;
   detail::Workers& workers_;
   Attribution::Diagnoses diagnoses_;
-  std::unique_ptr<detail::Judge> judge_;
+  std::unique_ptr<cli::AttemptJudge> judge_;
   std::string last_fingerprint_;
   std::uint64_t reported_digest_ = 0;
   Time found_at_ = now();

@@ -5,6 +5,7 @@
 #include <sdcwatch/judge/detail/verdict/diagnoses.hpp>
 
 #include "common/text.hpp"
+#include "job/judging.hpp"
 #include "site/fleet/ledger/ledger.hpp"
 
 namespace sdcwatch::fleet {
@@ -16,8 +17,8 @@ class Attribution {
  public:
   using Diagnoses = std::map<std::string, detail::Diagnosis>;
 
-  Attribution(const detail::Judge& judge, const detail::Attempt& runs, const Diagnoses& diagnoses,
-              Time now)
+  Attribution(const cli::AttemptJudge& judge, const detail::Attempt& runs,
+              const Diagnoses& diagnoses, Time now)
       : judge_(judge), runs_(runs), diagnoses_(diagnoses), now_(now) {}
 
   /// Moves the report out, so call it only once.
@@ -27,7 +28,7 @@ class Attribution {
     report_.family = first.job_name.empty() ? report_.job : cli::as_utf8(first.job_name);
     report_.ranks = first.world_size;
     report_.extent = 2 * std::ssize(diagnoses_);
-    for (const detail::RankCursor& cursor : judge_.feeds()) add_run(cursor);
+    for (const detail::RankCursor& cursor : judge_.cursors()) add_run(cursor);
     add_diagnoses(verdict, runs_, diagnoses_);
     for (const Finding& finding : verdict.findings) {
       for (const int rank : suspects_of(finding)) attribute(finding, rank);
@@ -54,13 +55,13 @@ class Attribution {
     const bool has_records = cursor.last_recorded_step() != detail::kNever;
     report_.runs.push_back(
         {run_id(who), cli::as_utf8(device_of(who)), node, cli::as_utf8(who.software), who.rank,
-         started, has_records ? std::max(started, moment(cursor.moment().unix_ms)) : started,
+         started, has_records ? std::max(started, moment(cursor.timestamp().unix_ms)) : started,
          cli::as_utf8(who.gpu_model)});
     report_.extent +=
         2 * (std::clamp<detail::Step>(cursor.last_step(), -1, detail::Step{1} << 40) + 1);
     for (const DropCause cause :
          {DropCause::kSizeCap, DropCause::kDamaged, DropCause::kMissingSegment})
-      report_.is_whole = report_.is_whole && !cursor.losses().contains(cause);
+      report_.is_whole = report_.is_whole && !cursor.drops().contains(cause);
   }
 
   /// The ranks that the finding counts against. For an unplaced proof, those are the ranks on its
@@ -83,7 +84,7 @@ class Attribution {
     const auto run = std::ranges::lower_bound(report_.runs, rank, {}, &AttemptReport::Run::rank);
     if (run == report_.runs.end() || run->rank != rank) return;
     const auto index = static_cast<std::size_t>(run - report_.runs.begin());
-    const detail::RankCursor& cursor = judge_.feeds()[index];
+    const detail::RankCursor& cursor = judge_.cursors()[index];
     // A network path includes switches and other nodes, so a proof against it is only a suspicion
     // of this node.
     const bool is_path = finding.component == Component::kPath;
@@ -102,7 +103,7 @@ class Attribution {
                      (finding.grade != Grade::kProof || finding.component != Component::kUnplaced),
         .events = count(finding.events),
         .trials = count(
-            is_sampled ? cursor.effort(finding.check == Check::kCheckpointing).checked
+            is_sampled ? cursor.verify_tally(finding.check == Check::kCheckpointing).checked
                        : static_cast<std::uint64_t>(cursor.last_step() - cursor.first_step() + 1)),
         .first_at = moment(judge_.unix_ms_at(finding.first_step)),
         .last_at = moment(judge_.unix_ms_at(std::max(finding.first_step, finding.last_step))),
@@ -127,7 +128,7 @@ class Attribution {
     report_.findings.push_back(std::move(attributed));
   }
 
-  const detail::Judge& judge_;
+  const cli::AttemptJudge& judge_;
   const detail::Attempt& runs_;
   const Diagnoses& diagnoses_;
   Time now_;

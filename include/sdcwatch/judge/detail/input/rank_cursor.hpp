@@ -67,7 +67,7 @@ class RankCursor {
     return std::exchange(checkpoints_, {});
   }
   /// The latest timestamp that has been read.
-  [[nodiscard]] const Timestamp& moment() const noexcept { return timestamp_; }
+  [[nodiscard]] const Timestamp& timestamp() const noexcept { return timestamp_; }
   /// Null unless the latest timing that has been read is of `step`.
   [[nodiscard]] const StepTiming* timing_of(Step step) const noexcept {
     return timing_ && static_cast<Step>(timing_->step) == step ? &*timing_ : nullptr;
@@ -96,7 +96,7 @@ class RankCursor {
   }
   /// The rank's coverage by recomputation, or by activation checkpointing. Only a sample is tried,
   /// so the reachable count is an estimate: operations outside CUDA graphs x (checked / picked).
-  [[nodiscard]] Tally effort(bool checkpointing) const noexcept {
+  [[nodiscard]] Tally verify_tally(bool checkpointing) const noexcept {
     const VerifyStats& all = verify_stats_[checkpointing ? 1 : 0];
     const std::uint64_t hooked = all.seen - std::min(all.seen, all.graphed);
     const std::uint64_t checked = std::min({all.checked, all.picked, hooked});
@@ -113,7 +113,7 @@ class RankCursor {
 
   [[nodiscard]] const Identity& identity() const noexcept { return identity_; }
   [[nodiscard]] const std::vector<GlobalRecord>& records() const noexcept { return records_; }
-  [[nodiscard]] const std::map<DropCause, Drop>& losses() const noexcept { return drops_; }
+  [[nodiscard]] const std::map<DropCause, Drop>& drops() const noexcept { return drops_; }
   /// What the rank said that it does not record, and since which step.
   [[nodiscard]] const std::map<std::string, Step>& unwatched() const noexcept { return unwatched_; }
   /// Whether the source has no more entries.

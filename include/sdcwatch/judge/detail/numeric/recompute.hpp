@@ -27,8 +27,8 @@ class RecomputeCheck final : public AttemptCheck {
 
   void finish(AttemptVerdict& verdict) override {
     for (const RankCursor& cursor : cursors_) {
-      verdict.tallies[Check::kRecompute].merge(cursor.effort(false));
-      verdict.tallies[Check::kCheckpointing].merge(cursor.effort(true));
+      verdict.tallies[Check::kRecompute].merge(cursor.verify_tally(false));
+      verdict.tallies[Check::kCheckpointing].merge(cursor.verify_tally(true));
     }
     const Step step = state_.clean_bounds.first_unweighed = grader_.first_unweighed();
     if (step != kForever)

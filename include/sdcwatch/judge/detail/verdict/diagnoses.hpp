@@ -3,7 +3,8 @@
 // Adds the results of `sdcwatch diagnose` to the verdict on an attempt.
 
 #include <sdcwatch/evidence/folder.hpp>
-#include <sdcwatch/judge/detail/judge.hpp>
+#include <sdcwatch/judge/detail/verdict/attempt_verdict.hpp>
+#include <sdcwatch/judge/detail/verdict/findings.hpp>
 
 namespace sdcwatch::detail {
 

@@ -51,7 +51,7 @@ inline std::vector<Gap> find_gaps(const std::vector<const RankCursor*>& cursors,
       add("missing_rank", rank, "no log was found", kNever, kNever);
       continue;
     }
-    for (const auto& [cause, drop] : cursor->losses()) {
+    for (const auto& [cause, drop] : cursor->drops()) {
       Drop& total = totals.try_emplace(cause, Drop{cause}).first->second;
       total.widen(drop);
       add(name_of(cause), rank, explain(total), static_cast<Step>(drop.first_step),

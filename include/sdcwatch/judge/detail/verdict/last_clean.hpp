@@ -34,7 +34,7 @@ inline Step last_complete_step(const RankCursor& cursor, Step last_recorded, boo
   whole = std::min(whole, first_silent_step(cursor, last_recorded) - 1);
   // Dropped records end the clean steps, unless replicas are recorded: a later agreement clears
   // them.
-  for (const auto& [cause, drop] : cursor.losses()) {
+  for (const auto& [cause, drop] : cursor.drops()) {
     if (!has_replicas && cause != DropCause::kSizeCap && cause != DropCause::kRemovedProof)
       whole = std::min(whole, static_cast<Step>(drop.first_step) - 1);
   }
@@ -71,7 +71,7 @@ inline void find_last_clean(AttemptVerdict& verdict,
     clean = cursor == nullptr
                 ? kNever
                 : std::min(clean, last_complete_step(*cursor, verdict.last_recorded, has_replicas));
-    if (cursor != nullptr && cursor->losses().contains(DropCause::kRemovedProof))
+    if (cursor != nullptr && cursor->drops().contains(DropCause::kRemovedProof))
       once_proven.push_back(cursor);
   }
   // These ranks' proofs were removed by the size cap, so their faults' onsets are unknown. But if
