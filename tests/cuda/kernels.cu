@@ -11,7 +11,7 @@ namespace sdcwatch::detail {
 
 const void* all_kernels[] = {reinterpret_cast<const void*>(scan_kernel<ScanPolicy>),
                              reinterpret_cast<const void*>(step_kernel<>),
-                             reinterpret_cast<const void*>(board_kernel<>),
+                             reinterpret_cast<const void*>(check_kernel<>),
                              reinterpret_cast<const void*>(pass_kernel<ComparePass>),
                              reinterpret_cast<const void*>(pass_kernel<BoundPass>),
                              reinterpret_cast<const void*>(difference_kernel<256>)};

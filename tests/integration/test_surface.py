@@ -44,9 +44,7 @@ def declarations(scope, prefix):
         elif each.kind == Kind.FIELD_DECL:  # Designated initialisers depend on their order.
             yield f"{name}: {each.type.spelling}, after {last_field}"
             last_field = each.spelling if is_shown(each.spelling) else last_field
-        elif each.kind == Kind.ENUM_CONSTANT_DECL:
-            yield name
-        elif each.kind in (Kind.VAR_DECL, Kind.TYPE_ALIAS_DECL):
+        elif each.kind in (Kind.ENUM_CONSTANT_DECL, Kind.VAR_DECL, Kind.TYPE_ALIAS_DECL):
             yield name
         elif each.kind == Kind.CXX_BASE_SPECIFIER:
             yield f"{prefix} is a {each.type.spelling}"

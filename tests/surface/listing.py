@@ -21,8 +21,8 @@ def shown():
 
 @functools.cache
 def is_shown(name):
-    """A setting's variable is `SDCWATCH_` and its name in capitals, so either counts."""
-    forms = "|".join(map(re.escape, {name, name.removeprefix("SDCWATCH_").lower()}))
+    """The manual leaves out the common prefix of variables and of metrics."""
+    forms = "|".join(map(re.escape, {name, re.sub("^sdcwatch_(fleet_)?", "", name.lower())}))
     return re.search(rf"(?<!\w)({forms})(?!\w)", shown()) is not None
 
 
@@ -32,8 +32,11 @@ def is_in_the_manual(line):
         return is_shown(line.partition("<sdcwatch/")[2].removesuffix(">"))
     subject = re.split(r"\(|: |=| is a ", line)[0]
     subject = re.sub(
-        r"^(class|struct|enum|namespace|metric|setting|variable|fault) | has", "", subject
+        r"^(class|struct|enum|namespace|metric|setting|variable|fault|.* has) ", "", subject
     )
+    subject = re.sub(
+        r"(::[A-Z]\w+)::k[A-Z]\w*$", r"\1", subject
+    )  # An enumerator goes with its type.
     return all(map(is_shown, re.findall(r"[-\w]+", subject)))
 
 
