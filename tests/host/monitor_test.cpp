@@ -83,6 +83,19 @@ TEST_CASE("Identity comes from the launcher, unless SDCWATCH variables override 
   }
 }
 
+TEST_CASE("The environment is read at set-up, and never by the drain", "[monitor]") {
+  const TempFolder folder;
+  std::optional<Monitor> monitor;
+  {
+    const Variables run = {{"SDCWATCH_RUN_ID", "r"}};
+    monitor.emplace(Config{.out = folder.path, .job_id = "j"});
+  }
+
+  monitor.reset();
+
+  CHECK(read_file(folder.path / ".run-r-job") == std::string("j\0", 2));
+}
+
 TEST_CASE("A bad setting is an error that names it", "[monitor]") {
   const TempFolder folder;
   CHECK_THROWS_WITH(Monitor({.out = folder.path, .rank = 4, .world_size = 4}),

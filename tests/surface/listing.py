@@ -21,8 +21,9 @@ def shown():
 
 @functools.cache
 def is_shown(name):
-    """The manual leaves out the common prefix of variables and of metrics."""
-    forms = "|".join(map(re.escape, {name, re.sub("^sdcwatch_(fleet_)?", "", name.lower())}))
+    """The manual may leave out the prefix of a variable or a metric, or give an option's field."""
+    short = re.sub("^(sdcwatch_(fleet_)?|--)", "", name.lower()).replace("-", "_")
+    forms = "|".join(map(re.escape, {name, short}))
     return re.search(rf"(?<!\w)({forms})(?!\w)", shown()) is not None
 
 

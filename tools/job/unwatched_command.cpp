@@ -23,7 +23,7 @@ int unwatched_command(const UnwatchedArguments& arguments) {
   note.label.kind = Kind::kUnwatched;
   writer.add(note);
   writer.close();
-  announce_to_run(config.out, who);
+  RunAnnouncement(config.out, who).write();
   return kClean;
 }
 

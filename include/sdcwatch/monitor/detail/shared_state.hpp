@@ -56,6 +56,7 @@ struct SharedState {
   const Config config;
   const std::shared_ptr<Device> device;  ///< Null on a CPU.
   const Identity identity;
+  const RunAnnouncement announcement{config.out, identity};
   NameTable names;
   DropCounters drops;
   CheckLog check_log;  ///< From the verifier to the log.

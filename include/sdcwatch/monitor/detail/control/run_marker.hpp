@@ -21,17 +21,31 @@ struct RunMarkers {
         rank(out / (".run-" + folder_name(run_id) + "-rank")) {}
 };
 
-/// Writes this rank's marker. A failure costs only the live report, and the log's own writer has
-/// warned of the cause.
-inline void announce_to_run(const std::filesystem::path& out, const Identity& who) {
-  const std::string run_id = environment(kRunVariable);
-  if (run_id.empty()) return;
-  const RunMarkers markers(out, run_id);
-  if (who.rank == 0) {
-    std::ofstream(markers.job) << who.job_id << '\0';
-  } else if (first_of({environment("LOCAL_RANK"), "0"}) == "0") {
-    const std::ofstream touched(markers.rank, std::ios::app);
+/// This rank's marker, if it has one to write.
+class RunAnnouncement {
+ public:
+  /// Reads the environment, so make it on one of the job's threads. On any other, `getenv` would
+  /// race with the job's `setenv`, which can crash the process.
+  RunAnnouncement(const std::filesystem::path& out, const Identity& who) {
+    const std::string run_id = environment(kRunVariable);
+    if (run_id.empty()) return;
+    const RunMarkers markers(out, run_id);
+    if (who.rank == 0) {
+      path_ = markers.job;
+      content_ = who.job_id + '\0';
+    } else if (first_of({environment("LOCAL_RANK"), "0"}) == "0") {
+      path_ = markers.rank;
+    }
   }
-}
+
+  /// A failure costs only the live report, and the log's own writer has warned of the cause.
+  void write() const {
+    if (!path_.empty()) std::ofstream(path_) << content_;
+  }
+
+ private:
+  std::filesystem::path path_;
+  std::string content_;
+};
 
 }  // namespace sdcwatch::detail

@@ -2,7 +2,6 @@
 
 #include <csignal>
 #include <future>
-#include <sdcwatch/monitor/detail/control/run_marker.hpp>
 #include <sdcwatch/monitor/detail/drain/aggregator.hpp>
 #include <sdcwatch/monitor/detail/drain/record_source.hpp>
 #include <sdcwatch/monitor/detail/observe/forward_comparator.hpp>
@@ -18,6 +17,7 @@ namespace sdcwatch::detail {
 ///
 /// It does all the file I/O, so a stalled disk stalls nothing else. It makes no CUDA call, since
 /// one could break a graph capture in another thread. If it dies, the job goes on with a gap.
+/// It never reads the environment, which the job may be changing.
 class Drain {
  public:
   /// Starts the thread, which is detached. `DrainHandle::stop` ends it.
@@ -84,7 +84,7 @@ class Drain {
     log_.define_new_groups();
     log_.writer().flush();  // A rank that hangs in its first step has still said who it is.
     shared_.control.start();
-    announce_to_run(shared_.config.out, shared_.identity);
+    shared_.announcement.write();
     for (auto sleep = kShortestSleep; !handle_.is_stopped_within(sleep);) {
       if (handle_.is_flush_requested_.exchange(false)) log_.flush_durably();
       const ExitCause exit = handle_.exit_cause_;
