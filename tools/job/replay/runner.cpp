@@ -4,7 +4,7 @@
 
 #include <fmt/ranges.h>
 
-#include <sdcwatch/monitor/detail/settings/settings.hpp>
+#include <sdcwatch/monitor/detail/settings/identity.hpp>
 #include <sdcwatch/version.hpp>
 
 #include "common/process.hpp"

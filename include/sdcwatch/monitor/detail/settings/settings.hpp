@@ -44,7 +44,7 @@ Setting count_setting(std::string_view name, Field& field, std::uint64_t least =
             const auto value = parse_whole_number<std::uint64_t>(text);
             if (!value || *value < least) return fmt::format("a whole number from {} up", least);
             if (*value > most) return fmt::format("a whole number from {} to {}", least, most);
-            field = *value;
+            field = value.value_or(0);
             return {};
           }};
 }
