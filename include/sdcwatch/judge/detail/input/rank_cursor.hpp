@@ -5,6 +5,7 @@
 #include <memory>
 #include <sdcwatch/judge/detail/input/global_names.hpp>
 #include <sdcwatch/judge/detail/verdict/overhead.hpp>
+#include <utility>
 
 namespace sdcwatch::detail {
 
