@@ -85,7 +85,8 @@ class NodeIsolation {
   /// noticed on each of the sweep's nodes, and leaves the verdict incomplete.
   [[nodiscard]] Results results(const std::string& check) const {
     Results all;
-    for (const auto& [node, record] : nodes_) {
+    for (const auto& [node, entry] : nodes_) {
+      const auto& record = entry;  // clang 14 cannot capture a structured binding.
       const std::size_t first = all.size();
 
       const auto unexplained = std::ranges::find_if(record.failures, [&](const Outcome& outcome) {

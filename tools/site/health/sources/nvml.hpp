@@ -23,8 +23,8 @@ class Nvml {
   void close() noexcept;
 
  private:
-  void* library_ = nullptr;
-  bool is_initialised_ = false;
+  [[maybe_unused]] void* library_ = nullptr;  // A build without nvml.h uses neither.
+  [[maybe_unused]] bool is_initialised_ = false;
 };
 
 }  // namespace sdcwatch::health
