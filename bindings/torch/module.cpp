@@ -275,9 +275,6 @@ void bind_defects(py::module_& module) {
       .value("size", Trigger::kSize)
       .value("exponent", Trigger::kExponent)
       .value("mantissa", Trigger::kMantissa);
-  py::implicitly_convertible<int, Effect>();
-  py::implicitly_convertible<int, Spread>();
-  py::implicitly_convertible<int, Trigger>();
   py::class_<Defect>(module, "Defect")
       .def(py::init([](Effect effect, Spread spread, Trigger trigger, std::uint64_t period,
                        double rate, double growth, std::uint64_t skipped_calls,

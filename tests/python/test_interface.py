@@ -38,7 +38,7 @@ def test_the_package_offers_what_is_listed():
     lines += [f"setting {name}" for name in sdcwatch._runtime.settings.Options.__annotations__]
     lines += [f"fault {name}={value!r}" for name, value in sdcwatch.faults._DEFAULTS.items()]
     lines.append(str(torch.ops.sdcwatch.scan.default._schema))
-    lines += [f"variable {name}" for name in sdcwatch._runtime.settings._VARIABLES]
+    lines += [f"variable {name}" for name in sdcwatch._C.variable_names]
 
     assert_as_listed("python", sorted(lines))
 
@@ -46,7 +46,7 @@ def test_the_package_offers_what_is_listed():
 def test_a_job_accepts_every_variable_that_the_program_reads():
     listed = re.findall(r"variable (\w+)", (ROOT / "tests/surface/program.txt").read_text())
 
-    assert listed and set(listed) <= set(sdcwatch._runtime.settings._VARIABLES)
+    assert listed and set(listed) <= set(sdcwatch._C.variable_names)
 
 
 def samples_of(page):

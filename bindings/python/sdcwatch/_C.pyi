@@ -277,9 +277,9 @@ class Trigger(Enum):
 class Defect:
     def __init__(
         self,
-        effect: Effect | int,
-        spread: Spread | int,
-        trigger: Trigger | int,
+        effect: Effect,
+        spread: Spread,
+        trigger: Trigger,
         period: int,
         rate: float,
         growth: float,

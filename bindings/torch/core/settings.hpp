@@ -24,14 +24,13 @@ struct TorchConfig : Config {
   std::optional<std::uint64_t> capture_rank;
 };
 
-/// Reads a switch, or patterns between commas.
+/// Reads a switch, or patterns between commas. Python strips their blanks, as it does for a list.
 inline std::optional<std::vector<std::string>> parse_patterns(const std::string& text) {
   const std::optional<bool> is_on = detail::parse_switch(text);
   if (is_on == true) return std::nullopt;
   std::vector<std::string> patterns;
   std::istringstream list(is_on ? "" : text);
-  for (std::string pattern; std::getline(list, pattern, ',');)
-    patterns.push_back(detail::without_blanks(pattern));
+  for (std::string pattern; std::getline(list, pattern, ',');) patterns.push_back(pattern);
   return patterns;
 }
 

@@ -44,7 +44,6 @@ class Options(TypedDict, total=False):
     ring_records: int
 
 
-_VARIABLES = _C.variable_names
 # Kubernetes sets these in every pod, for each service whose name starts with sdcwatch.
 _SERVICE_LINK = re.compile(r"SDCWATCH_(\w+_)?(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_\w+)?)")
 
@@ -98,7 +97,8 @@ class Settings:
         """Raises `ConfigError` for an unknown name or a bad value, in either place."""
         _require_known("setting", options, _C.setting_names)
         ours = (name for name in os.environ if name.startswith("SDCWATCH_"))
-        _require_known("variable", (n for n in ours if not _SERVICE_LINK.fullmatch(n)), _VARIABLES)
+        variables = (name for name in ours if not _SERVICE_LINK.fullmatch(name))
+        _require_known("variable", variables, _C.variable_names)
 
         config = _C.Config()
         for name, value in options.items():
