@@ -17,5 +17,6 @@ endif()
 if(SDCWATCH_CUDA)
   sdcwatch_benchmark(hook hook.cpp sdcwatch_nccl CUDA::toolkit)
   sdcwatch_benchmark(gpu_scan gpu_scan.cu sdcwatch_nccl)
+  sdcwatch_benchmark(gpu_passes gpu_passes.cu sdcwatch_nccl)
   set_target_properties(bench_gpu_scan PROPERTIES EXCLUDE_FROM_ALL OFF) # A test counts its loads.
 endif()

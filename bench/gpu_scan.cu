@@ -6,11 +6,11 @@
 #include <random>
 #include <sdcwatch/cuda/scanner.cuh>
 
-#include "../tests/cuda/support.cuh"
-#include "timing.hpp"
+#include "gpu_timing.cuh"
 
 namespace {
 
+using bench::report;
 using sdcwatch::Dtype;
 using sdcwatch::Parts;
 using sdcwatch::Summary;
@@ -33,40 +33,6 @@ constexpr std::pair<const char*, Parts> kParts[] = {
     {"sketch", Parts::kSketch},
     {"digest+sketch", Parts::kDigest | Parts::kSketch},
     {"all", Parts::kAll}};
-
-/// Bytes that are finite and of ordinary size in every type.
-__global__ void fill(std::uint64_t* words, std::size_t count) {
-  for (std::size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count;
-       i += gridDim.x * blockDim.x) {
-    words[i] = (sdcwatch::detail::mix(i) & 0x8787878787878787) | 0x3838383838383838;
-  }
-}
-
-/// Ten calls are queued at a time, and the buffers are several times the size of L2.
-template <class Work>
-double gpu_seconds(Work&& work) {
-  cudaEvent_t events[2];
-  for (cudaEvent_t& event : events) check(cudaEventCreate(&event));
-  work();
-  check(cudaEventRecord(events[0]));
-  for (int i = 0; i < 10; ++i) work();
-  check(cudaEventRecord(events[1]));
-  check(cudaEventSynchronize(events[1]));
-  float milliseconds = 0;
-  check(cudaEventElapsedTime(&milliseconds, events[0], events[1]));
-  for (cudaEvent_t event : events) check(cudaEventDestroy(event));
-  return milliseconds / 1e4;
-}
-
-template <class Subject, class Baseline>
-void report(const std::string& name, const char* against, std::size_t bytes, Subject&& subject,
-            Baseline&& baseline) {
-  const auto result = bench::compare(
-      15, [&] { return gpu_seconds(subject); }, [&] { return gpu_seconds(baseline); });
-  fmt::print("{:<40}{:6.0f} GB/s   {} {:6.0f} GB/s   {:3.0f}%\n", name,
-             bytes / result.subject_seconds / 1e9, against, bytes / result.baseline_seconds / 1e9,
-             100 * result.speed_ratio);
-}
 
 /// 2,000 tensors whose sizes spread evenly over 12 octaves, end to end in one buffer.
 std::vector<Tensor> mixed_sizes(const Tensor& whole) {
@@ -91,7 +57,7 @@ std::vector<Tensor> mixed_sizes(const Tensor& whole) {
 class Buffer {
  public:
   explicit Buffer(std::size_t bytes) : bytes_(bytes), data_(bytes / 8) {
-    fill<<<1024, 256>>>(data_.get(), bytes / 8);
+    bench::fill<<<1024, 256>>>(data_.get(), bytes / 8);
   }
 
   void time_tensors() {
@@ -215,13 +181,7 @@ int main(int argc, char** argv) try {
     launch_lists();
     return 0;
   }
-  cudaDeviceProp gpu{};
-  if (test::simulated() || cudaGetDeviceProperties(&gpu, 0) != cudaSuccess) {
-    fmt::print("GPU scan skipped: there is no real GPU to time\n");
-    return 0;
-  }
-  fmt::print("{}\n", gpu.name);
-  time_all();
+  if (bench::has_real_gpu("GPU scan")) time_all();
 } catch (const std::exception& error) {
   return bench::fail(error);
 }

@@ -103,7 +103,7 @@ def build_programs(check: Check) -> str:
     """Gives the reason for skipping what depends on it, if there is one."""
     targets = ["cuda_tests", "sdcwatch_cli", "sdcwatch_probe", "sdcwatch_preload", "train_cuda"]
     targets += ["nccl_job_plain", "nccl_job_wrapped", "nccl_job_monitored", "reentrant_nccl"]
-    targets += ["bench_gpu_scan", "bench_hook", "all_kernels"]
+    targets += ["bench_gpu_scan", "bench_gpu_passes", "bench_hook", "all_kernels"]
     generator = ["-GNinja"] if shutil.which("ninja") else []  # Make builds named targets in turn.
     build = ("cmake", "--build", check.folder, "-j", CORES, "--target", *targets)
     is_built = check.run("configure", "cmake", "--preset", "gpu", "-B", check.folder, *generator)
@@ -135,7 +135,8 @@ def test_programs(check: Check, gpus: int, unless: str) -> None:
 
 def test_package(check: Check, unless: str) -> None:
     files = sorted(path.relative_to(ROOT) for path in ROOT.glob("tests/python/test_gpu*.py"))
-    pytest = ("env", "SLOW_TESTS=1", check.python, "-m", "pytest", "-q", "-n4", *files)
+    workers = f"-n{max(1, CORES // 2)}"
+    pytest = ("env", "SLOW_TESTS=1", check.python, "-m", "pytest", "-q", workers, *files)
     check.run("PyTorch tests", *pytest, limit=600, unless=unless)
 
 
@@ -159,7 +160,7 @@ def sanitize(check: Check, unless: str) -> None:
 
 
 def measure(check: Check, no_programs: str, no_package: str) -> None:
-    for name in ("bench_gpu_scan", "bench_hook"):
+    for name in ("bench_gpu_scan", "bench_gpu_passes", "bench_hook"):
         check.run(name, check.folder / "bin" / name, limit=40, unless=no_programs)
     count = (sys.executable, "bench/hot_loop.py", check.folder / "tests/cuda/liball_kernels.a")
     check.run("instructions", *count, limit=40, unless=no_programs or lacking("cuobjdump"))

@@ -4,7 +4,7 @@ if(NOT SDCWATCH_CUDA)
 endif()
 
 sdcwatch_unity_executable(cuda_tests scan_test.cu scan_list_test.cu monitor_test.cu divergence_test.cu torch_test.cu
-                          verify_test.cu)
+                          passes_test.cu verify_test.cu)
 target_link_libraries(cuda_tests PRIVATE test_support catch_main sdcwatch_nccl)
 # The shim must come before cuBLAS.
 target_link_libraries(cuda_tests PRIVATE sdcwatch_gemm CUDA::cublas CUDA::cublasLt)

@@ -65,7 +65,8 @@ def train(job, arguments=(), fault=None):
     """
     torch.use_deterministic_algorithms(True)
     job(fault.end_step if fault else lambda: None, *arguments)
-    return f"GPU-{torch.cuda.get_device_properties(int(os.environ['LOCAL_RANK'])).uuid}"
+    uuid = torch.cuda.get_device_properties(int(os.environ["LOCAL_RANK"])).uuid
+    return os.environ.get("SDCWATCH_DEVICE_ID", f"GPU-{uuid}")
 
 
 def example(end_step, script, *arguments):

@@ -1,7 +1,8 @@
 """The GPUs of the tests: this machine's if torch finds any, and else those of cudasim.
 
 conftest.py hides real GPUs from the tests' own processes, so all that uses one is started from
-here. Nothing is looked for until a test asks.
+here. Nothing is looked for until a test asks. Where real GPUs are too few, the ranks of a
+`Launcher` share the first.
 """
 
 import functools
@@ -18,7 +19,7 @@ import jobs
 import pytest
 
 CUDASIM = jobs.ROOT.parent / "shared/cudasim/run"
-SIMULATED_DEVICES = 4
+MOST_RANKS = 4
 
 _ASK_TORCH = (
     "import json, torch; print(json.dumps([torch.cuda.device_count(), torch.version.cuda]))"
@@ -41,7 +42,7 @@ def simulated():
 
 
 def need(devices=1, simulator=False):
-    """Skips the calling test, with the reason, unless it can have these."""
+    """Skips the calling test, with the reason, unless it can have that many devices of its own."""
     if _machine().lack:
         pytest.skip(f"needs a GPU or cudasim, but {_machine().lack}")
     if simulator and not simulated():
@@ -89,7 +90,8 @@ class Launcher:
             )
 
     def __call__(self, ranks, function, *arguments, env=None):
-        need(ranks)
+        if ranks > count():
+            function = functools.partial(jobs.on_a_shared_gpu, function)
         self._pipe.send((ranks, function, arguments, env))
         results, self.output = self._pipe.recv()
         # cudasim reports a bad access or a race through the status of a rank that has a result.
@@ -135,7 +137,7 @@ def _machine():
     [extension] = Path(importlib.util.find_spec("sdcwatch").origin).parent.glob("_C.*.so")
     if "libcudart.so.13" not in jobs.run("readelf", "--dynamic", extension).stdout:
         return _Machine(lack="sdcwatch was not built with CUDA 13 and SDCWATCH_SHARED_CUDART")
-    return _Machine(tuple(map(str, range(SIMULATED_DEVICES))), is_simulated=True)
+    return _Machine(tuple(map(str, range(MOST_RANKS))), is_simulated=True)
 
 
 if __name__ == "__main__":

@@ -118,6 +118,15 @@ def _wait(running):
     return failed
 
 
+def on_a_shared_gpu(function, *arguments):
+    """NCCL refuses two ranks on one GPU of a host, so each rank poses as a host with one GPU."""
+    rank = os.environ["RANK"]
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", NCCL_HOSTID=f"host{rank}")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
+    os.environ.update(SDCWATCH_NODE_ID=f"host{rank}", SDCWATCH_DEVICE_ID=f"GPU-shared{rank}")
+    return function(*arguments)
+
+
 def watch_automatically():
     """As SDCWATCH_AUTO does, but for a torch that was imported before the fork."""
     os.environ["SDCWATCH_AUTO"] = "1"

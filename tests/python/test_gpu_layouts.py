@@ -17,15 +17,9 @@ FAULTY_STEP = 3
 class Layout:
     job: Callable
     arguments: tuple = ()
-    least_ranks: int = 2
-    most_ranks: int = 2
+    ranks: int = 2
     package: str = "torch"
     is_graphed: bool = False
-
-    @property
-    def ranks(self):
-        gpus.need(self.least_ranks)
-        return min(self.most_ranks, gpus.count())
 
     def run(self, launch, env, fault=None):
         """Gives the UUIDs of the ranks' GPUs."""
@@ -40,28 +34,26 @@ def example(name, *arguments, **options):
 
 
 QUICK = {
-    "ddp": example("ddp", least_ranks=1, most_ranks=3),
+    "ddp": example("ddp", ranks=3),
     "fsdp2": example("fsdp"),
     "megatron": example("megatron"),
     "deepspeed-zero-2": example("deepspeed", "--stage", 2),
-    "compiled-blocks": Layout(gpu_jobs.compiled_blocks, least_ranks=1),
-    "graph-per-step": Layout(gpu_jobs.graph_per_step, least_ranks=1, most_ranks=3, is_graphed=True),
+    "compiled-blocks": Layout(gpu_jobs.compiled_blocks),
+    "graph-per-step": Layout(gpu_jobs.graph_per_step, ranks=3, is_graphed=True),
 }
 SLOW = {
     "fsdp1": example("fsdp", "--version", 1),
-    "hsdp": example("fsdp", "--replicas", 2, least_ranks=4, most_ranks=4),
+    "hsdp": example("fsdp", "--replicas", 2, ranks=4),
     "dtensor": example("tensor_parallel"),
     "megatron-tp": example("megatron", "--tensor-parallel", 2),
-    "megatron-pp": example("megatron", "--pipeline-parallel", 2, least_ranks=4, most_ranks=4),
+    "megatron-pp": example("megatron", "--pipeline-parallel", 2, ranks=4),
     "megatron-sharded": example(
         "megatron", "--distributed-optimizer", "--overlap", "--dtype", "bf16"
     ),
     "deepspeed-zero-3": example("deepspeed", "--stage", 3, "--dtype", "bf16"),
-    "compiled-model": Layout(gpu_jobs.compiled_model, ("default",), least_ranks=1),
-    "compiled-graphs": Layout(
-        gpu_jobs.compiled_model, ("reduce-overhead",), least_ranks=1, is_graphed=True
-    ),
-    "graph-per-layer": Layout(gpu_jobs.graph_per_layer, least_ranks=1, is_graphed=True),
+    "compiled-model": Layout(gpu_jobs.compiled_model, ("default",)),
+    "compiled-graphs": Layout(gpu_jobs.compiled_model, ("reduce-overhead",), is_graphed=True),
+    "graph-per-layer": Layout(gpu_jobs.graph_per_layer, is_graphed=True),
 }
 each_layout = pytest.mark.parametrize(
     "layout",
@@ -84,10 +76,8 @@ def test_watching_changes_no_bit_and_a_healthy_run_is_clean(launch_on_gpus, out,
     assert "sdcwatch:" not in launch_on_gpus.output
     verdict = analyze(out)
     assert (verdict["findings"], verdict["steps"]) == ([], STEPS)
-    # Tests between replays are no coverage, so a lone rank's graph may have none.
-    if layout.ranks > 1 or not layout.is_graphed:
-        assert (verdict["verdict"], verdict["gaps"]) == ("clean", [])
-    assert layout.ranks == 1 or verdict["coverage"]["conservation"]["checked"] > 0
+    assert (verdict["verdict"], verdict["gaps"]) == ("clean", [])
+    assert verdict["coverage"]["conservation"]["checked"] > 0
 
 
 def findings_on(kind, layout, launch, out, by_simulator, **settings):
@@ -138,7 +128,7 @@ ONE_BIT = {
 )
 def test_one_wrong_bit_is_proven_without_verifying(launch_on_gpus, out, kind, name):
     layout = QUICK[name]
-    gpus.need(3, simulator=layout.is_graphed)  # Two outvote one. No drill reaches into a graph.
+    gpus.need(simulator=layout.is_graphed)  # No drill reaches into a graph.
 
     found = findings_on(kind, layout, launch_on_gpus, out, gpus.simulated(), SDCWATCH_VERIFY=0)
 

@@ -1,45 +1,31 @@
 #pragma once
 
-// The verifier's kernels: one that runs a pass, with a warp for each unit, and one that opens,
-// times and publishes a check.
+// The verifier's kernels: one that runs a pass, and one that opens, times and publishes a check.
 
+#include <sdcwatch/kernels/lanes.cuh>
 #include <sdcwatch/kernels/ring.cuh>
 
 namespace sdcwatch::detail {
 
-/// The lanes of a GPU. See verify/detail/passes/pass.hpp.
-struct WarpLanes {
-  static constexpr std::uint64_t kCount = 32;
-
-  __device__ static std::uint64_t index() { return threadIdx.x % kCount; }
-
-  /// Every lane gets the result.
-  template <class Value, class Merge>
-  __device__ static Value reduce(Value value, Merge merge) {
-    for (int distance = kCount / 2; distance != 0; distance /= 2)
-      value = merge(value, __shfl_xor_sync(~0U, value, distance));
-    return value;
-  }
-
-  __device__ static double sum(double value) {
-    return reduce(value, [](double a, double b) { return a + b; });
-  }
-};
+/// A pass of a few long sums. Each gets a block, since a warp would wait for memory term by term.
+template <class Pass>
+concept LongSums = requires(const Pass& pass) { pass.terms(); };
 
 inline constexpr int kPassThreads = 256;
 
 /// Runs a pass, and merges its result into a field of `check`. See `Executor::run`.
 template <class Pass>
-__global__ void __launch_bounds__(kPassThreads)
-    pass_kernel(Pass pass, CheckResult* check, int field, bool only_with_snapshot) {
+__global__ void __launch_bounds__(LongSums<Pass> ? BlockLanes::kMost : kPassThreads)
+    pass_kernel(const __grid_constant__ Pass pass, CheckResult* check, int field,
+                bool only_with_snapshot) {
   if (only_with_snapshot && check->snapshot_epoch == 0) return;
-  constexpr std::uint64_t kWarps = kPassThreads / WarpLanes::kCount;
+  using Lanes = std::conditional_t<LongSums<Pass>, BlockLanes, WarpLanes>;
+  const std::uint32_t teams = LongSums<Pass> ? 1 : kPassThreads / WarpLanes::kCount;
+  const std::uint32_t team = LongSums<Pass> ? 0 : threadIdx.x / WarpLanes::kCount;
   PassResult mine{};
   const std::uint64_t units = pass.units();
-  for (std::uint64_t unit = blockIdx.x * kWarps + threadIdx.x / WarpLanes::kCount; unit < units;
-       unit += gridDim.x * kWarps) {
-    pass.run(unit, WarpLanes{}, mine);
-  }
+  for (std::uint64_t unit = blockIdx.x * teams + team; unit < units; unit += gridDim.x * teams)
+    pass.run(unit, Lanes{}, mine);
 
   using Word = unsigned long long;
   const auto larger = [](Word a, Word b) { return a > b ? a : b; };

@@ -21,12 +21,12 @@ class GpuExecutor final : public Executor {
 
     cudaDeviceProp properties{};
     checked("query the GPU", [&] { return cudaGetDeviceProperties(&properties, device); });
-    max_blocks_ = 8 * static_cast<std::uint64_t>(properties.multiProcessorCount);
     platform_ = mix(hash_text(properties.name), properties.multiProcessorCount);
     // Loading a kernel at its first launch would wait for the GPU, which may be in a collective.
     load(check_kernel<>);
     [&]<class... Passes>(std::variant<Passes...>* /*all*/) {
       (load(pass_kernel<Passes>), ...);
+      resident_blocks_ = {blocks_per_sm(pass_kernel<Passes>) * properties.multiProcessorCount...};
     }(static_cast<Pass*>(nullptr));
   }
 
@@ -91,12 +91,21 @@ class GpuExecutor final : public Executor {
   void run(CheckHandle check, const Pass& pass, int field, bool only_with_snapshot) override {
     std::visit(
         [&]<class Typed>(Typed typed) {
-          const std::uint64_t blocks =
-              std::min(max_blocks_, ceil_div(typed.units(), kPassThreads / WarpLanes::kCount));
+          std::uint64_t threads = kPassThreads;
+          std::uint64_t blocks = typed.units();
+          if constexpr (LongSums<Typed>) {
+            const std::uint64_t warps = ceil_div(typed.terms(), kTermsPerLane * WarpLanes::kCount);
+            threads = std::clamp<std::uint64_t>(warps * WarpLanes::kCount, WarpLanes::kCount,
+                                                BlockLanes::kMost);
+          } else {
+            blocks = std::min(resident_blocks_[pass.index()],
+                              ceil_div(blocks, threads / WarpLanes::kCount));
+          }
           void* arguments[] = {&typed, static_cast<void*>(&check.result), &field,
                                &only_with_snapshot};
           if (blocks != 0)
-            launch(pass_kernel<Typed>, blocks, kPassThreads, arguments, check.stream);
+            launch(pass_kernel<Typed>, blocks, static_cast<unsigned>(threads), arguments,
+                   check.stream);
         },
         pass);
   }
@@ -107,6 +116,7 @@ class GpuExecutor final : public Executor {
 
  private:
   static constexpr std::uint64_t kLeastArenaBytes = 16 << 20;
+  static constexpr std::uint64_t kTermsPerLane = 4;
 
   /// What outlives an executor, in a list of all that the process has made.
   struct Memory {
@@ -131,6 +141,15 @@ class GpuExecutor final : public Executor {
   }
 
   template <class Kernel>
+  static std::uint64_t blocks_per_sm(Kernel* kernel) {
+    int blocks = 0;
+    checked("query the GPU", [&] {
+      return cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, kPassThreads, 0);
+    });
+    return static_cast<std::uint64_t>(std::max(blocks, 1));
+  }
+
+  template <class Kernel>
   void launch(Kernel* kernel, std::uint64_t blocks, unsigned threads, void** arguments,
               Stream stream) const {
     const DeviceGuard guard(device_);
@@ -146,7 +165,7 @@ class GpuExecutor final : public Executor {
 
   int device_;
   Memory* memory_ = nullptr;
-  std::uint64_t max_blocks_ = 0;
+  std::array<std::uint64_t, std::variant_size_v<Pass>> resident_blocks_{};  ///< For each pass.
   std::uint64_t platform_ = 0;
 };
 

@@ -44,8 +44,8 @@ class CheckBuilder {
     const Addresses second = second_.emplace(run_on_copies(call, op, transform));
     for (std::size_t i = 0; i < call.count; ++i) {
       if (!call.slots[i].is_compared()) continue;
-      run(ComparePass{StridedView(call.slots[i].matrix), second[i],
-                      i == GemmForm::kResult ? transform : Transform{0}},
+      const Transform applied = i == GemmForm::kResult ? transform : Transform{0};
+      run(ComparePass{StridedView(call.slots[i].matrix).rolled(applied), second[i], applied},
           CheckResult::kDifference);
     }
   }
@@ -55,12 +55,16 @@ class CheckBuilder {
     run(BoundPass{product_of(call), false, seed}, CheckResult::kExcess);
   }
 
-  /// Compares the result of `run_synthetic` with the exact answer.
+  /// Compares the result of `run_synthetic` with the exact answer: its corner with sums in double
+  /// precision, and the rest with the corner.
   void check_answer(const OpCall& call) {
     Product product = product_of(call);
     product.relative = 0;
     run(BoundPass{product, true}, CheckResult::kExcess);
-    run(PeriodPass{StridedView(product.d)}, CheckResult::kDifference);
+    run(ComparePass{.expected = StridedView(product.d).repeating(kRowPeriod, kColumnPeriod),
+                    .found = product.d.data,
+                    .is_repeat = false},
+        CheckResult::kDifference);
   }
 
   /// Makes the first run of a GEMM like `model` on synthetic operands, and returns that call.
@@ -75,8 +79,8 @@ class CheckBuilder {
       if (is_filled) {
         const GemmOperand factor =
             i <= GemmForm::kRight ? static_cast<GemmOperand>(i) : GemmOperand::kAddend;
-        run(FillPass{StridedView(operand.at(place)), factor, depth, seed,
-                     known_answer ? integer_bits(factor, operand.matrix.dtype, depth) : 0});
+        fill({StridedView(operand.at(place)), factor, depth, seed,
+              known_answer ? integer_bits(factor, operand.matrix.dtype, depth) : 0});
       } else if (operand.is_read()) {
         run(CopyPass{StridedView(operand.matrix), place});
       }
@@ -145,6 +149,27 @@ class CheckBuilder {
                      BitLayout(dtype).mantissa_bits + 1});
   }
 
+  /// A known answer's factors repeat, and copying is far cheaper than computing. So only the first
+  /// period is computed, or on a GPU the first eight, which keeps the copy's loads aligned.
+  void fill(FillPass pass) {
+    const bool is_left = pass.factor == GemmOperand::kLeft;
+    const auto lines = is_left ? &Matrix::rows : &Matrix::columns;
+    const std::uint64_t period =
+        (executor_.is_on_gpu() ? 8 : 1) * (is_left ? kRowPeriod : kColumnPeriod);
+    Matrix first = pass.view.matrix;
+    if (pass.integer_bits == 0 || pass.factor == GemmOperand::kAddend || first.*lines <= period)
+      return run(pass);
+    Matrix rest = first;
+    first.*lines = period;
+    rest.*lines -= period;
+    pass.view = StridedView(first);
+    run(pass);
+    const std::uint64_t skipped = period * (is_left ? rest.row_stride : rest.column_stride);
+    run(CopyPass{
+        StridedView(rest).repeating(first.rows, first.columns),
+        static_cast<std::byte*>(const_cast<void*>(rest.data)) + skipped * size_of(rest.dtype)});
+  }
+
   void run(const Pass& pass, int field = CheckResult::kNone) {
     executor_.run(handle_, pass, field, only_with_snapshot_);
   }
@@ -171,7 +196,8 @@ class CheckBuilder {
           i == GemmForm::kLeft || i == call.addend() ? transform : Transform{0};
       if (applied == 0 && !operand.is_written()) continue;
       places[i] = scratch_.take(operand.matrix);
-      if (operand.is_read()) run(CopyPass{StridedView(operand.at(inputs_[i])), places[i], applied});
+      if (!operand.is_read()) continue;
+      run(CopyPass{StridedView(operand.at(inputs_[i])).rolled(applied), places[i], applied});
     }
     op.run(places, handle_.stream);
     return places;

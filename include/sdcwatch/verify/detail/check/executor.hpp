@@ -7,8 +7,7 @@
 
 namespace sdcwatch::detail {
 
-using Pass =
-    std::variant<DigestPass, CopyPass, ComparePass, RangePass, FillPass, PeriodPass, BoundPass>;
+using Pass = std::variant<DigestPass, CopyPass, ComparePass, RangePass, FillPass, BoundPass>;
 
 /// Names one check to an executor.
 struct CheckHandle {

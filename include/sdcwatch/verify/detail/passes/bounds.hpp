@@ -77,7 +77,7 @@ struct Product {
   template <class Lanes, class Term>
   SDCWATCH_HOST_DEVICE static SumWithMagnitude sum(Lanes lanes, std::uint64_t count, Term&& term) {
     SumWithMagnitude total;
-    for (std::uint64_t i = lanes.index(); i < count; i += Lanes::kCount) {
+    for (std::uint64_t i = lanes.index(); i < count; i += Lanes::count()) {
       const SumWithMagnitude one = term(i);
       total.value += one.value;
       total.magnitude_sum += one.magnitude_sum;
@@ -122,6 +122,9 @@ struct BoundPass {
   [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t units() const {
     return corner ? kRowPeriod * kColumnPeriod : kSamples;
   }
+
+  /// The length of a unit. There are so few that a GPU gives each a whole block.
+  [[nodiscard]] std::uint64_t terms() const noexcept { return product.a.columns; }
 
   template <class Lanes>
   SDCWATCH_HOST_DEVICE void run(std::uint64_t unit, Lanes lanes, PassResult& result) const {

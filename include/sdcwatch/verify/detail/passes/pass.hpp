@@ -1,13 +1,13 @@
 #pragma once
 
 // A *pass* is a loop over matrices that the CPU and the GPU share. Its work is split into
-// `units()`, which may run in any order. `run(unit, lanes, result)` does one unit. On a GPU the
-// lanes are one warp. On a CPU they are one thread, which runs all the units in their order.
+// `units()`, which may run in any order. `run(unit, lanes, result)` does one unit. On a CPU the
+// lanes are one thread, and on a GPU one warp or one block. See kernels/pass.cuh.
 
 #include <algorithm>
 #include <array>
 #include <sdcwatch/ring/check_result.hpp>
-#include <sdcwatch/verify/detail/passes/transforms.hpp>
+#include <sdcwatch/verify/detail/passes/sweep.hpp>
 #include <sdcwatch/verify/operand.hpp>
 
 namespace sdcwatch::detail {
@@ -19,13 +19,6 @@ SDCWATCH_HOST_DEVICE inline void note_wrong(PassResult& result, std::uint64_t in
   result.note_least(index);
   if (is_finite_value(error)) result.note_largest(magnitude_of(error));
 }
-
-/// The lanes of a CPU.
-struct OneLane {
-  static constexpr std::uint64_t kCount = 1;
-  SDCWATCH_HOST_DEVICE static constexpr std::uint64_t index() noexcept { return 0; }
-  SDCWATCH_HOST_DEVICE static constexpr double sum(double value) noexcept { return value; }
-};
 
 SDCWATCH_HOST_DEVICE constexpr std::uint64_t offset_in(const Matrix& m, std::uint64_t batch,
                                                        std::uint64_t row,
@@ -60,6 +53,9 @@ inline bool overlaps_itself(const Matrix& m) noexcept {
 
 /// Iterates over the elements that a matrix stores. A *line* is a row or a column, whichever has
 /// the shorter stride, and a unit of work is a *chunk* of one line.
+///
+/// Each element has a *counterpart* in another buffer with the same strides. It is in the same
+/// place, unless the view is `rolled` or `repeating`.
 class StridedView {
  public:
   static constexpr std::uint64_t kChunk = 2048;
@@ -72,81 +68,84 @@ class StridedView {
     if (matrix.batch_stride == 0 && matrix.batches > 1) matrix.batches = 1;
     if (matrix.row_stride == 0 && matrix.rows > 1) matrix.rows = 1;
     if (matrix.column_stride == 0 && matrix.columns > 1) matrix.columns = 1;
-    along_rows =
+    along_rows_ =
         matrix.rows == 1 || (matrix.columns > 1 && matrix.column_stride <= matrix.row_stride);
-    length = along_rows ? matrix.columns : matrix.rows;
-    stride = along_rows ? matrix.column_stride : matrix.row_stride;
-    lines_ = along_rows ? matrix.rows : matrix.columns;
+    period_ = {matrix.batches, matrix.rows, matrix.columns};
+  }
+
+  /// The counterparts are as many rows further on as `transform` says.
+  [[nodiscard]] StridedView rolled(Transform transform) const noexcept {
+    StridedView view = *this;
+    view.roll_ = (transform & kRoll) != 0 ? roll_of(matrix.rows) : 0;
+    return view;
+  }
+
+  /// The counterparts are those in the first batch's first `rows` and `columns`, over and over.
+  [[nodiscard]] StridedView repeating(std::uint64_t rows, std::uint64_t columns) const noexcept {
+    StridedView view = *this;
+    view.period_ = {1, rows, columns};
+    return view;
   }
 
   [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t units() const noexcept {
-    return matrix.batches * lines_ * ceil_div(length, kChunk);
+    return matrix.batches * lines() * ceil_div(length(), kChunk);
   }
 
   [[nodiscard]] SDCWATCH_HOST_DEVICE Chunk at(std::uint64_t unit) const noexcept {
-    const std::uint64_t per_line = ceil_div(length, kChunk);
+    const std::uint64_t per_line = ceil_div(length(), kChunk);
     const std::uint64_t first = unit % per_line * kChunk;
-    return {unit / per_line / lines_, unit / per_line % lines_, first,
-            first + kChunk < length ? first + kChunk : length};
+    return {unit / per_line / lines(), unit / per_line % lines(), first,
+            first + kChunk < length() ? first + kChunk : length()};
   }
 
   [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t row(const Chunk& s, std::uint64_t i) const {
-    return along_rows ? s.line : i;
+    return along_rows_ ? s.line : i;
   }
   [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t column(const Chunk& s, std::uint64_t i) const {
-    return along_rows ? i : s.line;
+    return along_rows_ ? i : s.line;
   }
-  /// The offset of element `i` of a chunk, or of the one `roll` rows further on.
-  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t offset(const Chunk& s, std::uint64_t i,
-                                                          std::uint64_t roll = 0) const {
-    const std::uint64_t moved = row(s, i) + roll;
-    return offset_in(matrix, s.batch, moved < matrix.rows ? moved : moved - matrix.rows,
-                     column(s, i));
-  }
-  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t index(const Chunk& s, std::uint64_t i,
-                                                         std::uint64_t roll = 0) const {
-    return (s.batch * matrix.rows + (row(s, i) + roll) % matrix.rows) * matrix.columns +
+  /// The place in row-major order of element `i` of a chunk, before the rows were rolled.
+  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t index(const Chunk& s, std::uint64_t i) const {
+    return (s.batch * matrix.rows + (row(s, i) + roll_) % matrix.rows) * matrix.columns +
            column(s, i);
   }
 
-  /// Calls `visit(words, i, offset, rolled_offset)` for this lane's share of a chunk.
+  /// Calls `visit` for this lane's share of a chunk. See `Sweep::visit_one` for the arguments.
 #ifdef __NVCC__
 #pragma nv_exec_check_disable
 #endif
-  template <class Lanes, class Visit>
-  SDCWATCH_HOST_DEVICE void each(const Chunk& s, Lanes lanes, std::uint64_t roll,
+  template <class Lanes, class Own, class Other, class Visit>
+  SDCWATCH_HOST_DEVICE void each(const Chunk& s, Lanes /*lanes*/, Own* own, Other other,
                                  Visit&& visit) const {
-    const std::uint64_t base = offset(s, 0);
-    const std::uint64_t rolled_base = along_rows ? offset(s, 0, roll) : base;
-    const std::uint64_t shift = along_rows ? 0 : roll;
-    const std::uint64_t step = stride;
-    const std::uint64_t size = length;
-    const std::uint64_t end = s.end;
-    with_words(matrix.dtype, [&](auto words) {
-      if (Lanes::kCount == 1 && step == 1) {  // Loops that a compiler can vectorise.
-        const std::uint64_t wrap = size - shift < s.first ? s.first
-                                   : size - shift < end   ? size - shift
-                                                          : end;
-        for (std::uint64_t i = s.first; i < wrap; ++i)
-          visit(words, i, base + i, rolled_base + shift + i);
-        for (std::uint64_t i = wrap; i < end; ++i)
-          visit(words, i, base + i, rolled_base + shift - size + i);
-        return;
-      }
-      for (std::uint64_t i = s.first + lanes.index(); i < end; i += Lanes::kCount) {
-        const std::uint64_t moved = i + shift < size ? i + shift : i + shift - size;
-        visit(words, i, base + i * step, rolled_base + moved * step);
-      }
-    });
+    const std::uint64_t batch = wrapped(s.batch, period_.batches);
+    const Sweep sweep{
+        .first = s.first,
+        .end = s.end,
+        .step = along_rows_ ? matrix.column_stride : matrix.row_stride,
+        .own_start = offset_in(matrix, s.batch, row(s, 0), column(s, 0)),
+        .other_start = along_rows_
+                           ? offset_in(matrix, batch, wrapped(s.line + roll_, period_.rows), 0)
+                           : offset_in(matrix, batch, 0, wrapped(s.line, period_.columns)),
+        .shift = along_rows_ ? 0 : roll_,
+        .period = along_rows_ ? period_.columns : period_.rows};
+    with_words(matrix.dtype, [&](auto words) { Lanes::run(sweep, words, own, other, visit); });
   }
 
   Matrix matrix;
-  bool along_rows;
-  std::uint64_t length;
-  std::uint64_t stride;
 
  private:
-  std::uint64_t lines_;
+  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t length() const noexcept {
+    return along_rows_ ? matrix.columns : matrix.rows;
+  }
+  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t lines() const noexcept {
+    return along_rows_ ? matrix.rows : matrix.columns;
+  }
+
+  bool along_rows_;
+  std::uint64_t roll_ = 0;
+  struct {
+    std::uint64_t batches, rows, columns;
+  } period_{};
 };
 
 }  // namespace sdcwatch::detail

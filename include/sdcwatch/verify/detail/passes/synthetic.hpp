@@ -29,34 +29,18 @@ struct FillPass {
 
   template <class Lanes>
   SDCWATCH_HOST_DEVICE void run(std::uint64_t unit, Lanes lanes, PassResult& /*result*/) const {
-    const FillPass pass = *this;
     const BitLayout type(view.matrix.dtype);
-    StridedView::Chunk chunk = view.at(unit);
+    const StridedView::Chunk chunk = view.at(unit);
     void* data = const_cast<void*>(view.matrix.data);
-    const bool left = factor == GemmOperand::kLeft;
-    const std::uint64_t period = left ? kRowPeriod : kColumnPeriod;
-    const std::uint64_t back = period * (left ? view.matrix.row_stride : view.matrix.column_stride);
-    StridedView::Chunk copied = chunk;  // One lane has filled the first period already.
-    if (Lanes::kCount == 1 && integer_bits != 0 && factor != GemmOperand::kAddend) {
-      const bool is_one_line = view.along_rows == left;
-      const std::uint64_t fresh = !is_one_line ? period : chunk.line < period ? chunk.end : 0;
-      copied.first = chunk.end = fresh < chunk.first ? chunk.first
-                                 : fresh < chunk.end ? fresh
-                                                     : chunk.end;
-    } else {
-      copied.first = copied.end;
-    }
-    view.each(chunk, lanes, 0, [&](auto words, auto i, auto at, auto /*rolled*/) {
+    // By value, since a store could otherwise change any member.
+    view.each(chunk, OneByOne(lanes), data, nullptr, [&, pass = *this](auto /*other*/, auto i) {
+      const bool left = pass.factor == GemmOperand::kLeft;
       const std::uint64_t row = pass.view.row(chunk, i);
       const std::uint64_t column = pass.view.column(chunk, i);
       const std::uint64_t line = left ? row : column;
       const std::uint64_t term = left ? column : row;
-      words.store(
-          data, at,
-          type.bits_of(pass.integer_bits != 0 ? pass.integer(line, term) : pass.noisy(line, term)));
-    });
-    view.each(copied, lanes, 0, [=](auto words, auto /*i*/, auto at, auto /*rolled*/) {
-      words.store(data, at, words.load(data, at - back));
+      return type.bits_of(pass.integer_bits != 0 ? pass.integer(line, term)
+                                                 : pass.noisy(line, term));
     });
   }
 
@@ -98,41 +82,6 @@ struct FillPass {
     const bool negative = ((seed % 2 == 0 ? of_line : random) >> 63) != 0;
     return (negative ? -value : value) *
            power_of_two(-integer_bits - static_cast<int>(of_line >> 8 & 3));
-  }
-};
-
-/// Compares each output of a known answer with its counterpart in the corner, which `BoundPass`
-/// checks.
-struct PeriodPass {
-  StridedView view;
-
-  [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t units() const { return view.units(); }
-
-  template <class Lanes>
-  SDCWATCH_HOST_DEVICE void run(std::uint64_t unit, Lanes lanes, PassResult& result) const {
-    const Matrix& d = view.matrix;
-    const BitLayout type(d.dtype);
-    const StridedView::Chunk chunk = view.at(unit);
-    const std::uint64_t period = view.along_rows ? kRowPeriod : kColumnPeriod;
-    if (Lanes::kCount == 1 && result.sum == 0 && chunk.line >= period) {
-      // An earlier line has passed, and this one should be the same.
-      const std::uint64_t back = period * (view.along_rows ? d.row_stride : d.column_stride);
-      std::uint32_t differ = 0;
-      view.each(chunk, lanes, 0, [&](auto words, auto /*i*/, auto at, auto /*rolled*/) {
-        differ |= words.load(d.data, at) != words.load(d.data, at - back) ? 1 : 0;
-      });
-      if (differ == 0) return;
-    }
-    view.each(chunk, lanes, 0, [&](auto words, auto i, auto at, auto /*rolled*/) {
-      const std::uint64_t expected = words.load(
-          d.data,
-          offset_in(d, 0, view.row(chunk, i) % kRowPeriod, view.column(chunk, i) % kColumnPeriod));
-      const std::uint64_t found = words.load(d.data, at);
-      if (expected == found || type.are_alike(expected, found)) return;
-      note_wrong(result, view.index(chunk, i),
-                 value_of(expected, d.dtype) - value_of(found, d.dtype));
-      result.bits |= expected ^ found;
-    });
   }
 };
 
