@@ -6,7 +6,7 @@ function(sdcwatch_benchmark name source)
   add_dependencies(benchmarks bench_${name})
 endfunction()
 
-foreach(name cpu_scan sketch ring judge false_alarms)
+foreach(name cpu_scan sketch ring judge false_alarms rollback)
   sdcwatch_benchmark(${name} ${name}.cpp)
 endforeach()
 

@@ -47,6 +47,9 @@ def _hook_optimizers(module: ModuleType) -> None:
     """Wraps `Optimizer.__init__` for the life of the process. Torch has no hook for that."""
     import functools
 
+    import _sdcwatch_loads
+
+    _sdcwatch_loads.install()
     construct = module.Optimizer.__init__
     failed = False
 

@@ -6,12 +6,12 @@
 #include "captures/tensor_files.hpp"
 #include "collectives/hook.hpp"
 #include "core/defects.hpp"
-#include "core/rename_hook.hpp"
+#include "core/file_hook.hpp"
 #include "core/settings.hpp"
 #include "scan/scan.hpp"
 #include "tensors/gradients.hpp"
+#include "tensors/lineage.hpp"
 #include "tensors/module_hooks.hpp"
-#include "tensors/replicas.hpp"
 #include "verify/hook.hpp"
 
 namespace sdcwatch::pytorch {
@@ -146,6 +146,9 @@ void bind_recording(py::module_& module) {
       .def("should_stop", [](TorchMonitor& r) { return r.should_stop(); })
       .def(
           "may_checkpoint", [](TorchMonitor& r) { return r.may_checkpoint(); }, WithoutGil())
+      .def_property_readonly("replica_turns",
+                             [](const TorchMonitor& r) { return r.budget().plan().replica_turns; })
+      .def("note_crash", [](TorchMonitor& r) { r.recorder().shared().drain.note_crash(); })
       .def("note_abort", [](TorchMonitor& r) { r.recorder().note_abort(); })
       .def(
           "close",
@@ -296,7 +299,7 @@ PYBIND11_MODULE(_C, module) {
                                             py::make_tuple(error, py::handle(PyExc_ValueError)));
   module.attr("version") = kVersion;
   module.attr("built_with_cuda") = built_with_cuda();
-  module.def("add_rename_hook", add_rename_hook);
+  module.def("add_file_hook", add_file_hook);
   bind_settings(module);
   bind_tensor_files(module);
   bind_scan(module);
@@ -304,6 +307,7 @@ PYBIND11_MODULE(_C, module) {
   bind_recording(module);
   bind_timing(module);
   bind_sites(module);
+  bind_lineage(module);
   bind_collectives(module);
   bind_operations(module);
   bind_defects(module);

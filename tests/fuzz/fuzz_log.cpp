@@ -24,9 +24,11 @@ std::string mended(std::string_view bytes) {
   return frames;
 }
 
-std::string start_of(std::uint32_t rank) {
+std::string start_of(std::uint32_t rank, std::uint64_t attempt = 0) {
   std::string bytes(kFileMagic);
-  encode(bytes, Header{kFormatVersion, 0, {"fuzz", "n0", "", "", rank, 3, rank}});
+  encode(bytes, Header{kFormatVersion,
+                       0,
+                       {"fuzz", "n0", "", "", rank, 3, rank + 3 * attempt, attempt, attempt}});
   encode(bytes, GroupEntry{0, 0, 3, rank, "world"});
   return bytes;
 }
@@ -57,7 +59,14 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   for (std::uint32_t rank = 0; rank < 3; ++rank) {
     const std::string_view half = rank < 2 ? bytes.substr(0, size / 2) : bytes.substr(size / 2);
     test::write_file(job.path / (std::to_string(rank) + ".sdcw"), start_of(rank) + mended(half));
+    // A second attempt has the same entries in its journals.
+    test::write_file(job.path / (std::to_string(rank) + "b.sdcw"), start_of(rank, 1));
+    test::write_file(job.path / (std::to_string(rank) + "b.sdcj"),
+                     start_of(rank, 1) + mended(half));
   }
   judge(job.path);
+  decode_judgement(std::string(kJudgementMagic) + mended(bytes));
+  test::write_file(alone.path / "decision", std::string(kDecisionMagic) + mended(bytes));
+  read_decision(alone.path / "decision");
   return 0;
 }

@@ -202,8 +202,8 @@ TEST_CASE(
   CHECK(verdict.findings[0].rank == 1);
   CHECK(verdict.coverage.at(Check::kConservation).reachable == 1);
   CHECK(std::abs(verdict.coverage.at(Check::kConservation).checked - 0.25) < 0.03);
-  // Seen in a quarter of the steps, it could have hidden for ln(100) / 0.25 = 18 of them.
-  CHECK(verdict.last_clean_step.value_or(0) > 60);
+  // With about 10 checked records a step, 460 checks take some 46 steps.
+  CHECK(verdict.last_clean_step.value_or(0) > 40);
   CHECK(verdict.last_clean_step.value_or(0) < verdict.findings[0].first_step - 10);
 }
 

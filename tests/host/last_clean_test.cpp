@@ -25,8 +25,8 @@ void await_restart() { std::this_thread::sleep_for(std::chrono::milliseconds(300
 
 TEST_CASE("A job that stops at its first proof clears no step close to it", "[judge]") {
   const Warnings quiet;
-  // ln(100) times the 2 steps seen and the 100 / 6 assumed is 85.96.
-  CHECK(struck_once(202, 200).verdict().last_clean_step == 200U - 1 - 86);
+  // 100 ln(100) checks take 76.75 steps.
+  CHECK(struck_once(202, 200).verdict().last_clean_step == 200U - 1 - 77);
 }
 
 TEST_CASE("A fault soon after a restart casts doubt on the same card's earlier work", "[judge]") {
@@ -38,7 +38,7 @@ TEST_CASE("A fault soon after a restart casts doubt on the same card's earlier w
   resumed.config.first_step = 200;
   resumed.run(folder.path);
 
-  CHECK(judge(folder.path).last_clean_step == 210U - 1 - 86);
+  CHECK(judge(folder.path).last_clean_step == 210U - 1 - 77);
 }
 
 TEST_CASE("The size cap neither uproots a resumed attempt, nor makes a proof vanish", "[judge]") {
@@ -51,7 +51,7 @@ TEST_CASE("The size cap neither uproots a resumed attempt, nor makes a proof van
         folder.path);
     const Verdict verdict = judge(folder.path);
     CHECK(gaps_of(verdict) == "size_cap");
-    CHECK(verdict.last_clean_step == 439U);
+    CHECK(verdict.last_clean_step == 39U);  // Nobody has judged the steps that are gone.
   }
   SECTION("proven") {
     GemmJob{.steps = 20, .config = {.verify = 1}}.run(folder.path);
@@ -62,8 +62,8 @@ TEST_CASE("The size cap neither uproots a resumed attempt, nor makes a proof van
     job.config.max_log_bytes = 64 << 10;
     job.run(folder.path);
     const Verdict verdict = judge(folder.path);
-    REQUIRE(gaps_of(verdict) == "removed_proof; size_cap");
-    CHECK(verdict.gaps[0].ranks == std::vector{GemmJob::kFaulty});
+    REQUIRE(gaps_of(verdict) == "size_cap");
+    CHECK(findings_of(verdict) == "proof recompute gpu 2@40");
     CHECK_FALSE(verdict.last_clean_step.has_value());
   }
 }
@@ -98,16 +98,10 @@ TEST_CASE("A loss's all-reduce does not vouch for gradients that came another wa
 }
 
 TEST_CASE("A sampled fault reaches as far back as in the manual's example", "[judge]") {
-  detail::AttemptVerdict attempt;
-  attempt.first_step = 0;
-  attempt.last_step = 1099;
-  attempt.tallies[Check::kRecompute].checked = 8 * 2200;
-  Finding finding;
-  finding.check = Check::kRecompute;
-  finding.first_step = 1000;
-  finding.events = 3;
+  const std::vector<detail::Step> events = {1000, 1030, 1070};
 
-  CHECK(detail::step_before_onset(finding, attempt, 8) == 768);
+  CHECK(detail::step_before_onset(std::span(events).first(1), 8, 1000) == 941);
+  CHECK(detail::step_before_onset(events, 8, 1080) == 676);
 }
 
 TEST_CASE("Mismatches that all ranks share crowd no proof out, and a full table says so",

@@ -30,6 +30,17 @@ def test_the_samples_of_format_1_still_read_whole(job, findings):
         assert row.items() >= json.loads(line).items()
 
 
+def test_the_sample_with_journals_a_judgement_and_a_decision_still_reads_whole():
+    """The size cap has removed the steps of its fault."""
+    verdict = analyze(SAMPLES / "lineage")
+    assert (blamed(verdict), gaps(verdict)) == ([("proof", "unplaced", 2, 20)], set())
+    plan = json.loads(sdcwatch("checkpoint", SAMPLES / "lineage", "--json").stdout)
+    assert [start["basis"] for start in plan["starts"]] == ["fresh", "content"]
+    listed = [(c["step"], c["state"], bool(c["accepted"])) for c in plan["checkpoints"]]
+    assert listed == [(40, "cleared", True), (30, "cleared", True), (10, "cleared", False)]
+    assert plan["resume_from"]["accepted"]["reason"] == "one low bit"
+
+
 def test_the_sample_of_a_slow_job_that_hangs_still_reads_whole():
     found = analyze(SAMPLES / "progress")["findings"]
     assert [(each["kind"], each["rank"]) for each in found] == [("slow", 1), ("hang", 2)]

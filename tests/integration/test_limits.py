@@ -14,6 +14,8 @@ LOG = next((DATA / "v1/training").rglob("rank00002-*")).relative_to(DATA / "v1/t
 READERS = {
     "log": (f"evidence/{LOG}", f"v1/training/{LOG}", "analyze evidence --threads 1"),
     "diagnosis": ("evidence/diagnoses/one.sdcd", None, "analyze evidence --threads 1"),
+    "journal": ("evidence/one.sdcj", f"v1/training/{LOG}", "checkpoint evidence"),
+    "decision": ("evidence/decisions/one.sdca", None, "checkpoint evidence"),
     "trace": (
         "trace/rank00001.safetensors",
         "v1/replayed/golden/rank00001.safetensors",

@@ -91,6 +91,8 @@ def _be_rank(folder, rank, function, arguments):
         faulthandler.register(signal.SIGALRM, output)  # Says where a job that hangs is waiting.
         signal.alarm(TIMEOUT_SECONDS - 5)
         os.chdir(folder)
+        if loads := sys.modules.get("_sdcwatch_loads"):
+            loads.take()  # What earlier tests have loaded.
         result = function(*arguments)
         if session := sys.modules.get("sdcwatch._runtime.session"):
             session._close_current()  # As atexit would.

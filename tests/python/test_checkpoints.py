@@ -5,6 +5,7 @@ import io
 import os
 import shutil
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 from os import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ import torch.distributed as dist
 from cards import as_json
 from cards import sdcwatch as program
 from jobs import assert_clean, example
-from loops import ddp_job, train
+from loops import adam, bits_of, ddp_job, start, train
 from torch import save
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -116,6 +117,99 @@ def test_a_rename_is_followed_unless_it_fails(launch, out, tmp_path):
     ]
 
 
+def with_other_savers(out, folder):
+    import fsspec
+
+    model, optimizer, batches = ddp_job()
+    watcher = sdcwatch.watch(model, optimizer, out=out)
+    os.chdir(folder)
+
+    def in_a_buffer():
+        save(model.state_dict(), buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    def buffered_and_renamed():
+        content = in_a_buffer()
+        Path("decoy.pt").write_bytes(bytes(len(content)))
+        Path("buffered.tmp").write_bytes(content)
+        os.replace("buffered.tmp", "buffered.pt")
+
+    def opened_first():
+        with open("opened.pt", "wb") as file:
+            file.write(in_a_buffer())
+
+    def remote():
+        with fsspec.open("memory://bucket/direct.pt", "wb") as file:
+            save(model.state_dict(), file)
+
+    def buffered_and_remote():
+        content = in_a_buffer()
+        for name, data in (("metrics.json", b"{}"), ("uploaded.pt", content)):
+            with fsspec.open(f"memory://bucket/{name}", "wb") as file:
+                file.write(data)
+
+    def one_temporary_name_twice():
+        os.mkdir("pair")
+        for name, part in (("model", model), ("optimizer", optimizer)):
+            save(part.state_dict(), "next.tmp")
+            os.replace("next.tmp", f"pair/{name}.pt")
+
+    def declared():
+        os.mkdir("declared")
+        Path("declared/weights.raw").write_bytes(b"".join(bits_of(model)))
+        save(optimizer.state_dict(), "beside.pt")
+        watcher.record_checkpoint("declared/")
+
+    savers = (opened_first, buffered_and_renamed, remote, buffered_and_remote)
+    for saver in (*savers, one_temporary_name_twice, declared):
+        train(model, optimizer, batches, 1)
+        saver()
+
+
+def test_saves_through_buffers_and_fsspec_and_declared_ones_are_noticed(launch, out, tmp_path):
+    launch(1, with_other_savers, out, tmp_path)
+
+    names = ["opened.pt", "buffered.pt", "direct.pt", "uploaded.pt", "pair", "declared"]
+    assert states(out)[::-1] == [(i + 1, "file", "cleared", name) for i, name in enumerate(names)]
+    (tmp_path / "declared/weights.raw").write_bytes(b"others")
+    assert states(out)[0] == (6, "file", "changed", "declared")
+
+
+def with_a_backup(out, folder):
+    model, optimizer, batches = ddp_job()
+    sdcwatch.watch(model, optimizer, out=out)
+    os.chdir(folder)
+    for step in range(3):
+        train(model, optimizer, batches, 1)
+        save(model.state_dict(), "next.tmp")
+        if step != 0:
+            os.replace("last.pt", "previous.pt")
+        os.replace("next.tmp", "last.pt")
+
+
+def test_a_rename_moves_only_what_was_saved_before_it(launch, out, tmp_path):
+    launch(1, with_a_backup, out, tmp_path)
+
+    assert states(out) == [(3, "file", "cleared", "last.pt"), (2, "file", "cleared", "previous.pt")]
+
+
+def with_an_export(out, folder):
+    model, optimizer, batches = ddp_job()
+    sdcwatch.watch(model, optimizer, out=out)
+    train(model, optimizer, batches, 2)
+    if dist.get_rank() == 0:
+        save(model.state_dict(), folder / "last.pt")
+        time.sleep(0.5)  # Saves in quick succession share one reading of the weights.
+        save(model.half().state_dict(), folder / "export.pt")
+
+
+def test_what_one_rank_exports_last_does_not_spoil_the_checkpoint(launch, out, tmp_path):
+    launch(2, with_an_export, out, tmp_path)
+
+    assert program("checkpoint", out).stdout == f"{tmp_path}/last.pt\n"
+    assert_clean(out, 2)
+
+
 def renamed_by_a_worker(out, folder):
     model, optimizer, batches = ddp_job()
     before = dict(vars(os))
@@ -164,8 +258,7 @@ def test_a_good_checkpoint_that_was_overwritten_is_not_advised(launch, out, tmp_
     result = program("checkpoint", out, status=1)
     assert result.stdout == "" and "no checkpoint is cleared" in result.stderr
     launch(3, overwriting, out, tmp_path, None)
-    warning = "attempt 1 counts its steps afresh"
-    assert (warning in program("checkpoint", out).stderr) == (fault == "weight")
+    assert states(out) == [(6, "file", "cleared", "latest.pt")]
 
 
 def save_with_deepspeed(folder):
@@ -216,3 +309,65 @@ def test_a_frameworks_folder_is_one_checkpoint(launch, out, tmp_path, saver, arg
     launch(2, example, f"train_{saver}.py", arguments, (hook, tmp_path), env={"SDCWATCH_OUT": out})
 
     assert states(out) == [(2, saver, "cleared", name)]
+
+
+def with_decoupled_saves(out, folder):
+    """A save is committed in the step after it, so the second never is."""
+    import deepspeed
+
+    vars(sys.modules["__main__"]).pop("__file__", None)  # The writer's process would run it again.
+    os.environ |= {"CROSS_SIZE": "1", "CROSS_RANK": "0", "LOCAL_SIZE": "1"}
+    start()
+    model = torch.nn.Linear(8, 8)
+    writer = {"type": "python", "decoupled": True, "data_parallel": "replica"}
+    config = {"train_batch_size": 1, "checkpoint": {"writer": writer}}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=adam(model), config=config)
+    with sdcwatch.watch(engine, out=out):
+        for _ in range(2):
+            engine.backward(engine(torch.ones(1, 8)).sum())
+            engine.step()
+            engine.save_checkpoint(folder)
+    engine.destroy()
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="no deepspeed")
+def test_a_decoupled_save_is_whole_only_once_it_is_committed(launch, out, tmp_path):
+    launch(1, with_decoupled_saves, out, tmp_path)
+
+    assert states(out) == [
+        (2, "deepspeed", "unfinished", "global_step2"),
+        (1, "deepspeed", "cleared", "global_step1"),
+    ]
+
+
+def with_megatrons_async_writer(out, folder):
+    """As Megatron-LM saves the format fsdp_dtensor."""
+    import megatron_on_cpu  # noqa: F401
+    from megatron.core.dist_checkpointing.strategies import filesystem_async, state_dict_saver
+    from torch.distributed.checkpoint import DefaultSavePlanner
+
+    vars(sys.modules["__main__"]).pop("__file__", None)
+    torch.cuda.synchronize, torch.cuda.current_device = lambda *_: None, lambda: "cpu"
+    model, optimizer, batches = ddp_job()
+    sdcwatch.watch(model, optimizer, out=out)
+    for name in ("finalized", "pending"):
+        train(model, optimizer, batches, 1)
+        writer = filesystem_async.FileSystemWriterAsync(folder / name, thread_count=1)
+        plan = state_dict_saver.save_state_dict_async_plan(
+            model.state_dict(), writer, None, 0, planner=DefaultSavePlanner()
+        )[0]
+        write, preload, (rank, _, results) = writer.get_save_function_and_args()
+        write(rank, preload(), results)
+        train(model, optimizer, batches, 1)
+        if name == "finalized":
+            state_dict_saver.save_state_dict_async_finalize(*plan)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="no megatron")
+def test_an_async_save_of_megatron_is_whole_only_once_it_is_finalized(launch, out, tmp_path):
+    launch(1, with_megatrons_async_writer, out, tmp_path)
+
+    assert [(state[0], *state[2:]) for state in states(out)] == [
+        (3, "unfinished", "pending"),
+        (1, "cleared", "finalized"),
+    ]

@@ -4,9 +4,11 @@ import importlib.util
 
 import claims
 import pytest
+import torch
+from cards import sdcwatch as program
 from claims import sites
 from faults import weight_at_rest
-from jobs import dump
+from jobs import assert_clean, dump, watch_automatically
 from tiny_model import save_tiny_model
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="no Trainer")
@@ -35,3 +37,57 @@ def test_a_fault_is_named_with_its_rank_step_and_site(launch, out, arguments):
     claims.names_the_fault(
         launch, out, SCRIPT, arguments, (weight_at_rest, (384, 32)), expected, automatic=True
     )
+
+
+def with_lora(source, folder, steps, resume):
+    import peft
+    import transformers
+
+    watch_automatically()
+    lora = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(source), lora)
+    rows = [{"input_ids": row, "labels": row} for row in torch.arange(256).view(32, 8).tolist()]
+    settings = transformers.TrainingArguments(
+        folder,
+        max_steps=steps,
+        save_steps=2,
+        use_cpu=True,
+        ddp_backend="gloo",
+        report_to=[],
+        label_names=["labels"],
+        remove_unused_columns=False,
+    )
+    trainer = transformers.Trainer(model, settings, train_dataset=rows)
+    trainer.train(resume_from_checkpoint=resume)
+    trainer.save_model(folder / "final")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("peft"), reason="no PEFT")
+def test_the_trainer_resumes_from_the_folder_that_is_printed(launch, out, tmp_path, arguments):
+    printed = None
+    for steps in (4, 6):
+        launch(2, with_lora, arguments[1], tmp_path, steps, printed, env={"SDCWATCH_OUT": out})
+
+        result = program("checkpoint", out)
+        printed = result.stdout.strip()
+        assert printed == f"{tmp_path}/checkpoint-{steps}"
+    assert "before step 4, going by their content" in result.stderr
+    assert_clean(out, 6)
+
+
+def with_lightning(folder):
+    import lightning
+    from lightning.pytorch.demos.boring_classes import BoringModel
+
+    watch_automatically()
+    saving = lightning.pytorch.callbacks.ModelCheckpoint(folder, save_last=True)
+    lightning.Trainer(
+        accelerator="cpu", max_epochs=2, limit_train_batches=3, logger=False, callbacks=[saving]
+    ).fit(BoringModel())
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="no Lightning")
+def test_one_of_lightnings_files_is_printed(launch, out, tmp_path):
+    launch(1, with_lightning, tmp_path, env={"SDCWATCH_OUT": out})
+
+    assert program("checkpoint", out).stdout == f"{tmp_path}/epoch=1-step=6.ckpt\n"

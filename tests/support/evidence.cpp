@@ -16,6 +16,16 @@ Verdict judge(const std::filesystem::path& folder, const std::string& job, unsig
   return verdict;
 }
 
+std::vector<Saved> checkpoints_of(const std::filesystem::path& folder, const std::string& job) {
+  Analysis analysis(folder, job, 1);
+  analysis.refresh();
+  std::vector<Saved> list;
+  for (const Checkpoint& each : analysis.finish().checkpoints)
+    list.push_back(
+        {std::filesystem::path(each.parts[0].last.path).filename(), each.doubts.empty(), each.why});
+  return list;
+}
+
 std::string gaps_of(const Verdict& verdict) {
   std::string text;
   for (const Gap& gap : verdict.gaps) text += (text.empty() ? "" : "; ") + gap.kind;

@@ -14,6 +14,14 @@ namespace test {
 sdcwatch::Verdict judge(const std::filesystem::path& folder, const std::string& job = "",
                         unsigned threads = 1, bool is_timed = false);
 
+/// A checkpoint of the job, the newest first.
+struct Saved {
+  std::string name;  ///< Of its first file.
+  bool is_cleared;
+  std::string why;
+};
+std::vector<Saved> checkpoints_of(const std::filesystem::path& folder, const std::string& job = "");
+
 /// Lists of the kinds of the gaps, and of the findings as "grade check component rank@step".
 std::string gaps_of(const sdcwatch::Verdict& verdict);
 std::string findings_of(const sdcwatch::Verdict& verdict);

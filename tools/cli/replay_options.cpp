@@ -70,6 +70,17 @@ void add_replay_commands(CLI::App& app, Dispatcher& dispatcher) {
       ->add_flag("--bad-nodes", checkpoint.bad_nodes,
                  "Print the nodes to leave out instead, separated by commas")
       ->excludes(json);
+  CLI::Option* accept =
+      command
+          ->add_option(
+              "--accept", checkpoint.accept,
+              "Overrule the doubts about this checkpoint, for it and for what is trained from it")
+          ->type_name("PATH");
+  command
+      ->add_option("--reason", checkpoint.reason,
+                   "Why it is accepted; this is kept with the evidence")
+      ->needs(accept);
+  accept->needs("--reason");
 
   command =
       add_command(app, "replay", "Run captures on a suspect device and on a reference, and compare",

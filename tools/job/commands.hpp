@@ -89,6 +89,8 @@ struct CheckpointArguments {
   std::string job;
   bool json = false;
   bool bad_nodes = false;
+  std::string accept;
+  std::string reason;
 };
 
 struct UnwatchedArguments {

@@ -13,7 +13,7 @@ int control_command(const ControlArguments& arguments) {
   detail::EvidenceFolder folder(arguments.folder, arguments.job);
   folder.refresh();
   const detail::Identity who = folder.attempts().back()[0]->identity;
-  const std::string& job = who.job_id;
+  const std::string job = who.job_key();
   if (arguments.capture >= who.world_size) {
     throw ConfigError(fmt::format("--capture takes a rank from 0 to {}, but got {}",
                                   who.world_size - 1, arguments.capture.value_or(0)));
@@ -41,7 +41,7 @@ int control_command(const ControlArguments& arguments) {
   }
   print_answer(arguments.json,
                {{"format", 1},
-                {"job_id", job},
+                {"job_id", who.job_id},
                 {"verify", or_null(arguments.verify)},
                 {"capture", or_null(arguments.capture)},
                 {"stop", arguments.stop}},

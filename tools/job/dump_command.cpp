@@ -207,6 +207,22 @@ class Dumper {
     print(row);
   }
 
+  void operator()(const WeightsEntry& weights) {
+    const Json row = {{"step", weights.step}, {"cause", name_of(weights.occasion)}};
+    for (const std::uint64_t fingerprint : weights.fingerprints) {
+      Json model = start("weights", row);
+      model["digest"] = hex(fingerprint);
+      print(model);
+    }
+    for (const ReplicaDigest& replicas : weights.replicas) {
+      Json copy = start("copy", row);
+      copy.update({{"group_id", hex(replicas.group)},
+                   {"tensors", replicas.tensors},
+                   {"digest", hex(replicas.digest)}});
+      print(copy);
+    }
+  }
+
   void operator()(const NameEntry& name) { names_[name.index] = name.name; }
   void operator()(const Trailer& /*trailer*/) { print(start("closed")); }
   void operator()(const Header& /*header*/) {}
@@ -274,6 +290,11 @@ int dump_command(const DumpArguments& arguments) {
   if (csv) fmt::print("{}\n", fmt::join(kCsvColumns, ","));
   for (const auto& [number, log] : chosen) {
     Dumper dumper(log->identity, number, csv);
+    read_journal(log->journal, [&](const Entry& entry) {
+      const auto* checkpoint = std::get_if<CheckpointEntry>(&entry);
+      const bool is_load = checkpoint != nullptr && checkpoint->state == Saving::kLoaded;
+      if (is_load || std::holds_alternative<WeightsEntry>(entry)) std::visit(dumper, entry);
+    });
     LogReader reader(log, 1 << 20);
     for (Entry entry; reader.next(entry, false) == EntrySource::Status::kEntry;)
       std::visit(dumper, entry);

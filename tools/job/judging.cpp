@@ -86,11 +86,20 @@ class Follower {
   }
 
   void announce() {
-    for (const Finding& finding : analysis_.findings()) {
+    bool is_due = Clock::now() - stored_ >= Seconds(arguments_.patience_seconds);
+    for (const auto& [finding, is_live] : analysis_.findings()) {
       if (!announced_.insert(finding.id).second) continue;
-      on_finding_(finding, arguments_.supervised && job_exited == 0 &&
-                               finding.attempt == analysis_.last_attempt());
+      on_finding_(finding, arguments_.supervised && job_exited == 0 && is_live);
+      is_due = true;
     }
+    if (!is_due) return;
+    stored_ = Clock::now();
+    if (const std::string trouble = analysis_.store();
+        !trouble.empty() && !std::exchange(has_warned_, true))
+      fmt::print(
+          stderr,
+          "sdcwatch: warning: {}; steps that the size cap removes will count as not judged\n",
+          for_terminal(trouble));
   }
 
   /// Sleeps for the interval, or until a signal changes the state.
@@ -106,6 +115,8 @@ class Follower {
   const AnalyzeArguments& arguments_;
   const FindingHandler& on_finding_;
   std::set<std::string> announced_;
+  Clock::time_point stored_;  ///< When the judgements were last stored.
+  bool has_warned_ = false;
 };
 
 }  // namespace
@@ -113,10 +124,20 @@ class Follower {
 detail::JudgedJob judge_job(const std::string& folder, const std::string& job, unsigned threads) {
   detail::Analysis analysis(folder, job, threads);
   analysis.refresh();
-  Progress progress("judging");
-  return analysis.finish([&](detail::Step step) {
-    if (step % 16 == 0) progress.set(fmt::format("judging step {}", step));
-  });
+  detail::JudgedJob judged = [&] {
+    Progress progress("judging");
+    return analysis.finish([&](detail::Step step) {
+      if (step % 16 == 0) progress.set(fmt::format("judging step {}", step));
+    });
+  }();
+  if (!judged.other_jobs.empty()) {
+    fmt::print(stderr,
+               "sdcwatch: this is the newest of {} unrelated jobs; the others have {} findings; "
+               "for one, add --job {}\n",
+               judged.other_jobs.size() + 1, judged.other_findings.size(),
+               *judged.other_jobs.rbegin());
+  }
+  return judged;
 }
 
 Verdict follow_job(const AnalyzeArguments& arguments, const FindingHandler& on_finding) {
@@ -129,17 +150,20 @@ Verdict follow_job(const AnalyzeArguments& arguments, const FindingHandler& on_f
 
 // The read buffers are small, since the fleet keeps those of all running jobs.
 AttemptJudge::AttemptJudge(const detail::Attempt& logs, detail::Workers& workers)
-    : judge_(std::make_unique<detail::Judge>(open_logs(logs, 32 << 10), workers)) {}
+    : file_(std::make_unique<detail::FileJudge>(logs, workers, 32 << 10)) {}
 AttemptJudge::~AttemptJudge() = default;
-bool AttemptJudge::advance(bool live) { return judge_->advance(live); }
-void AttemptJudge::stop_waiting() { judge_->stop_waiting(); }
-detail::AttemptVerdict AttemptJudge::finish() { return judge_->finish(); }
-bool AttemptJudge::all_ended() const { return judge_->all_ended(); }
-detail::Step AttemptJudge::step() const { return judge_->step(); }
-std::vector<Finding> AttemptJudge::findings() const { return judge_->findings(); }
-std::span<const detail::RankCursor> AttemptJudge::cursors() const { return judge_->cursors(); }
+bool AttemptJudge::advance(bool live) { return file_->judge().advance(live); }
+void AttemptJudge::stop_waiting() { file_->judge().stop_waiting(); }
+void AttemptJudge::store() { file_->store(); }
+detail::AttemptVerdict AttemptJudge::finish() { return file_->finish(); }
+bool AttemptJudge::all_ended() const { return file_->judge().all_ended(); }
+detail::Step AttemptJudge::step() const { return file_->judge().step(); }
+std::vector<Finding> AttemptJudge::findings() const { return file_->findings(); }
+std::span<const detail::RankCursor> AttemptJudge::cursors() const {
+  return file_->judge().cursors();
+}
 std::uint64_t AttemptJudge::unix_ms_at(std::uint64_t step) const {
-  return judge_->unix_ms_at(step);
+  return file_->judge().unix_ms_at(step);
 }
 
 }  // namespace sdcwatch::cli

@@ -5,13 +5,14 @@
 
 #include <functional>
 #include <sdcwatch/detail/parallel.hpp>
+#include <sdcwatch/evidence/folder.hpp>
 #include <sdcwatch/judge/detail/input/rank_cursor.hpp>
 #include <sdcwatch/judge/detail/verdict/job_verdict.hpp>
 
 #include "commands.hpp"
 
 namespace sdcwatch::detail {
-class Judge;
+class FileJudge;
 }
 
 namespace sdcwatch::cli {
@@ -22,13 +23,14 @@ detail::JudgedJob judge_job(const std::string& folder, const std::string& job,
                             unsigned threads = 0);
 
 /// Hears of each finding once. `can_act` is true if it is about a supervised job that still runs,
-/// and about that job's present attempt.
+/// and about a live attempt of that job.
 using FindingHandler = std::function<void(const Finding& finding, bool can_act)>;
 
 /// Judges a job while it runs, until all its logs are closed or SIGINT or SIGTERM arrives.
 Verdict follow_job(const AnalyzeArguments& arguments, const FindingHandler& on_finding);
 
-/// Judges one attempt, for the fleet, which follows many at once. Each member is `detail::Judge`'s.
+/// Judges one attempt, for the fleet, which follows many at once. Each member is that of
+/// `detail::FileJudge` or its `Judge`.
 class AttemptJudge {
  public:
   AttemptJudge(const detail::Attempt& logs, detail::Workers& workers);
@@ -36,6 +38,7 @@ class AttemptJudge {
 
   bool advance(bool live);
   void stop_waiting();
+  void store();
   detail::AttemptVerdict finish();
   [[nodiscard]] bool all_ended() const;
   [[nodiscard]] detail::Step step() const;
@@ -44,7 +47,7 @@ class AttemptJudge {
   [[nodiscard]] std::uint64_t unix_ms_at(std::uint64_t step) const;
 
  private:
-  std::unique_ptr<detail::Judge> judge_;
+  std::unique_ptr<detail::FileJudge> file_;
 };
 
 }  // namespace sdcwatch::cli

@@ -10,10 +10,6 @@
 namespace sdcwatch::cli {
 namespace {
 
-std::string count_of(std::uint64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
 std::string attempt_of(int attempt) {
   return attempt == 0 ? "" : fmt::format(" after restart {}", attempt);
 }

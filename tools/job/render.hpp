@@ -8,6 +8,10 @@
 
 namespace sdcwatch::cli {
 
+inline std::string count_of(std::uint64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
 Json as_json(const Finding& finding);
 Json as_json(const Verdict& verdict);
 std::string as_text(const Finding& finding);

@@ -3,7 +3,8 @@
 #include "resume_plan.hpp"
 
 #include <fmt/ranges.h>
-#include <sys/stat.h>
+
+#include <sdcwatch/evidence/stamp.hpp>
 
 #include "job/replay/files.hpp"
 #include "judging.hpp"
@@ -11,47 +12,75 @@
 namespace sdcwatch::cli {
 namespace {
 
-/// "unfinished", "missing" or "changed" if the part is not on disk as it was saved. Otherwise
-/// empty.
-std::string damage_to(const detail::SavedPart& part) {
-  using detail::Saver;
+/// Why a checkpoint is not on disk as it was saved.
+struct Damage {
+  std::string state;  ///< "unfinished", "missing" or "changed". Empty if there is none.
+  std::string why{};
+};
+
+Damage damage_to(const detail::SavedPart& part) {
   const detail::CheckpointEntry& saved = part.last;
-  if (part.unfinished > 0) return "unfinished";
-  if (saved.path.find("://") != std::string::npos) return {};  // A URL is assumed to be intact.
-  struct stat status{};
-  if (::stat(saved.path.c_str(), &status) != 0) return "missing";
-  if (saved.saver == Saver::kFile) {
-    // Some file systems, and some ways of copying, keep only whole seconds.
-    const auto [seconds, rest] =
-        std::lldiv(static_cast<long long>(saved.modified_ns), 1'000'000'000);
-    const timespec now = status.st_mtim;
-    const bool is_same = static_cast<std::uint64_t>(status.st_size) == saved.bytes &&
-                         now.tv_sec == seconds && (now.tv_nsec == rest || now.tv_nsec == 0);
-    return is_same ? "" : "changed";
-  }
+  const Damage unfinished{"unfinished", fmt::format("the save of {} has not ended", saved.path)};
+  if (part.unfinished > 0) return unfinished;
+  if (detail::is_url(saved.path)) return {};
+  const std::optional<detail::FileStamp> now = detail::size_and_time_of(saved.path);
+  if (!now) return {"missing", fmt::format("{} is gone", saved.path)};
+  if (saved.stamp.modified_ns != 0 && !now->is_unchanged_since(saved.stamp))
+    return {"changed", fmt::format("{} has been written since", saved.path)};
   std::error_code ignored;
-  const bool lacks_marker = saved.saver == Saver::kMegatron &&
+  const bool lacks_marker = saved.saver == detail::Saver::kMegatron &&
                             !exists(std::filesystem::path(saved.path) / "metadata.json", ignored);
-  return lacks_marker ? "unfinished" : "";
+  return lacks_marker ? unfinished : Damage{};
 }
 
-/// A checkpoint, with its `state` and `paths` as the JSON gives them.
+/// The parts that a job would resume from: those that its framework has named, or one whole file of
+/// several alike, as Lightning's `last.ckpt` is, or else all.
+std::vector<detail::SavedPart> parts_to_resume(std::vector<detail::SavedPart> parts) {
+  using detail::Extent;
+  using detail::SavedPart;
+  const auto is_entry_point = [](const SavedPart& part) {
+    return part.last.extent == Extent::kEntryPoint;
+  };
+  if (std::ranges::any_of(parts, is_entry_point)) std::erase_if(parts, std::not_fn(is_entry_point));
+  std::ranges::sort(parts, {}, [](const SavedPart& part) { return part.last.path; });
+  const auto is_alternative = [&](const SavedPart& part) {
+    return part.last.extent == Extent::kWhole && part.rank == parts[0].rank;
+  };
+  if (!std::ranges::all_of(parts, is_alternative)) return parts;
+  const auto intact = std::ranges::find_if(
+      parts, [](const SavedPart& part) { return damage_to(part).state.empty(); });
+  return {intact != parts.end() ? *intact : parts[0]};
+}
+
+/// A checkpoint, with its `state`, `why` and `paths` as the JSON gives them.
 struct CheckedCheckpoint {
   const detail::Checkpoint* checkpoint;
+  detail::Saver saver;
   std::string state;
+  std::string why;
   std::vector<std::string> paths;
 };
+
+/// Transformers and PEFT load the folder that has their configuration, and not its file of weights.
+std::string pretrained_folder_or(const std::filesystem::path& file) {
+  const std::string name = file.stem();
+  const char* marker = name == "adapter_model" ? "adapter_config.json" : "config.json";
+  std::error_code ignored;
+  const bool is_theirs = name == "adapter_model" || name == "model" || name == "pytorch_model";
+  return is_theirs && file.extension() != ".pt" && exists(file.parent_path() / marker, ignored)
+             ? file.parent_path()
+             : file;
+}
 
 /// The paths to print. Several files are replaced by their folder, unless that holds other
 /// checkpoints too. `all` maps every saved path to its checkpoint.
 std::vector<std::string> paths_of(
-    const detail::Checkpoint& checkpoint,
+    const detail::Checkpoint& checkpoint, const std::vector<detail::SavedPart>& parts,
     const std::multimap<std::string, const detail::Checkpoint*>& all) {
   std::vector<std::string> paths;
-  paths.reserve(checkpoint.parts.size());
-  for (const detail::SavedPart& part : checkpoint.parts) paths.push_back(part.last.path);
-  std::ranges::sort(paths);
-  if (paths.size() == 1) return paths;
+  paths.reserve(parts.size());
+  for (const detail::SavedPart& part : parts) paths.push_back(part.last.path);
+  if (paths.size() == 1) return {pretrained_folder_or(paths[0])};
   std::string folder(paths[0].begin(), std::ranges::mismatch(paths[0], paths.back()).in1);
   folder.resize(folder.rfind('/') + 1);
   for (auto at = all.lower_bound(folder); at != all.end() && at->first.starts_with(folder); ++at) {
@@ -67,12 +96,15 @@ std::vector<CheckedCheckpoint> inspect(const std::vector<detail::Checkpoint>& ch
   }
   std::vector<CheckedCheckpoint> listed;
   for (const detail::Checkpoint& checkpoint : checkpoints) {
-    std::string state;
-    for (const detail::SavedPart& part : checkpoint.parts) {
-      if (state.empty()) state = damage_to(part);
+    const std::vector<detail::SavedPart> parts = parts_to_resume(checkpoint.parts);
+    Damage damage;
+    for (const detail::SavedPart& part : parts) {
+      if (damage.state.empty()) damage = damage_to(part);
     }
-    if (state.empty()) state = checkpoint.is_cleared ? "cleared" : "may_be_tainted";
-    listed.push_back({&checkpoint, state, paths_of(checkpoint, all)});
+    if (damage.state.empty())
+      damage = {checkpoint.doubts.empty() ? "cleared" : "may_be_tainted", checkpoint.why};
+    listed.push_back({&checkpoint, parts[0].last.saver, damage.state, damage.why,
+                      paths_of(checkpoint, parts, all)});
   }
   return listed;
 }
@@ -84,9 +116,12 @@ struct Exclusion {
 };
 
 /// The nodes and GPUs with a proof against them, and commands that leave them out.
-Exclusion exclusion_for(const Verdict& verdict, const std::vector<detail::Attempt>& attempts) {
+Exclusion exclusion_for(const detail::JudgedJob& job) {
   Exclusion out;
-  for (const Finding& finding : verdict.findings) {
+  std::vector<Finding> findings = job.other_findings;
+  for (const detail::AttemptVerdict& attempt : job.attempt_verdicts)
+    findings.insert(findings.end(), attempt.findings.begin(), attempt.findings.end());
+  for (const Finding& finding : findings) {
     if (finding.grade != Grade::kProof || finding.component != Component::kGpu) continue;
     out.nodes.insert(finding.node_id);
     if (!finding.gpu_uuid.empty()) out.devices.insert(finding.gpu_uuid);
@@ -97,7 +132,7 @@ Exclusion exclusion_for(const Verdict& verdict, const std::vector<detail::Attemp
   for (const std::string& node : out.nodes) {
     out.commands.push_back("kubectl cordon -- " + for_shell(node));
     std::vector<std::string> others;
-    for (const auto& log : attempts.back()) {
+    for (const auto& log : job.attempts.back()) {
       const detail::Identity& who = log->identity;
       if (who.node_id == node && who.gpu_uuid.starts_with("GPU-") &&
           !out.devices.contains(who.gpu_uuid) && std::ranges::count(others, who.gpu_uuid) == 0) {
@@ -142,41 +177,76 @@ std::set<std::uint64_t> undiagnosed_steps(const std::filesystem::path& folder,
 std::vector<std::string> warnings_on(const detail::JudgedJob& job) {
   std::vector<std::string> warnings;
   for (const Gap& gap : job.verdict.gaps) {
-    // These two gaps need no warning, since no step after them is cleared.
-    if (gap.kind != "not_closed" && gap.kind != "left_early")
+    // No step after the first three is cleared, and the last has a warning of its own.
+    constexpr std::string_view kTold[] = {"not_closed", "left_early", "crashed", "unknown_start"};
+    if (std::ranges::count(kTold, gap.kind) == 0)
       warnings.push_back(fmt::format("evidence is missing ({}): {}", gap.kind, gap.detail));
   }
-  const std::vector<detail::AttemptVerdict>& attempts = job.attempt_verdicts;
-  for (std::size_t i = 1; i < attempts.size(); ++i) {
-    if (attempts[i].resumed_at > attempts[0].resumed_at || attempts[i - 1].saved.empty() ||
-        static_cast<detail::Step>(attempts[i - 1].saved.back().last.step) - 1 <=
-            attempts[i - 1].last_clean)
-      continue;
-    warnings.push_back(
-        fmt::format("attempt {} counts its steps afresh; if it loaded a checkpoint of the attempt "
-                    "before, it may be tainted too (set first_step when resuming)",
-                    i));
+  for (const detail::AttemptStart& start : job.starts) {
+    if (start.is_warning) warnings.push_back(start.text);
   }
   return warnings;
 }
 
 Json checkpoint_json(const CheckedCheckpoint& each) {
+  const detail::Checkpoint& checkpoint = *each.checkpoint;
+  Json accepted;
+  if (const auto& decision = checkpoint.decision) {
+    accepted = {{"path", decision->path},
+                {"user", decision->user},
+                {"reason", decision->reason},
+                {"unix_ms", decision->unix_ms}};
+  }
   return {{"paths", each.paths},
-          {"step", each.checkpoint->step},
-          {"attempt", each.checkpoint->attempt},
-          {"saver", name_of(each.checkpoint->parts[0].last.saver)},
+          {"step", static_cast<detail::Step>(checkpoint.step) + checkpoint.offset},
+          {"attempt", checkpoint.attempt},
+          {"saver", name_of(each.saver)},
           {"state", each.state},
-          {"is_cleared", each.checkpoint->is_cleared},
-          {"overwritten", each.checkpoint->overwritten}};
+          {"is_cleared", checkpoint.doubts.empty()},
+          {"why", each.why},
+          {"steps_in_doubt", std::get<detail::Step>(checkpoint.risk)},
+          {"accepted", accepted},
+          {"overwritten", checkpoint.overwritten}};
+}
+
+/// Of the checkpoints that are intact, the one with the least risk, and of those the newest.
+Json safest_of(const std::vector<CheckedCheckpoint>& listed) {
+  const CheckedCheckpoint* safest = nullptr;
+  for (const CheckedCheckpoint& each : listed) {
+    if (each.state == "may_be_tainted" &&
+        (safest == nullptr || each.checkpoint->risk < safest->checkpoint->risk))
+      safest = &each;
+  }
+  return safest != nullptr ? checkpoint_json(*safest) : Json();
 }
 
 }  // namespace
 
+const detail::Checkpoint* checkpoint_at(const detail::JudgedJob& job, const std::string& path) {
+  const std::uint64_t sample = detail::is_url(path) ? 0 : detail::stamp_of(path).sample;
+  const auto is_at_path = [&](const std::string& saved) {
+    std::error_code ignored;
+    return saved == path || std::filesystem::equivalent(saved, path, ignored);
+  };
+  const detail::Checkpoint* original = nullptr;
+  for (const CheckedCheckpoint& each : inspect(job.checkpoints)) {
+    bool is_here = std::ranges::any_of(each.paths, is_at_path);
+    for (const detail::SavedPart& part : each.checkpoint->parts) {
+      is_here = is_here || is_at_path(part.last.path);
+      if (sample != 0 && sample == part.last.stamp.sample && original == nullptr)
+        original = each.checkpoint;
+    }
+    if (is_here && each.state == "unfinished")
+      throw ConfigError(fmt::format("cannot accept {}: {}", path, each.why));
+    if (is_here && each.state != "changed") return each.checkpoint;
+  }
+  return original;
+}
+
 Json resume_plan(const std::string& folder, const detail::JudgedJob& job) {
   const Verdict& verdict = job.verdict;
-  const Exclusion exclusion = exclusion_for(verdict, job.attempts);
-  const std::vector<detail::Checkpoint> checkpoints = list_checkpoints(job.attempt_verdicts);
-  const std::vector<CheckedCheckpoint> listed = inspect(checkpoints);
+  const Exclusion exclusion = exclusion_for(job);
+  const std::vector<CheckedCheckpoint> listed = inspect(job.checkpoints);
   const auto best = std::ranges::find(listed, "cleared", &CheckedCheckpoint::state);
   std::set<std::uint64_t> spike_steps;
   if (best != listed.end()) {
@@ -187,15 +257,27 @@ Json resume_plan(const std::string& folder, const detail::JudgedJob& job) {
                {"verdict", to_string(verdict.outcome())},
                {"has_numeric_findings",
                 std::ranges::count(verdict.findings, FindingKind::kNumeric, &Finding::kind) != 0},
-               {"last_clean_step", or_null(verdict.last_clean_step)},
+               {"last_clean_step", or_null(job.last_clean_step)},
                {"resume_from", best != listed.end() ? checkpoint_json(*best) : Json()},
+               {"safest", best == listed.end() ? safest_of(listed) : Json()},
                {"checkpoints", Json::array()},
+               {"starts", Json::array()},
                {"undiagnosed_steps", spike_steps},
                {"warnings", warnings_on(job)},
                {"bad_nodes", exclusion.nodes},
                {"bad_devices", exclusion.devices},
                {"commands", exclusion.commands}};
   for (const CheckedCheckpoint& each : listed) json["checkpoints"].push_back(checkpoint_json(each));
+  for (const detail::AttemptStart& start : job.starts) {
+    const std::size_t attempt = json["starts"].size();
+    json["starts"].push_back({{"attempt", attempt},
+                              {"job_id", job.attempts[attempt][0]->identity.job_id},
+                              {"step", start.step},
+                              {"basis", start.basis},
+                              {"parent", or_null(start.parent)},
+                              {"path", start.path.empty() ? Json() : Json(start.path)},
+                              {"text", start.text}});
+  }
   return json;
 }
 

@@ -6,10 +6,15 @@
 #include "common/text.hpp"
 
 namespace sdcwatch::detail {
+struct Checkpoint;
 struct JudgedJob;
-}
+}  // namespace sdcwatch::detail
 
 namespace sdcwatch::cli {
+
+/// The checkpoint that is at an absolute `path`, or of which that is a copy. Null if there is none.
+/// Throws `ConfigError` if its save has not ended.
+const detail::Checkpoint* checkpoint_at(const detail::JudgedJob& job, const std::string& path);
 
 /// The plan for a job that has been judged. `folder` is its evidence folder.
 Json resume_plan(const std::string& folder, const detail::JudgedJob& job);

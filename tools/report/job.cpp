@@ -90,6 +90,7 @@ cli::Json job_data(const cli::ReportArguments& arguments) {
   for (cli::Json& checkpoint : data["checkpoints"]) {
     shorten(checkpoint, "paths", 1);
     checkpoint.erase("overwritten");
+    checkpoint.erase("accepted");
   }
   if (!data["resume_from"].is_null()) shorten(data["resume_from"], "paths", 1);
   for (const auto& log : logs) {

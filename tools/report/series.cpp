@@ -4,7 +4,7 @@
 #include "series.hpp"
 
 #include <numeric>
-#include <sdcwatch/judge/detail/analysis.hpp>
+#include <sdcwatch/judge/detail/file_judge.hpp>
 
 #include "common/terminal.hpp"
 #include "metric.hpp"

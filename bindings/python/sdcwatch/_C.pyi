@@ -54,6 +54,7 @@ class Config:
     world_size: int | None
     software: str
     first_step: int
+    launch: int
     activations: list[str] | None
     out: Final[bytes]
     stops: Final[bool]
@@ -100,6 +101,40 @@ class Saving(Enum):
     begun = 0
     finished = 1
     moved = 2
+    loaded = 3
+
+class Extent(Enum):
+    part = 0
+    whole = 1
+    entry_point = 2
+
+class Occasion(Enum):
+    start = 0
+    save = 1
+    pause = 2
+
+def stamp_of(path: bytes, /) -> tuple[int, int, int]: ...
+def sample_of(content: memoryview, /) -> int: ...
+def record_weights(
+    monitor: TorchMonitor,
+    occasion: Occasion,
+    models: Sequence[Sequence[Tensor]],
+    replicas: Sequence[Replicas],
+    states: list[Any],
+    /,
+) -> None: ...
+def record_checkpoint(
+    monitor: TorchMonitor,
+    step: int,
+    saver: Saver,
+    state: Saving,
+    stamp: tuple[int, int, int],
+    path: bytes,
+    source: bytes,
+    extent: Extent,
+    /,
+) -> None: ...
+def await_lineage(monitor: TorchMonitor, /) -> None: ...
 
 class OutputGradHook:
     def __init__(self, output: Tensor, goes_to_host: bool, /) -> None: ...
@@ -155,17 +190,9 @@ class TorchMonitor:
     def claim(
         self, step: int, group: int, occasion: CaptureReason, nbytes: int, room: int, /
     ) -> tuple[int, bool, CaptureReason] | None: ...
-    def note_checkpoint(
-        self,
-        step: int,
-        saver: Saver,
-        state: Saving,
-        nbytes: int,
-        modified_ns: int,
-        path: bytes,
-        source: bytes,
-        /,
-    ) -> None: ...
+    @property
+    def replica_turns(self) -> int: ...
+    def note_crash(self) -> None: ...
     def world(self) -> Group: ...
     def group(self, name: str, ranks: Sequence[int], /) -> Group: ...
     def set_loss_scale(self, scale: float, /) -> None: ...
@@ -307,5 +334,5 @@ def end_coalescing(work: Work | None, launched: bool, /) -> Work | None: ...
 def verify_for(recording: TorchMonitor | None, /) -> None: ...
 def forget_operations() -> None: ...
 def expect_capture(is_under_way: bool, /) -> None: ...
-def add_rename_hook(callback: Callable[..., None], /) -> None: ...
+def add_file_hook(callback: Callable[[str, tuple[Any, ...]], None], /) -> None: ...
 def hook_shim() -> bool: ...

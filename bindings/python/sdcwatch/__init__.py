@@ -4,6 +4,8 @@
 from ._torch import version as _version  # noqa: F401  It must come before the extension.
 
 # isort: on
+import _sdcwatch_loads
+
 from . import _C, faults
 from ._api.clip import clip_grad_norm_
 from ._api.divergence import replica_divergence
@@ -12,6 +14,9 @@ from ._api.tables import to_numpy, to_pandas, to_tensorboard
 from ._api.watch import Watcher, watch
 from ._C import ConfigError, Error, Proof, Summary
 from ._runtime.stop import Stopped
+
+if not _C.is_disabled():
+    _sdcwatch_loads.install()
 
 __version__: str = _C.version
 __all__ = [

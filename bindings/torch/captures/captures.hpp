@@ -104,15 +104,6 @@ inline void bind_capture_types(py::module_& module) {
       .value("follow_up", CaptureReason::kFollowUp)
       .value("call", CaptureReason::kCall)
       .value("request", CaptureReason::kRequest);
-  py::enum_<Saver>(module, "Saver")
-      .value("file", Saver::kFile)
-      .value("torch_distributed", Saver::kTorchDistributed)
-      .value("megatron", Saver::kMegatron)
-      .value("deepspeed", Saver::kDeepSpeed);
-  py::enum_<Saving>(module, "Saving")
-      .value("begun", Saving::kBegun)
-      .value("finished", Saving::kFinished)
-      .value("moved", Saving::kMoved);
   py::class_<OutputGradHook, std::shared_ptr<OutputGradHook>>(module, "OutputGradHook")
       .def(py::init(&OutputGradHook::of))
       .def("get", &OutputGradHook::get);
@@ -207,16 +198,7 @@ inline void bind_captures(py::class_<TorchMonitor, std::shared_ptr<TorchMonitor>
             return kGranted(
                 shared.control.claim({step, group, reason, bytes, room, shared.identity.run}));
           },
-          WithoutGil())
-      .def("note_checkpoint",
-           [](TorchMonitor& r, std::uint64_t step, Saver saver, Saving state, std::uint64_t bytes,
-              std::uint64_t modified_ns, const std::string& path, const std::string& from) {
-             if (std::max(path.size(), from.size()) > kMaxPathBytes) {
-               return r.note_unwatched(fmt::format(
-                   "a checkpoint whose path has over {} bytes is not listed", kMaxPathBytes));
-             }
-             r.recorder().note_checkpoint({step, saver, state, bytes, modified_ns, path, from});
-           });
+          WithoutGil());
 }
 
 }  // namespace sdcwatch::pytorch

@@ -98,6 +98,7 @@ inline void bind_settings(pybind11::module_& module) {
       .def_readwrite("world_size", &C::world_size)
       .def_readwrite("software", &C::software)
       .def_readwrite("first_step", &C::first_step)
+      .def_readwrite("launch", &C::launch)
       .def_readwrite("activations", &C::activations)
       .def_readonly("verify", &C::verify)
       .def_readonly("replicas", &C::replicas)

@@ -47,13 +47,7 @@ class Replicas {
 
   /// Call it before the update, which would wipe out any damage since the last one.
   void record_derived() {
-    record([&](Batch& batch) {
-      const std::uint64_t turns = monitor_->budget().plan().replica_turns;
-      for (Weight& weight : weights_) {
-        if (weight.is_derived && has_turn(weight, turns))
-          add_to(batch, weight, "", as_tensor(weight.ref.get()), turns);
-      }
-    });
+    record([&](Batch& batch) { add_derived(batch, monitor_->budget().plan().replica_turns); });
   }
 
   /// Call it after the update. `states` has the `state` of each optimizer.
@@ -69,20 +63,15 @@ class Replicas {
         if (!bytes_per_step_) demand.replicas += persistent_;
         if (bytes_per_step_) demand.fixed.bytes += persistent_.bytes / static_cast<double>(turns);
       });
-      const std::uint64_t planned = bytes_per_step_ ? 1 : turns;
-      owners_.clear();
-      for (Weight& weight : weights_) {
-        if (!has_turn(weight, turns)) continue;
-        py::object updated = weight.ref.get();
-        if (!weight.is_derived) add_to(batch, weight, "", as_tensor(updated), planned);
-        if (weight.master) {
-          updated = own_attribute(updated, *weight.master);
-          add_to(batch, weight, "master", as_tensor(updated), planned);
-        }
-        if (updated) owners_[updated.ptr()] = &weight;
-      }
-      for (const py::handle state : states) add_state(batch, state, planned);
+      add_persistent(batch, states, turns, bytes_per_step_ ? 1 : turns);
     });
+  }
+
+  /// All the derived weights, or all the persistent state, out of turn. It records nothing.
+  [[nodiscard]] Batch gather(bool derived, const py::list& states) {
+    Batch batch;
+    derived ? add_derived(batch, 1) : add_persistent(batch, states, 1, 1);
+    return batch;
   }
 
   /// Scans the gradients of `parameters`, which are on one device, for their norms. Where all are
@@ -137,12 +126,41 @@ class Replicas {
     return (monitor_->current_step() + weight.turn) % turns == 0;
   }
 
+  void add_derived(Batch& batch, std::uint64_t turns) {
+    for (Weight& weight : weights_) {
+      if (weight.is_derived && has_turn(weight, turns))
+        add_to(batch, weight, "", as_tensor(weight.ref.get()), turns);
+    }
+  }
+
+  /// `planned` is `turns` if the budget has chosen them, and else 1.
+  void add_persistent(Batch& batch, const py::list& states, std::uint64_t turns,
+                      std::uint64_t planned) {
+    owners_.clear();
+    for (Weight& weight : weights_) {
+      if (!has_turn(weight, turns)) continue;
+      py::object updated = weight.ref.get();
+      if (!weight.is_derived) add_to(batch, weight, "", as_tensor(updated), planned);
+      if (weight.master) {
+        updated = own_attribute(updated, *weight.master);
+        add_to(batch, weight, "master", as_tensor(updated), planned);
+      }
+      if (updated) owners_[updated.ptr()] = &weight;
+    }
+    for (const py::handle state : states) add_state(batch, state, planned);
+  }
+
   template <class Fill>
   void record(Fill&& fill) {
     const auto timing = monitor_->timed(CostPart::kReplicas);
     monitor_->guarded([&] {
       Batch batch;
+      has_unreadable_ = false;
       fill(batch);
+      if (has_unreadable_) {
+        monitor_->note_unwatched(
+            "weights or optimizer state of a kind of tensor that cannot be read are not compared");
+      }
       const py::gil_scoped_release others_may_run;
       monitor_->submit(batch);
     });
@@ -165,8 +183,8 @@ class Replicas {
     const at::Tensor tensor = local_part(whole);
     if (!tensor.defined() || tensor.numel() == 0) return;
     if (!is_readable(tensor)) {
-      return monitor_->note_unwatched(
-          "weights or optimizer state of a kind of tensor that cannot be read are not compared");
+      has_unreadable_ = true;
+      return;
     }
     Label label = label_of(weight, key);
     if (turns > 1) {
@@ -209,6 +227,7 @@ class Replicas {
   detail::ScanWork persistent_;
   detail::ScanWork derived_;
   std::uint64_t persistent_bytes_ = 0;
+  bool has_unreadable_ = false;  ///< `add_to` has passed a tensor over.
   std::deque<Weight> weights_;
   std::unordered_map<const PyObject*, Weight*> owners_;  ///< Valid within one call.
 };

@@ -191,6 +191,12 @@ void layout(Io& io, Self& header) {
   io.text(who.job_name);
   io.text(who.software);
   io.text(who.gpu_model);
+  if (!io.has_more()) return;
+  io.number(who.first_step, kMaxStep);
+  io.fixed(who.launch);
+  io.number(who.process);
+  io.number(who.parent_process);
+  io.number(who.is_anonymous, 1);
 }
 
 template <class Io, EntryOf<NameEntry> Self>
@@ -220,6 +226,7 @@ void layout(Io& io, Self& drop) {
 template <class Io, EntryOf<Trailer> Self>
 void layout(Io& io, Self& trailer) {
   io.number(trailer.closed, 1);
+  if (io.has_more(trailer.has_crashed)) io.number(trailer.has_crashed, 1);
 }
 
 template <class Io, EntryOf<CheckEntry> Self>
@@ -256,11 +263,33 @@ template <class Io, EntryOf<CheckpointEntry> Self>
 void layout(Io& io, Self& checkpoint) {
   io.number(checkpoint.step, kMaxStep);
   io.number(checkpoint.saver, up_to(Saver::kDeepSpeed));
-  io.number(checkpoint.state, up_to(Saving::kMoved));
-  io.number(checkpoint.bytes);
-  io.number(checkpoint.modified_ns);
+  io.number(checkpoint.state, up_to(Saving::kLoaded));
+  io.number(checkpoint.stamp.bytes);
+  io.number(checkpoint.stamp.modified_ns);
   io.text(checkpoint.path, kMaxPathBytes);
   io.text(checkpoint.from, kMaxPathBytes);
+  if (!io.has_more()) return;
+  io.fixed(checkpoint.stamp.sample);
+  io.number(checkpoint.extent, up_to(Extent::kEntryPoint));
+}
+
+template <class Io, EntryOf<WeightsEntry> Self>
+void layout(Io& io, Self& weights) {
+  io.number(weights.step, kMaxStep);
+  io.number(weights.occasion, up_to(Occasion::kPause));
+  io.number(weights.is_step_begun, 1);
+  io.number(weights.non_finite);
+  io.size(weights.fingerprints, WeightsEntry::kMaxModels);
+  for (auto& fingerprint : weights.fingerprints) io.fixed(fingerprint);
+  io.size(weights.replicas, WeightsEntry::kMaxGroups);
+  for (auto& replicas : weights.replicas) {
+    io.fixed(replicas.group);
+    io.number(replicas.size, kMaxRanks);
+    io.number(replicas.is_derived, 1);
+    io.number(replicas.at_rest, up_to(AtRest::kChanged));
+    io.number(replicas.tensors);
+    io.fixed(replicas.digest);
+  }
 }
 
 template <class Io, EntryOf<Timestamp> Self>

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <sdcwatch/detail/fmt.hpp>
 #include <sdcwatch/evidence/check_entry.hpp>
 #include <sdcwatch/evidence/checkpoint.hpp>
 #include <sdcwatch/evidence/overhead.hpp>
@@ -24,6 +25,7 @@ inline constexpr std::uint32_t kMaxNames = 1 << 16;  ///< Of tensors, and of gro
 inline constexpr std::uint32_t kMaxRanks = 1 << 20;
 inline constexpr std::uint64_t kMaxStep = std::uint64_t{1} << 62;
 inline constexpr std::uint64_t kMaxCount = std::uint64_t{1} << 40;  ///< Of one rank's operations.
+inline constexpr std::string_view kUnnamedJob = "unnamed";
 
 /// Who wrote a log.
 struct Identity {
@@ -40,6 +42,16 @@ struct Identity {
   std::string job_name{};        ///< Jobs that share one are related, whatever their ids.
   std::string software{};        ///< The versions that decide what it computes.
   std::string gpu_model{};
+  std::uint64_t first_step = 0;
+  std::uint64_t launch = 0;  ///< A token that only ranks which started together share, or 0.
+  std::uint32_t process = 0;
+  std::uint32_t parent_process = 0;
+  bool is_anonymous = false;  ///< Its only name is the run id that torchrun made up.
+
+  /// What tells its job from the others in a folder. Anonymous jobs all have one `job_id`.
+  [[nodiscard]] std::string job_key() const {
+    return is_anonymous ? fmt::format("{}-{:08x}", job_id, attempt >> 32) : job_id;
+  }
 };
 
 /// The first entry of a segment.
@@ -71,7 +83,7 @@ enum class DropCause : std::uint8_t {
   kForkedChild,
   kWriteFailed,
   kSizeCap,
-  kRemovedProof,  ///< Among what the size cap has removed were the rank's own proofs.
+  kRemovedProof,  ///< In a log without a journal: the size cap has removed proofs of the rank.
   // The reader finds these. They are never written.
   kDamaged,
   kMissingSegment,
@@ -101,7 +113,8 @@ struct Drop {
 
 /// The last entry of a segment.
 struct Trailer {
-  bool closed = false;  ///< The log ends here. Otherwise another segment follows.
+  bool closed = false;       ///< The log ends here. Otherwise another segment follows.
+  bool has_crashed = false;  ///< An exception has ended the job.
 };
 
 /// The host's clock while a step was under way. No check uses it, but the fleet's ledger does.
@@ -113,7 +126,7 @@ struct Timestamp {
 /// Anything that a log holds. An alternative's index gives its type code, so new ones go last.
 using Entry =
     std::variant<Record, Header, NameEntry, GroupEntry, Drop, Trailer, CheckEntry, VerifyStats,
-                 CheckpointEntry, Timestamp, StepTiming, Heartbeat, OverheadEntry>;
+                 CheckpointEntry, Timestamp, StepTiming, Heartbeat, OverheadEntry, WeightsEntry>;
 
 /// One rank's entries, in the order of writing.
 class EntrySource {

@@ -49,6 +49,13 @@ class File {
 #endif
   }
 
+  /// Has the file system set room aside for the file to grow to `bytes`, if it can do that.
+  void reserve([[maybe_unused]] std::uint64_t bytes) const noexcept {
+#ifdef __linux__
+    ::fallocate(fd_, FALLOC_FL_KEEP_SIZE, 0, static_cast<off_t>(bytes));
+#endif
+  }
+
   void sync() const {
     if (::fdatasync(fd_) != 0 && errno != EINVAL) checked(-1, "write");
   }

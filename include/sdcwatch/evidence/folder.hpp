@@ -1,52 +1,16 @@
 #pragma once
 
-// Finds the logs in an evidence folder, and sorts them into the attempts of one job.
+// Finds the files in an evidence folder.
 
-#include <map>
-#include <memory>
-#include <sdcwatch/detail/fmt.hpp>
 #include <sdcwatch/error.hpp>
+#include <sdcwatch/evidence/attempts.hpp>
+#include <sdcwatch/evidence/decision.hpp>
 #include <sdcwatch/evidence/diagnosis.hpp>
 #include <sdcwatch/evidence/paths.hpp>
 #include <sdcwatch/evidence/segment.hpp>
 #include <set>
-#include <unordered_map>
-#include <vector>
 
 namespace sdcwatch::detail {
-
-/// The segments that one monitor wrote.
-struct RunLog {
-  Identity identity;
-  std::map<std::uint64_t, std::filesystem::path> segments;
-};
-
-/// The ranks that ran together, from one start of the job.
-using Attempt = std::vector<std::shared_ptr<const RunLog>>;
-
-/// Splits runs, sorted by start time, so that no rank appears twice in an attempt. Between two runs
-/// of one rank, the restart is taken to be the longest pause between any two starts.
-inline void split_at_restarts(const Attempt& runs, std::vector<Attempt>& attempts) {
-  const auto pause_before = [&](std::size_t i) {
-    return runs[i]->identity.started_ns - runs[i - 1]->identity.started_ns;
-  };
-  const auto run_at = [&](std::size_t i) { return runs.begin() + static_cast<std::ptrdiff_t>(i); };
-  std::unordered_map<std::uint32_t, std::size_t> last_of_rank;
-  std::size_t begin = 0;
-  for (std::size_t i = 0; i < runs.size(); ++i) {
-    const auto [last, is_new] = last_of_rank.try_emplace(runs[i]->identity.rank, i);
-    if (!is_new && last->second >= begin) {
-      std::size_t cut = i;
-      for (std::size_t k = last->second + 1; k < i; ++k) {
-        if (pause_before(k) > pause_before(cut)) cut = k;
-      }
-      attempts.emplace_back(run_at(begin), run_at(cut));
-      begin = cut;
-    }
-    last->second = i;
-  }
-  attempts.emplace_back(run_at(begin), runs.end());
-}
 
 /// An index of the logs, diagnoses and health reports under one path. It can be refreshed while
 /// jobs write there.
@@ -61,12 +25,13 @@ class EvidenceFolder {
   /// Lists the folder, and opens only files that it has not yet placed. True if there is a new run.
   bool refresh() {
     namespace fs = std::filesystem;
-    const std::size_t known = runs_.size();
+    const std::size_t known = logs_;
     unreadable_.clear();
     foreign_.clear();
     too_new_.clear();
     diagnoses_.clear();
     health_reports_.clear();
+    decisions_.clear();
     listed_ = 0;
     std::error_code error;
     if (fs::is_regular_file(path_, error)) {
@@ -74,8 +39,8 @@ class EvidenceFolder {
     } else if (fs::exists(path_, error) || error) {
       list(path_, 0);
     }
-    if (!too_new_.empty() && runs_.empty()) throw EvidenceError(too_new_);
-    return runs_.size() != known;
+    if (!too_new_.empty() && !has_job_) throw EvidenceError(too_new_);
+    return logs_ != known;
   }
 
   /// Why each file or folder that may hold evidence could not be read.
@@ -91,11 +56,19 @@ class EvidenceFolder {
     return health_reports_;
   }
 
-  /// The job's attempts, oldest first, each sorted by rank. Throws unless the folder holds exactly
-  /// one job.
+  /// What `sdcwatch checkpoint --accept` has recorded, by file name, and so by time.
+  [[nodiscard]] const std::map<std::string, Decision>& decisions() const noexcept {
+    return decisions_;
+  }
+
+  /// The job's attempts, oldest first. Throws unless the folder holds exactly one job.
   [[nodiscard]] std::vector<Attempt> attempts() const {
-    require_one_job();
-    return all_attempts();
+    require_job();
+    if (job_id_.empty() && jobs_.size() > 1) throw several_jobs();
+    std::vector<Attempt> attempts = all_attempts();
+    if (!job_id_.empty())
+      std::erase_if(attempts, [&](const Attempt& each) { return !is_of_job(each, job_id_); });
+    return attempts;
   }
 
   /// Whether most of the logs that it remembers have been removed.
@@ -103,46 +76,68 @@ class EvidenceFolder {
 
   /// The attempts of all jobs in the folder, however many there are.
   [[nodiscard]] std::vector<Attempt> all_attempts() const {
-    std::map<std::tuple<std::string_view, std::uint64_t, std::uint32_t>, Attempt> launches;
-    for (const auto& [key, run] : runs_) {
-      const Identity& who = run->identity;
-      launches[{who.job_id, who.attempt, who.world_size}].push_back(run);
+    Attempt runs;
+    for (const auto& run : runs_) {
+      if (!run.second->segments.empty()) runs.push_back(run.second);
     }
-    const auto started = [](const auto& run) { return run->identity.started_ns; };
-    std::vector<Attempt> attempts;
-    for (auto& [launch, runs] : launches) {
-      std::stable_sort(runs.begin(), runs.end(),
-                       [&](const auto& a, const auto& b) { return started(a) < started(b); });
-      split_at_restarts(runs, attempts);
+    return sort_into_attempts(runs);
+  }
+
+  /// Throws `EvidenceError`, with the reason, unless the folder has a log of the job.
+  void require_job() const {
+    if (!too_new_.empty() && job_id_.empty()) throw EvidenceError(too_new_);
+    if (has_job_) return;
+    const std::string where = path_.string();
+    if (!jobs_.empty()) {
+      throw EvidenceError(fmt::format("{} holds no job '{}', only {}", where, job_id_, job_list()));
     }
-    std::stable_sort(attempts.begin(), attempts.end(),
-                     [&](const auto& a, const auto& b) { return started(a[0]) < started(b[0]); });
-    for (Attempt& attempt : attempts) {
-      std::sort(attempt.begin(), attempt.end(),
-                [](const auto& a, const auto& b) { return a->identity.rank < b->identity.rank; });
+    if (!unreadable_.empty()) throw EvidenceError(*unreadable_.begin());
+    if (!foreign_.empty()) {
+      throw EvidenceError(
+          fmt::format("{} holds no evidence logs (*{}), only other files, such as {}", where,
+                      kSegmentExtension, foreign_.string()));
     }
-    return attempts;
+    std::error_code ignored;
+    if (!exists(path_, ignored)) throw EvidenceError(fmt::format("{} does not exist", where));
+    throw EvidenceError(fmt::format(
+        "{} is empty: the job has not written yet, or could not (see its warnings)", where));
+  }
+
+  [[nodiscard]] EvidenceError several_jobs() const {
+    if (!too_new_.empty()) return EvidenceError{too_new_};
+    return EvidenceError{fmt::format("{} holds {} jobs ({}); choose one with --job", path_.string(),
+                                     jobs_.size(), job_list())};
   }
 
  private:
+  [[nodiscard]] std::string job_list() const {
+    std::string list;
+    for (const std::string& job : jobs_) list += (list.empty() ? "'" : ", '") + job + "'";
+    return list;
+  }
+
   void list(const std::filesystem::path& folder, int depth) {
     std::error_code error;
     for (std::filesystem::directory_iterator at(folder, error), end; !error && at != end;
          at.increment(error)) {
       const std::filesystem::path& path = at->path();
-      listed_ += path.extension() == kSegmentExtension ? 1 : 0;
+      const bool is_log =
+          path.extension() == kSegmentExtension || path.extension() == kJournalExtension;
+      listed_ += is_log ? 1 : 0;
       if (placed_.contains(path.string())) continue;
       // Hidden names are other programs': resource forks, rsync's temporaries, snapshots.
       if (path.filename().string().starts_with('.')) continue;
       std::error_code ignored;
       if (at->is_directory(ignored)) {
         if (depth < kMaxDepth && path.filename() != "lost+found") list(path, depth + 1);
-      } else if (path.extension() == kSegmentExtension) {
+      } else if (is_log) {
         place(path);
       } else if (path.extension() == kDiagnosisExtension) {
-        place_diagnosis(path);
+        place_in(diagnoses_, path, read_diagnosis, "diagnosis");
       } else if (path.extension() == kHealthExtension) {
         health_reports_.insert(path);
+      } else if (path.extension() == kDecisionExtension) {
+        place_in(decisions_, path, read_decision, "decision");
       } else if (foreign_.empty() || path < foreign_) {
         foreign_ = path;
       }
@@ -160,6 +155,9 @@ class EvidenceFolder {
       if (error.code() != std::errc::no_such_file_or_directory) unreadable_.insert(error.what());
       return;
     }
+    const bool is_journal = path.extension() == kJournalExtension;
+    if (!header && is_journal)
+      return;  // A full disk leaves an empty one, and the log tells of that.
     if (!header) {
       unreadable_.insert(fmt::format(
           "{} has no sdcwatch header: it is foreign, damaged or not yet written", path.string()));
@@ -175,53 +173,30 @@ class EvidenceFolder {
     }
     placed_.insert(path.string());
     const Identity& who = header->identity;
-    jobs_.insert(who.job_id);
-    if (!job_id_.empty() && who.job_id != job_id_) return;
     std::shared_ptr<RunLog>& run = runs_[{who.rank, who.run}];
     if (!run) run = std::make_shared<RunLog>(RunLog{who, {}});
-    // Of two copies of a segment, the longer one is the later.
-    std::filesystem::path& kept = run->segments[header->segment];
+    if (!is_journal && run->segments.empty()) {
+      ++logs_;
+      jobs_.insert(who.job_id);
+      has_job_ = has_job_ || job_id_.empty() || is_of_job({run}, job_id_);
+    }
+    // Of two copies of a file, the longer one is the later.
+    std::filesystem::path& kept = is_journal ? run->journal : run->segments[header->segment];
     std::error_code ignored;
     if (kept.empty() || file_size(path, ignored) > file_size(kept, ignored)) kept = path;
   }
 
-  void place_diagnosis(const std::filesystem::path& path) {
+  template <class Map, class Read>
+  void place_in(Map& all, const std::filesystem::path& path, Read&& read, std::string_view what) {
     try {
-      if (std::optional<Diagnosis> diagnosis = read_diagnosis(path)) {
-        diagnoses_[path.filename().string()] = std::move(*diagnosis);
+      if (auto content = read(path)) {
+        all[path.filename().string()] = std::move(*content);
       } else {
-        unreadable_.insert(fmt::format("{} is damaged, or is no diagnosis", path.string()));
+        unreadable_.insert(fmt::format("{} is damaged, or is no {}", path.string(), what));
       }
     } catch (const std::system_error& error) {
       unreadable_.insert(error.what());
     }
-  }
-
-  void require_one_job() const {
-    if (!too_new_.empty() && job_id_.empty()) throw EvidenceError(too_new_);
-    const std::string where = path_.string();
-    std::string jobs;
-    for (const std::string& job : jobs_) jobs += (jobs.empty() ? "'" : ", '") + job + "'";
-    if (job_id_.empty() && jobs_.size() > 1) {
-      throw EvidenceError(
-          fmt::format("{} holds {} jobs ({}); choose one with --job, and give restarts of a job "
-                      "one SDCWATCH_JOB_ID",
-                      where, jobs_.size(), jobs));
-    }
-    if (!runs_.empty()) return;
-    if (!jobs_.empty()) {
-      throw EvidenceError(fmt::format("{} holds no job '{}', only {}", where, job_id_, jobs));
-    }
-    if (!unreadable_.empty()) throw EvidenceError(*unreadable_.begin());
-    if (!foreign_.empty()) {
-      throw EvidenceError(
-          fmt::format("{} holds no evidence logs (*{}), only other files, such as {}", where,
-                      kSegmentExtension, foreign_.string()));
-    }
-    std::error_code ignored;
-    if (!exists(path_, ignored)) throw EvidenceError(fmt::format("{} does not exist", where));
-    throw EvidenceError(fmt::format(
-        "{} is empty: the job has not written yet, or could not (see its warnings)", where));
   }
 
   std::filesystem::path path_;
@@ -229,12 +204,15 @@ class EvidenceFolder {
   std::map<std::pair<std::uint32_t, std::uint64_t>, std::shared_ptr<RunLog>> runs_;
   std::map<std::string, Diagnosis> diagnoses_;
   std::set<std::filesystem::path> health_reports_;
+  std::map<std::string, Decision> decisions_;
   std::set<std::string> placed_;
   std::set<std::string> jobs_;
   std::set<std::string> unreadable_;
   std::filesystem::path foreign_;
   std::string too_new_;  ///< The error for a log of a newer format, whose job is unknown.
   std::size_t listed_ = 0;
+  std::size_t logs_ = 0;  ///< The runs that have a segment.
+  bool has_job_ = false;
 };
 
 }  // namespace sdcwatch::detail

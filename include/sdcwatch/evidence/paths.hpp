@@ -7,6 +7,9 @@
 namespace sdcwatch::detail {
 
 inline constexpr std::string_view kSegmentExtension = ".sdcw";
+inline constexpr std::string_view kJournalExtension = ".sdcj";
+inline constexpr std::string_view kJudgementExtension = ".sdcv";
+inline constexpr std::string_view kDecisionExtension = ".sdca";
 inline constexpr std::string_view kHealthExtension = ".sdch";
 
 /// The folder of a node's logs. A node id is the user's text, and must not lead out of the evidence
@@ -24,6 +27,10 @@ inline std::string folder_name(std::string node_id) {
 /// earlier files.
 inline std::string segment_name(const Identity& who, std::uint64_t segment) {
   return fmt::format("rank{:05}-{:016x}-{:06}{}", who.rank, who.run, segment, kSegmentExtension);
+}
+
+inline std::string journal_name(const Identity& who) {
+  return fmt::format("journal{:05}-{:016x}{}", who.rank, who.run, kJournalExtension);
 }
 
 }  // namespace sdcwatch::detail

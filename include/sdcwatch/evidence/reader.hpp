@@ -1,11 +1,13 @@
 #pragma once
 
 #include <sdcwatch/evidence/folder.hpp>
+#include <sdcwatch/evidence/journal.hpp>
 
 namespace sdcwatch::detail {
 
 /// Reads one run through its segments. Whatever it cannot read comes as a `Drop`. Names and groups
 /// may come more than once; headers and trailers stay inside, but for the one that closes the log.
+/// The checks that the log has lost come first, from the journal.
 class LogReader final : public EntrySource {
  public:
   LogReader(std::shared_ptr<const RunLog> run, std::size_t buffer_bytes)
@@ -14,9 +16,12 @@ class LogReader final : public EntrySource {
         first_segment_(run_->segments.begin()->first),
         segment_(first_segment_),
         missing_(segment_),
-        cursor_(run_->segments.begin()->second, buffer_bytes) {}
+        cursor_(run_->segments.begin()->second, buffer_bytes) {
+    if (!run_->journal.empty()) journal_.emplace(run_->journal, 0);
+  }
 
   Status next(Entry& entry, bool live) override {
+    if (next_lost_check(entry)) return Status::kEntry;
     while (!ended_) {
       if (next_definition(entry)) return Status::kEntry;
       std::uint64_t skipped = 0;
@@ -45,6 +50,14 @@ class LogReader final : public EntrySource {
     } catch (const std::system_error&) {
       return false;  // It is missing or unreadable, which shows as an unfinished segment.
     }
+  }
+
+  bool next_lost_check(Entry& entry) {
+    for (std::uint64_t skipped = 0; journal_ && read(*journal_, entry, skipped);) {
+      if (std::holds_alternative<CheckEntry>(entry)) return true;
+    }
+    journal_.reset();
+    return false;
   }
 
   /// False for entries that only the reader needs.
@@ -124,6 +137,7 @@ class LogReader final : public EntrySource {
   std::uint64_t missing_;  ///< Segments not read to their end, and not yet reported.
   SegmentCursor cursor_;
   std::optional<SegmentCursor> search_;
+  std::optional<SegmentCursor> journal_;
   std::uint64_t step_ = 0;
   std::uint64_t reported_ = 0;  ///< Bad bytes before the next entry that were reported already.
   int looks_ = 0;

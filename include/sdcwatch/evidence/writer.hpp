@@ -3,15 +3,13 @@
 #include <deque>
 #include <functional>
 #include <optional>
-#include <sdcwatch/evidence/codec.hpp>
-#include <sdcwatch/evidence/file.hpp>
-#include <sdcwatch/evidence/paths.hpp>
+#include <sdcwatch/evidence/journal.hpp>
 #include <vector>
 
 namespace sdcwatch::detail {
 
-/// Writes one rank's log in batches. A failed write costs its batch, which the next segment
-/// reports. Not thread-safe.
+/// Writes one rank's log in batches, and its journal. A failed write costs its batch, which the
+/// next segment reports. Not thread-safe.
 class LogWriter {
  public:
   using NameLookup = std::function<std::string(std::uint32_t)>;
@@ -23,6 +21,7 @@ class LogWriter {
             NameLookup name_of, ErrorHandler on_error)
       : folder_(out / folder_name(identity.node_id)),
         header_{kFormatVersion, 0, std::move(identity)},
+        journal_(folder_, header_),
         max_bytes_(max_bytes),
         name_of_(std::move(name_of)),
         on_error_(std::move(on_error)) {
@@ -59,17 +58,22 @@ class LogWriter {
     added();
   }
 
-  void add(const CheckEntry& check) { add_of_step(check, check.step); }
+  void add(const CheckEntry& check) {
+    if (journal_.wants(check)) encode(unwritten_checks_, check);
+    add_of_step(check, check.step);
+  }
   void add(const VerifyStats& stats) { add_of_step(stats, stats.step); }
-  void add(const CheckpointEntry& checkpoint) { add_of_step(checkpoint, checkpoint.step); }
+  void add(const WeightsEntry& weights) { journal_.add(weights); }
 
-  /// Has every later segment mention a proof, so that the size cap cannot make the rank look clean.
-  void note_proof(std::uint64_t step) noexcept {
-    proven_.widen({DropCause::kRemovedProof, 1, step, step});
+  /// The log has the saves too, since a rank that is saving is not hung.
+  void add(const CheckpointEntry& checkpoint) {
+    journal_.add(checkpoint);
+    if (checkpoint.state != Saving::kLoaded) add_of_step(checkpoint, checkpoint.step);
   }
 
   /// Writes the batch. `durable` also waits until the disk has it.
   void flush(bool durable = false) {
+    flush_journal(durable);
     if (batch_.empty() && !(durable && file_)) return;
     try {
       if (!file_) {
@@ -83,17 +87,22 @@ class LogWriter {
       return abandon_segment();
     }
     current_.bytes += batch_.size();
+    current_.checks += std::exchange(unwritten_checks_, {});
     widen(written_, unwritten_);
     unwritten_ = failed_ = {DropCause::kWriteFailed};
     batch_.clear();
   }
 
-  void close() { end_segment(true); }
+  void close(bool has_crashed = false) { end_segment({true, has_crashed}); }
+
+  /// Whether the log has grown to half of its cap.
+  [[nodiscard]] bool is_half_full() const noexcept { return 2 * kept_bytes_ >= max_bytes_; }
 
  private:
   struct Segment {
     std::uint64_t index = 0;
     std::uint64_t bytes = 0;
+    std::string checks{};  ///< The frames that go to the journal when the segment is removed.
   };
 
   /// Definitions are written a second time this far on, so that no one bad disk block loses them.
@@ -128,7 +137,7 @@ class LogWriter {
   void added() {
     if (!to_repeat_.empty() && position() >= repeat_at_) batch_ += std::exchange(to_repeat_, {});
     if (position() + to_repeat_.size() + kMaxFrame >= segment_bytes()) {
-      end_segment(false);
+      end_segment({});
     } else if (batch_.size() >= kBatchBytes) {
       flush();
     }
@@ -142,16 +151,24 @@ class LogWriter {
     named_.clear();
     define(header_);
     for (const GroupEntry& group : groups_) define(group);
-    for (const Drop& drop : {written_, proven_, failed_}) {
+    for (const Drop& drop : {written_, failed_}) {
       if (drop.count != 0) encode(batch_, drop);
     }
   }
 
-  void end_segment(bool closed) {
+  void flush_journal(bool durable) {
+    try {
+      journal_.flush(durable);
+    } catch (const std::system_error& error) {
+      on_error_(error.what());
+    }
+  }
+
+  void end_segment(Trailer trailer) {
     batch_ += std::exchange(to_repeat_, {});
-    encode(batch_, Trailer{closed});
-    flush(closed);
-    if (file_ && !closed) next_segment();
+    encode(batch_, trailer);
+    flush(trailer.closed);
+    if (file_ && !trailer.closed) next_segment();
   }
 
   void next_segment() {
@@ -159,6 +176,8 @@ class LogWriter {
     kept_.push_back(current_);
     kept_bytes_ += current_.bytes;
     while (!kept_.empty() && kept_bytes_ + segment_bytes() > max_bytes_) {
+      journal_.add_frames(kept_.front().checks);
+      flush_journal(false);
       remove(kept_.front().index);
       kept_bytes_ -= kept_.front().bytes;
       kept_.pop_front();
@@ -170,6 +189,8 @@ class LogWriter {
   /// Gives up a segment after a failed write. It may end in a torn batch, so it gets no more.
   void abandon_segment() {
     widen(failed_, std::exchange(unwritten_, {DropCause::kWriteFailed}));
+    journal_.add_frames(std::exchange(unwritten_checks_, {}));
+    flush_journal(false);
     if (current_.bytes != 0) return next_segment();
     if (file_) remove(header_.segment);  // A disk that stays full must not collect empty files.
     file_.reset();
@@ -183,6 +204,7 @@ class LogWriter {
 
   std::filesystem::path folder_;
   Header header_;
+  JournalWriter journal_;
   std::uint64_t max_bytes_;
   NameLookup name_of_;
   ErrorHandler on_error_;
@@ -191,6 +213,7 @@ class LogWriter {
   std::optional<File> file_;
   Segment current_;
   std::string batch_;
+  std::string unwritten_checks_;  ///< The frames in `batch_` that the journal wants.
   std::vector<bool> named_;
   std::string to_repeat_;
   std::uint64_t repeat_at_ = 0;
@@ -202,7 +225,6 @@ class LogWriter {
   /// All that is on disk so far. Each segment starts with this, to say what is gone should the size
   /// cap remove those before it.
   Drop written_{DropCause::kSizeCap};
-  Drop proven_{DropCause::kRemovedProof};
 };
 
 }  // namespace sdcwatch::detail

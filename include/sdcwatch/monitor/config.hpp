@@ -77,6 +77,10 @@ struct Config {
 
   /// The share of a step that all of sdcwatch may take, by the cost model of docs/budget.md.
   double budget = 0.01;
+
+  /// A number that only the ranks which start together share, such as a hash of their NCCL id. It
+  /// is needed where launches of one job and size start at the same time, each on several nodes.
+  std::uint64_t launch = 0;
 };
 
 namespace detail {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <sdcwatch/monitor/collective.hpp>
 #include <sdcwatch/monitor/config.hpp>
 #include <sdcwatch/monitor/detail/record/recorder.hpp>
@@ -31,7 +32,10 @@ class Monitor {
       : Monitor(detail::with_environment(config), nullptr) {}
   Monitor(const Monitor&) = delete;
   Monitor& operator=(const Monitor&) = delete;
-  virtual ~Monitor() { close(); }
+  virtual ~Monitor() {
+    if (std::uncaught_exceptions() > exceptions_) recorder_->shared().drain.note_crash();
+    close();
+  }
 
   /// Declares a group. Every member gives the same name, and the same ranks in the same order.
   [[nodiscard]] Group group(std::string_view name, std::span<const int> ranks) {
@@ -114,6 +118,32 @@ class Monitor {
     return !recorder_->shared().control.has_proven_fault();
   }
 
+  /// Says which weights training starts from, so that the judge can tell their checkpoint. `state`
+  /// has a scan of each tensor, as for `record_checkpoint`. `loaded_from` is for a start whose
+  /// tensors differ from those that were saved, as after resharding or a cast.
+  void record_start(std::span<const Summary> state,
+                    const std::filesystem::path& loaded_from = {}) noexcept {
+    recorder_->guarded([&] {
+      if (!loaded_from.empty()) recorder_->lineage().post(detail::Saving::kLoaded, loaded_from);
+      recorder_->lineage().post(detail::Occasion::kStart, state, {});
+    });
+  }
+
+  /// Declares the file or folder of a checkpoint, once it is written and before the next step ends.
+  /// `state` has a scan of each tensor that is saved, and `copies` are the ranks that hold the
+  /// same. Ranks that write nothing call it with an empty `path`, and so vouch for the one that
+  /// does. Unlike the hooks, it waits for the disk: to read a little of the checkpoint, and for up
+  /// to a second until the evidence is written.
+  void record_checkpoint(const std::filesystem::path& path, std::span<const Summary> state = {},
+                         Group copies = {}) noexcept {
+    recorder_->guarded([&] {
+      using detail::Occasion;
+      recorder_->lineage().post(path.empty() ? Occasion::kPause : Occasion::kSave, state, copies);
+      if (!path.empty()) recorder_->lineage().post(detail::Saving::kFinished, path);
+      recorder_->shared().drain.await_posted();
+    });
+  }
+
   /// Has what is recorded so far written soon, without waiting for it.
   void flush_async() noexcept { recorder_->shared().drain.request_flush(); }
 
@@ -134,6 +164,9 @@ class Monitor {
   }
 
   std::shared_ptr<detail::Recorder> recorder_;
+
+ private:
+  const int exceptions_ = std::uncaught_exceptions();
 };
 
 }  // namespace sdcwatch

@@ -176,7 +176,7 @@ function showCoverage() {
 function showCheckpoints() {
   if (!data.checkpoints.length) return;
   main.append(section("Checkpoints",
-    table(["Before step", "State", "Path"], data.checkpoints.map((saved) => [String(saved.step), words(saved.state), saved.paths[0]])),
+    table(["Before step", "State", "Path", "Why"], data.checkpoints.map((saved) => [String(saved.step), words(saved.state), saved.paths[0], saved.why])),
     omitted(data, "checkpoints", "sdcwatch checkpoint --json")));
 }
 

@@ -1,5 +1,6 @@
 """`watch`, and the `Watcher` that it returns."""
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from .._C import ConfigError
+from .._C import ConfigError, Extent, Saver
 from .._model.optimizers import is_optimizer
 from .._runtime.session import Session
 from .._runtime.settings import Options, Settings, is_disabled
@@ -46,6 +47,17 @@ class Watcher:
             session.start()
             if session.models.capturer is not None:
                 session.models.capturer.request()
+
+    def record_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Declares a checkpoint that sdcwatch does not notice by itself: a file, a folder or a URL.
+
+        Call it once the checkpoint is complete, and before the next step. One rank's will do.
+        """
+        path = os.fspath(path)
+        if (session := self._open_session()) is not None:
+            save = session.checkpoints.begin(Saver.file, path, Extent.entry_point)
+            session.checkpoints.note_staged(save)
+            session.checkpoints.end(save)
 
     def may_checkpoint(self) -> bool:
         """False under `on_fault="stop"` once any rank has a proof. It reads a file."""

@@ -12,6 +12,7 @@ from .dtensor import DTensors
 from .fsdp import Fsdp
 from .megatron import Megatron
 from .pipelining import Pipelining
+from .trainers import Lightning, Transformers
 
 # Where two have a rule for a weight, the earlier wins: FSDP2's parameters are DTensors too.
 FRAMEWORKS: tuple[Framework, ...] = (
@@ -21,4 +22,6 @@ FRAMEWORKS: tuple[Framework, ...] = (
     Pipelining(),
     DeepSpeed(),
     Megatron(),
+    Transformers(),
+    Lightning(),
 )

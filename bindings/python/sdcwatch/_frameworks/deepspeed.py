@@ -14,6 +14,8 @@ from .._torch.patching import Original, Patch, Session, argument, is_instance
 from .._torch.savers import saver
 from .base import Framework, ShardedWeight
 
+_DECOUPLED = "deepspeed.runtime.checkpoint_engine.decoupled_checkpoint_engine"
+
 
 def _step(session: Session, original: Original, engine: Any, /, *args: Any, **kwargs: Any) -> Any:
     return session.steps.run_framework_step(engine, original, engine, *args, **kwargs)
@@ -35,7 +37,18 @@ def _save(session: Session, original: Original, engine: Any, /, *args: Any, **kw
     with contextlib.suppress(TypeError, AttributeError):  # The call itself will say what is wrong.
         tag = f"global_step{engine.global_steps}" if tag is None else tag
         path = os.path.join(argument(args, kwargs, 0, "save_dir"), str(tag))
-    return session.checkpoints.run(Saver.deepspeed, path, lambda: original(engine, *args, **kwargs))
+    with session.checkpoints.saving(Saver.deepspeed, path, is_shared=True) as save:
+        writer = getattr(engine, "checkpoint_engine", None)
+        if is_instance(writer, _DECOUPLED, "DecoupledCheckpointEngine"):
+            session.checkpoints.defer(id(writer), save)
+        return original(engine, *args, **kwargs)
+
+
+def _commit(session: Session, original: Original, writer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A decoupled save is written by another process, and is whole once each rank has committed."""
+    result = original(writer, *args, **kwargs)
+    session.checkpoints.end(session.checkpoints.take_deferred(id(writer)), may_grow=True)
+    return result
 
 
 class DeepSpeed(Framework):
@@ -48,7 +61,12 @@ class DeepSpeed(Framework):
         ),
         Patch("deepspeed", "DeepSpeedEngine.backward", _backward, SCALE_UNKNOWN),
     )
-    savers = (saver("deepspeed", "DeepSpeedEngine.save_checkpoint", _save, "DeepSpeed"),)
+    savers = (
+        saver("deepspeed", "DeepSpeedEngine.save_checkpoint", _save, "DeepSpeed"),
+        saver(
+            _DECOUPLED, "DecoupledCheckpointEngine.commit", _commit, "DeepSpeed's decoupled engine"
+        ),
+    )
 
     def is_wrapper(self, module: object) -> bool:
         return is_instance(module, "deepspeed", "DeepSpeedEngine")

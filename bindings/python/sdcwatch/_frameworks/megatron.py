@@ -16,6 +16,7 @@ from .._torch.patching import Original, Patch, Session, argument, is_instance, l
 from .._torch.savers import saver
 from .base import Framework
 
+_ASYNC = "megatron.core.dist_checkpointing.strategies.filesystem_async"
 _MODULES = "megatron.core.transformer.module"
 _DISTRIBUTED = "megatron.core.distributed"
 _OPTIMIZERS = "megatron.core.optimizer"
@@ -52,9 +53,31 @@ def _start_grad_sync(
 def _save_common(session: Session, original: Original, /, *args: Any, **kwargs: Any) -> Any:
     """Every rank calls this first in a save. Another process may finish the writing, so the save
     is logged as ended at once, and the judge looks for Megatron's own marker file."""
-    session.checkpoints.stop_if_unsafe()
-    session.checkpoints.begin(Saver.megatron, argument(args, kwargs, 2, "checkpoint_dir"))(True)
-    return original(*args, **kwargs)
+    folder = argument(args, kwargs, 2, "checkpoint_dir")
+    with session.checkpoints.saving(Saver.megatron, folder, is_shared=True):
+        return original(*args, **kwargs)
+
+
+def _prepare_writing(
+    session: Session, original: Original, writer: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """An async save of Megatron-FSDP uses this writer alone. Rank 0 will complete the folder."""
+    checkpoints, folder = session.checkpoints, getattr(writer, "checkpoint_dir", None)
+    with checkpoints.saving(Saver.torch_distributed, folder, is_shared=True) as save:
+        if getattr(session.recorder.monitor, "rank", None) == 0:
+            checkpoints.defer(id(writer), save)
+        return original(writer, *args, **kwargs)
+
+
+def _finish_writing(
+    session: Session, original: Original, writer: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    result = original(writer, *args, **kwargs)
+    if (save := session.checkpoints.take_deferred(id(writer))) is not None:
+        session.checkpoints.end(save)
+    else:
+        session.checkpoints.restamp(Saver.megatron, getattr(writer, "checkpoint_dir", None))
+    return result
 
 
 class Megatron(Framework):
@@ -87,6 +110,10 @@ class Megatron(Framework):
             _save_common,
             "Megatron",
         ),
+        saver(
+            _ASYNC, "FileSystemWriterAsync.prepare_write_data", _prepare_writing, "Megatron-FSDP"
+        ),
+        saver(_ASYNC, "FileSystemWriterAsync.finish", _finish_writing, "Megatron-FSDP"),
     )
 
     def is_wrapper(self, module: object) -> bool:

@@ -115,8 +115,8 @@ class ModelDiscovery:
             module._parameters[f"parameter{index}"] = weight  # type: ignore[assignment]
         return self._stand_ins.setdefault(optimizer, module)
 
-    def watch(self, root: nn.Module, unwrapped_ranks: Ranks | None = None) -> None:
-        """Watches `root`, in place of any watched models inside it.
+    def watch(self, root: nn.Module, unwrapped_ranks: Ranks | None = None) -> WatchedModel | None:
+        """Watches `root`, in place of any watched models inside it. Returns it if there were none.
 
         `unwrapped_ranks` hold copies of the weights that no framework manages. If they are not
         given, `resolve_replicas` finds them.
@@ -126,7 +126,7 @@ class ModelDiscovery:
         self._watched = [m for m in self._watched if m not in wrapped and m.root() is not None]
         prefix = wrapped[0].prefix if len(wrapped) == 1 else self._new_prefix(root)
         if prefix is None:
-            return
+            return None
         assumed = _ranks.world() if self._given else ALONE
         model = WatchedModel(
             root,
@@ -139,6 +139,7 @@ class ModelDiscovery:
         self._watched.append(model)
         if model.is_unwrapped and unwrapped_ranks is None:
             self._unresolved.append(model)
+        return None if wrapped else model
 
     def resolve_replicas(self) -> None:
         """At a step's end, finds the replicas of new models that are under no wrapper."""

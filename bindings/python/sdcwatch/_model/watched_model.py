@@ -43,7 +43,7 @@ class WatchedModel:
         self.is_unsynced = False  # Whether DDP has left the last gradients unreduced.
         self._recorder = recorder
         self._monitor = recorder.monitor
-        self._replicas: _C.Replicas | None = None
+        self.replicas: _C.Replicas | None = None
         self._main_grads: dict[int, _C.GradientSite] = {}
 
         layout = survey(root, unwrapped_ranks, prefix)
@@ -52,6 +52,10 @@ class WatchedModel:
         self.weight_names.update(
             n.removeprefix(prefix) for f in layout.flat_gradients for n, _ in f.segments if n
         )
+        # PEFT leaves the adapter's name, which comes last but one, out of what it saves.
+        long_names = [name.split(".") for name in self.weight_names if name.count(".") >= 3]
+        self.weight_names.update(".".join([*parts[:-2], parts[-1]]) for parts in long_names)
+        self._flat_weights = [flat.source for flat in layout.flat_gradients]
         self._no_sync_checks = layout.no_sync_checks
         self._modules = layout.modules
         self.is_unwrapped = layout.is_unwrapped
@@ -68,17 +72,23 @@ class WatchedModel:
             id(w) in tensor_ids or id(getattr(w, "main_param", None)) in tensor_ids for w in weights
         )
 
+    def weights(self) -> list[Tensor]:
+        """What this rank holds of the weights. ZeRO 3 keeps its shards in `ds_tensor`."""
+        found = (source.get() for source in (*self._weights, *self._flat_weights))
+        shards = (getattr(weight, "ds_tensor", weight) for weight in found)
+        return [shard for shard in shards if isinstance(shard, Tensor)]
+
     def record_derived(self) -> None:
         """Before an update, records the replicated weights that the update will overwrite."""
-        if self._replicas is not None:
-            self._replicas.record_derived()
+        if self.replicas is not None:
+            self.replicas.record_derived()
 
     def record_persistent(self, optimizers: list[Optimizer]) -> None:
         """After an update, records the other replicated weights, and the optimizers' state."""
         if self._is_under_no_sync():
             self.stop_comparing(LOCAL_SGD)
-        if self._replicas is not None:
-            self._replicas.record_persistent(
+        if self.replicas is not None:
+            self.replicas.record_persistent(
                 [o.state for o in optimizers if has_replicated_state(o)]
             )
             rates = sorted({rate for optimizer in optimizers for rate in learning_rates(optimizer)})
@@ -88,9 +98,9 @@ class WatchedModel:
 
     def record_reduced(self, parameters: list[Any]) -> tuple[Tensor, Tensor] | None:
         """Records the reduced gradients as replicas, and returns their scans, or else None."""
-        if self._replicas is None or self.is_unsynced:
+        if self.replicas is None or self.is_unsynced:
             return None
-        return self._replicas.record_reduced(parameters)
+        return self.replicas.record_reduced(parameters)
 
     def watch_recomputed(self, module: nn.Module) -> None:
         """Hooks a part that activation checkpointing reruns, so that its two runs are compared."""
@@ -102,8 +112,8 @@ class WatchedModel:
                 module_hooks.assign(module, _C.Layer(self._monitor, next(known, name), None).tap())
 
     def stop_comparing(self, why: str) -> None:
-        if self._replicas is not None:
-            self._replicas = None
+        if self.replicas is not None:
+            self.replicas = None
             self._recorder.note_gap(f"replicas are no longer compared: {why}")
 
     def record_main_grads(self, parameters: Iterable[Any]) -> None:
@@ -137,10 +147,10 @@ class WatchedModel:
         copied = [weight for weight in layout.weights if not weight.copies.is_alone]
         if not copied:
             return
-        self._replicas = _C.Replicas(self._monitor, bytes_per_step)
+        self.replicas = _C.Replicas(self._monitor, bytes_per_step)
         for w in copied:
             group = self._recorder.group_of(w.copies)
-            self._replicas.add(w.source, w.name, group, w.derived, w.master, w.same_gradient)
+            self.replicas.add(w.source, w.name, group, w.derived, w.master, w.same_gradient)
         # The learning rates are compared within the smallest group of replicas.
         everyone = range(self._monitor.world_size)
         closest = min((w.copies for w in copied), key=lambda ranks: len(ranks.members or everyone))

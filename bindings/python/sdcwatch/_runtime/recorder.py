@@ -1,5 +1,6 @@
 """Owns this rank's monitor, which writes its log, and turns errors in hooks into gaps."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterable
@@ -35,6 +36,7 @@ class RankRecorder:
         config = self._settings.config
         if in_job():
             config.rank, config.world_size = dist.get_rank(), dist.get_world_size()
+            config.launch = _launch_token()
         if not self._settings.first_step_given:
             config.first_step = steps_taken
         config.software = _software()
@@ -113,6 +115,15 @@ class ErrorsAsGaps:
         if isinstance(error, Exception):
             self._recorder.note_gap(f"a hook has failed ({cls.__name__}: {error})")
         return isinstance(error, Exception)
+
+
+def _launch_token() -> int:
+    """A random number that the first rank to ask leaves in the job's store. No rank awaits it."""
+    with contextlib.suppress(Exception):
+        if dist.get_backend() != "fake":
+            store = dist.distributed_c10d._get_default_store()
+            return int(store.compare_set("sdcwatch/launch", "", os.urandom(8).hex()), 16)
+    return 0
 
 
 def _software() -> str:

@@ -7,10 +7,12 @@ activations and collectives by itself, and Python runs only around a model's cal
 
 import atexit
 import os
+import sys
 from collections.abc import Callable, Iterable
 from multiprocessing.util import Finalize
 from typing import Any, ClassVar
 
+import _sdcwatch_loads
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -21,7 +23,7 @@ from .. import _C
 from .._capture.capturer import Capturer
 from .._frameworks import FRAMEWORKS
 from .._model.discovery import ModelDiscovery
-from .._model.optimizers import find_optimizers, parameters_of, steps_taken
+from .._model.optimizers import find_optimizers, parameters_of
 from .._torch import cuda_graphs, module_hooks
 from .._torch.dynamo import dynamo_skip_recursive
 from .._torch.optimizer_hooks import OptimizerHooks
@@ -33,6 +35,7 @@ from .recorder import RankRecorder
 from .settings import Settings
 from .steps import StepTracker
 from .stop import announce_stop
+from .weights_log import WeightsLog
 
 _RESCAN_STEPS = 64  # How often to look for models and subclasses that have appeared since.
 _RECOMPUTE_SEARCH_STEPS = 2  # For how long to look for modules under activation checkpointing.
@@ -45,16 +48,19 @@ class Session:
 
     def __init__(self, models: list[nn.Module], optimizers: list[Any], settings: Settings) -> None:
         self.is_automatic = not models
+        self.is_exiting_on_error = False
         self.recorder = RankRecorder(settings)
         self.models = ModelDiscovery(models, self.recorder, settings)
         self.steps = StepTracker(self)
-        self.checkpoints = CheckpointTracker(self.recorder, self.models.has_weight)
+        self.weights = WeightsLog(self)
+        self.checkpoints = CheckpointTracker(self.recorder, self.weights, self.models.has_weight)
         self.checkpoints.guards_saves = settings.config.stops
         self._settings = settings
         self._liveness = HookLivenessCheck(self.recorder, bool(settings.activations))
         self._patcher = Patcher(self, PATCHES, self.recorder.note_gap)
         self._hooks: list[RemovableHandle] = []
         self._steps_ended = 0
+        self._earlier_error = getattr(sys, "last_value", None)
         Session.current = self
         try:
             for optimizer in optimizers:
@@ -139,7 +145,9 @@ class Session:
             if self.models.capturer is not None:
                 with self.recorder.errors_as_gaps:
                     self.models.capturer.end_step(was_skipped=not by_hand and not replayed_graph)
-            self.checkpoints.confirm_renames()
+            self.checkpoints.settle(is_step_over=True)
+            if _sdcwatch_loads.has_sharded_checkpoint():
+                self.weights.reload()
             self.models.resolve_replicas()
             for model in self.models:
                 if state_is_current:
@@ -152,6 +160,7 @@ class Session:
                 self._patcher.apply()
         finally:
             self._steps_ended += 1
+            self.is_exiting_on_error = False
             monitor.end_step()
             if monitor.should_stop():
                 self.close()
@@ -165,6 +174,13 @@ class Session:
         if self._steps_ended == _RECOMPUTE_SEARCH_STEPS:
             module_hooks.on_recompute(None)
 
+    def is_failing(self) -> bool:
+        """Whether an exception is on its way out of the job, or has ended it."""
+        last = getattr(sys, "last_value", None)
+        is_unhandled = last is not self._earlier_error and not hasattr(sys, "ps1")
+        error = last if is_unhandled else sys.exc_info()[1]
+        return self.is_exiting_on_error or isinstance(error, Exception)
+
     def close(self) -> None:
         """Takes the hooks off, and ends the log."""
         if Session.current is not self:
@@ -172,8 +188,9 @@ class Session:
         with self.recorder.errors_as_gaps:
             if not self.is_automatic:
                 self._open([])  # So that a job that never trained is not taken for unwatched.
-            self.checkpoints.confirm_renames(of_all_threads=True)
+            self.checkpoints.settle(of_all_threads=True)
             if self.recorder.monitor is not None:
+                self.recorder.monitor.note_crash() if self.is_failing() else self.weights.pause()
                 self._liveness.close(self.recorder.monitor)
             if self.models.capturer is not None:
                 self.models.capturer.close()
@@ -206,7 +223,8 @@ class Session:
     def _watch(self, root: nn.Module) -> None:
         if self._open([root]):
             self._patcher.apply()
-            self.models.watch(root)
+            if (model := self.models.watch(root)) is not None:
+                self.weights.start([model])
 
     def _open(self, roots: list[nn.Module]) -> bool:
         """Opens the log unless it is open, and returns whether this session is still watching."""
@@ -215,7 +233,7 @@ class Session:
         if self.recorder.monitor is None and Session.current is self:
             weights: list[torch.Tensor] = [p for root in roots for p in root.parameters()]
             weights += [p for optimizer in self.steps.known for p in parameters_of(optimizer)]
-            counts = [steps_taken(o) for o in self.steps.known or find_optimizers(weights)]
+            counts = [self.steps.taken_by(o) for o in self.steps.known or find_optimizers(weights)]
             counts += [framework.steps_taken(root) for root in roots for framework in FRAMEWORKS]
             if not self.recorder.open(weights, max(counts, default=0)):
                 self.close()

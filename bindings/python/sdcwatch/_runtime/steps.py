@@ -1,13 +1,14 @@
 """Decides when a training step ends, from the steps of the job's optimizers."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.optim import Optimizer
 
 from .. import _C
-from .._model.optimizers import torch_optimizers
+from .._model.optimizers import steps_taken, torch_optimizers
 from .._torch.dynamo import dynamo_skip_frame, dynamo_skip_recursive
 from .._torch.patching import Session
 
@@ -21,11 +22,12 @@ class StepTracker:
     def __init__(self, session: Session) -> None:
         self.known: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # All that the job has shown.
         self.nested: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Another optimizer steps them.
+        self.primed: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Stepped to make their state.
         self._session = session
         self._followed: weakref.WeakSet[Any] = weakref.WeakSet()  # The owners whose steps count.
         self._expected: set[int] | None = None  # The ids of the owners that stepped last time.
         self._stepped: set[int] = set()
-        self._framework_depth = 0  # How many calls of `run_framework_step` are under way.
+        self._framework_depth = 0  # Above 0, an optimizer's step does not count.
         self._has_replayed_graph = False
         # The owners that have stepped in the CUDA graph being captured, and in each finished one.
         self._in_capture: list[weakref.ref[Any]] | None = None
@@ -42,9 +44,23 @@ class StepTracker:
         self.known.update(inner)
         self._followed.update([owner, *inner])
 
+    def taken_by(self, optimizer: Optimizer) -> int:
+        """The count of steps that a checkpoint has put in an optimizer."""
+        count = steps_taken(optimizer)
+        return 0 if count == 1 and optimizer in self.primed else count
+
     def outermost_optimizers(self) -> list[Optimizer]:
         """The followed ones, without the nested, whose state the outer one may have sharded."""
         return [o for o in self.known if o in self._followed and o not in self.nested]
+
+    @contextlib.contextmanager
+    def ignoring(self) -> Iterator[None]:
+        """The context for a step that trains nothing."""
+        self._framework_depth += 1
+        try:
+            yield
+        finally:
+            self._framework_depth -= 1
 
     @dynamo_skip_frame
     def run_framework_step(

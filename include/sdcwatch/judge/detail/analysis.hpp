@@ -1,141 +1,203 @@
 #pragma once
 
-// Judges the job in a folder: one attempt after another, and then all of them together. This is the
-// only part of the judge that reads files.
+// Judges the job in a folder: one attempt after another, and then all of them together.
 
-#include <sdcwatch/evidence/reader.hpp>
-#include <sdcwatch/judge/detail/judge.hpp>
+#include <sdcwatch/judge/detail/file_judge.hpp>
+#include <sdcwatch/judge/detail/lineage/family.hpp>
 #include <sdcwatch/judge/detail/verdict/diagnoses.hpp>
-#include <sdcwatch/judge/detail/verdict/job_verdict.hpp>
 
 namespace sdcwatch::detail {
 
-/// Opens an attempt's logs. Larger buffers mean fewer reads; together they take at most 256 MiB.
-inline std::vector<RankLog> open_logs(const Attempt& attempt,
-                                      std::size_t max_buffer_bytes = 256 << 10) {
-  const std::size_t buffer_bytes = std::min((256 << 20) / attempt.size(), max_buffer_bytes);
-  std::vector<RankLog> logs;
-  for (const auto& log : attempt)
-    logs.push_back({log->identity, std::make_unique<LogReader>(log, buffer_bytes)});
-  return logs;
-}
-
-/// Runs a `Judge` on each attempt in a folder. To follow a live job, call `refresh` and `advance`
-/// in turn. Then, or at once, call `finish`.
+/// Runs a judge on each attempt of a job. To follow a live job, call `refresh` and `advance` in
+/// turn. Then, or at once, call `finish`.
+///
+/// The job's last attempt is taken to be *live*. So is an earlier one whose log is seen to grow, as
+/// that of a launch beside it does.
 class Analysis {
  public:
-  Analysis(const std::filesystem::path& path, std::string job_id, unsigned threads)
-      : folder_(path, std::move(job_id)), workers_(threads) {}
+  /// A finding so far, and whether its attempt is live.
+  using LiveFinding = std::pair<Finding, bool>;
 
-  /// Lists the folder, and returns true if a new log has appeared. Its attempt and all later ones
-  /// are then judged again from the start.
+  Analysis(const std::filesystem::path& path, std::string job, unsigned threads)
+      : folder_(path, job), job_(std::move(job)), workers_(threads) {}
+
+  /// Lists the folder, and returns true if a new log of the job has appeared. Its attempt is then
+  /// judged again from the start.
   bool refresh() {
-    if (!folder_.refresh()) return false;
-    std::vector<Attempt> attempts = folder_.attempts();
-    const auto same = static_cast<std::size_t>(
-        std::mismatch(attempts.begin(), attempts.end(), attempts_.begin(), attempts_.end()).first -
-        attempts.begin());
-    // Only the last attempt can be live, so one that has been superseded is simply finished.
-    if (same <= done_.size()) judge_.reset();
-    done_.resize(std::min(same, done_.size()));
-    attempts_ = std::move(attempts);
-    return true;
+    const bool has_changed = folder_.refresh() && regroup();
+    for (const std::size_t index : own_) {
+      State& state = states_[index];
+      if (state.verdict && state.bytes != bytes_of(attempts_[index])) state = {.has_grown = true};
+    }
+    return has_changed;
   }
 
-  /// Runs one more round, and returns false if there is none yet. The last attempt is taken to be
-  /// live.
+  /// Runs one more round of each attempt that is due, and returns false if there is none yet.
   bool advance() {
-    if (attempts_.empty()) return false;
-    const bool last = done_.size() + 1 == attempts_.size();
-    if (judge().advance(last)) return true;
-    if (!last) finish_attempt();
-    return !last;
+    bool has_moved = false;
+    for (const std::size_t index : own_) {
+      if (states_[index].verdict) continue;
+      if (is_live(index)) {
+        has_moved = judge_of(index).advance(true) || has_moved;
+        continue;
+      }
+      if (!judge_of(index).advance(false)) verdict_of(index);
+      return true;  // One at a time, to save memory.
+    }
+    return has_moved;
   }
 
-  [[nodiscard]] bool is_held_up() const { return judge_ && judge_->is_held_up(); }
+  /// Stores the judgements on the live attempts. Returns why that has failed, or nothing.
+  std::string store() {
+    std::string trouble;
+    for (State& state : states_) {
+      if (!state.judge) continue;
+      state.judge->store();
+      if (trouble.empty()) trouble = state.judge->trouble();
+    }
+    return trouble;
+  }
+
+  [[nodiscard]] bool is_held_up() const {
+    return std::ranges::any_of(states_, [](const State& state) {
+      return state.judge && state.judge->judge().is_held_up();
+    });
+  }
 
   void stop_waiting() {
-    if (judge_) judge_->stop_waiting();
+    for (State& state : states_) {
+      if (state.judge) state.judge->judge().stop_waiting();
+    }
   }
 
   /// Whether every rank of the last attempt has a log.
   [[nodiscard]] bool has_all_ranks() const noexcept {
-    return !attempts_.empty() &&
-           attempts_.back().size() == attempts_.back()[0]->identity.world_size;
+    return !own_.empty() && detail::has_all_ranks(attempts_[own_.back()]);
   }
-  [[nodiscard]] int last_attempt() const noexcept { return static_cast<int>(attempts_.size()) - 1; }
-  /// Whether every log found so far has been closed and read.
+
+  /// Whether every live log found so far has been closed and read.
   [[nodiscard]] bool all_ended() const {
-    return judge_ && done_.size() + 1 == attempts_.size() && judge_->all_ended();
+    return !own_.empty() && std::ranges::all_of(own_, [&](std::size_t index) {
+      const State& state = states_[index];
+      return state.verdict || (state.judge && is_live(index) && state.judge->judge().all_ended());
+    });
   }
 
   /// The findings so far, of all attempts.
-  [[nodiscard]] std::vector<Finding> findings() const {
-    std::vector<Finding> all;
-    for (std::size_t i = 0; i < done_.size() + (judge_ ? 1 : 0); ++i) {
-      for (const Finding& finding : i < done_.size() ? done_[i].findings : judge_->findings())
-        all.emplace_back(finding).attempt = static_cast<int>(i);
+  [[nodiscard]] std::vector<LiveFinding> findings() {
+    std::vector<LiveFinding> all;
+    for (std::size_t number = 0; number < own_.size(); ++number) {
+      const State& state = states_[own_[number]];
+      if (!state.verdict && !state.judge) continue;
+      for (const Finding& finding :
+           state.verdict ? state.verdict->findings : state.judge->findings())
+        all.emplace_back(finding, is_live(own_[number])).first.attempt = static_cast<int>(number);
     }
     return all;
   }
 
   /// Judges all that is left, and calls `on_step` after each round. Call it once, and last. Throws
   /// `EvidenceError` if the folder does not hold exactly one job.
-  JudgedJob finish(const std::function<void(Step)>& on_step = {}) {
-    if (attempts_.empty()) attempts_ = folder_.attempts();
-    while (done_.size() < attempts_.size()) {
-      while (on_step && judge().advance(false)) on_step(judge().step());
-      finish_attempt();
-    }
-    for (std::size_t i = 0; i < done_.size(); ++i)
-      add_diagnoses(done_[i], attempts_[i], folder_.diagnoses());
-    carry_onsets_back();
-    Verdict verdict = combine(done_, attempts_.back()[0]->identity);
+  JudgedJob finish(std::function<void(Step)> on_step = {}) {
+    folder_.require_job();
+    on_step_ = std::move(on_step);
+    Origins origins = make_origins();
+    JudgedJob job = JobBuilder(origins, own_, job_.empty()).build();
+    job.diagnoses = folder_.diagnoses();
     if (const std::set<std::string>& files = folder_.unreadable(); !files.empty()) {
       const std::string more =
           files.size() > 1 ? fmt::format(" (and {} more)", files.size() - 1) : "";
-      verdict.gaps.push_back(
-          {"unreadable_file", {}, {}, {}, verdict.attempts - 1, *files.begin() + more});
+      job.verdict.gaps.push_back(
+          {"unreadable_file", {}, {}, {}, job.verdict.attempts - 1, *files.begin() + more});
     }
-    return {std::move(verdict), std::move(attempts_), std::move(done_), folder_.diagnoses()};
+    return job;
   }
 
  private:
-  /// The judge of the first attempt that is not finished.
-  Judge& judge() {
-    if (!judge_) judge_ = std::make_unique<Judge>(open_logs(attempts_[done_.size()]), workers_);
-    return *judge_;
+  /// How far an attempt is: it has a judge, then a verdict.
+  struct State {
+    std::unique_ptr<FileJudge> judge{};
+    std::optional<AttemptVerdict> verdict{};
+    std::uintmax_t bytes = 0;  ///< Of its first log, before the verdict.
+    bool has_diagnoses = false;
+    bool has_grown = false;
+  };
+
+  static std::uintmax_t bytes_of(const Attempt& attempt) {
+    const auto& [number, path] = *attempt[0]->segments.rbegin();
+    std::error_code ignored;
+    return mix(number, file_size(path, ignored));
   }
 
-  /// If a fault may have begun before its attempt did, lowers the last clean step of the earlier
-  /// attempts that used the same GPU.
-  void carry_onsets_back() {
-    std::map<std::string, Step> later;
-    for (std::size_t i = done_.size(); i-- > 0;) {
-      AttemptVerdict& verdict = done_[i];
-      for (const auto& log : attempts_[i]) {
-        if (const auto onset = later.find(device_of(log->identity)); onset != later.end())
-          verdict.last_clean = std::min(verdict.last_clean, onset->second);
-      }
-      if (verdict.last_clean < verdict.first_step) verdict.last_clean = kNever;
-      for (const auto& [device, step] : verdict.onsets) {
-        if (step >= verdict.resumed_at) continue;  // It began after all earlier work.
-        Step& known = later.try_emplace(device, step).first->second;
-        known = std::min(known, step);
-      }
+  [[nodiscard]] bool is_live(std::size_t index) const {
+    return index == own_.back() || states_[index].has_grown;
+  }
+
+  Origins make_origins() {
+    return {attempts_,
+            [this](std::size_t index) -> const AttemptVerdict& {
+              AttemptVerdict& verdict = verdict_of(index);
+              if (!std::exchange(states_[index].has_diagnoses, true))
+                add_diagnoses(verdict, attempts_[index], folder_.diagnoses());
+              return verdict;
+            },
+            folder_.decisions()};
+  }
+
+  /// Sorts the logs into attempts anew, and returns whether the job's have changed.
+  bool regroup() {
+    const auto own_attempts = [this] {
+      std::vector<Attempt> list;
+      list.reserve(own_.size());
+      for (const std::size_t index : own_) list.push_back(attempts_[index]);
+      return list;
+    };
+    const std::vector<Attempt> before = own_attempts();
+    std::map<Attempt, State> known;
+    for (std::size_t i = 0; i < attempts_.size(); ++i) known[attempts_[i]] = std::move(states_[i]);
+    attempts_ = folder_.all_attempts();
+    states_.clear();
+    own_.clear();
+    for (const Attempt& attempt : attempts_) {
+      if (is_of_job(attempt, job_)) own_.push_back(states_.size());
+      states_.push_back(std::move(known[attempt]));
     }
+    if (job_.empty()) choose_job();
+    return own_attempts() != before;
   }
 
-  void finish_attempt() {
-    done_.push_back(judge().finish());
-    judge_.reset();
+  /// Jobs that resume one another are one. Of several that have no name, the newest is meant.
+  void choose_job() {
+    Origins origins = make_origins();
+    own_ = newest_family(origins);
+    const auto is_unnamed = [](const Attempt& attempt) { return is_of_job(attempt, kUnnamedJob); };
+    if (own_.size() != attempts_.size() && !std::ranges::all_of(attempts_, is_unnamed))
+      throw folder_.several_jobs();
+  }
+
+  Judge& judge_of(std::size_t index) {
+    std::unique_ptr<FileJudge>& judge = states_[index].judge;
+    if (!judge) judge = std::make_unique<FileJudge>(attempts_[index], workers_);
+    return judge->judge();
+  }
+
+  /// Judges an attempt to the present end of its logs, unless that has been done.
+  AttemptVerdict& verdict_of(std::size_t index) {
+    State& state = states_[index];
+    if (state.verdict) return *state.verdict;
+    state.bytes = bytes_of(attempts_[index]);
+    Judge& judge = judge_of(index);
+    while (on_step_ && judge.advance(false)) on_step_(judge.step());
+    return state.verdict.emplace(std::exchange(state.judge, nullptr)->finish());
   }
 
   EvidenceFolder folder_;
+  std::string job_;
   Workers workers_;
-  std::vector<Attempt> attempts_;
-  std::vector<AttemptVerdict> done_;  ///< Of the attempts that are finished.
-  std::unique_ptr<Judge> judge_;
+  std::function<void(Step)> on_step_;
+  std::vector<Attempt> attempts_;  ///< Of all jobs in the folder.
+  std::vector<State> states_;      ///< One for each of those.
+  std::vector<std::size_t> own_;   ///< The job's among them.
 };
 
 }  // namespace sdcwatch::detail

@@ -3,6 +3,7 @@
 // The interface between the judge and its checks. To add a check, derive from `AttemptCheck`, and
 // add a line to `make_checks` in judge.hpp.
 
+#include <functional>
 #include <sdcwatch/judge/detail/input/shard.hpp>
 #include <sdcwatch/judge/detail/verdict/last_clean.hpp>
 
@@ -21,7 +22,8 @@ struct AttemptState {
   std::vector<const RankCursor*> by_rank = std::vector<const RankCursor*>(world_size);
   GlobalNames names;
   FindingSet findings{world_size};
-  CleanBounds clean_bounds;
+  /// The last step up to which all replicas agree. `kForever` if there are none.
+  std::function<Step()> replicas_agreed;
   Step step = 0;                 ///< The step of the present round, or else of the next.
   std::uint64_t rounds = 0;      ///< Including the present one.
   bool is_finished = false;      ///< The last round has begun, so no more evidence will come.
@@ -44,10 +46,17 @@ class AttemptCheck {
   virtual void end_step(Step /*step*/) {}
   /// May be called between any two rounds, and must change nothing.
   virtual void add_episodes(std::vector<FindingSet::Episode>& /*all*/) const {}
-  /// Called once, after the last round, to add the check's coverage, gaps and clean bounds.
+  /// Called once, after the last round, to add the check's coverage, gaps and doubts.
   virtual void finish(AttemptVerdict& /*verdict*/) {}
 
  protected:
+  /// How many checks a rank has had in a step so far, on average.
+  [[nodiscard]] double checks_per_step(const Tally& tally) const noexcept {
+    const Step steps = std::max<Step>(1, state_.step - cursors_[0].first_step() + 1);
+    return std::max(1.0, static_cast<double>(tally.checked) / state_.world_size) /
+           static_cast<double>(steps);
+  }
+
   AttemptState& state_;
   GlobalNames& names_ = state_.names;
   FindingSet& findings_ = state_.findings;

@@ -16,6 +16,7 @@
 #include <sdcwatch/judge/detail/numeric/collectives.hpp>
 #include <sdcwatch/judge/detail/numeric/non_finite.hpp>
 #include <sdcwatch/judge/detail/numeric/recompute.hpp>
+#include <sdcwatch/judge/detail/numeric/replicas.hpp>
 #include <sdcwatch/judge/detail/progress/hangs.hpp>
 #include <sdcwatch/judge/detail/progress/slow_links.hpp>
 #include <sdcwatch/judge/detail/progress/stragglers.hpp>
@@ -27,7 +28,8 @@ namespace sdcwatch::detail {
 inline std::vector<std::unique_ptr<AttemptCheck>> make_checks(AttemptState& state) {
   std::vector<std::unique_ptr<AttemptCheck>> checks;
   auto replicas = std::make_unique<ReplicaCheck>(state);
-  checks.push_back(std::make_unique<CollectiveCheck>(state, *replicas));
+  state.replicas_agreed = [check = replicas.get()] { return check->cleared(); };
+  checks.push_back(std::make_unique<CollectiveCheck>(state));
   checks.push_back(std::move(replicas));
   checks.push_back(std::make_unique<NonFiniteCheck>(state));
   checks.push_back(std::make_unique<AlarmDebouncer>(state));
@@ -116,6 +118,13 @@ class Judge {
   /// The findings so far, by first step. Later evidence may withdraw some.
   [[nodiscard]] std::vector<Finding> findings() const { return findings_of(episodes()); }
 
+  /// The verdict on the steps so far, without what only the end of the attempt can tell.
+  [[nodiscard]] AttemptVerdict so_far() const {
+    AttemptVerdict verdict = outline();
+    add_findings(verdict);
+    return verdict;
+  }
+
   /// Judges all that is left. Call it once.
   AttemptVerdict finish() {
     while (advance(false)) {
@@ -125,17 +134,7 @@ class Judge {
     state_.is_finished = true;
     judge_round();
 
-    AttemptVerdict verdict;
-    for (const RankCursor& cursor : cursors_) {
-      verdict.first_step = std::min(verdict.first_step, cursor.first_step());
-      verdict.resumed_at = std::min(verdict.resumed_at, cursor.first_step_written());
-      verdict.last_step = std::max(verdict.last_step, cursor.last_step());
-      verdict.last_recorded = std::max(verdict.last_recorded, cursor.last_recorded_step());
-      if (auto own = cursor.overhead();
-          own && (!verdict.overhead || own->share() > verdict.overhead->share()))
-        verdict.overhead = std::move(own);
-    }
-    verdict.gaps = find_gaps(state_.by_rank, verdict.last_step, verdict.last_recorded);
+    AttemptVerdict verdict = outline();
     for (const Shard& shard : shards_)
       verdict.tallies[Check::kStatistics].merge(shard.outliers.tally());
     for (const auto& check : checks_) check->finish(verdict);
@@ -143,15 +142,17 @@ class Judge {
       verdict.add_gap("too_many_findings", fmt::format("{} later events are not listed", omitted));
     blame_aborts_on_software(verdict.last_step);
 
-    const std::vector<FindingSet::Episode> all = episodes();
-    verdict.findings = findings_of(all);
-    find_last_clean(verdict, all, state_.by_rank, state_.clean_bounds);
-    verdict.saved = saves_.parts();
+    add_findings(verdict);
+    add_final_doubts(verdict, state_.by_rank);
+    verdict.history = std::move(history_);
     return verdict;
   }
 
  private:
   static constexpr std::int64_t kCellsInMemory = 8 << 20;  // About 512 MiB.
+
+  /// A statistic that begins to move is reported this many steps later.
+  static constexpr Step kUnsettledSteps = 16;
 
   /// Uses the worker threads only if the round is large enough to pay for waking them.
   void in_parallel(std::size_t count, const std::function<void(std::size_t)>& body) {
@@ -162,7 +163,8 @@ class Judge {
   void judge_round() {
     extend_timeline();
     for (RankCursor& cursor : cursors_) {
-      for (CheckpointEntry& entry : cursor.take_checkpoints()) saves_.add(std::move(entry));
+      for (CheckpointEntry& entry : cursor.take_checkpoints())
+        history_.add(cursor.identity().rank, std::move(entry));
     }
     // This round's results will point into `waited_`, while the shards fill `round_.waiting` anew.
     waited_.swap(round_.waiting);
@@ -200,10 +202,51 @@ class Judge {
   [[nodiscard]] std::vector<FindingSet::Episode> episodes() const {
     std::vector<FindingSet::Episode> all = state_.findings.all();
     for (const auto& check : checks_) check->add_episodes(all);
+    std::ranges::stable_sort(all, {},
+                             [](const auto& episode) { return episode.finding.first_step; });
     return all;
   }
 
-  /// Gives each episode its id and its device, and sorts them by first step.
+  /// The parts of a verdict that an attempt has before it ends, but for its findings.
+  [[nodiscard]] AttemptVerdict outline() const {
+    AttemptVerdict verdict;
+    // The steps that all ranks have had in their logs.
+    Step first = 0;
+    Step last = cursors_.size() != state_.world_size ? kNever
+                : state_.is_finished                 ? kForever
+                                                     : step() - 1 - kUnsettledSteps;
+    for (const RankCursor& cursor : cursors_) {
+      verdict.first_step = std::min(verdict.first_step, cursor.first_step());
+      verdict.resumed_at = std::min(verdict.resumed_at, cursor.first_step_written());
+      verdict.last_step = std::max(verdict.last_step, cursor.last_step());
+      verdict.last_recorded = std::max(verdict.last_recorded, cursor.last_recorded_step());
+      verdict.has_ended_a_step = verdict.has_ended_a_step || cursor.last_ended_step() != kNever;
+      if (auto own = cursor.overhead();
+          own && (!verdict.overhead || own->share() > verdict.overhead->share()))
+        verdict.overhead = std::move(own);
+      last = std::min({last, cursor.last_ended_step(), cursor.fell_behind() - 1});
+      for (const auto& [cause, drop] : cursor.drops()) {
+        if (cause == DropCause::kSizeCap)
+          first = std::max(first, static_cast<Step>(drop.last_step) + 1);
+        if (cause == DropCause::kMissingSegment &&
+            !cursor.drops().contains(DropCause::kWriteFailed))
+          last = std::min(last, static_cast<Step>(drop.first_step) - 1);
+      }
+    }
+    if (first <= last) verdict.judged = {{first, last}};
+    verdict.replicas_agreed = state_.replicas_agreed();
+    verdict.gaps = find_gaps(state_.by_rank, verdict.last_step, verdict.last_recorded);
+    add_drop_doubts(verdict, cursors_);
+    return verdict;
+  }
+
+  void add_findings(AttemptVerdict& verdict) const {
+    const std::vector<FindingSet::Episode> all = episodes();
+    verdict.findings = findings_of(all);
+    add_fault_doubts(verdict, all, state_.by_rank);
+  }
+
+  /// Gives each episode its id and its device.
   [[nodiscard]] std::vector<Finding> findings_of(
       const std::vector<FindingSet::Episode>& episodes) const {
     std::vector<Finding> list;
@@ -220,7 +263,6 @@ class Judge {
       finding.id = fmt::format("{:016x}", mix(episode.key, who.run, since));
       if (finding.rank) name_device(finding, who);
     }
-    std::ranges::stable_sort(list, {}, &Finding::first_step);
     return list;
   }
 
@@ -253,7 +295,7 @@ class Judge {
   AttemptState state_;
   std::span<RankCursor> cursors_ = state_.cursors;
   std::vector<std::unique_ptr<AttemptCheck>> checks_ = make_checks(state_);
-  SaveLog saves_;
+  History history_;
   std::vector<Timestamp> timeline_;
 
   std::atomic<std::int64_t> cells_left_ = kCellsInMemory;

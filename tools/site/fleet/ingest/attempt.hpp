@@ -124,7 +124,9 @@ class FollowedAttempt {
         detail::mix(std::ranges::max(report.runs, {}, &AttemptReport::Run::ended).ended / 60'000);
     for (const AttemptReport::Finding& finding : report.findings)
       digest = detail::mix(digest, detail::hash_text(finding.id), finding.events);
-    if (digest != reported_digest_) store_report(ledger, report);
+    if (digest == reported_digest_) return;
+    store_report(ledger, report);
+    judge_->store();
     reported_digest_ = digest;
   }
 

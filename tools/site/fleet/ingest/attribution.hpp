@@ -24,8 +24,8 @@ class Attribution {
   /// Moves the report out, so call it only once.
   AttemptReport report(detail::AttemptVerdict verdict) {
     const detail::Identity& first = runs_.at(0)->identity;
-    report_.job = cli::as_utf8(first.job_id);
-    report_.family = first.job_name.empty() ? report_.job : cli::as_utf8(first.job_name);
+    report_.job = cli::as_utf8(first.job_key());
+    report_.family = cli::as_utf8(first.job_name.empty() ? first.job_id : first.job_name);
     report_.ranks = first.world_size;
     report_.extent = 2 * std::ssize(diagnoses_);
     for (const detail::RankCursor& cursor : judge_.cursors()) add_run(cursor);

@@ -38,8 +38,8 @@ void ingest(Database& ledger, const std::string& folder, const std::string& job,
   detail::EvidenceFolder files(path, job);
   files.refresh();
   std::vector<detail::Attempt> attempts = files.all_attempts();
-  if (attempts.empty() && (files.health_reports().empty() || !job.empty()))
-    attempts = files.attempts();  // It says what is wrong.
+  if (!job.empty() || (attempts.empty() && files.health_reports().empty()))
+    attempts = files.attempts();  // If there is none, it says why.
   for (const std::filesystem::path& report : files.health_reports()) {
     const std::string problem = store_health_report(ledger, report, path);
     if (problem.empty()) {

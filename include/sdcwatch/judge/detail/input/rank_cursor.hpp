@@ -20,8 +20,12 @@ class RankCursor {
   };
 
   /// A step of more than `max_records` records is read in batches.
-  RankCursor(Identity identity, std::unique_ptr<EntrySource> source, std::size_t max_records)
-      : identity_(std::move(identity)), source_(std::move(source)), max_records_(max_records) {}
+  RankCursor(Identity identity, std::unique_ptr<EntrySource> source, std::size_t max_records,
+             bool has_journal)
+      : identity_(std::move(identity)),
+        source_(std::move(source)),
+        max_records_(max_records),
+        has_journal_(has_journal) {}
 
   /// Reads to the end of `step`, or of a batch. False if the judge must wait for the log to grow.
   bool fill(Step step, bool live, GlobalNames& names) {
@@ -61,7 +65,8 @@ class RankCursor {
     return next;
   }
 
-  [[nodiscard]] std::vector<CheckEntry> take_checks() noexcept {
+  /// Each check comes with the `check_rate` at the time when it was logged.
+  [[nodiscard]] std::vector<std::pair<CheckEntry, double>> take_checks() noexcept {
     return std::exchange(checks_, {});
   }
   [[nodiscard]] std::vector<CheckpointEntry> take_checkpoints() noexcept {
@@ -108,6 +113,11 @@ class RankCursor {
             checked};
   }
 
+  /// The first `check_rate` that was not 0, or else 0.
+  [[nodiscard]] double first_check_rate(bool checkpointing) const noexcept {
+    return first_check_rates_[checkpointing ? 1 : 0];
+  }
+
   [[nodiscard]] std::optional<Overhead> overhead() const {
     return overhead_.of_rank(identity_.rank);
   }
@@ -121,6 +131,10 @@ class RankCursor {
   [[nodiscard]] bool ended() const noexcept { return ended_; }
   /// Whether the rank closed its log in an orderly way.
   [[nodiscard]] bool closed() const noexcept { return closed_; }
+  [[nodiscard]] bool has_crashed() const noexcept { return has_crashed_; }
+  [[nodiscard]] bool has_trained_without_a_step() const noexcept {
+    return closed_ && !has_crashed_ && has_gradients_ && last_ended_ == kNever;
+  }
   [[nodiscard]] bool lagging() const noexcept { return lagging_; }
   /// The first step that was judged without this rank, or `kForever`.
   [[nodiscard]] Step fell_behind() const noexcept { return fell_behind_; }
@@ -154,6 +168,22 @@ class RankCursor {
     return records_.size() >= max_records_ || checks_.size() + checkpoints_.size() >= max_records_;
   }
 
+  /// How many operations the rank has checked in a step so far, on average. A layer's two forward
+  /// passes are half of its work, and as much again is assumed to be outside the layers.
+  [[nodiscard]] double check_rate(bool checkpointing) const noexcept {
+    const VerifyStats& all = verify_stats_[checkpointing ? 1 : 0];
+    if (all.checked == 0) return 0;
+    const auto per_step = [&](const VerifyStats& stats, std::uint64_t count) {
+      const auto last = static_cast<Step>(stats.step);
+      return static_cast<double>(count) /
+             static_cast<double>(last - std::min(last, first_step_) + 1);
+    };
+    const double checks = per_step(all, all.checked);
+    if (!checkpointing) return checks;
+    const double share = checks / std::max(checks, per_step(all, all.seen));
+    return std::max(checks, share * per_step(verify_stats_[0], verify_stats_[0].seen) / 4);
+  }
+
   void accept(const Record& record, GlobalNames& names) {
     const Label& label = record.label;
     const auto step = static_cast<Step>(label.step);
@@ -169,6 +199,7 @@ class RankCursor {
     if (is_statistic(label.kind) || label.kind == Kind::kReplica)
       last_trained_ = std::max(last_trained_, step);
     if (label.kind != Kind::kUnwatched) last_recorded_ = std::max(last_recorded_, step);
+    has_gradients_ = has_gradients_ || label.kind == Kind::kGradient;
     if (label.has(kScaled)) identity_.loss_scaling = true;
     if (label.kind == Kind::kGradient && label.one_in != 0)
       last_sampled_ = std::max(last_sampled_, step);
@@ -200,10 +231,12 @@ class RankCursor {
       names.add(entry, identity_.rank);
   }
 
-  void accept(const CheckEntry& check, GlobalNames& /*names*/) { checks_.push_back(check); }
+  void accept(const CheckEntry& check, GlobalNames& /*names*/) {
+    checks_.emplace_back(check, check_rate(check.method == CheckMethod::kCheckpoint));
+  }
 
   void accept(const CheckpointEntry& checkpoint, GlobalNames& /*names*/) {
-    checkpoints_.push_back(checkpoint);
+    if (!has_journal_) checkpoints_.push_back(checkpoint);
     is_saving_ = checkpoint.state == Saving::kBegun;
   }
 
@@ -226,6 +259,9 @@ class RankCursor {
     for (const auto count :
          {&VerifyStats::seen, &VerifyStats::graphed, &VerifyStats::picked, &VerifyStats::checked})
       all.*count = std::min(all.*count + stats.*count, kMaxCount);
+    all.step = std::max(all.step, stats.step);
+    if (double& first = first_check_rates_[stats.checkpointing ? 1 : 0]; first == 0)
+      first = check_rate(stats.checkpointing);
     if (stats.checked != 0)
       last_recorded_ = std::max(last_recorded_, static_cast<Step>(stats.step));
   }
@@ -233,7 +269,11 @@ class RankCursor {
   void accept(const OverheadEntry& entry, GlobalNames& /*names*/) { overhead_.add(entry); }
   void accept(const Timestamp& moment, GlobalNames& /*names*/) { timestamp_ = moment; }
   void accept(const Drop& drop, GlobalNames& /*names*/) { add_drop(drop); }
-  void accept(const Trailer& trailer, GlobalNames& /*names*/) { closed_ = trailer.closed; }
+  void accept(const Trailer& trailer, GlobalNames& /*names*/) {
+    closed_ = trailer.closed;
+    has_crashed_ = trailer.has_crashed;
+  }
+  static void accept(const WeightsEntry& /*weights*/, GlobalNames& /*names*/) {}
   static void accept(const Header& /*header*/, GlobalNames& /*names*/) {}
 
   void add_drop(const Drop& drop) {
@@ -256,12 +296,14 @@ class RankCursor {
   Identity identity_;
   std::unique_ptr<EntrySource> source_;
   std::size_t max_records_;
+  bool has_journal_;  ///< The saves are read from there, and not from the log.
   std::vector<std::uint64_t> name_ids_;
   std::map<std::uint32_t, Membership> groups_;
   std::vector<GlobalRecord> records_;
-  std::vector<CheckEntry> checks_;
+  std::vector<std::pair<CheckEntry, double>> checks_;
   std::vector<CheckpointEntry> checkpoints_;
   VerifyStats verify_stats_[2];
+  double first_check_rates_[2] = {};
   OverheadTally overhead_;
   Timestamp timestamp_;
   std::optional<StepTiming> timing_;
@@ -280,6 +322,8 @@ class RankCursor {
   Step fell_behind_ = kForever;
   bool ended_ = false;
   bool closed_ = false;
+  bool has_crashed_ = false;
+  bool has_gradients_ = false;
   bool lagging_ = false;
   bool is_saving_ = false;
   bool is_at_end_ = false;
@@ -289,6 +333,7 @@ class RankCursor {
 struct RankLog {
   Identity identity;
   std::unique_ptr<EntrySource> source;
+  bool has_journal = false;
 };
 
 /// A cursor for each log. Together they hold at most about 450 MiB of records.
@@ -297,7 +342,8 @@ inline std::vector<RankCursor> make_cursors(std::vector<RankLog> logs) {
   std::vector<RankCursor> cursors;
   cursors.reserve(logs.size());
   for (RankLog& log : logs)
-    cursors.emplace_back(std::move(log.identity), std::move(log.source), max_records);
+    cursors.emplace_back(std::move(log.identity), std::move(log.source), max_records,
+                         log.has_journal);
   return cursors;
 }
 

@@ -2,7 +2,7 @@
 
 // Turns the results of the conservation checks (conservation.hpp) into findings against paths.
 
-#include <sdcwatch/judge/detail/numeric/replicas.hpp>
+#include <sdcwatch/judge/detail/attempt_check.hpp>
 
 namespace sdcwatch::detail {
 
@@ -10,8 +10,7 @@ namespace sdcwatch::detail {
 /// data was verified, since a replica that differs is charged to its GPU only if all of it was.
 class CollectiveCheck final : public AttemptCheck {
  public:
-  CollectiveCheck(AttemptState& state, const ReplicaCheck& replicas)
-      : AttemptCheck(state), replicas_(replicas) {}
+  using AttemptCheck::AttemptCheck;
 
   void judge_round(const Round& round) override {
     for (const GlobalRecord* record : round.notable) {
@@ -142,8 +141,8 @@ class CollectiveCheck final : public AttemptCheck {
     finding.detail = fault.detail;
     const std::size_t index =
         findings_.report(fault.receiver ? 0 : record->group, std::move(finding),
-                         std::min(replicas_.cleared(), record->step() - 1));
-    if (names_.group(record->group).sampled) findings_[index].sampled = true;
+                         std::min(state_.replicas_agreed(), record->step() - 1));
+    if (names_.group(record->group).sampled) findings_[index].set_sampled(checks_per_step(tally_));
     // Wrong bytes can hide in a master copy or an optimizer's state, and surface at any later step.
     findings_.taint(fault.wrong, index, record->step(), kForever);
     History& history = history_[history_key(*record)];
@@ -151,7 +150,6 @@ class CollectiveCheck final : public AttemptCheck {
     history.episodes.insert(index);
   }
 
-  const ReplicaCheck& replicas_;
   std::map<std::uint64_t, History> history_;
   Tally tally_;
 };

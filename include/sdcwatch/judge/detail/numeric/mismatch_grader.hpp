@@ -18,9 +18,10 @@ class MismatchGrader {
   using Explanation = std::function<bool(std::uint32_t rank, Step step)>;
 
   /// Takes in an entry that was read in the judge's `round`. `last_unscanned` is the last step in
-  /// which the rank left a collective unscanned.
+  /// which the rank left a collective unscanned, and `checks_per_step` its rate of such checks so
+  /// far.
   void add(std::uint32_t rank, const CheckEntry& check, std::uint64_t round,
-           Step last_unscanned = kNever) {
+           Step last_unscanned = kNever, double checks_per_step = 0) {
     const bool agreed = check.outcome == CheckOutcome::kAgreed;
     if (tells_of_determinism(check)) {
       tally(check.signature, rank, check);
@@ -37,8 +38,11 @@ class MismatchGrader {
     const std::tuple place(check.op_key, key, rank, check.outcome);
     if (!groups_.contains(place) && !admits(key, check)) return;
     Mismatches& group =
-        groups_.try_emplace(place, Mismatches{check, key, rank, 0, round}).first->second;
+        groups_.try_emplace(place, Mismatches{check, key, rank, 0, round, checks_per_step})
+            .first->second;
     group.events += check.count;
+    if (group.steps.size() < FindingSet::kEventsKept)
+      group.steps.push_back(static_cast<Step>(check.step));
     // A layer's two passes may each receive their weights, or reduce their results. The step's own
     // count of unscanned calls may not have been read yet.
     group.is_placed = group.is_placed || !group.is_layer() || last_unscanned == kNever ||
@@ -93,8 +97,13 @@ class MismatchGrader {
       const std::uint64_t last_step = std::max(group->last_step, episode.finding.last_step);
       const bool is_placed =
           group->is_placed || (!is_new && episode.finding.component == Component::kGpu);
+      std::vector<Step> steps = std::move(episode.events);
+      steps.insert(steps.end(), group->steps.begin(), group->steps.end());
+      std::ranges::sort(steps);
+      steps.resize(std::min(steps.size(), FindingSet::kEventsKept));
       if (is_new || group->first.step < episode.finding.first_step)
         episode = episode_of(*group, source, *grade);
+      episode.events = std::move(steps);
       episode.finding.component = is_placed ? Component::kGpu : Component::kUnplaced;
       episode.finding.events = events;
       episode.finding.last_step = last_step;
@@ -133,6 +142,8 @@ class MismatchGrader {
     std::uint32_t rank;
     std::uint64_t events;
     std::uint64_t round;
+    double checks_per_step;
+    std::vector<Step> steps{};  ///< Of the first events.
     std::uint64_t last_step = 0;
     bool has_recovered = false;  ///< The same has agreed on this rank since.
     bool is_placed = false;      ///< Transport cannot have caused them all.
@@ -231,7 +242,7 @@ class MismatchGrader {
     FindingSet::Episode episode;
     episode.key = mix(group.rank, check, grade);
     episode.last_clean = static_cast<Step>(group.first.step) - 1;
-    episode.sampled = true;
+    episode.set_sampled(group.checks_per_step);
     Finding& finding = episode.finding;
     finding.grade = grade;
     finding.check = check;

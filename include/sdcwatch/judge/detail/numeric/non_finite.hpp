@@ -35,6 +35,7 @@ class NonFiniteCheck final : public AttemptCheck {
       const bool made_here = record->is_computed_locally() || kind == Kind::kReplica;
       if (!is_scaled && made_here && record->totals.nan_count != 0 && first_nan == nullptr)
         first_nan = record;
+      if (is_scaled) note_scaled(*record);
       if (explained.insert(record->rank).second && record->is_computed_locally())
         (is_scaled ? overflows : origins).push_back(record);
     }
@@ -44,6 +45,7 @@ class NonFiniteCheck final : public AttemptCheck {
     if (first == nullptr) return;
     if (streak_start_ == kNever || first->step() > streak_end_ + 1) {
       streak_start_ = first->step();
+      is_from_forward_ = first->label.kind == Kind::kActivation;
       streak_explained_ = findings_.explains_anomaly_at(streak_start_);
       if (!streak_explained_ && origins.size() == 1 && state_.world_size > 1)
         report_origin(*first, "made NaN or Inf before it had received any");
@@ -66,7 +68,8 @@ class NonFiniteCheck final : public AttemptCheck {
     if (may_be_missed)
       finding.detail +=
           "; gradients or collectives were sampled, so the first NaN may have been missed";
-    findings_.report(kKey, std::move(finding), streak_start_ - 1);
+    findings_[findings_.report(kKey, std::move(finding), streak_start_ - 1)].may_be_in_weights =
+        is_from_forward_;
   }
 
  private:
@@ -108,6 +111,27 @@ class NonFiniteCheck final : public AttemptCheck {
     streak_explained_ = reported_ = true;
   }
 
+  /// Takes NaN or Inf under a loss scaler, and reports it if it lasts. No scale is applied to a
+  /// forward pass, and after 64 halvings none makes a gradient overflow.
+  void note_scaled(const GlobalRecord& record) {
+    const bool is_forward = record.label.kind == Kind::kActivation;
+    if (is_forward ? record.totals.nan_count == 0 : record.label.kind != Kind::kGradient) return;
+    Streak& streak = scaled_[is_forward ? 0 : 1];
+    if (streak.steps == 0 || record.step() > streak.last + 1) streak = {record, kNever, 0};
+    if (std::exchange(streak.last, record.step()) == record.step()) return;
+    const Step patience = is_forward ? 8 : 64;
+    const Step start = streak.first.step();
+    if (++streak.steps != patience || findings_.explains_anomaly_at(start) ||
+        std::exchange(reported_, true))
+      return;
+    Finding finding = finding_for(
+        streak.first, state_.world_size > 1 ? Component::kUnplaced : Component::kSoftware);
+    finding.detail = fmt::format(
+        "{} in {} steps in a row, which the loss scaler cannot explain",
+        is_forward ? "the forward pass gave NaN" : "gradients were NaN or Inf", patience);
+    findings_[findings_.report(kKey, std::move(finding), start - 1)].may_be_in_weights = is_forward;
+  }
+
   /// Takes a step in which only one rank overflowed under a loss scaler. The scaler halves its
   /// scale at each overflow, so a healthy rank does not do that for long.
   void count_overflow(const GlobalRecord& record) {
@@ -135,9 +159,17 @@ class NonFiniteCheck final : public AttemptCheck {
     }
   }
 
+  struct Streak {
+    GlobalRecord first;
+    Step last;
+    Step steps;
+  };
+
   std::set<std::uint64_t> masks_;
+  Streak scaled_[2] = {};       ///< In activations, and in gradients.
   Step streak_start_ = kNever;  ///< Of the latest streak of steps with NaN or Inf in each.
   Step streak_end_ = kNever;
+  bool is_from_forward_ = false;  ///< That streak began in an activation.
   bool streak_explained_ = false;
   bool reported_ = false;
   std::optional<GlobalRecord> first_overflow_;  ///< The first of one rank's overflows in a row.

@@ -12,8 +12,9 @@ class RecomputeCheck final : public AttemptCheck {
 
   void judge_round(const Round& /*round*/) override {
     for (RankCursor& cursor : state_.cursors) {
-      for (const CheckEntry& check : cursor.take_checks())
-        grader_.add(cursor.identity().rank, check, state_.rounds, cursor.last_unscanned_step());
+      for (const auto& [check, rate] : cursor.take_checks())
+        grader_.add(cursor.identity().rank, check, state_.rounds, cursor.last_unscanned_step(),
+                    rate);
     }
   }
 
@@ -30,12 +31,12 @@ class RecomputeCheck final : public AttemptCheck {
       verdict.tallies[Check::kRecompute].merge(cursor.verify_tally(false));
       verdict.tallies[Check::kCheckpointing].merge(cursor.verify_tally(true));
     }
-    const Step step = state_.clean_bounds.first_unweighed = grader_.first_unweighed();
-    if (step != kForever)
-      verdict.add_gap(
-          "too_many_findings",
-          fmt::format("from step {}, there are too many kinds of mismatch to grade them all",
-                      step));
+    const Step step = grader_.first_unweighed();
+    if (step == kForever) return;
+    verdict.add_unchecked(Doubt::Kind::kUnchecked, step, "mismatches that could not be graded");
+    verdict.add_gap(
+        "too_many_findings",
+        fmt::format("from step {}, there are too many kinds of mismatch to grade them all", step));
   }
 
  private:

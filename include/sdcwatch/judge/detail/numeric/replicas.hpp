@@ -57,10 +57,7 @@ class ReplicaCheck final : public AttemptCheck {
     if (series_.size() > 2 * size_after_prune_ + 1024) prune();
   }
 
-  void finish(AttemptVerdict& verdict) override {
-    verdict.tallies[Check::kReplica] = tally_;
-    state_.clean_bounds.replicas_cleared = cleared();
-  }
+  void finish(AttemptVerdict& verdict) override { verdict.tallies[Check::kReplica] = tally_; }
 
   /// The last step up to which every replicated tensor is known to agree. `kForever` if there is
   /// none.
@@ -254,7 +251,7 @@ class ReplicaCheck final : public AttemptCheck {
     const std::size_t index = findings_.report(alone ? 0 : first.group, std::move(finding),
                                                std::min(cleared_before_round(), first.step() - 1));
     if (index == known) findings_[index].site_is_aggregate = first.is_aggregate();
-    if (first.label.one_in != 0) findings_[index].sampled = true;
+    if (first.label.one_in != 0) findings_[index].set_sampled(checks_per_step(tally_));
     findings_.taint({sides.begin() + 1, sides.end()}, index, first.step(), first.step());
   }
 

@@ -3,8 +3,7 @@
 // Adds the results of `sdcwatch diagnose` to the verdict on an attempt.
 
 #include <sdcwatch/evidence/folder.hpp>
-#include <sdcwatch/judge/detail/verdict/attempt_verdict.hpp>
-#include <sdcwatch/judge/detail/verdict/findings.hpp>
+#include <sdcwatch/judge/detail/verdict/last_clean.hpp>
 
 namespace sdcwatch::detail {
 
@@ -20,7 +19,7 @@ inline Finding finding_of(const Diagnosis& diagnosis, Grade grade, Component com
   return finding;
 }
 
-/// Adds a proof against the GPU, and lowers the last clean step.
+/// Adds a proof against the GPU, and its doubt.
 inline void add_hardware(AttemptVerdict& verdict, const Identity& who, const Diagnosis& diagnosis) {
   const auto rank = static_cast<int>(who.rank);
   const auto step = static_cast<Step>(diagnosis.step);
@@ -29,13 +28,13 @@ inline void add_hardware(AttemptVerdict& verdict, const Identity& who, const Dia
            other.check != Check::kReplay;
   });
   // A fault that the job never showed may have been there from the start.
-  const Step before = diagnosis.marks_onset || was_seen ? step - 1 : kNever;
-  verdict.last_clean = std::min(verdict.last_clean, before);
-  if (before == kNever) verdict.onsets[device_of(who)] = kNever;
+  const Step before = diagnosis.marks_onset || was_seen ? step - 1 : kLongAgo;
   Finding& finding =
       verdict.findings.emplace_back(finding_of(diagnosis, Grade::kProof, Component::kGpu));
   finding.rank = rank;
   name_device(finding, who);
+  verdict.doubts.push_back(doubt_of(finding, before));
+  verdict.doubts.back().gpu_of_rank = rank;
 }
 
 /// Adds a suspicion against the software, and moves the blame for that step's outlier on that rank
@@ -66,7 +65,6 @@ inline void add_diagnoses(AttemptVerdict& verdict, const Attempt& logs,
     if (diagnosis.verdict == ReplayVerdict::kDataOrSoftware)
       add_data_or_software(verdict, (*log)->identity, diagnosis);
   }
-  if (verdict.last_clean < verdict.first_step) verdict.last_clean = kNever;
   std::ranges::stable_sort(verdict.findings, {}, &Finding::first_step);
 }
 

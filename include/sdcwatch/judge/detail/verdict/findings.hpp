@@ -5,6 +5,7 @@
 #include <sdcwatch/judge/detail/input/global_record.hpp>
 #include <sdcwatch/judge/verdict.hpp>
 #include <unordered_map>
+#include <utility>
 
 namespace sdcwatch::detail {
 
@@ -12,8 +13,11 @@ namespace sdcwatch::detail {
 /// about taints so that they report a fault once, and not again for each of its effects.
 class FindingSet {
  public:
-  /// Further findings are only counted. The origin of a fault is among the first.
+  /// Further findings are only counted, unless they are proofs against a GPU.
   static constexpr std::size_t kMaxFindings = 1000;
+
+  /// How many of a finding's first events are dated.
+  static constexpr std::size_t kEventsKept = 32;
 
   /// A finding, with what the judge needs for its id and for the last clean step.
   struct Episode {
@@ -22,6 +26,14 @@ class FindingSet {
     Step last_clean = kNever;  ///< The last step that this finding leaves clean.
     bool sampled = false;      ///< Its check skips some of the work, so the fault may be older.
     bool site_is_aggregate = false;
+    bool may_be_in_weights = false;  ///< The update before it may have been the first thing wrong.
+    std::vector<Step> events{};
+    double checks_per_step = 0;  ///< On one rank, before the first event. 0 if that is unknown.
+
+    /// Marks it as sampled, unless it is.
+    void set_sampled(double rate) noexcept {
+      if (!std::exchange(sampled, true)) checks_per_step = rate;
+    }
   };
 
   /// Marks a rank whose state is known to be wrong. Further differences on it are not new faults.
@@ -37,18 +49,23 @@ class FindingSet {
   std::size_t report(std::uint64_t key, Finding finding, Step last_clean) {
     key = mix(key, finding.check, finding.component, finding.grade, finding.rank.value_or(-1));
     finding.last_step = std::max(finding.last_step, finding.first_step);
+    const auto step = static_cast<Step>(finding.first_step);
     if (const auto found = index_.find(key); found != index_.end()) {
       Finding& known = episodes_[found->second].finding;
       ++known.events;
+      if (std::vector<Step>& events = episodes_[found->second].events; events.size() < kEventsKept)
+        events.push_back(step);
       known.last_step = std::max(known.last_step, finding.last_step);
       return found->second;
     }
-    if (episodes_.size() == kMaxFindings) {
+    const bool names_a_gpu = finding.grade == Grade::kProof && finding.component == Component::kGpu;
+    if (episodes_.size() >= kMaxFindings && !names_a_gpu) {
       ++omitted_;
-      return kMaxFindings;
+      return kUnlisted;
     }
     index_[key] = episodes_.size();
-    episodes_.push_back({key, std::move(finding), last_clean});
+    episodes_.push_back(
+        {.key = key, .finding = std::move(finding), .last_clean = last_clean, .events = {step}});
     return episodes_.size() - 1;
   }
 
@@ -86,12 +103,14 @@ class FindingSet {
   }
 
   [[nodiscard]] Episode& operator[](std::size_t index) noexcept {
-    return index == kMaxFindings ? unlisted_ : episodes_[index];
+    return index == kUnlisted ? unlisted_ : episodes_[index];
   }
   [[nodiscard]] const std::vector<Episode>& all() const noexcept { return episodes_; }
   [[nodiscard]] std::uint64_t omitted() const noexcept { return omitted_; }
 
  private:
+  static constexpr std::size_t kUnlisted = ~std::size_t{0};
+
   std::vector<Episode> episodes_;
   Episode unlisted_;  ///< Stands for all that are omitted.
   std::unordered_map<std::uint64_t, std::size_t> index_;

@@ -63,12 +63,18 @@ inline std::vector<Gap> find_gaps(const std::vector<const RankCursor*>& cursors,
       add("not_closed", rank,
           "the log was not closed: the rank is running, was killed, or cannot write", unseen,
           kNever);
+    } else if (cursor->has_crashed()) {
+      add("crashed", rank, "an exception has ended the job", unseen, kNever);
     } else if (cursor->last_step() < last_step) {
       add("left_early", rank, "the log ends before those of the other ranks", unseen, last_step);
     }
     if (const Step step = first_silent_step(*cursor, last_recorded); step != kForever) {
       add("silent", rank, "training went on but nothing was recorded, so the hooks are not firing",
           step, cursor->last_step());
+    }
+    if (cursor->has_trained_without_a_step()) {
+      add("no_step", rank, "gradients were recorded, but no step ever ended", cursor->first_step(),
+          kNever);
     }
     if (cursor->fell_behind() != kForever) {
       add("fell_behind", rank,

@@ -1,33 +1,14 @@
 #pragma once
 
-// Joins the verdicts on a job's attempts: into one `Verdict`, and into the list of its checkpoints.
+// Joins the verdicts on a job's attempts into one.
 
-#include <sdcwatch/evidence/folder.hpp>
+#include <sdcwatch/evidence/attempts.hpp>
+#include <sdcwatch/evidence/decision.hpp>
+#include <sdcwatch/evidence/diagnosis.hpp>
 #include <sdcwatch/judge/detail/numeric/statistics.hpp>
 #include <sdcwatch/judge/detail/verdict/attempt_verdict.hpp>
 
 namespace sdcwatch::detail {
-
-/// The job's last clean step, as it stood when each attempt ended. An attempt that resumed from a
-/// step that was not cleared clears nothing. One that starts no later than the first attempt does
-/// not depend on the earlier ones.
-inline std::vector<Step> cleared_by_attempt(const std::vector<AttemptVerdict>& attempts) {
-  std::vector<Step> cleared;
-  Step clean = kNever;
-  Step first_step = kForever;
-  for (const AttemptVerdict& attempt : attempts) {
-    if (attempt.last_step != kNever) {
-      if (attempt.resumed_at <= first_step) {
-        clean = attempt.last_clean;
-      } else if (attempt.resumed_at <= clean + 1) {
-        clean = std::max(attempt.last_clean, attempt.resumed_at - 1);
-      }
-      first_step = std::min(first_step, attempt.resumed_at);
-    }
-    cleared.push_back(clean);
-  }
-  return cleared;
-}
 
 /// Sets the coverage of each check, and adds a gap for each that had almost nothing to compare.
 inline void add_coverage(Verdict& verdict, const std::map<Check, Tally>& tallies) {
@@ -63,27 +44,27 @@ inline void add_coverage(Verdict& verdict, const std::map<Check, Tally>& tallies
   }
 }
 
-/// Joins the verdicts on a job's attempts, which come oldest first. `latest` is a rank of the last.
-inline Verdict combine(const std::vector<AttemptVerdict>& attempts, const Identity& latest) {
+/// Joins the verdicts on attempts, which come oldest first, but for the last clean step. Those that
+/// are null only take up their numbers. `latest` is a rank of the last.
+inline Verdict combine(const std::vector<const AttemptVerdict*>& attempts, const Identity& latest) {
   Verdict verdict;
   verdict.job_id = latest.job_id;
   verdict.ranks = static_cast<int>(latest.world_size);
   std::map<Check, Tally> tallies;
   Step first_step = kForever;
   Step last_step = kNever;
-  for (const AttemptVerdict& attempt : attempts) {
-    for (const Finding& finding : attempt.findings)
-      verdict.findings.emplace_back(finding).attempt = verdict.attempts;
-    for (const Gap& gap : attempt.gaps) verdict.gaps.emplace_back(gap).attempt = verdict.attempts;
-    for (const auto& [check, tally] : attempt.tallies) tallies[check].merge(tally);
-    if (attempt.overhead) verdict.overhead = attempt.overhead;
-    ++verdict.attempts;
-    if (attempt.last_step == kNever) continue;
-    first_step = std::min(first_step, attempt.first_step);
-    last_step = std::max(last_step, attempt.last_step);
+  for (const AttemptVerdict* attempt : attempts) {
+    const int number = verdict.attempts++;
+    if (attempt == nullptr) continue;
+    for (const Finding& finding : attempt->findings)
+      verdict.findings.emplace_back(finding).attempt = number;
+    for (const Gap& gap : attempt->gaps) verdict.gaps.emplace_back(gap).attempt = number;
+    for (const auto& [check, tally] : attempt->tallies) tallies[check].merge(tally);
+    if (attempt->overhead) verdict.overhead = attempt->overhead;
+    if (attempt->last_step == kNever) continue;
+    first_step = std::min(first_step, attempt->first_step);
+    last_step = std::max(last_step, attempt->last_step);
   }
-  if (const Step clean = cleared_by_attempt(attempts).back(); clean != kNever)
-    verdict.last_clean_step = static_cast<std::uint64_t>(clean);
   if (last_step != kNever) verdict.steps = static_cast<std::uint64_t>(last_step - first_step + 1);
   add_coverage(verdict, tallies);
   return verdict;
@@ -92,45 +73,40 @@ inline Verdict combine(const std::vector<AttemptVerdict>& attempts, const Identi
 /// The files and folders that were saved between the same two steps.
 struct Checkpoint {
   int attempt = 0;
-  std::uint64_t step = 0;   ///< The step to resume with.
-  bool is_cleared = false;  ///< All steps before it are clean.
+  std::uint64_t step = 0;  ///< The step to resume with, as its attempt counted.
+  Step offset = 0;         ///< What that count lacks, where an attempt resumed and counted afresh.
   std::vector<SavedPart> parts{};
   std::vector<std::string> overwritten{};  ///< Its paths that a later save has replaced.
+  std::vector<std::uint64_t> doubts{};     ///< Their ids. It is cleared if there are none.
+  std::string why{};                       ///< Why it is cleared, or the gravest reason why not.
+  std::optional<Decision> decision{};      ///< One that it is cleared by, or that it inherits.
+  /// Whether a fault had shown by then, whether one may reach back to it, and the steps in doubt.
+  std::tuple<bool, bool, Step> risk{};
 };
 
-/// The checkpoints of which some part has not been overwritten, the newest first.
-inline std::vector<Checkpoint> list_checkpoints(const std::vector<AttemptVerdict>& attempts) {
-  const std::vector<Step> cleared = cleared_by_attempt(attempts);
-  std::vector<Checkpoint> list;
-  std::set<std::string> later;
-  for (std::size_t i = attempts.size(); i-- > 0;) {
-    const auto attempt = static_cast<int>(i);
-    // If it resumed past the cleared steps, the steps that earlier attempts cleared are not its
-    // own.
-    const bool has_clean_start = i == 0 || attempts[i].resumed_at <= attempts[0].resumed_at ||
-                                 attempts[i].resumed_at <= cleared[i - 1] + 1;
-    const Step last_clean = has_clean_start ? cleared[i] : kNever;
-    for (auto part = attempts[i].saved.rbegin(); part != attempts[i].saved.rend(); ++part) {
-      const std::uint64_t step = part->last.step;
-      if (list.empty() || list.back().attempt != attempt || list.back().step != step)
-        list.push_back({attempt, step, static_cast<Step>(step) - 1 <= last_clean});
-      if (later.insert(part->last.path).second) {
-        list.back().parts.push_back(*part);
-      } else {
-        list.back().overwritten.push_back(part->last.path);
-      }
-    }
-  }
-  std::erase_if(list, [](const Checkpoint& checkpoint) { return checkpoint.parts.empty(); });
-  return list;
-}
+/// Where an attempt's weights came from.
+struct AttemptStart {
+  std::string_view basis;  ///< The name of an `Origin::Basis`.
+  std::optional<int> parent{};
+  std::uint64_t step = 0;  ///< Its first, with the offset.
+  std::string path{};
+  std::string text{};
+  bool is_warning = false;
+};
 
 /// A job's verdict, with the evidence that it was made from.
 struct JudgedJob {
   Verdict verdict;
-  std::vector<Attempt> attempts;                 ///< The logs of each attempt, the oldest first.
-  std::vector<AttemptVerdict> attempt_verdicts;  ///< In the same order.
-  std::map<std::string, Diagnosis> diagnoses;    ///< Of all jobs in the folder, by file name.
+  /// The logs of each attempt, the oldest first. Those of other jobs that it descends from count
+  /// too.
+  std::vector<Attempt> attempts;
+  std::vector<AttemptVerdict> attempt_verdicts;    ///< In the same order.
+  std::map<std::string, Diagnosis> diagnoses;      ///< Of all jobs in the folder, by file name.
+  std::vector<AttemptStart> starts{};              ///< One for each attempt.
+  std::vector<Checkpoint> checkpoints{};           ///< The newest first.
+  std::optional<std::uint64_t> last_clean_step{};  ///< The verdict's, with its attempt's offset.
+  std::vector<Finding> other_findings{};           ///< Of its relatives, and of `other_jobs`.
+  std::set<std::string> other_jobs{};  ///< Unnamed ones that were passed over for the newest.
 
   /// The identity in each of its logs, by `Identity::run`.
   [[nodiscard]] std::map<std::uint64_t, const Identity*> identities_by_run_id() const {

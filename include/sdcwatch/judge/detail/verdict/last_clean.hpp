@@ -1,6 +1,6 @@
 #pragma once
 
-// Finds an attempt's last clean step: the latest whose state is safe to resume from.
+// Lists an attempt's doubts. The last clean step is the earliest that they leave.
 
 #include <sdcwatch/judge/detail/verdict/attempt_verdict.hpp>
 #include <sdcwatch/judge/detail/verdict/findings.hpp>
@@ -8,81 +8,135 @@
 
 namespace sdcwatch::detail {
 
-/// The last step before a fault that a sampled check found may have begun.
+/// The last step before a fault that a sampled check found may have begun. docs/judge.md has the
+/// reasoning and an example.
 ///
-/// Such a fault can go unseen for a while. If it is caught r times a step, it stays unseen for
-/// ln(100) / r steps only 1 time in 100. The rate r is the finding's events over the steps since
-/// its first. A job that stops at once would give far too high a rate, so the steps of 100 further
-/// checks are added to that window. docs/judge.md has an example.
-inline Step step_before_onset(const Finding& finding, const AttemptVerdict& verdict,
-                              std::size_t ranks) {
-  constexpr double kAssumedChecks = 100;
-  const auto first = static_cast<double>(finding.first_step);
-  const auto steps = static_cast<double>(verdict.last_step - verdict.first_step + 1);
-  const auto checks = static_cast<double>(verdict.tallies.at(finding.check).checked);
-  const double checks_per_step = std::max(1.0, checks / static_cast<double>(ranks)) / steps;
-  const double window = std::max(1.0, static_cast<double>(verdict.last_step) - first + 1) +
-                        kAssumedChecks / checks_per_step;
-  const double unseen = std::log(100.0) * window / static_cast<double>(finding.events);
-  return static_cast<Step>(std::max(-1.0, first - 1 - std::ceil(unseen)));
-}
-
-/// The last step up to which a rank's log is complete enough to clear it.
-inline Step last_complete_step(const RankCursor& cursor, Step last_recorded, bool has_replicas) {
-  Step whole = cursor.closed() && cursor.last_ended_step() == kNever ? cursor.last_step()
-                                                                     : cursor.last_ended_step();
-  whole = std::min(whole, first_silent_step(cursor, last_recorded) - 1);
-  // Dropped records end the clean steps, unless replicas are recorded: a later agreement clears
-  // them.
-  for (const auto& [cause, drop] : cursor.drops()) {
-    if (!has_replicas && cause != DropCause::kSizeCap && cause != DropCause::kRemovedProof)
-      whole = std::min(whole, static_cast<Step>(drop.first_step) - 1);
+/// It goes back as far as the larger of two estimates, each of which fails 1 time in 100. Both are
+/// maxima over the evidence as it grew, so no later event moves the result forward.
+inline Step step_before_onset(std::span<const Step> events, double checks_per_step,
+                              Step last_step) {
+  if (checks_per_step <= 0) return kLongAgo;
+  // A fault that fails 1 check in 100 passes this many checks unseen.
+  const double log_odds = std::log(100.0);
+  double unseen = 100 * log_odds / checks_per_step;
+  // At any steady rate, the wait for the first event exceeds k times that for n more with a
+  // probability of (1 + k)^-n. For one or two, the k that this asks for would doubt nearly all.
+  const std::size_t waits = std::min(events.size(), FindingSet::kEventsKept - 1);
+  for (std::size_t n = 1; n <= waits; ++n) {
+    const double k = std::min(log_odds, std::pow(100.0, 1 / static_cast<double>(n)) - 1);
+    const Step end = n < events.size() ? events[n] : last_step;
+    unseen = std::max(unseen, k * static_cast<double>(end - events[0]));
   }
-  return whole;
+  return events[0] - 1 - static_cast<Step>(std::ceil(std::min(unseen, -0.5 * kLongAgo)));
 }
 
-/// Limits that checks set on the last clean step. `kForever` sets none.
-struct CleanBounds {
-  Step replicas_cleared = kForever;  ///< The last step up to which all replicas agree.
-  Step first_unweighed = kForever;   ///< The first step with a mismatch that could not be graded.
-};
+/// A doubt that a finding casts on the steps after `last_clean`.
+inline Doubt doubt_of(const Finding& finding, Step last_clean, bool is_sampled = false) {
+  const std::string where = finding.rank ? fmt::format(" on rank {}", *finding.rank) : "";
+  return {.id = std::stoull(finding.id, nullptr, 16),
+          .last_clean = last_clean,
+          .what = fmt::format("a {} by the {}{} check{}", to_string(finding.grade),
+                              is_sampled ? "sampled " : "", to_string(finding.check), where),
+          .seen_at = static_cast<Step>(finding.first_step),
+          .until = static_cast<Step>(std::max(finding.first_step, finding.last_step)),
+          .check = finding.check};
+}
 
-/// Sets the verdict's `last_clean` and `onsets`. `cursors` is indexed by rank, with null for a
-/// missing log.
-inline void find_last_clean(AttemptVerdict& verdict,
-                            const std::vector<FindingSet::Episode>& episodes,
-                            const std::vector<const RankCursor*>& cursors, CleanBounds bounds) {
-  Step clean =
-      std::min({bounds.replicas_cleared, bounds.first_unweighed - 1, verdict.last_recorded});
-  for (const FindingSet::Episode& episode : episodes) {
-    clean = std::min(clean, episode.last_clean);
+/// Adds the doubts of the findings. `episodes` are in the order of `verdict.findings`, and
+/// `cursors` is indexed by rank.
+inline void add_fault_doubts(AttemptVerdict& verdict, std::span<const FindingSet::Episode> episodes,
+                             const std::vector<const RankCursor*>& cursors) {
+  std::vector<Doubt> onsets;
+  for (std::size_t i = 0; i < episodes.size(); ++i) {
+    const FindingSet::Episode& episode = episodes[i];
+    const Finding& finding = verdict.findings[i];
+    if (episode.last_clean == kForever) continue;
+    const bool is_unvouched = episode.may_be_in_weights && verdict.replicas_agreed == kForever;
+    Doubt& doubt =
+        verdict.doubts.emplace_back(doubt_of(finding, episode.last_clean - (is_unvouched ? 1 : 0)));
+    doubt.rests_on_replicas =
+        finding.check == Check::kReplica || finding.check == Check::kConservation;
     if (!episode.sampled) continue;
-    const Finding& finding = episode.finding;
-    const Step before = step_before_onset(finding, verdict, cursors.size());
-    clean = std::min(clean, before);
-    if (!finding.rank || finding.component != Component::kGpu) continue;
-    const Identity& who = cursors[static_cast<std::size_t>(*finding.rank)]->identity();
-    Step& onset = verdict.onsets.try_emplace(device_of(who), before).first->second;
-    onset = std::min(onset, before);
+    double rate = episode.checks_per_step;
+    if (rate == 0 && finding.rank)  // It came before any count of checks.
+      rate = cursors[static_cast<std::size_t>(*finding.rank)]->first_check_rate(
+          finding.check == Check::kCheckpointing);
+    Doubt& onset = onsets.emplace_back(
+        doubt_of(finding, step_before_onset(episode.events, rate, verdict.last_step), true));
+    if (finding.component == Component::kGpu) onset.gpu_of_rank = finding.rank.value_or(-1);
   }
-  std::vector<const RankCursor*> once_proven;
+  // Where checkpointed layers have seen the same GPU fail, they date the fault: they check far
+  // more.
+  for (const Doubt& layers : onsets) {
+    if (layers.check != Check::kCheckpointing || layers.gpu_of_rank < 0) continue;
+    for (Doubt& sample : onsets) {
+      if (sample.check == Check::kRecompute && sample.gpu_of_rank == layers.gpu_of_rank &&
+          layers.last_clean < sample.seen_at)
+        sample.last_clean = std::max(sample.last_clean, layers.last_clean);
+    }
+  }
+  verdict.doubts.insert(verdict.doubts.end(), onsets.begin(), onsets.end());
+}
+
+/// Adds the doubts that lost records leave. Where replicas are recorded, a later agreement of
+/// theirs makes up for a few.
+inline void add_drop_doubts(AttemptVerdict& verdict, std::span<const RankCursor> cursors) {
+  std::map<DropCause, Drop> all;
+  for (const RankCursor& cursor : cursors) {
+    for (const auto& [cause, drop] : cursor.drops()) {
+      const bool lacks_segments =
+          cause == DropCause::kMissingSegment && !cursor.drops().contains(DropCause::kWriteFailed);
+      if (cause != DropCause::kSizeCap && cause != DropCause::kRemovedProof &&
+          (lacks_segments || verdict.replicas_agreed == kForever))
+        all.try_emplace(cause, Drop{cause})
+            .first->second.widen({cause, 1, drop.first_step, drop.last_step});
+    }
+  }
+  for (const auto& [cause, drop] : all) {
+    verdict.add_unchecked(Doubt::Kind::kUnchecked, static_cast<Step>(drop.first_step),
+                          fmt::format("lost records ({})", name_of(cause)),
+                          static_cast<Step>(drop.last_step));
+  }
+}
+
+/// Adds the doubts that only a finished attempt can have. `cursors` has null for a missing log.
+inline void add_final_doubts(AttemptVerdict& verdict,
+                             const std::vector<const RankCursor*>& cursors) {
+  using enum Doubt::Kind;
+  const Step start = verdict.resumed_at == kForever ? 0 : verdict.resumed_at;
+  Step ended = verdict.last_recorded;
+  Step silent = kForever;
+  std::vector<int> once_proven;
   for (const RankCursor* cursor : cursors) {
-    const bool has_replicas = bounds.replicas_cleared != kForever;
-    clean = cursor == nullptr
-                ? kNever
-                : std::min(clean, last_complete_step(*cursor, verdict.last_recorded, has_replicas));
-    if (cursor != nullptr && cursor->drops().contains(DropCause::kRemovedProof))
-      once_proven.push_back(cursor);
+    if (cursor == nullptr) continue;
+    const bool is_one_step = cursor->closed() && cursor->last_ended_step() == kNever;
+    ended = std::min(ended, is_one_step ? cursor->last_step() : cursor->last_ended_step());
+    silent = std::min(silent, first_silent_step(*cursor, verdict.last_recorded));
+    if (cursor->drops().contains(DropCause::kRemovedProof))
+      once_proven.push_back(static_cast<int>(cursor->identity().rank));
   }
-  // These ranks' proofs were removed by the size cap, so their faults' onsets are unknown. But if
-  // most ranks had one, the cause is an operation that is not deterministic.
-  if (2 * once_proven.size() > std::max<std::size_t>(2, cursors.size())) once_proven.clear();
-  for (const RankCursor* cursor : once_proven)
-    clean = verdict.onsets[device_of(cursor->identity())] = kNever;
-  const bool checked = std::ranges::any_of(verdict.tallies, [](const auto& tally) {
+  verdict.add_unchecked(kUnfinished, std::max(start, ended + 1), "the end of a rank's evidence");
+  if (verdict.replicas_agreed != kForever) {
+    verdict.add_unchecked(kUnfinished, std::max(start, verdict.replicas_agreed + 1),
+                          "replicas that have not been seen to agree");
+    verdict.doubts.back().rests_on_replicas = true;
+  }
+  if (silent != kForever)
+    verdict.add_unchecked(kUnchecked, std::max(start, silent), "a rank that recorded nothing");
+  if (std::ranges::count(cursors, nullptr) != 0)
+    verdict.add_unchecked(kUnchecked, start, "a rank without a log");
+  const auto has_checked = [](const auto& tally) {
     return tally.first != Check::kPace && tally.second.checked != 0;
-  });
-  if (checked && clean >= verdict.first_step) verdict.last_clean = clean;
+  };
+  if (std::ranges::none_of(verdict.tallies, has_checked))
+    verdict.add_unchecked(kUnchecked, start, "an attempt in which nothing was checked");
+  // If most ranks had a proof, the cause is an operation that is not deterministic.
+  if (2 * once_proven.size() > std::max<std::size_t>(2, cursors.size())) return;
+  for (const int rank : once_proven) {
+    const std::string what = fmt::format("a proof on rank {} that the size cap has removed", rank);
+    verdict.doubts.push_back(
+        {.id = hash_text(what), .last_clean = kLongAgo, .what = what, .gpu_of_rank = rank});
+  }
 }
 
 }  // namespace sdcwatch::detail

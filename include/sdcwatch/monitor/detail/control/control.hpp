@@ -19,7 +19,7 @@ class Control {
   using Clock = std::chrono::steady_clock;
 
   Control(const Config& config, const Identity& who)
-      : file_(config.out, who.job_id),
+      : file_(config.out, who.job_key()),
         captures_(who.rank, config.loss_scaling),
         rank_(who.rank),
         stops_(config.on_fault == OnFault::kStop),
@@ -64,6 +64,7 @@ class Control {
     return std::exchange(proofs_, {});
   }
 
+  [[nodiscard]] bool has_judge() const noexcept { return has_judge_; }
   [[nodiscard]] CaptureTrigger& captures() noexcept { return captures_; }
 
   // For a thread that may wait for the disk.

@@ -13,7 +13,7 @@ inline constexpr const char* kRunVariable = "SDCWATCH_RUN_ID";
 
 /// The files in the evidence folder by which ranks announce themselves to one `sdcwatch run`.
 struct RunMarkers {
-  std::filesystem::path job;   ///< Rank 0 runs under this command. It holds the job id and a NUL.
+  std::filesystem::path job;  ///< Rank 0 runs under this command. It holds the job's key and a NUL.
   std::filesystem::path rank;  ///< Another rank does.
 
   RunMarkers(const std::filesystem::path& out, const std::string& run_id)
@@ -32,7 +32,7 @@ class RunAnnouncement {
     const RunMarkers markers(out, run_id);
     if (who.rank == 0) {
       path_ = markers.job;
-      content_ = who.job_id + '\0';
+      content_ = who.job_key() + '\0';
     } else if (first_of({environment("LOCAL_RANK"), "0"}) == "0") {
       path_ = markers.rank;
     }

@@ -6,6 +6,7 @@
 #include <sdcwatch/monitor/detail/drain/record_source.hpp>
 #include <sdcwatch/monitor/detail/observe/forward_comparator.hpp>
 #include <sdcwatch/monitor/detail/observe/loggers.hpp>
+#include <sdcwatch/monitor/detail/observe/replica_sums.hpp>
 #include <sdcwatch/monitor/detail/observe/sampling_hint.hpp>
 #include <sdcwatch/monitor/detail/observe/watchdog.hpp>
 #include <thread>
@@ -96,31 +97,40 @@ class Drain {
     }
     await_device();
     round(ExitCause::kClosed);
-    log_.writer().close();
+    log_.writer().close(handle_.has_crashed_);
     for (const std::future<void>& task : io_tasks_) task.wait();
   }
 
   /// Returns the number of records that it read.
   std::uint64_t round(ExitCause exit) {
     ++handle_.rounds_;
+    DrainHandle::Work work = handle_.take_work();  // First, so that its entries follow their step.
     const std::uint64_t records = source_.read([this](const Record& record) {
       if (record.label.kind != Kind::kStep) {
         for (const auto& observer : observers_) observer->observe(record);
+        replica_sums_.observe(record);
         return;
       }
       log_.define_new_groups();
       for (const auto& observer : observers_) observer->end_step(record);
+      replica_sums_.end_step();
+      log_.end_step();
       handle_.first_unread_step_ = record.label.step + 1;
     });
-    do_posted_work();
     for (const auto& observer : observers_) observer->end_round(exit);
+    do_posted(work);
     return records;
   }
 
-  void do_posted_work() {
-    const DrainHandle::Work work = handle_.take_work();
-    for (const CheckpointEntry& checkpoint : work.checkpoints) log_.writer().add(checkpoint);
-    if (!work.checkpoints.empty()) log_.writer().flush();
+  void do_posted(DrainHandle::Work& work) {
+    for (LineageEntry& entry : work.lineage) {
+      if (auto* weights = std::get_if<WeightsEntry>(&entry)) replica_sums_.compare(*weights);
+      std::visit([this](const auto& typed) { log_.writer().add(typed); }, entry);
+    }
+    if (!work.lineage.empty()) {
+      log_.writer().flush();
+      handle_.note_written(work.lineage.size());
+    }
     // Each task has a thread of its own, since the drain must not be late in reading of a stop.
     for (const auto& task : work.io_tasks) io_tasks_.push_back(std::async(task));
   }
@@ -155,6 +165,7 @@ class Drain {
   DrainHandle& handle_;
   DrainLog log_;
   RecordSource source_;
+  ReplicaSums replica_sums_{log_};
   const Observers observers_ = make_observers();
   std::vector<std::future<void>> io_tasks_;
 };

@@ -5,10 +5,13 @@
 #include <ctime>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <sdcwatch/evidence/entry.hpp>
 #include <vector>
 
 namespace sdcwatch::detail {
+
+using LineageEntry = std::variant<CheckpointEntry, WeightsEntry>;
 
 /// How the job's threads give the drain work, stop it, and see how far it is. Thread-safe.
 class DrainHandle {
@@ -25,11 +28,23 @@ class DrainHandle {
   }
 
   /// Has an entry logged and flushed at once. False if too many are waiting for the disk.
-  [[nodiscard]] bool post(CheckpointEntry checkpoint) {
+  [[nodiscard]] bool post(LineageEntry entry) {
     const std::lock_guard lock(mutex_);
-    if (work_.checkpoints.size() == kMaxWaitingCheckpoints) return false;
-    work_.checkpoints.push_back(std::move(checkpoint));
+    if (work_.lineage.size() == kMaxWaitingEntries) return false;
+    work_.lineage.push_back(std::move(entry));
+    ++posted_;
+    changed_.notify_all();
     return true;
+  }
+
+  /// Waits, for up to a second, until the file system has the posted entries and all records before
+  /// them, so that they outlast a SIGKILL. A drain that has let one wait run out gets no other
+  /// until it moves on.
+  void await_posted() {
+    std::unique_lock lock(mutex_);
+    if (gave_up_at_ == written_) return;
+    const auto is_written = [&, wanted = posted_] { return written_ >= wanted || has_finished_; };
+    if (!changed_.wait_for(lock, std::chrono::seconds(1), is_written)) gave_up_at_ = written_;
   }
 
   /// Has the log say that a signal is ending the process, and waits up to 0.3 s for that. It is
@@ -39,6 +54,9 @@ class DrainHandle {
     exit_cause_ = cause;
     for (int pause = 0; pause < 60 && !is_exit_logged_; ++pause) nanosleep(&kPause, nullptr);
   }
+
+  /// Has the log's end say that an exception has ended the job.
+  void note_crash() noexcept { has_crashed_ = true; }
 
   /// Asks the drain to close the log, and waits for it. False if the time ran out.
   [[nodiscard]] bool stop(std::chrono::milliseconds timeout) {
@@ -59,11 +77,11 @@ class DrainHandle {
  private:
   friend class Drain;
 
-  static constexpr std::size_t kMaxWaitingCheckpoints = 4096;
+  static constexpr std::size_t kMaxWaitingEntries = 4096;
 
   struct Work {
     std::vector<std::function<void()>> io_tasks;
-    std::vector<CheckpointEntry> checkpoints;
+    std::vector<LineageEntry> lineage;
   };
 
   Work take_work() {
@@ -71,10 +89,17 @@ class DrainHandle {
     return std::exchange(work_, {});
   }
 
-  /// Sleeps. True if the drain is to stop.
+  void note_written(std::size_t entries) {
+    const std::lock_guard lock(mutex_);
+    written_ += entries;
+    changed_.notify_all();
+  }
+
+  /// Sleeps, unless an entry is waiting. True if the drain is to stop.
   bool is_stopped_within(std::chrono::milliseconds time) {
     std::unique_lock lock(mutex_);
-    return changed_.wait_for(lock, time, [this] { return is_stopping_; });
+    changed_.wait_for(lock, time, [this] { return is_stopping_ || !work_.lineage.empty(); });
+    return is_stopping_;
   }
 
   void finish() noexcept {
@@ -88,10 +113,14 @@ class DrainHandle {
   std::atomic<bool> is_flush_requested_ = false;
   std::atomic<ExitCause> exit_cause_ = ExitCause::kNone;
   std::atomic<bool> is_exit_logged_ = false;
+  std::atomic<bool> has_crashed_ = false;
 
   std::mutex mutex_;
   std::condition_variable changed_;
   Work work_;
+  std::uint64_t posted_ = 0;  ///< Lineage entries.
+  std::uint64_t written_ = 0;
+  std::optional<std::uint64_t> gave_up_at_;
   bool is_stopping_ = false;
   bool has_finished_ = false;
 };

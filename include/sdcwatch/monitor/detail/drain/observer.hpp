@@ -36,22 +36,44 @@ class DrainLog {
   /// Ends this round with a flush that waits for the disk, after a proof or a request.
   void flush_durably() noexcept { is_durable_ = true; }
 
+  void end_step() {
+    const auto now = std::chrono::steady_clock::now();
+    const auto took = now - std::exchange(stepped_at_, now);
+    pause_at_ =
+        now + std::max<Duration>(kLeastPause, 2 * std::min(took, std::exchange(last_step_, took)));
+    if (!writer_.is_half_full() || std::exchange(was_half_full_, true)) return;
+    if (shared_.identity.rank == 0 && !shared_.control.has_judge())
+      warn(
+          "the log is half of max_log_bytes; a step that the cap removes before it is judged "
+          "cannot be "
+          "cleared, so keep sdcwatch analyze --follow running");
+  }
+
   /// Call it at the end of each round.
   void flush_if_due() {
     // A job that is all NaN, or all mismatches, must not turn every round into a write.
     const auto interval = shared_.config.flush_interval / (is_urgent_ ? 16 : 1);
     const auto now = std::chrono::steady_clock::now();
-    if (!is_durable_ && now - flushed_at_ < interval) return;
+    // A job that pauses may be waiting for one rank's save, and may be killed after it.
+    const bool has_paused = now >= pause_at_ && flushed_at_ < stepped_at_;
+    if (!is_durable_ && !has_paused && now - flushed_at_ < interval) return;
     writer_.flush(is_durable_);
     flushed_at_ = now;
     is_urgent_ = is_durable_ = false;
   }
 
  private:
+  using Duration = std::chrono::steady_clock::duration;
+  static constexpr std::chrono::milliseconds kLeastPause{250};
+
   SharedState& shared_;
   LogWriter writer_;
   std::vector<GroupEntry> groups_;
   std::chrono::steady_clock::time_point flushed_at_ = std::chrono::steady_clock::now();
+  std::chrono::steady_clock::time_point stepped_at_ = flushed_at_;
+  std::chrono::steady_clock::time_point pause_at_ = flushed_at_;
+  Duration last_step_ = Duration::max();
+  bool was_half_full_ = false;
   bool is_urgent_ = false;
   bool is_durable_ = false;
 };

@@ -18,7 +18,7 @@ class CheckLogger final : public Observer {
   void end_step(const Record& /*mark*/) override {
     end_round(ExitCause::kNone);
     for (Proof& proof : shared_.check_log.take_proofs()) {
-      log_.writer().note_proof(proof.step);
+      log_.flush_durably();
       shared_.control.add(std::move(proof));
     }
   }

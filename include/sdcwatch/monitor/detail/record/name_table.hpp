@@ -44,6 +44,11 @@ class NameTable {
     return static_cast<std::uint16_t>(groups_.emplace_back(std::move(group)).index);
   }
 
+  [[nodiscard]] GroupEntry group(std::uint16_t index) const {
+    const std::lock_guard lock(mutex_);
+    return groups_.at(index);
+  }
+
   [[nodiscard]] std::vector<GroupEntry> groups_from(std::size_t first) const {
     const std::lock_guard lock(mutex_);
     return {groups_.begin() + static_cast<std::ptrdiff_t>(first), groups_.end()};

@@ -2,6 +2,7 @@
 
 #include <sdcwatch/monitor/detail/drain/drain.hpp>
 #include <sdcwatch/monitor/detail/record/collective_recorder.hpp>
+#include <sdcwatch/monitor/detail/record/lineage_recorder.hpp>
 
 namespace sdcwatch::detail {
 
@@ -16,7 +17,8 @@ class StepFollower {
 };
 
 /// What stands behind a `Monitor`, and what every hook holds. It starts and stops the drain, ends
-/// the steps, and shields the job from errors; `tensors()` and `collectives()` make the records.
+/// the steps, and shields the job from errors; `tensors()`, `collectives()` and `lineage()` make
+/// the records.
 ///
 /// Thread-safe. Its calls throw, so hooks make them inside `guarded`.
 class Recorder {
@@ -25,12 +27,14 @@ class Recorder {
   Recorder(const Config& completed, std::shared_ptr<Device> device, const CostModel& model)
       : shared_(std::make_shared<SharedState>(completed, std::move(device), model)),
         tensors_(*shared_),
-        collectives_(*shared_, tensors_) {
+        collectives_(*shared_, tensors_),
+        lineage_(*shared_, tensors_) {
     Drain::start(shared_);
   }
 
   [[nodiscard]] TensorRecorder& tensors() noexcept { return tensors_; }
   [[nodiscard]] CollectiveRecorder& collectives() noexcept { return collectives_; }
+  [[nodiscard]] LineageRecorder& lineage() noexcept { return lineage_; }
   [[nodiscard]] SharedState& shared() const noexcept { return *shared_; }
   /// It keeps the shared state alive, for a signal handler.
   [[nodiscard]] std::shared_ptr<DrainHandle> drain() const { return {shared_, &shared_->drain}; }
@@ -75,11 +79,6 @@ class Recorder {
     note.label =
         tensors_.label(what.substr(0, kMaxTextBytes), Kind::kUnwatched, Dtype::kFloat32, {});
     shared_->ring.try_push(note);
-  }
-
-  void note_checkpoint(CheckpointEntry checkpoint) {
-    if (!shared_->drain.post(std::move(checkpoint)))
-      shared_->drops.add(DropCause::kNotRecorded, kDiskHangs);
   }
 
   /// Call it when a communicator is aborted. See `CollectiveRecorder::distrust_queued_scans`.
@@ -162,6 +161,7 @@ class Recorder {
   const std::shared_ptr<SharedState> shared_;
   TensorRecorder tensors_;
   CollectiveRecorder collectives_;
+  LineageRecorder lineage_;
   const std::atomic<std::uint32_t>& forks_ = fork_generation();
   const std::uint32_t generation_ = forks_;
   std::atomic<bool> closed_ = false;

@@ -28,11 +28,15 @@ class TensorRecorder {
  public:
   explicit TensorRecorder(SharedState& shared) noexcept : shared_(shared) {}
 
+  [[nodiscard]] std::uint16_t index_of(Group group) const {
+    return group.index_in(shared_.identity.run);
+  }
+
   /// The part of a label that is the same in every step.
   Label named_label(std::string_view name, Kind kind, Dtype dtype, Group group) {
     Label label{};
     label.site = shared_.names.index_of(name);
-    label.group = group.index_in(shared_.identity.run);
+    label.group = index_of(group);
     label.kind = kind;
     label.dtype = dtype;
     return label;

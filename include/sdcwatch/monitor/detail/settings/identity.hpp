@@ -85,8 +85,8 @@ inline Identity identify(Config config, const std::string& gpu_uuid = {},
   Identity who;
   who.rank = static_cast<std::uint32_t>(rank);
   who.world_size = static_cast<std::uint32_t>(world_size);
-  who.job_id =
-      first_of({config.job_id, environment("SLURM_JOB_ID"), torchruns_job_id(), "unnamed"});
+  who.job_id = first_of(
+      {config.job_id, environment("SLURM_JOB_ID"), torchruns_job_id(), std::string(kUnnamedJob)});
   who.node_id = first_of({config.node_id, environment("SLURMD_NODENAME"), host_name()});
   who.gpu_uuid = first_of({config.device_id, gpu_uuid});
   who.pci_address = std::move(pci_address);
@@ -101,9 +101,13 @@ inline Identity identify(Config config, const std::string& gpu_uuid = {},
   for (const char* name : {"SDCWATCH_ATTEMPT", "SLURM_JOB_ID", "SLURM_RESTART_COUNT"}) {
     who.attempt = mix(who.attempt, hash_text(environment(name)));
   }
-  // Two launches may run at once.
-  if (who.job_id == "unnamed")
-    who.attempt = mix(who.attempt, hash_text(environment("TORCHELASTIC_RUN_ID")));
+  const std::string run_id = environment("TORCHELASTIC_RUN_ID");
+  who.is_anonymous = who.job_id == kUnnamedJob && !run_id.empty();
+  if (who.job_id == kUnnamedJob) who.attempt = mix(who.attempt, hash_text(run_id));
+  who.first_step = config.first_step;
+  who.launch = config.launch;
+  who.process = static_cast<std::uint32_t>(getpid());
+  who.parent_process = static_cast<std::uint32_t>(getppid());
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   who.started_ns = static_cast<std::uint64_t>(std::chrono::nanoseconds(now).count());
   std::random_device random;
