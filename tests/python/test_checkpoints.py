@@ -327,7 +327,6 @@ def with_decoupled_saves(out, folder):
             engine.backward(engine(torch.ones(1, 8)).sum())
             engine.step()
             engine.save_checkpoint(folder)
-    engine.destroy()
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="no deepspeed")

@@ -18,6 +18,7 @@ inline std::vector<Summary> summarise(const std::vector<at::Tensor>& tensors) {
   std::vector<Summary> summaries(tensors.size());
   for (const auto& group : by_device) {
     std::vector<at::Tensor> together;
+    together.reserve(group.second.size());
     for (const std::size_t i : group.second) together.push_back(tensors[i]);
     const at::Tensor results =
         scan_tensors(together, detail::parts_of(Role::kReplica), Order::kMemory).cpu();

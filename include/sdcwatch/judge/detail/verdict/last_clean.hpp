@@ -27,7 +27,8 @@ inline Step step_before_onset(std::span<const Step> events, double checks_per_st
     const Step end = n < events.size() ? events[n] : last_step;
     unseen = std::max(unseen, k * static_cast<double>(end - events[0]));
   }
-  return events[0] - 1 - static_cast<Step>(std::ceil(std::min(unseen, -0.5 * kLongAgo)));
+  return events[0] - 1 -
+         static_cast<Step>(std::ceil(std::min(unseen, -0.5 * static_cast<double>(kLongAgo))));
 }
 
 /// A doubt that a finding casts on the steps after `last_clean`.
