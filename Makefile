@@ -17,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 build = cmake --preset $(1) --log-level=NOTICE && cmake --build --preset $(1) -j $(JOBS)
 
-.PHONY: all wheel demo demo-torch test sanitize integration lint format headers bench budget soak campaign gpu-kit gpu-check clean
+.PHONY: all wheel demo demo-torch test sanitizer-builds sanitize integration lint format headers bench budget soak campaign gpu-kit gpu-check clean
 
 all:
 	@scripts/install-missing.sh build
@@ -33,23 +33,27 @@ wheel:
 	rm -rf build/wheel
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) python -m pip wheel -q --no-build-isolation --no-deps -w build/wheel \
 	  --config-settings build-dir=build/python --config-settings cmake.define.SDCWATCH_WERROR=$(or $(CI),OFF) \
-	  --config-settings cmake.define.SDCWATCH_SHARED_CUDART=$(SHARED_CUDART) .
+	  --config-settings cmake.define.SDCWATCH_SHARED_CUDART=$(SHARED_CUDART) \
+	  --config-settings cmake.define.SDCWATCH_PROGRAM=$(WHEEL_PROGRAM) .
 	python -m pip install -q --no-deps --force-reinstall build/wheel/*.whl
 
 demo-torch: wheel
 	@scripts/demo-torch.sh build/demo-torch
 
-test: wheel
-	@scripts/install-missing.sh test python frameworks
+test:
+	@scripts/install-missing.sh build torch test python frameworks
 	$(call build,$(PRESET))
+	$(MAKE) wheel WHEEL_PROGRAM=$(CURDIR)/build/$(PRESET)/bin/sdcwatch
 	ctest --preset $(PRESET) -j $(JOBS)
 	pytest -q tests/python -n $(JOBS) --dist loadfile
 
-sanitize:
+sanitizer-builds:
 	@scripts/install-missing.sh build test sanitize
 	$(call build,asan)
-	ctest --preset asan -j $(JOBS)
 	$(call build,tsan)
+
+sanitize: sanitizer-builds
+	ctest --preset asan -j $(JOBS)
 	ctest --preset tsan
 
 integration:

@@ -78,8 +78,7 @@ def main() -> None:
     name, layout, out = sys.argv[1], sys.argv[2], sys.argv[5]
     steps, shrink = int(sys.argv[3]), int(sys.argv[4])
     common.join_job()
-    histc = torch.histc  # The experts' router gives it integers, which cudasim does not take.
-    torch.histc = lambda tensor, **options: histc(tensor.float(), **options)
+    workloads.allow_integer_histograms()
     job: Any
     if name == "megatron":
         from megatron_job import MegatronJob

@@ -35,7 +35,7 @@ def draw_work(shared: random.Random, device: torch.device) -> Callable[[], None]
     if shared.random() < 0.04:  # Large enough for several threads.
         m, k, n = shared.choice([(130, 260, 70), (5, 3000, 9), (300, 64, 300)])
     flips = [shared.random() < 0.5 for _ in range(2)]
-    threads, sort = shared.choice((1, 1, 1, 2, 3)), shared.randrange(4)
+    threads, sort = shared.choice((1, 1, 1, 2, 3)), shared.randrange(7)
     alpha, beta = shared.choice((1, 1, 0.125, -0.3)), shared.choice((1, 1, 0, 0.7))
     limits = torch.finfo(dtype)
     scales = [1.0] * 6 + [limits.tiny**0.5, limits.tiny, limits.max**0.5 / 4, limits.max / 4]
@@ -56,6 +56,16 @@ def draw_work(shared: random.Random, device: torch.device) -> Callable[[], None]
             )
         elif sort == 2:
             result = F.gelu(F.layer_norm(a @ b, [n], values(n), values(n)))
+        elif sort == 4:
+            images, filters = values(2, 3, m + 2, k + 2), values(4, 3, 3, 3)
+            norm = F.batch_norm(F.conv2d(images, filters), None, None, training=True)
+            result = F.max_pool2d(norm, 1)
+        elif sort == 5:
+            rows = torch.randint(m, (k,), device=device)
+            result = a.index_add(0, rows, F.embedding(rows, a)).index_put((rows,), b[:, :1], True)
+        elif sort == 6:
+            wide = values(m, 64 * (1 + n % 3))
+            result = F.silu(F.rms_norm(wide, wide.shape[1:])).softmax(-1).cumsum(0)
         else:
             query = (a @ b)[None, None]
             result = F.scaled_dot_product_attention(query, query, query, dropout_p=0.1 * flips[0])

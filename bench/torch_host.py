@@ -88,15 +88,21 @@ def ops() -> dict[str, float]:
     calls = {
         "mm": repeat(torch.mm, x, x),
         "addmm": repeat(torch.addmm, x, x, x),
+        "add": repeat(torch.add, x, x),
+        "cumsum, which is boxed": repeat(torch.cumsum, x, 0),
         "silu": repeat(torch._C._nn.silu, x),
         "native_layer_norm": repeat(torch.native_layer_norm, x, [2], None, None, 1e-5),
     }
-    # An op that is never hooked shows how the machine's speed has moved in between.
-    rivals = [*calls.values(), repeat(torch.mul, x, x)]
+    # A view is never hooked, and shows how the machine's speed has moved in between.
+    rivals = [*calls.values(), repeat(torch.t, x)]
     *before, yardstick = timing.best_seconds(rivals, 2000)
     model = Layers(0, 0, 0)
-    with tempfile.TemporaryDirectory() as out, sdcwatch.watch(model, out=out, budget=0):
-        model(x)
+    with tempfile.TemporaryDirectory() as out, sdcwatch.watch(model, out=out, budget=0) as watcher:
+        for _ in range(7):  # In the first steps, and in one of 16 later, every op is measured.
+            model(x)
+            for call in calls.values():
+                call()
+            watcher.step()
         *after, later = timing.best_seconds(rivals, 2000)
     return {
         f"an op that is not due ({name})": 1e9 * (watched * yardstick / later - plain) / COUNT

@@ -76,6 +76,12 @@ class Job:
         self.optimizer.zero_grad()
 
 
+def allow_integer_histograms() -> None:
+    """The experts' router gives `histc` integers, which cudasim does not take."""
+    histc = torch.histc
+    torch.histc = lambda tensor, **options: histc(tensor.float(), **options)
+
+
 def _language_model(
     config: Any, dtype: torch.dtype, rows: int, length: int, **training: Any
 ) -> Recipe:
@@ -142,6 +148,15 @@ def checkpointed(s: int) -> Recipe:
     return recipe  # type: ignore[no-any-return]
 
 
+def liger(s: int) -> Recipe:
+    """The 1B model in bf16, with a smaller vocabulary and Liger's Triton kernels."""
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    apply_liger_kernel_to_llama()
+    config = transformers.LlamaConfig(**_llama_shape(s, 16, 2048, 8192, 32000))
+    return _language_model(config, torch.bfloat16, 4, 2048 // s)
+
+
 def moe(s: int) -> Recipe:
     """Four layers of Qwen3-30B-A3B in bf16, with grouped GEMMs, on 8,192 tokens."""
     experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768 // s}
@@ -188,5 +203,5 @@ def sixteen_layers(microbatches: int) -> Recipe:
 
 RECIPES = {
     recipe.__name__: recipe
-    for recipe in (llama_1b, llama_8b, gpt2, finetune, checkpointed, moe, resnet)
+    for recipe in (llama_1b, llama_8b, gpt2, finetune, checkpointed, liger, moe, resnet)
 }

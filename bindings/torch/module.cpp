@@ -13,6 +13,7 @@
 #include "tensors/lineage.hpp"
 #include "tensors/module_hooks.hpp"
 #include "verify/hook.hpp"
+#include "verify/python_call.hpp"
 
 namespace sdcwatch::pytorch {
 namespace {
@@ -121,6 +122,7 @@ void bind_recording(py::module_& module) {
       .def("record_setting",
            [](TorchMonitor& r, std::string_view name, const std::vector<double>& values,
               Group copies) { r.guarded([&] { r.record_setting(name, values, copies); }); })
+      .def("seek_twins", [](TorchMonitor& r) { r.verifier().seek_twins(); })
       .def("expect_padding", [](TorchMonitor& r) { r.recorder().collectives().expect_padding(); })
       .def("note_unwatched",
            [](TorchMonitor& r, const std::string& what) {
@@ -129,6 +131,10 @@ void bind_recording(py::module_& module) {
       .def(
           "end_step",
           [](TorchMonitor& r) {
+            r.guarded([&] {
+              OperationHook::install();
+              if (Census::end_step(r)) r.verifier().sampler()->meter_next_step();
+            });
             r.guarded([&] {
               CollectiveHook::get().end_step();
               r.end_step();
@@ -249,10 +255,24 @@ void bind_collectives(py::module_& module) {
 }
 
 void bind_operations(py::module_& module) {
-  module.def("verify_for", OperationHook::verify_for, py::arg().none());
-  module.def("forget_operations", OperationHook::start_afresh);
-  module.def("expect_capture", OperationHook::expect_capture);
-  module.def("hook_shim", hook_shim);
+  py::enum_<SumOrder>(module, "SumOrder")
+      .value("fixed", SumOrder::kFixed)
+      .value("unknown", SumOrder::kUnknown)
+      .value("by_data", SumOrder::kByData);
+  module.def(
+      "verify_for",
+      [](const std::shared_ptr<TorchMonitor>& monitor) {
+        if (monitor) OperationHook::install();
+        VerifyGate::open_for(monitor);
+      },
+      py::arg().none());
+  module.def("verify_op", OperationHook::opt_in);
+  module.def("is_taking_census", Census::is_under_way);
+  module.def("verify_calls", PythonHook::wrap);
+  module.def("forget_operations", VerifyGate::start_afresh);
+  module.def("expect_capture", VerifyGate::expect_capture);
+  module.def("hook_shim",
+             [] { return hook_shim([]() noexcept { const Census::Counted gemm(true); }); });
 }
 
 void bind_defects(py::module_& module) {
@@ -278,7 +298,7 @@ void bind_defects(py::module_& module) {
       .value("size", Trigger::kSize)
       .value("exponent", Trigger::kExponent)
       .value("mantissa", Trigger::kMantissa);
-  py::class_<Defect>(module, "Defect")
+  py::class_<Defect, std::shared_ptr<Defect>>(module, "Defect")
       .def(py::init([](Effect effect, Spread spread, Trigger trigger, std::uint64_t period,
                        double rate, double growth, std::uint64_t skipped_calls,
                        std::uint64_t max_strikes, bool fixed, std::uint64_t seed) {
@@ -287,6 +307,13 @@ void bind_defects(py::module_& module) {
       }))
       .def("strike", strike)
       .def_property_readonly("strikes", [](const Defect& defect) { return defect.strikes(); });
+  py::class_<FaultyOps>(module, "FaultyOps")
+      .def(
+          py::init<std::shared_ptr<Defect>, const std::vector<std::pair<std::string, std::string>>&,
+                   bool, std::optional<std::vector<std::int64_t>>, std::optional<bool>>())
+      .def_property_readonly("count", &FaultyOps::count)
+      .def("heal", &FaultyOps::heal)
+      .def("unregister", &FaultyOps::unregister);
 }
 
 }  // namespace

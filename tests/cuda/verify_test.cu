@@ -370,7 +370,7 @@ TEST_CASE("The shim hands over a library's own calls, and none counts twice", "[
   Watched watched;
   Gemms wrapped;
   Gemms direct(false);
-  REQUIRE(pytorch::hook_shim());
+  REQUIRE(pytorch::hook_shim([]() noexcept {}));
 
   for (Gemms* layer : {&wrapped, &direct}) {
     for (const Gemms::Kind kind : {Gemms::kPlain, Gemms::kLtFp8, Gemms::kLtAccumulating})
@@ -426,7 +426,7 @@ TEST_CASE("Each path proves a faulty GEMM unit", "[.faulty_gemm]") {
   const auto kind = static_cast<Gemms::Kind>(GENERATE(range(0, int{Gemms::kKinds})));
   const bool wrapped = kind == Gemms::kBatched || GENERATE(true, false);
   CAPTURE(int{kind}, wrapped);
-  REQUIRE((wrapped || pytorch::hook_shim()));
+  REQUIRE((wrapped || pytorch::hook_shim([]() noexcept {})));
   Watched watched;
   Gemms layer(wrapped);
 

@@ -1,4 +1,5 @@
 #include <random>
+#include <sdcwatch/monitor/detail/budget/allotment.hpp>
 #include <sdcwatch/monitor/detail/budget/budget.hpp>
 #include <sdcwatch/monitor/detail/observe/baseline.hpp>
 #include <sdcwatch/monitor/detail/observe/overhead_meter.hpp>
@@ -16,9 +17,9 @@ using detail::Plan;
 Demand transformer(double parameters, double tokens, double layers) {
   const double width = std::sqrt(parameters / layers / 12);
   Demand demand;
-  demand.gemms = {18 * layers, 6 * parameters * tokens,
-                  6 * parameters + 100 * layers * tokens * width};
-  demand.other_ops = {6 * layers, 0, 40 * layers * tokens * width};
+  demand.operations = {18 * layers, 6 * parameters * tokens,
+                       6 * parameters + 100 * layers * tokens * width};
+  demand.operations += {6 * layers, 0, 40 * layers * tokens * width};
   demand.gradients.work = {std::ceil(9 * layers / 32), 9 * layers, 4 * parameters};
   demand.activations.work = {2, layers, 2 * layers * tokens * width};
   demand.replicas = {27 * layers / 32, 27 * layers, 12 * parameters};
@@ -41,14 +42,12 @@ struct Cost {
     const auto sampled = [&](const detail::ScanWork& work, detail::Sampling sampling) {
       return time(work.launches, work.bytes / sampling.stride) / sampling.period;
     };
-    step = time(d.gemms.ops + d.other_ops.ops, d.gemms.bytes + d.other_ops.bytes, d.gemms.flops);
+    step = time(d.operations.ops, d.operations.bytes, d.operations.flops);
     scans = sampled(d.gradients.work, plan.gradients) +
             sampled(d.activations.work, plan.activations) +
             time(d.replicas.launches, d.replicas.bytes) / plan.replica_turns +
             std::min(d.collective_ns, plan.collective_ns.value_or(d.collective_ns)) / 1e6;
-    verifying =
-        plan.verify.gemms * time(18 * d.gemms.ops, 4 * d.gemms.bytes, 1.25 * d.gemms.flops) +
-        plan.verify.others * time(18 * d.other_ops.ops, 2.5 * d.other_ops.bytes);
+    verifying = plan.verify_ns.value_or(0) / 1e6;
   }
 };
 
@@ -63,9 +62,40 @@ TEST_CASE("A plan keeps to the budget, and verifying gets half of it or more", "
   const Cost cost(demand, plan_for(demand, config));
 
   const double allowed = config.budget * std::max(cost.step, 30.0);
-  CHECK(cost.scans + cost.verifying <= allowed);
+  CHECK(cost.scans + cost.verifying <= 1.000001 * allowed);
   CHECK(cost.scans + cost.verifying >= 0.8 * allowed);
   CHECK(cost.verifying >= cost.scans);
+}
+
+TEST_CASE("Kinds of kernel share the time by their work, and each has a turn", "[budget]") {
+  std::mt19937_64 random(GENERATE(range(0U, 100U)));
+  const auto between = [&](double low, double high) {
+    return low * std::pow(high / low, std::uniform_real_distribution<>()(random));
+  };
+  std::vector<detail::KindDemand> kinds(1 + random() % 80);
+  double work = 0;
+  double all = 0;
+  for (auto& kind : kinds) {
+    work += kind.work_ns = between(1, 1e6);
+    all += kind.verify_ns = kind.work_ns * between(1, 20);
+  }
+  kinds[0].is_suspected = random() % 2 == 0;
+  const double allowed = all * between(1e-4, 2);
+
+  const std::vector<double> shares = detail::allot(kinds, allowed);
+
+  constexpr double kRounding = 0.79;
+  const double for_all = kinds[0].is_suspected ? allowed / 2 : allowed;
+  double spent = 0;
+  for (std::size_t i = 0; i < kinds.size(); ++i) {
+    const double due =
+        for_all * (0.9 * kinds[i].work_ns / work + 0.1 / static_cast<double>(kinds.size())) +
+        (kinds[i].is_suspected ? allowed / 2 : 0);
+    spent += shares[i] * kinds[i].verify_ns;
+    CHECK(shares[i] >= kRounding * std::min(1.0, due / kinds[i].verify_ns));
+  }
+  CHECK(spent <= 1.000001 * allowed);
+  CHECK(spent >= kRounding * std::min(allowed, all));
 }
 
 TEST_CASE("Gradients are exact where that fits, before any other scan is whole", "[budget]") {
@@ -85,7 +115,7 @@ TEST_CASE("A very short step gets the floor, in which a small job is scanned who
 
   const Cost cost(demand, plan);
   CHECK(cost.step < 1);
-  CHECK(cost.scans + cost.verifying == Approx(0.28).margin(0.02));
+  CHECK(cost.scans + cost.verifying == Approx(0.29).margin(0.02));
   CHECK(plan.gradients.stride * plan.activations.stride * plan.replica_turns == 1);
   CHECK(plan.collective_ns >= demand.collective_ns);
 }

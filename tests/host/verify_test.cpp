@@ -221,7 +221,8 @@ TEST_CASE("Sampling reaches every site, within the budget, and alike on all rank
   CHECK(sites.size() == 40);
   CHECK(std::abs(static_cast<double>(picked[0].size()) - expected) <= 3);
   CHECK(coverage.reachable == 1);
-  CHECK(coverage.checked == static_cast<double>(picked[0].size()) / (102 * 40));
+  CHECK(coverage.checked ==
+        Approx(static_cast<double>(picked[0].size()) / (102 * 40)).epsilon(1e-3));
 }
 
 TEST_CASE("What does not fit in the arena is skipped, and that is said", "[verify]") {
@@ -271,7 +272,7 @@ TEST_CASE("Any callable is verified, counted once, and may throw", "[verify]") {
 
   const Verdict verdict = judge(folder.path);
   CHECK(findings_of(verdict) == "proof recompute gpu 0@20");
-  CHECK(verdict.coverage.at(Check::kRecompute).checked == 30.0 / 31);
+  CHECK(verdict.coverage.at(Check::kRecompute).checked == Approx(30.0 / 31).epsilon(1e-3));
 }
 
 TEST_CASE("A rank whose statistics spike spends its budget there", "[verify]") {

@@ -41,6 +41,21 @@ def test_the_sample_with_journals_a_judgement_and_a_decision_still_reads_whole()
     assert plan["resume_from"]["accepted"]["reason"] == "one low bit"
 
 
+def test_the_sample_with_kinds_of_kernel_still_reads_whole():
+    verdict = analyze(SAMPLES / "kernels")
+    assert blamed(verdict) == [("proof", "gpu", 2, 6)]
+    assert "had the same operands" in verdict["findings"][0]["detail"]
+    assert [kernel["name"] for kernel in verdict["kernels"]["unverified"]] == ["my::op"]
+    kept = (SAMPLES / "kernels.jsonl").read_text().splitlines()
+    rows = [
+        row
+        for row in dump(SAMPLES / "kernels")
+        if row["rank"] == 2 and row["type"] in ("kernel", "call", "trial")
+    ]
+    for row, line in zip(rows, kept, strict=True):
+        assert row.items() >= json.loads(line).items()
+
+
 def test_the_sample_of_a_slow_job_that_hangs_still_reads_whole():
     found = analyze(SAMPLES / "progress")["findings"]
     assert [(each["kind"], each["rank"]) for each in found] == [("slow", 1), ("hang", 2)]
@@ -50,7 +65,7 @@ def test_the_sample_of_a_slow_job_that_hangs_still_reads_whole():
 
 
 @pytest.mark.parametrize(
-    "job", ["training", "collectives", "pytorch", "verified", "progress", "budgeted"]
+    "job", ["training", "collectives", "pytorch", "verified", "progress", "budgeted", "kernels"]
 )
 def test_csv_holds_all_that_json_lines_does(job):
     table = list(

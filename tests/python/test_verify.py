@@ -58,10 +58,10 @@ def test_a_last_bit_is_proven_at_the_default_budget(launch, out, fault):
     ("site", "optimizer", "named"),
     [
         ("forward_gemm", {}, r"aten::addmm #0 in blocks\.0"),
-        ("backward_gemm", {}, r"aten::mm #13 in MmBackward0"),
-        ("attention", {}, r"aten::_scaled_dot_product_flash_attention_for_cpu #1 in blocks\.0"),
+        ("backward_gemm", {}, r"aten::mm #1 in MmBackward0"),
+        ("attention", {}, r"aten::_scaled_dot_product_flash_attention_for_cpu #0 in blocks\.0"),
         ("normalization", {}, r"aten::native_layer_norm #0 in blocks\.0"),
-        ("activation", {}, r"aten::gelu #3 in blocks\.0"),
+        ("activation", {}, r"aten::gelu #0 in blocks\.0"),
         ("optimizer", {}, r"aten::addcdiv_ #\d+"),
     ],
 )
@@ -144,7 +144,8 @@ def test_no_budget_changes_a_bit_or_a_generator(launch, tmp_path, dtype):
         assert launch(2, mixed_training, tmp_path / str(verify), verify, dtype) == unwatched
         coverage = assert_clean(tmp_path / str(verify), 8)["coverage"]
         assert ("recompute" in coverage) == (verify != 0)
-    assert coverage["recompute"] == {"reachable": 1, "checked": 1}
+    # A check of a `foreach` op takes one of its tensors.
+    assert coverage["recompute"]["reachable"] > 0.999 and coverage["recompute"]["checked"] > 0.6
 
 
 def awkward_calls(out):
@@ -316,9 +317,11 @@ def with_odd_weights(out, shared):
 def test_weights_that_are_listed_twice_or_in_shared_memory_are_left_alone(launch, out, shared):
     launch(1, with_odd_weights, out, shared)
 
-    # A step has two GEMMs, the count of steps and the update. Only the update is shared.
-    reachable = assert_clean(out, 30)["coverage"]["recompute"]["reachable"]
-    assert reachable == (3 / 4 if shared else 2 / 4)
+    unverified = {kernel["name"] for kernel in assert_clean(out, 30)["kernels"]["unverified"]}
+    # Only the update is shared, and not the count of steps.
+    assert unverified == {"aten::_fused_adamw_"} | (
+        set() if shared else {"aten::_foreach_add_.Scalar"}
+    )
 
 
 def compiled(out):

@@ -14,6 +14,13 @@ void add_replay_options(CLI::App& command, ReplayOptions& options) {
   command.add_option("--factory", options.factory, "The function that builds the model")
       ->type_name("FILE.py:FUNCTION");
   command
+      .add_option("--import", options.imports,
+                  "What defines a kept custom op, Triton kernel or function")
+      ->type_name("MODULE|FILE.py")
+      ->allow_extra_args(false);
+  command.add_flag("--run-source", options.runs_source,
+                   "Compile and run the source that is kept with a compiled kernel's operands");
+  command
       .add_option("--reference", options.references,
                   "A trusted device to compare with. Several vote (default: three peers vote)")
       ->type_name(kDeviceSet)

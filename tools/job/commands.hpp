@@ -52,6 +52,8 @@ struct RunArguments {
 /// The options of all commands that start replays.
 struct ReplayOptions {
   std::string factory;
+  std::vector<std::string> imports;  ///< What defines the kernels of other libraries.
+  bool runs_source = false;
   std::vector<std::string> references;
   std::string launcher;
   std::string python;

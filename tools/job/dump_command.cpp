@@ -15,20 +15,24 @@ namespace {
 using namespace detail;
 
 constexpr const char* kCsvColumns[] = {
-    "type",        "job_id",      "attempt",   "rank",          "node_id",    "gpu_uuid",
-    "pci_address", "world_size",  "step",      "order",         "site",       "group",
-    "group_id",    "group_size",  "member",    "operation",     "reduction",  "factor",
-    "peer",        "sequence",    "replay",    "fold",          "dtype",      "count",
-    "digest",      "l2_norm",     "abs_max",   "kurtosis",      "nan_count",  "inf_count",
-    "zero_count",  "sketch",      "histogram", "l2_distance",   "cause",      "first_step",
-    "last_step",   "value",       "kind",      "method",        "changes",    "seed",
-    "ruling",      "shape",       "elements",  "first_element", "bits",       "largest",
-    "seen",        "graphed",     "picked",    "checked",       "seconds",    "saver",
-    "state",       "path",        "from",      "job_name",      "software",   "unix_ms",
-    "role",        "step_us",     "waited_us", "model_us",      "starved_us", "tensors",
-    "bytes",       "transfer_us", "idle_ms",   "still_ms",      "ending",     "has_failed",
-    "stage",       "gpu_model",   "one_in",    "clock",         "part",       "elapsed_ns",
-    "spent_ns"};
+    "type",          "job_id",      "attempt",     "rank",        "node_id",
+    "gpu_uuid",      "pci_address", "world_size",  "step",        "order",
+    "site",          "group",       "group_id",    "group_size",  "member",
+    "operation",     "reduction",   "factor",      "peer",        "sequence",
+    "replay",        "fold",        "dtype",       "count",       "digest",
+    "l2_norm",       "abs_max",     "kurtosis",    "nan_count",   "inf_count",
+    "zero_count",    "sketch",      "histogram",   "l2_distance", "cause",
+    "first_step",    "last_step",   "value",       "kind",        "method",
+    "changes",       "seed",        "ruling",      "shape",       "elements",
+    "first_element", "bits",        "largest",     "seen",        "graphed",
+    "picked",        "checked",     "seconds",     "saver",       "state",
+    "path",          "from",        "job_name",    "software",    "unix_ms",
+    "role",          "step_us",     "waited_us",   "model_us",    "starved_us",
+    "tensors",       "bytes",       "transfer_us", "idle_ms",     "still_ms",
+    "ending",        "has_failed",  "stage",       "gpu_model",   "one_in",
+    "clock",         "part",        "elapsed_ns",  "spent_ns",    "may_be_rounding",
+    "obstacle",      "work_ns",     "barred_ns",   "checked_ns",  "loose_ns",
+    "tried",         "failed"};
 
 std::string hex(std::uint64_t value) { return fmt::format("0x{:016x}", value); }
 
@@ -133,6 +137,7 @@ class Dumper {
                   {"first_element", check.first_element},
                   {"bits", hex(check.bits)},
                   {"largest", check.largest}});
+      if (check.may_be_rounding) row["may_be_rounding"] = true;
     }
     print(row);
   }
@@ -145,6 +150,25 @@ class Dumper {
                  {"picked", stats.picked},
                  {"checked", stats.checked},
                  {"seconds", static_cast<double>(stats.nanoseconds) / 1e9}}));
+  }
+
+  void operator()(const CallDigest& call) {
+    print(start("call", {{"step", call.step},
+                         {"site", call.site},
+                         {"kind", hex(call.operands)},
+                         {"digest", hex(call.result)}}));
+  }
+
+  void operator()(const KernelEntry& kernel) {
+    print(start("kernel", {{"step", kernel.step},
+                           {"site", kernel.name},
+                           {"obstacle", name_of(kernel.obstacle)},
+                           {"work_ns", kernel.work_ns},
+                           {"barred_ns", kernel.barred_ns},
+                           {"checked_ns", kernel.checked_ns},
+                           {"loose_ns", kernel.loose_ns},
+                           {"tried", kernel.tried},
+                           {"failed", kernel.failed}}));
   }
 
   void operator()(const OverheadEntry& overhead) {

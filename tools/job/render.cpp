@@ -67,7 +67,48 @@ std::string as_text(const Overhead& overhead) {
                      on_device ? "GPU" : "host", overhead.rank, parts);
 }
 
+Json as_json(const KernelCoverage& kernels) {
+  Json json = {{"exact", kernels.exact},
+               {"detectable_interval_s", kernels.detectable_interval_s},
+               {"unverified", Json::array()}};
+  for (const UnverifiedKernel& kernel : kernels.unverified) {
+    json["unverified"].push_back({{"name", kernel.name},
+                                  {"share", kernel.share},
+                                  {"reason", kernel.reason},
+                                  {"advice", kernel.advice}});
+  }
+  return json;
+}
+
+/// Such as "4 minutes", in the largest unit of which there are two, and rounded down.
+std::string in_words(double seconds) {
+  constexpr std::pair<double, const char*> kUnits[] = {
+      {86'400, "days"}, {3'600, "hours"}, {60, "minutes"}, {1, "seconds"}, {1e-3, "milliseconds"}};
+  for (const auto& [length, unit] : kUnits) {
+    if (seconds >= 2 * length) return fmt::format("{:.0f} {}", std::floor(seconds / length), unit);
+  }
+  return "";
+}
+
+std::string as_text(const KernelCoverage& kernels) {
+  std::string text;
+  for (const UnverifiedKernel& kernel : kernels.unverified) {
+    if (kernel.share < 0.01) continue;
+    text += fmt::format("unverified: {}, {:.0f}% of the work: {}\n", for_terminal(kernel.name),
+                        100 * kernel.share, kernel.advice);
+  }
+  return text;
+}
+
 }  // namespace
+
+std::string what_is_ruled_out(const Verdict& verdict) {
+  if (verdict.outcome() != Outcome::kClean || !verdict.kernels) return "";
+  const std::string interval = in_words(verdict.kernels->detectable_interval_s);
+  if (interval.empty()) return "too few operations were checked to rule out any rate of faults";
+  return fmt::format("a fault that strikes once in {} would have been seen, with 95% confidence",
+                     interval);
+}
 
 std::string describe_device(const std::string& node, const std::string& uuid,
                             const std::string& pci) {
@@ -106,6 +147,7 @@ Json as_json(const Verdict& verdict) {
                {"last_clean_step", or_null(verdict.last_clean_step)},
                {"findings", Json::array()},
                {"coverage", Json::object()},
+               {"kernels", verdict.kernels ? as_json(*verdict.kernels) : Json()},
                {"overhead", verdict.overhead ? as_json(*verdict.overhead) : Json()},
                {"gaps", Json::array()}};
   for (const Finding& finding : verdict.findings) json["findings"].push_back(as_json(finding));
@@ -162,6 +204,9 @@ std::string as_text(const Verdict& verdict) {
                            percent < 1 ? std::floor(100 * percent) / 100 : std::floor(percent));
   }
   if (!checked.empty()) text += checked + '\n';
+  if (verdict.kernels) text += as_text(*verdict.kernels);
+  if (const std::string ruled_out = what_is_ruled_out(verdict); !ruled_out.empty())
+    text += ruled_out + '\n';
   return verdict.overhead ? text + as_text(*verdict.overhead) : text;
 }
 

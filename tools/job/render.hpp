@@ -16,6 +16,8 @@ Json as_json(const Finding& finding);
 Json as_json(const Verdict& verdict);
 std::string as_text(const Finding& finding);
 std::string as_text(const Verdict& verdict);
+/// How rare a fault a clean verdict would have seen, as a sentence. Empty for other verdicts.
+std::string what_is_ruled_out(const Verdict& verdict);
 /// Such as "node n0, GPU-1f0c, 0000:12:00.0", without the parts that are unknown.
 std::string describe_device(const std::string& node, const std::string& uuid,
                             const std::string& pci);

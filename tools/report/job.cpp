@@ -71,6 +71,7 @@ cli::Json job_data(const cli::ReportArguments& arguments) {
   cli::Json data = cli::as_json(verdict);
   data.update({{"kind", "job"},
                {"headline", next.headline},
+               {"ruled_out", cli::what_is_ruled_out(verdict)},
                {"next", next.steps},
                {"attempt", attempt},
                {"charted", charted},

@@ -11,6 +11,7 @@ from ._api.clip import clip_grad_norm_
 from ._api.divergence import replica_divergence
 from ._api.scan import scan
 from ._api.tables import to_numpy, to_pandas, to_tensorboard
+from ._api.verify import verify
 from ._api.watch import Watcher, watch
 from ._C import ConfigError, Error, Proof, Summary
 from ._runtime.stop import Stopped
@@ -33,5 +34,6 @@ __all__ = [
     "to_numpy",
     "to_pandas",
     "to_tensorboard",
+    "verify",
     "watch",
 ]

@@ -1,5 +1,6 @@
 """Makes this process compute wrongly, as a defective card does. docs/faults.md is the manual."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _C
+from ._kernels.inductor import CompiledKernel, compiled_kernels
 from ._torch import internals
 
 if TYPE_CHECKING:
@@ -46,7 +48,8 @@ _OPS = {
     ],
     "collective": ["c10d::allreduce_", "c10d::_allgather_base_", "c10d::_reduce_scatter_base_"],
 }
-SITES = tuple(_OPS)
+SITES = (*_OPS, "compiled")
+_PASSES = {"forward_gemm": False, "backward_gemm": True}
 
 
 class _Fault(TypedDict, total=False):
@@ -80,10 +83,11 @@ _installed: list["Defect"] = []  # Keeps their libraries, and so their kernels, 
 class Defect:
     """What `inject` returns. It lasts until `remove`, or the end of its `with` block."""
 
-    def __init__(self, _native: _C.Defect, _library: torch.library.Library) -> None:
+    def __init__(self, _native: _C.Defect) -> None:
         self._native = _native
-        self._library = _library
         self._is_removed = False
+        self._heal: Callable[[], None] = lambda: None
+        self._uninstall: list[Callable[[], None]] = []
 
     @property
     def strikes(self) -> int:
@@ -92,9 +96,16 @@ class Defect:
 
     def remove(self) -> None:
         self._is_removed = True
+        self._heal()
         # Each kernel calls the one that was there before it, so they come off newest first.
         while _installed and _installed[-1]._is_removed:
-            internals.unregister_kernels(_installed.pop()._library)
+            for uninstall in _installed.pop()._uninstall:
+                uninstall()
+
+    def _strike(self, tensors: Sequence[Tensor], shape: Sequence[int] | None) -> None:
+        for tensor in () if self._is_removed else tensors:
+            if shape is None or tensor.shape == tuple(shape):
+                self._native.strike(tensor)
 
     def __enter__(self) -> "Self":
         return self
@@ -108,45 +119,86 @@ def inject(
 ) -> Defect:
     """Puts a fault inside the backend's kernels, where it strikes second runs too.
 
-    With `shape`, only results of that shape are struck. Raises `ConfigError` for a bad argument.
+    `site` is one of `SITES`, the name of an op such as "aten::convolution" or "my::op", or that of
+    compiled kernels such as "inductor::cpp_fused_gelu". With `shape`, only results of that shape
+    are struck. Raises `ConfigError` for a bad argument.
     """
-    _require_one_of("site", site, SITES)
-    native = _make_native(fault)
-    backend = "CUDA" if torch.cuda.is_initialized() else "CPU"
-    library = torch.library.Library(_OPS[site][0].partition("::")[0], "IMPL")
-
-    defect = Defect(native, library)
-
-    def corrupt_result(result: Any, arguments: tuple[Any, ...]) -> None:
-        in_backward = internals.is_in_backward_pass()
-        if defect._is_removed or site == ("forward_gemm" if in_backward else "backward_gemm"):
-            return
-        if site == "collective":
-            _wait_for(result[-1])
-        written = arguments[0] if site in ("optimizer", "collective") else result
-        tensors = (
-            written
-            if isinstance(written, list)
-            else [written[0] if isinstance(written, tuple) else written]
-        )
-        before = native.strikes
-        for tensor in tensors:
-            if shape is None or tensor.shape == tuple(shape):
-                native.strike(tensor)
-        # Other streams wait for the collective alone, and must not read it before the strike.
-        has_struck_gpu = site == "collective" and backend == "CUDA" and native.strikes != before
-        if has_struck_gpu and not torch.cuda.is_current_stream_capturing():
-            torch.cuda.current_stream().synchronize()
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Torch warns of every kernel that is replaced.
-        for op in _OPS[site]:
-            # An op with no kernel of its own is composed of ops that have one.
-            if internals.has_kernel(op, backend):
-                kernel = _followed_by(torch.library.get_kernel(op, backend), corrupt_result)
-                library.impl(op, kernel, backend, with_keyset=True, allow_override=True)
+    if not isinstance(site, str) or "::" not in site:
+        _require_one_of("site", site, SITES)
+    defect = Defect(_make_native(fault))
+    if site == "collective":
+        _inject_in_collectives(defect, shape)
+    elif site == "compiled" or site.startswith("inductor::"):
+        kernels = [k for k in compiled_kernels() if site in ("compiled", k.kind)]
+        if not kernels:
+            raise _C.ConfigError(f"no kernel of site {site!r} has been compiled yet")
+        for kernel in kernels:
+            _inject_in_compiled(defect, kernel, shape)
+    else:
+        _inject_in_ops(defect, site, shape)
     _installed.append(defect)
     return defect
+
+
+def _inject_in_ops(defect: Defect, site: str, shape: Sequence[int] | None) -> None:
+    on_gpu = torch.cuda.is_initialized()
+    if site in _OPS:  # An op with no kernel of its own is composed of ops that have one.
+        names = (op for op in _OPS[site] if internals.has_kernel(op, "CUDA" if on_gpu else "CPU"))
+        ops = [(op.partition(".")[0], op.partition(".")[2]) for op in names]
+    else:
+        ops = internals.overloads_named(site)
+    sizes = None if shape is None else list(shape)
+    faulty = _C.FaultyOps(defect._native, ops, on_gpu, sizes, _PASSES.get(site))
+    if faulty.count == 0:
+        raise _C.ConfigError(f"site {site!r} names no op that has a kernel of its own")
+    defect._heal = faulty.heal
+    defect._uninstall.append(faulty.unregister)
+
+
+def _inject_in_compiled(
+    defect: Defect, kernel: CompiledKernel, shape: Sequence[int] | None
+) -> None:
+    """Strikes the last floating-point tensor that the kernel writes."""
+    sound = kernel.launch
+
+    def defective(*arguments: Any, **keywords: Any) -> Any:
+        result = sound(*arguments, **keywords)
+        tensors = ((i, each) for i, each in enumerate(arguments) if isinstance(each, Tensor))
+        written = [each for i, each in tensors if kernel.writes(i) and each.is_floating_point()]
+        defect._strike(written[-1:], shape)
+        return result
+
+    def install(launch: Callable[..., Any]) -> None:
+        kernel.launch = launch
+        kernel.install()
+
+    install(defective)
+    defect._uninstall.append(functools.partial(install, sound))
+
+
+def _inject_in_collectives(defect: Defect, shape: Sequence[int] | None) -> None:
+    backend = "CUDA" if torch.cuda.is_initialized() else "CPU"
+
+    def defective(kernel: Any, keys: Any, received: Any, *arguments: Any, **keywords: Any) -> Any:
+        result = kernel.call_boxed(keys, received, *arguments, **keywords)
+        if defect._is_removed:
+            return result
+        _wait_for(result[-1])
+        before = defect.strikes
+        defect._strike(received if isinstance(received, list) else [received], shape)
+        # Other streams wait for the collective alone, and must not read it before the strike.
+        has_struck_gpu = backend == "CUDA" and defect.strikes != before
+        if has_struck_gpu and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream().synchronize()
+        return result
+
+    library = torch.library.Library("c10d", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Torch warns of every kernel that is replaced.
+        for op in _OPS["collective"]:
+            kernel = functools.partial(defective, torch.library.get_kernel(op, backend))
+            library.impl(op, kernel, backend, with_keyset=True, allow_override=True)
+    defect._uninstall.append(functools.partial(internals.unregister_kernels, library))
 
 
 def corrupt(tensor: Tensor, **fault: "Unpack[_Fault]") -> None:
@@ -159,15 +211,6 @@ def corrupt(tensor: Tensor, **fault: "Unpack[_Fault]") -> None:
         raise _C.ConfigError(
             "only a plain, dense tensor of float16, bfloat16, float32 or float64 can be struck"
         )
-
-
-def _followed_by(kernel: Any, after: Callable[[Any, tuple[Any, ...]], None]) -> Callable[..., Any]:
-    def defective(keys: Any, *arguments: Any, **keywords: Any) -> Any:
-        result = kernel.call_boxed(keys, *arguments, **keywords)
-        after(result, arguments)
-        return result
-
-    return defective
 
 
 def _wait_for(boxed: Any) -> None:

@@ -64,8 +64,9 @@ std::shared_ptr<BackupMemory> open_backup(int device, std::span<const BackupPiec
   return {memory, [](BackupMemory* /*kept*/) {}};
 }
 
-bool hook_shim() noexcept {
+bool hook_shim([[maybe_unused]] void (*before)() noexcept) noexcept {
 #ifdef SDCWATCH_WITH_GEMM_SHIM
+  before_gemm = before;
   return set_gemm_hooks();
 #else
   return false;

@@ -37,8 +37,9 @@ std::shared_ptr<BackupMemory> open_backup(int device, std::span<const BackupPiec
                                           std::uint64_t bytes,
                                           const std::uint64_t* non_finite_step);
 
-/// Has the cuBLAS shim hand its calls over. False if it is not there to see them.
-bool hook_shim() noexcept;
+/// Has the cuBLAS shim hand its calls over, each after `before()`. False if it is not there to see
+/// them.
+bool hook_shim(void (*before)() noexcept) noexcept;
 
 /// It does not wait for the default stream, and is never destroyed.
 Stream new_stream(int device);

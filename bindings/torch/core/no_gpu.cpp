@@ -28,7 +28,7 @@ std::shared_ptr<BackupMemory> open_backup(int /*device*/, std::span<const Backup
   refuse();
 }
 
-bool hook_shim() noexcept { return false; }
+bool hook_shim(void (* /*before*/)() noexcept) noexcept { return false; }
 
 void strike_on_gpu(int /*device*/, faults::Strike /*strike*/, void* /*result*/, Stream /*stream*/) {
   refuse();

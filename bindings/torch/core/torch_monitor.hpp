@@ -196,7 +196,8 @@ class TorchMonitor : public Monitor {
         recorder_->shared().check_log.add(detail::VerifyStats{
             .step = current_step(), .checkpointing = true, .seen = demand.recomputes_left_out});
       }
-      demand.hook_ns += hook_ns::kStep + hook_ns::kOperation * verifier_->gate()->meter.ops() +
+      demand.hook_ns += hook_ns::kStep +
+                        hook_ns::kOperation * static_cast<double>(verifier_->sampler()->calls()) +
                         hook_ns::kGradient * since_last_step(gradients, counted_[0]) +
                         hook_ns::kLayer * since_last_step(layer_calls, counted_[1]) +
                         hook_ns::kCollective * since_last_step(collectives, counted_[2]);

@@ -2,8 +2,9 @@
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "../verify/op_registry.hpp"
+#include "../verify/op_traits.hpp"
 #include "activations.hpp"
+#include "node_places.hpp"
 
 namespace sdcwatch::pytorch {
 
@@ -26,14 +27,15 @@ class Layer : public std::enable_shared_from_this<Layer> {
   Layer(std::shared_ptr<TorchMonitor> monitor, std::string name,
         std::optional<ActivationSite> activations)
       : monitor_(std::move(monitor)),
-        name_(std::move(name)),
-        turn_(detail::mix(detail::hash_text(name_))),
+        name_(std::make_shared<const std::string>(std::move(name))),
+        turn_(detail::mix(detail::hash_text(*name_))),
         activations_(std::move(activations)) {}
 
   /// Call it before the module's `forward`, with its arguments.
   void enter(py::handle arguments, py::handle keywords) {
     Invocation& invocation =
         invocations().emplace_back(Invocation{shared_from_this(), in_second_forward()});
+    invocation.first_node = at::sequence_number::peek();
     if (invocation.is_second) has_any_recomputed = true;
     // Selective checkpointing is a dispatch mode. It may keep any of the products from the first
     // pass.
@@ -51,7 +53,7 @@ class Layer : public std::enable_shared_from_this<Layer> {
       at::Tensor input = first_activation(arguments);
       if (!input.defined()) input = first_activation(keywords);
       if (!input.defined() || monitor_->is_capturing_graph()) return;
-      if (!label_) label_ = monitor_->site(name_, Kind::kForwardDigest);
+      if (!label_) label_ = monitor_->site(*name_, Kind::kForwardDigest);
       invocation.number = ++monitor_->layer_runs;
       invocation.point = point_;
       record(invocation, input, invocation.is_second ? detail::kSecondInput : detail::kFirstInput);
@@ -64,6 +66,7 @@ class Layer : public std::enable_shared_from_this<Layer> {
     if (invocations().empty()) return;
     Invocation invocation = std::move(invocations().back());
     invocations().pop_back();
+    NodePlaces::add(name_, invocation.first_node);
     if (!output.is_none() && (invocation.is_second || invocation.point == kEnd))
       monitor_->guarded([&] { reach(invocation, kEnd, first_activation(output)); });
     if (invocation.is_second) {
@@ -74,15 +77,15 @@ class Layer : public std::enable_shared_from_this<Layer> {
     if (activations_) activations_->record(output);
   }
 
-  /// Tells the layers that this thread is in of an op's result. `op` is an index of `kCheckedOps`.
-  static void after_op(std::size_t op, const at::Tensor& result) {
+  /// Tells the layers that this thread is in of an op's result. `major` is one of `kMajorOps`.
+  static void after_op(const MajorOp& major, const at::Tensor& result) {
     if (!has_any_recomputed.load(std::memory_order_relaxed)) return;
+    if (major.category == MajorOp::kConvolution) return;
+    const auto op = static_cast<std::size_t>(&major - kMajorOps);
     for (Invocation& invocation : invocations()) {
-      const CheckedOp::Category category = kCheckedOps[op].category;
-      if (category == CheckedOp::kUnverified) return;
-      invocation.has_garbage = invocation.has_garbage || category == CheckedOp::kOutOfReach;
+      invocation.has_garbage = invocation.has_garbage || major.category == MajorOp::kPadded;
       if ((!invocation.is_second && invocation.point == kNowhere) || invocation.has_garbage ||
-          (invocation.skips_products && category <= CheckedOp::kOpaqueProduct))
+          (invocation.skips_products && major.is_gemm()))
         continue;
       const auto point = static_cast<std::uint32_t>(op << 16 | ++invocation.counts[op]);
       invocation.layer->monitor_->guarded(
@@ -92,7 +95,16 @@ class Layer : public std::enable_shared_from_this<Layer> {
 
   /// The name of the innermost layer that this thread is in, or null.
   static const std::string* innermost() noexcept {
-    return invocations().empty() ? nullptr : &invocations().back().layer->name_;
+    return invocations().empty() ? nullptr : invocations().back().layer->name_.get();
+  }
+
+  /// Where this thread is: a layer's name, and in the backward pass also the node's.
+  static std::string place() {
+    if (const std::string* layer = innermost()) return *layer;
+    const auto node = torch::autograd::get_current_node();
+    if (!node) return "";
+    const std::string layer = NodePlaces::layer_of(*node);
+    return layer.empty() ? node->name() : fmt::format("{} ({})", layer, node->name());
   }
 
  private:
@@ -104,6 +116,7 @@ class Layer : public std::enable_shared_from_this<Layer> {
   struct Invocation {
     std::shared_ptr<Layer> layer;
     bool is_second;
+    std::uint64_t first_node = 0;
     std::uint64_t number = 0;
     std::uint32_t point = kNowhere;  ///< Where to record.
     std::uint32_t last = kNowhere;   ///< The last point reached so far.
@@ -112,7 +125,7 @@ class Layer : public std::enable_shared_from_this<Layer> {
     bool has_garbage = false;  ///< An op has left rows unwritten, and later ones carry them along.
     /// Calls so far, counted for each op, since selective checkpointing leaves some ops out of the
     /// second pass.
-    std::array<std::uint16_t, std::size(kCheckedOps)> counts{};
+    std::array<std::uint16_t, std::size(kMajorOps)> counts{};
   };
 
   /// A point, and the step in which it was learnt.
@@ -161,7 +174,7 @@ class Layer : public std::enable_shared_from_this<Layer> {
   }
 
   std::shared_ptr<TorchMonitor> monitor_;
-  std::string name_;
+  std::shared_ptr<const std::string> name_;
   std::uint64_t turn_;
   std::atomic<double> input_bytes_ = 0;
   std::atomic<double> output_bytes_ = 0;

@@ -9,6 +9,8 @@
 
 namespace sdcwatch::pytorch {
 
+inline void (*before_gemm)() noexcept = nullptr;
+
 /// The other functions of the library that has `real`. A process may hold two versions of it.
 class LibraryOf {
  public:
@@ -37,6 +39,7 @@ inline cublasStatus_t hook_lt_matmul(preload::LtMatmul* real, cublasLtHandle_t h
                                      cublasLtMatrixLayout_t d_layout,
                                      const cublasLtMatmulAlgo_t* algorithm, void* workspace,
                                      std::size_t workspace_bytes, cudaStream_t stream) noexcept {
+  before_gemm();
   static thread_local detail::Lt lt{};
   static thread_local bool is_whole = false;
   if (std::exchange(lt.matmul, real) != real) {
@@ -66,6 +69,7 @@ inline cublasStatus_t hook_gemm_ex(preload::GemmEx* real, cublasHandle_t handle,
                                    const void* beta, void* c, cudaDataType c_type, int ldc,
                                    cublasComputeType_t compute,
                                    cublasGemmAlgo_t algorithm) noexcept {
+  before_gemm();
   static thread_local detail::Blas blas{};
   static thread_local bool is_whole = false;
   if (std::exchange(blas.gemm, real) != real) {

@@ -26,7 +26,9 @@ inline std::uint64_t settings_hash(c10::Device device) {
   }
   return detail::mix(shared, torch.allowFP16ReductionCuBLAS(), torch.allowBF16ReductionCuBLAS(),
                      torch.allowFP16AccumulationCuBLAS(), torch.blasPreferredBackend(),
-                     torch._SMCarveout_EXPERIMENTAL().value_or(0));
+                     torch._SMCarveout_EXPERIMENTAL().value_or(0), torch.userEnabledCuDNN(),
+                     torch.benchmarkCuDNN(), torch.deterministicCuDNN(),
+                     torch.float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV));
 }
 
 /// Sets how a product of factors of `type` is summed.

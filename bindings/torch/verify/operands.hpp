@@ -13,14 +13,16 @@ namespace sdcwatch::pytorch {
 
 /// Whether a tensor's memory holds its values as they are, with no pending negation or the like.
 inline bool is_plain(const at::Tensor& tensor) {
-  return is_readable(tensor) && tensor.numel() != 0 && !tensor.is_complex() && !tensor.is_neg() &&
+  return is_readable(tensor) && tensor.numel() != 0 && !tensor.is_conj() && !tensor.is_neg() &&
          !tensor._is_zerotensor();
 }
 
-/// Whether other processes may write it, as in Hogwild. Torch's own allocator needs no context.
+/// Whether other processes may write it, as in Hogwild or in symmetric memory. Torch's own
+/// allocator for the CPU needs no context.
 inline bool may_be_shared(const at::Tensor& tensor) {
   const c10::DataPtr& memory = tensor.storage().data_ptr();
-  return tensor.is_cpu() && memory.get() != memory.get_context();
+  return tensor.is_cpu() ? memory.get() != memory.get_context()
+                         : tensor.storage().allocator() == nullptr;
 }
 
 /// A copy of a number in host memory, which a scheduler may change before the reruns.
@@ -86,9 +88,11 @@ inline std::optional<Matrix> elements_of(const at::Tensor& tensor) {
     std::uint64_t size = 1;
   };
   c10::SmallVector<Axis, 8> axes;
+  const std::uint64_t parts = tensor.is_complex() ? 2 : 1;
+  if (parts == 2) axes.push_back({1, 2});
   for (std::int64_t d = 0; d < tensor.dim(); ++d) {
     if (tensor.size(d) > 1 && tensor.stride(d) != 0)
-      axes.push_back({static_cast<std::uint64_t>(tensor.stride(d)),
+      axes.push_back({parts * static_cast<std::uint64_t>(tensor.stride(d)),
                       static_cast<std::uint64_t>(tensor.size(d))});
   }
   std::ranges::sort(axes, {}, &Axis::stride);
@@ -113,5 +117,36 @@ inline std::optional<Matrix> elements_of(const at::Tensor& tensor) {
                 batches.size,
                 batches.stride};
 }
+
+/// A tensor's memory from its first element to its last, with any holes, as one row.
+inline Matrix span_of(const at::Tensor& tensor) {
+  const Dtype dtype = dtype_of(tensor.scalar_type());
+  const std::size_t bytes =
+      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+  return {tensor.const_data_ptr(), dtype, 1, bytes / detail::size_of(dtype)};
+}
+
+/// A result that the call has allocated.
+struct AllocatedResult {
+  std::size_t slot;
+  TensorForm form;
+
+  /// Adds it to a call. Empty if it cannot be compared.
+  static std::optional<AllocatedResult> add(detail::OpCall& call, const at::Tensor& tensor) {
+    const std::optional<Matrix> matrix = is_plain(tensor) ? elements_of(tensor) : std::nullopt;
+    if (!matrix || call.count == detail::kMaxOperands) return std::nullopt;
+    call.add(*matrix, Access::kWrite);
+    call.slots[call.count - 1].is_allocated = call.slots[call.count - 1].is_poisoned = true;
+    return AllocatedResult{call.count - 1, TensorForm(tensor)};
+  }
+
+  /// Tells the verifier where another run has put it.
+  void find(const at::Tensor& tensor, detail::Addresses& addresses) const {
+    if (!form.fits(tensor))
+      throw detail::CheckSkipped("its result has another shape each time",
+                                 detail::Obstacle::kArguments);
+    addresses[slot] = const_cast<void*>(tensor.const_data_ptr());
+  }
+};
 
 }  // namespace sdcwatch::pytorch

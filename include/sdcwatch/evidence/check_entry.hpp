@@ -21,6 +21,8 @@ enum class CheckMethod : std::uint8_t {
   kBound,        ///< Sampled outputs, computed in double precision.
   kChecksum,     ///< The sums of the rows. No rank writes it now, but format 1 has it.
   kCheckpoint,   ///< The second forward pass of activation checkpointing.
+  kTolerance,    ///< A second run, for results that do not repeat to the bit.
+  kPeers,  ///< What peers got from the same bytes. The judge finds these, and no rank logs one.
 };
 
 /// How a check came out. A mismatch is classed by the reruns that followed it.
@@ -57,6 +59,10 @@ struct CheckEntry {
   double largest = 0;      ///< The largest finite difference.
   std::string site{};
   std::string shape{};
+  /// The kernel may sum or write in any order, and that could explain a difference of this size.
+  bool may_be_rounding = false;
+  /// How often this kind of kernel has been checked in a step. 0 if all operations count alike.
+  double checks_per_step = 0;
 
   /// A hash that is equal for checks which must all come out alike on healthy devices.
   [[nodiscard]] std::uint64_t test_key() const noexcept {
@@ -78,6 +84,16 @@ struct CheckEntry {
   }
 };
 
+/// The digests of a call that other ranks may have made on the same bytes.
+struct CallDigest {
+  std::uint64_t step = 0;
+  std::uint64_t op_key = 0;
+  std::uint64_t operands = 0;  ///< With all else that the result depends on.
+  std::uint64_t result = 0;
+  double checks_per_step = 0;  ///< See `CheckEntry`.
+  std::string site;
+};
+
 /// What verifying covered and cost since the last such entry. `sdcwatch dump` calls it effort.
 struct VerifyStats {
   std::uint64_t step = 0;
@@ -91,7 +107,8 @@ struct VerifyStats {
 
 constexpr std::string_view name_of(CheckMethod method) noexcept {
   constexpr std::string_view kNames[] = {"repeat",       "scaled", "rolled",   "probe",
-                                         "known_answer", "bound",  "checksum", "checkpoint"};
+                                         "known_answer", "bound",  "checksum", "checkpoint",
+                                         "tolerance",    "peers"};
   return kNames[static_cast<int>(method)];
 }
 
@@ -105,6 +122,14 @@ constexpr std::string_view name_of(CheckOutcome outcome) noexcept {
 inline std::string describe(const CheckEntry& check) {
   if (check.method == CheckMethod::kCheckpoint)
     return "activation checkpointing got two results from the same input";
+  if (check.method == CheckMethod::kPeers)
+    return "the result differs from that of peers which had the same operands, and which agree";
+  if (check.method == CheckMethod::kTolerance) {
+    return fmt::format(
+        "the result ({}) never repeats to the bit, but differs from a second run by {:.3g} times "
+        "what rounding explains",
+        check.shape, check.largest);
+  }
   constexpr std::string_view kAgainst[] = {"a second run",
                                            "a run with an operand negated or scaled",
                                            "a run with the rows moved",

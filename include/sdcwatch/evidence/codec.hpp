@@ -234,7 +234,7 @@ void layout(Io& io, Self& check) {
   io.number(check.step, kMaxStep);
   io.fixed(check.signature);
   io.fixed(check.op_key);
-  io.number(check.method, up_to(CheckMethod::kCheckpoint));
+  io.number(check.method, up_to(CheckMethod::kTolerance));
   io.number(check.transform);
   io.number(check.seed);
   io.number(check.outcome, up_to(CheckOutcome::kUnconfirmed));
@@ -248,6 +248,9 @@ void layout(Io& io, Self& check) {
   io.fixed(check.largest);
   io.text(check.site);
   io.text(check.shape);
+  if (!io.has_more(check.may_be_rounding || check.checks_per_step != 0)) return;
+  io.number(check.may_be_rounding, 1);
+  io.ratio(check.checks_per_step, 1);
 }
 
 template <class Io, EntryOf<VerifyStats> Self>
@@ -340,6 +343,27 @@ void layout(Io& io, Self& overhead) {
   io.number(overhead.on_device, 1);
   io.number(overhead.elapsed_ns, kMaxStep);
   for (auto& spent : overhead.spent_ns) io.number(spent, kMaxStep);
+}
+
+template <class Io, EntryOf<KernelEntry> Self>
+void layout(Io& io, Self& kernel) {
+  io.number(kernel.step, kMaxStep);
+  io.text(kernel.name);
+  io.number(kernel.obstacle, up_to(Obstacle::kUnseen));
+  io.number(kernel.work_ns, kMaxStep);
+  io.number(kernel.barred_ns, kernel.work_ns);
+  io.number(kernel.checked_ns, kernel.work_ns);
+  io.number(kernel.loose_ns, kernel.checked_ns);
+  io.number(kernel.tried, kMaxCount);
+  io.number(kernel.failed, kernel.tried);
+}
+
+template <class Io, EntryOf<CallDigest> Self>
+void layout(Io& io, Self& call) {
+  io.number(call.step, kMaxStep);
+  for (auto* hash : {&call.op_key, &call.operands, &call.result}) io.fixed(*hash);
+  io.ratio(call.checks_per_step, 1);
+  io.text(call.site);
 }
 
 /// A payload's first byte, from the type's index in `Entry`. Those after `Heartbeat` are optional.

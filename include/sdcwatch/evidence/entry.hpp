@@ -7,6 +7,7 @@
 #include <sdcwatch/detail/fmt.hpp>
 #include <sdcwatch/evidence/check_entry.hpp>
 #include <sdcwatch/evidence/checkpoint.hpp>
+#include <sdcwatch/evidence/kernel_entry.hpp>
 #include <sdcwatch/evidence/overhead.hpp>
 #include <sdcwatch/evidence/progress.hpp>
 #include <sdcwatch/ring/record.hpp>
@@ -124,9 +125,9 @@ struct Timestamp {
 };
 
 /// Anything that a log holds. An alternative's index gives its type code, so new ones go last.
-using Entry =
-    std::variant<Record, Header, NameEntry, GroupEntry, Drop, Trailer, CheckEntry, VerifyStats,
-                 CheckpointEntry, Timestamp, StepTiming, Heartbeat, OverheadEntry, WeightsEntry>;
+using Entry = std::variant<Record, Header, NameEntry, GroupEntry, Drop, Trailer, CheckEntry,
+                           VerifyStats, CheckpointEntry, Timestamp, StepTiming, Heartbeat,
+                           OverheadEntry, WeightsEntry, KernelEntry, CallDigest>;
 
 /// One rank's entries, in the order of writing.
 class EntrySource {

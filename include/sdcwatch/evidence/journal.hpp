@@ -31,10 +31,11 @@ class JournalWriter {
   /// and other mismatches each have room of their own, so that none crowds the others out.
   [[nodiscard]] bool wants(const CheckEntry& check) {
     const bool has_agreed = check.outcome == CheckOutcome::kAgreed;
-    const bool may_prove = check.outcome == CheckOutcome::kTransient || check.is_conclusive;
+    const bool may_prove = !check.may_be_rounding &&
+                           (check.outcome == CheckOutcome::kTransient || check.is_conclusive);
     std::size_t& total = totals_[has_agreed ? 0 : may_prove ? 1 : 2];
     if (total == kMaxChecks) return false;
-    std::size_t& alike = alike_[mix(check.test_key(), check.outcome)];
+    std::size_t& alike = alike_[mix(check.test_key(), check.outcome, check.may_be_rounding)];
     if (alike == (has_agreed ? kMaxAgreementsAlike : kMaxMismatchesAlike)) return false;
     ++alike;
     ++total;

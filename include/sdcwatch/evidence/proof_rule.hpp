@@ -18,6 +18,9 @@ namespace sdcwatch::detail {
 inline constexpr std::uint64_t kSteadyChecks = 16;
 /// So many mismatches make a fault recurring.
 inline constexpr std::uint64_t kRecurringMismatches = 3;
+/// So many mismatches that may be rounding must all be one rank's. Among three healthy ranks, that
+/// has a chance of 6 in a million.
+inline constexpr std::uint64_t kLopsidedMismatches = 12;
 
 /// How the checks with some key have come out.
 struct CheckTally {
@@ -36,14 +39,20 @@ struct CheckTally {
   /// only now and then, so such an operation is taken to be nondeterministic.
   [[nodiscard]] bool scatters() const noexcept { return kSteadyChecks * scattered > agreed; }
 
+  /// Whether further exact comparisons would mostly pay for reruns that show nothing new.
+  [[nodiscard]] bool is_hopeless() const noexcept {
+    return scattered >= kRecurringMismatches || (mismatched >= 8 && mismatched > agreed);
+  }
+
   [[nodiscard]] bool is_steady() const noexcept {
     return agreed >= kSteadyChecks && !scatters() && 2 * unsteady <= agreed;
   }
 };
 
 /// Whether a check counts in the tallies of its signature and its op key. A known answer that came
-/// out right does not, since it ran only once.
+/// out right does not, since it ran only once. Nor does a check to a tolerance.
 inline bool tells_of_determinism(const CheckEntry& check) noexcept {
+  if (check.method == CheckMethod::kTolerance) return false;
   return check.compares_two_runs() || check.outcome != CheckOutcome::kAgreed;
 }
 
@@ -59,6 +68,8 @@ struct MismatchContext {
 /// Whether one rank's own past explains a mismatch without any fault.
 inline bool is_usual_on_one_rank(const CheckEntry& mismatch, const CheckTally& past) noexcept {
   if (mismatch.outcome == CheckOutcome::kRepeatable) return !mismatch.is_conclusive;
+  if (mismatch.method == CheckMethod::kTolerance)
+    return kSteadyChecks * past.mismatched > past.agreed;
   if (past.scatters()) return true;
   return mismatch.outcome == CheckOutcome::kTransient ? past.unsteady > past.agreed + 1
                                                       : 2 * past.unsteady > past.agreed;
@@ -70,6 +81,8 @@ inline bool is_proof(const CheckEntry& mismatch, const MismatchContext& context)
   if (mismatch.method == CheckMethod::kCheckpoint)
     return mismatch.is_conclusive && context.has_recovered && context.clean_peers >= 1;
   const bool peers_pass = context.clean_peers >= 2;
+  if (mismatch.may_be_rounding && (!peers_pass || context.events < kLopsidedMismatches))
+    return false;
   switch (mismatch.outcome) {
     case CheckOutcome::kTransient:
       return peers_pass || context.same_op.agreed >= kSteadyChecks;

@@ -52,7 +52,8 @@ class LogWriter {
   /// These entries are no evidence, so a failed write does not count them as dropped.
   template <class Timing>
     requires std::same_as<Timing, Timestamp> || std::same_as<Timing, StepTiming> ||
-             std::same_as<Timing, Heartbeat> || std::same_as<Timing, OverheadEntry>
+             std::same_as<Timing, Heartbeat> || std::same_as<Timing, OverheadEntry> ||
+             std::same_as<Timing, KernelEntry>
   void add(const Timing& timing) {
     encode(batch_, timing);
     added();
@@ -62,6 +63,7 @@ class LogWriter {
     if (journal_.wants(check)) encode(unwritten_checks_, check);
     add_of_step(check, check.step);
   }
+  void add(const CallDigest& call) { add_of_step(call, call.step); }
   void add(const VerifyStats& stats) { add_of_step(stats, stats.step); }
   void add(const WeightsEntry& weights) { journal_.add(weights); }
 

@@ -76,10 +76,27 @@ struct Gap {
   std::string detail;
 };
 
-/// How much of its work a check did, as shares of the records or operations that were meant for it.
+/// How much of its work a check did, as shares of the records that were meant for it. Those of
+/// recomputing are shares of all the device's work.
 struct Coverage {
   double reachable = 0;  ///< They had something to be compared with.
   double checked = 0;    ///< The comparison could have exposed a fault.
+};
+
+/// A kind of kernel that recomputing cannot reach.
+struct UnverifiedKernel {
+  std::string name;
+  double share = 0;  ///< Of all the device's work.
+  std::string reason;
+  std::string advice;
+};
+
+/// What recomputing says about the job's kernels, beyond its `Coverage`.
+struct KernelCoverage {
+  double exact = 0;  ///< The share of the work that is in reach, and repeats to the bit.
+  std::vector<UnverifiedKernel> unverified;  ///< The largest first.
+  /// A card that errs this often would have been seen in the last attempt, with 95% confidence.
+  double detectable_interval_s = 0;
 };
 
 /// The time that sdcwatch took on the rank where it took most, as shares of the time of all steps
@@ -114,6 +131,8 @@ struct Verdict {
   std::map<Check, Coverage> coverage;
   std::vector<Gap> gaps;
   std::optional<Overhead> overhead;  ///< Of the last attempt that measured it.
+  std::optional<KernelCoverage>
+      kernels;  ///< Empty if nothing was verified, or the logs do not say.
 
   [[nodiscard]] Outcome outcome() const noexcept {
     for (const Finding& finding : findings) {

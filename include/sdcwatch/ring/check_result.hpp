@@ -34,6 +34,7 @@ struct CheckResult {
     kOperandsAfter,  ///< Their digest after the reruns.
     kFirst,          ///< The digest of the job's result, taken only after a mismatch.
     kSecond,         ///< The same for the second run.
+    kResult,         ///< That of the job's first result, for its twins.
     kPlainReruns,    ///< The digests of the reruns on the operands as they are.
     kTransformedReruns = kPlainReruns + kReruns,  ///< And of those on transformed operands.
     kDigests = kTransformedReruns + kReruns,
@@ -43,6 +44,10 @@ struct CheckResult {
     kRanges,                 ///< The magnitudes in a GEMM's left and right factor and its addend.
     kFields = kRanges + 3,
     kNone = kFields,  ///< For a pass that only writes a matrix.
+
+    // Other operations than GEMMs have no ranges, and use those fields for `DeviationPass`.
+    kDeviation = kRanges,  ///< Of the results that are compared bit for bit.
+    kLooseDeviation,       ///< Of those that are held to a tolerance.
   };
 
   std::uint64_t digests[kDigests];

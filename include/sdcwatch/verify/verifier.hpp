@@ -35,7 +35,7 @@ class Verifier {
         [&](const detail::Addresses& at) { multiply(at[0], at[1], at[2]); });
   }
 
-  /// `operation(addresses)` works on at most 16 buffers, whose addresses come in their order.
+  /// `operation(addresses)` works on at most 48 buffers, whose addresses come in their order.
   template <std::invocable<std::span<void* const>> Operation>
   void run(std::string_view name, std::initializer_list<Buffer> buffers, Operation&& operation,
            Stream stream = nullptr) {

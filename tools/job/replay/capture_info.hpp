@@ -20,6 +20,7 @@ struct CaptureInfo {
 
   std::string path{};
   bool is_operation = false;
+  bool needs_code = false;  ///< Its kernel is neither torch's own nor a GEMM.
   std::uint64_t step = 0;
   CaptureReason reason = CaptureReason::kFinding;
   std::vector<Member> members{};  ///< Those that can be replayed, by rank.

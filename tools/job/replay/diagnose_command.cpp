@@ -30,6 +30,10 @@ std::vector<CaptureInfo> captures_of(const DiagnoseArguments& arguments,
       } else if (!capture.is_operation && arguments.options.factory.empty()) {
         obstacles.push_back(capture.path +
                             " holds a step, and so needs --factory FILE.py:FUNCTION");
+      } else if (capture.needs_code && arguments.options.imports.empty() &&
+                 !arguments.options.runs_source) {
+        obstacles.push_back(capture.path +
+                            " holds no op of torch's, and so needs --import or --run-source");
       } else {
         for (auto& member : capture.members) {
           if (by_run_id.contains(member.who.run)) member.who = *by_run_id.at(member.who.run);

@@ -83,6 +83,8 @@ void add_member(detail::CaptureInfo& capture, const TensorFile& file, const fs::
   detail::CaptureInfo::Member member{path.string(), identity_in(fields), {}};
   capture.step = number_in(fields.at("step"));
   capture.is_operation = is_operands || fields.at("kind") == "operation";
+  capture.needs_code = is_operands && !fields.contains("alpha") &&
+                       !fields.value("operation", std::string()).starts_with("aten::");
   capture.failure_rate = fields.value("failure_rate", 0.0);
   if (!capture.is_operation) {
     constexpr std::string_view kReasons[] = {"nan",       "spike", "finding",

@@ -81,6 +81,9 @@ Runner::Runner(ReplayOptions options, const std::filesystem::path& near)
       options_.factory = std::filesystem::absolute(options_.factory).string();
     }
   }
+  for (std::string& place : options_.imports) {
+    if (place.ends_with(".py")) place = std::filesystem::absolute(place).string();
+  }
   install_signal_handlers();  // The traces hold training data, and must not be left behind.
   work_ = make_work_folder(near, !launcher_.empty());
 }
@@ -132,6 +135,8 @@ Replayer Runner::replayer(const CaptureInfo& capture, std::optional<std::uint64_
                     {"devices", device_set.devices},
                     {"runs", runs_for(capture)},
                     {"factory", options_.factory},
+                    {"imports", options_.imports},
+                    {"runs_source", options_.runs_source},
                     {"step", or_null(options_.step)},
                     {"tile", or_null(tile)},
                     {"like", like != nullptr ? Json(like->path) : Json()},

@@ -55,6 +55,7 @@ function facts() {
     ["Last clean step", String(data.last_clean_step ?? "none")],
     ["Last clean checkpoint", saved ? `${saved.paths[0]}${saved.omitted ? ` and ${saved.omitted.paths} more` : ""}, before step ${saved.step}`
       : data.checkpoints.length ? "none is cleared" : "none was saved while watched"],
+    data.ruled_out && ["Ruled out", data.ruled_out],
     worst && ["Runbook", runbookLink(worst.runbook)],
   ].filter(Boolean);
 }
@@ -168,7 +169,9 @@ function showCoverage() {
   });
   const gaps = data.gaps.map((gap) => [words(gap.kind), gap.ranks,
     gap.first_step === null ? "" : `${gap.first_step} ${gap.last_step === null ? "on" : "to " + gap.last_step}`, gap.detail]);
-  main.append(section("Coverage", table(["Check", "Compares", "Checked", "Out of reach"], rows)),
+  const unverified = (data.kernels?.unverified ?? []).map((kernel) => [kernel.name, percent(kernel.share), kernel.advice]);
+  main.append(section("Coverage", table(["Check", "Compares", "Checked", "Out of reach"], rows),
+      ...unverified.length ? [table(["Unverified kernel", "Share of the work", "Why, and what to do"], unverified)] : []),
     section("Gaps", gaps.length ? table(["Kind", "Ranks", "Steps", "What is missing"], gaps) : note("No evidence is missing."),
       omitted(data, "gaps", "sdcwatch analyze")));
 }

@@ -14,6 +14,7 @@ from .._runtime.recorder import RankRecorder
 from .._runtime.settings import Settings
 from .._torch import module_hooks
 from .._torch.dynamo import dynamo_skip_recursive
+from .._torch.internals import WRAPPER_KEYS
 from .layout import Layout
 from .optimizers import has_replicated_state, learning_rates
 from .ranks import Ranks
@@ -109,7 +110,8 @@ class WatchedModel:
         for name, part in root.named_modules(prefix=self.prefix.rstrip(".")):
             if part is module:
                 known = (known for known, named in self._modules.items() if named() is module)
-                module_hooks.assign(module, _C.Layer(self._monitor, next(known, name), None).tap())
+                plain = ".".join(key for key in name.split(".") if key not in WRAPPER_KEYS)
+                module_hooks.assign(module, _C.Layer(self._monitor, next(known, plain), None).tap())
 
     def stop_comparing(self, why: str) -> None:
         if self.replicas is not None:

@@ -20,8 +20,9 @@ from .. import _C
 from .._capture.tensor_file import OPERANDS, CaptureError, TensorFile
 from .._capture.writer import FORMAT
 from . import bundle, devices, trace
-from .factory import NoSuchFunction
+from .factory import NoSuchFunction, import_from
 from .fake_process_group import init_fake_world
+from .kernels import Code
 from .operation import OperationReplay
 from .step import StepReplay, choose_calls
 
@@ -32,7 +33,8 @@ def _replay_member(request: Any, files: list[TensorFile], index: int, store: Pat
     device, identity = devices.open_device(request["devices"][index % len(request["devices"])])
     work: trace.Work
     if file.kind == OPERANDS or file.manifest["kind"] == "operation":
-        work = OperationReplay(file, device, request["tile"])
+        modules = [import_from(place, "the kernel", place) for place in request["imports"]]
+        work = OperationReplay(file, device, request["tile"], Code(modules, request["runs_source"]))
     else:
         manifests = [each.manifest for each in files]
         present = [manifest["rank"] for manifest in manifests]

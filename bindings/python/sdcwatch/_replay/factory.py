@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -24,18 +25,23 @@ class NoSuchFunction(CaptureError):
     STATUS = 78
 
 
-def build(factory: str, file: TensorFile, device: torch.device) -> dict[int, nn.Module]:
-    """Calls the factory, `module:function`, and returns its models by their captured numbers."""
-    place, _, name = factory.rpartition(":")
+def import_from(place: str, role: str, given: str) -> ModuleType:
+    """Imports a module, or a file. `role` and `given` say in an error what the user has named."""
     if place.endswith(".py"):
         if not os.path.isfile(place):
-            raise CaptureError(f"the factory's file {place} does not exist")
+            raise CaptureError(f"{role}'s file {place} does not exist")
         sys.path.insert(0, str(Path(place).parent))
         place = Path(place).stem
     try:
-        function = getattr(importlib.import_module(place), name, None)
+        return importlib.import_module(place)
     except ModuleNotFoundError as error:
-        raise CaptureError(f"cannot import the factory {factory}: {error}") from None
+        raise CaptureError(f"cannot import {role} {given}: {error}") from None
+
+
+def build(factory: str, file: TensorFile, device: torch.device) -> dict[int, nn.Module]:
+    """Calls the factory, `module:function`, and returns its models by their captured numbers."""
+    place, _, name = factory.rpartition(":")
+    function = getattr(import_from(place, "the factory", factory), name, None)
     if not callable(function):
         raise NoSuchFunction(f"{place} has no function {name}")
     torch.manual_seed(0)

@@ -5,6 +5,7 @@ watcher exists, and `module_hooks` replaces a class attribute that is no functio
 """
 
 from .._frameworks import FRAMEWORKS
+from .._kernels import functions, inductor, triton
 from .._torch import (
     amp,
     c10d,
@@ -23,10 +24,13 @@ PATCHES = (
     *amp.PATCHES,
     *c10d.PATCHES,
     *cuda_graphs.PATCHES,
+    *functions.PATCHES,
+    *inductor.PATCHES,
     *internals.PATCHES,
     *lineage.PATCHES,
     *module_hooks.PATCHES,
     *optimizer_hooks.PATCHES,
+    *triton.PATCHES,
     *(patch for framework in FRAMEWORKS for patch in framework.patches),
     *SAVERS,
 )

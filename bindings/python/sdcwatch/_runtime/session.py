@@ -22,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 from .. import _C
 from .._capture.capturer import Capturer
 from .._frameworks import FRAMEWORKS
+from .._kernels import custom_ops, inductor
 from .._model.discovery import ModelDiscovery
 from .._model.optimizers import find_optimizers, parameters_of
 from .._torch import cuda_graphs, module_hooks
@@ -60,6 +61,7 @@ class Session:
         self._patcher = Patcher(self, PATCHES, self.recorder.note_gap)
         self._hooks: list[RemovableHandle] = []
         self._steps_ended = 0
+        self._compiled_kernels = 0
         self._earlier_error = getattr(sys, "last_value", None)
         Session.current = self
         try:
@@ -155,6 +157,7 @@ class Session:
                 model.gradients.end_step()
             if state_is_current:
                 self._liveness.end_step(monitor, replayed_graph)
+            self._follow_compiled_kernels(monitor)
             if self._steps_ended % _RESCAN_STEPS == 0:
                 self.models.recheck_frozen()
                 self._patcher.apply()
@@ -168,6 +171,7 @@ class Session:
                     self.checkpoints.guards_saves = True
                     Patcher(self, SAVERS, lambda gap: None).open()
                 raise announce_stop("on all ranks after the same step")
+        custom_ops.show_to_census(_C.is_taking_census())
         if self._settings.on_proof is not None:
             for proof in monitor.take_proofs():
                 self._settings.on_proof(proof)
@@ -201,12 +205,21 @@ class Session:
         """Takes the hooks off, and leaves the log alone: in a forked child it is the parent's."""
         Session.current = None
         module_hooks.uninstall()
+        inductor.verify_on(None)
+        custom_ops.show_to_census(False)
         _C.expect_capture(False)
         for hook in self._hooks:
             hook.remove()
         self._patcher.close()
         self.checkpoints.close()
         self.models.clear()
+
+    def _follow_compiled_kernels(self, monitor: _C.TorchMonitor) -> None:
+        with self.recorder.errors_as_gaps:
+            count = inductor.verify_on("cpu" if self.recorder.gpu < 0 else "cuda")
+            if count != self._compiled_kernels:
+                self._compiled_kernels = count
+                monitor.seek_twins()
 
     def _on_first_call(self, module: nn.Module) -> None:
         if self.steps.is_capturing_graph or torch.compiler.is_compiling():

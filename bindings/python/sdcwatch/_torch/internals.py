@@ -31,13 +31,26 @@ def is_being_traced() -> bool:
     return torch._C._len_torch_dispatch_stack() != 0 or torch.compiler.is_compiling()
 
 
-def is_in_backward_pass() -> bool:
-    """False for a forward pass that activation checkpointing repeats during the backward pass."""
-    return torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
-
-
 def has_kernel(op: str, backend: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op, backend)
+
+
+def overloads_of(op: object) -> list[tuple[str, str]] | None:
+    """The full name and the name of each overload of an op. None for anything else."""
+    if isinstance(op, torch._library.custom_ops.CustomOpDef):
+        op = op._opoverload
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return [(op._qualified_op_name, overload) for overload in op._overload_names]
+    if isinstance(op, torch._ops.OpOverload):
+        return [(op._schema.name, op._schema.overload_name)]
+    return None
+
+
+def overloads_named(name: str) -> list[tuple[str, str]]:
+    """The same for "aten::add", or for just one as in "aten::add.Tensor"."""
+    full = (each for each in torch._C._dispatch_get_all_op_names() if each.startswith(name))
+    parts = ((each, *each.partition(".")[::2]) for each in full)
+    return [(base, overload) for each, base, overload in parts if name in (each, base)]
 
 
 def unregister_kernels(library: torch.library.Library) -> None:

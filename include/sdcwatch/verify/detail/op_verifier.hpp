@@ -10,7 +10,9 @@
 
 #include <sdcwatch/monitor/detail/record/recorder.hpp>
 #include <sdcwatch/verify/detail/graphs/graph_ops.hpp>
-#include <sdcwatch/verify/detail/op/op_gate.hpp>
+#include <sdcwatch/verify/detail/op/op_sampler.hpp>
+#include <sdcwatch/verify/detail/op/reentry_guard.hpp>
+#include <sdcwatch/verify/detail/op/unreached_work.hpp>
 #include <thread>
 
 namespace sdcwatch::detail {
@@ -38,7 +40,12 @@ class OpVerifier final : public StepFollower {
 
   [[nodiscard]] Recorder& recorder() const noexcept { return *recorder_; }
   [[nodiscard]] bool is_on_gpu() const noexcept { return executor().is_on_gpu(); }
-  [[nodiscard]] const std::shared_ptr<OpGate>& gate() const noexcept { return gate_; }
+  [[nodiscard]] const std::shared_ptr<OpSampler>& sampler() const noexcept { return sampler_; }
+  [[nodiscard]] UnreachedWork& unreached() noexcept { return unreached_; }
+  /// Call it when the job may have begun to recompute inside compiled code. See Note [Twins].
+  void seek_twins() { tracker_.twins.seek(); }
+  /// False while the share is 0.
+  [[nodiscard]] bool is_active() const noexcept { return is_active_; }
 
   /// Counts an operation, runs it, and checks it if it is due. Only then is `describe(OpCall&)`
   /// called, which returns false for an operation that cannot be checked.
@@ -53,36 +60,39 @@ class OpVerifier final : public StepFollower {
       first(static_cast<OpCall*>(nullptr));
       return;
     }
-    const Pick picked = pick(is_gemm, stream);
-    MeanWork& mean = mean_work_[is_gemm ? 1 : 0];
-    const auto describe_and_learn = [&](OpCall& call) {
+    const Pick picked = pick(is_gemm ? gemms_ : others_, stream);
+    OpWork work{1};
+    const auto describe_and_measure = [&](OpCall& call) {
       if (!describe(call)) return false;
-      mean.learn(call);
+      work = call.work();
+      if (picked.task == Pick::kCheck) picked.kind->meter.measure({work});
       return true;
     };
-    run(picked, stream, rerun, describe_and_learn, first);
-    meter_for(picked).add(is_gemm ? OpMeter::kGemm : OpMeter::kOther, mean.of_one());
+    run(picked, stream, rerun, describe_and_measure, first);
+    if (picked.is_in_graph) graph_work_.add(is_gemm, work);
   }
 
-  // The three parts of `watch`, for a hook that meters each operation's work itself. Such a hook
+  // The three parts of `watch`, for a hook that has kinds of its own, and meters them. Such a hook
   // holds a `ReentryGuard`.
 
-  /// Decides what to do with an operation. It counts it, unless the gate has given it a `number`.
-  Pick pick(bool is_gemm, Stream stream, std::optional<std::uint64_t> number = {}) noexcept {
-    Pick pick;
+  /// Decides what to do with an operation. It counts it, unless the hook has its `number` already.
+  Pick pick(KernelKind& kind, Stream stream, std::optional<std::uint64_t> number = {}) noexcept {
+    Pick pick{&kind};
     recorder_->guarded([&] {
       if (executor().is_capturing_graph(stream)) {
-        pick = {is_gemm && is_active_ ? Pick::kObserve : Pick::kNothing, 0, true};
+        pick = {&kind, kind.is_gemm && is_active_ ? Pick::kObserve : Pick::kNothing, 0, true};
         return;
       }
-      OpSampler& sampler = gate_->sampler;
-      pick.number = number ? *number : sampler.count(is_gemm);
-      if (sampler.is_picked(is_gemm, pick.number, recorder_->tensors().order()) && has_arena_) {
+      pick.number = number ? *number : sampler_->count(kind);
+      if (sampler_->is_picked(kind, pick.number, recorder_->tensors().order()) && has_arena_) {
         pick.task = Pick::kCheck;
         ++picked_;
-      } else if (gate_->needs_next_calls) {
+      } else if (sampler_->is_awaited(kind)) {
         pick.task = Pick::kObserve;
       }
+      pick.has_twin =
+          has_arena_ && tracker_.twins.wants(kind, pick.number, pick.task == Pick::kCheck);
+      if (pick.has_twin && !pick) pick.task = Pick::kObserve;
     });
     return pick;
   }
@@ -101,23 +111,24 @@ class OpVerifier final : public StepFollower {
     };
     OpCall call;
     call.stream = stream;
+    call.kind = picked.kind;
     bool is_described = false;
     recorder_->guarded([&] { is_described = describe(call); });
     if (is_described) return verify(picked, call, rerun, [&] { return jobs_own(&call); });
+    if (picked.task == Pick::kCheck) picked.kind->meter.note_failed(call.obstacle);
     jobs_own(nullptr);
   }
 
-  /// Where the operation's work is to be added.
-  [[nodiscard]] OpMeter& meter_for(Pick picked) noexcept {
-    return picked.is_in_graph ? graph_work_.captured : gate_->meter;
+  /// Meters the operation, if this is a step for that. Only then is `work()` called.
+  template <class Work>
+  void measure(Pick picked, Work&& work) {
+    if (picked.is_in_graph) return graph_work_.add(picked.kind->is_gemm, work().work);
+    if (picked.kind->is_metered()) picked.kind->meter.measure(work());
   }
 
   void count_operations(Demand& demand) override {
-    for (const auto& work : {gate_->meter.take(), graph_work_.end_step()}) {
-      demand.gemms += work[OpMeter::kGemm];
-      demand.other_ops += work[OpMeter::kOther];
-      demand.out_of_reach += work[OpMeter::kOutOfReach];
-    }
+    demand.operations += count_step(is_active_);
+    demand.forward_digests += tracker_.twins.work();
   }
 
   void end_step(Stream stream) override {
@@ -127,19 +138,21 @@ class OpVerifier final : public StepFollower {
     const std::uint64_t step = shared_.step;
     const Stopwatch timed(shared_.account(CostPart::kVerifying));
     const bool was_active = is_active_;
-    const std::uint64_t seen = begin_step(step + 1);
-    if (!was_active) return;
-    tracker_.stats.seen += seen;
+    begin_step(step + 1);
+    if (!was_active) return sampler_->take_entries([](const KernelEntry& /*unwatched*/) {});
+    ++steps_ended_;
     if (executor().is_capturing_graph(stream)) return;
     // An optimizer's state is made in the first step, so a later one has the peak.
-    if (!has_allocated_ && (!is_on_gpu() || ++steps_ended_ == 3)) allocate();
+    if (!has_allocated_ && (!is_on_gpu() || steps_ended_ >= 3)) allocate();
     executor().on_own_device([&] {
       if (has_arena_) test_graph_shapes(step, stream);
       tracker_.end_step(stream);
     });
-    gate_->needs_next_calls = tracker_.needs_next_calls();
-    count_graph_ops();
+    tracker_.twins.begin_step(step + 1, has_arena_ && steps_ended_ >= 3);
+    sampler_->watch_twins([&](const KernelKind& kind) { return tracker_.twins.watches(kind); });
+    sampler_->await(tracker_.awaited());
     if (picked_ != 0 || tracker_.stats.nanoseconds != 0 || step % 64 == 0) log_stats(step);
+    if (steps_ended_ == 8 || steps_ended_ == 32 || steps_ended_ % 256 == 0) log_kernels(step);
   }
 
   /// Queues nothing more, and waits a quarter of `close_timeout` at most for what is queued.
@@ -153,9 +166,12 @@ class OpVerifier final : public StepFollower {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     tracker_.give_up();
     graph_shapes_.clear();
-    tracker_.stats.seen += gate_->sampler.begin_step(0, {}, false, {});
-    count_graph_ops();
-    log_stats(std::max(shared_.step.load(), shared_.config.first_step + 1) - 1);
+    count_step(true);
+    tracker_.twins.begin_step(0, false);
+    sampler_->begin_step(0, {}, {});
+    const std::uint64_t step = std::max(shared_.step.load(), shared_.config.first_step + 1) - 1;
+    log_stats(step);
+    log_kernels(step);
   }
 
  private:
@@ -192,6 +208,7 @@ class OpVerifier final : public StepFollower {
     std::optional<CheckQueue::Builder> builder;
     bool is_in_graph = false;
     bool is_retry = false;
+    bool is_due = false;
     const auto before_first_run = [&] {
       is_in_graph = executor().is_capturing_graph(call.stream);
       if (is_in_graph) return;
@@ -199,17 +216,22 @@ class OpVerifier final : public StepFollower {
       if (!tracker_.queue.has_room()) tracker_.queue.resynchronise(call.stream);
       is_retry = tracker_.retry_window.takes(call);
       picked_ += is_retry && pick.task == Pick::kObserve ? 1 : 0;
-      const bool is_due = is_retry || pick.task == Pick::kCheck;
-      if (!is_due || !call.is_separable() || !tracker_.queue.has_room()) return;
-      builder.emplace(tracker_.queue, call.stream).preserve(call);
+      is_due = is_retry || pick.task == Pick::kCheck;
+      if ((!is_due && !pick.has_twin) || !tracker_.queue.has_room()) return;
+      if (!call.is_separable()) return note_failed(call);
+      builder.emplace(tracker_.queue, call.stream);
+      is_due ? builder->preserve(call) : builder->digest_operands(call);
       builder->toggle_clock();
     };
     const auto after_first_run = [&] {
       if (is_in_graph) return graph_shapes_.add(call, rerun);
       std::optional<OpCheck> gemm;
-      if (builder && call.is_separable()) {
+      if (builder && !call.is_separable()) {
+        note_failed(call);
+      } else if (builder) {
         builder->toggle_clock();
-        gemm = checker_.check_again(*builder, call, rerun, pick.number, is_retry);
+        if (is_due) gemm = checker_.check_again(*builder, call, rerun, pick, is_retry);
+        if (!is_due) checker_.digest_alone(*builder, call, rerun, pick);
       }
       builder.reset();
       // Without `Rerun::keep`, reruns can be queued only during an identical call. So try after
@@ -223,13 +245,17 @@ class OpVerifier final : public StepFollower {
         confirm();
     };
     const bool is_ready = lock && attempt(call, before_first_run);
-    if (!first() || !is_ready) return;
+    const bool is_complete = first();
+    if (!is_complete && builder) note_failed(call);
+    if (!is_complete || !is_ready) return;
     attempt(call, after_first_run);
-    gate_->needs_next_calls = tracker_.needs_next_calls();
+    sampler_->await(tracker_.awaited());
   }
 
-  /// Runs a part of a check, and returns false if it was cut short. The first skipped check is
-  /// warned of; any other error is a gap.
+  static void note_failed(const OpCall& call) { call.kind->meter.note_failed(call.obstacle); }
+
+  /// Runs a part of a check, and returns false if it was cut short. The first check that
+  /// is skipped for memory is warned of; any other error is a gap.
   template <class Work>
   bool attempt(const OpCall& call, Work&& work) noexcept {
     bool is_done = false;
@@ -238,7 +264,8 @@ class OpVerifier final : public StepFollower {
         work();
         is_done = true;
       } catch (const CheckSkipped& why) {
-        if (std::exchange(has_warned_, true)) return;
+        if (call.kind != nullptr) call.kind->meter.note_failed(why.obstacle);
+        if (why.obstacle != Obstacle::kMemory || std::exchange(has_warned_, true)) return;
         warn(
             fmt::format("rank {}: a check of {} ({}) is skipped, since {}; the verdict's coverage "
                         "counts such cases",
@@ -258,31 +285,41 @@ class OpVerifier final : public StepFollower {
     recorder_->note_unwatched(kWhy);
   }
 
-  /// The user's shares or else the plan's, as far as the control file has raised them.
-  [[nodiscard]] VerifyShares shares_in(std::uint64_t step) const {
-    const VerifyShares planned = shared_.budget.plan().verify;
-    const auto share = [&](double own) {
-      return shared_.control.verify(step, given_verify(shared_.config).value_or(own));
-    };
-    return {share(planned.gemms), share(planned.others)};
+  /// Takes the counts of the step that is ending, and returns its work.
+  OpWork count_step(bool is_logged) {
+    const CostModel& model = shared_.budget.model();
+    auto [calls, work] = sampler_->end_step(model);
+    const OpWork graphs = graph_work_.end_step().all;
+    if (is_logged) {
+      seen_ += calls + static_cast<std::uint64_t>(graphs.ops);
+      graphed_ += static_cast<std::uint64_t>(graphs.ops);
+      unreached_.end_step(model.time_of(work), model.time_of(graphs));
+    }
+    return work += graphs;
   }
 
-  /// Returns how many operations the last step had.
-  std::uint64_t begin_step(std::uint64_t step) {
-    const VerifyShares shares = shares_in(step);
-    if (shares.gemms > 0 && !recorder_->closed()) is_active_ = true;
-    return gate_->sampler.begin_step(step, shares, given_verify(shared_.config).has_value(),
-                                     shared_.inbox.take_anomaly());
+  void begin_step(std::uint64_t step) {
+    const Allowance allowance{given_verify(shared_.config), shared_.budget.plan().verify_ns,
+                              shared_.config.budget / 10,
+                              [&](double own) { return shared_.control.verify(step, own); }};
+    if (allowance.raise(allowance.given.value_or(allowance.blind)) > 0 && !recorder_->closed())
+      is_active_ = true;
+    const CostModel& model = shared_.budget.model();
+    const auto [all, gemms] = graph_work_.end_step();
+    std::optional<KindDemand> graphs;
+    if (gemms.ops > 0) graphs = {model.time_of(gemms), model.time_to_verify(gemms, true)};
+    const double share =
+        sampler_->begin_step(step, allowance, shared_.inbox.take_anomaly(), graphs);
+    // A test runs its GEMM twice, and so costs as much as two planned checks.
+    graph_rate_ = allowance.given ? OpSampler::rate_of(static_cast<std::uint64_t>(all.ops), share)
+                                  : share * gemms.ops / 2;
   }
 
   /// Spends the share of the GEMMs in graphs on tests of their shapes.
   void test_graph_shapes(std::uint64_t step, Stream stream) {
     if (graph_shapes_.empty()) return;
-    const double share = shares_in(step).gemms;
-    // A test runs its GEMM twice, and so costs as much as two planned checks.
-    const double rate = given_verify(shared_.config) ? OpSampler::rate_of(graph_work_.ops(), share)
-                                                     : share * graph_work_.gemms() / 2;
-    for (auto due = OpSampler::due_of(rate, step); due != 0 && tracker_.queue.has_room(); --due) {
+    for (auto due = OpSampler::due_of(graph_rate_, step); due != 0 && tracker_.queue.has_room();
+         --due) {
       const OpCheck model = graph_shapes_.next(step, stream);
       attempt(model.call, [&] { graph_shapes_.test(model); });
       tracker_.confirm_with_copy(stream);
@@ -290,13 +327,19 @@ class OpVerifier final : public StepFollower {
     }
   }
 
-  void count_graph_ops() noexcept {
-    tracker_.stats.seen += graph_work_.ops();
-    tracker_.stats.graphed += graph_work_.ops();
+  void log_kernels(std::uint64_t step) {
+    const auto log = [&](KernelEntry entry) {
+      entry.step = step;
+      shared_.check_log.add(std::move(entry));
+    };
+    sampler_->take_entries(log);
+    unreached_.take_entries(log);
   }
 
   void log_stats(std::uint64_t step) {
     tracker_.stats.step = step;
+    tracker_.stats.seen = seen_.exchange(0);
+    tracker_.stats.graphed = graphed_.exchange(0);
     tracker_.stats.picked = picked_.exchange(0);
     shared_.check_log.add(std::exchange(tracker_.stats, {}));
   }
@@ -304,9 +347,14 @@ class OpVerifier final : public StepFollower {
   const std::shared_ptr<Recorder> recorder_;
   SharedState& shared_;
   const Allocation allocation_;
-  const std::shared_ptr<OpGate> gate_ = std::make_shared<OpGate>();
+  const std::shared_ptr<OpSampler> sampler_ = std::make_shared<OpSampler>();
+  /// For hooks that learn of an operation only when it is due.
+  KernelKind gemms_{"GEMMs", true, KernelKind::Metering::kOnChecks};
+  KernelKind others_{"other operations", false, KernelKind::Metering::kOnChecks};
   GraphWork graph_work_;
-  MeanWork mean_work_[2];  ///< Of other operations, and of GEMMs.
+  UnreachedWork unreached_;
+  std::atomic<std::uint64_t> seen_ = 0;
+  std::atomic<std::uint64_t> graphed_ = 0;
   std::atomic<bool> is_active_ = false;
   std::atomic<bool> has_arena_ = false;
   std::atomic<std::uint64_t> picked_ = 0;
@@ -316,7 +364,8 @@ class OpVerifier final : public StepFollower {
   OpChecker checker_{shared_, tracker_};
   GraphShapes graph_shapes_{checker_};
   bool has_allocated_ = false;
-  int steps_ended_ = 0;
+  std::uint64_t steps_ended_ = 0;
+  double graph_rate_ = 0;  ///< Tests of the graphs' shapes in a step.
   bool has_warned_ = false;
 };
 

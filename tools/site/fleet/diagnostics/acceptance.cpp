@@ -107,7 +107,7 @@ class AcceptanceTest {
 
   /// Adds a capture, unless it is of a whole step and no model factory is set for its job.
   void add(detail::CaptureInfo capture, const std::string& family) {
-    if (capture.members.empty() ||
+    if (capture.members.empty() || capture.needs_code ||
         (!capture.is_operation && factory_for(settings_, family).empty()))
       return;
     const std::string path = capture.path;

@@ -65,13 +65,17 @@ class RankCursor {
     return next;
   }
 
-  /// Each check comes with the `check_rate` at the time when it was logged.
+  /// Each check comes with the rate of its like at the time when it was logged.
   [[nodiscard]] std::vector<std::pair<CheckEntry, double>> take_checks() noexcept {
     return std::exchange(checks_, {});
   }
   [[nodiscard]] std::vector<CheckpointEntry> take_checkpoints() noexcept {
     return std::exchange(checkpoints_, {});
   }
+  [[nodiscard]] std::vector<KernelEntry> take_kernels() noexcept {
+    return std::exchange(kernels_, {});
+  }
+  [[nodiscard]] std::vector<CallDigest> take_calls() noexcept { return std::exchange(calls_, {}); }
   /// The latest timestamp that has been read.
   [[nodiscard]] const Timestamp& timestamp() const noexcept { return timestamp_; }
   /// Null unless the latest timing that has been read is of `step`.
@@ -122,6 +126,8 @@ class RankCursor {
     return overhead_.of_rank(identity_.rank);
   }
 
+  [[nodiscard]] double seconds() const noexcept { return overhead_.seconds(); }
+
   [[nodiscard]] const Identity& identity() const noexcept { return identity_; }
   [[nodiscard]] const std::vector<GlobalRecord>& records() const noexcept { return records_; }
   [[nodiscard]] const std::map<DropCause, Drop>& drops() const noexcept { return drops_; }
@@ -165,11 +171,13 @@ class RankCursor {
   static constexpr std::size_t kMaxUnwatched = 16;
 
   [[nodiscard]] bool full() const noexcept {
-    return records_.size() >= max_records_ || checks_.size() + checkpoints_.size() >= max_records_;
+    return records_.size() >= max_records_ ||
+           checks_.size() + checkpoints_.size() + kernels_.size() + calls_.size() >= max_records_;
   }
 
   /// How many operations the rank has checked in a step so far, on average. A layer's two forward
-  /// passes are half of its work, and as much again is assumed to be outside the layers.
+  /// passes are half of its work, and as much again is assumed to be outside the layers. A fault
+  /// may keep to the large operations, which are about one in four.
   [[nodiscard]] double check_rate(bool checkpointing) const noexcept {
     const VerifyStats& all = verify_stats_[checkpointing ? 1 : 0];
     if (all.checked == 0) return 0;
@@ -181,7 +189,7 @@ class RankCursor {
     const double checks = per_step(all, all.checked);
     if (!checkpointing) return checks;
     const double share = checks / std::max(checks, per_step(all, all.seen));
-    return std::max(checks, share * per_step(verify_stats_[0], verify_stats_[0].seen) / 4);
+    return std::max(checks, share * per_step(verify_stats_[0], verify_stats_[0].seen) / 16);
   }
 
   void accept(const Record& record, GlobalNames& names) {
@@ -232,7 +240,8 @@ class RankCursor {
   }
 
   void accept(const CheckEntry& check, GlobalNames& /*names*/) {
-    checks_.emplace_back(check, check_rate(check.method == CheckMethod::kCheckpoint));
+    const double of_all = check_rate(check.method == CheckMethod::kCheckpoint);
+    checks_.emplace_back(check, check.checks_per_step > 0 ? check.checks_per_step : of_all);
   }
 
   void accept(const CheckpointEntry& checkpoint, GlobalNames& /*names*/) {
@@ -267,6 +276,8 @@ class RankCursor {
   }
 
   void accept(const OverheadEntry& entry, GlobalNames& /*names*/) { overhead_.add(entry); }
+  void accept(const KernelEntry& entry, GlobalNames& /*names*/) { kernels_.push_back(entry); }
+  void accept(const CallDigest& call, GlobalNames& /*names*/) { calls_.push_back(call); }
   void accept(const Timestamp& moment, GlobalNames& /*names*/) { timestamp_ = moment; }
   void accept(const Drop& drop, GlobalNames& /*names*/) { add_drop(drop); }
   void accept(const Trailer& trailer, GlobalNames& /*names*/) {
@@ -302,6 +313,8 @@ class RankCursor {
   std::vector<GlobalRecord> records_;
   std::vector<std::pair<CheckEntry, double>> checks_;
   std::vector<CheckpointEntry> checkpoints_;
+  std::vector<KernelEntry> kernels_;
+  std::vector<CallDigest> calls_;
   VerifyStats verify_stats_[2];
   double first_check_rates_[2] = {};
   OverheadTally overhead_;

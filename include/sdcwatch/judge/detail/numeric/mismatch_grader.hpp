@@ -30,12 +30,12 @@ class MismatchGrader {
     tally(check.test_key(), rank, check);
     if (agreed) {
       const auto earlier =
-          groups_.find({check.op_key, check.signature, rank, CheckOutcome::kUnconfirmed});
+          groups_.find({check.op_key, check.signature, rank, CheckOutcome::kUnconfirmed, false});
       if (earlier != groups_.end()) earlier->second.has_recovered = true;
       return;
     }
     const std::uint64_t key = check.is_unsteady() ? check.signature : check.test_key();
-    const std::tuple place(check.op_key, key, rank, check.outcome);
+    const std::tuple place(check.op_key, key, rank, check.outcome, check.may_be_rounding);
     if (!groups_.contains(place) && !admits(key, check)) return;
     Mismatches& group =
         groups_.try_emplace(place, Mismatches{check, key, rank, 0, round, checks_per_step})
@@ -43,9 +43,11 @@ class MismatchGrader {
     group.events += check.count;
     if (group.steps.size() < FindingSet::kEventsKept)
       group.steps.push_back(static_cast<Step>(check.step));
-    // A layer's two passes may each receive their weights, or reduce their results. The step's own
-    // count of unscanned calls may not have been read yet.
-    group.is_placed = group.is_placed || !group.is_layer() || last_unscanned == kNever ||
+    // A layer's two passes may each receive their weights, or reduce their results, unlike twin
+    // calls, which have a shape. The step's own count of unscanned calls may not have been read
+    // yet.
+    group.is_placed = group.is_placed || !group.is_layer() || !check.shape.empty() ||
+                      last_unscanned == kNever ||
                       last_unscanned < static_cast<Step>(check.step) - 1;
     group.last_step = std::max(group.last_step, check.step);
   }
@@ -59,7 +61,9 @@ class MismatchGrader {
                                                           const Explanation& is_explained) const {
     std::map<std::uint64_t, std::set<std::uint32_t>> failing;
     std::map<std::uint64_t, std::set<std::uint32_t>> onsets;
+    std::map<std::uint64_t, std::map<std::uint32_t, std::uint64_t>> all_by_op;
     for (const auto& [place, group] : groups_) {
+      all_by_op[group.first.op_key][group.rank] += group.events;
       failing[group.key].insert(group.rank);
       if (group.is_layer()) onsets[group.first.step].insert(group.rank);
     }
@@ -68,6 +72,8 @@ class MismatchGrader {
     std::vector<const Mismatches*> unusual;
     std::map<std::uint64_t, std::map<std::uint32_t, std::uint64_t>> by_op;
     for (const auto& [place, group] : groups_) {
+      if (group.first.may_be_rounding && !is_lopsided(group, all_by_op[group.first.op_key]))
+        continue;
       if (is_usual(group, failing[group.key].size())) {
         if (has_set_in(group)) unusual.push_back(&group);
         continue;
@@ -127,7 +133,7 @@ class MismatchGrader {
   static constexpr std::size_t kMaxHistories = 1 << 18;
   static constexpr std::size_t kMaxGroups = 1 << 16;
   static constexpr std::size_t kMaxRanksKept = 64;
-  static constexpr std::size_t kMaxAlike = 4 * (kMaxRanksKept / 2 + 1);  // Of 4 outcomes each.
+  static constexpr std::size_t kMaxAlike = 8 * (kMaxRanksKept / 2 + 1);  // A rank has up to 8.
 
   /// How the checks with one signature, op key or test key came out, on all ranks.
   struct History : CheckTally {
@@ -200,6 +206,14 @@ class MismatchGrader {
                                      : is_usual_on_one_rank(group.first, history);
   }
 
+  /// Whether mismatches that may be rounding are too many, and too much one rank's, to be that.
+  /// `op_events` counts all mismatches in the operation by rank.
+  [[nodiscard]] bool is_lopsided(const Mismatches& group,
+                                 const std::map<std::uint32_t, std::uint64_t>& op_events) const {
+    return op_events.size() == 1 && op_events.at(group.rank) >= kLopsidedMismatches &&
+           history_of(group).ranks.size() >= 3;
+  }
+
   /// Whether an operation that no peer runs has turned unsteady: it agreed at first for too long to
   /// have been so all along. A change of data can do that too, so it is only a suspicion.
   [[nodiscard]] bool has_set_in(const Mismatches& group) const {
@@ -254,7 +268,7 @@ class MismatchGrader {
   }
 
   std::unordered_map<std::uint64_t, History> histories_;
-  std::map<std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, CheckOutcome>, Mismatches>
+  std::map<std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, CheckOutcome, bool>, Mismatches>
       groups_;
   std::unordered_map<std::uint64_t, std::size_t> alike_;  ///< How many groups have each key.
   Step first_unweighed_ = kForever;

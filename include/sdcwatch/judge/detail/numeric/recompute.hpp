@@ -2,6 +2,7 @@
 
 #include <sdcwatch/judge/detail/attempt_check.hpp>
 #include <sdcwatch/judge/detail/numeric/mismatch_grader.hpp>
+#include <sdcwatch/judge/detail/numeric/peer_calls.hpp>
 
 namespace sdcwatch::detail {
 
@@ -15,7 +16,17 @@ class RecomputeCheck final : public AttemptCheck {
       for (const auto& [check, rate] : cursor.take_checks())
         grader_.add(cursor.identity().rank, check, state_.rounds, cursor.last_unscanned_step(),
                     rate);
+      for (const KernelEntry& entry : cursor.take_kernels()) kernels_.add(entry);
+      for (CallDigest& call : cursor.take_calls())
+        calls_.add(cursor.identity().rank, std::move(call), state_.rounds);
     }
+    // A GPU's results reach the log some steps late, and not in the same step on all ranks.
+    const bool has_ended = std::ranges::all_of(state_.cursors, &RankCursor::ended);
+    if (!has_ended && state_.rounds < kLag) return;
+    calls_.compare_up_to(state_.rounds - (has_ended ? 0 : kLag),
+                         [&](std::uint32_t rank, const CheckEntry& check) {
+                           grader_.add(rank, check, state_.rounds, kNever, check.checks_per_step);
+                         });
   }
 
   void add_episodes(std::vector<FindingSet::Episode>& all) const override {
@@ -30,7 +41,9 @@ class RecomputeCheck final : public AttemptCheck {
     for (const RankCursor& cursor : cursors_) {
       verdict.tallies[Check::kRecompute].merge(cursor.verify_tally(false));
       verdict.tallies[Check::kCheckpointing].merge(cursor.verify_tally(true));
+      verdict.seconds = std::max(verdict.seconds, cursor.seconds());
     }
+    verdict.kernels = kernels_;
     const Step step = grader_.first_unweighed();
     if (step == kForever) return;
     verdict.add_unchecked(Doubt::Kind::kUnchecked, step, "mismatches that could not be graded");
@@ -40,6 +53,8 @@ class RecomputeCheck final : public AttemptCheck {
   }
 
  private:
+  static constexpr std::uint64_t kLag = 4;
+
   /// Whether an abort or a bad collective can explain why a rank's two forward passes differ.
   /// Sharded weights are gathered again for the second pass, and may arrive damaged.
   [[nodiscard]] bool is_explained(std::uint32_t rank, Step step) const {
@@ -53,6 +68,8 @@ class RecomputeCheck final : public AttemptCheck {
   }
 
   MismatchGrader grader_;
+  KernelTally kernels_;
+  PeerCalls calls_;
 };
 
 }  // namespace sdcwatch::detail

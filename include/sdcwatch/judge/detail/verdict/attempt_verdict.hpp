@@ -4,6 +4,7 @@
 
 #include <sdcwatch/judge/detail/lineage/history.hpp>
 #include <sdcwatch/judge/detail/verdict/doubt.hpp>
+#include <sdcwatch/judge/detail/verdict/kernel_coverage.hpp>
 
 namespace sdcwatch::detail {
 
@@ -26,7 +27,9 @@ struct AttemptVerdict {
   std::vector<Doubt> doubts;
   std::vector<Gap> gaps;
   std::map<Check, Tally> tallies;
-  History history;  ///< Of the ranks that have no journal.
+  KernelTally kernels;
+  double seconds = 0;  ///< How long its steps took.
+  History history;     ///< Of the ranks that have no journal.
   std::optional<Overhead> overhead;
 
   void add_gap(std::string kind, std::string detail) {

@@ -10,8 +10,10 @@
 
 namespace sdcwatch::detail {
 
-/// Sets the coverage of each check, and adds a gap for each that had almost nothing to compare.
-inline void add_coverage(Verdict& verdict, const std::map<Check, Tally>& tallies) {
+/// Sets the coverage of each check, and adds a gap for each that had too little to compare. Logs
+/// that say nothing of `kernels` give recomputing's coverage by the count of operations.
+inline void add_coverage(Verdict& verdict, const std::map<Check, Tally>& tallies,
+                         const KernelTally& kernels) {
   const auto add_gap = [&](std::string detail) {
     verdict.gaps.push_back({"unchecked", {}, {}, {}, verdict.attempts - 1, std::move(detail)});
   };
@@ -19,13 +21,18 @@ inline void add_coverage(Verdict& verdict, const std::map<Check, Tally>& tallies
   for (const auto& [check, tally] : tallies) {
     if (tally.seen == 0) continue;
     const auto seen = static_cast<double>(tally.seen);
-    const Coverage coverage{static_cast<double>(tally.reachable) / seen,
-                            static_cast<double>(tally.checked) / seen};
+    const bool is_by_work = check == Check::kRecompute && !kernels.empty();
+    const Coverage coverage = is_by_work ? kernels.coverage()
+                                         : Coverage{static_cast<double>(tally.reachable) / seen,
+                                                    static_cast<double>(tally.checked) / seen};
     verdict.coverage[check] = coverage;
     if (check == Check::kPace) continue;
     any_checked = any_checked || tally.checked != 0;
-    if (coverage.reachable >= 0.01 || check == Check::kCheckpointing) continue;
-    if (check == Check::kRecompute) {
+    if (coverage.reachable >= (is_by_work ? 0.5 : 0.01) || check == Check::kCheckpointing) continue;
+    if (is_by_work) {
+      add_gap(fmt::format("only {:.0f}% of the device's work could be recomputed",
+                          std::floor(100 * coverage.reachable)));
+    } else if (check == Check::kRecompute) {
       add_gap(
           "under 1% of the operations could be recomputed: the rest run in CUDA graphs, need more "
           "than verify_bytes, or are of kinds that cannot be verified");
@@ -51,6 +58,8 @@ inline Verdict combine(const std::vector<const AttemptVerdict*>& attempts, const
   verdict.job_id = latest.job_id;
   verdict.ranks = static_cast<int>(latest.world_size);
   std::map<Check, Tally> tallies;
+  KernelTally kernels;
+  double interval = 0;
   Step first_step = kForever;
   Step last_step = kNever;
   for (const AttemptVerdict* attempt : attempts) {
@@ -60,13 +69,17 @@ inline Verdict combine(const std::vector<const AttemptVerdict*>& attempts, const
       verdict.findings.emplace_back(finding).attempt = number;
     for (const Gap& gap : attempt->gaps) verdict.gaps.emplace_back(gap).attempt = number;
     for (const auto& [check, tally] : attempt->tallies) tallies[check].merge(tally);
+    kernels.merge(attempt->kernels);
+    if (!attempt->kernels.empty())
+      interval = attempt->kernels.detectable_interval(attempt->seconds);
     if (attempt->overhead) verdict.overhead = attempt->overhead;
     if (attempt->last_step == kNever) continue;
     first_step = std::min(first_step, attempt->first_step);
     last_step = std::max(last_step, attempt->last_step);
   }
   if (last_step != kNever) verdict.steps = static_cast<std::uint64_t>(last_step - first_step + 1);
-  add_coverage(verdict, tallies);
+  add_coverage(verdict, tallies, kernels);
+  if (!kernels.empty()) verdict.kernels = {kernels.exact(), kernels.unverified(), interval};
   return verdict;
 }
 

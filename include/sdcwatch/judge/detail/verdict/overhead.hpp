@@ -17,6 +17,11 @@ class OverheadTally {
       clock.spent_ns[part] += static_cast<double>(entry.spent_ns[part]);
   }
 
+  /// How long the rank's steps have taken.
+  [[nodiscard]] double seconds() const noexcept {
+    return std::max(host_.elapsed_ns, device_.elapsed_ns) / 1e9;
+  }
+
   /// Empty if the rank has logged no overhead.
   [[nodiscard]] std::optional<Overhead> of_rank(std::uint32_t rank) const {
     if (device_.elapsed_ns == 0 && host_.elapsed_ns == 0) return std::nullopt;

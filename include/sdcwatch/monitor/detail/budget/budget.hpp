@@ -20,9 +20,7 @@ struct StatisticsDemand {
 
 /// What a step did, and what checking all of it would have taken.
 struct Demand {
-  OpWork gemms;      ///< The GEMMs that can be verified.
-  OpWork other_ops;  ///< The other operations that can.
-  OpWork out_of_reach;
+  OpWork operations;  ///< All that the hooks saw.
   double autograd_nodes = 0;
 
   StatisticsDemand gradients;
@@ -46,12 +44,6 @@ struct Sampling {
   }
 };
 
-/// The shares of a step's operations that are verified.
-struct VerifyShares {
-  double gemms = 0;
-  double others = 0;
-};
-
 /// What to check in a step. With N *turns*, each item is checked in one step of N. Turns are powers
 /// of two, so ranks whose plans differ still have the checks of the smaller plan in common.
 struct Plan {
@@ -62,7 +54,8 @@ struct Plan {
   std::uint32_t replica_turns = 1;
   std::uint32_t forward_digest_turns = 1;
   std::optional<double> collective_ns;  ///< Empty if the budget sets no limit.
-  VerifyShares verify;
+  /// The time for second runs, which `allot` shares out. Empty if the step's length is unknown.
+  std::optional<double> verify_ns;
 };
 
 /// Makes one plan. It estimates the length of the step, gives scans what they need up to half of
@@ -72,18 +65,10 @@ class Planner {
   Planner(const Demand& demand, const Config& config, const CostModel& model) noexcept
       : demand_(demand), config_(config), model_(model) {}
 
-  /// For a step of which nothing is known: everything is scanned.
-  static Plan blind(const Config& config) noexcept {
-    Plan plan;
-    plan.verify = {config.budget / 10, config.budget / 10};
-    return plan;
-  }
-
+  /// If nothing is known of the step, everything is scanned.
   [[nodiscard]] Plan make() const noexcept {
-    OpWork job = demand_.out_of_reach;
-    job += demand_.gemms;
-    job += demand_.other_ops;
-    if (job.ops == 0 && demand_.autograd_nodes == 0) return blind(config_);
+    const OpWork& job = demand_.operations;
+    if (job.ops == 0 && demand_.autograd_nodes == 0) return {};
 
     // Both are lower bounds, since no hook sees every kernel.
     const double device = model_.time_of(job);
@@ -107,7 +92,6 @@ class Planner {
   static constexpr double kScanShare = 0.45;
   /// Of the scans' time, the most that exact gradient norms take from the other scans.
   static constexpr double kForExactGradients = 0.7;
-  static constexpr double kGemmShare = 0.75;
   static constexpr double kMostStatisticsLaunches = 12;
   static constexpr std::uint16_t kMaxStride = 257;
 
@@ -140,14 +124,8 @@ class Planner {
   void plan_verifying(Plan& plan, double allowed) const noexcept {
     plan.forward_digest_turns =
         turns_for(demand_.forward_digests, given_verify(config_) ? allowed : allowed / 2);
-    allowed = std::max(
+    plan.verify_ns = std::max(
         allowed - model_.time_of(demand_.forward_digests) / plan.forward_digest_turns, allowed / 4);
-    const double gemms = model_.time_to_verify(demand_.gemms, true);
-    const double others = model_.time_to_verify(demand_.other_ops, false);
-    const double for_gemms = std::min(gemms, std::max(kGemmShare * allowed, allowed - others));
-    const VerifyShares unknown = blind(config_).verify;
-    plan.verify = {gemms == 0 ? unknown.gemms : rounded(for_gemms / gemms),
-                   others == 0 ? unknown.others : rounded((allowed - for_gemms) / others)};
   }
 
   /// Max-min fairness: the most that one scan may take, if those that need less leave it the rest.
@@ -198,14 +176,6 @@ class Planner {
     return turns;
   }
 
-  /// Rounds a share down to three bits, so that peers whose work differs a little still pick the
-  /// same operations.
-  static double rounded(double share) noexcept {
-    int exponent = 0;
-    const double mantissa = std::frexp(std::min(share, 1.0), &exponent);
-    return std::ldexp(std::floor(8 * mantissa) / 8, exponent);
-  }
-
   const Demand& demand_;
   const Config& config_;
   const CostModel& model_;
@@ -214,8 +184,7 @@ class Planner {
 /// Gathers a step's demand, and holds the plan in force. Thread-safe.
 class Budget {
  public:
-  Budget(const Config& config, const CostModel& model)
-      : config_(config), model_(model), plan_(Planner::blind(config)) {}
+  Budget(const Config& config, const CostModel& model) : config_(config), model_(model) {}
 
   [[nodiscard]] const CostModel& model() const noexcept { return model_; }
 

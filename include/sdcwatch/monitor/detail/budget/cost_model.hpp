@@ -20,7 +20,16 @@ struct OpWork {
     bytes += more.bytes;
     return *this;
   }
+  [[nodiscard]] OpWork operator*(double times) const noexcept {
+    return {ops * times, flops * times, bytes * times};
+  }
 };
+
+/// The FLOPs of a product, weighted by the size of an element: tensor cores double their speed as
+/// that halves.
+inline double product_flops(double outputs, double depth, double element_bytes) noexcept {
+  return outputs * depth * element_bytes;
+}
 
 /// The summed work of some scans.
 struct ScanWork {

@@ -16,7 +16,7 @@ namespace sdcwatch::detail {
 /// judge. Thread-safe.
 class CheckLog {
  public:
-  using Item = std::variant<CheckEntry, VerifyStats, OverheadEntry>;
+  using Item = std::variant<CheckEntry, VerifyStats, OverheadEntry, KernelEntry, CallDigest>;
 
   /// Logs the first mismatches of a sort one by one. Of all else it logs the 1st, 2nd, 4th, 8th …
   /// check, with the count since the last.
@@ -28,7 +28,7 @@ class CheckLog {
     const bool is_layer = check.method == CheckMethod::kCheckpoint;
     const bool recovers = is_layer && tally_layer(check);
     if (!is_layer) tally_operation(check);
-    Count& count = counts_[mix(check.test_key(), check.outcome)];
+    Count& count = counts_[mix(check.test_key(), check.outcome, check.may_be_rounding)];
     ++count.seen;
     const bool is_early = check.outcome != CheckOutcome::kAgreed && count.seen <= kMismatchesInFull;
     if (!is_early && !recovers && !std::has_single_bit(count.seen)) return;
@@ -42,9 +42,12 @@ class CheckLog {
     push(stats);
   }
 
-  void add(const OverheadEntry& overhead) {
+  template <class Other>
+    requires std::same_as<Other, OverheadEntry> || std::same_as<Other, KernelEntry> ||
+             std::same_as<Other, CallDigest>
+  void add(Other entry) {
     const std::lock_guard lock(mutex_);
-    push(overhead);
+    push(std::move(entry));
   }
 
   [[nodiscard]] std::vector<Item> take() {
@@ -110,6 +113,7 @@ class CheckLog {
       tallies_[check.signature].add(check);
       tallies_[check.op_key].add(check);
     }
+    if (check.may_be_rounding) return;
     if (check.outcome != CheckOutcome::kTransient && !check.is_conclusive) return;
     if (candidates_.size() == kMaxCandidates) candidates_.erase(candidates_.begin());
     candidates_.push_back(check);

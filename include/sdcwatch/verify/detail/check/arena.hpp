@@ -11,9 +11,11 @@ class BumpAllocator {
 
   explicit BumpAllocator(std::span<std::byte> memory = {}) noexcept : left_(memory) {}
 
-  /// Memory for a copy of a matrix. Backends choose kernels by alignment, so it has the original's.
-  void* take(const Matrix& like) {
-    return take(extent_bytes(like), reinterpret_cast<std::uintptr_t>(like.data) % kAlignment);
+  /// Memory for a copy of an operand. Backends choose kernels by alignment, so it has the
+  /// original's.
+  void* take(const Operand& like) {
+    return take(extent_bytes(like.matrix),
+                reinterpret_cast<std::uintptr_t>(like.matrix.data) % kAlignment);
   }
 
   /// Throws `CheckSkipped`.
@@ -41,6 +43,8 @@ class Arena {
 
   [[nodiscard]] bool empty() const noexcept { return scratch_.empty(); }
 
+  [[nodiscard]] std::size_t scratch_bytes() const noexcept { return scratch_.size(); }
+
   /// Where the snapshot buffer keeps what a call reads. Empty if that does not fit.
   [[nodiscard]] std::optional<Addresses> snapshot_for(const OpCall& call) const {
     if (!call.is_portable) return std::nullopt;
@@ -48,7 +52,7 @@ class Arena {
     BumpAllocator allocator(snapshot_);
     try {
       for (std::size_t i = 0; i < call.count; ++i)
-        places[i] = call.slots[i].is_read() ? allocator.take(call.slots[i].matrix) : nullptr;
+        places[i] = call.slots[i].is_read() ? allocator.take(call.slots[i]) : nullptr;
     } catch (const CheckSkipped&) {
       return std::nullopt;
     }

@@ -39,9 +39,17 @@ struct OpCheck {
 
   CheckEntry entry;  ///< What will be logged. It is filled in along the way.
   OpCall call;
+  std::uint64_t signature;  ///< Of the call. The entry's also tells which results are loose.
   std::shared_ptr<OpProfile> profile;
   std::shared_ptr<Rerun> rerun{};  ///< From `Rerun::keep`, and so it may be null.
   State state = State::kQueued;
+  // See Note [A rule for each result].
+  OperandSet loose = 0;      ///< The results that are held to a tolerance.
+  bool measures = false;     ///< The device also says which of the others differ, and how far.
+  OperandSet differing = 0;  ///< Those others.
+  // See Note [Twins].
+  std::optional<std::uint64_t> twin_number{};  ///< The call's, if it has digests for its twins.
+  bool has_second_run = true;
 };
 
 }  // namespace sdcwatch::detail

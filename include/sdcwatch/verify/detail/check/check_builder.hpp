@@ -32,20 +32,44 @@ class CheckBuilder {
     for (std::size_t i = 0; i < call.count; ++i) {
       const Operand& operand = call.slots[i];
       if (operand.access != Access::kUpdate) continue;
-      inputs_[i] = scratch_.take(operand.matrix);
+      inputs_[i] = scratch_.take(operand);
       run(CopyPass{StridedView(operand.matrix), inputs_[i]});
     }
     digest(call, inputs_, &Operand::is_read, CheckResult::kOperands);
     after_inputs_ = scratch_;
   }
 
-  /// After the first run: makes a second, and compares the two.
-  void run_again(const OpCall& call, Rerun& op, Transform transform) {
+  /// In place of `preserve`, for a call that gets no second run.
+  void digest_operands(const OpCall& call) {
+    digest(call, call.addresses(), &Operand::is_read, CheckResult::kOperands);
+  }
+
+  /// After the first run: digests its first result. Any others may have padding.
+  void digest_for_twins(const OpCall& call) {
+    const auto result = std::ranges::find_if(call.operands(), &Operand::is_compared);
+    if (result != call.operands().end())
+      run(DigestPass{StridedView(result->matrix)}, CheckResult::kResult);
+  }
+
+  /// After the first run: makes a second, and compares the two, apart from the `loose` results. Of
+  /// those it measures how far they are apart, and if it `measures` then of the others too.
+  void run_again(const OpCall& call, Rerun& op, Transform transform, OperandSet loose = 0,
+                 bool measures = false) {
+    loose_ = loose;
     const Addresses second = second_.emplace(run_on_copies(call, op, transform));
     for (std::size_t i = 0; i < call.count; ++i) {
-      if (!call.slots[i].is_compared()) continue;
-      const Transform applied = i == GemmForm::kResult ? transform : Transform{0};
-      run(ComparePass{StridedView(call.slots[i].matrix).rolled(applied), second[i], applied},
+      const Operand& result = call.slots[i];
+      if (!result.is_compared()) continue;
+      const StridedView first(result.matrix);
+      const Unwritten unwritten{result.is_poisoned,
+                                result.is_partly_updated ? inputs_[i] : nullptr};
+      if (is_loose(i) || measures) {
+        run(DeviationPass{first, second[i], OperandSet{1} << i, unwritten},
+            is_loose(i) ? CheckResult::kLooseDeviation : CheckResult::kDeviation);
+      }
+      if (is_loose(i)) continue;
+      const Transform applied = call.applied_to(i, transform);
+      run(ComparePass{first.rolled(applied), second[i], applied, applied == 0, unwritten},
           CheckResult::kDifference);
     }
   }
@@ -75,7 +99,7 @@ class CheckBuilder {
       Operand& operand = call.slots[i];
       const bool is_filled = i <= GemmForm::kRight || i == model.addend();
       if (!is_filled && !operand.is_written()) continue;
-      void* place = scratch_.take(operand.matrix);
+      void* place = scratch_.take(operand);
       if (is_filled) {
         const GemmOperand factor =
             i <= GemmForm::kRight ? static_cast<GemmOperand>(i) : GemmOperand::kAddend;
@@ -113,12 +137,14 @@ class CheckBuilder {
   void rerun_at_once(const OpCall& call, Rerun& op, Transform transform) {
     digest_results(call);
     high_water_ = std::max(high_water_, std::exchange(scratch_, after_inputs_).next());
-    rerun(call, Addresses(inputs_), op, transform);
+    rerun(call, Addresses(inputs_), op, transform, loose_);
   }
 
   /// Queues the reruns of both sides of a mismatch on its saved operands, and digests each result.
-  void rerun(const OpCall& call, const Addresses& snapshot, Rerun& op, Transform transform) {
+  void rerun(const OpCall& call, const Addresses& snapshot, Rerun& op, Transform transform,
+             OperandSet loose) {
     inputs_ = snapshot;
+    loose_ = loose;
     for (int again = 0; again < CheckResult::kReruns; ++again) {
       const auto side = [&](Transform applied, int field) {
         const BumpAllocator before = scratch_;
@@ -174,10 +200,12 @@ class CheckBuilder {
     executor_.run(handle_, pass, field, only_with_snapshot_);
   }
 
+  [[nodiscard]] bool is_loose(std::size_t i) const noexcept { return (loose_ >> i & 1) != 0; }
+
   void digest(const OpCall& call, const Addresses& places, bool (Operand::*wanted)() const noexcept,
               int field) {
     for (std::size_t i = 0; i < call.count; ++i) {
-      if ((call.slots[i].*wanted)())
+      if ((call.slots[i].*wanted)() && (wanted == &Operand::is_read || !is_loose(i)))
         run(DigestPass{StridedView(call.slots[i].at(places[i])), i}, field);
     }
   }
@@ -192,10 +220,10 @@ class CheckBuilder {
     Addresses places = inputs_;
     for (std::size_t i = 0; i < call.count; ++i) {
       const Operand& operand = call.slots[i];
-      const Transform applied =
-          i == GemmForm::kLeft || i == call.addend() ? transform : Transform{0};
-      if (applied == 0 && !operand.is_written()) continue;
-      places[i] = scratch_.take(operand.matrix);
+      const Transform applied = call.applied_to(i, transform);
+      if (operand.is_allocated) places[i] = nullptr;
+      if (operand.is_allocated || (applied == 0 && !operand.is_written())) continue;
+      places[i] = scratch_.take(operand);
       if (!operand.is_read()) continue;
       run(CopyPass{StridedView(operand.at(inputs_[i])).rolled(applied), places[i], applied});
     }
@@ -224,6 +252,7 @@ class CheckBuilder {
   std::byte* high_water_ = begin_;
   Addresses inputs_{};  ///< Where the inputs of the first run can still be read.
   std::optional<Addresses> second_;
+  OperandSet loose_ = 0;
   bool only_with_snapshot_ = false;
 };
 

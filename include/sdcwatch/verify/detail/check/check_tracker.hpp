@@ -3,6 +3,7 @@
 #include <sdcwatch/verify/detail/check/check_queue.hpp>
 #include <sdcwatch/verify/detail/check/classify.hpp>
 #include <sdcwatch/verify/detail/check/operand_file.hpp>
+#include <sdcwatch/verify/detail/check/twins.hpp>
 
 namespace sdcwatch::detail {
 
@@ -12,7 +13,11 @@ class RetryWindow {
  public:
   [[nodiscard]] bool is_open() const noexcept { return calls_left_ != 0; }
 
+  /// Null unless it is open.
+  [[nodiscard]] const KernelKind* kind() const noexcept { return is_open() ? kind_ : nullptr; }
+
   void open(const OpCall& like) noexcept {
+    kind_ = like.kind;
     input_signature_ = like.input_signature();
     calls_left_ = kCalls;
     steps_ = 0;
@@ -34,6 +39,7 @@ class RetryWindow {
   static constexpr int kCalls = 32;
   static constexpr std::uint64_t kSteps = 32;
 
+  const KernelKind* kind_ = nullptr;
   std::uint64_t input_signature_ = 0;
   int calls_left_ = 0;
   std::uint64_t steps_ = 0;
@@ -44,11 +50,12 @@ class RetryWindow {
 class CheckTracker {
  public:
   CheckTracker(SharedState& shared, std::unique_ptr<Executor> executor)
-      : queue(shared, std::move(executor)), shared_(shared), files_(shared) {}
+      : queue(shared, std::move(executor)), twins(shared), shared_(shared), files_(shared) {}
 
   /// Starts a check as kQueued. The device will save its operands if it has a mismatch.
   void submit(CheckQueue::Builder& builder, OpCheck check) {
-    if (const auto snapshot = queue.arena().snapshot_for(check.call))
+    const auto snapshot = queue.arena().snapshot_for(check.call);
+    if (snapshot && check.call.share_of(check.loose) < 1)
       builder.save_on_mismatch(check.call, *snapshot, snapshot_epoch_);
     builder.attach(std::move(check));
   }
@@ -81,7 +88,7 @@ class CheckTracker {
   /// Queues the reruns of the open mismatch with the job's current call, if that is identical.
   void confirm_with(const OpCall& call, std::uint64_t signature, Rerun& rerun) {
     collect();
-    if (is_open(State::kMismatched) && open_->check.entry.signature == signature &&
+    if (is_open(State::kMismatched) && open_->check.signature == signature &&
         open_->check.call.identity == call.identity)
       queue_reruns(rerun, call.stream);
   }
@@ -96,10 +103,10 @@ class CheckTracker {
     }
   }
 
-  /// Whether the verifier must see every call: a mismatch waits for an identical one, or the retry
-  /// window is open.
-  [[nodiscard]] bool needs_next_calls() const noexcept {
-    return is_open(State::kMismatched) || retry_window.is_open();
+  /// The kinds of which the verifier must see every call: that of a mismatch which waits for an
+  /// identical one, and that of the retry window. Either may be null.
+  [[nodiscard]] std::array<const KernelKind*, 2> awaited() const noexcept {
+    return {is_open(State::kMismatched) ? open_->check.call.kind : nullptr, retry_window.kind()};
   }
 
   /// A mismatch that has no copy of its call is given up after two whole steps.
@@ -118,6 +125,7 @@ class CheckTracker {
   void give_up() { close(nullptr); }
 
   CheckQueue queue;
+  TwinTable twins;
   RetryWindow retry_window;
   VerifyStats stats;  ///< Since the verifier last logged them.
 
@@ -149,7 +157,16 @@ class CheckTracker {
 
   /// From kQueued or kQueuedWithReruns, to kClassified or kMismatched.
   void read(OpCheck check, const CheckResult& result) {
+    if (check.twin_number) twins.add(check, *check.twin_number, result);
+    if (!check.has_second_run) return;
     if (!check.entry.is_synthetic()) ++stats.checked;
+    const PassResult& loose = result.pass(CheckResult::kLooseDeviation);
+    if (check.measures)
+      check.profile->note_differing(loose.bits | result.pass(CheckResult::kDeviation).bits);
+    const double loose_share = check.call.share_of(check.loose);
+    if (!check.entry.is_synthetic()) check.call.kind->meter.note_checked(loose_share);
+    if (loose_share > 0) shared_.check_log.add(tolerance_entry(check, loose));
+    if (loose_share == 1) return;
     if (!result.has_mismatch()) return finish(check, true);
     note_mismatch(check, result);
     if (check.state == State::kQueuedWithReruns) {
@@ -167,7 +184,7 @@ class CheckTracker {
     OpCheck& check = open_->check;
     try {
       CheckQueue::Builder builder(queue, stream);
-      builder.rerun(check.call, snapshot_of(check), rerun, check.entry.transform);
+      builder.rerun(check.call, snapshot_of(check), rerun, check.entry.transform, check.loose);
       open_->arguments = rerun.arguments();
       open_->reruns_number = builder.handle().number;
       check.state = State::kConfirming;
@@ -185,7 +202,7 @@ class CheckTracker {
     OpCheck& check = closed->check;
     const bool is_evidence = reruns == nullptr || classify(check, closed->result, *reruns);
     finish(check, is_evidence);
-    if (is_evidence &&
+    if (is_evidence && !check.entry.may_be_rounding &&
         (check.entry.outcome == CheckOutcome::kTransient || check.entry.is_conclusive))
       files_.save(check, closed->arguments, snapshot_of(check), queue.executor());
   }
@@ -194,12 +211,19 @@ class CheckTracker {
   /// something about the hardware.
   void finish(OpCheck& check, bool is_evidence) {
     check.state = State::kClassified;
-    if (check.entry.outcome == CheckOutcome::kUnconfirmed && !retry_window.is_open() &&
-        check.profile->take_retry_window())
+    const CheckEntry& entry = check.entry;
+    // What may be rounding is judged by counts, and so must be sampled no more than on the peers.
+    if (entry.outcome == CheckOutcome::kUnconfirmed && !entry.may_be_rounding &&
+        !retry_window.is_open() && check.profile->take_retry_window())
       retry_window.open(check.call);
-    check.profile->learn(check.entry);
-    if (check.entry.method == CheckMethod::kProbe) check.profile->end_probe();
-    if (is_evidence) shared_.check_log.add(check.entry);
+    check.profile->learn(entry);
+    if (!check.call.gemm) check.profile->rules->learn(entry, check.differing);
+    if (entry.method == CheckMethod::kProbe) check.profile->end_probe();
+    if (!is_evidence || (entry.may_be_rounding && check.call.order == SumOrder::kTuned)) return;
+    shared_.check_log.add(entry);
+    const bool is_telling = entry.outcome != CheckOutcome::kAgreed && !entry.may_be_rounding &&
+                            entry.outcome != CheckOutcome::kScattered && !entry.is_synthetic();
+    if (is_telling && check.call.kind != nullptr) check.call.kind->suspect();
   }
 
   SharedState& shared_;

@@ -23,6 +23,28 @@ inline void note_mismatch(OpCheck& check, const CheckResult& result) {
   entry.bits = wrong.bits;
   entry.largest = bit_cast<double>(wrong.largest);
   entry.shape = check.call.shape();
+  if (!check.measures) return;
+  const PassResult& deviation = result.pass(CheckResult::kDeviation);
+  check.differing = deviation.bits;
+  entry.may_be_rounding =
+      check.call.order != SumOrder::kFixed && bit_cast<double>(deviation.largest) <= 1;
+}
+
+/// The entry for a check's loose results. It is keyed by the operation alone, since no kernel
+/// choice can excuse a difference beyond the tolerance.
+inline CheckEntry tolerance_entry(const OpCheck& check, const PassResult& deviation) {
+  const std::uint64_t key = mix(check.call.op_key(0), CheckMethod::kTolerance);
+  CheckEntry entry{
+      .step = check.entry.step, .signature = key, .op_key = key, .method = CheckMethod::kTolerance};
+  entry.largest = bit_cast<double>(deviation.largest);
+  if (!check.profile->rules->is_excessive(entry.largest)) return entry;
+  entry.outcome = CheckOutcome::kUnconfirmed;
+  entry.may_be_rounding = check.call.order == SumOrder::kByData;  // Or a race among equal indices.
+  entry.elements = deviation.sum;
+  entry.site = check.entry.site;
+  entry.checks_per_step = check.entry.checks_per_step;
+  entry.shape = check.call.shape();
+  return entry;
 }
 
 /// The digest that most reruns of one side gave, if there is one. `first` is that side's field.
@@ -68,8 +90,8 @@ inline bool classify_repeatable(OpCheck& check, const CheckResult& reruns) noexc
       entry.is_conclusive = (entry.transform & kScale) == 0 || scaling_is_exact(call, reruns);
       return entry.is_conclusive;
     case CheckMethod::kRolled:
-      entry.is_conclusive = entry.elements >= kLeastMoved;
-      return entry.is_conclusive;
+      entry.is_conclusive = entry.elements >= kLeastMoved && check.profile->rolls_exactly();
+      return entry.elements >= kLeastMoved;
     case CheckMethod::kProbe:
       return entry.elements >= kLeastMoved;
     case CheckMethod::kKnownAnswer:

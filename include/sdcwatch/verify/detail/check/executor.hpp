@@ -2,12 +2,14 @@
 
 #include <sdcwatch/monitor/detail/shared_state.hpp>
 #include <sdcwatch/verify/detail/passes/bounds.hpp>
+#include <sdcwatch/verify/detail/passes/deviation.hpp>
 #include <sdcwatch/verify/detail/passes/exact.hpp>
 #include <variant>
 
 namespace sdcwatch::detail {
 
-using Pass = std::variant<DigestPass, CopyPass, ComparePass, RangePass, FillPass, BoundPass>;
+using Pass =
+    std::variant<DigestPass, CopyPass, ComparePass, DeviationPass, RangePass, FillPass, BoundPass>;
 
 /// Names one check to an executor.
 struct CheckHandle {

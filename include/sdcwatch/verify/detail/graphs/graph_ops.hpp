@@ -4,36 +4,37 @@
 // those operations are counted and their shapes are noted while the graph is captured.
 
 #include <sdcwatch/verify/detail/check/op_checker.hpp>
-#include <sdcwatch/verify/detail/op/op_meter.hpp>
 
 namespace sdcwatch::detail {
 
 /// The work that graphs repeat in each step. Every captured operation is taken to run once a step.
 class GraphWork {
  public:
-  /// Hooks add the operations that are being captured.
-  OpMeter captured;
+  struct Work {
+    OpWork all;
+    OpWork gemms;
+  };
 
-  /// Returns the work of the largest capture so far. A job may capture its graphs anew, so captures
-  /// of different steps do not add up. One thread at a time may call it.
-  const std::array<OpWork, 3>& end_step() noexcept {
-    const std::array<OpWork, 3> work = captured.take();
-    const auto count = static_cast<std::uint64_t>(work[0].ops + work[1].ops + work[2].ops);
-    if (count > ops_) {
-      ops_ = count;
-      gemms_ = work[OpMeter::kGemm].ops;
-      work_ = work;
-    }
-    return work_;
+  /// Adds an operation that is being captured. Any thread may call it.
+  void add(bool is_gemm, const OpWork& work) {
+    const std::lock_guard lock(mutex_);
+    captured_.all += work;
+    if (is_gemm) captured_.gemms += work;
   }
 
-  [[nodiscard]] std::uint64_t ops() const noexcept { return ops_; }
-  [[nodiscard]] double gemms() const noexcept { return gemms_; }
+  /// Returns the work of the largest capture so far. A job may capture its graphs anew, so captures
+  /// of different steps do not add up.
+  Work end_step() {
+    const std::lock_guard lock(mutex_);
+    if (captured_.all.ops > largest_.all.ops) largest_ = captured_;
+    captured_ = {};
+    return largest_;
+  }
 
  private:
-  std::atomic<std::uint64_t> ops_ = 0;
-  std::atomic<double> gemms_ = 0;
-  std::array<OpWork, 3> work_{};
+  std::mutex mutex_;
+  Work captured_;
+  Work largest_;
 };
 
 /// Tests the card, between launches, on the shapes of the GEMMs that graphs run. The operands are

@@ -10,11 +10,15 @@
 #include <sdcwatch/error.hpp>
 #include <sdcwatch/evidence/entry.hpp>
 #include <sdcwatch/monitor/detail/record/device.hpp>
+#include <sdcwatch/verify/detail/op/kernel_kind.hpp>
 #include <sdcwatch/verify/detail/passes/pass.hpp>
 
 namespace sdcwatch::detail {
 
-inline constexpr std::size_t kMaxOperands = 16;
+inline constexpr std::size_t kMaxOperands = 48;
+
+/// A set of operands, with one bit for each.
+using OperandSet = std::uint64_t;
 
 /// The address of each operand.
 using Addresses = std::array<void*, kMaxOperands>;
@@ -23,7 +27,14 @@ using Addresses = std::array<void*, kMaxOperands>;
 struct Operand {
   Matrix matrix{};
   Access access = Access::kRead;
-  bool is_shared = false;  ///< Other streams may update it meanwhile.
+  bool is_shared = false;     ///< Other streams may update it meanwhile.
+  bool is_allocated = false;  ///< A result for which each run takes memory of its own.
+  /// A result that the second run allocates full of ones. What is still so, or NaN, was not
+  /// written.
+  bool is_poisoned = false;
+  /// The operation may leave parts of it alone, and other streams may be writing those. So an
+  /// element that the second run has not changed is not compared.
+  bool is_partly_updated = false;
 
   [[nodiscard]] bool is_read() const noexcept { return access != Access::kWrite; }
   [[nodiscard]] bool is_written() const noexcept { return access != Access::kRead; }
@@ -64,7 +75,10 @@ class Rerun {
 /// Thrown to skip one check, as for lack of memory. That lowers the coverage, but is no gap.
 class CheckSkipped : public Error {
  public:
-  using Error::Error;
+  explicit CheckSkipped(const std::string& why, Obstacle cause = Obstacle::kMemory)
+      : Error(why), obstacle(cause) {}
+
+  Obstacle obstacle;
 };
 
 /// What makes an operation a GEMM: result = alpha · left · right + beta · addend. The addend is the
@@ -96,13 +110,28 @@ inline bool is_precision_overridden() noexcept {
   return overridden;
 }
 
+/// What is known beforehand about the order in which a kernel sums.
+enum class SumOrder : std::uint8_t {
+  kFixed,
+  kUnknown,  ///< It may vary between runs. If so, it does on every rank with the same shapes.
+  kTuned,    ///< It may vary on some ranks alone, since each chooses its own algorithm.
+  kByData,   ///< It varies where indices repeat, and a result may then be anything.
+};
+
 /// One call of an operation: its name, its buffers, and hashes of its other arguments.
 struct OpCall {
   std::string name;
   std::string place{};         ///< Such as a layer's name, if known.
   std::uint64_t setting = 0;   ///< A hash of all else that may choose another kernel.
   std::uint64_t identity = 0;  ///< A hash of all else that the result depends on.
+  std::uint64_t variant = 0;   ///< A hash of the kernel's code, where one name has several.
   std::optional<GemmForm> gemm{};
+  SumOrder order = SumOrder::kFixed;
+  /// If the operation treats all rows alike and apart: the operands that have those rows.
+  OperandSet by_rows = 0;
+  /// Why it is out of reach, if its hook gives up on it.
+  Obstacle obstacle = Obstacle::kArguments;
+  KernelKind* kind = nullptr;
   /// False if a run can take no copy in place of some operand that it only reads.
   bool is_portable = true;
   Stream stream = nullptr;
@@ -134,9 +163,41 @@ struct OpCall {
     return slots[GemmForm::kResult].is_read() ? GemmForm::kResult : GemmForm::kAddend;
   }
 
+  /// What becomes of an operand in a run under `transform`.
+  [[nodiscard]] Transform applied_to(std::size_t i, Transform transform) const noexcept {
+    const bool follows = gemm ? i == GemmForm::kLeft || i == GemmForm::kResult || i == addend()
+                              : (by_rows >> i & 1) != 0;
+    return follows ? transform : Transform{0};
+  }
+
+  /// The share of the compared bytes that are in `some`.
+  [[nodiscard]] double share_of(OperandSet some) const noexcept {
+    double bytes[2] = {};
+    for (std::size_t i = 0; i < count; ++i) {
+      const Matrix& m = slots[i].matrix;
+      if (slots[i].is_compared())
+        bytes[some >> i & 1] += static_cast<double>(elements_in(m) * size_of(m.dtype));
+    }
+    return bytes[1] == 0 ? 0 : bytes[1] / (bytes[0] + bytes[1]);
+  }
+
+  /// Its work, as far as the operands show it.
+  [[nodiscard]] OpWork work() const noexcept {
+    OpWork work{1};
+    for (const Operand& operand : operands())
+      work.bytes +=
+          static_cast<double>(elements_in(operand.matrix) * size_of(operand.matrix.dtype));
+    const Matrix& left = slots[GemmForm::kLeft].matrix;
+    if (gemm) {
+      work.flops = product_flops(static_cast<double>(elements_in(slots[GemmForm::kResult].matrix)),
+                                 static_cast<double>(left.columns), size_of(left.dtype));
+    }
+    return work;
+  }
+
   /// See `CheckEntry::op_key`.
   [[nodiscard]] std::uint64_t op_key(std::uint64_t platform) const noexcept {
-    return mix(hash_text(name), slots[0].matrix.dtype, platform);
+    return mix(hash_text(name) + variant, slots[0].matrix.dtype, platform);
   }
 
   /// The part of `signature` that is known before the first run.
@@ -155,7 +216,8 @@ struct OpCall {
     for (const Operand& operand : operands()) {
       const Matrix& m = operand.matrix;
       hash = mix(hash, operand.access, m.dtype, m.batches, m.rows, m.columns, m.batch_stride,
-                 m.row_stride, m.column_stride, reinterpret_cast<std::uintptr_t>(m.data) % 64);
+                 m.row_stride, m.column_stride,
+                 operand.is_allocated ? 0 : reinterpret_cast<std::uintptr_t>(m.data) % 64);
     }
     return hash;
   }
@@ -177,6 +239,8 @@ struct OpCall {
           (slots[i].is_written() && elements_in(StridedView(m).matrix) != elements_in(m)))
         return false;
       for (std::size_t j = 0; slots[i].is_written() && m.data != nullptr && j < count; ++j) {
+        // Each run allocates such results anew, and they may be interleaved.
+        if (slots[i].is_allocated && slots[j].is_allocated) continue;
         if (i != j && slots[j].matrix.data != nullptr && overlap(i, j)) return false;
       }
     }

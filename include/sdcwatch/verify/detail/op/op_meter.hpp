@@ -1,82 +1,152 @@
 #pragma once
 
-#include <atomic>
-#include <sdcwatch/monitor/detail/budget/budget.hpp>
-#include <sdcwatch/verify/detail/op/op_call.hpp>
+// Estimates the work of each kind of kernel, for the budget and for the verdict's coverage.
+
+#include <cmath>
+#include <mutex>
+#include <sdcwatch/evidence/kernel_entry.hpp>
+#include <sdcwatch/monitor/detail/budget/cost_model.hpp>
+#include <utility>
 
 namespace sdcwatch::detail {
 
-/// Adds up the work of a step's operations, from which the budget estimates how long the step is.
-/// It takes no lock: threads that add at the same moment may lose a term, which an estimate can
-/// bear.
-class OpMeter {
- public:
-  enum Class : std::uint8_t { kOther, kGemm, kOutOfReach };
-
-  void add(Class which, const OpWork& work) noexcept {
-    Sums& sums = sums_[which];
-    add_to(sums.ops, work.ops);
-    add_to(sums.flops, work.flops);
-    add_to(sums.bytes, work.bytes);
-  }
-
-  [[nodiscard]] double ops() const noexcept { return sums_[0].ops + sums_[1].ops + sums_[2].ops; }
-
-  /// Takes all that was added since the last call.
-  std::array<OpWork, 3> take() noexcept {
-    std::array<OpWork, 3> all;
-    for (std::size_t i = 0; i < all.size(); ++i)
-      all[i] = {sums_[i].ops.exchange(0), sums_[i].flops.exchange(0), sums_[i].bytes.exchange(0)};
-    return all;
-  }
-
- private:
-  struct Sums {
-    std::atomic<double> ops = 0;
-    std::atomic<double> flops = 0;
-    std::atomic<double> bytes = 0;
-  };
-
-  static void add_to(std::atomic<double>& sum, double term) noexcept {
-    sum.store(sum.load(std::memory_order_relaxed) + term, std::memory_order_relaxed);
-  }
-
-  Sums sums_[3];
+/// The work of one call, as its hook sees it.
+struct CallWork {
+  OpWork work;
+  double portion = 1;  ///< How much of it one check covers, as with one tensor of a list.
+  Obstacle obstacle = Obstacle::kNone;
 };
 
-/// The FLOPs of a product, weighted by the size of an element: tensor cores double their speed as
-/// that halves.
-inline double product_flops(double outputs, double depth, double element_bytes) noexcept {
-  return outputs * depth * element_bytes;
-}
-
-/// The mean work of the calls whose hooks learn their shapes only when they are due. Thread-safe in
-/// the way of `OpMeter`.
-class MeanWork {
+/// The meter of one kind of kernel. Only some calls are measured, and their mean stands for the
+/// rest. Thread-safe.
+class OpMeter {
  public:
-  void learn(const OpCall& call) noexcept {
-    double bytes = 0;
-    for (const Operand& operand : call.operands())
-      bytes += static_cast<double>(elements_in(operand.matrix) * size_of(operand.matrix.dtype));
-    const Matrix& left = call.slots[GemmForm::kLeft].matrix;
-    const double flops =
-        !call.gemm
-            ? 0
-            : product_flops(static_cast<double>(elements_in(call.slots[GemmForm::kResult].matrix)),
-                            static_cast<double>(left.columns), size_of(left.dtype));
-    const double samples = samples_ = std::min(samples_ + 1, kMemory);
-    flops_ = flops_ + (flops - flops_) / samples;
-    bytes_ = bytes_ + (bytes - bytes_) / samples;
+  /// The last step's calls.
+  struct Step {
+    OpWork work;
+    double reachable_ns = 0;
+    double verify_ns = 0;  ///< For checking each of those that are in reach.
+  };
+
+  /// The mean follows the last `memory` measured calls, or the last two measured steps if those had
+  /// more.
+  explicit OpMeter(double memory) noexcept : memory_(memory) {}
+
+  void measure(const CallWork& call) {
+    const std::lock_guard lock(mutex_);
+    state_.measured.all += call.work;
+    if (call.obstacle != Obstacle::kNone) {
+      state_.obstacle = call.obstacle;
+      state_.measured.barred += call.work;
+    } else {
+      state_.measured.in_checks +=
+          {1, call.work.flops * call.portion, call.work.bytes * call.portion};
+    }
   }
 
-  [[nodiscard]] OpWork of_one() const noexcept { return {1, flops_, bytes_}; }
+  /// Counts a sampled call. `loose` is the share of its results that were held to a tolerance.
+  void note_checked(double loose) {
+    const std::lock_guard lock(mutex_);
+    ++state_.totals.checked;
+    ++state_.checks;
+    state_.totals.loose += loose;
+  }
+  /// Counts a call that was compared with its twin.
+  void note_twin() {
+    const std::lock_guard lock(mutex_);
+    ++state_.totals.twins;
+  }
+  void note_failed(Obstacle obstacle) {
+    const std::lock_guard lock(mutex_);
+    ++state_.totals.failed;
+    state_.obstacle = obstacle;
+  }
+
+  /// The mean so far, with the check and the step that are under way.
+  double checks_per_step() {
+    const std::lock_guard lock(mutex_);
+    return (state_.checks + 1) / (state_.steps + 1);
+  }
+
+  /// Ends a step that had so many calls.
+  Step end_step(double calls, const CostModel& model, bool are_gemms) {
+    const std::lock_guard lock(mutex_);
+    learn();
+    ++state_.steps;
+    const auto& [all, barred, in_checks] = state_.mean;
+    Totals& totals = state_.totals;
+    totals.calls += calls;
+    totals.work_ns += calls * model.time_of(all);
+    totals.barred_ns += calls * model.time_of(barred);
+    totals.in_checks_ns += calls * model.time_of(in_checks);
+    return {{calls, calls * all.flops, calls * all.bytes},
+            calls * (model.time_of(all) - model.time_of(barred)),
+            calls * model.time_to_verify(in_checks, are_gemms)};
+  }
+
+  /// What has been added up since the last call, without a name or a step.
+  KernelEntry take_entry() {
+    const std::lock_guard lock(mutex_);
+    const Totals sum = std::exchange(state_.totals, {});
+    const auto whole = [](double value) { return static_cast<std::uint64_t>(std::ceil(value)); };
+    const double checked_ns = std::min(
+        sum.work_ns, sum.in_checks_ns * (sum.checked + sum.twins) / std::max(sum.calls, 1.0));
+    return {.name = {},
+            .obstacle = state_.obstacle,
+            .work_ns = whole(sum.work_ns),
+            .barred_ns = whole(std::min(sum.barred_ns, sum.work_ns)),
+            .checked_ns = whole(checked_ns),
+            .loose_ns = whole(checked_ns * std::min(1.0, sum.loose / std::max(sum.checked, 1.0))),
+            .tried = whole(sum.checked + sum.failed),
+            .failed = whole(sum.failed)};
+  }
+
+  void reset() {
+    const std::lock_guard lock(mutex_);
+    state_ = {};
+  }
 
  private:
-  static constexpr double kMemory = 256;
+  struct Works {
+    OpWork all;
+    OpWork barred;
+    OpWork in_checks;
+  };
+  struct Totals {
+    double calls = 0;
+    double work_ns = 0;
+    double barred_ns = 0;
+    double in_checks_ns = 0;
+    double checked = 0;
+    double twins = 0;
+    double loose = 0;
+    double failed = 0;
+  };
+  struct State {
+    Works measured;  ///< In this step.
+    Works mean;      ///< Of one call.
+    double samples = 0;
+    double checks = 0;
+    double steps = 0;
+    Totals totals;
+    Obstacle obstacle = Obstacle::kNone;
+  };
 
-  std::atomic<double> samples_ = 0;
-  std::atomic<double> flops_ = 0;
-  std::atomic<double> bytes_ = 0;
+  void learn() noexcept {
+    const Works measured = std::exchange(state_.measured, {});
+    const double count = measured.all.ops;
+    if (count == 0) return;
+    const double samples = state_.samples =
+        std::min(state_.samples + count, std::max(memory_, 2 * count));
+    for (const auto part : {&Works::all, &Works::barred, &Works::in_checks}) {
+      state_.mean.*part = state_.mean.*part * (1 - count / samples);
+      state_.mean.*part += measured.*part * (1 / samples);
+    }
+  }
+
+  const double memory_;
+  std::mutex mutex_;
+  State state_;
 };
 
 }  // namespace sdcwatch::detail

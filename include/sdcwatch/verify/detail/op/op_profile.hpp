@@ -1,32 +1,38 @@
 #pragma once
 
 #include <cmath>
-#include <sdcwatch/evidence/proof_rule.hpp>
-#include <sdcwatch/verify/detail/op/op_call.hpp>
+#include <sdcwatch/verify/detail/op/result_rules.hpp>
 
 namespace sdcwatch::detail {
 
 /// What a rank has learnt about the calls with one signature: which transforms are exact for them,
-/// and how their checks come out. No transform is used on the job's operands until a probe has
+/// and how their checks come out. No transform is used on a GEMM's own operands until a probe has
 /// found it exact.
 class OpProfile {
  public:
-  explicit OpProfile(const OpCall& call) noexcept
-      : candidates_(candidates_for(call)),
+  OpProfile(const OpCall& call, std::shared_ptr<ResultRules> of_operation) noexcept
+      : rules(std::move(of_operation)),
+        is_gemm_(call.gemm),
+        candidates_(candidates_for(call)),
         has_bound_(call.is_plain_gemm() && are_floats(call)),
         has_known_answer_(has_bound_ && call.slots[0].matrix.columns <= 1 << 20 &&
                           scales_exactly(call.gemm.value_or(GemmForm{}).alpha)) {}
 
-  /// Counts a sampled call, and says whether to check it. Of calls that seldom agree only one in 16
+  /// Counts a sampled call, and says whether to check it. Of GEMMs that seldom agree only one in 16
   /// is checked, since each mismatch costs ten reruns.
-  bool take_sample() noexcept {
-    const bool is_hopeless =
-        tally_.scattered >= 3 || (tally_.mismatched >= 8 && tally_.mismatched > tally_.agreed);
-    return ++samples_ % 16 == 0 || !is_hopeless;
+  bool take_sample() noexcept { return ++samples_ % 16 == 0 || !is_gemm_ || !tally_.is_hopeless(); }
+
+  /// The results that this check holds to a tolerance. See Note [A rule for each result]. One that
+  /// has never differed at these shapes is exact again, and so are all of them once in 64 checks.
+  [[nodiscard]] OperandSet loose_results(SumOrder order) const noexcept {
+    if (order == SumOrder::kByData) return ~OperandSet{0};
+    if (is_gemm_ || samples_ % 64 == 0) return 0;
+    return rules->loose() & (measured_ < kChecksToTighten ? ~OperandSet{0} : differing_);
   }
 
   /// The transform for this check. Those that move rows and those that change values alternate.
   [[nodiscard]] Transform transform() const noexcept {
+    if (!is_gemm_) return samples_ % 2 == 0 ? candidates_ : Transform{0};
     if (!probed_) return 0;
     const Transform of_values = candidates_ & (kNegate | kScale);
     return (candidates_ & kRoll) != 0 && (samples_ % 2 != 0 || of_values == 0) ? kRoll : of_values;
@@ -48,6 +54,9 @@ class OpProfile {
   }
   void end_probe() noexcept { probing_ = false; }
 
+  /// Whether moving the rows is known to be exact. Only GEMMs have probes, so the others must have
+  /// shown it on the job's operands.
+  [[nodiscard]] bool rolls_exactly() const noexcept { return is_gemm_ || rolls_agreed_ >= 4; }
   [[nodiscard]] bool has_bound() const noexcept { return has_bound_; }
   [[nodiscard]] bool has_known_answer() const noexcept { return has_known_answer_; }
   /// Peers go through the same few seeds, so that the judge can compare them.
@@ -60,6 +69,7 @@ class OpProfile {
   void learn(const CheckEntry& check) noexcept {
     tally_.add(check);
     if (check.outcome == CheckOutcome::kAgreed) {
+      rolls_agreed_ += check.method == CheckMethod::kRolled ? 1 : 0;
       probed_ = probed_ || (check.method == CheckMethod::kProbe && check.transform == candidates_);
       sums_in_fp32_ = sums_in_fp32_ || check.method == CheckMethod::kKnownAnswer;
       return;
@@ -73,8 +83,17 @@ class OpProfile {
     candidates_ &= static_cast<Transform>(~blamed);
   }
 
+  /// Takes in which results differed in a plain second run, whether exact or loose.
+  void note_differing(OperandSet results) noexcept {
+    differing_ |= results;
+    ++measured_;
+  }
+
+  const std::shared_ptr<ResultRules> rules;
+
  private:
   static constexpr int kMaxProbes = 8;
+  static constexpr std::uint64_t kChecksToTighten = 8;
   static constexpr std::uint64_t kFirstRetryWindows = 4;
   static constexpr std::uint64_t kSamplesPerRetryWindow = 128;
 
@@ -92,8 +111,9 @@ class OpProfile {
 
   /// The transforms that may be exact for a call, before any probe.
   static Transform candidates_for(const OpCall& call) noexcept {
+    if (!call.gemm) return call.by_rows != 0 ? kRoll : 0;
     // A product of a matrix with itself may have a kernel of its own.
-    if (!call.gemm || call.gemm->formula == GemmForm::kOpaque || !are_floats(call) ||
+    if (call.gemm->formula == GemmForm::kOpaque || !are_floats(call) ||
         call.overlap(GemmForm::kLeft, GemmForm::kRight)) {
       return 0;
     }
@@ -109,6 +129,7 @@ class OpProfile {
     return kNegate | (scales ? kScale : 0) | (rolls ? kRoll : 0);
   }
 
+  bool is_gemm_;
   Transform candidates_;
   bool has_bound_;
   bool has_known_answer_;
@@ -120,6 +141,9 @@ class OpProfile {
   std::uint64_t retry_windows_ = 0;
   std::uint64_t answers_ = 0;
   std::uint64_t samples_ = 0;
+  std::uint64_t rolls_agreed_ = 0;
+  std::uint64_t measured_ = 0;
+  OperandSet differing_ = 0;
   CheckTally tally_;
 };
 

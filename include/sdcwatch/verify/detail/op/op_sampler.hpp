@@ -1,11 +1,11 @@
 #pragma once
 
-#include <algorithm>
-#include <atomic>
+#include <array>
 #include <bit>
-#include <cstdint>
-#include <sdcwatch/monitor/detail/budget/budget.hpp>
-#include <utility>
+#include <functional>
+#include <optional>
+#include <sdcwatch/monitor/detail/budget/allotment.hpp>
+#include <sdcwatch/verify/detail/op/kernel_kind.hpp>
 
 namespace sdcwatch::detail {
 
@@ -17,68 +17,139 @@ struct Pick {
     kCheck,
   };
 
+  KernelKind* kind = nullptr;
   Task task = kNothing;
-  std::uint64_t number = 0;  ///< Among the step's GEMMs, or among its other operations.
+  std::uint64_t number = 0;  ///< Among the step's calls of its kind.
   bool is_in_graph = false;  ///< A CUDA graph is capturing it.
+  bool has_twin = false;     ///< Its digests are wanted. See Note [Twins].
 
   explicit operator bool() const noexcept { return task != kNothing; }
 };
 
+/// How much a step may verify.
+struct Allowance {
+  std::optional<double> given;      ///< The user's share of all calls, which has a floor.
+  std::optional<double> verify_ns;  ///< Else the plan's time.
+  double blind = 0;                 ///< Else, and for a kind whose work is not known, this share.
+  std::function<double(double)> raise = std::identity();  ///< What the control file makes of each.
+};
+
 /// Picks the operations to verify. A step waits for its slowest rank, so the choice follows from
-/// the step and the operation's number alone, and all ranks pay in the same steps. The exception is
-/// a *focus*: for a few steps after a `SamplingHint`, the rank spends its checks on the GEMMs that
-/// come just before the anomalous record.
+/// the step and the call's number within its kind alone, and all ranks pay in the same steps. There
+/// are two exceptions. After a mismatch, the rank favours that kind. And for a few steps after a
+/// `SamplingHint`, it spends its checks in a *focus*: on the main kernels just before the anomalous
+/// record.
 ///
-/// It takes no lock. Any thread may call `count`, `may_pick` and `is_picked`, at any time.
+/// Thread-safe. `count` takes a lock for a kind's first call alone, and `stops` and `is_picked`
+/// never do. A hook may keep the sampler after the verifier is gone.
 class OpSampler {
  public:
-  /// Counts an operation, and returns its number.
-  std::uint64_t count(bool is_gemm) noexcept {
-    return (is_gemm ? gemms_ : others_).count.fetch_add(1, std::memory_order_relaxed);
+  /// The calls of a step, and their work.
+  struct Totals {
+    std::uint64_t calls = 0;
+    OpWork work;
+  };
+
+  /// Counts a call, and returns its number.
+  std::uint64_t count(KernelKind& kind) noexcept {
+    if (kind.sampler_.load(std::memory_order_acquire) != this) [[unlikely]]
+      enlist(kind);
+    return kind.calls_.fetch_add(1, std::memory_order_relaxed);
   }
 
-  /// A quick test, which is true whenever `is_picked` might be.
-  [[nodiscard]] bool may_pick(bool is_gemm, std::uint64_t number) const noexcept {
-    return is_gemm ? focus_ != 0 || is_due(number, gemms_.share) : is_due(number, others_.share);
+  /// A quick test of whether the verifier or the meter must see the call.
+  [[nodiscard]] bool stops(const KernelKind& kind, std::uint64_t number) const noexcept {
+    return is_due(kind, number) || kind.is_metered_ || kind.is_in_focus_ || kind.has_twins_ ||
+           is_awaited(kind);
   }
 
   /// `order` is that of the monitor's next record, and so says where in the step the job is.
-  bool is_picked(bool is_gemm, std::uint64_t number, std::uint32_t order) noexcept {
+  bool is_picked(const KernelKind& kind, std::uint64_t number, std::uint32_t order) noexcept {
     if (const std::uint32_t focus = focus_; focus != 0)
-      return is_gemm && is_due_in_focus(focus - 1, order);
-    return is_due(number, (is_gemm ? gemms_ : others_).share);
+      return kind.is_in_focus_ && is_due_in_focus(focus - 1, order);
+    return is_due(kind, number);
   }
 
-  /// Sets the shares for a step, and returns how many operations the last one had. Shares that the
-  /// user has `given` have a floor. `anomaly` is the order of a record to focus on.
-  std::uint64_t begin_step(std::uint64_t step, VerifyShares wanted, bool given,
-                           std::optional<std::uint32_t> anomaly) noexcept {
-    const std::uint64_t gemms = gemms_.count.exchange(0);
-    const std::uint64_t others = others_.count.exchange(0);
-    const double floor = given ? kFloor : 0;
-    const double gemm_floor = others == 0 ? floor : 0.75 * floor;
-    step_ = step;
-    gemms_.share = as_fixed_point(share_of(gemms, wanted.gemms, gemm_floor));
-    others_.share =
-        as_fixed_point(share_of(others, wanted.others, gemms == 0 ? floor : floor - gemm_floor));
+  /// See `CheckTracker::awaited`.
+  void await(std::array<const KernelKind*, 2> kinds) noexcept {
+    std::ranges::copy(kinds, awaited_);
+  }
+  [[nodiscard]] bool is_awaited(const KernelKind& kind) const noexcept {
+    return awaited_[0] == &kind || awaited_[1] == &kind;
+  }
 
-    checks_per_step_ = std::max<std::uint64_t>(
-        1, static_cast<std::uint64_t>(wanted.gemms * static_cast<double>(gemms) +
-                                      wanted.others * static_cast<double>(others)));
-    last_in_focus_ = in_focus_.exchange(0);
-    if (step >= focused_at_ + kFocusSteps || last_in_focus_ == 0) focus_ = 0;
-    // A large share reaches those GEMMs often enough, and must not turn away from the rest.
-    if (anomaly && wanted.gemms > 0 && wanted.gemms < 0.25 && step >= next_focus_from_) {
-      focus_ = *anomaly + 1;
-      focused_at_ = step;
-      next_focus_from_ = step + 4 * kFocusSteps;
+  /// Stops every call of the kinds for which `has_twins(kind)` is true.
+  template <class HasTwins>
+  void watch_twins(HasTwins&& has_twins) {
+    const std::lock_guard lock(mutex_);
+    for (const Member& member : members_) member.kind->has_twins_ = has_twins(*member.kind);
+  }
+
+  /// Has the hooks measure every call of the next step.
+  void meter_next_step() noexcept { meters_next_step_ = true; }
+
+  /// The calls of this step so far.
+  std::uint64_t calls() {
+    const std::lock_guard lock(mutex_);
+    std::uint64_t sum = 0;
+    for (const Member& member : members_) sum += member.kind->calls_;
+    return sum;
+  }
+
+  Totals end_step(const CostModel& model) {
+    const std::lock_guard lock(mutex_);
+    Totals totals;
+    for (Member& member : members_) {
+      KernelKind& kind = *member.kind;
+      member.calls = kind.calls_.exchange(0);
+      member.last = kind.meter.end_step(static_cast<double>(member.calls), model, kind.is_gemm);
+      totals.calls += member.calls;
+      totals.work += member.last.work;
     }
-    return gemms + others;
+    return totals;
+  }
+
+  /// Sets each kind's share for a step, from the work of the last. `anomaly` is the order of a
+  /// record to focus on. `graphs` stands for the GEMMs in CUDA graphs, whose share is returned.
+  double begin_step(std::uint64_t step, const Allowance& allowance,
+                    std::optional<std::uint32_t> anomaly, std::optional<KindDemand> graphs = {}) {
+    const std::lock_guard lock(mutex_);
+    step_ = step;
+    new_share_ = allowance.raise(allowance.given.value_or(allowance.blind));
+    for (Member& member : members_) {
+      // For a quarter of the time at most, since the kernel may merely be inexact.
+      if (member.kind->is_newly_suspected_.exchange(false) && step >= member.suspect_again_from) {
+        member.suspected_until = step + kSuspectSteps;
+        member.suspect_again_from = step + 4 * kSuspectSteps;
+      }
+    }
+    const double for_graphs = share_out(allowance, graphs);
+    // Hashed, so as not to keep time with a job that alternates between two kinds of step.
+    const bool is_metered =
+        meters_next_step_.exchange(false) || ++steps_ <= kFirstSteps || mix(step) % 16 == 0;
+    for (Member& member : members_) {
+      const double share = allowance.raise(member.share);
+      const bool has_floor = allowance.given && share != 0;
+      set_share(*member.kind, has_floor ? std::max(share, member.floor) : share, is_metered);
+    }
+    set_focus(anomaly);
+    return allowance.raise(for_graphs);
+  }
+
+  /// Calls `log(KernelEntry)` for each kind that has done work since the last call.
+  template <class Log>
+  void take_entries(Log&& log) {
+    const std::lock_guard lock(mutex_);
+    for (const Member& member : members_) {
+      KernelEntry entry = member.kind->meter.take_entry();
+      entry.name = member.kind->name;
+      if (entry.work_ns != 0 || entry.tried != 0) log(std::move(entry));
+    }
   }
 
   /// The mean number of checks in a step that a `given` share of `count` operations comes to.
   static double rate_of(std::uint64_t count, double given) noexcept {
-    return share_of(count, given, kFloor) * static_cast<double>(count);
+    return given == 0 ? 0 : std::max(given, share_for(kFloor, count)) * static_cast<double>(count);
   }
 
   /// The whole number of checks that are due in `step`, for a mean of `rate`.
@@ -91,33 +162,111 @@ class OpSampler {
 
  private:
   static constexpr double kFloor = 0.5;  // Checks in a step, however small the model.
+  static constexpr std::uint64_t kFirstSteps = 3;
   static constexpr std::uint64_t kFocusSteps = 8;
+  static constexpr std::uint64_t kSuspectSteps = 64;
   static constexpr std::uint64_t kAll = ~std::uint64_t{0};
 
-  struct OpCounter {
-    std::atomic<std::uint64_t> count = 0;
-    std::atomic<std::uint64_t> share = 0;  ///< In units of 2^-64.
+  struct Member {
+    KernelKind* kind;
+    double share;  ///< Before the control file has raised it.
+    double floor = 0;
+    std::uint64_t calls = 0;  ///< In the last step.
+    OpMeter::Step last{};
+    std::uint64_t suspected_until = 0;
+    std::uint64_t suspect_again_from = 0;
   };
 
-  static std::uint64_t as_fixed_point(double share) noexcept {
-    return share >= 1 ? kAll : static_cast<std::uint64_t>(share * 0x1p64);
+  [[gnu::noinline]] void enlist(KernelKind& kind) noexcept {
+    const std::lock_guard lock(mutex_);
+    if (kind.sampler_ == this) return;
+    members_.push_back({&kind, new_share_});
+    kind.meter.reset();
+    kind.calls_ = 0;
+    kind.is_in_focus_ = kind.has_twins_ = kind.is_newly_suspected_ = false;
+    set_share(kind, new_share_, true);
+    kind.sampler_ = this;
   }
 
-  /// Raises a share so that `count` operations get `floor` checks. The count is cut to three bits,
-  /// so that peers whose counts differ a little still agree.
-  static double share_of(std::uint64_t count, double share, double floor) noexcept {
-    if (share == 0 || count == 0) return share;
+  /// A kind that the last step did not call keeps its planned share.
+  double share_out(const Allowance& allowance, std::optional<KindDemand> graphs) {
+    std::uint64_t calls[2] = {};  // Of other operations, and of GEMMs.
+    for (const Member& member : members_) calls[member.kind->is_gemm ? 1 : 0] += member.calls;
+    const double for_gemms = calls[0] == 0 ? kFloor : calls[1] == 0 ? 0 : 0.75 * kFloor;
+    const double unplanned = allowance.given.value_or(allowance.blind);
+    const bool is_planned = !allowance.given && allowance.verify_ns;
+
+    std::vector<Member*> planned;
+    std::vector<KindDemand> demands;
+    for (Member& member : members_) {
+      member.floor = member.kind->is_gemm ? share_for(for_gemms, calls[1])
+                                          : share_for(kFloor - for_gemms, calls[0]);
+      if (is_planned && member.last.verify_ns > 0 && member.last.reachable_ns > 0) {
+        planned.push_back(&member);
+        demands.push_back(
+            {member.last.reachable_ns, member.last.verify_ns, step_ < member.suspected_until});
+      } else if (!is_planned || member.calls != 0) {
+        member.share = unplanned;
+      }
+    }
+    if (!is_planned) return unplanned;
+    if (graphs) demands.push_back(*graphs);
+    const std::vector<double> shares = allot(demands, allowance.verify_ns.value_or(0));
+    for (std::size_t i = 0; i < planned.size(); ++i) planned[i]->share = shares[i];
+    return graphs ? shares.back() : unplanned;
+  }
+
+  void set_share(KernelKind& kind, double share, bool is_metered) const noexcept {
+    const std::uint64_t width = share >= 1 ? kAll : static_cast<std::uint64_t>(share * 0x1p64);
+    kind.share_ = width;
+    kind.window_ = kind.phase_ + step_ * width;
+    kind.is_metered_ = is_metered && kind.metering_ == KernelKind::Metering::kByHook;
+  }
+
+  /// The focus takes in the GEMMs, and any other kind that has a fiftieth of the work.
+  void set_focus(std::optional<std::uint32_t> anomaly) noexcept {
+    double work = 0;
+    for (const Member& member : members_) work += member.last.reachable_ns;
+    const auto is_main = [&](const Member& member) {
+      return member.kind->is_gemm || (member.kind->metering_ == KernelKind::Metering::kByHook &&
+                                      member.last.reachable_ns >= work / 50);
+    };
+    double calls = 0;
+    double checks = 0;
+    for (const Member& member : members_) {
+      if (!is_main(member)) continue;
+      calls += static_cast<double>(member.calls);
+      checks +=
+          static_cast<double>(member.calls) * 0x1p-64 * static_cast<double>(member.kind->share_);
+    }
+    checks_per_step_ = std::max<std::uint64_t>(1, static_cast<std::uint64_t>(checks));
+    last_in_focus_ = in_focus_.exchange(0);
+    if (step_ >= focused_at_ + kFocusSteps || last_in_focus_ == 0) focus_ = 0;
+    // A large share reaches those kernels often enough, and must not turn away from the rest.
+    if (anomaly && checks > 0 && checks < 0.25 * calls && step_ >= next_focus_from_) {
+      focus_ = *anomaly + 1;
+      focused_at_ = step_;
+      next_focus_from_ = step_ + 4 * kFocusSteps;
+    }
+    for (const Member& member : members_)
+      member.kind->is_in_focus_ = focus_ != 0 && is_main(member);
+  }
+
+  /// The share that gives `count` operations so many checks. The count is cut to three bits, so
+  /// that peers whose counts differ a little still agree.
+  static double share_for(double checks, std::uint64_t count) noexcept {
     const int cut = std::max(0, static_cast<int>(std::bit_width(count)) - 3);
-    return std::max(share, floor / static_cast<double>(count >> cut << cut));
+    return count == 0 ? 0 : checks / static_cast<double>(count >> cut << cut);
   }
 
-  /// The golden ratio spreads the operations evenly round a circle. A window as wide as the share
-  /// moves on by its width in each step, and so reaches every operation once in a rotation.
-  [[nodiscard]] bool is_due(std::uint64_t number, std::uint64_t share) const noexcept {
-    return share == kAll || (number + 1) * 0x9e3779b97f4a7c15 - step_ * share < share;
+  /// The golden ratio spreads the calls evenly round a circle. A window as wide as the share moves
+  /// on by its width in each step, and so reaches every call once in a rotation.
+  static bool is_due(const KernelKind& kind, std::uint64_t number) noexcept {
+    const std::uint64_t share = kind.share_;
+    return (number + 1) * 0x9e3779b97f4a7c15 - kind.window_ < share || share == kAll;
   }
 
-  /// The GEMMs within two records before the anomalous one are checked in rotation.
+  /// The calls within two records before the anomalous one are checked in rotation.
   bool is_due_in_focus(std::uint32_t anomaly, std::uint32_t order) noexcept {
     if (order > anomaly || order + 2 < anomaly) return false;
     const std::uint64_t index = in_focus_++;
@@ -126,14 +275,18 @@ class OpSampler {
     return (index + step_ * checks) % count < checks && (index < checks || index < last_in_focus_);
   }
 
-  OpCounter gemms_;
-  OpCounter others_;
+  std::atomic<const KernelKind*> awaited_[2] = {};
   std::atomic<std::uint64_t> step_ = 0;
-
+  std::atomic<bool> meters_next_step_ = false;
   std::atomic<std::uint32_t> focus_ = 0;  ///< One more than the anomalous record's order, or 0.
   std::atomic<std::uint64_t> checks_per_step_ = 1;
-  std::atomic<std::uint64_t> in_focus_ = 0;       ///< The GEMMs in focus so far in this step.
+  std::atomic<std::uint64_t> in_focus_ = 0;       ///< The calls in focus so far in this step.
   std::atomic<std::uint64_t> last_in_focus_ = 0;  ///< Those of the whole last step.
+
+  std::mutex mutex_;  // It guards the rest.
+  std::vector<Member> members_;
+  double new_share_ = 0;
+  std::uint64_t steps_ = 0;
   std::uint64_t focused_at_ = 0;
   std::uint64_t next_focus_from_ = 0;
 };

@@ -53,6 +53,7 @@ struct ComparePass {
   const void* found;
   Transform transform = 0;
   bool is_repeat = transform == 0;  ///< Then even a zero's sign and a NaN's bits must agree.
+  Unwritten unwritten{};
 
   [[nodiscard]] SDCWATCH_HOST_DEVICE std::uint64_t units() const { return expected.units(); }
 
@@ -68,10 +69,10 @@ struct ComparePass {
                   });
     if (!lanes.any(differ != 0)) return;
     expected.each(
-        chunk, OneByOne(lanes), found, expected.matrix.data,
-        [&](std::uint64_t seen, auto other, auto i) {
+        chunk, OneByOne(lanes), found, expected.matrix.data, [&](auto seen, auto other, auto i) {
           const std::uint64_t right = type.transformed(other, transform);
           if (right == seen || (!is_repeat && type.are_alike(right, seen))) return;
+          if (unwritten.has(expected, chunk, i, seen, type)) return;
           const double error = is_float(dtype) ? value_of(right, dtype) - value_of(seen, dtype) : 0;
           note_wrong(result, expected.index(chunk, i),
                      error * power_of_two((transform & kScale) != 0 ? -kScaleExponent : 0));

@@ -148,4 +148,20 @@ class StridedView {
   } period_{};
 };
 
+/// Tells which elements of a result the second run has not written.
+struct Unwritten {
+  bool is_poisoned = false;      ///< See `Operand::is_poisoned`.
+  const void* before = nullptr;  ///< The old content, for `Operand::is_partly_updated`.
+
+  /// `again` is the second run's element `i` of the chunk.
+  template <class Word>
+  [[nodiscard]] SDCWATCH_HOST_DEVICE bool has(const StridedView& view,
+                                              const StridedView::Chunk& chunk, std::uint64_t i,
+                                              Word again, const BitLayout& type) const {
+    if (before == nullptr) return is_poisoned && type.is_poison(again);
+    return again == Words<Word>::load(before, offset_in(view.matrix, chunk.batch,
+                                                        view.row(chunk, i), view.column(chunk, i)));
+  }
+};
+
 }  // namespace sdcwatch::detail

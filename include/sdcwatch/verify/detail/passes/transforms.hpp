@@ -59,10 +59,18 @@ struct BitLayout {
   /// bits.
   [[nodiscard]] SDCWATCH_HOST_DEVICE bool are_alike(std::uint64_t a,
                                                     std::uint64_t b) const noexcept {
+    return sign != 0 && (((a | b) & (sign - 1)) == 0 || (is_nan(a) && is_nan(b)));
+  }
+
+  [[nodiscard]] SDCWATCH_HOST_DEVICE bool is_nan(std::uint64_t bits) const noexcept {
     const std::uint64_t least_nan = non_finite == sign - 1 ? non_finite : non_finite + 1;
-    a &= sign - 1;
-    b &= sign - 1;
-    return (a == 0 && b == 0) || (a >= least_nan && b >= least_nan);
+    return sign != 0 && (bits & (sign - 1)) >= least_nan;
+  }
+
+  /// See `Operand::is_poisoned`.
+  template <class Word>
+  [[nodiscard]] SDCWATCH_HOST_DEVICE bool is_poison(Word bits) const noexcept {
+    return static_cast<Word>(~bits) == 0 || is_nan(bits);
   }
 
   /// The bits of a value within the type's range, truncated to the type's precision.

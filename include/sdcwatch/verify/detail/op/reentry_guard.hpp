@@ -1,9 +1,6 @@
 #pragma once
 
-// All that an operation touches unless it is due. None of it takes a lock, allocates or calls CUDA.
-
-#include <sdcwatch/verify/detail/op/op_meter.hpp>
-#include <sdcwatch/verify/detail/op/op_sampler.hpp>
+#include <utility>
 
 namespace sdcwatch::detail {
 
@@ -28,19 +25,6 @@ class ReentryGuard {
 
  private:
   bool& flag_;
-};
-
-/// Counts operations, and tells a hook which of them the verifier must see. A hook may keep it
-/// after the verifier is gone.
-struct OpGate {
-  OpSampler sampler;
-  OpMeter meter;
-  std::atomic<bool> needs_next_calls = false;  ///< See `CheckTracker::needs_next_calls`.
-
-  /// Whether the verifier must see the operation with this number from `OpSampler::count`.
-  [[nodiscard]] bool stops(bool is_gemm, std::uint64_t number) const noexcept {
-    return sampler.may_pick(is_gemm, number) || needs_next_calls.load(std::memory_order_relaxed);
-  }
 };
 
 }  // namespace sdcwatch::detail

@@ -1,0 +1,1 @@
+"""Verifies the kernels that are launched past torch's dispatcher."""
