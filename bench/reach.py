@@ -2,7 +2,7 @@
 
 python bench/reach.py JOB [SHRINK]
 
-Half of the calls are verified, so that the rule of each result is learnt.
+A quarter of the calls are verified, so that the rule of each result is learnt.
  With a SHRINK, as for cudasim, the cost model and the memory for
 checks are shrunk along with the job.
 """
@@ -28,7 +28,7 @@ def main() -> None:
     job = workloads.Job(workloads.RECIPES[name](shrink), "alone", shrink)
     with tempfile.TemporaryDirectory() as out:
         memory = (1 << 30) // shrink**2
-        with sdcwatch.watch(job.model, job.optimizer, out=out, verify=0.5, verify_bytes=memory):
+        with sdcwatch.watch(job.model, job.optimizer, out=out, verify=0.25, verify_bytes=memory):
             for _ in range(STEPS):
                 job.step()
                 torch.cuda.synchronize()

@@ -85,7 +85,11 @@ def test_an_operator_raises_the_budget_and_stops_the_job(launch, out):
 
     assert results[0] == results[1] is not None
     last = dump(out, "effort")[-2]
-    assert last["checked"] == last["seen"] > 0 and last["seconds"] > 0
+    assert (
+        last["picked"] == last["seen"] > 0
+        and last["checked"] > 0.9 * last["seen"]
+        and last["seconds"] > 0
+    )
     assert analyze(out)["verdict"] == "clean"
 
 

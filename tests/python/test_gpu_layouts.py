@@ -76,7 +76,11 @@ def test_watching_changes_no_bit_and_a_healthy_run_is_clean(launch_on_gpus, out,
     assert "sdcwatch:" not in launch_on_gpus.output
     verdict = analyze(out)
     assert (verdict["findings"], verdict["steps"]) == ([], STEPS)
-    assert (verdict["verdict"], verdict["gaps"]) == ("clean", [])
+    # What a graph replays is out of reach, and that may be most of the work.
+    unverified = [kernel["reason"] for kernel in verdict["kernels"]["unverified"]]
+    is_out_of_reach = layout.is_graphed and verdict["coverage"]["recompute"]["reachable"] < 0.5
+    assert ("graph" in unverified) == layout.is_graphed
+    assert [gap["kind"] for gap in verdict["gaps"]] == ["unchecked"] * is_out_of_reach
     assert verdict["coverage"]["conservation"]["checked"] > 0
 
 

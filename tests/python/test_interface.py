@@ -3,6 +3,7 @@
 import inspect
 import os
 import re
+import types
 
 import pytest
 import torch
@@ -62,7 +63,10 @@ def as_the_manual_does(folder):
     train(model, optimizer, batches, 3)
     names["watcher"].close()
     torch.distributed.barrier()
-    for sample in others + samples_of("faults.md"):
+    torch.library.define("mylib::fused_mlp", "(Tensor x) -> Tensor")
+    torch.library.impl("mylib::fused_mlp", "cpu", torch.relu)
+    names |= {"torch": torch, "extension": types.SimpleNamespace(rms_norm=torch.rms_norm)}
+    for sample in others + samples_of("verify.md") + samples_of("faults.md"):
         exec(sample, names | {"rank": 2, "step": 100}, names)
     return names["s"].l2_norm, len(names["frame"])
 
@@ -74,7 +78,7 @@ def test_the_manuals_samples_run(launch, tmp_path):
     assert (norm, rows > 0) == (2, True)
     assert_clean(tmp_path / "evidence", 3)
     pages = {page.name for page in (ROOT / "docs").glob("*.md") if samples_of(page.name)}
-    assert pages == {"pytorch.md", "faults.md"}
+    assert pages == {"pytorch.md", "faults.md", "verify.md"}
 
 
 @pytest.mark.parametrize(("value", "is_off"), [("False", False), ("0", False), ("true", True)])

@@ -173,6 +173,43 @@ def test_a_call_that_is_too_large_is_checked_on_some_of_its_rows(launch, out):
     assert "is skipped" not in launch.output
 
 
+def with_large_weights(out):
+    torch.manual_seed(0)
+    model = nn.Conv2d(300, 200, 3, bias=False).to(memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    model.weight.grad = torch.randn_like(model.weight)
+    if out:
+        sdcwatch.watch(model, optimizer, out=out, verify=1, verify_bytes=4 << 20)
+    for _ in range(12):
+        model.weight.grad.mul_(-0.9)
+        optimizer.step()
+    return model.weight.tolist()
+
+
+def test_a_large_update_is_checked_on_some_of_its_elements(launch, out):
+    assert launch(1, with_large_weights, out) == launch(1, with_large_weights, None)
+
+    assert {row["ruling"] for row in dump(out, "trial")} == {"agreed"}
+    assert analyze(out)["kernels"]["unverified"] == []
+
+
+def with_a_kernel_that_is_always_wrong(out):
+    start()
+    with sdcwatch.watch(nn.Identity(), out=out, verify=1e-9) as watcher:
+        for step in range(5):
+            if step == 2 and dist.get_rank() == FAULTY:
+                faults.inject("aten::cumsum", effect="sign_bit")
+            for x in torch.ones(8, 512):
+                x.cumsum(0)
+            watcher.step()
+
+
+def test_reruns_that_all_differ_are_followed_up_at_once(launch, out):
+    launch(3, with_a_kernel_that_is_always_wrong, out)
+
+    assert [found[:3] for found in blamed(out)] == [("proof", "gpu", FAULTY)]
+
+
 def attention_like(fault):
     """Its first result is summed in any order, its second is exact, and its third is padded."""
 

@@ -19,6 +19,7 @@ from torch.distributed import fsdp
 
 import sdcwatch
 from sdcwatch._capture.tensor_file import OPERANDS, TensorFile
+from sdcwatch._replay.kernels import Code
 from sdcwatch._replay.operation import OperationReplay
 
 SAMPLES = ROOT / "tests/data/v1"
@@ -370,7 +371,7 @@ def test_kept_operands_are_replayed_in_the_jobs_precision(launch, out):
 
 
 def precision_of_replay(path):
-    OperationReplay(TensorFile(path, OPERANDS), torch.device("cpu"), None)
+    OperationReplay(TensorFile(path, OPERANDS), torch.device("cpu"), None, Code())
     return torch.backends.mkldnn.matmul.fp32_precision
 
 

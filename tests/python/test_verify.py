@@ -58,7 +58,7 @@ def test_a_last_bit_is_proven_at_the_default_budget(launch, out, fault):
     ("site", "optimizer", "named"),
     [
         ("forward_gemm", {}, r"aten::addmm #0 in blocks\.0"),
-        ("backward_gemm", {}, r"aten::mm #1 in MmBackward0"),
+        ("backward_gemm", {}, r"aten::mm #3 in head \(MmBackward0\)"),
         ("attention", {}, r"aten::_scaled_dot_product_flash_attention_for_cpu #0 in blocks\.0"),
         ("normalization", {}, r"aten::native_layer_norm #0 in blocks\.0"),
         ("activation", {}, r"aten::gelu #0 in blocks\.0"),
@@ -67,7 +67,7 @@ def test_a_last_bit_is_proven_at_the_default_budget(launch, out, fault):
 )
 def test_one_transient_is_proven_at_its_operation(launch, out, site, optimizer, named):
     options = {"verify": 1, "replicas": False}
-    launch(2, with_fault, out, site, {"max_strikes": 1}, 2, options, optimizer)
+    launch(2, with_fault, out, site, {"max_strikes": 1}, 6, options, optimizer)
 
     [proof] = proofs(out)
     assert (proof["first_step"], proof["events"]) == (3, 1)

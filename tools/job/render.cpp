@@ -10,6 +10,8 @@
 namespace sdcwatch::cli {
 namespace {
 
+constexpr double kLeastNamed = 0.01;  ///< The share of an unverified kernel that the text names.
+
 std::string attempt_of(int attempt) {
   return attempt == 0 ? "" : fmt::format(" after restart {}", attempt);
 }
@@ -93,7 +95,7 @@ std::string in_words(double seconds) {
 std::string as_text(const KernelCoverage& kernels) {
   std::string text;
   for (const UnverifiedKernel& kernel : kernels.unverified) {
-    if (kernel.share < 0.01) continue;
+    if (kernel.share < kLeastNamed) continue;
     text += fmt::format("unverified: {}, {:.0f}% of the work: {}\n", for_terminal(kernel.name),
                         100 * kernel.share, kernel.advice);
   }
@@ -106,8 +108,10 @@ std::string what_is_ruled_out(const Verdict& verdict) {
   if (verdict.outcome() != Outcome::kClean || !verdict.kernels) return "";
   const std::string interval = in_words(verdict.kernels->detectable_interval_s);
   if (interval.empty()) return "too few operations were checked to rule out any rate of faults";
-  return fmt::format("a fault that strikes once in {} would have been seen, with 95% confidence",
-                     interval);
+  const bool has_blind_spot =
+      !verdict.kernels->unverified.empty() && verdict.kernels->unverified[0].share >= kLeastNamed;
+  return fmt::format("a fault that strikes once in {} would have been seen, with 95% confidence{}",
+                     interval, has_blind_spot ? ", unless it keeps to unverified kernels" : "");
 }
 
 std::string describe_device(const std::string& node, const std::string& uuid,

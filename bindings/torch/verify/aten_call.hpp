@@ -16,7 +16,7 @@ class AtenCall final : public detail::Rerun {
            c10::Device device, double scratch_bytes) noexcept
       : op_(op), traits_(traits), keys_(keys), device_(device), scratch_bytes_(scratch_bytes) {}
 
-  /// Fills in `call` before the op runs. `turn` chooses the member of an op's lists, or the rows,
+  /// Fills in `call` before the op runs. `turn` chooses the member of an op's lists, or the window,
   /// that are checked. False if the call cannot be checked.
   bool describe(detail::OpCall& call, c10::ArrayRef<c10::IValue> values, std::uint64_t turn) {
     if (traits_.has_hidden_state) {
@@ -32,8 +32,10 @@ class AtenCall final : public detail::Rerun {
     if (traits_.is(MajorOp::kProduct))
       return describe_product(call, schema, values, device_, arguments_);
     if (traits_.is_by_members && !choose_member(values, turn)) return false;
-    window_ = RowWindow::of(schema, traits_, values, scratch_bytes_, turn);
-    // A kernel may take another path for fewer rows, but a copy has one right result.
+    std::vector<c10::IValue> parts = values.vec();
+    if (traits_.is_by_members && !keep_member(parts, members_, member_)) return false;
+    window_ = CallWindow::of(schema, traits_, parts, scratch_bytes_, detail::mix(turn));
+    // A kernel may take another path for a part, but a copy has one right result.
     if (window_ && schema.name() != "aten::copy_") call.order = SumOrder::kUnknown;
     if (!window_) rows_ = MovedRows::of(schema, traits_, values);
     for (std::size_t i = 0; i < values.size(); ++i) {
@@ -43,14 +45,13 @@ class AtenCall final : public detail::Rerun {
       }
       // An `out` is copied too, so that what the op leaves unwritten is alike in both runs.
       const bool writes = is_written(schema, schema.arguments()[i]);
-      const std::optional<c10::IValue> value = chosen_part(values[i]);
-      if (!value ||
-          !arguments_[i].take(call, *value, writes ? Access::kUpdate : Access::kRead, device_))
+      const c10::IValue value = window_ ? window_->cut(parts[i]) : parts[i];
+      if (!arguments_[i].take(call, value, writes ? Access::kUpdate : Access::kRead, device_))
         return false;
       if (const auto slot = arguments_[i].slot(); slot && rows_)
         rows_->add(call, *slot, values[i].toTensor());
-      if (writes && value->isTensor() && value->toTensor().defined())
-        written_.emplace_back(i, value->toTensor());
+      if (writes && value.isTensor() && value.toTensor().defined())
+        written_.emplace_back(i, value.toTensor());
     }
     return call.count != 0;
   }
@@ -160,16 +161,6 @@ class AtenCall final : public detail::Rerun {
     return context_.emplace(device_, !writes_whole, generator, generator_at_.has_value());
   }
 
-  /// The argument as the check has it: of a list that is treated by members, one member.
-  [[nodiscard]] std::optional<c10::IValue> chosen_part(const c10::IValue& value) const {
-    if (window_ && value.isTensor()) return window_->cut(value.toTensor());
-    if (!traits_.is_by_members || !value.isList() || value.toListRef().empty()) return value;
-    if (value.toListRef().size() != members_) return std::nullopt;
-    c10::impl::GenericList one(value.toList().elementType());
-    one.push_back(value.toListRef()[member_]);
-    return one;
-  }
-
   /// The tensors among a run's results that are not its arguments, in the same order for each run.
   [[nodiscard]] std::vector<at::Tensor> allocated(c10::ArrayRef<c10::IValue> results,
                                                   bool has_all_members) const {
@@ -236,7 +227,7 @@ class AtenCall final : public detail::Rerun {
   double scratch_bytes_;
   std::optional<RerunContext> context_;
   std::optional<std::size_t> generator_at_;
-  std::optional<RowWindow> window_;
+  std::optional<CallWindow> window_;
   std::optional<MovedRows> rows_;
   double bytes_ = 0;
   double allocated_bytes_ = 0;

@@ -5,7 +5,7 @@
 
 #include <ATen/Parallel.h>
 
-#include "row_window.hpp"
+#include "call_window.hpp"
 
 namespace sdcwatch::pytorch {
 

@@ -174,13 +174,14 @@ inline std::optional<OpTraits> aten_traits(const c10::OperatorHandle& op) {
       op.hasTag(at::Tag::pointwise) || is_one_of({"gelu", "gelu_backward", "copy", "fill", "zero"});
   traits.is_random = op.hasTag(at::Tag::nondeterministic_seeded);
   traits.has_hidden_state = contains_any(name, {"_rnn", "dropout_state"});
-  // A reduction or a product of one member may take another kernel than that of the list.
-  traits.is_by_members =
-      (name.starts_with("_foreach_") && !contains_any(name, {"norm", "powsum", "_mm"}) &&
-       name != "_foreach_max") ||
-      is_one_of({"_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad"});
+  // A product of one member takes another kernel than that of the list.
+  traits.is_by_members = (name.starts_with("_foreach_") && name != "_foreach_mm") ||
+                         is_one_of({"_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad"});
 
-  if (traits.is_pointwise || traits.is_by_members ||
+  traits.is_pointwise = traits.is_pointwise || (traits.is_by_members && name != "_foreach_max" &&
+                                                !contains_any(name, {"norm", "powsum"}));
+
+  if (traits.is_pointwise ||
       (traits.major != nullptr && traits.major->category < MajorOp::kPadded) ||
       is_one_of({"cat", "stack", "sum", "mean", "linalg_vector_norm", "gather", "index",
                  "index_select", "embedding", "masked_fill", "native_dropout",

@@ -2,8 +2,8 @@
 
 // The FLOPs and bytes of a call, from the shapes of its tensors.
 
+#include "call_window.hpp"
 #include "job_memory.hpp"
-#include "row_window.hpp"
 
 namespace sdcwatch::pytorch {
 
@@ -70,10 +70,7 @@ class OpMeasure {
       if (value.isInt() && contains_any(declared.name(), {"max_k", "max_seqlen_k"}))
         longest_ = static_cast<double>(value.toInt());
     }
-    if (const auto window = RowWindow::of(schema, traits, arguments, scratch_bytes))
-      portion_ = window->portion();
-    if (traits.is_by_members && arguments[0].isList())
-      portion_ = 1 / std::max(1.0, static_cast<double>(arguments[0].toListRef().size()));
+    portion_ = portion_of(arguments);
   }
 
   detail::CallWork finish(c10::ArrayRef<c10::IValue> results) {
@@ -111,6 +108,28 @@ class OpMeasure {
 
   [[nodiscard]] MajorOp::Arithmetic arithmetic() const noexcept {
     return traits_.major != nullptr ? traits_.major->arithmetic : MajorOp::kNegligible;
+  }
+
+  /// How much of the call a check covers, on average.
+  [[nodiscard]] double portion_of(c10::ArrayRef<c10::IValue> arguments) const {
+    const auto of_window = [&](c10::ArrayRef<c10::IValue> parts) {
+      const auto window = CallWindow::of(schema_, traits_, parts, scratch_bytes_, 0);
+      return window ? window->portion() : 1;
+    };
+    if (!traits_.is_by_members || !arguments[0].isTensorList()) return of_window(arguments);
+    const auto list = arguments[0].toListRef();
+    double all = 0;
+    double checked = 0;
+    for (std::size_t i = 0; i < list.size(); ++i) {
+      const at::Tensor& member = list[i].toTensor();
+      const double bytes = is_plain(member) ? static_cast<double>(member.nbytes()) : 0;
+      std::vector<c10::IValue> parts;
+      if (16 * bytes > scratch_bytes_) parts = arguments.vec();
+      all += bytes;
+      checked +=
+          bytes * (!parts.empty() && keep_member(parts, list.size(), i) ? of_window(parts) : 1);
+    }
+    return all == 0 ? 1 : checked / all / static_cast<double>(list.size());
   }
 
   void add(const c10::IValue& value, int copies) {

@@ -32,9 +32,10 @@ _REACHES_OUT = re.compile(r"symm_mem|nvshmem|volatile|inline_asm\w*\([^)]*is_pur
 PATCHES = (
     Patch(
         "torch._inductor.codecache",
-        "PyCodeCache.modules.append",
+        "PyCodeCache",
         None,
         "compiled kernels are not verified",
+        needs=("PyCodeCache.modules.append",),
     ),
 )
 

@@ -11,33 +11,39 @@ namespace sdcwatch::detail {
 /// tensor-parallel group do. It takes three to name one. See Note [Twins].
 class PeerCalls {
  public:
-  void add(std::uint32_t rank, CallDigest call, std::uint64_t round) {
+  void add(std::uint32_t rank, CallDigest call) {
+    latest_[rank] = std::max(latest_[rank], call.step);
     if (waiting_ == kMaxWaiting) return;
     ++waiting_;
-    Calls& calls = by_operands_[{call.step, call.operands}];
-    calls.round = round;
-    calls.list.emplace_back(rank, std::move(call));
+    List& calls = by_operands_[{call.step, call.operands}];
+    calls.emplace_back(rank, std::move(call));
   }
 
-  /// Calls `report(rank, CheckEntry)` for those of which none has come since `round`.
+  /// Calls `report(rank, CheckEntry)` for the steps that all of so many `ranks` are past, or for
+  /// all steps if the logs `have_ended`. A rank that makes no such call is not waited for long.
   template <class Report>
-  void compare_up_to(std::uint64_t round, Report&& report) {
-    std::erase_if(by_operands_, [&](const auto& entry) {
-      if (entry.second.round > round) return false;
-      waiting_ -= entry.second.list.size();
-      compare(entry.second.list, report);
-      return true;
-    });
+  void compare_past(std::size_t ranks, bool have_ended, Report&& report) {
+    if (by_operands_.empty()) return;
+    std::uint64_t least = ~std::uint64_t{0};
+    std::uint64_t most = 0;
+    for (const auto& latest : latest_) {
+      least = std::min(least, latest.second);
+      most = std::max(most, latest.second);
+    }
+    const std::uint64_t end =
+        std::max(latest_.size() == ranks ? least : 0, most - std::min(most, kMostStepsApart));
+    while (!by_operands_.empty() && (have_ended || by_operands_.begin()->first.first < end)) {
+      const auto first = by_operands_.extract(by_operands_.begin());
+      waiting_ -= first.mapped().size();
+      compare(first.mapped(), report);
+    }
   }
 
  private:
   static constexpr std::size_t kMaxWaiting = 1 << 18;
+  static constexpr std::uint64_t kMostStepsApart = 256;
 
   using List = std::vector<std::pair<std::uint32_t, CallDigest>>;
-  struct Calls {
-    std::uint64_t round = 0;
-    List list;
-  };
 
   template <class Report>
   static void compare(const List& list, Report& report) {
@@ -65,7 +71,8 @@ class PeerCalls {
     }
   }
 
-  std::map<std::pair<std::uint64_t, std::uint64_t>, Calls> by_operands_;  ///< And by the step.
+  std::map<std::pair<std::uint64_t, std::uint64_t>, List> by_operands_;  ///< And by the step.
+  std::map<std::uint32_t, std::uint64_t> latest_;  ///< The step of each rank's last call.
   std::size_t waiting_ = 0;
 };
 

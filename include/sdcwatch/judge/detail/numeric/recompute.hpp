@@ -18,15 +18,13 @@ class RecomputeCheck final : public AttemptCheck {
                     rate);
       for (const KernelEntry& entry : cursor.take_kernels()) kernels_.add(entry);
       for (CallDigest& call : cursor.take_calls())
-        calls_.add(cursor.identity().rank, std::move(call), state_.rounds);
+        calls_.add(cursor.identity().rank, std::move(call));
     }
-    // A GPU's results reach the log some steps late, and not in the same step on all ranks.
-    const bool has_ended = std::ranges::all_of(state_.cursors, &RankCursor::ended);
-    if (!has_ended && state_.rounds < kLag) return;
-    calls_.compare_up_to(state_.rounds - (has_ended ? 0 : kLag),
-                         [&](std::uint32_t rank, const CheckEntry& check) {
-                           grader_.add(rank, check, state_.rounds, kNever, check.checks_per_step);
-                         });
+    calls_.compare_past(state_.cursors.size(),
+                        std::ranges::all_of(state_.cursors, &RankCursor::ended),
+                        [&](std::uint32_t rank, const CheckEntry& check) {
+                          grader_.add(rank, check, state_.rounds, kNever, check.checks_per_step);
+                        });
   }
 
   void add_episodes(std::vector<FindingSet::Episode>& all) const override {
@@ -53,8 +51,6 @@ class RecomputeCheck final : public AttemptCheck {
   }
 
  private:
-  static constexpr std::uint64_t kLag = 4;
-
   /// Whether an abort or a bad collective can explain why a rank's two forward passes differ.
   /// Sharded weights are gathered again for the second pass, and may arrive damaged.
   [[nodiscard]] bool is_explained(std::uint32_t rank, Step step) const {

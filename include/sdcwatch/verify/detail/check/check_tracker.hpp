@@ -7,7 +7,7 @@
 
 namespace sdcwatch::detail {
 
-/// The second chance of a mismatch that could not be confirmed. The next calls like it are all
+/// The second chance of a mismatch that proves nothing by itself. The next calls like it are all
 /// checked, each with its reruns queued at once, until one of them has a mismatch too.
 class RetryWindow {
  public:
@@ -171,7 +171,11 @@ class CheckTracker {
     note_mismatch(check, result);
     if (check.state == State::kQueuedWithReruns) {
       retry_window.close();
-      return finish(check, classify(check, result, result));
+      const bool is_evidence = classify(check, result, result);
+      // Peers have not been retried, so a kernel that only reorders its sums must not count here.
+      if (check.entry.outcome == CheckOutcome::kScattered && is_within_rounding(check, result))
+        check.entry.may_be_rounding = true;
+      return finish(check, is_evidence);
     }
     if (!has_snapshot(result)) return finish(check, true);
     check.state = State::kMismatched;
@@ -213,8 +217,10 @@ class CheckTracker {
     check.state = State::kClassified;
     const CheckEntry& entry = check.entry;
     // What may be rounding is judged by counts, and so must be sampled no more than on the peers.
-    if (entry.outcome == CheckOutcome::kUnconfirmed && !entry.may_be_rounding &&
-        !retry_window.is_open() && check.profile->take_retry_window())
+    const bool needs_more = entry.outcome == CheckOutcome::kUnconfirmed ||
+                            (entry.outcome == CheckOutcome::kScattered && !check.call.gemm);
+    if (needs_more && !entry.may_be_rounding && !retry_window.is_open() &&
+        check.profile->take_retry_window())
       retry_window.open(check.call);
     check.profile->learn(entry);
     if (!check.call.gemm) check.profile->rules->learn(entry, check.differing);

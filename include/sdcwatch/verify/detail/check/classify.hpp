@@ -7,6 +7,11 @@
 
 namespace sdcwatch::detail {
 
+/// Whether another order of summing could explain a mismatch of the exact results.
+inline bool is_within_rounding(const OpCheck& check, const CheckResult& result) noexcept {
+  return check.measures && bit_cast<double>(result.pass(CheckResult::kDeviation).largest) <= 1;
+}
+
 /// Describes a mismatch in the check's entry. It counts as unconfirmed until `classify` knows more.
 inline void note_mismatch(OpCheck& check, const CheckResult& result) {
   CheckEntry& entry = check.entry;
@@ -23,11 +28,8 @@ inline void note_mismatch(OpCheck& check, const CheckResult& result) {
   entry.bits = wrong.bits;
   entry.largest = bit_cast<double>(wrong.largest);
   entry.shape = check.call.shape();
-  if (!check.measures) return;
-  const PassResult& deviation = result.pass(CheckResult::kDeviation);
-  check.differing = deviation.bits;
-  entry.may_be_rounding =
-      check.call.order != SumOrder::kFixed && bit_cast<double>(deviation.largest) <= 1;
+  if (check.measures) check.differing = result.pass(CheckResult::kDeviation).bits;
+  entry.may_be_rounding = check.call.order != SumOrder::kFixed && is_within_rounding(check, result);
 }
 
 /// The entry for a check's loose results. It is keyed by the operation alone, since no kernel
