@@ -17,9 +17,9 @@ using detail::Plan;
 Demand transformer(double parameters, double tokens, double layers) {
   const double width = std::sqrt(parameters / layers / 12);
   Demand demand;
-  demand.operations = {18 * layers, 6 * parameters * tokens,
-                       6 * parameters + 100 * layers * tokens * width};
-  demand.operations += {6 * layers, 0, 40 * layers * tokens * width};
+  demand.operations = 24 * layers;
+  demand.operations_ns = 5e3 * demand.operations + 6 * parameters * tokens / 400e3 +
+                         (6 * parameters + 140 * layers * tokens * width) / 3e3;
   demand.gradients.work = {std::ceil(9 * layers / 32), 9 * layers, 4 * parameters};
   demand.activations.work = {2, layers, 2 * layers * tokens * width};
   demand.replicas = {27 * layers / 32, 27 * layers, 12 * parameters};
@@ -36,13 +36,13 @@ struct Cost {
   double step, scans, verifying;
 
   Cost(const Demand& d, const Plan& plan) {
-    const auto time = [](double launches, double bytes, double flops = 0) {
-      return 1e3 * (launches * 5e-6 + bytes / 3e12 + flops / 400e12);
+    const auto time = [](double launches, double bytes) {
+      return 1e3 * (launches * 5e-6 + bytes / 3e12);
     };
     const auto sampled = [&](const detail::ScanWork& work, detail::Sampling sampling) {
       return time(work.launches, work.bytes / sampling.stride) / sampling.period;
     };
-    step = time(d.operations.ops, d.operations.bytes, d.operations.flops);
+    step = d.operations_ns / 1e6;
     scans = sampled(d.gradients.work, plan.gradients) +
             sampled(d.activations.work, plan.activations) +
             time(d.replicas.launches, d.replicas.bytes) / plan.replica_turns +

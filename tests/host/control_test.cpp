@@ -105,8 +105,10 @@ TEST_CASE("A judge's order has every collective scanned, where the budget had th
       scanned +=
           detail::CollectiveRecorder::is_sampled(recorder->collectives().admit(call, nullptr)) ? 1
                                                                                                : 0;
-    recorder->shared().budget.note(
-        [](detail::Demand& demand) { demand.operations = {1, 1e6, 1e6}; });
+    recorder->shared().budget.note([](detail::Demand& demand) {
+      demand.operations = 1;
+      demand.operations_ns = 1e5;
+    });
     recorder->end_step(nullptr);
     return scanned;
   };

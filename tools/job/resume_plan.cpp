@@ -20,7 +20,7 @@ struct Damage {
 
 Damage damage_to(const detail::SavedPart& part) {
   const detail::CheckpointEntry& saved = part.last;
-  const Damage unfinished{"unfinished", fmt::format("the save of {} has not ended", saved.path)};
+  Damage unfinished{"unfinished", fmt::format("the save of {} has not ended", saved.path)};
   if (part.unfinished > 0) return unfinished;
   if (detail::is_url(saved.path)) return {};
   const std::optional<detail::FileStamp> now = detail::size_and_time_of(saved.path);

@@ -47,7 +47,8 @@ class FaultyOps {
     const c10::WarningUtils::WarningHandlerGuard no_warning_of_overrides(&quiet);
     for (const auto& [name, overload] : ops) {
       const auto op = c10::Dispatcher::singleton().findSchema({name, overload});
-      const auto has_kernel = [&](Key key) { return op && op->hasKernelForDispatchKey(key); };
+      if (!op) continue;
+      const auto has_kernel = [&](Key key) { return op->hasKernelForDispatchKey(key); };
       if (!has_kernel(backend) && !has_kernel(Key::CompositeExplicitAutograd) &&
           !has_kernel(Key::CompositeExplicitAutogradNonFunctional))
         continue;

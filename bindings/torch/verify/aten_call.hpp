@@ -62,7 +62,10 @@ class AtenCall final : public detail::Rerun {
     for (const auto& [i, tensor] : std::exchange(written_, {})) {
       if (!arguments_[i].is_still(call, tensor)) return false;
     }
-    const std::vector<at::Tensor> tensors = allocated(results, true);
+    std::vector<at::Tensor> tensors = allocated(results, true);
+    // Its others have padding, and a generator's state that is written only under dropout.
+    if (traits_.is(MajorOp::kOther) && traits_.major->arithmetic == MajorOp::kAttends)
+      tensors.resize(1);
     for (std::size_t i = 0; i < tensors.size(); ++i) {
       const at::Tensor tensor = window_ ? window_->cut(tensors[i]) : tensors[i];
       if (!tensor.defined() || tensor.device() != device_ || tensor.numel() == 0) continue;

@@ -35,7 +35,7 @@ inline bool keep_member(std::span<c10::IValue> arguments, std::size_t members, s
     if (value.toListRef().size() != members) return false;
     c10::impl::GenericList one(value.toList().elementType());
     one.push_back(value.toListRef()[member]);
-    value = std::move(one);
+    value = one;
   }
   return true;
 }

@@ -138,7 +138,7 @@ class Census {
     bool is_unread = false;
   };
 
-  static State& state() noexcept {
+  static State& state() {
     static auto* all = new State();
     return *all;
   }

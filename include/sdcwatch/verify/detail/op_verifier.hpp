@@ -127,7 +127,9 @@ class OpVerifier final : public StepFollower {
   }
 
   void count_operations(Demand& demand) override {
-    demand.operations += count_step(is_active_);
+    const OpSampler::Totals step = count_step(is_active_);
+    demand.operations += static_cast<double>(step.calls);
+    demand.operations_ns += step.work_ns;
     demand.forward_digests += tracker_.twins.work();
   }
 
@@ -240,6 +242,7 @@ class OpVerifier final : public StepFollower {
         tracker_.confirm_with(call, signature, rerun);
       };
       confirm();
+      call.kind = nullptr;  // The job's call is checked, whatever becomes of the tests after it.
       if (gemm && checker_.run_probe(*gemm, rerun)) confirm();
       if (gemm && checker_.is_known_answer_due() && checker_.run_known_answer(*gemm, rerun))
         confirm();
@@ -286,16 +289,17 @@ class OpVerifier final : public StepFollower {
   }
 
   /// Takes the counts of the step that is ending, and returns its work.
-  OpWork count_step(bool is_logged) {
+  OpSampler::Totals count_step(bool is_logged) {
     const CostModel& model = shared_.budget.model();
-    auto [calls, work] = sampler_->end_step(model);
-    const OpWork graphs = graph_work_.end_step().all;
+    const OpSampler::Totals hooked = sampler_->end_step(model);
+    const GraphWork::Work graphs = graph_work_.end_step();
+    const double graphs_ns = model.time_of(graphs.gemms) + model.time_of(graphs.others);
     if (is_logged) {
-      seen_ += calls + static_cast<std::uint64_t>(graphs.ops);
-      graphed_ += static_cast<std::uint64_t>(graphs.ops);
-      unreached_.end_step(model.time_of(work), model.time_of(graphs));
+      seen_ += hooked.calls + graphs.calls();
+      graphed_ += graphs.calls();
+      unreached_.end_step(hooked.work_ns, graphs_ns);
     }
-    return work += graphs;
+    return {hooked.calls + graphs.calls(), hooked.work_ns + graphs_ns};
   }
 
   void begin_step(std::uint64_t step) {
@@ -305,14 +309,15 @@ class OpVerifier final : public StepFollower {
     if (allowance.raise(allowance.given.value_or(allowance.blind)) > 0 && !recorder_->closed())
       is_active_ = true;
     const CostModel& model = shared_.budget.model();
-    const auto [all, gemms] = graph_work_.end_step();
+    const GraphWork::Work captured = graph_work_.end_step();
+    const OpWork& gemms = captured.gemms;
     std::optional<KindDemand> graphs;
     if (gemms.ops > 0) graphs = {model.time_of(gemms), model.time_to_verify(gemms, true)};
     const double share =
         sampler_->begin_step(step, allowance, shared_.inbox.take_anomaly(), graphs);
     // A test runs its GEMM twice, and so costs as much as two planned checks.
-    graph_rate_ = allowance.given ? OpSampler::rate_of(static_cast<std::uint64_t>(all.ops), share)
-                                  : share * gemms.ops / 2;
+    graph_rate_ =
+        allowance.given ? OpSampler::rate_of(captured.calls(), share) : share * gemms.ops / 2;
   }
 
   /// Spends the share of the GEMMs in graphs on tests of their shapes.

@@ -20,7 +20,8 @@ struct StatisticsDemand {
 
 /// What a step did, and what checking all of it would have taken.
 struct Demand {
-  OpWork operations;  ///< All that the hooks saw.
+  double operations = 0;  ///< All that the hooks saw.
+  double operations_ns = 0;
   double autograd_nodes = 0;
 
   StatisticsDemand gradients;
@@ -67,13 +68,12 @@ class Planner {
 
   /// If nothing is known of the step, everything is scanned.
   [[nodiscard]] Plan make() const noexcept {
-    const OpWork& job = demand_.operations;
-    if (job.ops == 0 && demand_.autograd_nodes == 0) return {};
+    if (demand_.operations == 0 && demand_.autograd_nodes == 0) return {};
 
     // Both are lower bounds, since no hook sees every kernel.
-    const double device = model_.time_of(job);
+    const double device = demand_.operations_ns;
     const double host =
-        demand_.autograd_nodes * CostModel::kAutogradNodeNs + job.ops * model_.launch_ns;
+        demand_.autograd_nodes * CostModel::kAutogradNodeNs + demand_.operations * model_.launch_ns;
     const double earned = config_.budget * (model_.is_gpu ? std::max(device, host) : device + host);
     const double floor = config_.budget * model_.least_step_ns;
     const double host_idle = model_.is_gpu ? std::max(0.0, device - 2 * host) : 0;

@@ -68,8 +68,11 @@ struct CostModel {
     return {false, 0, 1'500, 150'000, 10, 5, 200, 200e6};
   }
 
+  /// Of calls that are alike. A GPU overlaps their launches, their arithmetic and their reads.
   [[nodiscard]] double time_of(const OpWork& work) const noexcept {
-    return work.ops * launch_ns + work.flops / flops_per_ns + work.bytes / bytes_per_ns;
+    const double arithmetic = work.flops / flops_per_ns;
+    const double memory = work.bytes / bytes_per_ns;
+    return is_gpu ? std::max({work.ops * launch_ns, arithmetic, memory}) : arithmetic + memory;
   }
 
   [[nodiscard]] double time_of(const ScanWork& work) const noexcept {
@@ -77,10 +80,11 @@ struct CostModel {
   }
 
   /// Verifying each call once. Besides the second run, a check digests the inputs and compares the
-  /// results. That of a GEMM also copies a factor, and every fourth is followed by a known answer.
+  /// results, and copies what is updated twice. That of a GEMM also copies a factor, and every
+  /// fourth is followed by a known answer.
   [[nodiscard]] double time_to_verify(const OpWork& work, bool are_gemms) const noexcept {
     return work.ops * check_ns + (are_gemms ? 1.25 : 1) * work.flops / flops_per_ns +
-           (are_gemms ? 4 : 2.5) * work.bytes / check_bytes_per_ns;
+           (are_gemms ? 4 : 3.5) * work.bytes / check_bytes_per_ns;
   }
 };
 

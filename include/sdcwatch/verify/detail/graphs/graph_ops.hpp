@@ -11,22 +11,25 @@ namespace sdcwatch::detail {
 class GraphWork {
  public:
   struct Work {
-    OpWork all;
     OpWork gemms;
+    OpWork others;
+
+    [[nodiscard]] std::uint64_t calls() const noexcept {
+      return static_cast<std::uint64_t>(gemms.ops + others.ops);
+    }
   };
 
   /// Adds an operation that is being captured. Any thread may call it.
   void add(bool is_gemm, const OpWork& work) {
     const std::lock_guard lock(mutex_);
-    captured_.all += work;
-    if (is_gemm) captured_.gemms += work;
+    (is_gemm ? captured_.gemms : captured_.others) += work;
   }
 
   /// Returns the work of the largest capture so far. A job may capture its graphs anew, so captures
   /// of different steps do not add up.
   Work end_step() {
     const std::lock_guard lock(mutex_);
-    if (captured_.all.ops > largest_.all.ops) largest_ = captured_;
+    if (captured_.calls() > largest_.calls()) largest_ = captured_;
     captured_ = {};
     return largest_;
   }

@@ -23,7 +23,7 @@ class OpMeter {
  public:
   /// The last step's calls.
   struct Step {
-    OpWork work;
+    double work_ns = 0;
     double reachable_ns = 0;
     double verify_ns = 0;  ///< For checking each of those that are in reach.
   };
@@ -79,8 +79,7 @@ class OpMeter {
     totals.work_ns += calls * model.time_of(all);
     totals.barred_ns += calls * model.time_of(barred);
     totals.in_checks_ns += calls * model.time_of(in_checks);
-    return {{calls, calls * all.flops, calls * all.bytes},
-            calls * (model.time_of(all) - model.time_of(barred)),
+    return {calls * model.time_of(all), calls * (model.time_of(all) - model.time_of(barred)),
             calls * model.time_to_verify(in_checks, are_gemms)};
   }
 

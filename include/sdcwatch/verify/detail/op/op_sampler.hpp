@@ -47,7 +47,7 @@ class OpSampler {
   /// The calls of a step, and their work.
   struct Totals {
     std::uint64_t calls = 0;
-    OpWork work;
+    double work_ns = 0;
   };
 
   /// Counts a call, and returns its number.
@@ -104,7 +104,7 @@ class OpSampler {
       member.calls = kind.calls_.exchange(0);
       member.last = kind.meter.end_step(static_cast<double>(member.calls), model, kind.is_gemm);
       totals.calls += member.calls;
-      totals.work += member.last.work;
+      totals.work_ns += member.last.work_ns;
     }
     return totals;
   }
