@@ -35,7 +35,7 @@ from sdcwatch._kernels.inductor import compiled_kernels
 FAULTY = 1
 CLEAN_STEPS = 32
 RATE = 0.1
-MOST_STEPS = 3000
+MOST_STEPS = 2000
 LEAST_SHARE = 0.01
 
 
