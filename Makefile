@@ -90,8 +90,9 @@ bench: wheel
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py default
 
 budget: wheel
-	@scripts/install-missing.sh frameworks
+	@scripts/install-missing.sh frameworks bench
 	python bench/budget.py $(CUDASIM)
+	for job in llama_1b llama_8b moe resnet liger; do $(CUDASIM) --torch python bench/reach.py $$job 16 || exit; done
 
 soak: wheel
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_soak.py
@@ -112,6 +113,7 @@ campaign: wheel
 	@scripts/install-missing.sh frameworks bench
 	rm -rf build/campaign
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 3 bench/campaign.py
+	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 3 bench/kernel_campaign.py
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive torchrun --standalone --nproc-per-node 2 bench/false_proofs.py
 	for check in default passive checkpointing sdcguard; do \
 	  OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py $$check || exit; done

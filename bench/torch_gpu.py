@@ -72,7 +72,7 @@ def main() -> None:
         options.error(f"there is no job {unknown.pop()}")
     if common.join_job().type != "cuda":
         sys.exit("it needs a GPU for each rank")
-    for name in arguments.jobs or workloads.RECIPES:
+    for name in arguments.jobs or [name for name in workloads.RECIPES if name != "liger"]:
         out = [tempfile.mkdtemp() if dist.get_rank() == 0 else ""]
         dist.broadcast_object_list(out)
         recipe = workloads.RECIPES[name](arguments.shrink)
