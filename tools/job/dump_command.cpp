@@ -32,7 +32,7 @@ constexpr const char* kCsvColumns[] = {
     "ending",        "has_failed",  "stage",       "gpu_model",   "one_in",
     "clock",         "part",        "elapsed_ns",  "spent_ns",    "may_be_rounding",
     "obstacle",      "work_ns",     "barred_ns",   "checked_ns",  "loose_ns",
-    "tried",         "failed"};
+    "tried",         "failed",        "work",        "act",         "has_ceased"};
 
 std::string hex(std::uint64_t value) { return fmt::format("0x{:016x}", value); }
 
@@ -103,6 +103,7 @@ class Dumper {
     }
     if (label.has(kInGraph)) row["replay"] = label.graph_launch;
     if (label.one_in != 0) row["one_in"] = label.one_in;
+    if (label.work != 0) row["work"] = fmt::format("0x{:08x}", label.work);
     add_summary(row, record.result);
     print(row);
   }
@@ -138,6 +139,7 @@ class Dumper {
                   {"bits", hex(check.bits)},
                   {"largest", check.largest}});
       if (check.may_be_rounding) row["may_be_rounding"] = true;
+      if (check.is_other_work) row["cause"] = "other_work";
     }
     print(row);
   }
@@ -157,6 +159,13 @@ class Dumper {
                          {"site", call.site},
                          {"kind", hex(call.operands)},
                          {"digest", hex(call.result)}}));
+  }
+
+  void operator()(const ActEntry& act) {
+    print(start("act", {{"step", act.step},
+                        {"act", act.what},
+                        {"work", fmt::format("0x{:08x}", act.hash)},
+                        {"has_ceased", act.has_ceased}}));
   }
 
   void operator()(const KernelEntry& kernel) {

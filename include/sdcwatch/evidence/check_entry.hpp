@@ -63,6 +63,8 @@ struct CheckEntry {
   bool may_be_rounding = false;
   /// How often this kind of kernel has been checked in a step. 0 if all operations count alike.
   double checks_per_step = 0;
+  /// A layer's second pass ran other ops or constants than its first, as it never had before.
+  bool is_other_work = false;
 
   /// A hash that is equal for checks which must all come out alike on healthy devices.
   [[nodiscard]] std::uint64_t test_key() const noexcept {
@@ -120,6 +122,8 @@ constexpr std::string_view name_of(CheckOutcome outcome) noexcept {
 
 /// A mismatch in words, for a finding or a warning.
 inline std::string describe(const CheckEntry& check) {
+  if (check.is_other_work)
+    return "the layer's second forward pass ran other ops or constants than its first";
   if (check.method == CheckMethod::kCheckpoint)
     return "activation checkpointing got two results from the same input";
   if (check.method == CheckMethod::kPeers)

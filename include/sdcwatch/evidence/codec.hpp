@@ -167,9 +167,10 @@ void layout(Io& io, Self& record) {
   }
   layout(io, record.result);
   if (is_statistic(label.kind) && io.has_more(label.one_in != 0)) io.number(label.one_in);
-  if (label.kind == Kind::kReplica && io.has_more(label.peer != 0)) {
+  if (label.kind == Kind::kReplica && io.has_more(label.peer != 0 || label.work != 0)) {
     io.number(label.peer);
     io.number(label.one_in);
+    if (io.has_more(label.work != 0)) io.fixed(label.work);
   }
 }
 
@@ -248,9 +249,11 @@ void layout(Io& io, Self& check) {
   io.fixed(check.largest);
   io.text(check.site);
   io.text(check.shape);
-  if (!io.has_more(check.may_be_rounding || check.checks_per_step != 0)) return;
+  if (!io.has_more(check.may_be_rounding || check.checks_per_step != 0 || check.is_other_work))
+    return;
   io.number(check.may_be_rounding, 1);
   io.ratio(check.checks_per_step, 1);
+  if (io.has_more(check.is_other_work)) io.number(check.is_other_work, 1);
 }
 
 template <class Io, EntryOf<VerifyStats> Self>
@@ -364,6 +367,14 @@ void layout(Io& io, Self& call) {
   for (auto* hash : {&call.op_key, &call.operands, &call.result}) io.fixed(*hash);
   io.ratio(call.checks_per_step, 1);
   io.text(call.site);
+}
+
+template <class Io, EntryOf<ActEntry> Self>
+void layout(Io& io, Self& act) {
+  io.number(act.step, kMaxStep);
+  io.fixed(act.hash);
+  io.number(act.has_ceased, 1);
+  io.text(act.what);
 }
 
 /// A payload's first byte, from the type's index in `Entry`. Those after `Heartbeat` are optional.

@@ -124,10 +124,19 @@ struct Timestamp {
   std::uint64_t unix_ms = 0;
 };
 
+/// Something that a rank's program has done to its replicas in a step, and not in the step before.
+/// It gives the words for a finding, and no verdict rests on it alone. See Note [Equal work].
+struct ActEntry {
+  std::uint64_t step = 0;
+  std::uint32_t hash = 0;   ///< Equal on ranks that did the same, with the same constants.
+  bool has_ceased = false;  ///< It is the other way round: this step went without it.
+  std::string what;         ///< As in "had aten::clamp_ write head.weight".
+};
+
 /// Anything that a log holds. An alternative's index gives its type code, so new ones go last.
 using Entry = std::variant<Record, Header, NameEntry, GroupEntry, Drop, Trailer, CheckEntry,
                            VerifyStats, CheckpointEntry, Timestamp, StepTiming, Heartbeat,
-                           OverheadEntry, WeightsEntry, KernelEntry, CallDigest>;
+                           OverheadEntry, WeightsEntry, KernelEntry, CallDigest, ActEntry>;
 
 /// One rank's entries, in the order of writing.
 class EntrySource {

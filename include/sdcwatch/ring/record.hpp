@@ -111,11 +111,23 @@ inline constexpr std::uint8_t kScaled = 16;
 /// On kReplica: each step derives it anew from a master copy, and the job may stop recording it.
 /// So its last agreement does not limit the last clean step.
 inline constexpr std::uint8_t kDerived = 32;
-/// On kReplica: a setting such as the learning rate, which no GPU computes.
+/// On kReplica: no state, but something that the update depends on. With `kDerived`, it is a factor
+/// that the device has computed, such as the one that clips the gradients.
 inline constexpr std::uint8_t kSetting = 64;
 /// On a reduce-scatter: its padding may be garbage, so only conservation can judge it.
 inline constexpr std::uint8_t kPadded = 128;
 inline constexpr std::uint8_t kAllFlags = 255;
+
+// The low bits of `Label::work`. The rest is a hash of what the rank's program has done to the
+// replica. See Note [Equal work].
+
+inline constexpr std::uint32_t kWorkIsSeen = 1;  ///< Without it, there is no hash.
+/// It depends on no other state of the rank, since its gradient is reduced over all its copies.
+inline constexpr std::uint32_t kIsolated = 2;
+/// It may be no replica, and counts as one only once it has agreed for a while.
+inline constexpr std::uint32_t kPresumed = 4;
+inline constexpr std::uint32_t kRetired = 8;  ///< The job has deleted it. The record is empty.
+inline constexpr std::uint32_t kWorkTraits = 15;
 
 /// What a record is about. To keep records small, three fields depend on the kind:
 ///
@@ -141,6 +153,8 @@ struct Label {
   /// On a gradient or an activation that is estimated from a sample: one element in this many was
   /// read. It is 0 for an exact record. On a derived replica: it is read in one step of this many.
   std::uint32_t one_in;
+  /// On a replica: see above. On a layer's output: a hash of the ops and constants that led to it.
+  std::uint32_t work;
 
   [[nodiscard]] SDCWATCH_HOST_DEVICE constexpr bool has(std::uint8_t flag) const noexcept {
     return (flags & flag) != 0;

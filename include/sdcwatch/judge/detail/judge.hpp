@@ -137,6 +137,8 @@ class Judge {
     AttemptVerdict verdict = outline();
     for (const Shard& shard : shards_)
       verdict.tallies[Check::kStatistics].merge(shard.outliers.tally());
+    // Only the stages of a pipeline are known to have no peers by design.
+    if (!state_.names.has_pipeline) verdict.tallies[Check::kStatistics].peerless = 0;
     for (const auto& check : checks_) check->finish(verdict);
     if (const std::uint64_t omitted = state_.findings.omitted(); omitted != 0)
       verdict.add_gap("too_many_findings", fmt::format("{} later events are not listed", omitted));

@@ -42,6 +42,7 @@ struct GlobalRecord {
   [[nodiscard]] double distance() const noexcept { return factor; }
   [[nodiscard]] bool is_padded() const noexcept { return label.has(kPadded); }
   [[nodiscard]] bool is_aggregate() const noexcept { return label.has(kAggregate); }
+  [[nodiscard]] bool has_trait(std::uint32_t trait) const noexcept { return (label.work & trait) != 0; }
   [[nodiscard]] bool is_finite() const noexcept { return totals.finite_count() == totals.count; }
 
   /// Whether it has statistics of a tensor that the rank's own device computed: a gradient, an
@@ -131,6 +132,7 @@ struct Tally {
   std::uint64_t seen = 0;
   std::uint64_t reachable = 0;
   std::uint64_t checked = 0;
+  std::uint64_t peerless = 0;  ///< Of those seen, the ones that no other rank should have.
 
   void add(std::uint64_t records, bool was_reachable, bool was_checked) noexcept {
     seen += records;
@@ -141,6 +143,7 @@ struct Tally {
     seen += other.seen;
     reachable += other.reachable;
     checked += other.checked;
+    peerless += other.peerless;
   }
 };
 

@@ -76,6 +76,7 @@ class RankCursor {
     return std::exchange(kernels_, {});
   }
   [[nodiscard]] std::vector<CallDigest> take_calls() noexcept { return std::exchange(calls_, {}); }
+  [[nodiscard]] std::vector<ActEntry> take_acts() noexcept { return std::exchange(acts_, {}); }
   /// The latest timestamp that has been read.
   [[nodiscard]] const Timestamp& timestamp() const noexcept { return timestamp_; }
   /// Null unless the latest timing that has been read is of `step`.
@@ -172,7 +173,7 @@ class RankCursor {
 
   [[nodiscard]] bool full() const noexcept {
     return records_.size() >= max_records_ ||
-           checks_.size() + checkpoints_.size() + kernels_.size() + calls_.size() >= max_records_;
+           checks_.size() + checkpoints_.size() + kernels_.size() + calls_.size() + acts_.size() >= max_records_;
   }
 
   /// How many operations the rank has checked in a step so far, on average. A layer's two forward
@@ -278,6 +279,7 @@ class RankCursor {
   void accept(const OverheadEntry& entry, GlobalNames& /*names*/) { overhead_.add(entry); }
   void accept(const KernelEntry& entry, GlobalNames& /*names*/) { kernels_.push_back(entry); }
   void accept(const CallDigest& call, GlobalNames& /*names*/) { calls_.push_back(call); }
+  void accept(const ActEntry& act, GlobalNames& /*names*/) { acts_.push_back(act); }
   void accept(const Timestamp& moment, GlobalNames& /*names*/) { timestamp_ = moment; }
   void accept(const Drop& drop, GlobalNames& /*names*/) { add_drop(drop); }
   void accept(const Trailer& trailer, GlobalNames& /*names*/) {
@@ -315,6 +317,7 @@ class RankCursor {
   std::vector<CheckpointEntry> checkpoints_;
   std::vector<KernelEntry> kernels_;
   std::vector<CallDigest> calls_;
+  std::vector<ActEntry> acts_;
   VerifyStats verify_stats_[2];
   double first_check_rates_[2] = {};
   OverheadTally overhead_;

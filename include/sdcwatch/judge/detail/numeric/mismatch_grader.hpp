@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <sdcwatch/evidence/proof_rule.hpp>
+#include <sdcwatch/judge/detail/numeric/onsets.hpp>
 #include <sdcwatch/judge/detail/verdict/findings.hpp>
 #include <set>
 
@@ -11,7 +12,8 @@ namespace sdcwatch::detail {
 /// an inexact operation, but its peers ran the same operations: a mismatch that most of them have
 /// is *usual*, and no finding. The rest are graded as Note [When a mismatch is a proof] says.
 ///
-/// Findings are worked out anew on each request, so one is withdrawn if it later becomes usual.
+/// Findings are worked out anew on each request. In an operation that had been steady, a rank is
+/// weighed only against those that began to fail with it (see `Onsets`), so its finding stays.
 class MismatchGrader {
  public:
   /// Whether something else accounts for a rank's two forward passes differing in a step.
@@ -22,6 +24,11 @@ class MismatchGrader {
   /// far.
   void add(std::uint32_t rank, const CheckEntry& check, std::uint64_t round,
            Step last_unscanned = kNever, double checks_per_step = 0) {
+    if (check.is_other_work) {
+      other_work_.try_emplace(rank, Mismatches{check, 0, rank, 0, round, 0}).first->second.events +=
+          check.count;
+      return;
+    }
     const bool agreed = check.outcome == CheckOutcome::kAgreed;
     if (tells_of_determinism(check)) {
       tally(check.signature, rank, check);
@@ -40,7 +47,14 @@ class MismatchGrader {
     Mismatches& group =
         groups_.try_emplace(place, Mismatches{check, key, rank, 0, round, checks_per_step})
             .first->second;
+    if (group.events == 0) group.was_steady = is_new_failure(check);
+    if (group.was_steady) {
+      const History& op = history_of(check.op_key);
+      onsets_.try_emplace(check.op_key, op.first_step, op.agreed).first->second.add(rank, check);
+    }
     group.events += check.count;
+    if (check.method == CheckMethod::kKnownAnswer && check.is_unsteady())
+      group.wrong_answers += check.count;
     if (group.steps.size() < FindingSet::kEventsKept)
       group.steps.push_back(static_cast<Step>(check.step));
     // A layer's two passes may each receive their weights, or reduce their results, unlike twin
@@ -59,42 +73,10 @@ class MismatchGrader {
   /// `last_round` are held back.
   [[nodiscard]] std::vector<FindingSet::Episode> episodes(std::uint64_t last_round,
                                                           const Explanation& is_explained) const {
-    std::map<std::uint64_t, std::set<std::uint32_t>> failing;
-    std::map<std::uint64_t, std::set<std::uint32_t>> onsets;
-    std::map<std::uint64_t, std::map<std::uint32_t, std::uint64_t>> all_by_op;
-    for (const auto& [place, group] : groups_) {
-      all_by_op[group.first.op_key][group.rank] += group.events;
-      failing[group.key].insert(group.rank);
-      if (group.is_layer()) onsets[group.first.step].insert(group.rank);
-    }
-
-    // What is usual for an operation at one shape says nothing about its other shapes.
-    std::vector<const Mismatches*> unusual;
-    std::map<std::uint64_t, std::map<std::uint32_t, std::uint64_t>> by_op;
-    for (const auto& [place, group] : groups_) {
-      if (group.first.may_be_rounding && !is_lopsided(group, all_by_op[group.first.op_key]))
-        continue;
-      if (is_usual(group, failing[group.key].size())) {
-        if (has_set_in(group)) unusual.push_back(&group);
-        continue;
-      }
-      if (group.is_layer()) {
-        // The job's code has changed, or the layer never was repeatable.
-        if (onsets[group.first.step].size() > 1 ||
-            (!group.first.is_conclusive && !group.has_recovered))
-          continue;
-        if (is_explained(group.rank, static_cast<Step>(group.first.step))) continue;
-      }
-      if (group.is_doubtful() &&
-          (group.first.is_synthetic() || group.events < kRecurringMismatches))
-        continue;
-      unusual.push_back(&group);
-      by_op[group.first.op_key][group.rank] += group.events;
-    }
-
+    const Sorted sorted = sort_out(is_explained);
     std::map<std::tuple<std::uint32_t, Check, Grade>, FindingSet::Episode> found;
-    for (const Mismatches* group : unusual) {
-      const auto grade = grade_of(*group, failing[group->key], by_op[group->first.op_key]);
+    for (const auto& [group, failing, is_late] : sorted.unusual) {
+      const auto grade = grade_of(*group, failing, sorted.events_beside(*group, onsets_), is_late);
       if (!grade || group->round > last_round) continue;
       const Check source = group->is_layer() ? Check::kCheckpointing : Check::kRecompute;
       const auto [entry, is_new] = found.try_emplace({group->rank, source, *grade});
@@ -126,19 +108,25 @@ class MismatchGrader {
           list.back().finding.detail += kReceiptsUnchecked;
       }
     }
+    add_shared(list, sorted.at_once, last_round, Grade::kSuspicion, Component::kUnplaced,
+               "; the operation had been steady, and most ranks began to fail it at once");
+    std::vector<const Mismatches*> other_work;
+    for (const auto& [rank, group] : other_work_) other_work.push_back(&group);
+    add_shared(list, other_work, last_round, Grade::kProof, Component::kSoftware, "");
     return list;
   }
 
  private:
   static constexpr std::size_t kMaxHistories = 1 << 18;
   static constexpr std::size_t kMaxGroups = 1 << 16;
-  static constexpr std::size_t kMaxRanksKept = 64;
+  static constexpr std::size_t kMaxRanksKept = Onsets::kMaxRanksKept;
   static constexpr std::size_t kMaxAlike = 8 * (kMaxRanksKept / 2 + 1);  // A rank has up to 8.
 
   /// How the checks with one signature, op key or test key came out, on all ranks.
   struct History : CheckTally {
     std::vector<std::uint32_t> ranks;   ///< Those that made such a check.
     std::uint64_t agreed_at_first = 0;  ///< Before any was unsteady.
+    Step first_step = kForever;
   };
 
   /// One rank's mismatches with one key and one outcome.
@@ -151,6 +139,8 @@ class MismatchGrader {
     double checks_per_step;
     std::vector<Step> steps{};  ///< Of the first events.
     std::uint64_t last_step = 0;
+    std::uint64_t wrong_answers = 0;  ///< Known answers that no order of sums can explain.
+    bool was_steady = false;     ///< It counts in the `Onsets` of its operation.
     bool has_recovered = false;  ///< The same has agreed on this rank since.
     bool is_placed = false;      ///< Transport cannot have caused them all.
 
@@ -162,6 +152,122 @@ class MismatchGrader {
       return first.method == CheckMethod::kCheckpoint;
     }
   };
+
+  using EventsByRank = std::map<std::uint32_t, std::uint64_t>;
+
+  /// Whether rounding cannot explain a mismatch, and its shape had agreed before any rank failed.
+  [[nodiscard]] bool is_new_failure(const CheckEntry& check) const {
+    return tells_of_determinism(check) && !check.may_be_rounding &&
+           (check.is_unsteady() || check.is_conclusive) &&
+           history_of(check.signature).agreed_at_first >= kRecurringMismatches;
+  }
+
+  /// The groups that are not usual.
+  struct Sorted {
+    struct Unusual {
+      const Mismatches* group;
+      std::set<std::uint32_t> failing;  ///< The ranks of its wave with mismatches of its key.
+      bool is_late;                     ///< An earlier wave has failed the same operation.
+    };
+
+    std::vector<Unusual> unusual;
+    std::vector<const Mismatches*> at_once;      ///< Most ranks began these together.
+    std::map<std::uint64_t, EventsByRank> by_op;  ///< The unusual mismatches.
+
+    /// The unusual mismatches in the group's operation, of the ranks of its wave.
+    [[nodiscard]] EventsByRank events_beside(
+        const Mismatches& group, const std::unordered_map<std::uint64_t, Onsets>& onsets) const {
+      const auto all = by_op.find(group.first.op_key);
+      EventsByRank events = all != by_op.end() ? all->second : EventsByRank{};
+      if (!group.was_steady) return events;
+      const Onsets::Wave wave = onsets.at(group.first.op_key).wave_of(group.rank);
+      std::erase_if(events, [&](const auto& each) { return !wave.ranks.contains(each.first); });
+      return events;
+    }
+  };
+
+  /// What is usual for an operation at one shape says nothing about its other shapes.
+  [[nodiscard]] Sorted sort_out(const Explanation& is_explained) const {
+    std::map<std::uint64_t, std::set<std::uint32_t>> failing_by_key;
+    std::map<std::uint64_t, std::set<std::uint32_t>> layers_by_step;
+    std::map<std::uint64_t, EventsByRank> all_by_op;
+    std::map<std::uint64_t, std::uint64_t> wrong_answers;
+    for (const auto& [place, group] : groups_) {
+      all_by_op[group.first.op_key][group.rank] += group.events;
+      wrong_answers[group.first.op_key] += group.wrong_answers;
+      failing_by_key[group.key].insert(group.rank);
+      if (group.is_layer()) layers_by_step[group.first.step].insert(group.rank);
+    }
+
+    Sorted sorted;
+    for (const auto& [place, group] : groups_) {
+      const std::uint64_t op = group.first.op_key;
+      if (group.first.may_be_rounding && !is_lopsided(group, all_by_op[op])) continue;
+      if (group.is_layer() && is_explained(group.rank, static_cast<Step>(group.first.step)))
+        continue;
+      std::set<std::uint32_t> failing = failing_by_key[group.key];
+      bool is_late = false;
+      if (group.was_steady) {
+        const Onsets& onsets = onsets_.at(op);
+        const Onsets::Wave wave = onsets.wave_of(group.rank);
+        is_late = !wave.is_first;
+        if (wave.ranks.size() >= 2 && 2 * wave.ranks.size() > history_of(op).ranks.size() &&
+            (onsets.has_set_in() || is_late)) {
+          sorted.at_once.push_back(&group);
+          continue;
+        }
+        std::erase_if(failing, [&](std::uint32_t rank) { return !wave.ranks.contains(rank); });
+      }
+      if (is_usual(group, failing.size())) {
+        const bool errs = history_of(op).ranks.size() < 2 && group.wrong_answers != 0 &&
+                          wrong_answers[op] >= kRecurringMismatches;
+        if (errs || has_set_in(group)) sorted.unusual.push_back({&group, failing, is_late});
+        continue;
+      }
+      // The job's code has changed, or the layer never was repeatable.
+      if (group.is_layer() && (layers_by_step[group.first.step].size() > 1 ||
+                               (!group.first.is_conclusive && !group.has_recovered)))
+        continue;
+      if (group.is_doubtful() &&
+          (group.first.is_synthetic() || group.events < kRecurringMismatches))
+        continue;
+      sorted.unusual.push_back({&group, std::move(failing), is_late});
+      sorted.by_op[op][group.rank] += group.events;
+    }
+    return sorted;
+  }
+
+  /// Adds one finding for each check, for mismatches that point at no card.
+  static void add_shared(std::vector<FindingSet::Episode>& list,
+                         std::vector<const Mismatches*> groups, std::uint64_t last_round,
+                         Grade grade, Component component, std::string_view why) {
+    std::ranges::stable_sort(groups, {}, [](const Mismatches* group) { return group->first.step; });
+    for (const Check check : {Check::kRecompute, Check::kCheckpointing}) {
+      std::optional<FindingSet::Episode> episode;
+      std::set<int> ranks;
+      for (const Mismatches* group : groups) {
+        if (group->is_layer() != (check == Check::kCheckpointing) || group->round > last_round)
+          continue;
+        if (!episode) (episode = episode_of(*group, check, grade))->finding.events = 0;
+        ranks.insert(static_cast<int>(group->rank));
+        episode->finding.events += group->events;
+        episode->finding.last_step =
+            std::max({episode->finding.last_step, group->last_step, group->first.step});
+        episode->events.insert(episode->events.end(), group->steps.begin(), group->steps.end());
+      }
+      if (!episode) continue;
+      std::ranges::sort(episode->events);
+      episode->events.resize(std::min(episode->events.size(), FindingSet::kEventsKept));
+      episode->sampled = !episode->events.empty();
+      episode->key = mix(check, grade, component, kMaxRanks);
+      Finding& finding = episode->finding;
+      finding.rank.reset();
+      finding.component = component;
+      finding.sides = {{ranks.begin(), ranks.end()}};
+      finding.detail += fmt::format("{}: {}", why, describe(finding.sides));
+      list.push_back(std::move(*episode));
+    }
+  }
 
   /// Whether there is room for another group. Past `kMaxAlike` with one key, the mismatch is usual.
   bool admits(std::uint64_t key, const CheckEntry& check) {
@@ -183,6 +289,7 @@ class MismatchGrader {
     if (history.ranks.size() < kMaxRanksKept && std::ranges::count(history.ranks, rank) == 0)
       history.ranks.push_back(rank);
     history.add(check);
+    history.first_step = std::min(history.first_step, static_cast<Step>(check.step));
     if (history.unsteady == 0) history.agreed_at_first = history.agreed;
   }
 
@@ -209,7 +316,7 @@ class MismatchGrader {
   /// Whether mismatches that may be rounding are too many, and too much one rank's, to be that.
   /// `op_events` counts all mismatches in the operation by rank.
   [[nodiscard]] bool is_lopsided(const Mismatches& group,
-                                 const std::map<std::uint32_t, std::uint64_t>& op_events) const {
+                                 const EventsByRank& op_events) const {
     return op_events.size() == 1 && op_events.at(group.rank) >= kLopsidedMismatches &&
            history_of(group).ranks.size() >= 3;
   }
@@ -230,10 +337,11 @@ class MismatchGrader {
   /// and `op_events` counts the unusual mismatches in this operation by rank.
   [[nodiscard]] std::optional<Grade> grade_of(
       const Mismatches& group, const std::set<std::uint32_t>& failing,
-      const std::map<std::uint32_t, std::uint64_t>& op_events) const {
+      const EventsByRank& op_events, bool is_late) const {
     if (is_usual(group, failing.size())) return Grade::kSuspicion;
     const CheckEntry& check = group.first;
     const std::uint64_t events = op_events.at(group.rank);
+    if (is_late && events < kRecurringMismatches) return Grade::kSuspicion;
     if (op_events.size() > 1) {
       // An operation that is seldom inexact spreads a few mismatches over many ranks.
       const bool stands_out = std::ranges::all_of(op_events, [&](const auto& other) {
@@ -271,6 +379,8 @@ class MismatchGrader {
   std::map<std::tuple<std::uint64_t, std::uint64_t, std::uint32_t, CheckOutcome, bool>, Mismatches>
       groups_;
   std::unordered_map<std::uint64_t, std::size_t> alike_;  ///< How many groups have each key.
+  std::unordered_map<std::uint64_t, Onsets> onsets_;      ///< By op key.
+  std::map<std::uint32_t, Mismatches> other_work_;        ///< By rank.
   Step first_unweighed_ = kForever;
 };
 

@@ -2,14 +2,16 @@
 
 // Decides whom a difference between the replicas of a tensor points at.
 
+#include <ranges>
 #include <sdcwatch/judge/detail/attempt_check.hpp>
+#include <sdcwatch/judge/detail/numeric/equal_work.hpp>
 
 namespace sdcwatch::detail {
 
 /// Reports replicas that differ, and keeps the step at which each tensor last agreed.
 ///
 /// A rank that alone departs from an earlier agreement is proven wrong. Its GPU is charged if all
-/// that it received since was verified. Replicas that never agreed, or that mostly part at once,
+/// that it received since was verified, and it did as the others did (Note [Equal work]). Replicas that never agreed, or that mostly part at once,
 /// are charged to software. Most tensors are logged in turns, and in the other steps only within an
 /// aggregate.
 class ReplicaCheck final : public AttemptCheck {
@@ -23,6 +25,7 @@ class ReplicaCheck final : public AttemptCheck {
       if (record->is_computed_locally())
         last_non_finite_ = std::max(last_non_finite_, record->step());
     }
+    work_.take_acts(state_.cursors);
     const auto& tensors = round.replicas;
     two_way_splits_.clear();
     for (const auto& [records, equal] : tensors) {
@@ -31,7 +34,7 @@ class ReplicaCheck final : public AttemptCheck {
     }
     cleared_before_round_.reset();
     for (const auto& [records, equal] : tensors) {
-      if (!equal && is_setting(records)) settings_differ(records);
+      if (is_setting(records)) take_setting(records, equal);
     }
     // Differences come before agreements, so that they are judged by what was known before this
     // round.
@@ -48,10 +51,11 @@ class ReplicaCheck final : public AttemptCheck {
     }
     for (const auto& [records, equal] : tensors) {
       if (is_setting(records)) continue;
+      if (equal) agree(records);
+      if (records[0]->has_trait(kPresumed) && !series_of(*records[0]).is_replica()) continue;
       tally_.add(records.size(), records.size() > 1, records.size() > 1);
       if (const std::uint32_t one_in = records[0]->label.one_in; one_in != 0)
         tally_.add(records.size() * (one_in - 1), records.size() > 1, false);
-      if (equal) agree(records);
     }
     exact_distances_.clear();
     if (series_.size() > 2 * size_after_prune_ + 1024) prune();
@@ -64,7 +68,7 @@ class ReplicaCheck final : public AttemptCheck {
   [[nodiscard]] Step cleared() const {
     Step oldest = kForever;
     for (const auto& [key, series] : series_) {
-      if (!series.is_aggregate && !series.is_derived)
+      if (!series.is_aggregate && !series.is_derived && series.is_replica())
         oldest = std::min(oldest, latest(series, &Series::cleared));
     }
     return oldest;
@@ -80,6 +84,14 @@ class ReplicaCheck final : public AttemptCheck {
     bool is_aggregate = false;
     bool is_derived = false;
     bool is_software = false;  ///< Already reported as differing by design or by a bug.
+    bool is_presumed = false;
+    bool is_retired = false;  ///< It is gone, or has turned out to be no replica.
+    std::uint64_t agreements = 0;
+
+    [[nodiscard]] bool is_replica() const noexcept {
+      constexpr std::uint64_t kAgreementsToLearn = 8;
+      return !is_retired && (!is_presumed || agreements >= kAgreementsToLearn);
+    }
   };
 
   /// The same for an aggregate and for its members in that step.
@@ -91,6 +103,7 @@ class ReplicaCheck final : public AttemptCheck {
     Series& series = series_[record.series()];
     series.is_aggregate = record.is_aggregate();
     series.is_derived = record.label.has(kDerived);
+    series.is_presumed = record.has_trait(kPresumed);
     return series;
   }
 
@@ -112,6 +125,8 @@ class ReplicaCheck final : public AttemptCheck {
     if (records.size() < 2) return;
     series.agreed = std::max(series.agreed, first.step());
     series.is_software = false;
+    ++series.agreements;
+    work_.note_agreement(records);
     // Replicas that all went NaN or Inf agree, but nobody should resume from them.
     series.infs = std::min(series.infs, first.totals.inf_count);
     if (records.size() == size && first.totals.nan_count == 0 &&
@@ -120,14 +135,29 @@ class ReplicaCheck final : public AttemptCheck {
     }
   }
 
-  static bool is_setting(PeerRecords records) noexcept { return records[0]->label.has(kSetting); }
+  static bool is_setting(PeerRecords records) noexcept {
+    return std::ranges::any_of(records, [](auto* record) { return record->label.has(kSetting); });
+  }
 
-  /// Replicas that are updated with different settings part for good, through no fault of a GPU.
-  void settings_differ(PeerRecords records) {
+  /// Takes the records that are about replicas, and are none themselves.
+  void take_setting(PeerRecords records, bool are_equal) {
+    const GlobalRecord& first = *records[0];
+    if (std::ranges::any_of(records, [](auto* record) { return record->has_trait(kRetired); })) {
+      series_[first.series()].is_retired = true;
+      return;
+    }
+    if (are_equal) return;
+    const Partition sides = partition_by_digest(records);
+    if (first.label.has(kDerived)) {
+      for (const std::vector<int>& side : sides | std::views::drop(1)) {
+        for (const int rank : side) odd_factors_[mix(first.group, rank)] = first.step();
+      }
+      return;
+    }
+    // In a log without hashes of work, this is a record of the learning rates.
     const std::size_t index =
         report_once(records, Grade::kProof, "the ranks update their replicas with other settings");
-    const Partition sides = partition_by_digest(records);
-    findings_.taint({sides.begin() + 1, sides.end()}, index, records[0]->step(), kForever);
+    findings_.taint({sides.begin() + 1, sides.end()}, index, first.step(), kForever);
   }
 
   /// Whether two records look equal but for +0 against -0. That changes no sum, and only the
@@ -148,6 +178,8 @@ class ReplicaCheck final : public AttemptCheck {
   void differ(PeerRecords records) {
     const GlobalRecord& first = *records[0];
     Series& series = series_of(first);
+    series.is_retired = !series.is_replica();
+    if (series.is_retired) return;
     // Prefer the last agreement of all members: the rank that differs may have missed a later one.
     const Step by_all = latest(series, &Series::cleared);
     const Step since = by_all != kNever ? by_all : latest(series, &Series::agreed);
@@ -183,7 +215,7 @@ class ReplicaCheck final : public AttemptCheck {
     for (const auto& [side, members] : classes) {
       if (side != 0)
         extend_episodes(members, classes.begin()->second[0], classes.begin()->first == 0);
-      if (side == 0 && !digests_agree(members)) split(members, series, since);
+      if (side == 0 && !digests_agree(members)) compare_teams(members, series, since);
     }
   }
 
@@ -201,13 +233,73 @@ class ReplicaCheck final : public AttemptCheck {
     }
   }
 
-  /// Reports a difference among untainted ranks. `since` is the step of their last agreement.
-  void split(PeerRecords records, Series& series, Step since) {
+  /// Looks for a faulty card among the ranks that did equal work, and reports the ranks that differ
+  /// after work of their own.
+  void compare_teams(PeerRecords records, Series& series, Step since) {
+    const std::vector<EqualWork::Team> teams = work_.teams(records);
+    if (teams.size() == 1) return split(records, series, since, "");
+    const GlobalRecord& usual = record_of(teams[0], partition_by_digest(teams[0])[0][0]);
+    const Step step = usual.step();
+    std::vector<int> drifted;
+    std::optional<std::string> act;
+    bool is_known = false;
+    for (const EqualWork::Team& team : teams | std::views::drop(1)) {
+      for (const GlobalRecord* record : team) {
+        if (record->totals.digest == usual.totals.digest) continue;
+        drifted.push_back(static_cast<int>(record->rank));
+        is_known = is_known || work_.has_drifted(record->rank);
+        if (!act && !work_.has_drifted(record->rank))
+          act = work_.difference(record->rank, usual.rank, since, step);
+      }
+    }
+    if (teams[0].size() == 1 && !act && !is_known && !work_.has_drifted(usual.rank)) {
+      return split(records, series, since,
+                   "; the program has written it from data that is not compared, so no GPU is "
+                   "charged");
+    }
+    if (!drifted.empty() && !series.is_presumed)
+      report_drift(records, since, std::move(drifted), act.value_or(""));
+    for (const EqualWork::Team& team : teams) {
+      if (!digests_agree(team)) split(team, series, since, "");
+    }
+  }
+
+  /// Charges software with the ranks that differ after work of their own, once for each rank.
+  void report_drift(PeerRecords records, Step since, std::vector<int> ranks, std::string act) {
+    const GlobalRecord& first = *records[0];
+    findings_.explain_anomalies(first.step(), first.step());
+    std::erase_if(ranks, [&](int rank) {
+      return first.has_trait(kIsolated) && work_.has_drifted(static_cast<std::uint32_t>(rank));
+    });
+    if (ranks.empty()) return;
+    const Partition sides = partition_by_digest(records);
+    if (follows_from_another(records, sides, since)) return;
+    if (act.empty())
+      act = fmt::format("{} ran other ops or constants on it than the rest", describe(ranks));
+    Finding finding =
+        finding_at(first, names_.site(first), Check::kReplica, Grade::kProof, Component::kSoftware);
+    finding.sides = sides;
+    finding.detail = fmt::format("the replicas differ after unequal work: {}; {}", act, describe(sides));
+    const std::size_t index = findings_.report(mix(ranks[0]), std::move(finding),
+                                               std::min(cleared_before_round(), first.step() - 1));
+    for (const int rank : ranks) {
+      work_.note_drift(static_cast<std::uint32_t>(rank));
+      if (!first.has_trait(kIsolated)) findings_.taint({{rank}}, index, first.step(), first.step());
+    }
+  }
+
+  /// Reports a difference among untainted ranks. `since` is the step of their last agreement. An
+  /// `excuse` is a reason to charge no GPU.
+  void split(PeerRecords records, Series& series, Step since, std::string_view excuse) {
     const GlobalRecord& first = *records[0];
     const Partition sides = partition_by_digest(records);
     const bool alone = is_one_against_rest(sides, names_.group(first.group).size);
     const bool most_differ = sides.size() > 2 && 2 * sides[0].size() < records.size();
     const bool every_pair = two_way_splits_.contains(first.name) && two_way_splits_[first.name] > 1;
+    if (series.is_presumed && (most_differ || every_pair)) {
+      series.is_retired = true;
+      return;
+    }
     if (names_.last_skew != kNever && names_.last_skew >= since) {
       series.is_software = true;
       report_once(records, Grade::kProof,
@@ -243,9 +335,21 @@ class ReplicaCheck final : public AttemptCheck {
         finding.detail += "; they never agreed, so the rank may have been set up differently";
       } else if (!received_the_same(records, sides[1][0], since)) {
         finding.detail += kReceiptsUnchecked;
-      } else {
+      } else if (!excuse.empty()) {
+        finding.detail += excuse;
+      } else if (has_odd_factor(first.group, sides[1][0], since)) {
+        finding.detail +=
+            "; its update had another factor than the others', as from clipping, and its program "
+            "or its GPU may be why";
+      } else if (!series.is_presumed) {
         finding.component = Component::kGpu;
+        if (!first.has_trait(kWorkIsSeen))
+          finding.detail += "; writes are not seen, so the charge rests on all ranks running the same updates";
       }
+    }
+    if (series.is_presumed) {
+      finding.grade = Grade::kSuspicion;
+      finding.detail += "; they had agreed, but their gradient was not seen to be reduced";
     }
     const std::size_t known = findings_.all().size();
     const std::size_t index = findings_.report(alone ? 0 : first.group, std::move(finding),
@@ -267,6 +371,11 @@ class ReplicaCheck final : public AttemptCheck {
                       std::max(step, cause->last_active));
       return true;
     });
+  }
+
+  [[nodiscard]] bool has_odd_factor(std::uint64_t group, int rank, Step since) const {
+    const auto found = odd_factors_.find(mix(group, rank));
+    return found != odd_factors_.end() && found->second > since;
   }
 
   /// Whether transport is ruled out: all that `rank` received was verified, and no record was
@@ -333,6 +442,9 @@ class ReplicaCheck final : public AttemptCheck {
   std::unordered_map<std::uint64_t, double> exact_distances_;
   std::map<std::string_view, std::size_t> software_causes_;
   std::optional<Step> cleared_before_round_;
+  EqualWork work_{state_.world_size};
+  /// By group and rank, the last step in which its update had a factor that most had not.
+  std::unordered_map<std::uint64_t, Step> odd_factors_;
   std::size_t size_after_prune_ = 0;
   Tally tally_;
 };

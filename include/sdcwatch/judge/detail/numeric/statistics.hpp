@@ -60,6 +60,7 @@ class OutlierDetector {
     Series* series = samples_.size() < 2 ? nullptr : find_series(*records[0], group_size);
     tally_.add(records.size() - samples_.size(), records.size() >= 2, false);
     tally_.add(samples_.size(), records.size() >= 2, series != nullptr && series->seen >= kWarmUp);
+    tally_.peerless += group_size == 1 ? records.size() : 0;
     if (series == nullptr) return;
 
     for (Sample& sample : samples_)

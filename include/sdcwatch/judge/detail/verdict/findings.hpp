@@ -72,13 +72,18 @@ class FindingSet {
   /// Taints the ranks of `sides` from `step` to `until`.
   void taint(const Partition& sides, std::size_t episode, Step step, Step until) {
     if (sides.empty()) return;
-    first_tainted_ = std::min(first_tainted_, step);
-    last_tainted_ = std::max(last_tainted_, until);
+    explain_anomalies(step, until);
     for (const std::vector<int>& side : sides) {
       ++sides_;
       for (const int rank : side)
         taints_[static_cast<std::size_t>(rank)] = {episode, sides_, until};
     }
+  }
+
+  /// Has outliers and NaNs from `step` to `until` count as effects of a known fault.
+  void explain_anomalies(Step step, Step until) noexcept {
+    first_tainted_ = std::min(first_tainted_, step);
+    last_tainted_ = std::max(last_tainted_, until);
   }
 
   void prolong(Taint& taint, Step step) noexcept {

@@ -44,6 +44,11 @@ inline std::vector<Gap> find_gaps(const std::vector<const RankCursor*>& cursors,
     if (last != kNever) gap.last_step = std::max(gap.last_step.value_or(0), step(last));
   };
 
+  // After the last update, one rank may still run the model, as to count its FLOPs.
+  Step last_ended = kNever;
+  for (const RankCursor* cursor : cursors) {
+    if (cursor != nullptr) last_ended = std::max(last_ended, cursor->last_ended_step());
+  }
   std::map<DropCause, Drop> totals;
   for (int rank = 0; rank < static_cast<int>(cursors.size()); ++rank) {
     const RankCursor* cursor = cursors[static_cast<std::size_t>(rank)];
@@ -65,7 +70,7 @@ inline std::vector<Gap> find_gaps(const std::vector<const RankCursor*>& cursors,
           kNever);
     } else if (cursor->has_crashed()) {
       add("crashed", rank, "an exception has ended the job", unseen, kNever);
-    } else if (cursor->last_step() < last_step) {
+    } else if (cursor->last_step() < (last_ended == kNever ? last_step : last_ended)) {
       add("left_early", rank, "the log ends before those of the other ranks", unseen, last_step);
     }
     if (const Step step = first_silent_step(*cursor, last_recorded); step != kForever) {

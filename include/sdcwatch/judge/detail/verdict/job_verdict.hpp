@@ -28,7 +28,9 @@ inline void add_coverage(Verdict& verdict, const std::map<Check, Tally>& tallies
     verdict.coverage[check] = coverage;
     if (check == Check::kPace) continue;
     any_checked = any_checked || tally.checked != 0;
-    if (coverage.reachable >= (is_by_work ? 0.5 : 0.01) || check == Check::kCheckpointing) continue;
+    if (coverage.reachable >= (is_by_work ? 0.5 : 0.01) || check == Check::kCheckpointing ||
+        tally.peerless == tally.seen)
+      continue;
     if (is_by_work) {
       add_gap(fmt::format("only {:.0f}% of the device's work could be recomputed",
                           std::floor(100 * coverage.reachable)));

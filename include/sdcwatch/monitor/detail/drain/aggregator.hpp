@@ -102,12 +102,14 @@ class Aggregator final : public Observer {
         record.label.reduction = Reduction::kSum;
         record.label.dtype = Dtype::kFloat32;
         record.label.flags = kAggregate;
+        record.label.work &= kWorkTraits;
         record.result.parts = kind == Kind::kInput ? Parts::kMoments
                               : member.label.operation == Operation::kBroadcast
                                   ? Parts::kDigest
                                   : member.result.parts;
       }
       record.label.sequence += identity;
+      record.label.work = merged_work(record.label.work, member.label.work, identity);
       record.label.order = std::max(record.label.order, member.label.order);
       record.label.one_in = std::max(record.label.one_in, member.label.one_in);
       record.result.parts = record.result.parts & member.result.parts;
@@ -143,6 +145,13 @@ class Aggregator final : public Observer {
   };
 
   using Key = std::tuple<std::uint64_t, std::uint16_t, Kind, Operation, bool, std::uint32_t>;
+
+  /// An aggregate has the traits that all its members have.
+  static std::uint32_t merged_work(std::uint32_t all, std::uint32_t member,
+                                   std::uint64_t identity) noexcept {
+    const std::uint32_t keyed = (member & ~kWorkTraits) * static_cast<std::uint32_t>(identity | 1);
+    return ((all & ~kWorkTraits) + keyed) | (all & member & kWorkTraits);
+  }
 
   static Record marked(const Record& record, bool is_in_aggregate) noexcept {
     Record copy{};

@@ -16,7 +16,7 @@ namespace sdcwatch::detail {
 /// judge. Thread-safe.
 class CheckLog {
  public:
-  using Item = std::variant<CheckEntry, VerifyStats, OverheadEntry, KernelEntry, CallDigest>;
+  using Item = std::variant<CheckEntry, VerifyStats, OverheadEntry, KernelEntry, CallDigest, ActEntry>;
 
   /// Logs the first mismatches of a sort one by one. Of all else it logs the 1st, 2nd, 4th, 8th …
   /// check, with the count since the last.
@@ -26,9 +26,9 @@ class CheckLog {
     if (check.step / kStepsPerEpoch > epoch_ || counts_.size() >= kMaxKeys) counts_.clear();
     epoch_ = std::max(epoch_, check.step / kStepsPerEpoch);
     const bool is_layer = check.method == CheckMethod::kCheckpoint;
-    const bool recovers = is_layer && tally_layer(check);
+    const bool recovers = is_layer && !check.is_other_work && tally_layer(check);
     if (!is_layer) tally_operation(check);
-    Count& count = counts_[mix(check.test_key(), check.outcome, check.may_be_rounding)];
+    Count& count = counts_[mix(check.test_key(), check.outcome, check.may_be_rounding, check.is_other_work)];
     ++count.seen;
     const bool is_early = check.outcome != CheckOutcome::kAgreed && count.seen <= kMismatchesInFull;
     if (!is_early && !recovers && !std::has_single_bit(count.seen)) return;
@@ -44,7 +44,7 @@ class CheckLog {
 
   template <class Other>
     requires std::same_as<Other, OverheadEntry> || std::same_as<Other, KernelEntry> ||
-             std::same_as<Other, CallDigest>
+             std::same_as<Other, CallDigest> || std::same_as<Other, ActEntry>
   void add(Other entry) {
     const std::lock_guard lock(mutex_);
     push(std::move(entry));

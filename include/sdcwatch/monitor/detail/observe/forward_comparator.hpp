@@ -11,6 +11,10 @@ enum ForwardPart : std::uint32_t { kFirstInput, kFirstOutput, kSecondInput, kSec
 /// Compares the two forward passes that activation checkpointing makes of a layer, by the digests
 /// of their outputs. Passes are paired by the digest of the layer's input, so microbatches may come
 /// back in any order, and a changed input proves nothing.
+///
+/// The passes seldom run just the same ops: the first may fill autocast's cache, or gather weights.
+/// So they count as equal work if the hashes of their ops differ as they have where the outputs
+/// agreed.
 class ForwardComparator final : public Observer {
  public:
   using Observer::Observer;
@@ -31,7 +35,7 @@ class ForwardComparator final : public Observer {
     // An output of another size, or from another place in the layer, is not comparable.
     const std::uint64_t key = mix(input.mapped(), totals.count, label.order);
     if (label.peer == kSecondOutput) return compare(key, label, totals.digest);
-    first_outputs_.emplace(key, totals.digest);
+    first_outputs_.emplace(key, FirstPass{totals.digest, label.work});
   }
 
   /// The weights change now, so the first passes that are left will never be repeated.
@@ -47,6 +51,11 @@ class ForwardComparator final : public Observer {
  private:
   static constexpr std::size_t kMaxKept = 1 << 16;
 
+  struct FirstPass {
+    std::uint64_t digest;
+    std::uint32_t work;
+  };
+
   /// A second pass may match any first pass of its input, which may have run several times with
   /// other masks or other dropout.
   void compare(std::uint64_t key, const Label& label, std::uint64_t digest) {
@@ -57,12 +66,23 @@ class ForwardComparator final : public Observer {
                      .signature = hash_text(name),
                      .op_key = hash_text("activation checkpointing"),
                      .method = CheckMethod::kCheckpoint};
-    if (std::none_of(begin, end, [&](const auto& first) { return first.second == digest; })) {
+    const auto difference = [&](const auto& first) {
+      return std::pair(label.site, label.work - first.second.work);
+    };
+    const auto is_equal_work = [&](const auto& first) {
+      return label.work == first.second.work || harmless_.contains(difference(first));
+    };
+    const auto same =
+        std::find_if(begin, end, [&](const auto& first) { return first.second.digest == digest; });
+    if (same == end) {
       if (label.step < shared_.trusted_from.forward_digests) return;
       check.outcome = CheckOutcome::kUnconfirmed;
       check.reached_job = true;
       check.site = std::move(name);
+      check.is_other_work =
+          has_agreed_.contains(label.site) && std::none_of(begin, end, is_equal_work);
     } else {
+      if (harmless_.size() < kMaxKept) harmless_.insert(difference(*same));
       has_agreed_.insert(label.site);
     }
     stats_.checked +=
@@ -71,8 +91,9 @@ class ForwardComparator final : public Observer {
   }
 
   std::unordered_map<std::uint64_t, std::uint64_t> inputs_;  ///< By the run of the layer.
-  std::unordered_multimap<std::uint64_t, std::uint64_t> first_outputs_;
+  std::unordered_multimap<std::uint64_t, FirstPass> first_outputs_;
   std::set<std::uint32_t> has_agreed_;
+  std::set<std::pair<std::uint32_t, std::uint32_t>> harmless_;  ///< Layers, and differences of work.
   VerifyStats stats_{.checkpointing = true};
 };
 

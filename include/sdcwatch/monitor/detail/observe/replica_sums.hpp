@@ -19,7 +19,9 @@ class ReplicaSums {
 
   void observe(const Record& record) {
     const Label& label = record.label;
-    if (label.kind != Kind::kReplica || label.has(kDerived | kSetting)) return;
+    if (label.kind != Kind::kReplica || label.has(kDerived | kSetting) ||
+        (label.work & kPresumed) != 0)
+      return;
     Sum& sum = open_[log_.group(label.group).id];
     sum.step = label.step;
     ++sum.tensors;
