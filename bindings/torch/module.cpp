@@ -14,6 +14,7 @@
 #include "tensors/module_hooks.hpp"
 #include "verify/hook.hpp"
 #include "verify/python_call.hpp"
+#include "work/updates.hpp"
 
 namespace sdcwatch::pytorch {
 namespace {
@@ -119,9 +120,6 @@ void bind_recording(py::module_& module) {
                r.record_loss(loss, local);
              });
            })
-      .def("record_setting",
-           [](TorchMonitor& r, std::string_view name, const std::vector<double>& values,
-              Group copies) { r.guarded([&] { r.record_setting(name, values, copies); }); })
       .def("seek_twins", [](TorchMonitor& r) { r.verifier().seek_twins(); })
       .def("expect_padding", [](TorchMonitor& r) { r.recorder().collectives().expect_padding(); })
       .def("note_unwatched",
@@ -137,6 +135,7 @@ void bind_recording(py::module_& module) {
             });
             r.guarded([&] {
               CollectiveHook::get().end_step();
+              if (Writes* writes = Writes::current()) writes->end_step();
               r.end_step();
             });
           },
@@ -220,9 +219,10 @@ void bind_sites(py::module_& module) {
       .def("refresh", &Gradients::refresh)
       .def("end_step", &Gradients::end_step);
   py::class_<Replicas>(module, "Replicas")
-      .def(py::init<std::shared_ptr<TorchMonitor>, std::optional<std::uint64_t>>())
+      .def(py::init<std::shared_ptr<TorchMonitor>, std::string, std::optional<std::uint64_t>>())
       .def("add", &Replicas::add, "source"_a, "name"_a, "group"_a, "rewritten"_a, "master"_a,
-           "same_gradient"_a)
+           "same_gradient"_a, "presumed"_a)
+      .def("retire_all", &Replicas::retire_all)
       .def("record_derived", &Replicas::record_derived)
       .def("record_persistent", &Replicas::record_persistent)
       .def("record_reduced", &Replicas::record_reduced);
@@ -232,13 +232,32 @@ void bind_sites(py::module_& module) {
   module.def("set_evaluating", [](bool value) { return std::exchange(evaluating(), value); });
 }
 
+void bind_work(py::module_& module) {
+  module.def("follow_writes_for", Writes::open_for, py::arg().none());
+  module.def("forget_writes", Writes::start_afresh);
+  module.def("begin_update", Update::begin);
+  module.def("end_update", Update::end);
+  module.def("gradient_origin", [](const at::Tensor& whole) {
+    std::pair<std::optional<std::string>, bool> origin;
+    const at::Tensor weight = local_part(whole);
+    if (Writes* writes = Writes::current(); writes != nullptr && is_readable(weight)) {
+      writes->locked([&] {
+        History& history = writes->histories.of(Histories::storage_of(weight));
+        history.is_state = true;
+        if (history.reduced_in != nullptr) origin.first = *history.reduced_in;
+        origin.second = history.had_own_gradient;
+      });
+    }
+    return origin;
+  });
+}
+
 void bind_collectives(py::module_& module) {
   using Hook = CollectiveHook;
   py::class_<Traffic>(module, "Traffic")
       .def_readonly("moved", &Traffic::moved)
       .def_readonly("messages", &Traffic::messages)
-      .def_readonly("all_reduced_in_backward", &Traffic::all_reduced_in_backward)
-      .def_readonly("all_reduced_after", &Traffic::all_reduced_after);
+      .def_readonly("all_reduced", &Traffic::all_reduced);
   module.def("hook_collectives", Hook::install);
   module.def("forget_collectives", Hook::start_afresh);
   module.def(
@@ -335,6 +354,7 @@ PYBIND11_MODULE(_C, module) {
   bind_timing(module);
   bind_sites(module);
   bind_lineage(module);
+  bind_work(module);
   bind_collectives(module);
   bind_operations(module);
   bind_defects(module);

@@ -4,6 +4,7 @@
 #include <ATen/core/stack.h>
 #include <torch/library.h>
 
+#include "../work/writes.hpp"
 #include "process_groups.hpp"
 #include "traffic.hpp"
 #include "work.hpp"
@@ -57,7 +58,6 @@ class CollectiveHook {
 
   Traffic traffic() {
     const std::lock_guard lock(mutex_);
-    traffic_.catch_up(gradients());
     return traffic_;
   }
 
@@ -125,6 +125,7 @@ class CollectiveHook {
       constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER,
                                            c10::DispatchKey::BackendSelect);
       try {
+        const detail::ReentryGuard receiving(Writes::is_receiving());
         op.redispatchBoxed(keys & kBelow, stack);
       } catch (...) {
         if (admitted.call) admitted.call->abandon();
@@ -194,12 +195,16 @@ class CollectiveHook {
     std::vector<std::uint64_t> sequences;
     for (const Transfer& transfer : transfers) {
       sequences.push_back(state->number(transfer.operation, transfer.peer, tag));
-      traffic_.add(state->torch_name, transfer, gradients());
+      traffic_.add(state->torch_name, transfer);
     }
     const std::shared_ptr<TorchMonitor> monitor = monitor_;
     if (!monitor) return {};
     const Group declared = state->group_in(monitor);
     lock.unlock();
+    if (Writes* writes = Writes::current()) {
+      for (const Transfer& transfer : transfers)
+        writes->before_collective(transfer, state->torch_name);
+    }
 
     const auto timing = monitor->timed(CostPart::kCollectives);
     ++monitor->collectives;
@@ -255,10 +260,6 @@ class CollectiveHook {
                         dtype_of(tensor.scalar_type()) == transfer.inputs.at(0).view.dtype;
     return usable ? Factor{Reduction::kPremultipliedSum, 1, tensor.const_data_ptr()}
                   : Factor{Reduction::kOther};
-  }
-
-  [[nodiscard]] std::uint64_t gradients() const noexcept {
-    return monitor_ ? monitor_->gradients.load() : 0;
   }
 
   /// Tracks a call, and leaves it unscanned if it shares memory with an unfinished one, along with

@@ -6,6 +6,7 @@
 namespace sdcwatch::pytorch::hook_ns {
 
 inline constexpr double kOperation = 50;
+inline constexpr double kWrite = 150;
 inline constexpr double kGradient = 600;
 inline constexpr double kLayer = 1'500;
 inline constexpr double kCollective = 5'000;

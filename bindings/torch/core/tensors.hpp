@@ -6,6 +6,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <sdcwatch/monitor/detail/record/device.hpp>
+#include <sdcwatch/verify/detail/op/reentry_guard.hpp>
 
 namespace sdcwatch::pytorch {
 
@@ -66,6 +67,7 @@ inline at::Tensor without_holes(const at::Tensor& tensor) {
   if (tensor.is_non_overlapping_and_dense()) return tensor;
   const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks | c10::autograd_dispatch_keyset |
                                                   c10::DispatchKeySet(c10::DispatchKey::Tracer));
+  const detail::ReentryGuard not_the_jobs;
   return tensor.contiguous();
 }
 

@@ -127,7 +127,13 @@ class TorchMonitor : public Monitor {
     std::swap(scale_tensor_, tensor);  // The old one goes after the lock: that may take the GIL.
     lock.unlock();
     // This step's gradients may be past, and the judge must still hear that overflow is routine.
-    if (is_first) guarded([&] { record_setting("loss scaling", {}, {}, detail::kScaled); });
+    if (!is_first) return;
+    guarded([&] {
+      Request request{std::span<const double>(), Parts::kDigest,
+                      site("loss scaling", Kind::kReplica)};
+      request.label.flags = detail::kSetting | detail::kScaled;
+      recorder_->tensors().record({&request, 1}, false, nullptr);
+    });
   }
 
   [[nodiscard]] bool is_loss_scaled() {
@@ -217,14 +223,6 @@ class TorchMonitor : public Monitor {
     };
     wait_until([&] { return shared.device->unfinished() == 0; });
     wait_until([&, before = shared.drain.rounds()] { return shared.drain.rounds() >= before + 2; });
-  }
-
-  /// Records numbers such as learning rates, which the ranks of `group` must have alike.
-  void record_setting(std::string_view name, std::span<const double> values, Group group,
-                      std::uint8_t flags = 0) {
-    Request request{values, Parts::kDigest, site(name, Kind::kReplica, group)};
-    request.label.flags = detail::kSetting | flags;
-    recorder_->tensors().record({&request, 1}, false, nullptr);
   }
 
   /// Warns, and has the verdict show a gap. Once for each text.

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <ATen/Parallel.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "../verify/op_traits.hpp"
+#include "../work/op_constants.hpp"
 #include "activations.hpp"
 #include "node_places.hpp"
 
@@ -56,6 +58,7 @@ class Layer : public std::enable_shared_from_this<Layer> {
       if (!label_) label_ = monitor_->site(*name_, Kind::kForwardDigest);
       invocation.number = ++monitor_->layer_runs;
       invocation.point = point_;
+      ++comparing;
       record(invocation, input, invocation.is_second ? detail::kSecondInput : detail::kFirstInput);
     });
   }
@@ -66,6 +69,7 @@ class Layer : public std::enable_shared_from_this<Layer> {
     if (invocations().empty()) return;
     Invocation invocation = std::move(invocations().back());
     invocations().pop_back();
+    if (invocation.point != kNowhere) --comparing;
     NodePlaces::add(name_, invocation.first_node);
     if (!output.is_none() && (invocation.is_second || invocation.point == kEnd))
       monitor_->guarded([&] { reach(invocation, kEnd, first_activation(output)); });
@@ -75,6 +79,21 @@ class Layer : public std::enable_shared_from_this<Layer> {
         next_point_ = {recomputed_at_, invocation.last};
     }
     if (activations_) activations_->record(output);
+  }
+
+  /// Whether some thread is in a pass that is compared.
+  static bool is_comparing() noexcept { return comparing.load(std::memory_order_relaxed) != 0; }
+
+  /// Tells the layers that this thread is in of an op, by a hash of its name.
+  static void before_op(std::uint64_t op, c10::ArrayRef<c10::IValue> arguments) noexcept {
+    if (invocations().empty() || at::in_parallel_region()) return;
+    const c10::DeviceType device = invocations().back().layer->monitor_->device().type();
+    for (const c10::IValue& argument : arguments)
+      op = detail::mix(op, hash_constants(argument, device));
+    for (Invocation& invocation : invocations()) {
+      invocation.work += static_cast<std::uint32_t>(op);
+      ++invocation.ops;
+    }
   }
 
   /// Tells the layers that this thread is in of an op's result. `major` is one of `kMajorOps`.
@@ -120,6 +139,8 @@ class Layer : public std::enable_shared_from_this<Layer> {
     std::uint64_t number = 0;
     std::uint32_t point = kNowhere;  ///< Where to record.
     std::uint32_t last = kNowhere;   ///< The last point reached so far.
+    std::uint32_t work = 0;          ///< Its ops and their constants so far, for `Label::work`.
+    std::uint32_t ops = 0;
     bool is_recorded = false;
     bool skips_products = false;
     bool has_garbage = false;  ///< An op has left rows unwritten, and later ones carry them along.
@@ -136,6 +157,7 @@ class Layer : public std::enable_shared_from_this<Layer> {
 
   /// It spares the ops of a job without checkpointing two look-ups of thread-local storage.
   static inline std::atomic<bool> has_any_recomputed = false;
+  static inline std::atomic<int> comparing = 0;
 
   static std::vector<Invocation>& invocations() noexcept {
     static thread_local std::vector<Invocation> open;
@@ -167,7 +189,9 @@ class Layer : public std::enable_shared_from_this<Layer> {
     const bool is_input = part == detail::kFirstInput || part == detail::kSecondInput;
     (is_input ? input_bytes_ : output_bytes_) = static_cast<double>(tensor.nbytes());
     Batch batch;
-    const Request& request = monitor_->add(batch, tensor, label_.value_or(Label{}), Parts::kDigest);
+    Request& request = monitor_->add(batch, tensor, label_.value_or(Label{}), Parts::kDigest);
+    request.label.work = invocation.work;
+    monitor_->budget().note([&](detail::Demand& demand) { demand.hook_ns += hook_ns::kWrite * invocation.ops; });
     monitor_->recorder().tensors().record_forward_digest(request, part, invocation.number,
                                                          invocation.point, tensor.is_cuda(),
                                                          current_stream(tensor.device()));

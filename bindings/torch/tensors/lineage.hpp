@@ -43,11 +43,10 @@ inline bool await_stream(const TorchMonitor& monitor) {
   return true;
 }
 
-/// Logs a fingerprint of each of `models`, and digests of all that `replicas` have. `states` has
-/// the `state` of each optimizer.
+/// Logs a fingerprint of each of `models`, and digests of all that `replicas` have.
 inline void record_weights(TorchMonitor& monitor, detail::Occasion occasion,
                            std::vector<std::vector<at::Tensor>> models,
-                           const std::vector<Replicas*>& replicas, const py::list& states) {
+                           const std::vector<Replicas*>& replicas, const Replicas::States& states) {
   monitor.guarded([&] {
     if (monitor.is_capturing_graph()) return;
     for (std::vector<at::Tensor>& weights : models) {

@@ -5,6 +5,7 @@
 #include "../core/python_values.hpp"
 #include "../core/torch_monitor.hpp"
 #include "../scan/scan.hpp"
+#include "../work/work_hash.hpp"
 
 namespace sdcwatch::pytorch {
 
@@ -15,14 +16,19 @@ namespace sdcwatch::pytorch {
 /// recorded just before that. Its calls need the GIL.
 class Replicas {
  public:
-  /// `bytes_per_step` overrides the budget for persistent state.
-  Replicas(std::shared_ptr<TorchMonitor> monitor, std::optional<std::uint64_t> bytes_per_step)
-      : monitor_(std::move(monitor)), bytes_per_step_(bytes_per_step) {}
+  /// Each optimizer's `state`, and whether that is replicated as the weights are.
+  using States = std::vector<std::pair<py::object, bool>>;
+
+  /// `prefix` starts the model's names. `bytes_per_step` overrides the budget for persistent state.
+  Replicas(std::shared_ptr<TorchMonitor> monitor, std::string prefix,
+           std::optional<std::uint64_t> bytes_per_step)
+      : monitor_(std::move(monitor)), prefix_(std::move(prefix)), bytes_per_step_(bytes_per_step) {}
 
   /// Adds a weight. `master` names the attribute that holds a replicated master copy. If
-  /// `same_gradient`, the group's gradients are equal once they are reduced.
+  /// `same_gradient`, the group's gradients are equal once they are reduced. If `is_presumed`, it may
+  /// be no replica.
   void add(TensorRef ref, std::string name, Group group, bool is_derived,
-           std::optional<py::str> master, bool same_gradient) {
+           std::optional<py::str> master, bool same_gradient, bool is_presumed) {
     const at::Tensor tensor = local_part(as_tensor(ref.get()));
     if (is_readable(tensor) && (master || !is_derived)) {
       // With Adam's two moments. It need only be the same on all ranks.
@@ -35,23 +41,24 @@ class Replicas {
     if (is_readable(tensor) && is_derived)
       derived_ += work_of(1, static_cast<double>(tensor.nbytes()));
     const std::uint64_t turn = detail::mix(detail::hash_text(name));
-    weights_.push_back({std::move(ref),
-                        std::move(master),
-                        std::move(name),
-                        {},
-                        turn,
-                        group,
-                        is_derived,
-                        same_gradient});
+    Weight& weight =
+        weights_.emplace_back(Weight{std::move(ref), std::move(master), std::move(name), turn, group,
+                                     is_derived, same_gradient, is_presumed});
+    groups_.emplace(label_of(weight, "").group, group);
+    follow({{&weight, "", tensor, true}});
   }
 
   /// Call it before the update, which would wipe out any damage since the last one.
-  void record_derived() {
-    record([&](Batch& batch) { add_derived(batch, monitor_->budget().plan().replica_turns); });
+  void record_derived(const States& states) {
+    if (derived_.tensors == 0) return;
+    record([&](Batch& batch) {
+      const std::uint64_t turns = monitor_->budget().plan().replica_turns;
+      add_all(batch, true, members(states, turns), turns);
+    });
   }
 
-  /// Call it after the update. `states` has the `state` of each optimizer.
-  void record_persistent(const py::list& states) {
+  /// Call it after the update.
+  void record_persistent(const States& states) {
     record([&](Batch& batch) {
       const std::uint64_t turns =
           bytes_per_step_
@@ -63,14 +70,27 @@ class Replicas {
         if (!bytes_per_step_) demand.replicas += persistent_;
         if (bytes_per_step_) demand.fixed.bytes += persistent_.bytes / static_cast<double>(turns);
       });
-      add_persistent(batch, states, turns, bytes_per_step_ ? 1 : turns);
+      add_all(batch, false, members(states, turns), bytes_per_step_ ? 1 : turns);
+      for (Weight* weight : gone_) retire(batch, *weight);
+      with_writes([&](Writes& writes) {
+        for (const auto& [index, group] : groups_) writes.record_factors(batch, prefix_, group);
+      });
+    });
+  }
+
+  /// Tells the judge that the model is gone, so that it waits for no more of its records.
+  void retire_all() {
+    record([&](Batch& batch) {
+      for (Weight& weight : weights_) retire(batch, weight);
     });
   }
 
   /// All the derived weights, or all the persistent state, out of turn. It records nothing.
-  [[nodiscard]] Batch gather(bool derived, const py::list& states) {
+  [[nodiscard]] Batch gather(bool derived, const States& states) {
     Batch batch;
-    derived ? add_derived(batch, 1) : add_persistent(batch, states, 1, 1);
+    for (const Member& member : members(states, 1)) {
+      if (member.is_recorded(derived) && !member.weight->is_presumed) add_to(batch, member, 1);
+    }
     return batch;
   }
 
@@ -91,6 +111,13 @@ class Replicas {
         if (!is_readable(gradient)) return;
         Label label = label_of(*owner->second, "grad");
         label.flags = detail::kDerived;
+        with_writes([&](Writes& writes) {
+          const History* history = writes.histories.find(gradient);
+          label.work = history != nullptr && history->is_received
+                           ? WorkHash::label_since_delivery(*history)
+                           : WorkHash::label_of(writes.salt() * (monitor_->current_step() + 1));
+          label.work |= detail::kIsolated;
+        });
         monitor_->add(batch, gradient, label, kParts);
       }
       const c10::Device device = batch.held.at(0).device();
@@ -111,11 +138,28 @@ class Replicas {
     TensorRef ref;
     std::optional<py::str> master;
     std::string name;
-    std::vector<std::pair<std::string, Label>> labels;  ///< Its own, and its state's, by key.
     std::uint64_t turn;
     Group group;
     bool is_derived;
     bool same_gradient;
+    bool is_presumed;
+    std::vector<std::pair<std::string, Label>> labels{};  ///< Its own, and its state's, by key.
+    WorkHash work{};
+    std::uint64_t numbers = 0;       ///< A hash of its state that is not in tensors.
+    std::uint32_t as_delivered = 0;  ///< Its `Label::work` while it is as a collective left it.
+  };
+
+  /// A weight, or with a `key`, its master copy or a part of its optimizer state.
+  struct Member {
+    Weight* weight;
+    std::string_view key;  ///< Valid within one call.
+    at::Tensor tensor;
+    bool is_replicated;
+    const void* optimizer = nullptr;
+
+    [[nodiscard]] bool is_recorded(bool derived) const noexcept {
+      return is_replicated && (weight->is_derived && key.empty()) == derived;
+    }
   };
 
   static detail::ScanWork work_of(double tensors, double bytes) noexcept {
@@ -126,28 +170,60 @@ class Replicas {
     return (monitor_->current_step() + weight.turn) % turns == 0;
   }
 
-  void add_derived(Batch& batch, std::uint64_t turns) {
-    for (Weight& weight : weights_) {
-      if (weight.is_derived && has_turn(weight, turns))
-        add_to(batch, weight, "", as_tensor(weight.ref.get()), turns);
-    }
+  template <class Work>
+  static void with_writes(Work&& work) noexcept {
+    if (Writes* writes = Writes::current()) writes->locked([&] { work(*writes); });
   }
 
-  /// `planned` is `turns` if the budget has chosen them, and else 1.
-  void add_persistent(Batch& batch, const py::list& states, std::uint64_t turns,
-                      std::uint64_t planned) {
+  /// The weights whose turn it is, with all that belongs to them.
+  std::vector<Member> members(const States& states, std::uint64_t turns) {
+    std::vector<Member> all;
     owners_.clear();
+    gone_.clear();
     for (Weight& weight : weights_) {
       if (!has_turn(weight, turns)) continue;
       py::object updated = weight.ref.get();
-      if (!weight.is_derived) add_to(batch, weight, "", as_tensor(updated), planned);
+      if (!as_tensor(updated).defined()) gone_.push_back(&weight);
+      all.push_back({&weight, "", local_part(as_tensor(updated)), true});
       if (weight.master) {
         updated = own_attribute(updated, *weight.master);
-        add_to(batch, weight, "master", as_tensor(updated), planned);
+        all.push_back({&weight, "master", local_part(as_tensor(updated)), true});
       }
       if (updated) owners_[updated.ptr()] = &weight;
+      weight.numbers = 0;
     }
-    for (const py::handle state : states) add_state(batch, state, planned);
+    for (const auto& [state, is_replicated] : states) add_state(all, state, is_replicated);
+    return all;
+  }
+
+  /// Brings the weights' hashes of work up to date.
+  static void follow(const std::vector<Member>& members) noexcept {
+    with_writes([&](Writes& writes) {
+      for (const auto& [weight, key, tensor, is_replicated, optimizer] : members) {
+        if (!is_readable(tensor) || tensor.numel() == 0) continue;
+        const History& history =
+            weight->work.follow(writes, tensor, {weight->name, key, optimizer, is_replicated});
+        if (key.empty())
+          weight->as_delivered = history.is_received ? WorkHash::label_since_delivery(history) : 0;
+      }
+    });
+  }
+
+  /// `turns` is 1 unless the budget has planned more.
+  void add_all(Batch& batch, bool derived, const std::vector<Member>& members,
+               std::uint64_t turns) {
+    follow(members);
+    for (const Member& member : members) {
+      if (member.is_recorded(derived)) add_to(batch, member, turns);
+    }
+  }
+
+  static void retire(Batch& batch, Weight& weight) {
+    for (auto& [key, label] : std::exchange(weight.labels, {})) {
+      label.flags = detail::kSetting;
+      label.work = detail::kRetired;
+      batch.requests[0].push_back({std::span<const double>(), Parts::kDigest, label});
+    }
   }
 
   template <class Fill>
@@ -175,12 +251,13 @@ class Replicas {
         .second;
   }
 
-  /// Adds a weight, or its state under `key`. `turns` is 1 unless the budget has planned more.
   /// Ranks with batches of other sizes may plan other turns, so tensors that always come together
   /// get an aggregate that is the same on all ranks.
-  void add_to(Batch& batch, Weight& weight, std::string_view key, const at::Tensor& whole,
-              std::uint64_t turns) {
-    const at::Tensor tensor = local_part(whole);
+  void add_to(Batch& batch, const Member& member, std::uint64_t turns) {
+    constexpr std::uint32_t kAggregates = detail::Plan::kMaxTurns;
+    Weight& weight = *member.weight;
+    const std::string_view key = member.key;
+    const at::Tensor& tensor = member.tensor;
     if (!tensor.defined() || tensor.numel() == 0) return;
     if (!is_readable(tensor)) {
       has_unreadable_ = true;
@@ -188,13 +265,17 @@ class Replicas {
     }
     Label label = label_of(weight, key);
     if (turns > 1) {
-      constexpr std::uint32_t kAggregates = detail::Plan::kMaxTurns;
       label.peer = 1 + static_cast<std::uint32_t>(weight.turn % kAggregates);
       if (weight.is_derived && key.empty()) {  // Damage between its turns leaves no trace in it.
         label.peer += kAggregates;
         label.one_in = static_cast<std::uint32_t>(turns);
       }
     }
+    if (weight.is_presumed) label.peer += 2 * kAggregates + 1;
+    label.work = key.empty() && weight.as_delivered != 0 ? weight.as_delivered
+                                                         : weight.work.label(weight.numbers);
+    label.work |= (weight.same_gradient ? detail::kIsolated : 0) |
+                  (weight.is_presumed ? detail::kPresumed : 0);
     monitor_->add(batch, tensor, label, kParts);
   }
 
@@ -204,31 +285,37 @@ class Replicas {
 
   /// Adds one optimizer's state for the weights in `owners_`. Only state with its weight's shape
   /// and placements is sure to be replicated as that is.
-  void add_state(Batch& batch, py::handle state, std::uint64_t turns) {
+  void add_state(std::vector<Member>& all, py::handle state, bool is_replicated) {
     if (!PyDict_Check(state.ptr())) return;
     for (const auto& [parameter, fields] : py::reinterpret_borrow<py::dict>(state)) {
       const auto owner = owners_.find(parameter.ptr());
       if (owner == owners_.end() || !PyDict_Check(fields.ptr())) continue;
       const at::Tensor weight = as_tensor(parameter);
       for (const auto& [key, value] : py::reinterpret_borrow<py::dict>(fields)) {
+        if (!PyUnicode_Check(key.ptr())) continue;
+        if (PyLong_Check(value.ptr()) || PyFloat_Check(value.ptr()))
+          owner->second->numbers += detail::mix(static_cast<std::uint64_t>(py::hash(value)));
         const at::Tensor tensor = as_tensor(value);
-        if (!tensor.defined() || !PyUnicode_Check(key.ptr()) || tensor.layout() != at::kStrided ||
-            tensor.sizes() != weight.sizes() ||
-            (is_subclass(tensor) && !placements(value).equal(placements(parameter)))) {
-          continue;
-        }
-        add_to(batch, *owner->second, key.cast<std::string_view>(), tensor, turns);
+        if (!tensor.defined() || tensor.layout() != at::kStrided) continue;
+        const bool is_like_weight =
+            tensor.sizes() == weight.sizes() &&
+            (!is_subclass(tensor) || placements(value).equal(placements(parameter)));
+        all.push_back({owner->second, key.cast<std::string_view>(), local_part(tensor),
+                       is_replicated && is_like_weight, state.ptr()});
       }
     }
   }
 
   std::shared_ptr<TorchMonitor> monitor_;
+  std::string prefix_;
   std::optional<std::uint64_t> bytes_per_step_;
   detail::ScanWork persistent_;
   detail::ScanWork derived_;
   std::uint64_t persistent_bytes_ = 0;
   bool has_unreadable_ = false;  ///< `add_to` has passed a tensor over.
   std::deque<Weight> weights_;
+  std::map<std::uint16_t, Group> groups_;
+  std::vector<Weight*> gone_;  ///< Those that `members` has not found.
   std::unordered_map<const PyObject*, Weight*> owners_;  ///< Valid within one call.
 };
 

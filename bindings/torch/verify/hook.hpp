@@ -2,13 +2,14 @@
 
 #include <ATen/Operators.h>
 
+#include "../work/writes.hpp"
 #include "aten_call.hpp"
 #include "gate.hpp"
 #include "op_work.hpp"
 
 namespace sdcwatch::pytorch {
 
-/// Hands torch's ops to the verifier, by one dispatcher kernel on each. The kernel is just above
+/// Hands torch's ops to the verifier and to `Writes`, by one dispatcher kernel on each. The kernel is just above
 /// the backend, under autograd and autocast, so it sees what the device really computes, forward
 /// and backward. The kernels are never removed, since another thread may be in one. Thread-safe.
 class OperationHook {
@@ -46,6 +47,7 @@ class OperationHook {
     c10::OperatorHandle op;
     OpTraits traits;
     detail::KernelKind& kind;
+    WriteRole role;
     c10::KernelFunction boxed{};  ///< Its `Boxed`.
   };
 
@@ -105,6 +107,36 @@ class OperationHook {
     if (target.traits.major != nullptr) Layer::after_op(*target.traits.major, result);
   }
 
+  static WriteRole role_of(const c10::OperatorHandle& op, const OpTraits& traits) {
+    const bool writes = op.schema().is_mutable();
+    const bool passes_on = traits.is_pointwise || traits.only_copies;
+    return {&op.schema(),
+            detail::hash_text(c10::toString(op.operator_name())),
+            writes      ? Histories::kKnown
+            : passes_on ? Histories::kReceived
+                        : std::uint8_t{0},
+            writes && traits.only_copies,
+            traits.is_by_members,
+            traits.is_aten && traits.is_random};
+  }
+
+  template <class Argument>
+  static std::uint8_t hints_of(const Writes& writes, const Argument& argument) noexcept {
+    if constexpr (std::same_as<Argument, at::Tensor>) return writes.histories.hints(argument);
+    if constexpr (std::same_as<Argument, at::ITensorListRef>)
+      return argument.empty() ? 0 : writes.histories.hints(argument.front());
+    return 0;
+  }
+
+  /// Whether `Writes` or a layer may want to see the arguments.
+  template <class... Arguments>
+  static bool is_followed(const Target& target, const Arguments&... arguments) noexcept {
+    const Writes* writes = Writes::current();
+    return Layer::is_comparing() ||
+           (writes != nullptr &&
+            (target.role.is_random || ((hints_of(*writes, arguments) | ...) & target.role.hints) != 0));
+  }
+
   /// The kernel for any op. It verifies those that are due.
   class Boxed final : public c10::OperatorKernel {
    public:
@@ -112,8 +144,22 @@ class OperationHook {
 
     void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) const {
-      keys = below(keys);
-      const VerifyGate* gate = gate_for(keys, detail::ReentryGuard::inside());
+      const bool is_nested = detail::ReentryGuard::inside();
+      if (is_nested) return run(op, below(keys), stack, true);
+      const std::size_t base = stack->size() - op.schema().arguments().size();
+      if (Layer::is_comparing()) Layer::before_op(target_.role.hash, c10::ArrayRef(*stack).slice(base));
+      Writes* writes = Writes::current();
+      const auto source = writes != nullptr
+                              ? writes->before_op(target_.role, c10::ArrayRef(*stack).slice(base))
+                              : std::nullopt;
+      run(op, below(keys), stack, false);
+      if (source && stack->size() > base) writes->after_op(*source, (*stack)[base]);
+    }
+
+   private:
+    void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack,
+             bool is_nested) const {
+      const VerifyGate* gate = gate_for(keys, is_nested);
       std::optional<VerifyGate::Stop> stop = std::exchange(counted_as(), std::nullopt);
       if (gate == nullptr) return op.redispatchBoxed(keys, stack);
       if (!stop) stop = gate->count(target_.kind);
@@ -144,11 +190,10 @@ class OperationHook {
       if (!values().empty() && values()[0].isTensor()) tell_layers(target_, values()[0].toTensor());
     }
 
-   private:
     const Target& target_;
   };
 
-  /// The kernel for the ops of a frequent signature. It boxes their arguments only if they stop,
+  /// The kernel for the ops of a frequent signature. It boxes their arguments only if they stop or are followed,
   /// since boxing takes over 100 ns.
   template <class Signature>
   class Unboxed;
@@ -163,8 +208,11 @@ class OperationHook {
       keys = below(keys);
       bool& is_nested = detail::ReentryGuard::inside();
       const VerifyGate* gate = gate_for(keys, is_nested);
-      if (gate == nullptr) return op_.redispatch(keys, std::forward<Arguments>(arguments)...);
-      if (const auto stop = gate->count(target_.kind)) {
+      const bool is_wanted = !is_nested && is_followed(target_, arguments...);
+      if (gate == nullptr && !is_wanted)
+        return op_.redispatch(keys, std::forward<Arguments>(arguments)...);
+      const auto stop = is_wanted ? std::nullopt : gate->count(target_.kind);
+      if (is_wanted || stop) {
         counted_as() = stop;
         return target_.boxed.template call<Result, Arguments...>(
             target_.op, keys, std::forward<Arguments>(arguments)...);
@@ -239,7 +287,7 @@ class OperationHook {
             .first->second;
     const std::string full_name = c10::toString(op.operator_name());
     Target& target = all.targets.emplace_back(
-        Target{op, traits, VerifyGate::kind_named(full_name, traits.is_gemm())});
+        Target{op, traits, VerifyGate::kind_named(full_name, traits.is_gemm()), role_of(op, traits)});
     target.kind.twins = traits.twins();
     if (!traits.is_aten) Census::exempt(name);
     const auto [first, last] =

@@ -110,6 +110,7 @@ struct OpTraits {
   bool is_by_members = false;  ///< It treats the members of its lists one by one.
   bool is_random = true;
   bool has_hidden_state = false;
+  bool only_copies = false;  ///< Its result has its operands' elements, at most in another type.
 
   [[nodiscard]] bool is(MajorOp::Category category) const noexcept {
     return major != nullptr && major->category == category;
@@ -174,6 +175,7 @@ inline std::optional<OpTraits> aten_traits(const c10::OperatorHandle& op) {
       op.hasTag(at::Tag::pointwise) || is_one_of({"gelu", "gelu_backward", "copy", "fill", "zero"});
   traits.is_random = op.hasTag(at::Tag::nondeterministic_seeded);
   traits.has_hidden_state = contains_any(name, {"_rnn", "dropout_state"});
+  traits.only_copies = is_one_of({"copy", "_foreach_copy", "_to_copy", "clone", "cat"});
   // A product of one member takes another kernel than that of the list.
   traits.is_by_members = (name.starts_with("_foreach_") && name != "_foreach_mm") ||
                          is_one_of({"_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad"});

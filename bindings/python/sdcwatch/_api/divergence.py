@@ -14,6 +14,7 @@ from .._frameworks.dtensor import is_dtensor
 from .._model import ranks as _ranks
 from .._model.ranks import Ranks
 from .._model.survey import survey
+from .._model.unwrapped import shared_by
 from .._runtime.settings import in_job
 
 _CHUNK_ELEMENTS = 1 << 22
@@ -30,7 +31,7 @@ def replica_divergence(model: nn.Module) -> dict[str, float]:
     if not in_job():
         return {}
     by_ranks: dict[Ranks, dict[str, Tensor]] = {}
-    for weight in survey(model, _ranks.world()).weights:
+    for weight in survey(model, shared_by(_ranks.world())).weights:
         if not weight.copies.is_alone and dist.get_world_size() > 1:
             tensor = weight.source.get()
             local = (tensor.to_local() if is_dtensor(tensor) else tensor).detach()

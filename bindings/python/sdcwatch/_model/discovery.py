@@ -11,17 +11,18 @@ from torch.optim import Optimizer
 from .. import _C
 from .._capture.capturer import Capturer
 from .._runtime.recorder import RankRecorder
-from .._runtime.settings import Settings, in_job
+from .._runtime.settings import Settings
 from .._torch import module_hooks
-from .._torch.internals import process_group_named
 from . import ranks as _ranks
+from . import unwrapped
+from .layout import Rule
 from .optimizers import parameters_of
-from .ranks import ALONE, Ranks
+from .ranks import ALONE
 from .watched_model import LOCAL_SGD, WatchedModel
 from .wrappers import unwrap
 
 _MAX_MODELS = 256
-_METRIC_ELEMENTS = 32  # A collective of fewer elements is taken to carry metrics, such as a loss.
+_MAX_LOOKS = 4
 
 
 class ModelDiscovery:
@@ -36,7 +37,8 @@ class ModelDiscovery:
         self._recorder = recorder
         self._settings = settings
         self._watched: list[WatchedModel] = []
-        self._unresolved: list[WatchedModel] = []  # Their replicas are not yet known.
+        # Their replicas are not yet known, after so many looks.
+        self._unresolved: dict[WatchedModel, int] = {}
         self._ignored: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._stand_ins: weakref.WeakKeyDictionary[Optimizer, nn.Module] = (
             weakref.WeakKeyDictionary()
@@ -115,39 +117,44 @@ class ModelDiscovery:
             module._parameters[f"parameter{index}"] = weight  # type: ignore[assignment]
         return self._stand_ins.setdefault(optimizer, module)
 
-    def watch(self, root: nn.Module, unwrapped_ranks: Ranks | None = None) -> WatchedModel | None:
+    def watch(self, root: nn.Module, unwrapped_rule: Rule | None = None) -> WatchedModel | None:
         """Watches `root`, in place of any watched models inside it. Returns it if there were none.
 
-        `unwrapped_ranks` hold copies of the weights that no framework manages. If they are not
-        given, `resolve_replicas` finds them.
+        `unwrapped_rule` says who has the weights that no framework manages. If it is not given,
+        `resolve_replicas` finds that out.
         """
+        self._drop_deleted()
         inside = {id(module) for module in root.modules()}
         wrapped = [model for model in self._watched if id(model.root()) in inside]
-        self._watched = [m for m in self._watched if m not in wrapped and m.root() is not None]
+        self._watched = [model for model in self._watched if model not in wrapped]
         prefix = wrapped[0].prefix if len(wrapped) == 1 else self._new_prefix(root)
         if prefix is None:
             return None
-        assumed = _ranks.world() if self._given else ALONE
-        model = WatchedModel(
-            root,
-            prefix,
-            unwrapped_ranks or assumed,
-            self._recorder,
-            self._settings,
-            self.capturer,
-        )
+        assert self._recorder.monitor is not None
+        if self._recorder.monitor.world_size > 1:
+            _C.follow_writes_for(self._recorder.monitor)
+        rule = unwrapped_rule or unwrapped.shared_by(_ranks.world() if self._given else ALONE)
+        model = WatchedModel(root, prefix, rule, self._recorder, self._settings, self.capturer)
         self._watched.append(model)
-        if model.is_unwrapped and unwrapped_ranks is None:
-            self._unresolved.append(model)
+        if model.is_unwrapped and unwrapped_rule is None:
+            unwrapped.follow(root)
+            self._unresolved[model] = 0
         return None if wrapped else model
 
     def resolve_replicas(self) -> None:
-        """At a step's end, finds the replicas of new models that are under no wrapper."""
-        while self._unresolved:
-            model = self._unresolved.pop(0)
+        """At a step's end, finds the replicas of the models that are under no wrapper.
+
+        Ranks may first train alone, as in DiLoCo, so a step with an all-reduce earns another look.
+        """
+        self._drop_deleted()
+        for model, looks in list(self._unresolved.items()):
             root = model.root()
-            if model in self._watched and root is not None:
-                self.watch(root, self._replicas_of(root))
+            if model not in self._watched or root is None or looks == _MAX_LOOKS:
+                del self._unresolved[model]
+            elif looks == 0 or unwrapped.carrier(root) is not None:
+                self._resolve(model, root, looks)
+        if not self._unresolved and not any(model.replicas for model in self._watched):
+            _C.follow_writes_for(None)
 
     def has_weight(self, key: str) -> bool:
         """Whether a key of a state dict names a watched weight, under any wrappers."""
@@ -164,30 +171,27 @@ class ModelDiscovery:
         held = set(map(id, parameters_of(optimizer)))
         return any(model.has_any(held) for model in main)
 
-    def _replicas_of(self, root: nn.Module) -> Ranks:
-        """The ranks that hold copies of an unwrapped model, judged by the sizes of the step's
-        all-reduces: those that reduce about as many elements as it has carry its gradients."""
-        traffic = _C.traffic()
-        size = max(1, _trained_elements(root))
-        others = [m.root() for m in self._watched if not m.is_unwrapped and m.is_distributed]
-        in_wrappers = sum(map(_trained_elements, (other for other in others if other is not None)))
-        if in_wrappers and size < _METRIC_ELEMENTS:  # A loss's all-reduce would look like its own.
-            return ALONE
-        # Hand-written tensor parallelism and DDP's buckets reduce within the backward pass too.
-        groups = [name for name, count in traffic.all_reduced_after.items() if 2 * count >= size]
-        for name, count in traffic.all_reduced_in_backward.items():
-            own = count % in_wrappers if in_wrappers > size else count
-            groups += [name] if own and own % size == 0 and count != in_wrappers else []
-        if groups and in_job():
-            return _ranks.of_group(process_group_named(groups[0]))
-        # If the user named this model and the ranks exchanged nothing, they are meant to agree.
+    def _resolve(self, model: WatchedModel, root: nn.Module, looks: int) -> None:
         assert self._recorder.monitor is not None
-        is_shared = (
-            bool(self._given)
-            and traffic.moved < _METRIC_ELEMENTS
-            and self._recorder.monitor.world_size > 1
-        )
-        return _ranks.world() if is_shared else ALONE
+        del self._unresolved[model]
+        # A wrapped model's all-reduces say nothing of one beside it.
+        may_presume = not any(m.is_distributed and not m.is_unwrapped for m in self._watched)
+        is_reduced = unwrapped.is_reduced(root)
+        is_named = bool(self._given) and self._recorder.monitor.world_size > 1
+        if looks == 0 and is_named and unwrapped.is_silent():  # Then they are meant to agree.
+            self.watch(root, unwrapped.shared_by(_ranks.world()))
+            return
+        if looks == 0 or is_reduced or (may_presume and model.replicas is None):
+            self.watch(root, unwrapped.learn(root, may_presume))
+            model = self._watched[-1]
+        if not is_reduced:
+            self._unresolved[model] = looks + 1
+
+    def _drop_deleted(self) -> None:
+        for model in [model for model in self._watched if model.root() is None]:
+            self._watched.remove(model)
+            if model.replicas is not None:
+                model.replicas.retire_all()
 
     def _new_prefix(self, root: nn.Module) -> str | None:
         """The first model's names stand alone. Others' start with their class and a number."""
@@ -197,7 +201,3 @@ class ModelDiscovery:
         kind = type(unwrap(root)).__name__ if self._names else ""
         self._names[kind] += 1
         return f"{kind}#{self._names[kind]}." if kind else ""
-
-
-def _trained_elements(model: nn.Module) -> int:
-    return sum(weight.numel() for weight in model.parameters() if weight.requires_grad)

@@ -22,6 +22,7 @@ class Weight:
     derived: bool = False  # Each step overwrites it, from a master copy or by an all-gather.
     master: str | None = None  # The parameter's attribute with a master copy that `copies` share.
     same_gradient: bool = False  # `copies` have the same `grad` after a backward pass.
+    presumed: bool = False  # `copies` may differ by design. The judge goes by whether they agree.
 
 
 @dataclass(frozen=True)

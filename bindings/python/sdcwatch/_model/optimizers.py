@@ -1,12 +1,13 @@
-"""Reads from optimizers: their parts, their parameters, their step counts and their rates."""
+"""Reads from optimizers: their parts, their parameters, their state and their step counts."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from .. import _C
 from .._frameworks import FRAMEWORKS
 
 # The packages whose optimizers keep the same state on every replica. Others may keep state that
@@ -59,7 +60,20 @@ def find_optimizers(weights: list[torch.Tensor]) -> list[Optimizer]:
     return [o for o in initialised if not wanted.isdisjoint(map(id, parameters_of(o)))]
 
 
-def has_replicated_state(optimizer: Optimizer) -> bool:
+def states_of(optimizers: Iterable[Optimizer]) -> list[tuple[Any, bool]]:
+    """Each optimizer's state, and whether all ranks that share a weight have the same."""
+    return [(optimizer.state, _has_replicated_state(optimizer)) for optimizer in optimizers]
+
+
+def begin_update(optimizer: Optimizer) -> None:
+    """Has the extension note its settings and gradients. `_C.end_update` must follow."""
+    kind = type(optimizer)
+    # Others may take a norm over all weights, as LAMB does.
+    is_separable = kind.__module__.startswith("torch.optim.") and kind is not torch.optim.LBFGS
+    _C.begin_update(list(optimizer.param_groups), kind.__name__, is_separable)
+
+
+def _has_replicated_state(optimizer: Optimizer) -> bool:
     bases = type(optimizer).__mro__
     return any(kind.__module__.startswith(_REPLICATING) for kind in bases if kind is not Optimizer)
 
@@ -72,8 +86,3 @@ def steps_taken(optimizer: Optimizer) -> int:
         c for c in counts if isinstance(c, int | float) or torch.is_tensor(c) and c.numel() == 1
     )
     return max(map(int, numbers), default=0)
-
-
-def learning_rates(optimizer: Optimizer) -> list[float]:
-    """Rates that are tensors are left out, since reading them would wait for the GPU."""
-    return [rate for g in optimizer.param_groups if isinstance(rate := g.get("lr"), float)]

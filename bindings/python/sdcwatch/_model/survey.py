@@ -2,25 +2,23 @@
 
 import weakref
 from collections.abc import Iterator
-from dataclasses import replace
 
 from torch import nn
 
 from .._C import TensorRef
 from .._frameworks import FRAMEWORKS
 from .layout import Layout, Rule, Weight
-from .ranks import Ranks
 from .wrappers import children, unwrap, wrapped_key
 
 
-def survey(model: nn.Module, unwrapped_ranks: Ranks, prefix: str = "") -> Layout:
-    """`unwrapped_ranks` are taken to hold copies of the weights that no framework manages."""
+def survey(model: nn.Module, unwrapped_rule: Rule, prefix: str = "") -> Layout:
+    """`unwrapped_rule` is for the weights that no framework manages."""
     layout = Layout(layers=[prefix + name for name in _layers(model)])
     seen: set[int] = set()  # A shared module or weight is listed under its first name.
 
-    def unwrapped(weight: Weight, _parameter: nn.Parameter) -> Weight:
+    def unwrapped(weight: Weight, parameter: nn.Parameter) -> Weight:
         layout.is_unwrapped = True
-        return replace(weight, peers=unwrapped_ranks, copies=unwrapped_ranks)
+        return unwrapped_rule(weight, parameter)
 
     found = (framework.tensor_rules(model, layout) for framework in FRAMEWORKS)
     own_rules, default = next(filter(None, found), None) or ({}, unwrapped)

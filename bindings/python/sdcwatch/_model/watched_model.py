@@ -15,8 +15,8 @@ from .._runtime.settings import Settings
 from .._torch import module_hooks
 from .._torch.dynamo import dynamo_skip_recursive
 from .._torch.internals import WRAPPER_KEYS
-from .layout import Layout
-from .optimizers import has_replicated_state, learning_rates
+from .layout import Layout, Rule
+from .optimizers import states_of
 from .ranks import Ranks
 from .survey import survey
 from .wrappers import is_compiled, unwrap
@@ -32,7 +32,7 @@ class WatchedModel:
         self,
         root: nn.Module,
         prefix: str,
-        unwrapped_ranks: Ranks,
+        unwrapped_rule: Rule,
         recorder: RankRecorder,
         settings: Settings,
         capturer: Capturer | None,
@@ -47,7 +47,7 @@ class WatchedModel:
         self.replicas: _C.Replicas | None = None
         self._main_grads: dict[int, _C.GradientSite] = {}
 
-        layout = survey(root, unwrapped_ranks, prefix)
+        layout = survey(root, unwrapped_rule, prefix)
         self._weights = [weight.source for weight in layout.weights]
         self.weight_names = {weight.name.removeprefix(prefix) for weight in layout.weights}
         self.weight_names.update(
@@ -79,23 +79,17 @@ class WatchedModel:
         shards = (getattr(weight, "ds_tensor", weight) for weight in found)
         return [shard for shard in shards if isinstance(shard, Tensor)]
 
-    def record_derived(self) -> None:
+    def record_derived(self, optimizers: list[Optimizer]) -> None:
         """Before an update, records the replicated weights that the update will overwrite."""
         if self.replicas is not None:
-            self.replicas.record_derived()
+            self.replicas.record_derived(states_of(optimizers))
 
     def record_persistent(self, optimizers: list[Optimizer]) -> None:
         """After an update, records the other replicated weights, and the optimizers' state."""
         if self._is_under_no_sync():
             self.stop_comparing(LOCAL_SGD)
         if self.replicas is not None:
-            self.replicas.record_persistent(
-                [o.state for o in optimizers if has_replicated_state(o)]
-            )
-            rates = sorted({rate for optimizer in optimizers for rate in learning_rates(optimizer)})
-            self._monitor.record_setting(
-                f"{self.prefix}learning rates", rates, self._closest_replicas
-            )
+            self.replicas.record_persistent(states_of(optimizers))
 
     def record_reduced(self, parameters: list[Any]) -> tuple[Tensor, Tensor] | None:
         """Records the reduced gradients as replicas, and returns their scans, or else None."""
@@ -149,14 +143,10 @@ class WatchedModel:
         copied = [weight for weight in layout.weights if not weight.copies.is_alone]
         if not copied:
             return
-        self.replicas = _C.Replicas(self._monitor, bytes_per_step)
+        self.replicas = _C.Replicas(self._monitor, self.prefix, bytes_per_step)
         for w in copied:
             group = self._recorder.group_of(w.copies)
-            self.replicas.add(w.source, w.name, group, w.derived, w.master, w.same_gradient)
-        # The learning rates are compared within the smallest group of replicas.
-        everyone = range(self._monitor.world_size)
-        closest = min((w.copies for w in copied), key=lambda ranks: len(ranks.members or everyone))
-        self._closest_replicas = self._recorder.group_of(closest)
+            self.replicas.add(w.source, w.name, group, w.derived, w.master, w.same_gradient, w.presumed)
 
     def _assign_hooks(
         self, root: nn.Module, layout: Layout, wanted: bool | list[str], capturer: Capturer | None

@@ -63,6 +63,7 @@ class RankRecorder:
         if self.monitor is not None:
             _C.record_collectives_into(None)
             _C.verify_for(None)
+            _C.follow_writes_for(None)
             self.monitor.close()
             os.environ.pop(_OWNER, None)
 

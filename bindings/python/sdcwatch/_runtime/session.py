@@ -24,7 +24,7 @@ from .._capture.capturer import Capturer
 from .._frameworks import FRAMEWORKS
 from .._kernels import custom_ops, inductor
 from .._model.discovery import ModelDiscovery
-from .._model.optimizers import find_optimizers, parameters_of
+from .._model.optimizers import begin_update, find_optimizers, parameters_of
 from .._torch import cuda_graphs, module_hooks
 from .._torch.dynamo import dynamo_skip_recursive
 from .._torch.optimizer_hooks import OptimizerHooks
@@ -125,13 +125,17 @@ class Session:
         self.recorder.flush_scans()
         with self.recorder.errors_as_gaps:
             for model in self.models:
-                model.record_derived()
+                model.record_derived(self.steps.outermost_optimizers())
 
     @dynamo_skip_recursive
-    def before_weights_change(self) -> None:
+    def before_weights_change(self, optimizer: Optimizer | None = None) -> None:
+        """`optimizer` is about to step, inside no other."""
         self.recorder.flush_scans()
         if self.models.capturer is not None:
             self.models.capturer.before_update()
+        if optimizer is not None:
+            with self.recorder.errors_as_gaps:
+                begin_update(optimizer)
 
     def end_step(
         self, state_is_current: bool = True, replayed_graph: bool = False, by_hand: bool = False
@@ -267,6 +271,7 @@ def _after_fork_in_child() -> None:
     """A child that is forked before training starts may be a rank itself, and keeps the watcher."""
     _C.forget_collectives()
     _C.forget_operations()
+    _C.forget_writes()
     if Session.current is not None and Session.current.recorder.monitor is not None:
         _inherited.append(Session.current.models.capturer)
         Session.current.detach()

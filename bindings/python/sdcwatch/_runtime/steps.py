@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from .. import _C
-from .._model.optimizers import steps_taken, torch_optimizers
+from .._model.optimizers import begin_update, steps_taken, torch_optimizers
 from .._torch.dynamo import dynamo_skip_frame, dynamo_skip_recursive
 from .._torch.patching import Session
 
@@ -116,6 +116,10 @@ class StepTracker:
         self._has_replayed_graph = True
         for reference in self._in_graph.get(graph, ()):
             if (owner := reference()) is not None:
+                with self._session.recorder.errors_as_gaps:
+                    for optimizer in torch_optimizers(owner):
+                        begin_update(optimizer)
+                        _C.end_update()
                 self.note_stepped(owner)
 
     def _should_follow(self, owner: Any) -> bool:

@@ -10,7 +10,7 @@ import _sdcwatch_loads
 
 from .. import _C
 from .._C import Extent, Occasion, Saver, Saving
-from .._model.optimizers import has_replicated_state
+from .._model.optimizers import states_of
 from .._torch.patching import Session
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class WeightsLog:
         if monitor is None or self._thread != threading.get_ident():
             return
         replicas = [model.replicas for model in session.models if model.replicas is not None]
-        states = [o.state for o in session.steps.outermost_optimizers() if has_replicated_state(o)]
+        states = states_of(session.steps.outermost_optimizers())
         weights = [model.weights() for model in session.models]
         if any(weights):
             _C.record_weights(monitor, occasion, weights, replicas, states)

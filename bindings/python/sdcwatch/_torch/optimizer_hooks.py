@@ -13,6 +13,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
+from .. import _C
 from .dynamo import dynamo_skip_frame
 from .patching import Patch, Session
 
@@ -44,18 +45,20 @@ class OptimizerHooks:
         if self._running:
             del self._running[_enclosing_steps() :]
         self._running.append(id(optimizer))
+        outermost = optimizer if len(self._running) == 1 else None
 
         # Given a closure, as by Lightning, an optimizer runs the model before it updates. Callables
         # of other types are left alone, since the optimizer may do more with them than call them.
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not isinstance(closure, _CLOSURE_TYPES):
-            self._session.before_weights_change()
+            self._session.before_weights_change(outermost)
             return None
 
         @dynamo_skip_frame
         def run_closure(*given: Any, **named: Any) -> Any:
+            _C.end_update()  # L-BFGS calls it again in the middle of its step.
             loss = closure(*given, **named)
-            self._session.before_weights_change()
+            self._session.before_weights_change(outermost)
             return loss
 
         if len(args) > 1:
@@ -65,6 +68,7 @@ class OptimizerHooks:
     def _after_step(self, optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
         del self._running[_enclosing_steps() if len(self._running) > 1 else 0 :]
         if not self._running:
+            _C.end_update()
             self._session.steps.note_stepped(optimizer)
         elif self._running[0] != id(optimizer):  # Otherwise it has called `super().step()`.
             self._session.steps.nested.add(optimizer)

@@ -125,6 +125,7 @@ class ReplicaCheck final : public AttemptCheck {
     if (records.size() < 2) return;
     series.agreed = std::max(series.agreed, first.step());
     series.is_software = false;
+    if (!series.is_presumed && records.size() == size) series.is_retired = false;
     ++series.agreements;
     work_.note_agreement(records);
     // Replicas that all went NaN or Inf agree, but nobody should resume from them.
@@ -178,8 +179,10 @@ class ReplicaCheck final : public AttemptCheck {
   void differ(PeerRecords records) {
     const GlobalRecord& first = *records[0];
     Series& series = series_of(first);
-    series.is_retired = !series.is_replica();
-    if (series.is_retired) return;
+    if (series.is_presumed && !series.is_replica()) {
+      series.is_retired = true;
+      return;
+    }
     // Prefer the last agreement of all members: the rank that differs may have missed a later one.
     const Step by_all = latest(series, &Series::cleared);
     const Step since = by_all != kNever ? by_all : latest(series, &Series::agreed);
@@ -238,12 +241,13 @@ class ReplicaCheck final : public AttemptCheck {
   void compare_teams(PeerRecords records, Series& series, Step since) {
     const std::vector<EqualWork::Team> teams = work_.teams(records);
     if (teams.size() == 1) return split(records, series, since, "");
-    const GlobalRecord& usual = record_of(teams[0], partition_by_digest(teams[0])[0][0]);
+    const PeerRecords most = teams[0].size() > 1 ? PeerRecords(teams[0]) : records;
+    const GlobalRecord& usual = record_of(most, partition_by_digest(most)[0][0]);
     const Step step = usual.step();
     std::vector<int> drifted;
     std::optional<std::string> act;
     bool is_known = false;
-    for (const EqualWork::Team& team : teams | std::views::drop(1)) {
+    for (const EqualWork::Team& team : teams | std::views::drop(teams[0].size() > 1 ? 1 : 0)) {
       for (const GlobalRecord* record : team) {
         if (record->totals.digest == usual.totals.digest) continue;
         drifted.push_back(static_cast<int>(record->rank));
