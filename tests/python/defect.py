@@ -1,5 +1,6 @@
 """Makes one rank's device compute wrongly, inside a backend's kernel, where no hook can see why."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,9 @@ libraries: list[torch.library.Library] = []  # A kernel lasts as long as its lib
 
 
 def flip_last_bit(values: Tensor) -> None:
-    """Of the first element. It leaves the tensor's version as it is, as a real fault would."""
-    first = values.data[(0,) * values.dim()]
-    first.view({2: torch.int16, 4: torch.int32}[values.element_size()]).bitwise_xor_(1)
+    """Of the first element, in the host's memory. As with a real fault, torch runs no op."""
+    assert values.is_cpu
+    ctypes.c_uint8.from_address(values.data_ptr()).value ^= 1
 
 
 def after_kernel(op: str, device: torch.device, strike: Callable[..., None]) -> None:

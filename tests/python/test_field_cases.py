@@ -121,9 +121,7 @@ def own_schedule():
 
 
 def test_one_rank_with_another_learning_rate_blames_no_card(judge):
-    assert (
-        assert_only_software(judge(own_schedule), 3, "other settings")["site"] == "learning rates"
-    )
+    assert_only_software(judge(own_schedule), 3, "in step 3, rank 0 had lr = 0.0015, unlike rank 1")
 
 
 def odd_metrics():

@@ -257,7 +257,7 @@ def test_a_forked_child_is_left_alone(launch, out):
 def with_a_broken_hook():
     model, optimizer, batches = ddp_job()
     sdcwatch.watch(model, optimizer)
-    sdcwatch._model.watched_model.learning_rates = lambda optimizer: 1 / 0
+    sdcwatch._model.watched_model.states_of = lambda optimizers: 1 / 0
     train(model, optimizer, batches, 5)
 
 

@@ -120,7 +120,7 @@ def record_weights(
     occasion: Occasion,
     models: Sequence[Sequence[Tensor]],
     replicas: Sequence[Replicas],
-    states: list[Any],
+    states: list[tuple[Any, bool]],
     /,
 ) -> None: ...
 def record_checkpoint(

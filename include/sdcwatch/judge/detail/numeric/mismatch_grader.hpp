@@ -259,7 +259,7 @@ class MismatchGrader {
       std::ranges::sort(episode->events);
       episode->events.resize(std::min(episode->events.size(), FindingSet::kEventsKept));
       episode->sampled = !episode->events.empty();
-      episode->key = mix(check, grade, component, kMaxRanks);
+      episode->key = mix(kMaxRanks, check, grade, component);
       Finding& finding = episode->finding;
       finding.rank.reset();
       finding.component = component;
