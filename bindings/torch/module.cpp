@@ -218,10 +218,11 @@ void bind_sites(py::module_& module) {
       .def("attach", &Gradients::attach)
       .def("refresh", &Gradients::refresh)
       .def("end_step", &Gradients::end_step);
+  py::class_<Replicas::Sharing>(module, "Sharing")
+      .def(py::init<Group, bool, std::optional<py::str>, bool, bool, bool>());
   py::class_<Replicas>(module, "Replicas")
       .def(py::init<std::shared_ptr<TorchMonitor>, std::string, std::optional<std::uint64_t>>())
-      .def("add", &Replicas::add, "source"_a, "name"_a, "group"_a, "rewritten"_a, "master"_a,
-           "same_gradient"_a, "presumed"_a)
+      .def("add", &Replicas::add)
       .def("retire_all", &Replicas::retire_all)
       .def("record_derived", &Replicas::record_derived)
       .def("record_persistent", &Replicas::record_persistent)

@@ -76,11 +76,10 @@ TEST_CASE("A proof in a steady operation outlasts whatever other ranks do later"
   }
   detail::MismatchGrader grader;
   const auto is_first_proven = [&] {
-    return std::ranges::any_of(grader.episodes(1, [](auto... /*all*/) { return false; }),
-                               [](const auto& episode) {
-                                 return episode.finding.rank == 0 &&
-                                        episode.finding.grade == Grade::kProof;
-                               });
+    return std::ranges::any_of(
+        grader.episodes(1, [](auto... /*all*/) { return false; }), [](const auto& episode) {
+          return episode.finding.rank == 0 && episode.finding.grade == Grade::kProof;
+        });
   };
 
   for (std::uint64_t step = 0; step < 900; ++step) {

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from datetime import timedelta
 
 import numpy as np
 import torch
@@ -206,7 +207,9 @@ class Script:
         layer.weight.data -= adapter
 
     def before_casting(self):
-        self.net.bfloat16().float()
+        """`Module.to` would cost DDP its hooks."""
+        for weight in self.net.parameters():
+            weight.data = weight.data.bfloat16().float()
 
     def before_assigning(self):
         self.weight.data = self.weight.data * 0.5
@@ -280,5 +283,5 @@ DEEDS = [name for name in vars(Script) if name.startswith(("before_", "midway_",
 
 
 def run_all(plans, out, flips):
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", timeout=timedelta(seconds=60))
     return [Script(plan).run(out / str(plan.seed), flips) for plan in plans]

@@ -49,7 +49,8 @@ def test_no_card_is_charged_with_what_one_ranks_program_did(run_mix):
             or (findings and not has_drifted and not is_layer)
         ):
             wrong.append(describe(plan, verdict))
-        if os.environ.get("V"): print(describe(plan, verdict))
+        if os.environ.get("V"):
+            print(describe(plan, verdict))
     print(dict(tally))
     assert wrong == []
 
@@ -65,7 +66,9 @@ def test_a_bit_that_flips_with_no_op_behind_it_is_the_cards(run_mix):
         outcome = "charged" if "gpu" in named else "named" if named else "missed"
         tally["after its rank's deed" if is_masked else "elsewhere", outcome] += 1
         expected = "named" if plan.deed == "before_drawing_a_number" else "charged"
-        is_innocent_charged = any(p["component"] == "gpu" and p["rank"] != plan.victim for p in proofs)
+        is_innocent_charged = any(
+            p["component"] == "gpu" and p["rank"] != plan.victim for p in proofs
+        )
         if is_innocent_charged or (outcome != expected and not is_masked):
             wrong.append(f"{struck} in {describe(plan, verdict)}")
     print(dict(tally))

@@ -32,7 +32,7 @@ constexpr const char* kCsvColumns[] = {
     "ending",        "has_failed",  "stage",       "gpu_model",   "one_in",
     "clock",         "part",        "elapsed_ns",  "spent_ns",    "may_be_rounding",
     "obstacle",      "work_ns",     "barred_ns",   "checked_ns",  "loose_ns",
-    "tried",         "failed",        "work",        "act",         "has_ceased"};
+    "tried",         "failed",      "work",        "act",         "has_ceased"};
 
 std::string hex(std::uint64_t value) { return fmt::format("0x{:016x}", value); }
 

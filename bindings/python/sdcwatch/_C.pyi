@@ -252,18 +252,23 @@ class Gradients:
     def refresh(self) -> None: ...
     def end_step(self) -> None: ...
 
-class Replicas:
-    def __init__(self, recording: TorchMonitor, prefix: str, bytes_per_step: int | None, /) -> None: ...
-    def add(
+class Sharing:
+    def __init__(
         self,
-        source: TensorRef,
-        name: str,
         group: Group,
-        rewritten: bool,
+        derived: bool,
         master: str | None,
         same_gradient: bool,
+        isolated: bool,
         presumed: bool,
+        /,
     ) -> None: ...
+
+class Replicas:
+    def __init__(
+        self, recording: TorchMonitor, prefix: str, bytes_per_step: int | None, /
+    ) -> None: ...
+    def add(self, source: TensorRef, name: str, sharing: Sharing, /) -> None: ...
     def record_derived(self, states: list[tuple[Any, bool]], /) -> None: ...
     def record_persistent(self, states: list[tuple[Any, bool]], /) -> None: ...
     def retire_all(self) -> None: ...

@@ -191,7 +191,8 @@ class Layer : public std::enable_shared_from_this<Layer> {
     Batch batch;
     Request& request = monitor_->add(batch, tensor, label_.value_or(Label{}), Parts::kDigest);
     request.label.work = invocation.work;
-    monitor_->budget().note([&](detail::Demand& demand) { demand.hook_ns += hook_ns::kWrite * invocation.ops; });
+    monitor_->budget().note(
+        [&](detail::Demand& demand) { demand.hook_ns += hook_ns::kWrite * invocation.ops; });
     monitor_->recorder().tensors().record_forward_digest(request, part, invocation.number,
                                                          invocation.point, tensor.is_cuda(),
                                                          current_stream(tensor.device()));

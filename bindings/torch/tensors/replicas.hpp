@@ -24,11 +24,19 @@ class Replicas {
            std::optional<std::uint64_t> bytes_per_step)
       : monitor_(std::move(monitor)), prefix_(std::move(prefix)), bytes_per_step_(bytes_per_step) {}
 
-  /// Adds a weight. `master` names the attribute that holds a replicated master copy. If
-  /// `same_gradient`, the group's gradients are equal once they are reduced. If `is_presumed`, it may
-  /// be no replica.
-  void add(TensorRef ref, std::string name, Group group, bool is_derived,
-           std::optional<py::str> master, bool same_gradient, bool is_presumed) {
+  /// What Python knows of a weight's copies. The fields are those of `Weight` in layout.py.
+  struct Sharing {
+    Group group;
+    bool is_derived;
+    std::optional<py::str> master;
+    bool same_gradient;
+    bool is_isolated;  ///< See `kIsolated`.
+    bool is_presumed;
+  };
+
+  void add(TensorRef ref, std::string name, const Sharing& sharing) {
+    const bool is_derived = sharing.is_derived;
+    const bool master = sharing.master.has_value();
     const at::Tensor tensor = local_part(as_tensor(ref.get()));
     if (is_readable(tensor) && (master || !is_derived)) {
       // With Adam's two moments. It need only be the same on all ranks.
@@ -41,10 +49,8 @@ class Replicas {
     if (is_readable(tensor) && is_derived)
       derived_ += work_of(1, static_cast<double>(tensor.nbytes()));
     const std::uint64_t turn = detail::mix(detail::hash_text(name));
-    Weight& weight =
-        weights_.emplace_back(Weight{std::move(ref), std::move(master), std::move(name), turn, group,
-                                     is_derived, same_gradient, is_presumed});
-    groups_.emplace(label_of(weight, "").group, group);
+    Weight& weight = weights_.emplace_back(Weight{sharing, std::move(ref), std::move(name), turn});
+    groups_.emplace(label_of(weight, "").group, sharing.group);
     follow({{&weight, "", tensor, true}});
   }
 
@@ -134,15 +140,10 @@ class Replicas {
   static constexpr std::uint64_t kMaxTurns = 16;
   static constexpr Parts kParts = detail::parts_of(Role::kReplica);
 
-  struct Weight {
+  struct Weight : Sharing {
     TensorRef ref;
-    std::optional<py::str> master;
     std::string name;
     std::uint64_t turn;
-    Group group;
-    bool is_derived;
-    bool same_gradient;
-    bool is_presumed;
     std::vector<std::pair<std::string, Label>> labels{};  ///< Its own, and its state's, by key.
     WorkHash work{};
     std::uint64_t numbers = 0;       ///< A hash of its state that is not in tensors.
@@ -274,8 +275,8 @@ class Replicas {
     if (weight.is_presumed) label.peer += 2 * kAggregates + 1;
     label.work = key.empty() && weight.as_delivered != 0 ? weight.as_delivered
                                                          : weight.work.label(weight.numbers);
-    label.work |= (weight.same_gradient ? detail::kIsolated : 0) |
-                  (weight.is_presumed ? detail::kPresumed : 0);
+    label.work |=
+        (weight.is_isolated ? detail::kIsolated : 0) | (weight.is_presumed ? detail::kPresumed : 0);
     monitor_->add(batch, tensor, label, kParts);
   }
 
@@ -315,7 +316,7 @@ class Replicas {
   bool has_unreadable_ = false;  ///< `add_to` has passed a tensor over.
   std::deque<Weight> weights_;
   std::map<std::uint16_t, Group> groups_;
-  std::vector<Weight*> gone_;  ///< Those that `members` has not found.
+  std::vector<Weight*> gone_;                            ///< Those that `members` has not found.
   std::unordered_map<const PyObject*, Weight*> owners_;  ///< Valid within one call.
 };
 

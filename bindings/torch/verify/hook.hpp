@@ -9,9 +9,10 @@
 
 namespace sdcwatch::pytorch {
 
-/// Hands torch's ops to the verifier and to `Writes`, by one dispatcher kernel on each. The kernel is just above
-/// the backend, under autograd and autocast, so it sees what the device really computes, forward
-/// and backward. The kernels are never removed, since another thread may be in one. Thread-safe.
+/// Hands torch's ops to the verifier and to `Writes`, by one dispatcher kernel on each. The kernel
+/// is just above the backend, under autograd and autocast, so it sees what the device really
+/// computes, forward and backward. The kernels are never removed, since another thread may be in
+/// one. Thread-safe.
 class OperationHook {
  public:
   /// Hooks all of aten, and the ops of other libraries that are known to be safe. Call it again to
@@ -133,8 +134,8 @@ class OperationHook {
   static bool is_followed(const Target& target, const Arguments&... arguments) noexcept {
     const Writes* writes = Writes::current();
     return Layer::is_comparing() ||
-           (writes != nullptr &&
-            (target.role.is_random || ((hints_of(*writes, arguments) | ...) & target.role.hints) != 0));
+           (writes != nullptr && (target.role.is_random ||
+                                  ((hints_of(*writes, arguments) | ...) & target.role.hints) != 0));
   }
 
   /// The kernel for any op. It verifies those that are due.
@@ -147,7 +148,8 @@ class OperationHook {
       const bool is_nested = detail::ReentryGuard::inside();
       if (is_nested) return run(op, below(keys), stack, true);
       const std::size_t base = stack->size() - op.schema().arguments().size();
-      if (Layer::is_comparing()) Layer::before_op(target_.role.hash, c10::ArrayRef(*stack).slice(base));
+      if (Layer::is_comparing())
+        Layer::before_op(target_.role.hash, c10::ArrayRef(*stack).slice(base));
       Writes* writes = Writes::current();
       const auto source = writes != nullptr
                               ? writes->before_op(target_.role, c10::ArrayRef(*stack).slice(base))
@@ -193,8 +195,8 @@ class OperationHook {
     const Target& target_;
   };
 
-  /// The kernel for the ops of a frequent signature. It boxes their arguments only if they stop or are followed,
-  /// since boxing takes over 100 ns.
+  /// The kernel for the ops of a frequent signature. It boxes their arguments only if they stop or
+  /// are followed, since boxing takes over 100 ns.
   template <class Signature>
   class Unboxed;
 
@@ -286,8 +288,8 @@ class OperationHook {
         all.libraries.try_emplace(space, torch::Library::IMPL, space, kKey, __FILE__, __LINE__)
             .first->second;
     const std::string full_name = c10::toString(op.operator_name());
-    Target& target = all.targets.emplace_back(
-        Target{op, traits, VerifyGate::kind_named(full_name, traits.is_gemm()), role_of(op, traits)});
+    Target& target = all.targets.emplace_back(Target{
+        op, traits, VerifyGate::kind_named(full_name, traits.is_gemm()), role_of(op, traits)});
     target.kind.twins = traits.twins();
     if (!traits.is_aten) Census::exempt(name);
     const auto [first, last] =

@@ -11,24 +11,33 @@ namespace sdcwatch::pytorch {
 struct History {
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;  ///< It keeps the address from being reused.
   std::uint64_t id;
-  std::uint64_t sum = 0;      ///< Of a hash for each write.
-  std::uint64_t settled = 0;  ///< `sum` when it was last received, or used by an update.
+  std::uint64_t sum = 0;          ///< Of a hash for each write.
+  std::uint64_t settled = 0;      ///< `sum` when it was last received, or used by an update.
   std::uint64_t received_in = 0;  ///< The step of that.
   /// Its content came from a collective, and no optimizer has updated it since.
   bool is_received = false;
-  bool is_state = false;  ///< It is a weight, a master copy, or an optimizer's state.
+  bool is_state = false;          ///< It is a weight, a master copy, or an optimizer's state.
+  bool is_weight = false;         ///< An optimizer updates it.
   bool is_private = false;        ///< State that ranks may update differently by design.
   bool had_own_gradient = false;  ///< An update has used a gradient that was not reduced.
   /// The all-reduce's group that its content comes from, or for a weight, its gradient.
   const std::string* reduced_in = nullptr;
-  const std::string* last_op = nullptr;  ///< The last that wrote it since `settled`.
-  std::string name{};
+  /// The first ops that wrote it since `settled`, each with a hash of its constants.
+  c10::SmallVector<std::pair<const std::string*, std::uint64_t>, 2> ops{};
+  std::string name{};  ///< Empty unless it belongs to a replica.
+  std::uint64_t name_hash = 0;
 
   [[nodiscard]] std::uint64_t since_settled() const noexcept { return sum - settled; }
 
   void settle() noexcept {
     settled = sum;
-    last_op = nullptr;
+    ops.clear();
+  }
+
+  void note_op(const std::string& op, std::uint64_t constants) {
+    constexpr std::size_t kMaxOps = 4;
+    const std::pair each(&op, constants);
+    if (ops.size() < kMaxOps && std::ranges::count(ops, each) == 0) ops.push_back(each);
   }
 };
 
@@ -42,8 +51,8 @@ class Histories {
     return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
   }
 
-  /// `kKnown` and `kReceived`, where they may hold for the tensor. Alone of these calls, it needs no
-  /// lock, so that nearly all of a job's ops take none.
+  /// `kKnown` and `kReceived`, where they may hold for the tensor. Alone of these calls, it needs
+  /// no lock, so that nearly all of a job's ops take none.
   [[nodiscard]] std::uint8_t hints(const at::Tensor& tensor) const noexcept {
     return hints_[place_of(storage_of(tensor))].load(std::memory_order_relaxed);
   }
@@ -52,7 +61,9 @@ class Histories {
     const auto found = all_.find(storage);
     return found != all_.end() ? &found->second : nullptr;
   }
-  [[nodiscard]] History* find(const at::Tensor& tensor) noexcept { return find(storage_of(tensor)); }
+  [[nodiscard]] History* find(const at::Tensor& tensor) noexcept {
+    return find(storage_of(tensor));
+  }
 
   History& of(c10::StorageImpl* storage) {
     if (History* known = find(storage)) return *known;

@@ -27,11 +27,15 @@ class Update {
         const std::uint64_t settings = shared + note_settings(*writes, groups[index], index);
         for (const auto& [weight, gradient] : groups[index].weights) {
           History& history = writes->histories.of(Histories::storage_of(weight));
+          if (!std::exchange(history.is_weight, true))
+            note(*writes, "began to update new memory as ", history);
           history.is_state = true;
           history.is_received = false;
-          update.parts.push_back({&history, gradient.defined(),
-                                  gradient.defined() ? writes->histories.find(gradient) : nullptr,
-                                  detail::mix(settings, weight.storage_offset())});
+          if (!gradient.defined()) note(*writes, "had no gradient for ", history);
+          update.parts.push_back(
+              {&history, gradient.defined(), writes->histories.find(gradient),
+               is_readable(gradient) && gradient.nbytes() == gradient.storage().nbytes(),
+               detail::mix(settings, weight.storage_offset())});
         }
       }
     });
@@ -62,7 +66,6 @@ class Update {
   }
 
  private:
-  static constexpr std::size_t kGroupsToldApart = 4;
   static constexpr std::size_t kMaxValueBytes = 60;
 
   struct Setting {
@@ -80,6 +83,7 @@ class Update {
     History* weight;
     bool has_gradient;
     History* gradient;
+    bool is_gradient_whole;  ///< It is no view of a bucket.
     std::uint64_t settings;
   };
 
@@ -134,7 +138,8 @@ class Update {
       } else if (name != "param_names") {
         const at::Tensor tensor = as_tensor(value);
         const bool is_factor = tensor.defined() && tensor.is_cuda() && tensor.numel() == 1;
-        read.settings.push_back({std::move(name), text_of(value), is_factor ? tensor : at::Tensor()});
+        read.settings.push_back(
+            {std::move(name), text_of(value), is_factor ? tensor : at::Tensor()});
       }
     }
     return read;
@@ -151,14 +156,12 @@ class Update {
   /// having reduced its gradients twice.
   static std::uint64_t note_step(Writes& writes, const std::string& kind) {
     const std::uint64_t reduces = writes.all_reduces;
-    writes.acts.note(detail::hash_text(kind), 0, [&] { return "stepped " + kind; });
-    writes.acts.note(
-        detail::hash_text("all-reduces"), reduces,
-        [&] {
-          return fmt::format("took part in {} all-reduces for one update, as if it had skipped one",
-                             reduces);
-        },
-        true);
+    writes.acts.note({detail::hash_text(kind)}, [&] { return "stepped " + kind; });
+    writes.acts.note({detail::hash_text("all-reduces"), 0, reduces, true}, [&] {
+      return writes.usual_all_reduces != 0 && reduces >= 2 * writes.usual_all_reduces
+                 ? fmt::format("skipped an update, and so took {} all-reduces to the next", reduces)
+                 : fmt::format("took {} all-reduces to an update", reduces);
+    });
     return detail::mix(detail::hash_text(kind), reduces);
   }
 
@@ -173,23 +176,21 @@ class Update {
         return fmt::format("had {} = {}{}", setting.name, setting.value.substr(0, kMaxValueBytes),
                            index == 0 ? "" : fmt::format(" in param group {}", index));
       };
-      writes.acts.note(detail::mix(key, std::min(index, kGroupsToldApart)), hash, words, true);
+      writes.acts.note({key, index, hash, true}, words);
     }
     return sum;
+  }
+
+  static void note(Writes& writes, std::string_view what, const History& weight) {
+    writes.acts.note({detail::hash_text(what), weight.name_hash}, [&] {
+      return fmt::format("{}{}", what, weight.name.empty() ? "a weight" : weight.name);
+    });
   }
 
   /// A hash of the gradient's history since it was reduced.
   static std::uint64_t note_gradient(Writes& writes, const Part& part) {
     History& weight = *part.weight;
-    const auto note = [&](std::string_view what, std::uint64_t detail, std::string_view op = "") {
-      writes.acts.note(detail::mix(detail::hash_text(what), detail::hash_text(op)), detail, [&] {
-        return fmt::format("had {}{} {}", op, what, weight.name.empty() ? "a weight" : weight.name);
-      });
-    };
-    if (!part.has_gradient) {
-      note("no gradient for", 0);
-      return 0;
-    }
+    if (!part.has_gradient) return 0;
     const History* gradient = part.gradient;
     const bool is_received = gradient != nullptr && gradient->is_received;
     if (is_received && gradient->reduced_in != nullptr) {
@@ -198,10 +199,17 @@ class Update {
       weight.had_own_gradient = true;
     }
     if (!is_received) {
-      note("a gradient that no collective delivered for", 0);
+      note(writes, "had a gradient that no collective delivered for ", weight);
       return writes.salt();
     }
-    if (gradient->last_op != nullptr) note(" write the gradient of", 0, *gradient->last_op);
+    const bool is_named = part.is_gradient_whole && !weight.name.empty();
+    for (const auto& [op, constants] : gradient->ops) {
+      writes.acts.note(
+          {detail::hash_text(*op), is_named ? weight.name_hash : 0, constants}, [&, op = op] {
+            return fmt::format("had {} write {}", *op,
+                               is_named ? "the gradient of " + weight.name : "a gradient");
+          });
+    }
     return detail::mix(gradient->since_settled(), 1);
   }
 };

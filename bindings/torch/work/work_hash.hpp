@@ -21,8 +21,12 @@ class WorkHash {
     History& history = writes.histories.of(Histories::storage_of(tensor));
     history.is_state = true;
     history.is_private = !role.is_replicated;
-    if (history.name.empty())
-      history.name = role.key.empty() ? role.weight : fmt::format("{}:{}", role.weight, role.key);
+    if (history.name.empty()) {
+      const bool is_whole = tensor.nbytes() == tensor.storage().nbytes();
+      history.name = fmt::format("{}{}{}{}", is_whole ? "" : "the buffer of ", role.weight,
+                                 role.key.empty() ? "" : ":", role.key);
+      history.name_hash = detail::hash_text(history.name);
+    }
 
     // The version tells of compiled kernels and of other libraries' ops, which no hook sees.
     const std::uint64_t key = detail::hash_text(role.key);
@@ -41,7 +45,7 @@ class WorkHash {
     }
     if (slot->place != now.place) {
       sum_ += writes.salt();
-      writes.acts.note(detail::hash_text("replaced"), 0,
+      writes.acts.note({detail::hash_text("replaced"), history.name_hash},
                        [&] { return "gave new memory to " + history.name; });
     }
     sum_ += (key | 1) * (now.sum - slot->sum);

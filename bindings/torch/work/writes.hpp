@@ -44,7 +44,7 @@ class Writes {
     writes.monitor_ = monitor;
     writes.histories.purge(true);
     writes.acts = {};
-    writes.all_reduces = 0;
+    writes.all_reduces = writes.usual_all_reduces = 0;
     dropped.swap(writes.factors_);
     open() = monitor ? &writes : nullptr;
   }
@@ -77,6 +77,7 @@ class Writes {
   /// The history that an op's result inherits.
   struct Source {
     std::uint64_t hash;
+    std::uint64_t constants;
     const std::string* reduced_in;
     const std::string* op;
   };
@@ -91,7 +92,7 @@ class Writes {
       if (role.schema->is_mutable()) return write_all(role, arguments);
       const Reading read = reading(role, arguments, std::nullopt, nullptr);
       if (read.has_received && !read.has_other)
-        source = {read.hash, read.reduced_in, &role.schema->name()};
+        source = {read.hash, read.constants, read.reduced_in, &role.schema->name()};
     });
     return source;
   }
@@ -104,7 +105,7 @@ class Writes {
         History& history = histories.of(Histories::storage_of(each.toTensor()));
         receive(history, source.reduced_in);
         history.sum += source.hash;
-        history.last_op = source.op;
+        history.note_op(*source.op, source.constants);
       }
     });
   }
@@ -140,7 +141,7 @@ class Writes {
       });
       if (updates_under_way == 0) histories.purge();
       if (std::exchange(are_factors_recorded_, false)) dropped.swap(factors_);
-      all_reduces = 0;
+      usual_all_reduces = std::exchange(all_reduces, 0);
     });
   }
 
@@ -174,9 +175,10 @@ class Writes {
 
   Histories histories;
   Acts acts;
-  std::uint64_t all_reduces = 0;  ///< In this step, of more than metrics.
-  std::uint64_t touched = 0;      ///< The histories that this step has changed, for the budget.
-  int updates_under_way = 0;      ///< They hold histories.
+  std::uint64_t all_reduces = 0;        ///< In this step, of more than metrics.
+  std::uint64_t usual_all_reduces = 0;  ///< In the last.
+  std::uint64_t touched = 0;  ///< The histories that this step has changed, for the budget.
+  int updates_under_way = 0;  ///< They hold histories.
   std::atomic<bool> has_drawn = false;  ///< The update has drawn random numbers.
 
  private:
@@ -265,24 +267,26 @@ class Writes {
     history->sum += detail::mix(read.hash, tensor.numel(), tensor.storage_offset()) +
                     (read.has_other ? salt() : 0);
     ++touched;
-    if (!is_delivery) history->last_op = &role.schema->name();
-    if (history->name.empty()) return;
+    if (!is_delivery && !history->is_state) history->note_op(role.schema->name(), read.constants);
     // An update's constants change with each step, and its settings say more.
-    acts.note(detail::mix(role.hash, is_updating()), is_updating() ? 0 : read.constants, [&] {
-      return fmt::format("had {} write {}", role.schema->name(), history->name);
-    });
+    if (history->name.empty() || (is_updating() && !history->is_weight)) return;
+    acts.note({detail::mix(role.hash, is_updating()), history->name_hash,
+               is_updating() ? 0 : read.constants},
+              [&] { return fmt::format("had {} write {}", role.schema->name(), history->name); });
   }
 
   /// What a call reads, or for `member`, what it reads for that member of its lists. Factors are
   /// taken only for a write to `target`.
   Reading reading(const WriteRole& role, c10::ArrayRef<c10::IValue> arguments,
                   std::optional<std::size_t> member, const at::Tensor* target) {
-    const c10::DeviceType device = (target != nullptr ? target->device() : monitor_->device()).type();
+    const c10::DeviceType device =
+        (target != nullptr ? target->device() : monitor_->device()).type();
     Reading read{role.hash};
     for (std::size_t a = 0; a < arguments.size(); ++a) {
       if (is_written(role, a)) continue;
       const bool is_list = arguments[a].isList();
-      c10::ArrayRef<c10::IValue> values = is_list ? arguments[a].toListRef() : arguments.slice(a, 1);
+      c10::ArrayRef<c10::IValue> values =
+          is_list ? arguments[a].toListRef() : arguments.slice(a, 1);
       if (is_list && member && *member < values.size()) values = values.slice(*member, 1);
       for (const c10::IValue& value : values) {
         read.constants = detail::mix(read.constants, hash_constants(value, device));

@@ -146,7 +146,9 @@ class WatchedModel:
         self.replicas = _C.Replicas(self._monitor, self.prefix, bytes_per_step)
         for w in copied:
             group = self._recorder.group_of(w.copies)
-            self.replicas.add(w.source, w.name, group, w.derived, w.master, w.same_gradient, w.presumed)
+            isolated = w.peers == w.copies and not w.derived
+            sharing = _C.Sharing(group, w.derived, w.master, w.same_gradient, isolated, w.presumed)
+            self.replicas.add(w.source, w.name, sharing)
 
     def _assign_hooks(
         self, root: nn.Module, layout: Layout, wanted: bool | list[str], capturer: Capturer | None

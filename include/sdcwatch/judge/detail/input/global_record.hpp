@@ -42,7 +42,9 @@ struct GlobalRecord {
   [[nodiscard]] double distance() const noexcept { return factor; }
   [[nodiscard]] bool is_padded() const noexcept { return label.has(kPadded); }
   [[nodiscard]] bool is_aggregate() const noexcept { return label.has(kAggregate); }
-  [[nodiscard]] bool has_trait(std::uint32_t trait) const noexcept { return (label.work & trait) != 0; }
+  [[nodiscard]] bool has_trait(std::uint32_t trait) const noexcept {
+    return (label.work & trait) != 0;
+  }
   [[nodiscard]] bool is_finite() const noexcept { return totals.finite_count() == totals.count; }
 
   /// Whether it has statistics of a tensor that the rank's own device computed: a gradient, an

@@ -173,7 +173,8 @@ class RankCursor {
 
   [[nodiscard]] bool full() const noexcept {
     return records_.size() >= max_records_ ||
-           checks_.size() + checkpoints_.size() + kernels_.size() + calls_.size() + acts_.size() >= max_records_;
+           checks_.size() + checkpoints_.size() + kernels_.size() + calls_.size() + acts_.size() >=
+               max_records_;
   }
 
   /// How many operations the rank has checked in a step so far, on average. A layer's two forward

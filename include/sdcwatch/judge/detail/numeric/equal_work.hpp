@@ -7,8 +7,8 @@
 //
 // So in PyTorch each record of a replica carries a hash of all that the rank's program has done to
 // the weight and its optimizer state: the ops that wrote them, with their constants, and each
-// update's settings (`Writes` and `WorkHash`, in bindings/torch/tensors). The hash is a sum over the
-// whole attempt, so a record that is lost or waits for its turn hides nothing.
+// update's settings (`Writes` and `WorkHash`, in bindings/torch/tensors). The hash is a sum over
+// the whole attempt, so a record that is lost or waits for its turn hides nothing.
 //
 // What one rank does may be harmless, as when it swaps weights in and out. The judge therefore
 // notes how far each rank's hash is from the others' whenever a replica agrees. Ranks have done
@@ -94,7 +94,8 @@ class EqualWork {
     const bool is_own = own != nullptr && (theirs == nullptr || own->step <= theirs->step);
     const ActEntry* act = is_own ? own : theirs;
     if (act == nullptr) return std::nullopt;
-    const auto [doer, other] = is_own != act->has_ceased ? std::pair(rank, peer) : std::pair(peer, rank);
+    const auto [doer, other] =
+        is_own != act->has_ceased ? std::pair(rank, peer) : std::pair(peer, rank);
     const bool is_alike = own != nullptr && theirs != nullptr && own->what == theirs->what &&
                           own->has_ceased == theirs->has_ceased;
     return fmt::format("in step {}, rank {} {}, {} rank {}", act->step, doer, act->what,

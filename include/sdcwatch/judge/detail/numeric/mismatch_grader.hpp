@@ -140,9 +140,9 @@ class MismatchGrader {
     std::vector<Step> steps{};  ///< Of the first events.
     std::uint64_t last_step = 0;
     std::uint64_t wrong_answers = 0;  ///< Known answers that no order of sums can explain.
-    bool was_steady = false;     ///< It counts in the `Onsets` of its operation.
-    bool has_recovered = false;  ///< The same has agreed on this rank since.
-    bool is_placed = false;      ///< Transport cannot have caused them all.
+    bool was_steady = false;          ///< It counts in the `Onsets` of its operation.
+    bool has_recovered = false;       ///< The same has agreed on this rank since.
+    bool is_placed = false;           ///< Transport cannot have caused them all.
 
     /// An inexact transform may be the cause, and no rerun has ruled that out.
     [[nodiscard]] bool is_doubtful() const noexcept {
@@ -171,7 +171,7 @@ class MismatchGrader {
     };
 
     std::vector<Unusual> unusual;
-    std::vector<const Mismatches*> at_once;      ///< Most ranks began these together.
+    std::vector<const Mismatches*> at_once;       ///< Most ranks began these together.
     std::map<std::uint64_t, EventsByRank> by_op;  ///< The unusual mismatches.
 
     /// The unusual mismatches in the group's operation, of the ranks of its wave.
@@ -315,8 +315,7 @@ class MismatchGrader {
 
   /// Whether mismatches that may be rounding are too many, and too much one rank's, to be that.
   /// `op_events` counts all mismatches in the operation by rank.
-  [[nodiscard]] bool is_lopsided(const Mismatches& group,
-                                 const EventsByRank& op_events) const {
+  [[nodiscard]] bool is_lopsided(const Mismatches& group, const EventsByRank& op_events) const {
     return op_events.size() == 1 && op_events.at(group.rank) >= kLopsidedMismatches &&
            history_of(group).ranks.size() >= 3;
   }
@@ -335,9 +334,9 @@ class MismatchGrader {
 
   /// Empty if the mismatches are no finding. `failing` has the ranks with mismatches of this key,
   /// and `op_events` counts the unusual mismatches in this operation by rank.
-  [[nodiscard]] std::optional<Grade> grade_of(
-      const Mismatches& group, const std::set<std::uint32_t>& failing,
-      const EventsByRank& op_events, bool is_late) const {
+  [[nodiscard]] std::optional<Grade> grade_of(const Mismatches& group,
+                                              const std::set<std::uint32_t>& failing,
+                                              const EventsByRank& op_events, bool is_late) const {
     if (is_usual(group, failing.size())) return Grade::kSuspicion;
     const CheckEntry& check = group.first;
     const std::uint64_t events = op_events.at(group.rank);

@@ -9,8 +9,9 @@ namespace sdcwatch::detail {
 
 /// When each rank began to fail one operation, at shapes that had been steady.
 ///
-/// Ranks that began too far apart to have one cause are in different *waves*. A rank is weighed only
-/// against its own wave, so that a second faulty card takes nothing from the evidence on the first.
+/// Ranks that began too far apart to have one cause are in different *waves*. A rank is weighed
+/// only against its own wave, so that a second faulty card takes nothing from the evidence on the
+/// first.
 class Onsets {
  public:
   /// The operation was first checked in `first_step`, and `agreed` times before its first mismatch.

@@ -11,9 +11,9 @@ namespace sdcwatch::detail {
 /// Reports replicas that differ, and keeps the step at which each tensor last agreed.
 ///
 /// A rank that alone departs from an earlier agreement is proven wrong. Its GPU is charged if all
-/// that it received since was verified, and it did as the others did (Note [Equal work]). Replicas that never agreed, or that mostly part at once,
-/// are charged to software. Most tensors are logged in turns, and in the other steps only within an
-/// aggregate.
+/// that it received since was verified, and it did as the others did (Note [Equal work]). Replicas
+/// that never agreed, or that mostly part at once, are charged to software. Most tensors are logged
+/// in turns, and in the other steps only within an aggregate.
 class ReplicaCheck final : public AttemptCheck {
  public:
   using AttemptCheck::AttemptCheck;
@@ -283,7 +283,8 @@ class ReplicaCheck final : public AttemptCheck {
     Finding finding =
         finding_at(first, names_.site(first), Check::kReplica, Grade::kProof, Component::kSoftware);
     finding.sides = sides;
-    finding.detail = fmt::format("the replicas differ after unequal work: {}; {}", act, describe(sides));
+    finding.detail =
+        fmt::format("the replicas differ after unequal work: {}; {}", act, describe(sides));
     const std::size_t index = findings_.report(mix(ranks[0]), std::move(finding),
                                                std::min(cleared_before_round(), first.step() - 1));
     for (const int rank : ranks) {
@@ -304,7 +305,8 @@ class ReplicaCheck final : public AttemptCheck {
       series.is_retired = true;
       return;
     }
-    if (names_.last_skew != kNever && names_.last_skew >= since) {
+    const bool is_equal_work = first.has_trait(kWorkIsSeen) && excuse.empty();
+    if (!is_equal_work && names_.last_skew != kNever && names_.last_skew >= since) {
       series.is_software = true;
       report_once(records, Grade::kProof,
                   "the ranks disagree on the step, so their replicas have had different numbers of "
@@ -348,7 +350,8 @@ class ReplicaCheck final : public AttemptCheck {
       } else if (!series.is_presumed) {
         finding.component = Component::kGpu;
         if (!first.has_trait(kWorkIsSeen))
-          finding.detail += "; writes are not seen, so the charge rests on all ranks running the same updates";
+          finding.detail +=
+              "; writes are not seen, so the charge rests on all ranks running the same updates";
       }
     }
     if (series.is_presumed) {

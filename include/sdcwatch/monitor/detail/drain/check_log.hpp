@@ -16,7 +16,8 @@ namespace sdcwatch::detail {
 /// judge. Thread-safe.
 class CheckLog {
  public:
-  using Item = std::variant<CheckEntry, VerifyStats, OverheadEntry, KernelEntry, CallDigest, ActEntry>;
+  using Item =
+      std::variant<CheckEntry, VerifyStats, OverheadEntry, KernelEntry, CallDigest, ActEntry>;
 
   /// Logs the first mismatches of a sort one by one. Of all else it logs the 1st, 2nd, 4th, 8th …
   /// check, with the count since the last.
@@ -28,7 +29,8 @@ class CheckLog {
     const bool is_layer = check.method == CheckMethod::kCheckpoint;
     const bool recovers = is_layer && !check.is_other_work && tally_layer(check);
     if (!is_layer) tally_operation(check);
-    Count& count = counts_[mix(check.test_key(), check.outcome, check.may_be_rounding, check.is_other_work)];
+    Count& count =
+        counts_[mix(check.test_key(), check.outcome, check.may_be_rounding, check.is_other_work)];
     ++count.seen;
     const bool is_early = check.outcome != CheckOutcome::kAgreed && count.seen <= kMismatchesInFull;
     if (!is_early && !recovers && !std::has_single_bit(count.seen)) return;

@@ -93,7 +93,8 @@ class ForwardComparator final : public Observer {
   std::unordered_map<std::uint64_t, std::uint64_t> inputs_;  ///< By the run of the layer.
   std::unordered_multimap<std::uint64_t, FirstPass> first_outputs_;
   std::set<std::uint32_t> has_agreed_;
-  std::set<std::pair<std::uint32_t, std::uint32_t>> harmless_;  ///< Layers, and differences of work.
+  std::set<std::pair<std::uint32_t, std::uint32_t>>
+      harmless_;  ///< Layers, and differences of work.
   VerifyStats stats_{.checkpointing = true};
 };
 
