@@ -55,6 +55,7 @@ class Year {
         random_(seed),
         cluster_(nodes, *ledger_, random_),
         tally_(tally) {
+    rules_.can_replay = variant_ != "no-replays";
     if (location.find("://") == std::string::npos) {
       ledger_->run("PRAGMA synchronous = OFF");
       ledger_->run("PRAGMA journal_mode = MEMORY");
@@ -150,7 +151,7 @@ class Year {
 
   void pass() {
     cluster_.report(now_);
-    const Plan plan = apply_policy(*ledger_, {}, now_);
+    const Plan plan = apply_policy(*ledger_, rules_, now_);
     for (const Decision& decision : plan.decisions) {
       if (decision.is_of_node) {
         cluster_.set_closed(Cluster::node_of(decision.node), is_out(decision.to));
@@ -161,7 +162,7 @@ class Year {
       }
     }
     for (const Task& task : plan.tasks) {
-      if (task.kind == "replay" && variant_ != "no-replays") replay(Cluster::slot_of(task.card));
+      if (task.kind == "replay" && rules_.can_replay) replay(Cluster::slot_of(task.card));
     }
     if (std::ranges::count(plan.refusals, "grace", &Notice::guard) != 0 && now_ >= next_look_)
       later_.emplace(next_look_ = now_ + kMinute, [this] { is_pass_due_ = true; });
@@ -210,6 +211,7 @@ class Year {
   }
 
   std::string variant_;
+  Rules rules_;
   std::unique_ptr<Database> ledger_;
   Random random_;
   Cluster cluster_;

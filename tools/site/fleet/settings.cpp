@@ -115,6 +115,7 @@ class SettingsFile {
                 all_.webhook.starts_with("https://"),
             "service.webhook", "must start with http:// or https://");
 
+    all_.rules.can_replay = !all_.launcher.empty();
     const std::filesystem::path folder = std::filesystem::absolute(path_).parent_path();
     if (!all_.ledger.empty() && all_.ledger.find("://") == std::string::npos)
       all_.ledger = folder / all_.ledger;

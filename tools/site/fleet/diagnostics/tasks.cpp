@@ -46,6 +46,7 @@ class TaskRunner {
       if (!replayed.verdict.empty()) {
         Ingested ignored;
         ingest(ledger_, source.folder, source.job, ignored);
+        task_.stage = replayed.verdict;
         return end(replayed.verdict, replayed.detail, replayed.captures);
       }
       // There may have been no capture. Ask the job for one, in case it is still running.

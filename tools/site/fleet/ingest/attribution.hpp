@@ -32,6 +32,8 @@ class Attribution {
     add_diagnoses(verdict, runs_, diagnoses_);
     for (const Finding& finding : verdict.findings) {
       for (const int rank : suspects_of(finding)) attribute(finding, rank);
+      if (finding.component == Component::kSoftware || finding.component == Component::kPath)
+        report_.charged_elsewhere.emplace(to_string(finding.check), finding.first_step);
     }
     return std::move(report_);
   }

@@ -1,7 +1,8 @@
-// Stores the judge's reports on jobs. Storing one again, or in another order, gives the same
-// ledger.
+// Stores the judge's reports on jobs. Storing one again changes nothing, and an earlier report
+// undoes no later one.
 
 #include "common/failure_modes.hpp"
+#include "journal.hpp"
 #include "ledger.hpp"
 
 namespace sdcwatch::fleet {
@@ -20,6 +21,8 @@ class ReportWriter {
   }
 
  private:
+  using FindingKeys = std::set<std::pair<std::string_view, std::string_view>>;  ///< Id and card.
+
   /// Creates or updates the attempt's row. Ranks' logs appear in any order, so the attempt is
   /// looked up by any of its runs. Returns false if the ledger already has a later report.
   bool store_attempt() {
@@ -37,8 +40,8 @@ class ReportWriter {
     for (const AttemptReport::Run& run : report_.runs) nodes_.insert(run.node);
     ledger_.run(
         "INSERT INTO attempts VALUES (?,?,?,?,?,?,?,?) ON CONFLICT (id) DO UPDATE SET folder = "
-        "excluded.folder, nodes = excluded.nodes, extent = excluded.extent, fingerprint = "
-        "excluded.fingerprint",
+        "excluded.folder, extent = excluded.extent, fingerprint = excluded.fingerprint, " +
+            keep_extreme("attempts", "nodes", '>'),
         {attempt_, report_.job, report_.family, report_.folder, report_.ranks, std::ssize(nodes_),
          report_.extent, report_.fingerprint});
     return true;
@@ -127,14 +130,50 @@ class ReportWriter {
                std::ssize(report_.runs);
   }
 
-  /// Stores the findings. If the report is whole, stored findings that it lacks are withdrawn.
+  /// Withdraws the attempt's stored findings that the report lacks, except for these:
+  ///
+  /// - A replay's verdict stands, even if its file is gone.
+  /// - A proof that has recurred, or whose card is out, stands unless the report charges the same
+  ///   fault to something else. A judge that falls silent has not shown the card to be sound.
+  void withdraw_missing(const std::string& attempt, const FindingKeys& listed) {
+    struct Stored {
+      std::string id, card, node, check;
+      std::int64_t step;
+      bool is_weighty;
+    };
+    const std::vector<Stored> all = ledger_.rows(
+        "SELECT finding, card, f.node, check_name, step, CASE WHEN kind = 'numeric' AND strength = "
+        "1 AND is_placed = 1 AND (events > 1 OR state IN ('quarantined', 'in_repair')) THEN 1 ELSE "
+        "0 END FROM flags f JOIN cards c ON c.id = f.card WHERE attempt = ? AND strength < 2 AND "
+        "is_withdrawn = 0",
+        {attempt}, [](Row& row) {
+          return Stored{row.text(), row.text(),   row.text(),
+                        row.text(), row.number(), row.number() != 0};
+        });
+    for (const Stored& stored : all) {
+      if (listed.contains({stored.id, stored.card})) continue;
+      if (!stored.is_weighty || report_.charged_elsewhere.contains({stored.check, stored.step})) {
+        ledger_.run("UPDATE flags SET is_withdrawn = 1 WHERE finding = ? AND card = ?",
+                    {stored.id, stored.card});
+        continue;
+      }
+      append_entry(ledger_,
+                   {.kind = "warning",
+                    .subject = stored.card,
+                    .node = stored.node,
+                    .outcome = "in_doubt",
+                    .reason = "a later judgement lacks this proof and names no other cause, so the "
+                              "proof stands; test the card, and release it if it passes",
+                    .evidence = {stored.id},
+                    .is_alert = true,
+                    .occasion = fmt::format("lacking {} {}", stored.id, stored.card)},
+                   std::ranges::max(report_.runs, {}, &AttemptReport::Run::ended).ended);
+    }
+  }
+
+  /// Stores the findings. If the report is whole, those that it lacks may be withdrawn.
   void add_findings() {
-    const bool is_whole = report_.is_whole && !has_lost_a_log();
-    // A replay's verdict stands, even if its file is gone.
-    for (const std::string& attempt : is_whole ? attempts_ : std::set<std::string>())
-      ledger_.run("UPDATE flags SET is_withdrawn = 1 WHERE attempt = ? AND strength < 2",
-                  {attempt});
-    std::set<std::pair<std::string_view, std::string_view>> listed;
+    FindingKeys listed;
     Values rows;
     for (const AttemptReport::Finding& finding : report_.findings) {
       if (!listed.emplace(finding.id, finding.card).second) continue;
@@ -161,9 +200,10 @@ class ReportWriter {
                                finding.site,
                                finding.detail});
     }
-    // With records lost, as to the size cap, the judge sees fewer events than there were.
-    const std::string events =
-        is_whole ? "events = excluded.events" : keep_extreme("flags", "events", '>');
+    if (report_.is_whole && !has_lost_a_log()) {
+      for (const std::string& attempt : attempts_) withdraw_missing(attempt, listed);
+    }
+    // The count of events never falls: a later judge may have lost records, as to the size cap.
     ledger_.run_rows(
         "INSERT INTO flags (finding, card, node, run, attempt, software, rank, strength, "
         "is_placed, events, trials, first_at, last_at, kind, mode, grade, component, check_name, "
@@ -171,7 +211,7 @@ class ReportWriter {
         21, rows,
         "ON CONFLICT (finding, card) DO UPDATE SET is_withdrawn = 0, detail = excluded.detail, "
         "trials = excluded.trials, " +
-            events + ", " + keep_extreme("flags", "last_at", '>') + ", " +
+            keep_extreme("flags", "events", '>') + ", " + keep_extreme("flags", "last_at", '>') + ", " +
             keep_extreme("flags", "first_at", '<'));
   }
 

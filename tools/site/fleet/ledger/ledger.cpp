@@ -5,6 +5,7 @@
 #include "incidents.hpp"
 #include "schema.hpp"
 #include "site/fleet/policy/policy.hpp"
+#include "tasks.hpp"
 
 namespace sdcwatch::fleet {
 namespace {
@@ -31,12 +32,13 @@ std::vector<CardFinding> load_findings(Database& ledger, Time since) {
   const std::string rows = fmt::format(
       fmt::runtime(kFindingsThatCount),
       "finding, card, node, run, attempt, software, rank, strength, is_placed, events, "
-      "excused_events, first_at, last_at, kind, check_name, CASE WHEN kind = 'health' THEN detail "
-      "ELSE '' END AS detail, CASE WHEN kind = 'health' THEN site ELSE '' END AS site");
+      "excused_events, first_at, last_at, kind, check_name, step, CASE WHEN kind = 'health' THEN "
+      "detail ELSE '' END AS detail, CASE WHEN kind = 'health' OR strength = 1 THEN site ELSE '' "
+      "END AS site");
   return ledger.rows(
       "SELECT finding, card, node, run, CASE WHEN kind = 'health' THEN check_name ELSE family END, "
       "software, rank, ranks, nodes, strength, is_placed, events, excused_events, first_at, "
-      "last_at, kind, detail, site FROM " +
+      "last_at, kind, detail, site, CASE WHEN strength = 1 THEN check_name ELSE '' END, step FROM " +
           rows + " f JOIN attempts a ON a.id = f.attempt",
       {since, since}, [](Row& row) {
         return CardFinding{row.text(),        row.text(),
@@ -47,7 +49,8 @@ std::vector<CardFinding> load_findings(Database& ledger, Time since) {
                            row.number() != 0, row.number(),
                            row.number(),      row.number(),
                            row.number(),      row.text(),
-                           row.text(),        row.text()};
+                           row.text(),        row.text(),
+                           row.text(),        row.number()};
       });
 }
 
@@ -142,6 +145,7 @@ FleetState load_fleet_state(Database& ledger, const Rules& rules, Time now) {
     software = {row.number(), row.number()};
   });
   ledger.run("SELECT id FROM tasks", {}, [&](Row& row) { fleet_state.tasks.insert(row.text()); });
+  fleet_state.fruitless_replays = load_fruitless_replays(ledger);
   fleet_state.node_count = count_nodes(ledger);
   fleet_state.recent_exposure =
       ledger.number("SELECT SUM(" + recent + ") FROM cards WHERE last_seen > ?", {since});

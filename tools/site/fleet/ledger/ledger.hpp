@@ -56,13 +56,15 @@ struct AttemptReport {
   std::int64_t ranks = 1;
   /// Grows with the evidence. A report whose extent is below the stored one is ignored.
   std::int64_t extent = 0;
-  bool is_whole = true;       ///< No record was lost, so a finding that it lacks is withdrawn.
+  bool is_whole = true;       ///< No record was lost, so a finding that it lacks may be withdrawn.
   std::string fingerprint{};  ///< A hash of its files, once they are judged to their ends.
   std::vector<Run> runs{};
   std::vector<Finding> findings{};
+  /// The check and the first step of each finding that is charged to software or to a path.
+  std::set<std::pair<std::string, std::int64_t>> charged_elsewhere{};
 };
 
-/// Stores a report. Storing it again, or storing reports in another order, gives the same ledger.
+/// Stores a report. Storing it again changes nothing, and an earlier report undoes no later one.
 void store_report(Database& ledger, const AttemptReport& report);
 void store_report(Database& ledger, const health::Report& report, const std::string& folder,
                   Time now);

@@ -30,6 +30,17 @@ inline void update_task(Database& ledger, const Task& task,
   });
 }
 
+/// The keys of the replays that have ended without saying anything of their cards, or that could
+/// not run in four tries. At the default interval, the fifth begins after about an hour.
+inline std::set<std::string> load_fruitless_replays(Database& ledger) {
+  std::set<std::string> keys;
+  ledger.run(
+      "SELECT id FROM tasks WHERE kind = 'replay' AND stage NOT IN ('not_reproduced', "
+      "'data_or_software') AND (due_at = 0 OR attempts > 4)",
+      {}, [&](Row& row) { keys.insert(row.text()); });
+  return keys;
+}
+
 /// How many tasks of a kind have not ended. The default counts all kinds.
 inline std::int64_t count_queued_tasks(Database& ledger, const std::string& kind = "%") {
   return ledger.number("SELECT COUNT(*) FROM tasks WHERE due_at > 0 AND kind LIKE ?", {kind});

@@ -8,6 +8,30 @@
 
 namespace sdcwatch::fleet {
 
+using Findings = std::vector<const CardFinding*>;
+
+/// The number of independent events among one card's proofs. An unplaced proof is one event.
+///
+/// Two checks may see one fault, so each run counts only the proof with the most events. A script
+/// may do the same thing each time it runs, so the same holds for proofs that began at the same
+/// site and step.
+inline std::int64_t independent_events(const Findings& proofs) {
+  const auto events_of = [](const CardFinding* proof) {
+    return proof->is_placed ? proof->live_events() : std::min<std::int64_t>(proof->live_events(), 1);
+  };
+  Findings heaviest_first = proofs;
+  std::ranges::stable_sort(heaviest_first, std::greater{}, events_of);
+  std::set<std::string_view> runs;
+  std::set<std::pair<std::string_view, std::int64_t>> places;
+  std::int64_t total = 0;
+  for (const CardFinding* proof : heaviest_first) {
+    const bool is_new_run = runs.insert(proof->run).second;
+    const bool is_new_place = proof->site.empty() || places.emplace(proof->site, proof->step).second;
+    total += is_new_run && is_new_place ? events_of(proof) : 0;
+  }
+  return total;
+}
+
 /// The findings of one kind, by card.
 ///
 /// An unplaced proof shows that one of several cards is wrong, as when two replicas differ. The
@@ -51,8 +75,6 @@ class FindingIndex {
     const std::vector<const CardFinding*>& suspects = suspects_.at(finding.id);
     return suspects[0] == &finding &&
            (suspects.size() == 1 ||
-            /// The key by which suspects are ranked: whether other evidence shows the card to be
-            /// bad, and in how many runs it was a suspect of an unplaced proof.
             suspect_weight(finding.card) > suspect_weight(suspects[1]->card));
   }
 
@@ -73,25 +95,19 @@ class FindingIndex {
 
   /// Whether a replay, or enough unplaced proofs, have ever shown the card to be bad.
   [[nodiscard]] bool was_convicted(const std::string& card) const {
-    std::set<std::string_view> runs;
-    for (const CardFinding* finding : of(card)) {
-      if (!finding->is_placed && finding->live_events() != 0 && stands_out(*finding))
-        runs.insert(finding->run);
-    }
-    return has_failed_replay(card) || std::ssize(runs) >= rules_.unplaced_proofs;
+    Findings unplaced = proofs_on(card, /*are_placed=*/false);
+    std::erase_if(unplaced, [&](const CardFinding* proof) { return !stands_out(*proof); });
+    return has_failed_replay(card) || independent_events(unplaced) >= rules_.unplaced_proofs;
   }
 
-  /// The number of independent proofs placed on the card. Two checks may see one fault, so each run
-  /// counts only the events of the check that saw the most.
-  [[nodiscard]] std::int64_t proofs_of(const std::string& card) const {
-    std::map<std::string_view, std::int64_t> by_run;
-    for (const CardFinding* finding : of(card)) {
-      if (finding->is_placed && finding->strength == Strength::kProof)
-        by_run[finding->run] = std::max(by_run[finding->run], finding->live_events());
-    }
-    std::int64_t total = 0;
-    for (const auto& [run, events] : by_run) total += events;
-    return total;
+  /// The card's placed, or else its unplaced, proofs that are not suppressed, the oldest first.
+  [[nodiscard]] Findings proofs_on(const std::string& card, bool are_placed = true) const {
+    Findings proofs = of(card);
+    std::erase_if(proofs, [&](const CardFinding* finding) {
+      return finding->strength != Strength::kProof || finding->is_placed != are_placed ||
+             finding->live_events() == 0;
+    });
+    return proofs;
   }
 
   /// The node that the finding's card is in now.
@@ -106,13 +122,11 @@ class FindingIndex {
   }
 
  private:
-  /// Whether it is bad on other grounds, and in how many runs it was among the suspects.
+  /// The key by which suspects are ranked: whether other evidence shows the card to be bad, and of
+  /// how many independent unplaced proofs it was a suspect.
   [[nodiscard]] std::pair<bool, std::int64_t> suspect_weight(const std::string& card) const {
-    std::set<std::string_view> runs;
-    for (const CardFinding* finding : of(card)) {
-      if (!finding->is_placed && finding->live_events() != 0) runs.insert(finding->run);
-    }
-    return {has_failed_replay(card) || proofs_of(card) >= rules_.proofs, std::ssize(runs)};
+    return {has_failed_replay(card) || independent_events(proofs_on(card)) >= rules_.proofs,
+            independent_events(proofs_on(card, /*are_placed=*/false))};
   }
 
   const FleetState& fleet_state_;

@@ -17,9 +17,12 @@ class Limits {
   void update() {
     std::vector<Decision> wanted = wanted_changes();
     // Nodes that return come first, since they make room. Then the worst nodes get that room.
-    std::ranges::stable_sort(wanted, {}, [](const Decision& change) {
-      return std::pair(change.to > change.from, -static_cast<int>(change.to));
+    std::ranges::stable_sort(wanted, {}, [&](const Decision& change) {
+      return std::tuple(change.to > change.from, -static_cast<int>(change.to),
+                        change.to == State::kQuarantined &&
+                            fleet_state_.cards.at(change.evidence.at(0)).has_only_drift);
     });
+    displaceable_ = displaceable_nodes(wanted);
     nodes_out_ = std::ranges::count_if(fleet_state_.nodes,
                                        [](const auto& node) { return is_out(node.second.state); });
     shared_parts_ = describe_shared_parts(wanted);
@@ -97,6 +100,38 @@ class Limits {
            (cause->second.node == node.id && cause->second.state < node.state);
   }
 
+  /// The derated nodes that may give their places to a quarantine, in the order in which they were
+  /// derated. Those that are about to change, or have a remedy under way, are left out.
+  [[nodiscard]] std::vector<const Node*> displaceable_nodes(
+      const std::vector<Decision>& wanted) const {
+    std::vector<const Node*> nodes;
+    for (const auto& [id, node] : fleet_state_.nodes) {
+      if (node.state == State::kDerated && !plan_.remedies.contains(node.cause) &&
+          std::ranges::count(wanted, id, &Decision::node) == 0)
+        nodes.push_back(&node);
+    }
+    std::ranges::stable_sort(nodes, {}, &Node::since);
+    return nodes;
+  }
+
+  /// Puts the last `count` displaceable nodes back to work. Their cards stay derated, so they leave
+  /// again once there is room.
+  void displace(std::int64_t count, const std::string& in_favour_of) {
+    for (; count > 0; --count, --nodes_out_) {
+      const Node& node = *displaceable_.back();
+      displaceable_.pop_back();
+      plan_.decisions.push_back(
+          {true,
+           node.id,
+           node.id,
+           node.state,
+           State::kWatched,
+           fmt::format("its derate gives way to the quarantine of {}", in_favour_of),
+           {node.cause}});
+      fleet_state_.removed.erase(node.id);
+    }
+  }
+
   /// Names the parts shared by the nodes that would leave, or have just left.
   [[nodiscard]] std::string describe_shared_parts(const std::vector<Decision>& wanted) const {
     std::set<std::string> nodes;
@@ -109,7 +144,8 @@ class Limits {
     return rules_.parts.describe(nodes);
   }
 
-  /// Whether the guards allow the change. If not, it adds a refusal, and may trip the breaker.
+  /// Whether the guards allow the change. If not, it adds a refusal, and may trip the breaker. A
+  /// quarantine that finds no room displaces derates.
   bool is_allowed(const Decision& change) {
     // No guard holds back a repair, since that follows from what a person did.
     if (change.to < change.from || !is_out(change.to) || change.to == State::kInRepair) return true;
@@ -123,20 +159,27 @@ class Limits {
     if (fleet_state_.breaker.tripped_at != 0 || !plan_.trip.empty())
       return refuse("breaker", "the breaker has tripped");
     if (is_out(change.from)) return true;
-    if (const std::int64_t most = rules_.most_out(fleet_state_.node_count); nodes_out_ >= most) {
-      return refuse("max_out", fmt::format("the limit is {} out of {}", count_of(most, "node"),
+    const std::int64_t most_out = rules_.most_out(fleet_state_.node_count);
+    const std::int64_t to_displace = std::max<std::int64_t>(0, nodes_out_ + 1 - most_out);
+    if (to_displace > (change.to == State::kQuarantined ? std::ssize(displaceable_) : 0)) {
+      return refuse("max_out", fmt::format("the limit is {} out of {}", count_of(most_out, "node"),
                                            fleet_state_.node_count));
     }
-    if (drilled_nodes_.contains(change.node)) return true;
-    // One node that fails again after its release is no storm.
+    // One node that fails again after its release is no storm. Nor is one that takes the place of a
+    // node which left in this hour.
+    const bool is_drilled = drilled_nodes_.contains(change.node);
+    const bool adds_no_removal =
+        is_drilled || fleet_state_.removed.contains(change.node) ||
+        (to_displace != 0 && fleet_state_.removed.contains(displaceable_.back()->id));
     if (const std::int64_t most = rules_.most_per_hour(fleet_state_.node_count);
-        !fleet_state_.removed.contains(change.node) && std::ssize(fleet_state_.removed) >= most) {
+        !adds_no_removal && std::ssize(fleet_state_.removed) >= most) {
       const std::string why =
           fmt::format("over {} would be taken out in an hour", count_of(most, "node"));
       plan_.trip = why + shared_parts_;
       return refuse("max_per_hour", why);
     }
-    fleet_state_.removed.insert(change.node);
+    displace(to_displace, change.node);
+    if (!is_drilled) fleet_state_.removed.insert(change.node);
     return true;
   }
 
@@ -145,6 +188,7 @@ class Limits {
   Time now_;
   Plan& plan_;
   std::int64_t nodes_out_ = 0;
+  std::vector<const Node*> displaceable_;
   std::string shared_parts_;
   std::set<std::string> drilled_nodes_;  ///< In the last hour. They do not trip the breaker.
 };

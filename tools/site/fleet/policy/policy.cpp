@@ -37,6 +37,10 @@ void suppress_storms(FleetState& fleet_state, const Rules& rules, std::string_vi
   for (CardFinding& finding : fleet_state.findings) {
     if (finding.kind != kind) continue;
     const Storms::Storm* storm = storms.containing(finding);
+    if (storm == nullptr && finding.suppressed_events != 0 && storms.stands_out(finding)) {
+      plan.suppressions.push_back({finding.id, finding.card, 0, ""});
+      finding.suppressed_events = 0;
+    }
     if (storm == nullptr || finding.live_events() == 0) continue;
     plan.suppressions.push_back({finding.id, finding.card, finding.events, storm->guard});
     finding.suppressed_events = finding.events;

@@ -73,9 +73,16 @@ struct CardFinding {
   Time first_at = 0;
   Time last_at = 0;
   std::string kind = "numeric";
-  std::string detail{};  ///< Loaded only for a health check, as is `site`.
-  std::string site{};
+  std::string detail{};  ///< Loaded only for a health check.
+  std::string site{};    ///< Loaded only for a health check or a proof.
+  std::string check{};   ///< Loaded only for a proof.
+  std::int64_t step = 0;  ///< That of its first event.
 
+  /// Whether it shows only that ranks came to hold different data. The job's own program can cause
+  /// that, so it weighs less than a rerun that the card got wrong.
+  [[nodiscard]] bool is_drift() const noexcept {
+    return kind == "numeric" && (check == "replica" || check == "conservation");
+  }
   [[nodiscard]] bool is_drill() const noexcept { return run.starts_with(kDrillAttempt); }
   /// The events that count against the card.
   [[nodiscard]] std::int64_t live_events() const noexcept {
@@ -101,6 +108,7 @@ struct Card {
   /// Its exposure within one `Rules::mean_life`. It is filled in only for the cards of a
   /// `FleetState`.
   Time recent_exposure = 0;
+  bool has_only_drift = false;  ///< Set by the policy, if drift alone calls for its quarantine.
 };
 
 struct Node {
@@ -133,6 +141,8 @@ struct FleetState {
   std::map<std::string, Node> nodes;  ///< Those that are marked or not healthy.
   std::map<std::string, Software> software;
   std::set<std::string> tasks;  ///< The keys of all tasks that were ever queued.
+  /// The keys of the replays that have ended without a verdict, or keep failing to run.
+  std::set<std::string> fruitless_replays;
   std::int64_t node_count = 0;
   Time recent_exposure = 0;       ///< The sum of `recent_exposure` over all cards.
   std::set<std::string> removed;  ///< Nodes taken out in the last hour, since the breaker's reset.
@@ -160,7 +170,8 @@ struct Notice {
   bool is_urgent = false;
 };
 
-/// Says that the first `events` events of a finding on a card were part of a storm.
+/// Says that the first `events` events of a finding on a card were part of a storm. With 0
+/// events, it makes all of them count again.
 struct Suppression {
   std::string finding_id;
   std::string card;
@@ -176,7 +187,7 @@ struct Task {
   std::string node;
   std::string run{};  ///< The run to replay, or the name of the remedy.
   std::int64_t attempts = 0;
-  std::string stage{};  ///< How far a remedy has come.
+  std::string stage{};  ///< How far a remedy has come, or a replay's verdict.
   Time due_at = 0;      ///< When it should run next, or 0 once it has ended.
 };
 

@@ -35,11 +35,15 @@ inline Time cleared_at(const Card& card, std::string_view kind, std::string_view
   return needs_reset ? card.reset_at : card.repaired_at;
 }
 
+/// Whether a release of the card has ended the finding.
+inline bool is_cleared(const CardFinding& finding, const Card& card) {
+  return finding.last_at <=
+         cleared_at(card, finding.kind, finding.family, finding.site, finding.strength);
+}
+
 /// Whether the finding still counts: it is not suppressed, and no release has ended it.
 inline bool is_current(const CardFinding& finding, const Card& card) {
-  return finding.live_events() != 0 &&
-         finding.last_at >
-             cleared_at(card, finding.kind, finding.family, finding.site, finding.strength);
+  return finding.live_events() != 0 && !is_cleared(finding, card);
 }
 
 /// The remedy for the finding (`ecc`, `timeout` or `throttling`), or "" if it has none or the site

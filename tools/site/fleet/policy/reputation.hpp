@@ -2,6 +2,7 @@
 
 // The policy's second stage: the state of each card.
 
+#include <functional>
 #include <optional>
 
 #include "health_policy.hpp"
@@ -19,7 +20,14 @@ class Reputations {
         plan_(plan),
         index_(fleet_state, rules, "numeric"),
         health_policy_(fleet_state, rules, now),
-        scores_(fleet_state, index_, rules, now) {}
+        scores_(fleet_state, index_, rules, now) {
+    for (const CardFinding& finding : fleet_state.findings) {
+      if (finding.live_events() != 0 || rules.is_stale(finding, now)) continue;
+      const auto card = fleet_state.cards.find(finding.card);
+      if (card != fleet_state.cards.end() && !is_cleared(finding, card->second))
+        in_storms_.insert(finding.card);
+    }
+  }
 
   /// Changes the cards' states in the `FleetState`, and adds each change to the plan. Cards that
   /// are in repair or retired are left alone.
@@ -37,6 +45,8 @@ class Reputations {
           });
       const std::string_view remedy = may_compute_wrongly ? "" : by_health.remedy;
       if (by_health.state > assessment.state) assessment = std::move(by_health);
+      if (assessment.state < State::kWatched && in_storms_.contains(id))
+        assessment = {State::kWatched, "it had findings in a storm"};
       const State assessed_state = assessment.state;
       if (assessed_state > card.state ||
           (assessed_state < card.state && may_improve(card, assessment)))
@@ -46,6 +56,14 @@ class Reputations {
   }
 
  private:
+  /// Why a card should be quarantined.
+  struct Grounds {
+    std::string reason;
+    const CardFinding* decisive = nullptr;
+    bool is_weak = false;  ///< They wait for a replay, where one is possible.
+    bool has_only_drift = false;
+  };
+
   void change_state(Card& card, Assessment assessment) {
     Decision decision{false, card.id, card.node, card.state, assessment.state, assessment.reason};
     for (const CardFinding* finding : index_.of(card.id)) {
@@ -76,14 +94,16 @@ class Reputations {
   }
 
   /// The state that the card's numerical findings call for, once the guards have had their say.
-  Assessment assess_numeric(const Card& card) {
+  Assessment assess_numeric(Card& card) {
     const std::vector<const CardFinding*> findings = current(card);
     const CardFinding* proof = nullptr;
     for (const CardFinding* finding : findings)
       proof = finding->strength != Strength::kSuspicion ? finding : proof;
     if (const auto grounds = quarantine_grounds(card, findings)) {
-      if (card.state == State::kQuarantined || !is_refused(card, *grounds->second))
-        return {State::kQuarantined, grounds->first};
+      card.has_only_drift = grounds->has_only_drift;
+      if (card.state == State::kQuarantined ||
+          !is_refused(card, *grounds->decisive, grounds->is_weak))
+        return {State::kQuarantined, grounds->reason};
     }
     const Score score = scores_.of(card);
     const std::string suspicions = fmt::format("suspicions in {} score {:.2f}",
@@ -103,11 +123,11 @@ class Reputations {
     return {State::kHealthy, "it has worked cleanly since its release"};
   }
 
-  /// The reason to quarantine the card, with the deciding finding, or nothing if there is none.
-  [[nodiscard]] std::optional<std::pair<std::string, const CardFinding*>> quarantine_grounds(
-      const Card& card, const std::vector<const CardFinding*>& findings) const {
-    std::optional<std::pair<std::string, const CardFinding*>> grounds;
-    std::set<std::string_view> unplaced_runs;
+  /// The grounds to quarantine the card, if there are any. `findings` are its current ones.
+  [[nodiscard]] std::optional<Grounds> quarantine_grounds(const Card& card,
+                                                          const Findings& findings) const {
+    std::optional<Grounds> grounds;
+    Findings unplaced;
     bool is_replayed = false;
     for (const CardFinding* finding : findings) {
       if (finding->strength == Strength::kReplay) {
@@ -116,24 +136,47 @@ class Reputations {
       } else if (finding->strength != Strength::kProof || is_replayed) {
         continue;
       } else if (finding->is_placed) {
-        if (const std::int64_t proofs = index_.proofs_of(card.id); proofs >= rules_.proofs)
-          grounds = {fmt::format("it has {} against it", count_of(proofs, "independent proof")),
-                     finding};
-        else if (index_.was_convicted(card.id))
-          grounds = {"it has a new proof against it, after an earlier conviction", finding};
-      } else if (index_.stands_out(*finding) && unplaced_runs.insert(finding->run).second &&
-                 std::ssize(unplaced_runs) >= rules_.unplaced_proofs) {
-        grounds = {fmt::format("it is the only suspect that {} unplaced proofs have in common",
-                               unplaced_runs.size()),
-                   finding};
+        if (std::optional<Grounds> placed = placed_grounds(card, *finding)) grounds = placed;
+      } else if (index_.stands_out(*finding)) {
+        const std::int64_t before = independent_events(unplaced);
+        unplaced.push_back(finding);
+        if (const std::int64_t count = independent_events(unplaced);
+            count > before && count >= rules_.unplaced_proofs) {
+          grounds = {
+              fmt::format("it is the only suspect that {} unplaced proofs have in common", count),
+              finding, false, std::ranges::all_of(unplaced, &CardFinding::is_drift)};
+        }
       }
     }
     return grounds;
   }
 
+  /// The grounds that the card's placed proofs give, of which `decisive` is a current one.
+  ///
+  /// A bug in a job gives a burst of mismatches, or parts its replicas, while a bad card keeps
+  /// getting reruns wrong. So a few proofs are weak, unless enough of them are reruns that lie
+  /// apart in time.
+  [[nodiscard]] std::optional<Grounds> placed_grounds(const Card& card,
+                                                      const CardFinding& decisive) const {
+    Findings reruns = index_.proofs_on(card.id);
+    const std::int64_t count = independent_events(reruns);
+    const bool was_convicted = index_.was_convicted(card.id);
+    if (count < rules_.proofs && !was_convicted) return std::nullopt;
+    std::erase_if(reruns, std::mem_fn(&CardFinding::is_drift));
+    const bool keeps_erring =
+        independent_events(reruns) >= rules_.proofs &&
+        reruns.back()->last_at - std::ranges::min(reruns, {}, &CardFinding::first_at)->first_at >=
+            hours(rules_.lasting_hours);
+    return Grounds{count < rules_.proofs
+                       ? "it has a new proof against it, after an earlier conviction"
+                       : fmt::format("it has {} against it", count_of(count, "independent proof")),
+                   &decisive, !was_convicted && !keeps_erring && count < 2 * rules_.proofs,
+                   reruns.empty()};
+  }
+
   /// Whether a guard forbids taking the card out for this finding. If so, the refusal is added to
   /// the plan.
-  bool is_refused(const Card& card, const CardFinding& decisive) {
+  bool is_refused(const Card& card, const CardFinding& decisive, bool is_weak = false) {
     const auto refuse = [&](const char* guard, std::string reason) {
       plan_.refusals.push_back({guard, card.id, card.node, std::move(reason), decisive.first_at});
       return true;
@@ -144,6 +187,12 @@ class Reputations {
       return refuse("new_software",
                     fmt::format("{} is under {:g} hours old, so it takes a replay to blame a card",
                                 decisive.software, rules_.new_software_hours));
+    }
+    if (is_weak && rules_.can_replay &&
+        !fleet_state_.fruitless_replays.contains(replay_key(decisive))) {
+      return refuse("replay",
+                    "a job could have caused its few proofs, so it takes a failed replay or more "
+                    "proofs");
     }
     if (decisive.strength != Strength::kProof || fleet_state_.node_count < rules_.grace_from_nodes)
       return false;
@@ -194,7 +243,7 @@ class Reputations {
     for (const CardFinding* finding : index_.of(card.id)) {
       if (finding->strength != Strength::kSuspicion && finding->live_events() != 0 &&
           finding->last_at <= card.repaired_at && !rules_.is_stale(*finding, now_) &&
-          !fleet_state_.tasks.contains("replay " + finding->run)) {
+          !fleet_state_.tasks.contains(replay_key(*finding))) {
         plan_.refusals.push_back({"before_repair", card.id, card.node,
                                   "its proofs are from before its release", card.repaired_at});
         return;
@@ -218,6 +267,8 @@ class Reputations {
     return false;
   }
 
+  static std::string replay_key(const CardFinding& finding) { return "replay " + finding.run; }
+
   /// Queues one replay for each run with a proof or a lasting suspicion, unless a replay has
   /// already convicted the card.
   void queue_replay(const Card& card, State state) {
@@ -230,7 +281,7 @@ class Reputations {
       if (rules_.is_stale(*finding, now_) ||
           (finding->strength == Strength::kSuspicion && !is_lasting))
         continue;
-      if (std::string key = "replay " + finding->run; fleet_state_.tasks.insert(key).second)
+      if (std::string key = replay_key(*finding); fleet_state_.tasks.insert(key).second)
         (is_skipped ? plan_.skipped_tasks : plan_.tasks)
             .push_back({std::move(key), "replay", card.id, card.node, finding->run});
     }
@@ -243,6 +294,7 @@ class Reputations {
   FindingIndex index_;
   HealthPolicy health_policy_;
   Scores scores_;
+  std::set<std::string_view> in_storms_;  ///< The cards with a recent finding that is suppressed.
 };
 
 }  // namespace sdcwatch::fleet

@@ -36,7 +36,8 @@ struct Rules {
   bool remedies_ecc = false;
   bool remedies_timeout = false;
   bool remedies_throttling = false;
-  SharedParts parts;  ///< From the inventory.
+  bool can_replay = false;  ///< The site has a launcher for replays.
+  SharedParts parts;        ///< From the inventory.
 
   /// The time constant of a suspicion's decay, in milliseconds. Exposure is weighed over the same
   /// time.
