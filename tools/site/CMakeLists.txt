@@ -9,7 +9,7 @@ sdcwatch_part(sdcwatch_fleet OBJECT
   fleet/fleet_command.cpp fleet/dispatch/dispatch.cpp fleet/dispatch/hook.cpp fleet/dispatch/kubernetes.cpp
   fleet/dispatch/slurm.cpp fleet/service/service.cpp fleet/settings.cpp
   fleet/views/explain.cpp fleet/views/view.cpp fleet/views/status.cpp
-  fleet/diagnostics/acceptance.cpp fleet/diagnostics/tasks.cpp fleet/ingest/ingest.cpp)
+  fleet/diagnostics/acceptance.cpp fleet/diagnostics/tasks.cpp fleet/ingest/ingest.cpp fleet/ingest/trust.cpp)
 sdcwatch_embed_toml(sdcwatch_fleet)
 
 # A part of its own, so that cpp-httplib is not compiled again with each change to the fleet.

@@ -62,11 +62,13 @@ class FleetCommand {
                                      : arguments_.folders;
     if (folders.empty())
       throw ConfigError("name an evidence folder; none matches the setting evidence");
+    // An operator vouches for the folders that they name, but not for all that jobs write to.
+    fleet::Trust trust = arguments_.folders.empty() ? fleet::Trust(settings_) : fleet::Trust();
     fleet::Ingested total;
     for (const std::string& folder : folders) {
       try {
         const Progress progress("judging " + folder);
-        fleet::ingest(*ledger_, folder, {}, total);
+        fleet::ingest(*ledger_, trust, folder, {}, total);
       } catch (const EvidenceError& error) {
         total.problems.emplace_back(error.what());
       }

@@ -59,8 +59,13 @@ std::vector<Setting> list_settings(Settings& all, std::int64_t& format) {
           {"dispatch.kubectl", &all.kubectl, 1},
           {"dispatch.scontrol", &all.scontrol, 1},
           {"dispatch.squeue", &all.squeue, 1},
+          {"dispatch.sacct", &all.sacct, 1},
           {"dispatch.hook", &all.hook},
           {"dispatch.timeout_seconds", &all.scheduler_timeout_seconds, 0.01, 86400},
+          {"trust.users", &all.trusted_users},
+          {"trust.folders", &all.trusted_folders},
+          {"trust.namespaces", &all.namespaces},
+          {"trust.command", &all.trust_command},
           {"tests.launcher", &all.launcher},
           {"tests.references", &all.references},
           {"tests.python", &all.python},
@@ -106,6 +111,10 @@ class SettingsFile {
     for (const char* name : {"remedies.ecc", "remedies.timeout", "remedies.throttling"})
       require(!root.at_path(name).value_or(false) || all_.scheduler != "none", name,
               "needs dispatch.scheduler");
+    require(all_.namespaces.empty() || all_.scheduler != "slurm", "trust.namespaces",
+            "is not for Slurm, where a file's owner is its user");
+    require(std::ranges::count(all_.trusted_folders, "") == 0, "trust.folders",
+            "has an empty name");
     require(all_.inventory_dates.empty() || all_.inventory_dates == "day-first" ||
                 all_.inventory_dates == "month-first",
             "inventory.dates", "must be day-first or month-first");
@@ -121,6 +130,8 @@ class SettingsFile {
       all_.ledger = folder / all_.ledger;
     if (!all_.inventory.empty()) all_.inventory = folder / all_.inventory;
     for (std::string& pattern : all_.evidence) pattern = folder / pattern;
+    for (std::string& pattern : all_.trusted_folders) pattern = folder / pattern;
+    if (!all_.namespaces.empty()) all_.namespaces = folder / all_.namespaces;
     for (auto& [jobs, factory] : all_.factories) {
       if (factory.find(".py:") != std::string::npos) factory = folder / factory;
     }

@@ -19,8 +19,14 @@ struct Settings {
   Words kubectl{"kubectl"};
   Words scontrol{"scontrol"};
   Words squeue{"squeue"};
+  Words sacct{"sacct"};
   Words hook;
   double scheduler_timeout_seconds = 60;
+
+  Words trusted_users{"0"};
+  Words trusted_folders;   ///< Or patterns for them.
+  std::string namespaces;  ///< The folder that has one folder for each Kubernetes namespace.
+  Words trust_command;
 
   std::string launcher;
   Words references;

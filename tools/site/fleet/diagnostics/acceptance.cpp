@@ -7,7 +7,7 @@
 #include "job/replay/files.hpp"
 #include "programs.hpp"
 #include "site/fleet/clock.hpp"
-#include "site/fleet/ingest/attribution.hpp"
+#include "site/fleet/ingest/trust.hpp"
 
 namespace sdcwatch::fleet {
 namespace {

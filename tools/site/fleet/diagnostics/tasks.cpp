@@ -45,7 +45,8 @@ class TaskRunner {
     try {
       if (!replayed.verdict.empty()) {
         Ingested ignored;
-        ingest(ledger_, source.folder, source.job, ignored);
+        Trust trust(settings_, task_.run);
+        ingest(ledger_, trust, source.folder, source.job, ignored);
         task_.stage = replayed.verdict;
         return end(replayed.verdict, replayed.detail, replayed.captures);
       }

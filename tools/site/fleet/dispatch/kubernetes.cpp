@@ -76,6 +76,27 @@ class Kubernetes final : public Scheduler {
 
   bool is_vacant(const std::string& node) override { return job_pods_on(node).empty(); }
 
+  /// Kubernetes knows only the pods that have not been deleted. Any pod may name its node, so it
+  /// counts only once a container of it has started there.
+  Words nodes_used_by(const std::string& owner) override {
+    const auto has_started = [](const Json& container) {
+      return !at(container, "/state/running").is_null() ||
+             at(container, "/state/terminated/startedAt").is_string();
+    };
+    Words names;
+    for (const Json& pod : get("pods", {"--namespace=" + owner})) {
+      const Json node = at(pod, "/spec/nodeName");
+      const Json phase = at(pod, "/status/phase");
+      bool has_run = phase == "Running" || phase == "Succeeded";
+      for (const char* key : {"/status/initContainerStatuses", "/status/containerStatuses"}) {
+        const Json containers = at(pod, key);
+        has_run = has_run || std::any_of(containers.begin(), containers.end(), has_started);
+      }
+      if (has_run && node.is_string()) names.push_back(node);
+    }
+    return names;
+  }
+
  private:
   using Json = nlohmann::json;
   static constexpr const char* kState = "sdcwatch/state";

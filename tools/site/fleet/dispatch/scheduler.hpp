@@ -3,9 +3,11 @@
 // The interface to a cluster's scheduler. To add a scheduler, implement it, and list it in
 // `make_scheduler` and in settings.cpp.
 
+#include <iterator>
 #include <memory>
 #include <optional>
 #include <sdcwatch/error.hpp>
+#include <sstream>
 
 #include "common/launcher.hpp"
 #include "common/process.hpp"
@@ -59,6 +61,12 @@ class Scheduler {
     return {};
   }
 
+  /// The nodes on which the owner has had a job within `stale_days`, as far as the scheduler
+  /// remembers. The owner is a user's number, or in Kubernetes a namespace.
+  virtual Words nodes_used_by(const std::string& /*owner*/) {
+    throw SchedulerError("a hook cannot tell where jobs ran; set trust.command or trust.users");
+  }
+
   /// Runs the step's command, and returns its output.
   [[nodiscard]] std::string execute(const SchedulerStep& step) const {
     cli::CommandResult ended =
@@ -80,6 +88,12 @@ using cli::is_host_name;
 inline Words operator+(Words first, const Words& more) {
   first.insert(first.end(), more.begin(), more.end());
   return first;
+}
+
+/// Splits a command's output at white space.
+inline Words words_in(const std::string& text) {
+  std::istringstream stream(text);
+  return {std::istream_iterator<std::string>(stream), {}};
 }
 
 std::unique_ptr<Scheduler> make_kubernetes(const Settings& settings);

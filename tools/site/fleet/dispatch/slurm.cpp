@@ -1,4 +1,4 @@
-// The `Scheduler` for Slurm, through scontrol and squeue. Slurm has no conditional update, so the
+// The `Scheduler` for Slurm, through scontrol, squeue and sacct. Slurm has no conditional update, so the
 // dispatcher reads a node again just before it changes it.
 
 #include <sstream>
@@ -87,6 +87,25 @@ class Slurm final : public Scheduler {
     return steps;
   }
 
+  /// squeue knows a job until `MinJobAge` after its end. sacct knows older ones, but needs
+  /// accounting, which many clusters lack, so its failure counts only if squeue knows none.
+  Words nodes_used_by(const std::string& owner) override {
+    std::string lists = execute(
+        {"read Slurm's jobs", settings().squeue + Words{"--all", "--noheader", "--states=all",
+                                                        "--user=" + owner, "--format=%N"}});
+    try {
+      lists += execute({"read Slurm's accounting",
+                        settings().sacct +
+                            Words{"--allocations", "--duplicates", "--noheader", "--parsable2",
+                                  "--user=" + owner, "--format=NodeList",
+                                  fmt::format("--starttime=now-{}minutes",
+                                              days(settings().rules.stale_days) / 60'000)}});
+    } catch (const SchedulerError&) {
+      if (words_in(lists).empty()) throw;
+    }
+    return expand(lists);
+  }
+
  private:
   static constexpr std::string_view kPrefix = "sdcwatch: ";
   /// It is added to the node's own weight, which can so be told again.
@@ -104,6 +123,25 @@ class Slurm final : public Scheduler {
     if (found == std::string::npos) return {};
     const std::size_t first = found + key.size();
     return line.substr(first, line.find(' ', first) - first);
+  }
+
+  /// The names in host lists such as `gpu-[1-4]`, given one list on each line.
+  [[nodiscard]] Words expand(const std::string& lists) const {
+    constexpr std::size_t kBatchBytes = 32 << 10;  // Linux takes up to 128 KiB in one argument.
+    std::set<std::string> distinct;
+    std::istringstream lines(lists);
+    for (std::string line; std::getline(lines, line);) {
+      // For a job that never ran, sacct prints "None assigned".
+      if (!line.empty() && line.find(' ') == std::string::npos) distinct.insert(line);
+    }
+    std::string names;
+    for (auto next = distinct.begin(); next != distinct.end();) {
+      std::string batch = *next++;
+      while (next != distinct.end() && batch.size() < kBatchBytes) batch += ',' + *next++;
+      names += execute(
+          {"expand Slurm's host lists", settings().scontrol + Words{"show", "hostnames", batch}});
+    }
+    return words_in(names);
   }
 
   [[nodiscard]] std::string ask_queue(const std::string& node, const std::string& states,

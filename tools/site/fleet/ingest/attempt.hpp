@@ -12,33 +12,36 @@ namespace sdcwatch::fleet {
 /// One attempt's logs, with the judge that reads them for as long as the job is running.
 class FollowedAttempt {
  public:
-  FollowedAttempt(std::string folder, detail::Attempt runs, detail::Workers& workers)
-      : folder_(std::move(folder)), runs_(std::move(runs)), workers_(workers) {}
+  FollowedAttempt(std::string folder, detail::Attempt runs, detail::Workers& workers, Trust& trust)
+      : folder_(std::move(folder)), runs_(std::move(runs)), workers_(workers), trust_(trust) {}
 
   [[nodiscard]] const detail::Attempt& runs() const noexcept { return runs_; }
   [[nodiscard]] bool is_live() const noexcept { return judge_ != nullptr; }
   /// Whether the last `follow` ran out of time with records left to judge.
   [[nodiscard]] bool is_behind() const noexcept { return is_behind_; }
 
-  void set_diagnoses(Attribution::Diagnoses diagnoses) {
+  /// Why some or all of it is kept out of the ledger, or "".
+  [[nodiscard]] const std::string& refusal() const noexcept { return admission_.problem; }
+
+  void set_diagnoses(Diagnoses diagnoses) {
     if (diagnoses.size() != diagnoses_.size()) checked_at_ = 0;
     diagnoses_ = std::move(diagnoses);
   }
 
   /// Judges the logs to their present ends, and stores the report. Returns nothing if the ledger
-  /// already has exactly these files.
+  /// already has exactly these files, or if all of them are refused.
   std::optional<detail::AttemptVerdict> judge_to_end(Database& ledger) {
     // Taken before the last read, so that anything written after that read shows as a change.
     const std::string files = fingerprint();
     std::optional<detail::AttemptVerdict> verdict;
     std::unique_ptr<cli::AttemptJudge> judge = std::move(judge_);
     checked_at_ = 0;
-    if (!has_fingerprint(ledger, files)) {
+    if (const std::optional<std::string> admitted = admit_if_new(ledger, files)) {
       if (!judge) judge = std::make_unique<cli::AttemptJudge>(runs_, workers_);
       verdict = judge->finish();
-      AttemptReport report = report_of(*judge, *verdict);
+      AttemptReport report = report_of(*judge, *verdict, admission_);
       report.extent += 1;
-      report.fingerprint = files;
+      report.fingerprint = *admitted;
       store_report(ledger, report);
     }
     checked_at_ = now();
@@ -85,10 +88,33 @@ class FollowedAttempt {
     if (now() - checked_at_ < patience || (lacks_ranks && now() - found_at_ < patience))
       return false;
     last_fingerprint_ = fingerprint();
-    if (!has_fingerprint(ledger, last_fingerprint_))
+    if (admit_if_new(ledger, last_fingerprint_))
       judge_ = std::make_unique<cli::AttemptJudge>(runs_, workers_);
     checked_at_ = now();
     return is_live();
+  }
+
+  /// Checks the files anew, and returns whether any run is admitted.
+  bool admit(Database& ledger) {
+    admission_ = trust_.admit(ledger, folder_, runs_, diagnoses_);
+    return std::ranges::any_of(runs_, [&](const auto& run) {
+      return !admission_.refused_runs.contains(run_id(run->identity));
+    });
+  }
+
+  /// The fingerprint under which to store the admitted part of `files`, unless there is none or the
+  /// ledger has it. A part has a fingerprint of its own, so that the rest can still follow.
+  std::optional<std::string> admit_if_new(Database& ledger, std::string files) {
+    admission_ = {};
+    if (has_fingerprint(ledger, files) || !admit(ledger)) return std::nullopt;
+    if (admission_.problem.empty()) return files;
+    std::uint64_t hash = 0;
+    for (const std::string& run : admission_.refused_runs)
+      hash = detail::mix(hash, detail::hash_text(run));
+    for (const auto& [name, diagnosis] : admission_.diagnoses)
+      hash = detail::mix(hash, diagnosis.verdict);
+    files += fmt::format("-{:016x}", hash);
+    return has_fingerprint(ledger, files) ? std::nullopt : std::optional(files);
   }
 
   /// A hash of the folder, the logs' sizes and the diagnoses, which changes whenever there is more
@@ -106,8 +132,8 @@ class FollowedAttempt {
   }
 
   [[nodiscard]] AttemptReport report_of(const cli::AttemptJudge& judge,
-                                        const detail::AttemptVerdict& verdict) const {
-    AttemptReport report = Attribution(judge, runs_, diagnoses_, now()).report(verdict);
+                                        const detail::AttemptVerdict& verdict, const Admission& admission) const {
+    AttemptReport report = Attribution(judge, runs_, admission, now()).report(verdict);
     report.folder = cli::as_utf8(folder_);
     return report;
   }
@@ -118,14 +144,14 @@ class FollowedAttempt {
     std::erase_if(verdict.findings, [&](const Finding& finding) {
       return finding.first_step + kUnsettledSteps >= static_cast<std::uint64_t>(judge_->step());
     });
-    const AttemptReport report = report_of(*judge_, verdict);
+    const AttemptReport report = report_of(*judge_, verdict, {diagnoses_});
     // Write only if a finding has changed, or another minute of exposure has passed.
     std::uint64_t digest =
         detail::mix(std::ranges::max(report.runs, {}, &AttemptReport::Run::ended).ended / 60'000);
     for (const AttemptReport::Finding& finding : report.findings)
       digest = detail::mix(digest, detail::hash_text(finding.id), finding.events);
     if (digest == reported_digest_) return;
-    store_report(ledger, report);
+    if (admit(ledger)) store_report(ledger, report_of(*judge_, verdict, admission_));
     judge_->store();
     reported_digest_ = digest;
   }
@@ -133,7 +159,9 @@ class FollowedAttempt {
   std::string folder_;
   detail::Attempt runs_;
   detail::Workers& workers_;
-  Attribution::Diagnoses diagnoses_;
+  Trust& trust_;
+  Diagnoses diagnoses_;
+  Admission admission_;
   std::unique_ptr<cli::AttemptJudge> judge_;
   std::string last_fingerprint_;
   std::uint64_t reported_digest_ = 0;

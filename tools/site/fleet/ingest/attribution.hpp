@@ -6,20 +6,16 @@
 
 #include "common/text.hpp"
 #include "job/judging.hpp"
-#include "site/fleet/ledger/ledger.hpp"
+#include "trust.hpp"
 
 namespace sdcwatch::fleet {
 
-inline std::string run_id(const detail::Identity& who) { return fmt::format("{:016x}", who.run); }
-
-/// Builds the ledger's report on one attempt.
+/// Builds the ledger's report on the admitted part of one attempt.
 class Attribution {
  public:
-  using Diagnoses = std::map<std::string, detail::Diagnosis>;
-
   Attribution(const cli::AttemptJudge& judge, const detail::Attempt& runs,
-              const Diagnoses& diagnoses, Time now)
-      : judge_(judge), runs_(runs), diagnoses_(diagnoses), now_(now) {}
+              const Admission& admission, Time now)
+      : judge_(judge), runs_(runs), diagnoses_(admission.diagnoses), refused_runs_(admission.refused_runs), now_(now) {}
 
   /// Moves the report out, so call it only once.
   AttemptReport report(detail::AttemptVerdict verdict) {
@@ -51,6 +47,13 @@ class Attribution {
   void add_run(const detail::RankCursor& cursor) {
     using detail::DropCause;
     const detail::Identity& who = cursor.identity();
+    report_.extent +=
+        2 * (std::clamp<detail::Step>(cursor.last_step(), -1, detail::Step{1} << 40) + 1);
+    if (refused_runs_.contains(run_id(who))) {
+      report_.is_whole = false;
+      return;
+    }
+    cursors_.push_back(&cursor);
     const std::string node = cli::as_utf8(who.node_id);
     const Time started = moment(who.started_ns / 1'000'000);
     // A rank that has recorded nothing earns its card no exposure.
@@ -59,8 +62,6 @@ class Attribution {
         {run_id(who), cli::as_utf8(device_of(who)), node, cli::as_utf8(who.software), who.rank,
          started, has_records ? std::max(started, moment(cursor.timestamp().unix_ms)) : started,
          cli::as_utf8(who.gpu_model)});
-    report_.extent +=
-        2 * (std::clamp<detail::Step>(cursor.last_step(), -1, detail::Step{1} << 40) + 1);
     for (const DropCause cause :
          {DropCause::kSizeCap, DropCause::kDamaged, DropCause::kMissingSegment})
       report_.is_whole = report_.is_whole && !cursor.drops().contains(cause);
@@ -86,7 +87,7 @@ class Attribution {
     const auto run = std::ranges::lower_bound(report_.runs, rank, {}, &AttemptReport::Run::rank);
     if (run == report_.runs.end() || run->rank != rank) return;
     const auto index = static_cast<std::size_t>(run - report_.runs.begin());
-    const detail::RankCursor& cursor = judge_.cursors()[index];
+    const detail::RankCursor& cursor = *cursors_[index];
     // A network path includes switches and other nodes, so a proof against it is only a suspicion
     // of this node.
     const bool is_path = finding.component == Component::kPath;
@@ -133,7 +134,9 @@ class Attribution {
   const cli::AttemptJudge& judge_;
   const detail::Attempt& runs_;
   const Diagnoses& diagnoses_;
+  const std::set<std::string>& refused_runs_;
   Time now_;
+  std::vector<const detail::RankCursor*> cursors_;  ///< One for each run of the report.
   AttemptReport report_;
 };
 

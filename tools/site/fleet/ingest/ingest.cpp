@@ -9,9 +9,9 @@
 namespace sdcwatch::fleet {
 namespace {
 
-Attribution::Diagnoses diagnoses_of(const detail::Attempt& runs,
+Diagnoses diagnoses_of(const detail::Attempt& runs,
                                     const detail::EvidenceFolder& files) {
-  Attribution::Diagnoses own;
+  Diagnoses own;
   for (const auto& entry : files.diagnoses()) {
     if (std::ranges::any_of(runs,
                             [&](const auto& run) { return run->identity.run == entry.second.run; }))
@@ -20,12 +20,14 @@ Attribution::Diagnoses diagnoses_of(const detail::Attempt& runs,
   return own;
 }
 
-/// Stores one health report. Returns why it cannot be read, or "".
-std::string store_health_report(Database& ledger, const std::filesystem::path& path,
+/// Stores one health report. Returns why it cannot be read or is refused, or "".
+std::string store_health_report(Database& ledger, Trust& trust, const std::filesystem::path& path,
                                 const std::string& folder) {
   try {
-    store_report(ledger, health::read_report(path), cli::as_utf8(folder), now());
-    return {};
+    const health::Report report = health::read_report(path);
+    std::string refusal = trust.refusal_of(ledger, path, report);
+    if (refusal.empty()) store_report(ledger, report, cli::as_utf8(folder), now());
+    return refusal;
   } catch (const EvidenceError& error) {
     return error.what();
   }
@@ -33,7 +35,7 @@ std::string store_health_report(Database& ledger, const std::filesystem::path& p
 
 }  // namespace
 
-void ingest(Database& ledger, const std::string& folder, const std::string& job, Ingested& total) {
+void ingest(Database& ledger, Trust& trust, const std::string& folder, const std::string& job, Ingested& total) {
   const std::string path = std::filesystem::weakly_canonical(std::filesystem::absolute(folder));
   detail::EvidenceFolder files(path, job);
   files.refresh();
@@ -41,7 +43,7 @@ void ingest(Database& ledger, const std::string& folder, const std::string& job,
   if (!job.empty() || (attempts.empty() && files.health_reports().empty()))
     attempts = files.attempts();  // If there is none, it says why.
   for (const std::filesystem::path& report : files.health_reports()) {
-    const std::string problem = store_health_report(ledger, report, path);
+    const std::string problem = store_health_report(ledger, trust, report, path);
     if (problem.empty()) {
       ++total.health_reports;
     } else {
@@ -50,10 +52,13 @@ void ingest(Database& ledger, const std::string& folder, const std::string& job,
   }
   detail::Workers workers(0);
   for (const detail::Attempt& runs : attempts) {
-    FollowedAttempt attempt(path, runs, workers);
+    FollowedAttempt attempt(path, runs, workers, trust);
     attempt.set_diagnoses(diagnoses_of(runs, files));
+    const auto verdict = attempt.judge_to_end(ledger);
+    if (!attempt.refusal().empty()) total.problems.push_back(attempt.refusal());
+    if (!verdict && !attempt.refusal().empty()) continue;
     ++total.attempts;
-    if (const auto verdict = attempt.judge_to_end(ledger)) {
+    if (verdict) {
       total.findings += std::ssize(verdict->findings);
       total.gaps += std::ssize(verdict->gaps);
     } else {
@@ -97,7 +102,7 @@ void Ingester::list(const std::string& path, Folder& folder) {
     if (known != folder.attempts.end() && known->second.runs() == runs) {
       attempts.insert(folder.attempts.extract(known));
     } else {
-      attempts.try_emplace(key, path, runs, workers_);
+      attempts.try_emplace(key, path, runs, workers_, trust_);
       folder.busy_at = now();
     }
     attempts.at(key).set_diagnoses(diagnoses_of(runs, folder.files));
@@ -113,7 +118,7 @@ void Ingester::follow_health(Database& ledger, const std::string& path, Folder& 
     const auto known = folder.reports.find(report);
     const std::string problem = known != folder.reports.end() && known->second == written
                                     ? ""
-                                    : store_health_report(ledger, report, path);
+                                    : store_health_report(ledger, trust_, report, path);
     if (problem.empty()) {
       taken[report] = written;
     } else {
@@ -151,6 +156,7 @@ Ingester::Progress Ingester::follow(Database& ledger) {
       } catch (const std::exception& error) {
         folder.problem = fmt::format("{}: {}", path, error.what());
       }
+      if (folder.problem.empty()) folder.problem = attempt.refusal();
       if (!attempt.is_live()) continue;
       folder.busy_at = now();
       ++progress.live;

@@ -17,9 +17,9 @@ struct Ingested {
   Words problems;
 };
 
-/// Judges and stores all evidence in `folder`, or only that of `job` if it is given, and adds to
-/// `total`.
-void ingest(Database& ledger, const std::string& folder, const std::string& job, Ingested& total);
+/// Judges and stores the evidence in `folder` that `trust` admits, and adds to `total`. If `job` is
+/// given, it takes only that job's.
+void ingest(Database& ledger, Trust& trust, const std::string& folder, const std::string& job, Ingested& total);
 
 /// The canonical paths of the folders that match any of the shell patterns, sorted.
 Words matching_folders(const Words& patterns);
@@ -33,7 +33,7 @@ class Ingester {
     Words problems;
   };
 
-  explicit Ingester(const Settings& settings) : settings_(settings), workers_(0) {}
+  explicit Ingester(const Settings& settings) : settings_(settings), workers_(0), trust_(settings) {}
 
   /// Stores what is new in all folders. It throws only the ledger's errors, and returns others as
   /// `problems`.
@@ -51,10 +51,11 @@ class Ingester {
   };
 
   void list(const std::string& path, Folder& folder);
-  static void follow_health(Database& ledger, const std::string& path, Folder& folder);
+  void follow_health(Database& ledger, const std::string& path, Folder& folder);
 
   const Settings& settings_;
   detail::Workers workers_;
+  Trust trust_;
   std::map<std::string, Folder> folders_;
 };
 

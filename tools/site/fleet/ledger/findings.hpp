@@ -59,6 +59,27 @@ inline RunSource source_of_run(Database& ledger, const std::string& run) {
   return found.empty() ? RunSource{} : found[0];
 }
 
+/// Where a run took place, and the folder from which it was last ingested.
+struct RunPlace {
+  std::string node;
+  std::string card;
+  std::string folder;
+
+  friend bool operator==(const RunPlace&, const RunPlace&) = default;
+};
+
+/// By run. Runs that the ledger lacks are absent.
+inline std::map<std::string, RunPlace> load_run_places(Database& ledger,
+                                                       const std::vector<std::string>& ids) {
+  std::map<std::string, RunPlace> places;
+  ledger.run_rows(
+      "SELECT r.id, node, card, folder FROM runs r JOIN attempts a ON a.id = r.attempt WHERE r.id "
+      "IN (VALUES",
+      1, Values(ids.begin(), ids.end()), ")",
+      [&](Row& row) { places.insert({row.text(), {row.text(), row.text(), row.text()}}); });
+  return places;
+}
+
 /// The run of each proof of wrong numbers that counts against the card, and was seen after `since`.
 inline std::vector<RunSource> proven_runs(Database& ledger, const std::string& card,
                                           Time since = 0) {

@@ -64,6 +64,16 @@ inline Node load_node(Database& ledger, const std::string& id) {
   return load_nodes(ledger, "id = ?", {id}).at(0);
 }
 
+/// The node that each of these cards is in. Cards that the ledger lacks are absent.
+inline std::map<std::string, std::string> load_card_nodes(Database& ledger,
+                                                          const std::vector<std::string>& ids) {
+  std::map<std::string, std::string> nodes;
+  ledger.run_rows("SELECT id, node FROM cards WHERE id IN (VALUES", 1,
+                  Values(ids.begin(), ids.end()), ")",
+                  [&](Row& row) { nodes.insert({row.text(), row.text()}); });
+  return nodes;
+}
+
 /// All cards but those that stand for a node.
 inline std::vector<Card> load_gpus(Database& ledger) {
   return load_cards(ledger, "id <> node || '/'");

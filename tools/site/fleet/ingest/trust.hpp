@@ -1,0 +1,76 @@
+#pragma once
+
+// Decides for which nodes a piece of evidence may speak. Whoever can write to a followed folder can
+// name any node in a log, so its owner must have had a job there. docs/trust.md has the model.
+
+#include <sdcwatch/evidence/folder.hpp>
+
+#include "file_owners.hpp"
+#include "site/fleet/ledger/ledger.hpp"
+
+namespace sdcwatch::fleet {
+
+using Diagnoses = std::map<std::string, detail::Diagnosis>;  ///< By file name.
+
+inline std::string run_id(const detail::Identity& who) { return fmt::format("{:016x}", who.run); }
+
+/// The part of an attempt that may enter the ledger.
+struct Admission {
+  Diagnoses diagnoses;  ///< Those that are refused are still here, but have no verdict.
+  std::set<std::string> refused_runs{};
+  std::string problem{};  ///< Why something is refused, or empty.
+};
+
+/// Checks evidence on its way into the ledger. It remembers the scheduler's answers, since a
+/// scheduler soon forgets a job that has ended. It is for use by one thread.
+class Trust {
+ public:
+  /// Takes all evidence at its word, as from an operator.
+  Trust() = default;
+  /// Checks evidence against the scheduler's record, unless the site has neither a scheduler nor
+  /// `trust.command`. Given the run that the fleet has just `replayed`, it asks the ledger instead:
+  /// the job may be long gone, or an operator may have brought it.
+  explicit Trust(const Settings& settings, std::string replayed = {});
+
+  /// `folder` is the canonical path under which the logs were found.
+  Admission admit(Database& ledger, const std::string& folder, const detail::Attempt& runs,
+                  const Diagnoses& diagnoses);
+  /// A health report is taken whole or not at all. Returns why it is refused, or "".
+  std::string refusal_of(Database& ledger, const std::filesystem::path& file,
+                         const health::Report& report);
+
+ private:
+  using Owners = std::set<std::string>;
+
+  /// The statement that a node was used, and held a card. `card` may be empty.
+  struct Claim {
+    std::string node;
+    std::string card;
+    std::string refusal{};
+  };
+
+  /// What the scheduler has said of one owner.
+  struct Usage {
+    std::map<std::string, Time> nodes;  ///< When it last listed each.
+    std::set<std::string> denied;       ///< Nodes that were asked for, and not listed.
+    Time asked_at = 0;
+    std::string failure;  ///< Of the last question.
+  };
+
+  void check_logs(Database& ledger, const std::string& folder, const detail::Attempt& runs,
+                  Admission& admission);
+  void check_replayed(Database& ledger, const std::string& folder, const detail::Attempt& runs,
+                      Admission& admission) const;
+  [[nodiscard]] Owners owners_of(const detail::Attempt& runs) const;
+  void check_diagnoses(const std::string& folder, const detail::Attempt& runs, const Owners& owners,
+                       Admission& admission) const;
+  void check_claims(Database& ledger, const Owners& owners, std::vector<Claim>& claims);
+  const Usage& usage_of(const std::string& owner, const std::vector<Claim>& claims);
+
+  const Settings* settings_ = nullptr;  ///< Null if nothing is checked.
+  std::optional<FileOwners> file_owners_;
+  std::string replayed_;
+  std::map<std::string, Usage> usage_;
+};
+
+}  // namespace sdcwatch::fleet
