@@ -1,9 +1,11 @@
-// Usage: bench_fleet_year [YEARS [usual|no-replays|many-strays|creeping [NODES [LEDGER]]]]
+// Usage: bench_fleet_year [YEARS [usual|no-replays|many-strays|many-bad|creeping [NODES [LEDGER]]]]
 // The policy over simulated years, beside one that takes a node out at its first finding.
 
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <filesystem>
+#include <optional>
 #include <site/fleet/clock.hpp>
 #include <utility>
 
@@ -32,6 +34,8 @@ struct Defect {
   Strength shows_as = Strength::kProof;
   Time first_finding = 0;
   Time removed = 0;
+  /// In `many-bad`, it errs at the same times whatever the policy does, so two can be compared.
+  std::optional<Random> own_random{};
 };
 
 struct Tally {
@@ -60,10 +64,12 @@ class Year {
       ledger_->run("PRAGMA synchronous = OFF");
       ledger_->run("PRAGMA journal_mode = MEMORY");
     }
-    for (int i = 0; i < (cluster_.slots() + 500) / 1000; ++i) {
+    const bool has_many_bad = variant_ == "many-bad";
+    for (int i = 0; i < (has_many_bad ? 6 : (cluster_.slots() + 500) / 1000); ++i) {
       defects_.push_back({random_.below(cluster_.slots()), start_ + random_.below(330) * kDay,
                           static_cast<Time>(kHour * std::pow(720, random_.uniform())),
                           random_.chance(0.25) ? Strength::kSuspicion : Strength::kProof});
+      if (has_many_bad) defects_.back().own_random.emplace(1000 * seed + i);
     }
   }
 
@@ -123,7 +129,8 @@ class Year {
     for (int i = random_.count(slots, (variant_ == "many-strays" ? 100 : 1000) * kYear); i > 0; --i)
       report_finding(random_.below(slots), Strength::kProof);
     for (Defect& defect : defects_) {
-      if (defect.onset > now_ || defect.removed != 0 || random_.count(1, defect.once_in) == 0 ||
+      Random& random = defect.own_random ? *defect.own_random : random_;
+      if (defect.onset > now_ || defect.removed != 0 || random.count(1, defect.once_in) == 0 ||
           cluster_.job_at(defect.slot) == nullptr) {
         continue;
       }
@@ -255,8 +262,11 @@ int main(int argc, char** argv) try {
   const int years = argc > 1 ? std::stoi(argv[1]) : 1;
   const std::string variant = argc > 2 ? argv[2] : "usual";
   const int nodes = argc > 3 ? std::stoi(argv[3]) : 2048;
-  if (!std::set<std::string>{"usual", "no-replays", "many-strays", "creeping"}.contains(variant))
-    throw std::runtime_error("the variant must be usual, no-replays, many-strays or creeping");
+  const std::set<std::string> variants{"usual", "no-replays", "many-strays", "many-bad",
+                                       "creeping"};
+  if (!variants.contains(variant))
+    throw std::runtime_error(
+        fmt::format("the variant must be one of {}", fmt::join(variants, ", ")));
   const std::string scratch =
       std::filesystem::temp_directory_path() / fmt::format("fleet-year-{}.db", getpid());
   Tally tally;

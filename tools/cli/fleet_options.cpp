@@ -34,7 +34,8 @@ void add_fleet_commands(CLI::App& app, Dispatcher& dispatcher) {
 
   add("ingest", "Judge evidence, add it to the ledger, and update the states",
       "evidence --ledger fleet.db", "0 all was added, 2 some could not be read or trusted")
-      ->add_option("DIR", arguments.folders, "Evidence folders that you vouch for (default: from --config, checked)");
+      ->add_option("DIR", arguments.folders,
+                   "Evidence folders that you vouch for (default: from --config, checked)");
   add("status", "Print the nodes' states, and what the guards refuse", "--ledger fleet.db --json",
       "0 printed, 2 cannot read");
   named(add("explain", "Print the evidence and the decisions on a node or a GPU",

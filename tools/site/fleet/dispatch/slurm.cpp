@@ -1,5 +1,5 @@
-// The `Scheduler` for Slurm, through scontrol, squeue and sacct. Slurm has no conditional update, so the
-// dispatcher reads a node again just before it changes it.
+// The `Scheduler` for Slurm, through scontrol, squeue and sacct. Slurm has no conditional update,
+// so the dispatcher reads a node again just before it changes it.
 
 #include <sstream>
 
@@ -94,12 +94,12 @@ class Slurm final : public Scheduler {
         {"read Slurm's jobs", settings().squeue + Words{"--all", "--noheader", "--states=all",
                                                         "--user=" + owner, "--format=%N"}});
     try {
-      lists += execute({"read Slurm's accounting",
-                        settings().sacct +
-                            Words{"--allocations", "--duplicates", "--noheader", "--parsable2",
-                                  "--user=" + owner, "--format=NodeList",
-                                  fmt::format("--starttime=now-{}minutes",
-                                              days(settings().rules.stale_days) / 60'000)}});
+      lists += execute(
+          {"read Slurm's accounting",
+           settings().sacct + Words{"--allocations", "--duplicates", "--noheader", "--parsable2",
+                                    "--user=" + owner, "--format=NodeList",
+                                    fmt::format("--starttime=now-{}minutes",
+                                                days(settings().rules.stale_days) / 60'000)}});
     } catch (const SchedulerError&) {
       if (words_in(lists).empty()) throw;
     }

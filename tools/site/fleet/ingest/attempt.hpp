@@ -94,19 +94,17 @@ class FollowedAttempt {
     return is_live();
   }
 
-  /// Checks the files anew, and returns whether any run is admitted.
-  bool admit(Database& ledger) {
-    admission_ = trust_.admit(ledger, folder_, runs_, diagnoses_);
-    return std::ranges::any_of(runs_, [&](const auto& run) {
-      return !admission_.refused_runs.contains(run_id(run->identity));
-    });
+  [[nodiscard]] bool has_admitted_run() const {
+    return admission_.refused_runs.size() < runs_.size();
   }
 
   /// The fingerprint under which to store the admitted part of `files`, unless there is none or the
   /// ledger has it. A part has a fingerprint of its own, so that the rest can still follow.
   std::optional<std::string> admit_if_new(Database& ledger, std::string files) {
     admission_ = {};
-    if (has_fingerprint(ledger, files) || !admit(ledger)) return std::nullopt;
+    if (has_fingerprint(ledger, files)) return std::nullopt;
+    admission_ = trust_.admit(ledger, folder_, runs_, diagnoses_);
+    if (!has_admitted_run()) return std::nullopt;
     if (admission_.problem.empty()) return files;
     std::uint64_t hash = 0;
     for (const std::string& run : admission_.refused_runs)
@@ -132,7 +130,8 @@ class FollowedAttempt {
   }
 
   [[nodiscard]] AttemptReport report_of(const cli::AttemptJudge& judge,
-                                        const detail::AttemptVerdict& verdict, const Admission& admission) const {
+                                        const detail::AttemptVerdict& verdict,
+                                        const Admission& admission) const {
     AttemptReport report = Attribution(judge, runs_, admission, now()).report(verdict);
     report.folder = cli::as_utf8(folder_);
     return report;
@@ -145,13 +144,19 @@ class FollowedAttempt {
       return finding.first_step + kUnsettledSteps >= static_cast<std::uint64_t>(judge_->step());
     });
     const AttemptReport report = report_of(*judge_, verdict, {diagnoses_});
-    // Write only if a finding has changed, or another minute of exposure has passed.
-    std::uint64_t digest =
-        detail::mix(std::ranges::max(report.runs, {}, &AttemptReport::Run::ended).ended / 60'000);
+    std::uint64_t findings = 0;
     for (const AttemptReport::Finding& finding : report.findings)
-      digest = detail::mix(digest, detail::hash_text(finding.id), finding.events);
+      findings = detail::mix(findings, detail::hash_text(finding.id), finding.events);
+    // Write only if a finding has changed, or another minute of exposure has passed.
+    const std::uint64_t digest = detail::mix(
+        findings, std::ranges::max(report.runs, {}, &AttemptReport::Run::ended).ended / 60'000);
     if (digest == reported_digest_) return;
-    if (admit(ledger)) store_report(ledger, report_of(*judge_, verdict, admission_));
+    // Checking opens every file, which exposure alone is not worth.
+    if (findings != admitted_findings_ || !refusal().empty()) {
+      admission_ = trust_.admit(ledger, folder_, runs_, diagnoses_);
+      admitted_findings_ = findings;
+    }
+    if (has_admitted_run()) store_report(ledger, report_of(*judge_, verdict, admission_));
     judge_->store();
     reported_digest_ = digest;
   }
@@ -165,6 +170,7 @@ class FollowedAttempt {
   std::unique_ptr<cli::AttemptJudge> judge_;
   std::string last_fingerprint_;
   std::uint64_t reported_digest_ = 0;
+  std::uint64_t admitted_findings_ = 0;  ///< The digest of the findings at the last check.
   Time found_at_ = now();
   Time checked_at_ = 0;  ///< When the judge last advanced, or the files were last checked.
   bool is_behind_ = false;

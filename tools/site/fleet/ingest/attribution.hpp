@@ -15,7 +15,11 @@ class Attribution {
  public:
   Attribution(const cli::AttemptJudge& judge, const detail::Attempt& runs,
               const Admission& admission, Time now)
-      : judge_(judge), runs_(runs), diagnoses_(admission.diagnoses), refused_runs_(admission.refused_runs), now_(now) {}
+      : judge_(judge),
+        runs_(runs),
+        diagnoses_(admission.diagnoses),
+        refused_runs_(admission.refused_runs),
+        now_(now) {}
 
   /// Moves the report out, so call it only once.
   AttemptReport report(detail::AttemptVerdict verdict) {
@@ -28,8 +32,14 @@ class Attribution {
     add_diagnoses(verdict, runs_, diagnoses_);
     for (const Finding& finding : verdict.findings) {
       for (const int rank : suspects_of(finding)) attribute(finding, rank);
-      if (finding.component == Component::kSoftware || finding.component == Component::kPath)
-        report_.charged_elsewhere.emplace(to_string(finding.check), finding.first_step);
+      const bool is_path = finding.component == Component::kPath;
+      if (finding.kind == FindingKind::kNumeric &&
+          (is_path || finding.component == Component::kSoftware)) {
+        report_.other_causes.push_back(
+            {std::string(is_path ? "" : to_string(finding.check)),
+             static_cast<std::int64_t>(finding.first_step),
+             static_cast<std::int64_t>(std::max(finding.first_step, finding.last_step))});
+      }
     }
     return std::move(report_);
   }

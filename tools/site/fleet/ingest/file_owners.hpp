@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <sdcwatch/error.hpp>
 
@@ -27,6 +28,10 @@ class Untrusted : public Error {
 /// may run as any user.
 class FileOwners {
  public:
+  /// Is given a path that leads to the very file whose owner is told, even if another has taken its
+  /// name meanwhile.
+  using Reader = std::function<void(const std::filesystem::path& same)>;
+
   /// Throws `ConfigError` if `trust.users` names a user who does not exist.
   explicit FileOwners(const Settings& settings)
       : needs_namespaces_(settings.scheduler == "kubernetes") {
@@ -36,15 +41,18 @@ class FileOwners {
     if (!settings.namespaces.empty()) namespaces_ = without_links(settings.namespaces) + '/';
   }
 
-  /// The owner of the file at a canonical path. Nothing if the site trusts the file. Throws `Untrusted` if no one owner can be named.
-  [[nodiscard]] std::optional<std::string> of(const std::filesystem::path& file) const {
+  /// The owner of the file at a canonical path, or nothing if the site trusts the file. Throws
+  /// `Untrusted` if no one owner can be named.
+  [[nodiscard]] std::optional<std::string> of(const std::filesystem::path& file,
+                                              const Reader& read) const {
     const std::string& path = file.native();
-    for (const std::string& folder : folders_) {
-      if (path.starts_with(folder + '/') ||
-          fnmatch(folder.c_str(), path.c_str(), FNM_PATHNAME | FNM_LEADING_DIR) == 0)
-        return std::nullopt;
-    }
-    if (namespaces_.empty() && !needs_namespaces_) return user_of(file);
+    const bool is_trusted = std::ranges::any_of(folders_, [&](const std::string& folder) {
+      return path.starts_with(folder + '/') ||
+             fnmatch(folder.c_str(), path.c_str(), FNM_PATHNAME | FNM_LEADING_DIR) == 0;
+    });
+    if (!is_trusted && namespaces_.empty() && !needs_namespaces_) return user_of(file, read);
+    read(file);
+    if (is_trusted) return std::nullopt;
     const std::size_t end = path.find('/', namespaces_.size());
     if (namespaces_.empty() || !path.starts_with(namespaces_) || end == std::string::npos)
       throw Untrusted("it is in no namespace's folder; set trust.namespaces or trust.folders");
@@ -56,6 +64,26 @@ class FileOwners {
   }
 
  private:
+  /// Holds a file open, and has a path that leads to it.
+  class OpenFile {
+   public:
+    explicit OpenFile(const std::filesystem::path& file)
+        : descriptor_(open(file.c_str(), O_PATH | O_NOFOLLOW | O_CLOEXEC)) {
+      if (descriptor_ < 0) throw Untrusted(fmt::format("{} cannot be opened", file.string()));
+    }
+    OpenFile(const OpenFile&) = delete;
+    OpenFile& operator=(const OpenFile&) = delete;
+    ~OpenFile() { close(descriptor_); }
+
+    [[nodiscard]] int descriptor() const noexcept { return descriptor_; }
+    [[nodiscard]] std::filesystem::path path() const {
+      return fmt::format("/proc/self/fd/{}", descriptor_);
+    }
+
+   private:
+    int descriptor_;
+  };
+
   static uid_t number_of(const std::string& user) {
     if (!user.empty() && user.size() <= 10 &&
         user.find_first_not_of("0123456789") == std::string::npos)
@@ -76,20 +104,19 @@ class FileOwners {
     return known.substr(0, known.find_last_not_of('/') + 1);
   }
 
-  /// A link could lend a forged file the owner of another. So the owner and the real path are both
-  /// read from one open descriptor.
-  [[nodiscard]] std::optional<std::string> user_of(const std::filesystem::path& file) const {
-    const int descriptor = open(file.c_str(), O_PATH | O_NOFOLLOW | O_CLOEXEC);
-    if (descriptor < 0) throw Untrusted(fmt::format("{} cannot be opened", file.string()));
-    struct stat status {};
+  /// A link or a rename could lend a forged file the owner of another. So the owner, the real path
+  /// and the content are all read from one open descriptor.
+  [[nodiscard]] std::optional<std::string> user_of(const std::filesystem::path& file,
+                                                   const Reader& read) const {
+    const OpenFile opened(file);
+    struct stat status{};
     std::error_code ignored;
-    const bool is_plain =
-        fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode) &&
-        std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", descriptor), ignored) == file;
-    close(descriptor);
+    const bool is_plain = fstat(opened.descriptor(), &status) == 0 && S_ISREG(status.st_mode) &&
+                          read_symlink(opened.path(), ignored) == file;
     if (!is_plain) throw Untrusted(fmt::format("{} is reached through a link", file.string()));
     if ((status.st_mode & S_IWOTH) != 0)
       throw Untrusted(fmt::format("anyone may write to {}", file.string()));
+    read(opened.path());
     if (users_.contains(status.st_uid)) return std::nullopt;
     return std::to_string(status.st_uid);
   }

@@ -9,8 +9,7 @@
 namespace sdcwatch::fleet {
 namespace {
 
-Diagnoses diagnoses_of(const detail::Attempt& runs,
-                                    const detail::EvidenceFolder& files) {
+Diagnoses diagnoses_of(const detail::Attempt& runs, const detail::EvidenceFolder& files) {
   Diagnoses own;
   for (const auto& entry : files.diagnoses()) {
     if (std::ranges::any_of(runs,
@@ -24,7 +23,7 @@ Diagnoses diagnoses_of(const detail::Attempt& runs,
 std::string store_health_report(Database& ledger, Trust& trust, const std::filesystem::path& path,
                                 const std::string& folder) {
   try {
-    const health::Report report = health::read_report(path);
+    health::Report report = health::read_report(path);
     std::string refusal = trust.refusal_of(ledger, path, report);
     if (refusal.empty()) store_report(ledger, report, cli::as_utf8(folder), now());
     return refusal;
@@ -35,7 +34,8 @@ std::string store_health_report(Database& ledger, Trust& trust, const std::files
 
 }  // namespace
 
-void ingest(Database& ledger, Trust& trust, const std::string& folder, const std::string& job, Ingested& total) {
+void ingest(Database& ledger, Trust& trust, const std::string& folder, const std::string& job,
+            Ingested& total) {
   const std::string path = std::filesystem::weakly_canonical(std::filesystem::absolute(folder));
   detail::EvidenceFolder files(path, job);
   files.refresh();

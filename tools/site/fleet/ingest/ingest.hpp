@@ -19,7 +19,8 @@ struct Ingested {
 
 /// Judges and stores the evidence in `folder` that `trust` admits, and adds to `total`. If `job` is
 /// given, it takes only that job's.
-void ingest(Database& ledger, Trust& trust, const std::string& folder, const std::string& job, Ingested& total);
+void ingest(Database& ledger, Trust& trust, const std::string& folder, const std::string& job,
+            Ingested& total);
 
 /// The canonical paths of the folders that match any of the shell patterns, sorted.
 Words matching_folders(const Words& patterns);
@@ -33,7 +34,8 @@ class Ingester {
     Words problems;
   };
 
-  explicit Ingester(const Settings& settings) : settings_(settings), workers_(0), trust_(settings) {}
+  explicit Ingester(const Settings& settings)
+      : settings_(settings), workers_(0), trust_(settings) {}
 
   /// Stores what is new in all folders. It throws only the ledger's errors, and returns others as
   /// `problems`.

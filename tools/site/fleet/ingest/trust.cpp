@@ -5,8 +5,8 @@
 
 #include <sdcwatch/judge/detail/verdict/attempt_verdict.hpp>
 
-#include "site/fleet/dispatch/scheduler.hpp"
 #include "site/fleet/ledger/journal.hpp"
+#include "site/health/report.hpp"
 
 namespace sdcwatch::fleet {
 namespace {
@@ -16,12 +16,12 @@ bool is_there(const std::filesystem::path& file) {
   return exists(symlink_status(file, ignored));
 }
 
-/// The nodes on which the owner has had a job within `stale_days`. Throws `SchedulerError`.
-Words ask_for_nodes(const Settings& settings, const std::string& owner) {
-  if (!is_host_name(owner)) throw SchedulerError("that is not a plain name");
-  const std::unique_ptr<Scheduler> scheduler = make_scheduler(settings);
-  if (settings.trust_command.empty()) return scheduler->nodes_used_by(owner);
-  return words_in(scheduler->execute({"run trust.command", settings.trust_command + Words{owner}}));
+/// Throws `Untrusted` unless the file is a log of this run, on this card.
+void require_log_of(const detail::Identity& who, const std::filesystem::path& file) {
+  const std::optional<detail::Header> header = detail::read_header(file);
+  if (!header || header->identity.run != who.run || header->identity.node_id != who.node_id ||
+      header->identity.gpu_uuid != who.gpu_uuid)
+    throw Untrusted(fmt::format("the log of rank {} has been replaced", who.rank));
 }
 
 /// Raises at most one alert a day, since anyone can write more evidence to refuse.
@@ -41,14 +41,14 @@ void alert_on_refusal(Database& ledger, const std::string& problem) {
 
 Trust::Trust(const Settings& settings, std::string replayed) : replayed_(std::move(replayed)) {
   if (settings.scheduler == "none" && settings.trust_command.empty()) return;
-  settings_ = &settings;
   file_owners_.emplace(settings);
+  record_.emplace(settings);
 }
 
 Admission Trust::admit(Database& ledger, const std::string& folder, const detail::Attempt& runs,
                        const Diagnoses& diagnoses) {
   Admission admission{diagnoses};
-  if (settings_ == nullptr) return admission;
+  if (!file_owners_) return admission;
   if (!replayed_.empty()) {
     check_replayed(ledger, folder, runs, admission);
     return admission;
@@ -61,19 +61,22 @@ Admission Trust::admit(Database& ledger, const std::string& folder, const detail
   }
   if (admission.problem.empty()) return admission;
   admission.problem = cli::as_utf8(fmt::format(
-      "{}: job {} is not trusted for {} of its {}: {}", folder, runs[0]->identity.job_key(),
-      admission.refused_runs.empty() ? "a diagnosis" : std::to_string(admission.refused_runs.size()),
-      count_of(std::ssize(runs), "rank"), admission.problem));
+      "{}: job {} is not trusted for {}: {}", folder, runs[0]->identity.job_key(),
+      admission.refused_runs.empty() ? "a diagnosis"
+                                     : fmt::format("{} of its {}", admission.refused_runs.size(),
+                                                   count_of(std::ssize(runs), "rank")),
+      admission.problem));
   alert_on_refusal(ledger, admission.problem);
   return admission;
 }
 
 std::string Trust::refusal_of(Database& ledger, const std::filesystem::path& file,
-                              const health::Report& report) {
-  if (settings_ == nullptr) return {};
+                              health::Report& report) {
+  if (!file_owners_) return {};
   if (!replayed_.empty()) return "a replay brings no health report";
   try {
-    const std::optional<std::string> owner = file_owners_->of(file);
+    const std::optional<std::string> owner = file_owners_->of(
+        file, [&](const std::filesystem::path& same) { report = health::read_report(same); });
     if (!owner) return {};
     std::vector<Claim> claims;
     // A sweep of the fabric may be started from a login node, of which it says nothing.
@@ -111,7 +114,8 @@ void Trust::check_logs(Database& ledger, const std::string& folder, const detail
   // The id of another's run would have this report taken for that job's.
   const auto known = load_run_places(ledger, ids);
   for (std::size_t i = 0; i < ids.size(); ++i) {
-    if (const auto same = known.find(ids[i]); same != known.end() &&
+    if (const auto same = known.find(ids[i]);
+        same != known.end() &&
         (same->second.node != claims[i].node || same->second.card != claims[i].card))
       claims[i].refusal = fmt::format("the ledger has its run {} on another card", ids[i]);
     if (claims[i].refusal.empty()) continue;
@@ -134,29 +138,40 @@ void Trust::check_replayed(Database& ledger, const std::string& folder, const de
             RunPlace{cli::as_utf8(who.node_id), cli::as_utf8(device_of(who)), cli::as_utf8(folder)})
       admission.refused_runs.insert(run_id(who));
   }
+  bool is_partial = !admission.refused_runs.empty();
   for (auto& [name, diagnosis] : admission.diagnoses) {
-    if (diagnosis.verdict == detail::ReplayVerdict::kHardware &&
-        fmt::format("{:016x}", diagnosis.run) != replayed_)
-      diagnosis.verdict = detail::ReplayVerdict::kNotComparable;
+    if (diagnosis.verdict != detail::ReplayVerdict::kHardware ||
+        fmt::format("{:016x}", diagnosis.run) == replayed_)
+      continue;
+    diagnosis.verdict = detail::ReplayVerdict::kNotComparable;
+    is_partial = true;
   }
-  admission.problem = "it is taken in only for a replay's verdict";
+  if (is_partial) admission.problem = "it is taken in only for a replay's verdict";
 }
 
 /// All who wrote a file that the judge reads. Ranks are judged against each other, so each of them
 /// bears on every rank's findings.
 Trust::Owners Trust::owners_of(const detail::Attempt& runs) const {
   Owners owners;
-  const auto add = [&](const std::filesystem::path& file) {
-    if (!is_there(file)) return false;  // The size cap removes old segments.
-    if (std::optional<std::string> owner = file_owners_->of(file)) owners.insert(*owner);
-    return true;
+  const auto add = [&](const std::filesystem::path& file, const FileOwners::Reader& read) {
+    try {
+      if (std::optional<std::string> owner = file_owners_->of(file, read)) owners.insert(*owner);
+      return true;
+    } catch (const std::runtime_error& error) {
+      if (!is_there(file)) return false;  // The size cap may remove a segment at any moment.
+      throw Untrusted(error.what());
+    }
   };
   bool is_capped = false;
   for (const auto& run : runs) {
+    const auto check = [&](const std::filesystem::path& same) {
+      require_log_of(run->identity, same);
+    };
     std::size_t present = 0;
-    for (const auto& [number, file] : run->segments) present += add(file) ? 1 : 0;
-    if (present == 0) throw Untrusted(fmt::format("the log of rank {} is gone", run->identity.rank));
-    add(run->journal);
+    for (const auto& [number, file] : run->segments) present += add(file, check) ? 1 : 0;
+    if (present == 0)
+      throw Untrusted(fmt::format("the log of rank {} is gone", run->identity.rank));
+    if (!run->journal.empty()) add(run->journal, check);
     is_capped = is_capped || present <= run->segments.rbegin()->first;
   }
   if (!is_capped) return owners;
@@ -167,13 +182,14 @@ Trust::Owners Trust::owners_of(const detail::Attempt& runs) const {
        at.increment(error)) {
     if (at->path().extension() == detail::kJudgementExtension &&
         at->path().filename().native().find(run_id(runs[0]->identity)) != std::string::npos)
-      add(at->path());
+      add(at->path(), [](const std::filesystem::path& /*same*/) {});
   }
   return owners;
 }
 
-/// Keeps the verdict of each diagnosis that the job's owner, or someone trusted, has put in a folder
-/// `diagnoses` above the logs. It is read again from there, since the listing goes by name alone.
+/// Keeps the verdict of each diagnosis that the job's owner, or someone trusted, has put in a
+/// folder `diagnoses` above the logs. It is read again from there, since the listing goes by name
+/// alone.
 void Trust::check_diagnoses(const std::string& folder, const detail::Attempt& runs,
                             const Owners& owners, Admission& admission) const {
   for (auto& [name, diagnosis] : admission.diagnoses) {
@@ -183,8 +199,10 @@ void Trust::check_diagnoses(const std::string& folder, const detail::Attempt& ru
          above = above.parent_path()) {
       const std::filesystem::path file = above / "diagnoses" / name;
       try {
-        const std::optional<std::string> owner = file_owners_->of(file);
-        if (!owner || owners.contains(*owner)) vouched = detail::read_diagnosis(file);
+        std::optional<detail::Diagnosis> read;
+        const std::optional<std::string> owner = file_owners_->of(
+            file, [&](const std::filesystem::path& same) { read = detail::read_diagnosis(same); });
+        if (!owner || owners.contains(*owner)) vouched = std::move(read);
       } catch (const std::runtime_error&) {
         continue;  // It is not here, or has no one owner.
       }
@@ -200,56 +218,36 @@ void Trust::check_diagnoses(const std::string& folder, const detail::Attempt& ru
 
 /// Sets the `refusal` of each claim that the owners may not make.
 void Trust::check_claims(Database& ledger, const Owners& owners, std::vector<Claim>& claims) {
-  // A card's record follows it. So a job that could move a card could blame it on a node of its
-  // own, and have the blame carried back to the card's real node.
   Words cards;
-  for (const Claim& claim : claims) cards.push_back(claim.card);
-  const auto homes = load_card_nodes(ledger, cards);
-  for (Claim& claim : claims) {
-    const auto known = homes.find(claim.card);
-    const std::string home = claim.card.ends_with('/') ? claim.card.substr(0, claim.card.size() - 1)
-                             : known != homes.end()    ? known->second
-                                                       : claim.node;
-    if (home != claim.node)
-      claim.refusal = fmt::format("it has the card {} in {}, but the ledger has that card in {}",
-                                  claim.card, claim.node, home);
+  std::set<std::string> nodes;
+  for (const Claim& claim : claims) {
+    cards.push_back(claim.card);
+    nodes.insert(claim.node);
   }
   for (const std::string& owner : owners) {
-    const Usage& usage = usage_of(owner, claims);
+    const SchedulerRecord::Usage& usage = record_->usage_of(owner, nodes);
     for (Claim& claim : claims) {
       if (usage.nodes.contains(claim.node)) continue;
-      claim.refusal = fmt::format("{} is not known to have had a job on {}{}{}",
-                                  file_owners_->describe(owner), claim.node,
-                                  usage.failure.empty() ? "" : "; ", usage.failure);
+      claim.refusal =
+          fmt::format("{} is not known to have had a job on {}{}{}", file_owners_->describe(owner),
+                      claim.node, usage.failure.empty() ? "" : "; ", usage.failure);
     }
   }
-}
-
-/// Asks the scheduler if a node is claimed for the first time. It asks again for a node that it has
-/// denied after `patience_seconds`, and for the others after an hour.
-const Trust::Usage& Trust::usage_of(const std::string& owner, const std::vector<Claim>& claims) {
-  Usage& usage = usage_[owner];
-  const Time age = now() - usage.asked_at;
-  const auto is_in_question = [&](const Claim& claim) {
-    if (usage.nodes.contains(claim.node)) return age >= kHour;
-    return !usage.denied.contains(claim.node) || age >= seconds(settings_->patience_seconds);
-  };
-  if (std::ranges::none_of(claims, is_in_question)) return usage;
-  if (age >= seconds(settings_->patience_seconds)) usage.denied.clear();
-  usage.asked_at = now();
-  usage.failure.clear();
-  try {
-    for (const std::string& node : ask_for_nodes(*settings_, owner)) usage.nodes[node] = now();
-  } catch (const SchedulerError& error) {
-    usage.failure = error.what();
+  // A card's record follows it. So a job that could move a card could blame it on a node of its
+  // own, and have the blame carried back to the card's real node. A node that has left the cluster
+  // cannot be harmed, and in a cloud its cards return under another node's name.
+  const auto homes = load_card_nodes(ledger, cards);
+  for (Claim& claim : claims) {
+    if (!claim.refusal.empty()) continue;
+    if (claim.card.ends_with('/') && claim.card != claim.node + '/') {
+      claim.refusal = fmt::format("its card {} stands for another node", claim.card);
+    } else if (const auto home = homes.find(claim.card); home != homes.end() &&
+                                                         home->second != claim.node &&
+                                                         !record_->is_gone(home->second)) {
+      claim.refusal = fmt::format("it has the card {} in {}, but the ledger has that card in {}",
+                                  claim.card, claim.node, home->second);
+    }
   }
-  std::erase_if(usage.nodes, [&](const auto& node) {
-    return now() - node.second > days(settings_->rules.stale_days);
-  });
-  for (const Claim& claim : claims) {
-    if (!usage.nodes.contains(claim.node)) usage.denied.insert(claim.node);
-  }
-  return usage;
 }
 
 }  // namespace sdcwatch::fleet

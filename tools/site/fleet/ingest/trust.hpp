@@ -6,6 +6,7 @@
 #include <sdcwatch/evidence/folder.hpp>
 
 #include "file_owners.hpp"
+#include "scheduler_record.hpp"
 #include "site/fleet/ledger/ledger.hpp"
 
 namespace sdcwatch::fleet {
@@ -21,8 +22,7 @@ struct Admission {
   std::string problem{};  ///< Why something is refused, or empty.
 };
 
-/// Checks evidence on its way into the ledger. It remembers the scheduler's answers, since a
-/// scheduler soon forgets a job that has ended. It is for use by one thread.
+/// Checks evidence on its way into the ledger. It is for use by one thread.
 class Trust {
  public:
   /// Takes all evidence at its word, as from an operator.
@@ -35,9 +35,10 @@ class Trust {
   /// `folder` is the canonical path under which the logs were found.
   Admission admit(Database& ledger, const std::string& folder, const detail::Attempt& runs,
                   const Diagnoses& diagnoses);
-  /// A health report is taken whole or not at all. Returns why it is refused, or "".
+  /// A health report is taken whole or not at all. Returns why it is refused, or "". `report` is
+  /// read again, from the file whose owner is checked.
   std::string refusal_of(Database& ledger, const std::filesystem::path& file,
-                         const health::Report& report);
+                         health::Report& report);
 
  private:
   using Owners = std::set<std::string>;
@@ -49,14 +50,6 @@ class Trust {
     std::string refusal{};
   };
 
-  /// What the scheduler has said of one owner.
-  struct Usage {
-    std::map<std::string, Time> nodes;  ///< When it last listed each.
-    std::set<std::string> denied;       ///< Nodes that were asked for, and not listed.
-    Time asked_at = 0;
-    std::string failure;  ///< Of the last question.
-  };
-
   void check_logs(Database& ledger, const std::string& folder, const detail::Attempt& runs,
                   Admission& admission);
   void check_replayed(Database& ledger, const std::string& folder, const detail::Attempt& runs,
@@ -65,12 +58,10 @@ class Trust {
   void check_diagnoses(const std::string& folder, const detail::Attempt& runs, const Owners& owners,
                        Admission& admission) const;
   void check_claims(Database& ledger, const Owners& owners, std::vector<Claim>& claims);
-  const Usage& usage_of(const std::string& owner, const std::vector<Claim>& claims);
 
-  const Settings* settings_ = nullptr;  ///< Null if nothing is checked.
-  std::optional<FileOwners> file_owners_;
+  std::optional<FileOwners> file_owners_;  ///< Empty if nothing is checked, as is `record_`.
+  std::optional<SchedulerRecord> record_;
   std::string replayed_;
-  std::map<std::string, Usage> usage_;
 };
 
 }  // namespace sdcwatch::fleet

@@ -23,6 +23,13 @@ class ReportWriter {
  private:
   using FindingKeys = std::set<std::pair<std::string_view, std::string_view>>;  ///< Id and card.
 
+  struct StoredFinding {
+    std::string id, card, node, check;
+    std::int64_t step;
+    bool is_proof;  ///< Of wrong numbers.
+    bool is_placed;
+  };
+
   /// Creates or updates the attempt's row. Ranks' logs appear in any order, so the attempt is
   /// looked up by any of its runs. Returns false if the ledger already has a later report.
   bool store_attempt() {
@@ -130,29 +137,35 @@ class ReportWriter {
                std::ssize(report_.runs);
   }
 
-  /// Withdraws the attempt's stored findings that the report lacks, except for these:
-  ///
-  /// - A replay's verdict stands, even if its file is gone.
-  /// - A proof that has recurred, or whose card is out, stands unless the report charges the same
-  ///   fault to something else. A judge that falls silent has not shown the card to be sound.
-  void withdraw_missing(const std::string& attempt, const FindingKeys& listed) {
-    struct Stored {
-      std::string id, card, node, check;
-      std::int64_t step;
-      bool is_weighty;
+  /// Whether the report accounts for the fault behind a proof that it lacks: it charges the fault
+  /// to software or a path, has another proof of it on the same card, or has narrowed its suspects.
+  [[nodiscard]] bool accounts_for(const StoredFinding& proof) const {
+    const auto is_cause = [&](const AttemptReport::OtherCause& cause) {
+      return (cause.check.empty() || cause.check == proof.check) &&
+             cause.first_step <= proof.step && proof.step <= cause.last_step;
     };
-    const std::vector<Stored> all = ledger_.rows(
-        "SELECT finding, card, f.node, check_name, step, CASE WHEN kind = 'numeric' AND strength = "
-        "1 AND is_placed = 1 AND (events > 1 OR state IN ('quarantined', 'in_repair')) THEN 1 ELSE "
-        "0 END FROM flags f JOIN cards c ON c.id = f.card WHERE attempt = ? AND strength < 2 AND "
-        "is_withdrawn = 0",
+    const auto is_successor = [&](const AttemptReport::Finding& finding) {
+      return finding.strength == Strength::kProof && finding.check == proof.check &&
+             finding.step == proof.step && (finding.card == proof.card || !proof.is_placed);
+    };
+    return std::ranges::any_of(report_.other_causes, is_cause) ||
+           std::ranges::any_of(report_.findings, is_successor);
+  }
+
+  /// Withdraws the attempt's stored findings that the report lacks. A replay's verdict stands, even
+  /// if its file is gone. So does a proof that the report does not account for: a judge that falls
+  /// silent has not shown the card to be sound.
+  void withdraw_missing(const std::string& attempt, const FindingKeys& listed) {
+    const std::vector<StoredFinding> all = ledger_.rows(
+        "SELECT finding, card, node, check_name, step, CASE WHEN kind = 'numeric' THEN strength "
+        "ELSE 0 END, is_placed FROM flags WHERE attempt = ? AND strength < 2 AND is_withdrawn = 0",
         {attempt}, [](Row& row) {
-          return Stored{row.text(), row.text(),   row.text(),
-                        row.text(), row.number(), row.number() != 0};
+          return StoredFinding{row.text(),   row.text(),        row.text(),       row.text(),
+                               row.number(), row.number() != 0, row.number() != 0};
         });
-    for (const Stored& stored : all) {
+    for (const StoredFinding& stored : all) {
       if (listed.contains({stored.id, stored.card})) continue;
-      if (!stored.is_weighty || report_.charged_elsewhere.contains({stored.check, stored.step})) {
+      if (!stored.is_proof || accounts_for(stored)) {
         ledger_.run("UPDATE flags SET is_withdrawn = 1 WHERE finding = ? AND card = ?",
                     {stored.id, stored.card});
         continue;
@@ -211,8 +224,8 @@ class ReportWriter {
         21, rows,
         "ON CONFLICT (finding, card) DO UPDATE SET is_withdrawn = 0, detail = excluded.detail, "
         "trials = excluded.trials, " +
-            keep_extreme("flags", "events", '>') + ", " + keep_extreme("flags", "last_at", '>') + ", " +
-            keep_extreme("flags", "first_at", '<'));
+            keep_extreme("flags", "events", '>') + ", " + keep_extreme("flags", "last_at", '>') +
+            ", " + keep_extreme("flags", "first_at", '<'));
   }
 
   /// The assignment, for an upsert, that keeps the larger ('>') or the smaller ('<') of the old and

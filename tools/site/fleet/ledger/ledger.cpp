@@ -38,7 +38,8 @@ std::vector<CardFinding> load_findings(Database& ledger, Time since) {
   return ledger.rows(
       "SELECT finding, card, node, run, CASE WHEN kind = 'health' THEN check_name ELSE family END, "
       "software, rank, ranks, nodes, strength, is_placed, events, excused_events, first_at, "
-      "last_at, kind, detail, site, CASE WHEN strength = 1 THEN check_name ELSE '' END, step FROM " +
+      "last_at, kind, detail, site, CASE WHEN strength = 1 THEN check_name ELSE '' END, step "
+      "FROM " +
           rows + " f JOIN attempts a ON a.id = f.attempt",
       {since, since}, [](Row& row) {
         return CardFinding{row.text(),        row.text(),

@@ -50,6 +50,13 @@ struct AttemptReport {
     std::string kind = "numeric";
   };
 
+  /// A fault that the judge charges to software or to a network path.
+  struct OtherCause {
+    std::string check;  ///< Empty for a path, since any check may see what that has damaged.
+    std::int64_t first_step = 0;
+    std::int64_t last_step = 0;
+  };
+
   std::string job;
   std::string family;
   std::string folder{};
@@ -60,11 +67,11 @@ struct AttemptReport {
   std::string fingerprint{};  ///< A hash of its files, once they are judged to their ends.
   std::vector<Run> runs{};
   std::vector<Finding> findings{};
-  /// The check and the first step of each finding that is charged to software or to a path.
-  std::set<std::pair<std::string, std::int64_t>> charged_elsewhere{};
+  std::vector<OtherCause> other_causes{};
 };
 
 /// Stores a report. Storing it again changes nothing, and an earlier report undoes no later one.
+/// A later report withdraws a proof only by naming another cause for it.
 void store_report(Database& ledger, const AttemptReport& report);
 void store_report(Database& ledger, const health::Report& report, const std::string& folder,
                   Time now);

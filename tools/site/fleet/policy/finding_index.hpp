@@ -17,7 +17,8 @@ using Findings = std::vector<const CardFinding*>;
 /// site and step.
 inline std::int64_t independent_events(const Findings& proofs) {
   const auto events_of = [](const CardFinding* proof) {
-    return proof->is_placed ? proof->live_events() : std::min<std::int64_t>(proof->live_events(), 1);
+    return proof->is_placed ? proof->live_events()
+                            : std::min<std::int64_t>(proof->live_events(), 1);
   };
   Findings heaviest_first = proofs;
   std::ranges::stable_sort(heaviest_first, std::greater{}, events_of);
@@ -26,7 +27,8 @@ inline std::int64_t independent_events(const Findings& proofs) {
   std::int64_t total = 0;
   for (const CardFinding* proof : heaviest_first) {
     const bool is_new_run = runs.insert(proof->run).second;
-    const bool is_new_place = proof->site.empty() || places.emplace(proof->site, proof->step).second;
+    const bool is_new_place =
+        proof->site.empty() || places.emplace(proof->site, proof->step).second;
     total += is_new_run && is_new_place ? events_of(proof) : 0;
   }
   return total;

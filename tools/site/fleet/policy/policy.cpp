@@ -37,7 +37,9 @@ void suppress_storms(FleetState& fleet_state, const Rules& rules, std::string_vi
   for (CardFinding& finding : fleet_state.findings) {
     if (finding.kind != kind) continue;
     const Storms::Storm* storm = storms.containing(finding);
-    if (storm == nullptr && finding.suppressed_events != 0 && storms.stands_out(finding)) {
+    // An old storm leaves the horizon piece by piece, so its last cards would seem to stand out.
+    if (storm == nullptr && finding.suppressed_events != 0 && storms.stands_out(finding) &&
+        !rules.is_stale(finding, now)) {
       plan.suppressions.push_back({finding.id, finding.card, 0, ""});
       finding.suppressed_events = 0;
     }

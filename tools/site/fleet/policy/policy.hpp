@@ -2,8 +2,8 @@
 
 // The policy decides each card's and each node's state, in three stages:
 //
-// 1. `Storms` finds findings that came in crowds, which are then suppressed. A
-//    suppressed finding only keeps its card on watch.
+// 1. `Storms` finds findings that came in crowds, which are then suppressed. A suppressed
+//    finding only keeps its card on watch.
 // 2. `Reputations` gives each card the state that its remaining findings call for.
 // 3. `Limits` gives each node the state of its worst card, as far as the guards allow.
 //

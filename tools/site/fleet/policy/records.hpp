@@ -73,15 +73,19 @@ struct CardFinding {
   Time first_at = 0;
   Time last_at = 0;
   std::string kind = "numeric";
-  std::string detail{};  ///< Loaded only for a health check.
-  std::string site{};    ///< Loaded only for a health check or a proof.
-  std::string check{};   ///< Loaded only for a proof.
+  std::string detail{};   ///< Loaded only for a health check.
+  std::string site{};     ///< Loaded only for a health check or a proof.
+  std::string check{};    ///< Loaded only for a proof.
   std::int64_t step = 0;  ///< That of its first event.
 
   /// Whether it shows only that ranks came to hold different data. The job's own program can cause
   /// that, so it weighs less than a rerun that the card got wrong.
   [[nodiscard]] bool is_drift() const noexcept {
     return kind == "numeric" && (check == "replica" || check == "conservation");
+  }
+  /// The probability that a finding in its job would fall on its rank by chance.
+  [[nodiscard]] double chance_of_rank() const noexcept {
+    return 1 / static_cast<double>(std::max<std::int64_t>(1, job_ranks));
   }
   [[nodiscard]] bool is_drill() const noexcept { return run.starts_with(kDrillAttempt); }
   /// The events that count against the card.

@@ -2,9 +2,7 @@
 
 // The policy's second stage: the state of each card.
 
-#include <functional>
-#include <optional>
-
+#include "grounds.hpp"
 #include "health_policy.hpp"
 
 namespace sdcwatch::fleet {
@@ -20,7 +18,8 @@ class Reputations {
         plan_(plan),
         index_(fleet_state, rules, "numeric"),
         health_policy_(fleet_state, rules, now),
-        scores_(fleet_state, index_, rules, now) {
+        scores_(fleet_state, index_, rules, now),
+        weigher_(fleet_state, index_, rules, now) {
     for (const CardFinding& finding : fleet_state.findings) {
       if (finding.live_events() != 0 || rules.is_stale(finding, now)) continue;
       const auto card = fleet_state.cards.find(finding.card);
@@ -56,14 +55,6 @@ class Reputations {
   }
 
  private:
-  /// Why a card should be quarantined.
-  struct Grounds {
-    std::string reason;
-    const CardFinding* decisive = nullptr;
-    bool is_weak = false;  ///< They wait for a replay, where one is possible.
-    bool has_only_drift = false;
-  };
-
   void change_state(Card& card, Assessment assessment) {
     Decision decision{false, card.id, card.node, card.state, assessment.state, assessment.reason};
     for (const CardFinding* finding : index_.of(card.id)) {
@@ -99,7 +90,7 @@ class Reputations {
     const CardFinding* proof = nullptr;
     for (const CardFinding* finding : findings)
       proof = finding->strength != Strength::kSuspicion ? finding : proof;
-    if (const auto grounds = quarantine_grounds(card, findings)) {
+    if (const auto grounds = weigher_.against(card, findings)) {
       card.has_only_drift = grounds->has_only_drift;
       if (card.state == State::kQuarantined ||
           !is_refused(card, *grounds->decisive, grounds->is_weak))
@@ -121,57 +112,6 @@ class Reputations {
     if (card.exposure - card.exposure_at_release < hours(rules_.probation_hours))
       return {State::kOnProbation, "it has not yet worked long enough since its release"};
     return {State::kHealthy, "it has worked cleanly since its release"};
-  }
-
-  /// The grounds to quarantine the card, if there are any. `findings` are its current ones.
-  [[nodiscard]] std::optional<Grounds> quarantine_grounds(const Card& card,
-                                                          const Findings& findings) const {
-    std::optional<Grounds> grounds;
-    Findings unplaced;
-    bool is_replayed = false;
-    for (const CardFinding* finding : findings) {
-      if (finding->strength == Strength::kReplay) {
-        grounds = {"a replay has shown it to compute wrongly", finding};
-        is_replayed = !rules_.is_stale(*finding, now_);
-      } else if (finding->strength != Strength::kProof || is_replayed) {
-        continue;
-      } else if (finding->is_placed) {
-        if (std::optional<Grounds> placed = placed_grounds(card, *finding)) grounds = placed;
-      } else if (index_.stands_out(*finding)) {
-        const std::int64_t before = independent_events(unplaced);
-        unplaced.push_back(finding);
-        if (const std::int64_t count = independent_events(unplaced);
-            count > before && count >= rules_.unplaced_proofs) {
-          grounds = {
-              fmt::format("it is the only suspect that {} unplaced proofs have in common", count),
-              finding, false, std::ranges::all_of(unplaced, &CardFinding::is_drift)};
-        }
-      }
-    }
-    return grounds;
-  }
-
-  /// The grounds that the card's placed proofs give, of which `decisive` is a current one.
-  ///
-  /// A bug in a job gives a burst of mismatches, or parts its replicas, while a bad card keeps
-  /// getting reruns wrong. So a few proofs are weak, unless enough of them are reruns that lie
-  /// apart in time.
-  [[nodiscard]] std::optional<Grounds> placed_grounds(const Card& card,
-                                                      const CardFinding& decisive) const {
-    Findings reruns = index_.proofs_on(card.id);
-    const std::int64_t count = independent_events(reruns);
-    const bool was_convicted = index_.was_convicted(card.id);
-    if (count < rules_.proofs && !was_convicted) return std::nullopt;
-    std::erase_if(reruns, std::mem_fn(&CardFinding::is_drift));
-    const bool keeps_erring =
-        independent_events(reruns) >= rules_.proofs &&
-        reruns.back()->last_at - std::ranges::min(reruns, {}, &CardFinding::first_at)->first_at >=
-            hours(rules_.lasting_hours);
-    return Grounds{count < rules_.proofs
-                       ? "it has a new proof against it, after an earlier conviction"
-                       : fmt::format("it has {} against it", count_of(count, "independent proof")),
-                   &decisive, !was_convicted && !keeps_erring && count < 2 * rules_.proofs,
-                   reruns.empty()};
   }
 
   /// Whether a guard forbids taking the card out for this finding. If so, the refusal is added to
@@ -269,15 +209,16 @@ class Reputations {
 
   static std::string replay_key(const CardFinding& finding) { return "replay " + finding.run; }
 
-  /// Queues one replay for each run with a proof or a lasting suspicion, unless a replay has
-  /// already convicted the card.
+  /// Queues one replay for each run with a proof or a lasting suspicion, and for the last run of a
+  /// card with a high score, unless a replay has already convicted the card.
   void queue_replay(const Card& card, State state) {
     const std::vector<const CardFinding*> findings = current(card);
     const bool is_skipped =
         std::ranges::count(findings, Strength::kReplay, &CardFinding::strength) != 0;
+    const bool scores_high = state == State::kDerated || scores_.of(card).is_high(rules_);
     for (const CardFinding* finding : findings) {
       const bool is_lasting = finding->last_at - finding->first_at >= hours(rules_.lasting_hours) ||
-                              (state == State::kDerated && finding == findings.back());
+                              (scores_high && finding == findings.back());
       if (rules_.is_stale(*finding, now_) ||
           (finding->strength == Strength::kSuspicion && !is_lasting))
         continue;
@@ -294,6 +235,7 @@ class Reputations {
   FindingIndex index_;
   HealthPolicy health_policy_;
   Scores scores_;
+  ProofWeigher weigher_;
   std::set<std::string_view> in_storms_;  ///< The cards with a recent finding that is suppressed.
 };
 

@@ -56,6 +56,11 @@ struct Rules {
     return static_cast<std::int64_t>(std::ceil(share * static_cast<double>(nodes) - 1e-9));
   }
 
+  /// How many of a group's nodes make a storm, given the share that applies.
+  [[nodiscard]] double storm_size(double share, std::int64_t nodes) const noexcept {
+    return std::max(static_cast<double>(storm_nodes), share * static_cast<double>(nodes));
+  }
+
   /// Whether the finding is too old to act on.
   [[nodiscard]] bool is_stale(const CardFinding& finding, Time now) const noexcept {
     return now - finding.last_at > days(stale_days);

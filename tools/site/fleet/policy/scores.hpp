@@ -14,10 +14,18 @@ struct Score {
   std::int64_t jobs = 0;  ///< How many job families have raised them.
   Time span = 0;          ///< From the first suspicion to the last.
   double chance = 1;      ///< That a healthy card with the same exposure would score as much.
+  /// The `value` if all its suspicions as a noisy rank count as one job's. A rank number is noisy
+  /// if other cards are often suspected under it too, as rank 0 is for its extra work.
+  double value_past_ranks = 0;
 
-  [[nodiscard]] bool derates(const Rules& rules) const noexcept {
+  /// Whether the suspicions have recurred too often for chance, whatever their cause.
+  [[nodiscard]] bool is_high(const Rules& rules) const noexcept {
     return value >= rules.derate_score && jobs >= rules.derate_jobs &&
            span >= hours(rules.derate_hours) && chance <= rules.derate_chance;
+  }
+  /// A card that keeps landing on a noisy rank needs twice the score.
+  [[nodiscard]] bool derates(const Rules& rules) const noexcept {
+    return is_high(rules) && std::max(value_past_ranks, value / 2) >= rules.derate_score;
   }
   /// Whether a derated card stays derated. The threshold is half of that for derating, so that the
   /// state does not flap.
@@ -32,8 +40,10 @@ class Scores {
   Scores(const FleetState& fleet_state, const FindingIndex& index, const Rules& rules, Time now)
       : fleet_state_(fleet_state), rules_(rules) {
     for (const CardFinding* finding : index.all()) {
-      if (finding->strength == Strength::kSuspicion)
-        times_[finding->family].push_back(finding->last_at);
+      if (finding->strength != Strength::kSuspicion) continue;
+      times_[finding->family].push_back(finding->last_at);
+      ++suspicions_by_rank_[finding->rank];
+      chance_per_rank_ += finding->chance_of_rank();
     }
     for (const auto& [id, card] : fleet_state.cards) {
       if (index.of(id).empty()) continue;
@@ -64,6 +74,8 @@ class Scores {
   [[nodiscard]] Score weigh(const Card& card, const std::vector<const CardFinding*>& findings,
                             Time now) const {
     std::map<std::string_view, double> by_family;
+    std::map<std::string_view, double> by_family_on_quiet_ranks;
+    double on_noisy_ranks = 0;
     Score score;
     Time first = 0;
     for (const CardFinding* finding : findings) {
@@ -71,14 +83,32 @@ class Scores {
       const auto age = static_cast<double>(std::max<Time>(0, now - finding->last_at));
       const double crowd =
           others_beside(*finding, findings) / static_cast<double>(finding->job_ranks);
-      double& weight = by_family[finding->family];
-      weight = std::max(weight, std::exp(-age / rules_.mean_life()) / (1 + crowd / kCrowd));
+      const double weight = std::exp(-age / rules_.mean_life()) / (1 + crowd / kCrowd);
+      const auto raise = [&](double& heaviest) { heaviest = std::max(heaviest, weight); };
+      raise(by_family[finding->family]);
+      raise(is_noisy(finding->rank, findings) ? on_noisy_ranks
+                                              : by_family_on_quiet_ranks[finding->family]);
       first = first == 0 ? finding->last_at : first;
       score.span = finding->last_at - first;
     }
     for (const auto& [family, weight] : by_family) score.value += weight;
+    score.value_past_ranks = on_noisy_ranks;
+    for (const auto& [family, weight] : by_family_on_quiet_ranks) score.value_past_ranks += weight;
     score.jobs = std::ssize(by_family);
     return score;
+  }
+
+  /// Whether other cards' suspicions, suppressed ones included, fall on this rank number twice as
+  /// often as by chance. `own` are the findings of the card in question.
+  [[nodiscard]] bool is_noisy(std::int64_t rank, const Findings& own) const {
+    std::int64_t count = suspicions_by_rank_.at(rank);
+    double by_chance = chance_per_rank_;
+    for (const CardFinding* finding : own) {
+      if (finding->strength != Strength::kSuspicion) continue;
+      count -= finding->rank == rank ? 1 : 0;
+      by_chance -= finding->chance_of_rank();
+    }
+    return count >= rules_.storm_nodes && static_cast<double>(count) >= 2 * by_chance;
   }
 
   /// How many suspicions on other cards the finding's job family had within `storm_hours` of it.
@@ -109,6 +139,8 @@ class Scores {
   std::unordered_map<std::string_view, std::vector<Time>> times_;
   std::unordered_map<std::string_view, Score> scores_;
   double total_ = 0;
+  std::unordered_map<std::int64_t, std::int64_t> suspicions_by_rank_;
+  double chance_per_rank_ = 0;  ///< How many suspicions chance alone would put on a low rank.
 };
 
 }  // namespace sdcwatch::fleet

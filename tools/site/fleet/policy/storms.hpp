@@ -77,9 +77,7 @@ class Storms {
     if (is_for_drift) take_out_scripts(findings);
     const double share =
         strength == Strength::kSuspicion ? rules_.suspicion_storm_share : rules_.storm_share;
-    const auto threshold_for = [&](std::int64_t nodes) {
-      return std::max(static_cast<double>(rules_.storm_nodes), share * static_cast<double>(nodes));
-    };
+    const auto threshold_for = [&](std::int64_t nodes) { return rules_.storm_size(share, nodes); };
     const Time window = hours(rules_.storm_hours);
     const auto search_fleet = [&] {
       sweep(findings, window, "many_nodes", "across the fleet",
@@ -141,8 +139,7 @@ class Storms {
   /// only a large share of the nodes is a storm, as when the cooling fails.
   void search_checks() {
     const double threshold =
-        std::max(static_cast<double>(rules_.storm_nodes),
-                 rules_.suspicion_storm_share * static_cast<double>(fleet_state_.node_count));
+        rules_.storm_size(rules_.suspicion_storm_share, fleet_state_.node_count);
     noun_ = "findings";
     for (const bool is_severe : {false, true}) {
       strength_ = is_severe ? Strength::kProof : Strength::kSuspicion;
@@ -162,19 +159,16 @@ class Storms {
   void search_ranks(const Findings& findings, Time window) {
     std::unordered_map<const CardFinding*, double> chance_so_far;
     double sum = 0;
-    for (const CardFinding* finding : findings) chance_so_far[finding] = sum += chance_of(*finding);
+    for (const CardFinding* finding : findings)
+      chance_so_far[finding] = sum += finding->chance_of_rank();
     for (const auto& [rank, group] : group_by(findings, &CardFinding::rank)) {
       sweep(group, window, "follows_rank", fmt::format("as rank {}", rank),
             [&](const CardFinding& first, const CardFinding& last) {
-              const double chance = chance_so_far[&last] - chance_so_far[&first] + chance_of(first);
+              const double chance =
+                  chance_so_far[&last] - chance_so_far[&first] + first.chance_of_rank();
               return std::max(static_cast<double>(rules_.storm_nodes), 2 * chance - 1e-6);
             });
     }
-  }
-
-  /// The probability that the finding would fall on its rank by chance.
-  static double chance_of(const CardFinding& finding) noexcept {
-    return 1 / static_cast<double>(std::max<std::int64_t>(1, finding.job_ranks));
   }
 
   template <class Key>

@@ -167,7 +167,8 @@ class Service {
       metrics.gauge("pending_actions", "What the scheduler should have been told, and was not.",
                     pass_.pending);
       metrics.gauge("live_jobs", "Jobs whose evidence is being followed.", pass_.progress.live);
-      metrics.gauge("unreadable_folders", "Evidence folders that cannot be read, or trusted, in full.",
+      metrics.gauge("unreadable_folders",
+                    "Evidence folders that cannot be read, or trusted, in full.",
                     std::ssize(pass_.progress.problems));
     }
     if (server_) server_->publish(metrics.page());
