@@ -34,8 +34,9 @@ struct Defect {
   Strength shows_as = Strength::kProof;
   Time first_finding = 0;
   Time removed = 0;
-  /// In `many-bad`, it errs at the same times whatever the policy does, so two can be compared.
-  std::optional<Random> own_random{};
+  /// In `many-bad`, its errors and replays do not depend on the fleet's other random events. So two
+  /// policies meet the same faults, and can be compared.
+  std::optional<Random> errors{}, replays{};
 };
 
 struct Tally {
@@ -69,7 +70,9 @@ class Year {
       defects_.push_back({random_.below(cluster_.slots()), start_ + random_.below(330) * kDay,
                           static_cast<Time>(kHour * std::pow(720, random_.uniform())),
                           random_.chance(0.25) ? Strength::kSuspicion : Strength::kProof});
-      if (has_many_bad) defects_.back().own_random.emplace(1000 * seed + i);
+      if (!has_many_bad) continue;
+      defects_.back().errors.emplace(1000 * seed + i);
+      defects_.back().replays.emplace(1000 * seed + 500 + i);
     }
   }
 
@@ -129,7 +132,7 @@ class Year {
     for (int i = random_.count(slots, (variant_ == "many-strays" ? 100 : 1000) * kYear); i > 0; --i)
       report_finding(random_.below(slots), Strength::kProof);
     for (Defect& defect : defects_) {
-      Random& random = defect.own_random ? *defect.own_random : random_;
+      Random& random = defect.errors ? *defect.errors : random_;
       if (defect.onset > now_ || defect.removed != 0 || random.count(1, defect.once_in) == 0 ||
           cluster_.job_at(defect.slot) == nullptr) {
         continue;
@@ -177,7 +180,8 @@ class Year {
   }
 
   void replay(int slot) {
-    if (defect_at(slot) == nullptr || !random_.chance(0.5)) return;
+    Defect* defect = defect_at(slot);
+    if (defect == nullptr || !(defect->replays ? *defect->replays : random_).chance(0.5)) return;
     later_.emplace(now_ + kHour, [this, slot] {
       if (defect_at(slot) != nullptr) report_finding(slot, Strength::kReplay);
     });

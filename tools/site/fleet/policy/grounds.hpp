@@ -24,21 +24,7 @@ class ProofWeigher {
   /// `index` holds the numerical findings.
   ProofWeigher(const FleetState& fleet_state, const FindingIndex& index, const Rules& rules,
                Time now)
-      : index_(index), rules_(rules), now_(now) {
-    std::set<std::string_view> nodes;
-    for (const CardFinding* finding : index.all()) {
-      if (finding->strength != Strength::kProof || finding->live_events() == 0 ||
-          now - finding->last_at > hours(rules.storm_hours) ||
-          &index.likeliest(*finding) != finding)
-        continue;
-      const auto card = fleet_state.cards.find(finding->card);
-      if (card != fleet_state.cards.end() && card->second.state < State::kQuarantined)
-        nodes.insert(card->second.node);
-    }
-    is_storm_near_ =
-        nodes.size() > 1 && static_cast<double>(nodes.size() + 1) >=
-                                rules.storm_size(rules.storm_share, fleet_state.node_count);
-  }
+      : fleet_state_(fleet_state), index_(index), rules_(rules), now_(now) {}
 
   /// The grounds to quarantine the card, if there are any. `findings` are its current ones.
   [[nodiscard]] std::optional<Grounds> against(const Card& card, const Findings& findings) const {
@@ -68,35 +54,55 @@ class ProofWeigher {
   }
 
  private:
+  /// This many times `proofs` are strong, however close together they came.
+  static constexpr std::int64_t kBurstFactor = 4;
+
   /// The grounds that the card's placed proofs give, of which `decisive` is a current one.
   ///
   /// A bug in a job gives a burst of mismatches, or parts its replicas, while a bad card keeps
-  /// getting reruns wrong. So a few proofs are weak, unless enough of them are reruns that lie
-  /// apart in time. When one more node would make a storm, the same bug may have struck the card
-  /// twice, and only the number of proofs counts.
+  /// getting reruns wrong. So a few proofs are weak unless they lie apart in time and no storm was
+  /// near, and drift counts half toward that.
   [[nodiscard]] std::optional<Grounds> placed_grounds(const Card& card,
                                                       const CardFinding& decisive) const {
-    Findings reruns = index_.proofs_on(card.id);
-    const std::int64_t count = independent_events(reruns);
+    const Findings proofs = index_.proofs_on(card.id);
+    const std::int64_t count = independent_events(proofs);
     const bool was_convicted = index_.was_convicted(card.id);
     if (count < rules_.proofs && !was_convicted) return std::nullopt;
+    Findings reruns = proofs;
     std::erase_if(reruns, std::mem_fn(&CardFinding::is_drift));
-    const bool keeps_erring =
-        independent_events(reruns) >= rules_.proofs &&
-        reruns.back()->last_at - std::ranges::min(reruns, {}, &CardFinding::first_at)->first_at >=
-            hours(rules_.lasting_hours);
-    const bool is_enough =
-        is_storm_near_ ? count >= 4 * rules_.proofs : count >= 2 * rules_.proofs || keeps_erring;
+    const Time span =
+        proofs.back()->last_at - std::ranges::min(proofs, {}, &CardFinding::first_at)->first_at;
+    const bool is_strong = was_convicted || count >= kBurstFactor * rules_.proofs ||
+                           (count + independent_events(reruns) >= 2 * rules_.proofs &&
+                            span >= hours(rules_.lasting_hours) && !was_storm_near(decisive));
     return Grounds{count < rules_.proofs
                        ? "it has a new proof against it, after an earlier conviction"
                        : fmt::format("it has {} against it", count_of(count, "independent proof")),
-                   &decisive, !was_convicted && !is_enough, reruns.empty()};
+                   &decisive, !is_strong, reruns.empty()};
   }
 
+  /// Whether other nodes had proofs at about the time of this one, and one more node would have
+  /// made that a storm. Cards that are already quarantined are left out.
+  [[nodiscard]] bool was_storm_near(const CardFinding& proof) const {
+    const Time window = hours(rules_.storm_hours);
+    const Findings& all = index_.all();
+    std::set<std::string_view> nodes{index_.node_of(proof)};
+    for (auto at = std::ranges::lower_bound(all, proof.last_at - window, {}, &CardFinding::last_at);
+         at != all.end() && (*at)->last_at <= proof.last_at + window; ++at) {
+      const CardFinding& other = **at;
+      const auto card = fleet_state_.cards.find(other.card);
+      if (other.strength == Strength::kProof && &index_.likeliest(other) == &other &&
+          card != fleet_state_.cards.end() && card->second.state < State::kQuarantined)
+        nodes.insert(card->second.node);
+    }
+    return nodes.size() > 1 && static_cast<double>(nodes.size() + 1) >=
+                                   rules_.storm_size(rules_.storm_share, fleet_state_.node_count);
+  }
+
+  const FleetState& fleet_state_;
   const FindingIndex& index_;
   const Rules& rules_;
   Time now_;
-  bool is_storm_near_ = false;  ///< Proofs on one more node in service would make a storm.
 };
 
 }  // namespace sdcwatch::fleet
