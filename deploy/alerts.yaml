@@ -53,7 +53,7 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: Some evidence cannot be read
+          summary: Some evidence cannot be read, or is not trusted
           description: The service's log names the folders.
           runbook_url: '{{ or $externalLabels.sdcwatch_runbooks "docs/runbooks" }}/fleet-service.md'
       - alert: SdcwatchAlertsUnsent

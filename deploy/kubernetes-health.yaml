@@ -1,6 +1,6 @@
 # The three layers of node health. They need a PersistentVolumeClaim `sdcwatch-evidence` in this
-# namespace, on the fleet's volume. The image sdcwatch-cuda is yours: CUDA, cuBLAS and NCCL, with this
-# project installed from a build with -DSDCWATCH_CUDA=ON.
+# namespace, on the folder /sdcwatch-health of the fleet's volume. The image sdcwatch-cuda is yours: CUDA,
+# cuBLAS and NCCL, with this project installed from a build with -DSDCWATCH_CUDA=ON.
 apiVersion: v1
 kind: Namespace
 metadata:

@@ -1,6 +1,7 @@
 # Needs, in the namespace sdcwatch:
 # - a Secret `sdcwatch` with SDCWATCH_LEDGER (a postgresql:// URL) and, for alerts, SDCWATCH_WEBHOOK;
 # - a PersistentVolumeClaim `sdcwatch-evidence` on the volume that the jobs write their evidence to.
+#   Every other namespace gets a claim on only its own folder of that volume, /NAMESPACE.
 # The image comes from deploy/Containerfile.
 apiVersion: v1
 kind: Namespace
@@ -39,6 +40,10 @@ data:
     scheduler = "kubernetes"
     act = false  # A dry run, until you have read what it would do.
     kubectl = ["kubectl", "--cache-dir=/tmp/kubectl"]
+
+    [trust]
+    namespaces = "/evidence"  # What is in /evidence/NAMESPACE speaks for that namespace's nodes.
+    folders = ["/evidence/sdcwatch-health"]
 
     [service]
     listen = "0.0.0.0:9464"

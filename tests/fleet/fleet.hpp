@@ -72,6 +72,14 @@ struct Job {
     return report_finding(node, Strength::kProof, events);
   }
   Job& replay(int node) { return report_finding(node, Strength::kReplay); }
+  /// Says which check made the last finding, and at which step. The site is always the same.
+  Job& by(const std::string& check, std::int64_t step) {
+    AttemptReport::Finding& finding = report.findings.back();
+    finding.check = check;
+    finding.step = step;
+    finding.site = "head.weight";
+    return *this;
+  }
   Job& tie(const Numbers& suspects) {
     for (const int node : suspects)
       add_finding(report.job + " tie", node, Strength::kProof, 1, false);

@@ -57,9 +57,10 @@ TEST_CASE("Flags that follow a job, a version or a rank are set aside", "[guards
   }
   const Plan plan = fleet.pass();
   CHECK(guards(plan.refusals) == std::set{guard});
-  CHECK(plan.decisions.empty());
+  CHECK(plan.decisions.size() == 6);  // Three cards, and their nodes.
+  CHECK(std::ranges::count(plan.decisions, State::kWatched, &Decision::to) == 6);
   CHECK(plan.trip.empty());
-  CHECK(fleet.pass(100 * kDay).decisions.empty());
+  CHECK(std::ranges::count(fleet.pass(100 * kDay).decisions, State::kHealthy, &Decision::to) == 6);
 
   prove_each(fleet, {1000});
   fleet.pass(kHour);
@@ -133,8 +134,9 @@ TEST_CASE("The limit on nodes out holds as a count and as a share, and counts de
     fleet.add(fleet.job(std::to_string(i), nodes(90 - i, 8)).suspect(90));
   }
   prove_each(fleet, {1, 18});
+  fleet.pass();
   CHECK(guards(fleet.pass().refusals).contains("max_out"));
-  CHECK(fleet.out() == Names{"n1", "n90"});
+  CHECK(fleet.out() == Names{"n1", "n18"});
   fleet.request(release, "n1", "repaired");
   CHECK(fleet.out() == Names{"n18", "n90"});
 }

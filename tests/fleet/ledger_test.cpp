@@ -73,6 +73,46 @@ TEST_CASE("Evidence that has been cut short, or has lost a log, withdraws nothin
   CHECK(fleet.state("n3") == "quarantined");
 }
 
+TEST_CASE("A proof that a later report only omits still stands", "[ledger]") {
+  Fleet fleet;
+  Job job = fleet.job("a", nodes(0, 8));
+  const int events = GENERATE(0, 1, 44);  // 0 is for an unplaced proof.
+  (events == 0 ? job.tie({3}) : job.prove(3, events)).by("recompute", 100);
+  fleet.add(job);
+  job.report.findings.clear();
+  SECTION("in silence") {}
+  SECTION("beside a suspicion of the same fault") { job.suspect(3).by("recompute", 100); }
+  SECTION("beside another card's proof") { job.prove(5).by("recompute", events == 0 ? 200 : 100); }
+  SECTION("beside other faults of software") {
+    job.report.other_causes = {{"replica", 100, 100}, {"recompute", 101, 300}};
+  }
+
+  for (int again = 0; again < 2; ++again) {
+    ++job.report.extent;
+    fleet.add(job);
+  }
+
+  fleet.pass(100 * kDay);
+  CHECK(fleet.state("n3") == (events > 1 ? "quarantined" : "watched"));
+  CHECK(load_entries(*fleet.ledger, "outcome = 'in_doubt' AND alert_at > 0").size() == 1);
+}
+
+TEST_CASE("A proof is withdrawn when a later report names another cause", "[ledger]") {
+  Fleet fleet;
+  Job job = fleet.job("a", nodes(0, 8));
+  fleet.add(job.tie({5, 3}).by("replica", 100));
+  REQUIRE(fleet.state("n3") == "watched");
+  job.report.findings.pop_back();
+  ++job.report.extent;
+  SECTION("software") { job.report.other_causes = {{"replica", 90, 110}}; }
+  SECTION("a path") { job.report.other_causes = {{"", 100, 100}}; }
+  SECTION("another suspect") { job.prove(5).by("replica", 100); }
+
+  fleet.add(job);
+
+  CHECK(fleet.state("n3") == "healthy");
+}
+
 TEST_CASE("Writers that race count nothing twice, and decide once", "[ledger]") {
   const LedgerLocation location;
   const Time now = 20'000 * kDay;

@@ -210,6 +210,7 @@ TEST_CASE("A withdrawn proof ends a quarantine only before the scheduler knows o
   fleet.add(job);
   if (is_told) fleet.tell_scheduler();
   job.report.findings.clear();
+  job.report.other_causes.emplace_back();
   ++job.report.extent;
   CHECK(guards(fleet.add(job).warnings).contains("in_doubt") == is_told);
   CHECK(fleet.state("n3") == (is_told ? "quarantined" : "healthy"));

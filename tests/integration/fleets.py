@@ -9,10 +9,13 @@ import subprocess
 import time
 import urllib.request
 
+import pytest
 from conftest import BIN, run, sdcwatch
 from servers import eventually
 
 NODES = [f"gpu-{number}" for number in range(1, 5)]
+STRANGER = 65534
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
 HOOK = """#!/bin/sh
 cd "$(dirname "$0")"
 [ ! -e away ] || { echo the scheduler is away >&2; exit 1; }
@@ -75,6 +78,15 @@ class Fleet:
 
     def train(self, job, nodes=NODES, **options):
         run(*training(self.folder / "jobs" / job, nodes, **options), env={"SDCWATCH_JOB_ID": job})
+
+    def give_away(self, pattern, user=STRANGER):
+        """Makes the files under `jobs` that match look as if that user had written them."""
+        for path in (self.folder / "jobs").glob(pattern):
+            os.chown(path, user, -1)
+
+    def nodes(self):
+        """Those that the ledger knows."""
+        return [node["node_id"] for node in self("status")["nodes"]]
 
     def derate(self, node):
         self.set({"policy.derate_hours": 0})

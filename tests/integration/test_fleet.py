@@ -39,9 +39,10 @@ def test_a_faulty_rank_quarantines_its_node_and_evidence_counts_once(fleet):
 
 @pytest.mark.parametrize(("scanned_bytes", "state"), [(1 << 30, "quarantined"), (1, "watched")])
 def test_replicas_convict_a_card_only_if_the_network_is_ruled_out(fleet, scanned_bytes, state):
-    for job in ("first", "second"):
+    for job, step in (("first", "5"), ("second", "6")):
         train = training(fleet.folder / "jobs" / job, NODES, bad="gpu-3")
         settings = {"SDCWATCH_JOB_ID": job, "SDCWATCH_SCAN_BYTES_PER_STEP": str(scanned_bytes)}
+        train[train.index("--faulty-step") + 1] = step
         run("env", "SDCWATCH_VERIFY=0", *train[2:], "--fault", "optimizer", env=settings)
 
     fleet("ingest")

@@ -1,6 +1,7 @@
 """Against a real API server and scheduler, with the rights that deploy/ gives."""
 
 import json
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -67,6 +68,7 @@ def kube(fleet, postgres):
         run("kubectl", "config", "set-context", "--current", "--user=sdcwatch", env=fleet.env)
         assert "Forbidden" in run("kubectl", "get", "nodes", env=fleet.env, status=1).stderr
         fleet.set({"dispatch.scheduler": "kubernetes", "dispatch.avoid_watched": True})
+        fleet.set({"trust.folders": ["jobs"]})
         yield kube
 
 
@@ -140,6 +142,32 @@ def test_a_derated_node_takes_no_work_in_a_full_cluster_and_keeps_its_own(fleet,
     kube("delete", "pod", pod, "--force")
     kube.submit("next")
     assert kube.place_of("next") is None
+
+
+def test_a_namespace_speaks_only_for_the_nodes_on_which_its_pods_have_started(fleet, kube):
+    shipped = kube.get("configmap", "sdcwatch", "--namespace=sdcwatch")["data"]["fleet.toml"]
+    trust = tomllib.loads(shipped.replace("/evidence", "jobs"))["trust"]
+    fleet.set({f"trust.{name}": value for name, value in trust.items()})
+    kube("create", "namespace", "team")
+
+    def bind(namespace, node):
+        spec = {"nodeName": node, "containers": [{"name": "train", "image": "train"}]}
+        kube.create("v1", "Pod", {"name": node, "namespace": namespace}, spec)
+
+    bind("team", "gpu-1")
+    bind("default", "gpu-3")
+    kube.step()
+    bind("team", "gpu-3")
+    fleet.train("team", bad="gpu-3")
+    fleet.report("gpu-4", "pcie", "noticed", folder=fleet.folder / "jobs/sdcwatch-health/nodes")
+
+    [problem] = fleet("ingest", status=2)["problems"]
+
+    assert "for 3 of its 4 ranks: namespace team is not known" in problem
+    assert (fleet.nodes(), fleet.states()) == (["gpu-1", "gpu-4"], {"gpu-4": "watched"})
+    kube.step()
+    fleet("ingest", status=2)
+    assert fleet.states()["gpu-3"] == "quarantined"
 
 
 def test_the_api_server_takes_the_health_manifests(kube):

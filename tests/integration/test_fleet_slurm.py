@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from conftest import BIN, ROOT, run
-from fleets import NODES, training
+from fleets import NODES, STRANGER, needs_root, training
 from servers import cluster, eventually
 
 
@@ -100,6 +100,29 @@ def test_another_s_drain_stays_and_no_name_widens_an_action(fleet, slurm):
         names
     )
     assert slurm.nodes() == {"gpu-3": (False, "the fan again")}
+
+
+@needs_root
+def test_a_user_s_evidence_drains_only_the_nodes_that_slurm_gave_them(fleet, slurm):
+    theirs = (f"--uid={STRANGER}", "--chdir=/", "--output=/dev/null")
+    ran = slurm.submit(2, "true", *theirs, "--nodelist=gpu-[1-2]")
+    slurm.submit(1, "true", *theirs, "--nodelist=gpu-3", "--hold")
+    others = slurm.submit(1, "true", "--nodelist=gpu-3")
+    eventually(lambda: slurm.job(ran, "%N") and slurm.job(others, "%N"))
+    fleet.train("forged", bad="gpu-3")
+    fleet.give_away("forged/**/*")
+    fleet.train("unknown", bad="gpu-1")
+    fleet.give_away("unknown/**/*", user=54321)
+
+    assert len(fleet("ingest", status=2)["problems"]) == 2
+    assert (fleet.nodes(), fleet.states()) == (["gpu-1", "gpu-2"], {})
+
+    # This cluster has no accounting. These lines are as sacct 22.05 prints them.
+    lines = f"{STRANGER}|None assigned\n{STRANGER}|gpu-[3-4]\n"
+    fleet.set({"dispatch.sacct": ["sh", "-c", f"printf '{lines}'"]})
+    assert len(fleet("ingest", status=2)["problems"]) == 1
+    fleet("apply", "--act")
+    assert slurm.nodes() == drained("gpu-3")
 
 
 def test_a_node_is_drained_without_squeue_and_comes_back_from_a_reboot(fleet, slurm):

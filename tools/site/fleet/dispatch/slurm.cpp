@@ -90,20 +90,20 @@ class Slurm final : public Scheduler {
   /// squeue knows a job until `MinJobAge` after its end. sacct knows older ones, but needs
   /// accounting, which many clusters lack, so its failure counts only if squeue knows none.
   Words nodes_used_by(const std::string& owner) override {
-    std::string lists = execute(
+    std::string jobs = execute(
         {"read Slurm's jobs", settings().squeue + Words{"--all", "--noheader", "--states=all",
-                                                        "--user=" + owner, "--format=%N"}});
+                                                        "--user=" + owner, "--format=%U|%N"}});
     try {
-      lists += execute(
+      jobs += execute(
           {"read Slurm's accounting",
            settings().sacct + Words{"--allocations", "--duplicates", "--noheader", "--parsable2",
-                                    "--user=" + owner, "--format=NodeList",
+                                    "--user=" + owner, "--format=UID,NodeList",
                                     fmt::format("--starttime=now-{}minutes",
                                                 days(settings().rules.stale_days) / 60'000)}});
     } catch (const SchedulerError&) {
-      if (words_in(lists).empty()) throw;
+      if (host_lists_of(owner, jobs).empty()) throw;
     }
-    return expand(lists);
+    return expand(host_lists_of(owner, jobs));
   }
 
  private:
@@ -125,19 +125,26 @@ class Slurm final : public Scheduler {
     return line.substr(first, line.find(' ', first) - first);
   }
 
-  /// The names in host lists such as `gpu-[1-4]`, given one list on each line.
-  [[nodiscard]] Words expand(const std::string& lists) const {
-    constexpr std::size_t kBatchBytes = 32 << 10;  // Linux takes up to 128 KiB in one argument.
-    std::set<std::string> distinct;
-    std::istringstream lines(lists);
+  /// The host lists, such as `gpu-[1-4]`, in those lines `UID|LIST` that are the owner's. Slurm
+  /// only warns of a `--user` that it does not know, so its own filter is not relied on.
+  static std::set<std::string> host_lists_of(const std::string& owner, const std::string& jobs) {
+    const std::string prefix = owner + '|';
+    std::set<std::string> lists;
+    std::istringstream lines(jobs);
     for (std::string line; std::getline(lines, line);) {
-      // For a job that never ran, sacct prints "None assigned".
-      if (!line.empty() && line.find(' ') == std::string::npos) distinct.insert(line);
+      // For a job that never ran, squeue prints no list, and sacct "None assigned".
+      if (line.starts_with(prefix) && line != prefix && line.find(' ') == std::string::npos)
+        lists.insert(line.substr(prefix.size()));
     }
+    return lists;
+  }
+
+  [[nodiscard]] Words expand(const std::set<std::string>& lists) const {
+    constexpr std::size_t kBatchBytes = 32 << 10;  // Linux takes up to 128 KiB in one argument.
     std::string names;
-    for (auto next = distinct.begin(); next != distinct.end();) {
+    for (auto next = lists.begin(); next != lists.end();) {
       std::string batch = *next++;
-      while (next != distinct.end() && batch.size() < kBatchBytes) batch += ',' + *next++;
+      while (next != lists.end() && batch.size() < kBatchBytes) batch += ',' + *next++;
       names += execute(
           {"expand Slurm's host lists", settings().scontrol + Words{"show", "hostnames", batch}});
     }

@@ -202,8 +202,8 @@ class Storms {
     }
     for (const auto& [crowd, most_nodes] : crowds) {
       add_storm(crowd, window, guard,
-                fmt::format("{} nodes had {} {} within {:g} hours; their cards are only watched",
-                            most_nodes, noun_, where, static_cast<double>(window) / kHour));
+                fmt::format("{} nodes had {} {} within {:g} hours; these are set aside", most_nodes,
+                            noun_, where, static_cast<double>(window) / kHour));
     }
   }
 
