@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from servers import Postgres
+from servers import Postgres, Webhook
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("BUILD_DIR", ROOT / "build/dev")).resolve()
@@ -75,6 +75,13 @@ def fleet(tmp_path):
 def postgres(fleet):
     with Postgres() as server:
         fleet.set({"ledger": server.url})
+        yield server
+
+
+@pytest.fixture
+def webhook(fleet):
+    with Webhook() as server:
+        fleet.set({"service.webhook": server.url})
         yield server
 
 

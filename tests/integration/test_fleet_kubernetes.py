@@ -1,7 +1,6 @@
 """Against a real API server and scheduler, with the rights that deploy/ gives."""
 
 import json
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -146,8 +145,10 @@ def test_a_derated_node_takes_no_work_in_a_full_cluster_and_keeps_its_own(fleet,
 
 def test_a_namespace_speaks_only_for_the_nodes_on_which_its_pods_have_started(fleet, kube):
     shipped = kube.get("configmap", "sdcwatch", "--namespace=sdcwatch")["data"]["fleet.toml"]
-    trust = tomllib.loads(shipped.replace("/evidence", "jobs"))["trust"]
-    fleet.set({f"trust.{name}": value for name, value in trust.items()})
+    trust = shipped[shipped.index("[trust]") : shipped.index("[service]")]
+    del fleet.settings["trust.folders"]
+    fleet.set({})
+    fleet.config.write_text(fleet.config.read_text() + trust.replace("/evidence", "jobs"))
     kube("create", "namespace", "team")
 
     def bind(namespace, node):

@@ -21,13 +21,6 @@ DEPLOY = ROOT / "deploy"
 needs_prometheus = pytest.mark.skipif(not shutil.which("prometheus"), reason="no Prometheus")
 
 
-@pytest.fixture
-def webhook(fleet):
-    with Webhook() as server:
-        fleet.set({"service.webhook": server.url})
-        yield server
-
-
 @pytest.fixture(params=["sqlite", "postgres"])
 def either_ledger(request):
     if request.param == "postgres":

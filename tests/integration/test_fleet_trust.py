@@ -168,7 +168,7 @@ def test_a_diagnosis_counts_only_from_the_job_s_owner_or_a_trusted_user(fleet, g
 
 
 def test_the_service_alerts_once_and_takes_a_running_job_in_when_it_may(fleet, grant, webhook):
-    fleet.set({"service.patience_seconds": 1, "service.webhook": webhook.url})
+    fleet.set({"service.patience_seconds": 1})
     grant("gpu-1", "gpu-3", "gpu-4")
     fleet.start(training(fleet.folder / "jobs/long", NODES, "gpu-2", steps=10**7))
     eventually(lambda: len(list(fleet.folder.glob("jobs/long/*/*.sdcw"))) >= 4)
