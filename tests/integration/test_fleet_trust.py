@@ -44,7 +44,13 @@ def test_a_job_speaks_only_for_its_owner_s_nodes_and_the_rest_can_follow(fleet, 
 
 
 @pytest.mark.parametrize(
-    "setting", [{"trust.users": [str(STRANGER)]}, {"trust.folders": ["jobs/[ab]"]}, None]
+    "setting",
+    [
+        {"trust.users": [str(STRANGER)]},
+        {"trust.folders": ["jobs/[ab]"]},
+        {"trust.folders": ["/"]},
+        None,
+    ],
 )
 def test_what_the_site_or_an_operator_vouches_for_is_not_checked(fleet, grant, setting):
     fleet.train("a", bad="gpu-3")
