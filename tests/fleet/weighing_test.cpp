@@ -65,7 +65,7 @@ TEST_CASE("In any order, a storm leaves its cards watched and those that stand o
   Numbers order = nodes(0, 96);
   std::ranges::shuffle(order, random);
   order.resize(5 + random() % 20);
-  const std::set<int> bad(order.begin(), order.begin() + 1 + random() % 2);
+  const std::set<int> bad(order.begin(), order.begin() + (random() % 2 == 0 ? 1 : 2));
   std::ranges::shuffle(order, random);
   CAPTURE(order, bad);
   Fleet fleet;

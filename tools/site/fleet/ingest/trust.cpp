@@ -41,8 +41,8 @@ void alert_on_refusal(Database& ledger, const std::string& problem) {
 
 Trust::Trust(const Settings& settings, std::string replayed) : replayed_(std::move(replayed)) {
   if (settings.scheduler == "none" && settings.trust_command.empty()) return;
-  file_owners_.emplace(settings);
-  record_.emplace(settings);
+  file_owners_ = std::make_unique<FileOwners>(settings);
+  record_ = std::make_unique<SchedulerRecord>(settings);
 }
 
 Admission Trust::admit(Database& ledger, const std::string& folder, const detail::Attempt& runs,

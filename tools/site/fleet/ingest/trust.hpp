@@ -59,8 +59,8 @@ class Trust {
                        Admission& admission) const;
   void check_claims(Database& ledger, const Owners& owners, std::vector<Claim>& claims);
 
-  std::optional<FileOwners> file_owners_;  ///< Empty if nothing is checked, as is `record_`.
-  std::optional<SchedulerRecord> record_;
+  std::unique_ptr<FileOwners> file_owners_;  ///< Null if nothing is checked, as is `record_`.
+  std::unique_ptr<SchedulerRecord> record_;
   std::string replayed_;
 };
 
