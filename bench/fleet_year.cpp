@@ -1,9 +1,11 @@
-// Usage: bench_fleet_year [YEARS [usual|no-replays|many-strays|creeping [NODES [LEDGER]]]]
+// Usage: bench_fleet_year [YEARS [usual|no-replays|many-strays|many-bad|creeping [NODES [LEDGER]]]]
 // The policy over simulated years, beside one that takes a node out at its first finding.
 
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <filesystem>
+#include <optional>
 #include <site/fleet/clock.hpp>
 #include <utility>
 
@@ -32,6 +34,9 @@ struct Defect {
   Strength shows_as = Strength::kProof;
   Time first_finding = 0;
   Time removed = 0;
+  /// In `many-bad`, its errors and replays do not depend on the fleet's other random events. So two
+  /// policies meet the same faults, and can be compared.
+  std::optional<Random> errors{}, replays{};
 };
 
 struct Tally {
@@ -55,14 +60,19 @@ class Year {
         random_(seed),
         cluster_(nodes, *ledger_, random_),
         tally_(tally) {
+    rules_.can_replay = variant_ != "no-replays";
     if (location.find("://") == std::string::npos) {
       ledger_->run("PRAGMA synchronous = OFF");
       ledger_->run("PRAGMA journal_mode = MEMORY");
     }
-    for (int i = 0; i < (cluster_.slots() + 500) / 1000; ++i) {
+    const bool has_many_bad = variant_ == "many-bad";
+    for (int i = 0; i < (has_many_bad ? 6 : (cluster_.slots() + 500) / 1000); ++i) {
       defects_.push_back({random_.below(cluster_.slots()), start_ + random_.below(330) * kDay,
                           static_cast<Time>(kHour * std::pow(720, random_.uniform())),
                           random_.chance(0.25) ? Strength::kSuspicion : Strength::kProof});
+      if (!has_many_bad) continue;
+      defects_.back().errors.emplace(1000 * seed + i);
+      defects_.back().replays.emplace(1000 * seed + 500 + i);
     }
   }
 
@@ -122,7 +132,8 @@ class Year {
     for (int i = random_.count(slots, (variant_ == "many-strays" ? 100 : 1000) * kYear); i > 0; --i)
       report_finding(random_.below(slots), Strength::kProof);
     for (Defect& defect : defects_) {
-      if (defect.onset > now_ || defect.removed != 0 || random_.count(1, defect.once_in) == 0 ||
+      Random& random = defect.errors ? *defect.errors : random_;
+      if (defect.onset > now_ || defect.removed != 0 || random.count(1, defect.once_in) == 0 ||
           cluster_.job_at(defect.slot) == nullptr) {
         continue;
       }
@@ -150,7 +161,7 @@ class Year {
 
   void pass() {
     cluster_.report(now_);
-    const Plan plan = apply_policy(*ledger_, {}, now_);
+    const Plan plan = apply_policy(*ledger_, rules_, now_);
     for (const Decision& decision : plan.decisions) {
       if (decision.is_of_node) {
         cluster_.set_closed(Cluster::node_of(decision.node), is_out(decision.to));
@@ -161,7 +172,7 @@ class Year {
       }
     }
     for (const Task& task : plan.tasks) {
-      if (task.kind == "replay" && variant_ != "no-replays") replay(Cluster::slot_of(task.card));
+      if (task.kind == "replay" && rules_.can_replay) replay(Cluster::slot_of(task.card));
     }
     if (std::ranges::count(plan.refusals, "grace", &Notice::guard) != 0 && now_ >= next_look_)
       later_.emplace(next_look_ = now_ + kMinute, [this] { is_pass_due_ = true; });
@@ -169,7 +180,8 @@ class Year {
   }
 
   void replay(int slot) {
-    if (defect_at(slot) == nullptr || !random_.chance(0.5)) return;
+    Defect* defect = defect_at(slot);
+    if (defect == nullptr || !(defect->replays ? *defect->replays : random_).chance(0.5)) return;
     later_.emplace(now_ + kHour, [this, slot] {
       if (defect_at(slot) != nullptr) report_finding(slot, Strength::kReplay);
     });
@@ -210,6 +222,7 @@ class Year {
   }
 
   std::string variant_;
+  Rules rules_;
   std::unique_ptr<Database> ledger_;
   Random random_;
   Cluster cluster_;
@@ -253,8 +266,11 @@ int main(int argc, char** argv) try {
   const int years = argc > 1 ? std::stoi(argv[1]) : 1;
   const std::string variant = argc > 2 ? argv[2] : "usual";
   const int nodes = argc > 3 ? std::stoi(argv[3]) : 2048;
-  if (!std::set<std::string>{"usual", "no-replays", "many-strays", "creeping"}.contains(variant))
-    throw std::runtime_error("the variant must be usual, no-replays, many-strays or creeping");
+  const std::set<std::string> variants{"usual", "no-replays", "many-strays", "many-bad",
+                                       "creeping"};
+  if (!variants.contains(variant))
+    throw std::runtime_error(
+        fmt::format("the variant must be one of {}", fmt::join(variants, ", ")));
   const std::string scratch =
       std::filesystem::temp_directory_path() / fmt::format("fleet-year-{}.db", getpid());
   Tally tally;

@@ -1,5 +1,5 @@
-// The `Scheduler` for Slurm, through scontrol and squeue. Slurm has no conditional update, so the
-// dispatcher reads a node again just before it changes it.
+// The `Scheduler` for Slurm, through scontrol, squeue and sacct. Slurm has no conditional update,
+// so the dispatcher reads a node again just before it changes it.
 
 #include <sstream>
 
@@ -87,6 +87,25 @@ class Slurm final : public Scheduler {
     return steps;
   }
 
+  /// squeue knows a job until `MinJobAge` after its end. sacct knows older ones, but needs
+  /// accounting, which many clusters lack, so its failure counts only if squeue knows none.
+  Words nodes_used_by(const std::string& owner) override {
+    std::string jobs = execute(
+        {"read Slurm's jobs", settings().squeue + Words{"--all", "--noheader", "--states=all",
+                                                        "--user=" + owner, "--format=%U|%N"}});
+    try {
+      jobs += execute(
+          {"read Slurm's accounting",
+           settings().sacct + Words{"--allocations", "--duplicates", "--noheader", "--parsable2",
+                                    "--user=" + owner, "--format=UID,NodeList",
+                                    fmt::format("--starttime=now-{}minutes",
+                                                days(settings().rules.stale_days) / 60'000)}});
+    } catch (const SchedulerError&) {
+      if (host_lists_of(owner, jobs).empty()) throw;
+    }
+    return expand(host_lists_of(owner, jobs));
+  }
+
  private:
   static constexpr std::string_view kPrefix = "sdcwatch: ";
   /// It is added to the node's own weight, which can so be told again.
@@ -104,6 +123,32 @@ class Slurm final : public Scheduler {
     if (found == std::string::npos) return {};
     const std::size_t first = found + key.size();
     return line.substr(first, line.find(' ', first) - first);
+  }
+
+  /// The host lists, such as `gpu-[1-4]`, in those lines `UID|LIST` that are the owner's. Slurm
+  /// only warns of a `--user` that it does not know, so its own filter is not relied on.
+  static std::set<std::string> host_lists_of(const std::string& owner, const std::string& jobs) {
+    const std::string prefix = owner + '|';
+    std::set<std::string> lists;
+    std::istringstream lines(jobs);
+    for (std::string line; std::getline(lines, line);) {
+      // For a job that never ran, squeue prints no list, and sacct "None assigned".
+      if (line.starts_with(prefix) && line != prefix && line.find(' ') == std::string::npos)
+        lists.insert(line.substr(prefix.size()));
+    }
+    return lists;
+  }
+
+  [[nodiscard]] Words expand(const std::set<std::string>& lists) const {
+    constexpr std::size_t kBatchBytes = 32 << 10;  // Linux takes up to 128 KiB in one argument.
+    std::string names;
+    for (auto next = lists.begin(); next != lists.end();) {
+      std::string batch = *next++;
+      while (next != lists.end() && batch.size() < kBatchBytes) batch += ',' + *next++;
+      names += execute(
+          {"expand Slurm's host lists", settings().scontrol + Words{"show", "hostnames", batch}});
+    }
+    return words_in(names);
   }
 
   [[nodiscard]] std::string ask_queue(const std::string& node, const std::string& states,

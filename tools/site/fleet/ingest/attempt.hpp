@@ -12,33 +12,36 @@ namespace sdcwatch::fleet {
 /// One attempt's logs, with the judge that reads them for as long as the job is running.
 class FollowedAttempt {
  public:
-  FollowedAttempt(std::string folder, detail::Attempt runs, detail::Workers& workers)
-      : folder_(std::move(folder)), runs_(std::move(runs)), workers_(workers) {}
+  FollowedAttempt(std::string folder, detail::Attempt runs, detail::Workers& workers, Trust& trust)
+      : folder_(std::move(folder)), runs_(std::move(runs)), workers_(workers), trust_(trust) {}
 
   [[nodiscard]] const detail::Attempt& runs() const noexcept { return runs_; }
   [[nodiscard]] bool is_live() const noexcept { return judge_ != nullptr; }
   /// Whether the last `follow` ran out of time with records left to judge.
   [[nodiscard]] bool is_behind() const noexcept { return is_behind_; }
 
-  void set_diagnoses(Attribution::Diagnoses diagnoses) {
+  /// Why some or all of it is kept out of the ledger, or "".
+  [[nodiscard]] const std::string& refusal() const noexcept { return admission_.problem; }
+
+  void set_diagnoses(Diagnoses diagnoses) {
     if (diagnoses.size() != diagnoses_.size()) checked_at_ = 0;
     diagnoses_ = std::move(diagnoses);
   }
 
   /// Judges the logs to their present ends, and stores the report. Returns nothing if the ledger
-  /// already has exactly these files.
+  /// already has exactly these files, or if all of them are refused.
   std::optional<detail::AttemptVerdict> judge_to_end(Database& ledger) {
     // Taken before the last read, so that anything written after that read shows as a change.
     const std::string files = fingerprint();
     std::optional<detail::AttemptVerdict> verdict;
     std::unique_ptr<cli::AttemptJudge> judge = std::move(judge_);
     checked_at_ = 0;
-    if (!has_fingerprint(ledger, files)) {
+    if (const std::optional<std::string> admitted = admit_if_new(ledger, files)) {
       if (!judge) judge = std::make_unique<cli::AttemptJudge>(runs_, workers_);
       verdict = judge->finish();
-      AttemptReport report = report_of(*judge, *verdict);
+      AttemptReport report = report_of(*judge, *verdict, admission_);
       report.extent += 1;
-      report.fingerprint = files;
+      report.fingerprint = *admitted;
       store_report(ledger, report);
     }
     checked_at_ = now();
@@ -85,10 +88,31 @@ class FollowedAttempt {
     if (now() - checked_at_ < patience || (lacks_ranks && now() - found_at_ < patience))
       return false;
     last_fingerprint_ = fingerprint();
-    if (!has_fingerprint(ledger, last_fingerprint_))
+    if (admit_if_new(ledger, last_fingerprint_))
       judge_ = std::make_unique<cli::AttemptJudge>(runs_, workers_);
     checked_at_ = now();
     return is_live();
+  }
+
+  [[nodiscard]] bool has_admitted_run() const {
+    return admission_.refused_runs.size() < runs_.size();
+  }
+
+  /// The fingerprint under which to store the admitted part of `files`, unless there is none or the
+  /// ledger has it. A part has a fingerprint of its own, so that the rest can still follow.
+  std::optional<std::string> admit_if_new(Database& ledger, std::string files) {
+    admission_ = {};
+    if (has_fingerprint(ledger, files)) return std::nullopt;
+    admission_ = trust_.admit(ledger, folder_, runs_, diagnoses_);
+    if (!has_admitted_run()) return std::nullopt;
+    if (admission_.problem.empty()) return files;
+    std::uint64_t hash = 0;
+    for (const std::string& run : admission_.refused_runs)
+      hash = detail::mix(hash, detail::hash_text(run));
+    for (const auto& [name, diagnosis] : admission_.diagnoses)
+      hash = detail::mix(hash, diagnosis.verdict);
+    files += fmt::format("-{:016x}", hash);
+    return has_fingerprint(ledger, files) ? std::nullopt : std::optional(files);
   }
 
   /// A hash of the folder, the logs' sizes and the diagnoses, which changes whenever there is more
@@ -106,8 +130,9 @@ class FollowedAttempt {
   }
 
   [[nodiscard]] AttemptReport report_of(const cli::AttemptJudge& judge,
-                                        const detail::AttemptVerdict& verdict) const {
-    AttemptReport report = Attribution(judge, runs_, diagnoses_, now()).report(verdict);
+                                        const detail::AttemptVerdict& verdict,
+                                        const Admission& admission) const {
+    AttemptReport report = Attribution(judge, runs_, admission, now()).report(verdict);
     report.folder = cli::as_utf8(folder_);
     return report;
   }
@@ -118,14 +143,20 @@ class FollowedAttempt {
     std::erase_if(verdict.findings, [&](const Finding& finding) {
       return finding.first_step + kUnsettledSteps >= static_cast<std::uint64_t>(judge_->step());
     });
-    const AttemptReport report = report_of(*judge_, verdict);
-    // Write only if a finding has changed, or another minute of exposure has passed.
-    std::uint64_t digest =
-        detail::mix(std::ranges::max(report.runs, {}, &AttemptReport::Run::ended).ended / 60'000);
+    const AttemptReport report = report_of(*judge_, verdict, {diagnoses_});
+    std::uint64_t findings = 0;
     for (const AttemptReport::Finding& finding : report.findings)
-      digest = detail::mix(digest, detail::hash_text(finding.id), finding.events);
+      findings = detail::mix(findings, detail::hash_text(finding.id), finding.events);
+    // Write only if a finding has changed, or another minute of exposure has passed.
+    const std::uint64_t digest = detail::mix(
+        findings, std::ranges::max(report.runs, {}, &AttemptReport::Run::ended).ended / 60'000);
     if (digest == reported_digest_) return;
-    store_report(ledger, report);
+    // Checking opens every file, which exposure alone is not worth.
+    if (findings != admitted_findings_ || !refusal().empty()) {
+      admission_ = trust_.admit(ledger, folder_, runs_, diagnoses_);
+      admitted_findings_ = findings;
+    }
+    if (has_admitted_run()) store_report(ledger, report_of(*judge_, verdict, admission_));
     judge_->store();
     reported_digest_ = digest;
   }
@@ -133,10 +164,13 @@ class FollowedAttempt {
   std::string folder_;
   detail::Attempt runs_;
   detail::Workers& workers_;
-  Attribution::Diagnoses diagnoses_;
+  Trust& trust_;
+  Diagnoses diagnoses_;
+  Admission admission_;
   std::unique_ptr<cli::AttemptJudge> judge_;
   std::string last_fingerprint_;
   std::uint64_t reported_digest_ = 0;
+  std::uint64_t admitted_findings_ = 0;  ///< The digest of the findings at the last check.
   Time found_at_ = now();
   Time checked_at_ = 0;  ///< When the judge last advanced, or the files were last checked.
   bool is_behind_ = false;

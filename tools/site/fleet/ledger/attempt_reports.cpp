@@ -1,7 +1,8 @@
-// Stores the judge's reports on jobs. Storing one again, or in another order, gives the same
-// ledger.
+// Stores the judge's reports on jobs. Storing one again changes nothing, and an earlier report
+// undoes no later one.
 
 #include "common/failure_modes.hpp"
+#include "journal.hpp"
 #include "ledger.hpp"
 
 namespace sdcwatch::fleet {
@@ -20,6 +21,15 @@ class ReportWriter {
   }
 
  private:
+  using FindingKeys = std::set<std::pair<std::string_view, std::string_view>>;  ///< Id and card.
+
+  struct StoredFinding {
+    std::string id, card, node, check;
+    std::int64_t step;
+    bool is_proof;  ///< Of wrong numbers.
+    bool is_placed;
+  };
+
   /// Creates or updates the attempt's row. Ranks' logs appear in any order, so the attempt is
   /// looked up by any of its runs. Returns false if the ledger already has a later report.
   bool store_attempt() {
@@ -37,8 +47,8 @@ class ReportWriter {
     for (const AttemptReport::Run& run : report_.runs) nodes_.insert(run.node);
     ledger_.run(
         "INSERT INTO attempts VALUES (?,?,?,?,?,?,?,?) ON CONFLICT (id) DO UPDATE SET folder = "
-        "excluded.folder, nodes = excluded.nodes, extent = excluded.extent, fingerprint = "
-        "excluded.fingerprint",
+        "excluded.folder, extent = excluded.extent, fingerprint = excluded.fingerprint, " +
+            keep_extreme("attempts", "nodes", '>'),
         {attempt_, report_.job, report_.family, report_.folder, report_.ranks, std::ssize(nodes_),
          report_.extent, report_.fingerprint});
     return true;
@@ -127,14 +137,56 @@ class ReportWriter {
                std::ssize(report_.runs);
   }
 
-  /// Stores the findings. If the report is whole, stored findings that it lacks are withdrawn.
+  /// Whether the report accounts for the fault behind a proof that it lacks: it charges the fault
+  /// to software or a path, has another proof of it on the same card, or has narrowed its suspects.
+  [[nodiscard]] bool accounts_for(const StoredFinding& proof) const {
+    const auto is_cause = [&](const AttemptReport::OtherCause& cause) {
+      return (cause.check.empty() || cause.check == proof.check) &&
+             cause.first_step <= proof.step && proof.step <= cause.last_step;
+    };
+    const auto is_successor = [&](const AttemptReport::Finding& finding) {
+      return finding.strength == Strength::kProof && finding.check == proof.check &&
+             finding.step == proof.step && (finding.card == proof.card || !proof.is_placed);
+    };
+    return std::ranges::any_of(report_.other_causes, is_cause) ||
+           std::ranges::any_of(report_.findings, is_successor);
+  }
+
+  /// Withdraws the attempt's stored findings that the report lacks. A replay's verdict stands, even
+  /// if its file is gone. So does a proof that the report does not account for: a judge that falls
+  /// silent has not shown the card to be sound.
+  void withdraw_missing(const std::string& attempt, const FindingKeys& listed) {
+    const std::vector<StoredFinding> all = ledger_.rows(
+        "SELECT finding, card, node, check_name, step, CASE WHEN kind = 'numeric' THEN strength "
+        "ELSE 0 END, is_placed FROM flags WHERE attempt = ? AND strength < 2 AND is_withdrawn = 0",
+        {attempt}, [](Row& row) {
+          return StoredFinding{row.text(),   row.text(),        row.text(),       row.text(),
+                               row.number(), row.number() != 0, row.number() != 0};
+        });
+    for (const StoredFinding& stored : all) {
+      if (listed.contains({stored.id, stored.card})) continue;
+      if (!stored.is_proof || accounts_for(stored)) {
+        ledger_.run("UPDATE flags SET is_withdrawn = 1 WHERE finding = ? AND card = ?",
+                    {stored.id, stored.card});
+        continue;
+      }
+      append_entry(ledger_,
+                   {.kind = "warning",
+                    .subject = stored.card,
+                    .node = stored.node,
+                    .outcome = "in_doubt",
+                    .reason = "a later judgement lacks this proof and names no other cause, so the "
+                              "proof stands; test the card, and release it if it passes",
+                    .evidence = {stored.id},
+                    .is_alert = true,
+                    .occasion = fmt::format("lacking {} {}", stored.id, stored.card)},
+                   std::ranges::max(report_.runs, {}, &AttemptReport::Run::ended).ended);
+    }
+  }
+
+  /// Stores the findings. If the report is whole, those that it lacks may be withdrawn.
   void add_findings() {
-    const bool is_whole = report_.is_whole && !has_lost_a_log();
-    // A replay's verdict stands, even if its file is gone.
-    for (const std::string& attempt : is_whole ? attempts_ : std::set<std::string>())
-      ledger_.run("UPDATE flags SET is_withdrawn = 1 WHERE attempt = ? AND strength < 2",
-                  {attempt});
-    std::set<std::pair<std::string_view, std::string_view>> listed;
+    FindingKeys listed;
     Values rows;
     for (const AttemptReport::Finding& finding : report_.findings) {
       if (!listed.emplace(finding.id, finding.card).second) continue;
@@ -161,9 +213,10 @@ class ReportWriter {
                                finding.site,
                                finding.detail});
     }
-    // With records lost, as to the size cap, the judge sees fewer events than there were.
-    const std::string events =
-        is_whole ? "events = excluded.events" : keep_extreme("flags", "events", '>');
+    if (report_.is_whole && !has_lost_a_log()) {
+      for (const std::string& attempt : attempts_) withdraw_missing(attempt, listed);
+    }
+    // The count of events never falls: a later judge may have lost records, as to the size cap.
     ledger_.run_rows(
         "INSERT INTO flags (finding, card, node, run, attempt, software, rank, strength, "
         "is_placed, events, trials, first_at, last_at, kind, mode, grade, component, check_name, "
@@ -171,8 +224,8 @@ class ReportWriter {
         21, rows,
         "ON CONFLICT (finding, card) DO UPDATE SET is_withdrawn = 0, detail = excluded.detail, "
         "trials = excluded.trials, " +
-            events + ", " + keep_extreme("flags", "last_at", '>') + ", " +
-            keep_extreme("flags", "first_at", '<'));
+            keep_extreme("flags", "events", '>') + ", " + keep_extreme("flags", "last_at", '>') +
+            ", " + keep_extreme("flags", "first_at", '<'));
   }
 
   /// The assignment, for an upsert, that keeps the larger ('>') or the smaller ('<') of the old and

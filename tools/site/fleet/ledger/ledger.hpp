@@ -50,19 +50,28 @@ struct AttemptReport {
     std::string kind = "numeric";
   };
 
+  /// A fault that the judge charges to software or to a network path.
+  struct OtherCause {
+    std::string check;  ///< Empty for a path, since any check may see what that has damaged.
+    std::int64_t first_step = 0;
+    std::int64_t last_step = 0;
+  };
+
   std::string job;
   std::string family;
   std::string folder{};
   std::int64_t ranks = 1;
   /// Grows with the evidence. A report whose extent is below the stored one is ignored.
   std::int64_t extent = 0;
-  bool is_whole = true;       ///< No record was lost, so a finding that it lacks is withdrawn.
+  bool is_whole = true;       ///< No record was lost, so a finding that it lacks may be withdrawn.
   std::string fingerprint{};  ///< A hash of its files, once they are judged to their ends.
   std::vector<Run> runs{};
   std::vector<Finding> findings{};
+  std::vector<OtherCause> other_causes{};
 };
 
-/// Stores a report. Storing it again, or storing reports in another order, gives the same ledger.
+/// Stores a report. Storing it again changes nothing, and an earlier report undoes no later one.
+/// A later report withdraws a proof only by naming another cause for it.
 void store_report(Database& ledger, const AttemptReport& report);
 void store_report(Database& ledger, const health::Report& report, const std::string& folder,
                   Time now);

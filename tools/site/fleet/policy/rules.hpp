@@ -36,7 +36,8 @@ struct Rules {
   bool remedies_ecc = false;
   bool remedies_timeout = false;
   bool remedies_throttling = false;
-  SharedParts parts;  ///< From the inventory.
+  bool can_replay = false;  ///< The site has a launcher for replays.
+  SharedParts parts;        ///< From the inventory.
 
   /// The time constant of a suspicion's decay, in milliseconds. Exposure is weighed over the same
   /// time.
@@ -53,6 +54,11 @@ struct Rules {
   /// A share of the nodes, rounded up so that even a small fleet may lose one.
   static std::int64_t part(double share, std::int64_t nodes) noexcept {
     return static_cast<std::int64_t>(std::ceil(share * static_cast<double>(nodes) - 1e-9));
+  }
+
+  /// How many of a group's nodes make a storm, given the share that applies.
+  [[nodiscard]] double storm_size(double share, std::int64_t nodes) const noexcept {
+    return std::max(static_cast<double>(storm_nodes), share * static_cast<double>(nodes));
   }
 
   /// Whether the finding is too old to act on.
