@@ -23,10 +23,17 @@ def precision(dtype: torch.dtype) -> dict[str, Any]:
 
 
 def build(
-    tensor_parallel: int, pipeline_parallel: int, dtype: torch.dtype, device: torch.device
+    tensor_parallel: int,
+    pipeline_parallel: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    expert_parallel: int = 0,
 ) -> Any:
-    """Builds this rank's part of the model."""
-    parallel_state.initialize_model_parallel(tensor_parallel, pipeline_parallel)
+    """Builds this rank's part of the model. With `expert_parallel`, it is a mixture of experts."""
+    experts = 2 * expert_parallel or None
+    parallel_state.initialize_model_parallel(
+        tensor_parallel, pipeline_parallel, expert_model_parallel_size=expert_parallel or 1
+    )
     if device.type == "cpu":
         megatron_on_cpu.patch()
     else:
@@ -40,6 +47,9 @@ def build(
         tensor_model_parallel_size=tensor_parallel,
         pipeline_model_parallel_size=pipeline_parallel,
         pipeline_dtype=dtype,
+        expert_model_parallel_size=expert_parallel or 1,
+        num_moe_experts=experts,
+        moe_token_dispatcher_type="alltoall",
         use_cpu_initialization=True,
         batch_p2p_sync=False,  # A device-wide wait that only old versions of torch need.
         finalize_model_grads_func=finalize_model_grads,
@@ -47,7 +57,7 @@ def build(
     )
     return GPTModel(
         config,
-        get_gpt_layer_local_spec(),
+        get_gpt_layer_local_spec(experts),
         vocab_size=common.VOCABULARY,
         max_sequence_length=CONTEXT,
         pre_process=parallel_state.is_pipeline_first_stage(),

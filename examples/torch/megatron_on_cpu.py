@@ -6,10 +6,31 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed import DeviceMesh
 
 # The one change that GPUs need too: on import, Megatron-Core 0.16 names torch.jit.script, which
 # torch has removed. It never calls it.
 vars(torch.jit).setdefault("script", lambda function: function)
+_mesh_from_group = DeviceMesh.from_group
+
+
+class _Device(str):
+    """Megatron passes the current device on as it is, and Megatron-FSDP formats it as an index."""
+
+    def __format__(self, _specification: str) -> str:
+        return "0"
+
+
+class _Stream:
+    """Stands in for streams and events. A CPU has done its work by the time that a call returns."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def _ignore(self, *_: Any) -> "_Stream":
+        return self
+
+    wait = wait_event = wait_stream = record = record_event = synchronize = _ignore
 
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -20,6 +41,10 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
         return factory(*args, **kwargs)
 
     return create
+
+
+def _cpu_mesh(group: Any, device_type: str, *args: Any, **kwargs: Any) -> DeviceMesh:
+    return _mesh_from_group(group, "cpu", *args, **kwargs)
 
 
 def _cuda_type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -33,9 +58,17 @@ def patch() -> None:
 
     patches = (
         # Buffers are placed on the current GPU, or on "cuda" by name.
-        (torch.cuda, "current_device", lambda: "cpu"),
+        (torch.cuda, "current_device", lambda: _Device("cpu")),
+        (DeviceMesh, "from_group", staticmethod(_cpu_mesh)),
         (torch, "tensor", _on_cpu(torch.tensor)),
         (torch, "zeros", _on_cpu(torch.zeros)),
+        # Reductions and gathers have streams of their own.
+        (torch.cuda, "Stream", _Stream),
+        (torch.cuda, "Event", _Stream),
+        (torch.cuda, "current_stream", _Stream),
+        (torch.cuda, "stream", contextlib.nullcontext),
+        (torch.cuda, "synchronize", lambda *_: None),
+        (torch.Tensor, "record_stream", lambda *_: None),
         # The optimizers accept only types with names like "torch.cuda.FloatTensor".
         (torch.Tensor, "type", _cuda_type),
         # Attention switches the GPU's random state even when there is no dropout.

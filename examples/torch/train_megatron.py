@@ -1,4 +1,4 @@
-"""Megatron-Core, with data, tensor and pipeline parallelism.
+"""Megatron-Core, with data, tensor, pipeline and expert parallelism, or with Megatron-FSDP.
 
 torchrun --nproc-per-node 4 examples/torch/train_megatron.py --tensor-parallel 2
 """
@@ -12,6 +12,7 @@ from megatron.core import parallel_state
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
+    FullyShardedDataParallel,
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -21,6 +22,7 @@ from torch import Tensor, nn
 import sdcwatch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+SHARDINGS = ("no_shard", "optim", "optim_grads", "optim_grads_params")
 CONTEXT = megatron_model.CONTEXT
 MICROBATCHES = 2
 MICROBATCH_SIZE = 4
@@ -43,7 +45,9 @@ def forward_step(
 options = common.parser(__doc__)
 options.add_argument("--tensor-parallel", type=int, default=1, metavar="N")
 options.add_argument("--pipeline-parallel", type=int, default=1, metavar="N")
+options.add_argument("--expert-parallel", type=int, default=0, metavar="N", help="2 experts on each")
 options.add_argument("--distributed-optimizer", action="store_true")
+options.add_argument("--fsdp", choices=SHARDINGS, help="what Megatron-FSDP shards")
 options.add_argument("--dtype", choices=DTYPES, default="fp32")
 options.add_argument("--overlap", action="store_true", help="communicate while computing")
 arguments = options.parse_args()
@@ -51,23 +55,28 @@ arguments = options.parse_args()
 device = common.join_job()
 dtype = DTYPES[arguments.dtype]
 precision = megatron_model.precision(dtype)
-gpt = megatron_model.build(arguments.tensor_parallel, arguments.pipeline_parallel, dtype, device)
+gpt = megatron_model.build(arguments.tensor_parallel, arguments.pipeline_parallel, dtype, device, arguments.expert_parallel)
 config = gpt.config
 if dtype != torch.float32:
     gpt = Float16Module(config, gpt)
 
 overlap_gather = arguments.overlap and arguments.distributed_optimizer
 sharding = {
-    "use_distributed_optimizer": arguments.distributed_optimizer,
+    "use_distributed_optimizer": arguments.distributed_optimizer or bool(arguments.fsdp),
     "overlap_param_gather": overlap_gather,
 }
 ddp_config = DistributedDataParallelConfig(
     grad_reduce_in_fp32=config.bf16,
     overlap_grad_reduce=arguments.overlap,
     bucket_size=10_000,  # Small enough that this model has several buckets to overlap.
+    use_megatron_fsdp=bool(arguments.fsdp),
+    data_parallel_sharding_strategy=arguments.fsdp or "no_shard",
     **sharding,
 )
-chunk = DistributedDataParallel(config, ddp_config, gpt)
+if arguments.fsdp:
+    chunk = FullyShardedDataParallel(config, ddp_config, gpt, device=device)
+else:
+    chunk = DistributedDataParallel(config, ddp_config, gpt)
 model = [chunk]
 optimizer = get_megatron_optimizer(
     # The default scale, 2**32, would spend the first steps of an fp16 run overflowing.

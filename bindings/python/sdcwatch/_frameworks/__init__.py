@@ -11,17 +11,20 @@ from .deepspeed import DeepSpeed
 from .dtensor import DTensors
 from .fsdp import Fsdp
 from .megatron import Megatron
+from .megatron_fsdp import MegatronFsdp
 from .pipelining import Pipelining
-from .trainers import Lightning, Transformers
+from .trainers import Lightning, Torchtitan, Transformers
 
 # Where two have a rule for a weight, the earlier wins: FSDP2's parameters are DTensors too.
 FRAMEWORKS: tuple[Framework, ...] = (
     Ddp(),
     Fsdp(),
+    MegatronFsdp(),
     DTensors(),
     Pipelining(),
     DeepSpeed(),
     Megatron(),
     Transformers(),
     Lightning(),
+    Torchtitan(),
 )

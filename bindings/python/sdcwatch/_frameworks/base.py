@@ -32,6 +32,10 @@ class Framework:
 
     patches: tuple[Patch, ...] = ()  # See Note [Patches].
     savers: tuple[Patch, ...] = ()  # Its ways to save a checkpoint. See `savers.saver`.
+    # The module and name of each wrapper class whose model may run without a call of the wrapper.
+    bypassed_wrappers: tuple[tuple[str, str], ...] = ()
+    # The package and name of each function that steps an optimizer only to create its state.
+    primers: tuple[tuple[str, str], ...] = ()
 
     def is_wrapper(self, module: nn.Module) -> bool:
         """Whether `module` only wraps its child `module.module`, and so is left out of names."""

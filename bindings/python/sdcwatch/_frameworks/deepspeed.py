@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from .. import _C
 from .._C import Saver
 from .._model.layout import Layout, Rule, Weight
 from .._model.ranks import ALONE, of_group
 from .._torch.amp import SCALE_UNKNOWN
-from .._torch.patching import Original, Patch, Session, argument, is_instance
+from .._torch.patching import Original, Patch, Session, argument, is_instance, lookup
 from .._torch.savers import saver
 from .base import Framework, ShardedWeight
 
@@ -21,14 +22,30 @@ def _step(session: Session, original: Original, engine: Any, /, *args: Any, **kw
     return session.steps.run_framework_step(engine, original, engine, *args, **kwargs)
 
 
-def _backward(
-    session: Session, original: Original, engine: Any, /, *args: Any, **kwargs: Any
-) -> Any:
+def _note_backward(session: Session, engine: Any) -> None:
+    """Tells the session what the coming backward pass will be like."""
     session.note_loss_scale(
         lambda: engine._get_optimizer_loss_scale() if engine.fp16_enabled() else None
     )
     # ZeRO 3 pads its reduce-scatters with `torch.empty`.
     session.note_padding(lambda: engine.zero_optimization_stage() == 3)
+
+
+def _forward(
+    session: Session, original: Original, engine: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """A job may call `loss.backward()` itself, as all stages of a pipeline but the last do."""
+    output = original(engine, *args, **kwargs)
+    if _C.in_training_forward():
+        _note_backward(session, engine)
+    return output
+
+
+def _take_loss(
+    session: Session, original: Original, engine: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """For a job that has called its model past the engine."""
+    _note_backward(session, engine)
     return original(engine, *args, **kwargs)
 
 
@@ -59,8 +76,18 @@ class DeepSpeed(Framework):
             _step,
             "steps are miscounted",
         ),
-        Patch("deepspeed", "DeepSpeedEngine.backward", _backward, SCALE_UNKNOWN),
+        Patch("deepspeed", "DeepSpeedEngine.forward", _forward, SCALE_UNKNOWN),
+        Patch("deepspeed", "DeepSpeedEngine.backward", _take_loss, SCALE_UNKNOWN),
+        Patch(
+            "deepspeed",
+            "DeepSpeedEngine.scale",
+            _take_loss,
+            SCALE_UNKNOWN,
+            # Releases without it allow no `loss.backward()` in fp16.
+            condition=lambda: lookup("deepspeed", "DeepSpeedEngine._backward_post_hook") is not None,
+        ),
     )
+    bypassed_wrappers = (("deepspeed", "DeepSpeedEngine"),)  # A pipeline's engine is never called.
     savers = (
         saver("deepspeed", "DeepSpeedEngine.save_checkpoint", _save, "DeepSpeed"),
         saver(

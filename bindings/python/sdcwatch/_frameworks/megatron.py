@@ -1,28 +1,27 @@
-"""The adapter for Megatron-Core."""
+"""The adapter for Megatron-Core. Megatron-FSDP has one of its own."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._C import Saver
 from .._model.layout import Layout, Rule, Weight
 from .._model.ranks import Ranks, of_grid, of_group
 from .._torch.amp import SCALE_UNKNOWN
-from .._torch.patching import Original, Patch, Session, argument, is_instance, lookup
-from .._torch.savers import saver
+from .._torch.patching import Original, Patch, Session, is_instance, lookup
 from .base import Framework
+from .megatron_savers import SAVERS
 
-_ASYNC = "megatron.core.dist_checkpointing.strategies.filesystem_async"
 _MODULES = "megatron.core.transformer.module"
 _DISTRIBUTED = "megatron.core.distributed"
 _OPTIMIZERS = "megatron.core.optimizer"
 _PARALLEL_STATE = "megatron.core.parallel_state"
 _RNG_TRACKER = ("megatron.core.tensor_parallel.random", "_CUDA_RNG_STATE_TRACKER")
-_SPLIT_LAYERS = ("ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding")
+# The base of its wrappers for data parallelism: its own DDP, and those around either FSDP.
+_DATA_PARALLEL = (_DISTRIBUTED, "data_parallel_base._BaseDataParallel")
 
 
 def _step(session: Session, original: Original, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -46,38 +45,18 @@ def _start_grad_sync(
 ) -> Any:
     """Here each `main_grad` of the buckets holds this rank's own sum, not yet reduced."""
     if getattr(group, "grad_reduce_handle", None) is None:  # Otherwise the reduction has begun.
-        session.record_main_grads(lambda: [p for b in group.buckets for p in b.params_list])
+        session.record_main_grads(lambda: _await_gradients(group))
     return original(group, *args, **kwargs)
 
 
-def _save_common(session: Session, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    """Every rank calls this first in a save. Another process may finish the writing, so the save
-    is logged as ended at once, and the judge looks for Megatron's own marker file."""
-    folder = argument(args, kwargs, 2, "checkpoint_dir")
-    with session.checkpoints.saving(Saver.megatron, folder, is_shared=True):
-        return original(*args, **kwargs)
-
-
-def _prepare_writing(
-    session: Session, original: Original, writer: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    """An async save of Megatron-FSDP uses this writer alone. Rank 0 will complete the folder."""
-    checkpoints, folder = session.checkpoints, getattr(writer, "checkpoint_dir", None)
-    with checkpoints.saving(Saver.torch_distributed, folder, is_shared=True) as save:
-        if getattr(session.recorder.monitor, "rank", None) == 0:
-            checkpoints.defer(id(writer), save)
-        return original(writer, *args, **kwargs)
-
-
-def _finish_writing(
-    session: Session, original: Original, writer: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    result = original(writer, *args, **kwargs)
-    if (save := session.checkpoints.take_deferred(id(writer))) is not None:
-        session.checkpoints.end(save)
-    else:
-        session.checkpoints.restamp(Saver.megatron, getattr(writer, "checkpoint_dir", None))
-    return result
+def _await_gradients(group: Any) -> list[Any]:
+    """The buckets' parameters, once this stream is ordered after the graphs that write their
+    `main_grad` from another. `start_grad_sync` waits for the same events before it reads them."""
+    parameters = [parameter for bucket in group.buckets for parameter in bucket.params_list]
+    events = (getattr(p, "_cudagraph_wgrad_ready_event", None) for p in parameters)
+    for event in {id(event): event for event in events if event is not None}.values():
+        torch.cuda.current_stream().wait_event(event)
+    return parameters
 
 
 class Megatron(Framework):
@@ -103,21 +82,15 @@ class Megatron(Framework):
             "gradients are not recorded",
         ),
     )
-    savers = (
-        saver(
-            "megatron.core.dist_checkpointing",
-            "strategies.common.TorchCommonSaveStrategy.save_common",
-            _save_common,
-            "Megatron",
-        ),
-        saver(
-            _ASYNC, "FileSystemWriterAsync.prepare_write_data", _prepare_writing, "Megatron-FSDP"
-        ),
-        saver(_ASYNC, "FileSystemWriterAsync.finish", _finish_writing, "Megatron-FSDP"),
-    )
+    savers = SAVERS
+    # To overlap the experts' all-to-alls, `combined_1f1b` calls the layers' parts one by one.
+    bypassed_wrappers = (_DATA_PARALLEL,)
+    primers = (("megatron", "_init_optimizer_states_with_dummy_values"), ("megatron", "dummy_step"))
 
     def is_wrapper(self, module: object) -> bool:
-        return _is_ddp(module) or is_instance(module, _MODULES, "Float16Module")
+        return is_instance(module, *_DATA_PARALLEL) or is_instance(
+            module, _MODULES, "Float16Module"
+        )
 
     def module_rule(
         self, module: Any, prefix: str, layout: Layout, is_outermost: bool
@@ -125,7 +98,7 @@ class Megatron(Framework):
         if not is_outermost:
             return None
         state: Any = sys.modules.get(_PARALLEL_STATE)
-        if is_bucketed := _is_ddp(module):
+        if is_bucketed := is_instance(module, _DISTRIBUTED, "DistributedDataParallel"):
             data, tensor, experts = module.dp_cp_group, module.tp_group, module.expt_dp_group
         elif is_instance(module, _MODULES, "MegatronModule") and state and state.is_initialized():
             data = state.get_data_parallel_group(with_context_parallel=True)
@@ -138,13 +111,12 @@ class Megatron(Framework):
         )
         shards_optimizer = is_bucketed and module.ddp_config.use_distributed_optimizer
         dense, everywhere, sparse = of_group(data), of_grid(data, tensor), of_group(experts)
-        # These layers mark a weight as split only as they initialise it, which a job may skip.
-        layers = (layer for layer in module.modules() if type(layer).__name__ in _SPLIT_LAYERS)
-        split = {id(getattr(layer, "weight", None)) for layer in layers}
+        whole = set(map(id, _whole_on_tensor_ranks(module)))
 
         def rule(weight: Weight, parameter: Any) -> Weight:
             is_expert = not getattr(parameter, "allreduce", True)
-            is_split = id(parameter) in split or getattr(parameter, "tensor_model_parallel", False)
+            # A rank that has no share of this weight's master copy has the mark all the same.
+            is_gathered = shards_optimizer or getattr(parameter, "main_param_sharded", False)
             has_master = getattr(parameter, "main_param", None) is not None
             peers = sparse if is_expert else dense
             return replace(
@@ -152,9 +124,9 @@ class Megatron(Framework):
                 # With fused accumulation autograd sees only a dummy, so `main_grad` is read.
                 gradient=None if is_bucketed else weight.gradient,
                 peers=peers,
-                copies=peers if is_expert or is_split else everywhere,
-                derived=parameter.requires_grad and (shards_optimizer or has_master),
-                master="main_param" if has_master and not shards_optimizer else None,
+                copies=everywhere if id(parameter) in whole and not is_expert else peers,
+                derived=parameter.requires_grad and (is_gathered or has_master),
+                master="main_param" if has_master and not is_gathered else None,
             )
 
         return rule
@@ -165,8 +137,32 @@ class Megatron(Framework):
         return list(vars(optimizer).get("chained_optimizers", ()))
 
 
-def _is_ddp(module: object) -> bool:
-    return is_instance(module, _DISTRIBUTED, "DistributedDataParallel")
+def _whole_on_tensor_ranks(module: nn.Module) -> Iterator[nn.Parameter]:
+    """The weights of which all tensor-parallel ranks are known to hold the same bytes.
+
+    The lack of the mark `tensor_model_parallel` does not show that. Attention sinks are split
+    without it, and so are a job's own layers, and any layer whose initialisation the job skips.
+    """
+    kinds = " ".join(kind.__name__ for kind in type(module).__mro__)
+    # "Norm" is also in the names of layers that fuse one with a split product.
+    is_norm = "Norm" in kinds and "Linear" not in kinds
+    for key, parameter in module.named_parameters(recurse=False):
+        # Megatron sums or averages the gradients of these over the tensor-parallel group.
+        marks = ("sequence_parallel", "average_gradients_across_tp_domain")
+        is_whole = (
+            any(getattr(parameter, mark, False) for mark in marks)
+            or is_norm
+            or key.startswith("layer_norm_")
+            or type(module) is nn.Embedding
+            or (key == "bias" and "RowParallelLinear" in kinds)
+        )
+        if is_whole and not getattr(parameter, "tensor_model_parallel", False):
+            yield parameter
+    is_mixer = type(module).__module__.startswith("megatron.core.ssm.")
+    for key, child in module.named_children():
+        # Each rank trains these on its own heads or tokens.
+        if key != "experts" and not (is_mixer and key in ("norm", "out_norm")):
+            yield from _whole_on_tensor_ranks(child)
 
 
 def _model_parallel(state: Any) -> Ranks:

@@ -1,6 +1,6 @@
-"""The adapters for the Trainer of Transformers, which TRL builds on, and for Lightning.
+"""The adapters for the Trainer of Transformers, which TRL builds on, Lightning and torchtitan.
 
-Both train through torch's own wrappers, so all that they need is to have their checkpoints named.
+They train through torch's own wrappers, so all that they need concerns their checkpoints.
 """
 
 import contextlib
@@ -46,3 +46,7 @@ class Lightning(Framework):
         )
         for package in ("lightning.fabric", "lightning_fabric")
     )
+
+
+class Torchtitan(Framework):
+    primers = (("torchtitan", "init_optim_state"),)

@@ -22,6 +22,8 @@ class Weight:
     derived: bool = False  # Each step overwrites it, from a master copy or by an all-gather.
     master: str | None = None  # The parameter's attribute with a master copy that `copies` share.
     same_gradient: bool = False  # `copies` have the same `grad` after a backward pass.
+    # The tensor in whose `main_grad` a framework sums the gradient, if that is not `source`.
+    summed_in: TensorRef | None = None
 
 
 @dataclass(frozen=True)

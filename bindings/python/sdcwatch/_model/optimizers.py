@@ -1,6 +1,7 @@
 """Reads from optimizers: their parts, their parameters, their step counts and their rates."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ _REPLICATING = (
     "deepspeed.ops.",
     "transformers.optimization",
 )
+_PRIMERS = {name: package for framework in FRAMEWORKS for package, name in framework.primers}
 
 
 def torch_optimizers(optimizer: Any) -> Iterator[Optimizer]:
@@ -41,6 +43,19 @@ def _framework_parts(optimizer: Any) -> list[Any] | None:
         if (parts := framework.inner_optimizers(optimizer)) is not None:
             return parts
     return None
+
+
+def is_being_primed() -> bool:
+    """Whether the step under way only creates an optimizer's state, as frameworks do before a load.
+
+    Scripts import the functions that do so by name, so only the call stack can tell.
+    """
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        package = _PRIMERS.get(frame.f_code.co_name)
+        if package is not None and frame.f_globals.get("__name__", "").startswith(package):
+            return True
+    return False
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:

@@ -32,9 +32,17 @@ def world() -> Ranks:
 
 
 def of_group(group: Any) -> Ranks:
-    if group is None:
-        return ALONE
-    return Ranks(tuple(sorted(dist.get_process_group_ranks(group))), (group,))
+    members = None if group is None else _members(group)
+    return ALONE if members is None else Ranks(tuple(sorted(members)), (group,))
+
+
+def _members(group: Any) -> list[int] | None:
+    """None for a group that torch.distributed did not make, as torchft's are. Such a group reaches
+    beyond this job, so its members have no ranks here."""
+    try:
+        return dist.get_process_group_ranks(group) if in_job() else None
+    except (KeyError, ValueError):
+        return None
 
 
 def of_grid(first: Any, *others: Any) -> Ranks:
@@ -42,7 +50,9 @@ def of_grid(first: Any, *others: Any) -> Ranks:
 
     If the groups form no such grid, it gives the first alone.
     """
-    axes = [dist.get_process_group_ranks(group) for group in (first, *others)]
+    axes = [axis for group in (first, *others) if (axis := _members(group)) is not None]
+    if len(axes) <= len(others):
+        return of_group(first)
     me = dist.get_rank()
     members = {sum(place) - len(others) * me for place in itertools.product(*axes)}
     inside = min(members) >= 0 and max(members) < dist.get_world_size()

@@ -1,5 +1,6 @@
 """Sees through the wrappers that frameworks and the compiler put around modules."""
 
+import gc
 from collections.abc import Iterator
 
 from torch import nn
@@ -7,6 +8,7 @@ from torch import nn
 from .._frameworks import FRAMEWORKS
 from .._torch.internals import WRAPPER_KEYS
 from .._torch.module_hooks import is_compiled_in_place
+from .._torch.patching import lookup
 
 
 def wrapped_key(module: nn.Module) -> str | None:
@@ -26,6 +28,27 @@ def unwrap(module: nn.Module) -> nn.Module:
     while (key := wrapped_key(module)) and (inner := module._modules.get(key)) is not None:
         module = inner
     return module
+
+
+def outermost(module: nn.Module) -> nn.Module:
+    """The wrapper that holds `module`, where a job calls a model or its parts past the wrapper, as
+    pipeline schedules do. Without such a wrapper, it is `module` itself.
+
+    It searches the heap, since a module does not know its parents.
+    """
+    found = (lookup(*place) for framework in FRAMEWORKS for place in framework.bypassed_wrappers)
+    kinds = tuple(kind for kind in found if isinstance(kind, type))
+    if not kinds or isinstance(module, kinds) or next(_holders(module, kinds), None) is None:
+        return module
+    gc.collect()  # A discarded wrapper must not count.
+    return max(_holders(module, kinds), key=lambda w: len(list(w.modules())), default=module)
+
+
+def _holders(module: nn.Module, kinds: tuple[type, ...]) -> Iterator[nn.Module]:
+    for candidate in gc.get_objects():
+        is_made = issubclass(type(candidate), kinds) and "_modules" in vars(candidate)
+        if is_made and any(part is module for part in candidate.modules()):
+            yield candidate
 
 
 def walk(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:

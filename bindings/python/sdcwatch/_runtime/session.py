@@ -25,6 +25,7 @@ from .._frameworks import FRAMEWORKS
 from .._kernels import custom_ops, inductor
 from .._model.discovery import ModelDiscovery
 from .._model.optimizers import find_optimizers, parameters_of
+from .._model.wrappers import outermost
 from .._torch import cuda_graphs, module_hooks
 from .._torch.dynamo import dynamo_skip_recursive
 from .._torch.optimizer_hooks import OptimizerHooks
@@ -234,6 +235,7 @@ class Session:
                 model.watch_recomputed(module)
 
     def _watch(self, root: nn.Module) -> None:
+        root = outermost(root)
         if self._open([root]):
             self._patcher.apply()
             if (model := self.models.watch(root)) is not None:

@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from .. import _C
-from .._model.optimizers import steps_taken, torch_optimizers
+from .._model.optimizers import is_being_primed, steps_taken, torch_optimizers
 from .._torch.dynamo import dynamo_skip_frame, dynamo_skip_recursive
 from .._torch.patching import Session
 
@@ -87,6 +87,9 @@ class StepTracker:
         with self._session.recorder.errors_as_gaps:
             if isinstance(owner, Optimizer):  # Accelerate's wrapper is an Optimizer itself.
                 owner = next(torch_optimizers(owner), owner)
+                if is_being_primed():
+                    self.primed.add(owner)
+                    return
             if self._in_capture is not None:
                 self._in_capture.append(weakref.ref(owner))
                 return
