@@ -28,11 +28,16 @@ def build(
     dtype: torch.dtype,
     device: torch.device,
     expert_parallel: int = 0,
+    replicas: int = 1,
+    sinks: bool = False,
 ) -> Any:
     """Builds this rank's part of the model. With `expert_parallel`, it is a mixture of experts."""
     experts = 2 * expert_parallel or None
     parallel_state.initialize_model_parallel(
-        tensor_parallel, pipeline_parallel, expert_model_parallel_size=expert_parallel or 1
+        tensor_parallel,
+        pipeline_parallel,
+        expert_model_parallel_size=expert_parallel or 1,
+        num_distributed_optimizer_instances=replicas,
     )
     if device.type == "cpu":
         megatron_on_cpu.patch()
@@ -50,6 +55,7 @@ def build(
         expert_model_parallel_size=expert_parallel or 1,
         num_moe_experts=experts,
         moe_token_dispatcher_type="alltoall",
+        softmax_type="learnable" if sinks else "vanilla",
         use_cpu_initialization=True,
         batch_p2p_sync=False,  # A device-wide wait that only old versions of torch need.
         finalize_model_grads_func=finalize_model_grads,

@@ -12,6 +12,7 @@ from torch.distributed import DeviceMesh
 # torch has removed. It never calls it.
 vars(torch.jit).setdefault("script", lambda function: function)
 _mesh_from_group = DeviceMesh.from_group
+_all_to_all = torch.distributed.all_to_all_single
 
 
 class _Device(str):
@@ -47,6 +48,11 @@ def _cpu_mesh(group: Any, device_type: str, *args: Any, **kwargs: Any) -> Device
     return _mesh_from_group(group, "cpu", *args, **kwargs)
 
 
+def _exchange(*args: Any, **kwargs: Any) -> Any:
+    sizes = {key: value.tolist() for key, value in kwargs.items() if torch.is_tensor(value)}
+    return _all_to_all(*args, **kwargs | sizes)
+
+
 def _cuda_type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     result = torch._C.TensorBase.type(tensor, *args, **kwargs)
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
@@ -55,6 +61,7 @@ def _cuda_type(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 def patch() -> None:
     """Changes torch for the whole process. Call it before building the model."""
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
+    from megatron.core.transformer.moe import moe_utils
 
     patches = (
         # Buffers are placed on the current GPU, or on "cuda" by name.
@@ -62,6 +69,7 @@ def patch() -> None:
         (DeviceMesh, "from_group", staticmethod(_cpu_mesh)),
         (torch, "tensor", _on_cpu(torch.tensor)),
         (torch, "zeros", _on_cpu(torch.zeros)),
+        (torch.Tensor, "cuda", lambda tensor, *_, **__: tensor),
         # Reductions and gathers have streams of their own.
         (torch.cuda, "Stream", _Stream),
         (torch.cuda, "Event", _Stream),
@@ -73,6 +81,10 @@ def patch() -> None:
         (torch.Tensor, "type", _cuda_type),
         # Attention switches the GPU's random state even when there is no dropout.
         (CudaRNGStatesTracker, "fork", lambda *_: contextlib.nullcontext()),
+        # The counts of the experts' tokens become plain numbers only as they leave a GPU.
+        (torch.distributed, "all_to_all_single", _exchange),
+        # Without Transformer Engine, the router of 0.16 reads this name but never defines it.
+        (moe_utils, "te_general_gemm", None),
     )
     for owner, name, replacement in patches:
         setattr(owner, name, replacement)

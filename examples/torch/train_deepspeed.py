@@ -1,4 +1,4 @@
-"""DeepSpeed, with any ZeRO stage.
+"""DeepSpeed, with any ZeRO stage, or as a pipeline.
 
 torchrun --nproc-per-node 4 examples/torch/train_deepspeed.py --stage 2
 deepspeed --num_gpus 4 examples/torch/train_deepspeed.py --stage 2
@@ -7,7 +7,7 @@ deepspeed --num_gpus 4 examples/torch/train_deepspeed.py --stage 2
 import common
 import deepspeed
 import torch
-import torch.distributed as dist
+from torch import nn
 
 import sdcwatch
 
@@ -17,6 +17,8 @@ MICROBATCH_SIZE = 4
 options = common.parser(__doc__)
 options.add_argument("--stage", type=int, choices=range(4), default=1)
 options.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32")
+options.add_argument("--pipeline-parallel", type=int, default=1, metavar="N")
+options.add_argument("--own-backward", action="store_true", help="call loss.backward() directly")
 options.add_argument("--local_rank", type=int, help="passed by the deepspeed launcher")
 arguments = options.parse_args()
 
@@ -27,7 +29,14 @@ if device.type == "cpu":
     # DeepSpeed asks for fp16 instructions, but torch can compute without them.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
-model = common.GPT()
+gpt = common.GPT()
+model: nn.Module = gpt
+if arguments.pipeline_parallel > 1:
+    deepspeed.init_distributed()
+    layers = [gpt.embedding, *gpt.blocks, gpt.norm, gpt.head]
+    model = deepspeed.PipelineModule(
+        layers, arguments.pipeline_parallel, loss_fn=common.cross_entropy
+    )
 engine, *_ = deepspeed.initialize(
     model=model,
     optimizer=torch.optim.AdamW(model.parameters(), lr=3e-3),
@@ -44,15 +53,22 @@ engine, *_ = deepspeed.initialize(
         },
     },
 )
-batches = common.Batches(arguments.text, dist.get_rank(), device)
+batches = common.Batches(arguments.text, engine.data_parallel_group.rank(), device)
 
 sdcwatch.watch(engine)
 
-for _ in range(arguments.steps * ACCUMULATION_STEPS):
-    tokens, targets = batches.next(MICROBATCH_SIZE)
-    loss = common.cross_entropy(engine(tokens), targets)
-    engine.backward(loss)
-    engine.step()  # Updates the weights only after the last microbatch of a step.
+for _ in range(arguments.steps):
+    microbatches = (batches.next(MICROBATCH_SIZE) for _ in range(ACCUMULATION_STEPS))
+    if arguments.pipeline_parallel > 1:
+        loss = engine.train_batch(microbatches)
+        continue
+    for tokens, targets in microbatches:
+        loss = common.cross_entropy(engine(tokens), targets)
+        if arguments.own_backward:
+            engine.scale(loss).backward()
+        else:
+            engine.backward(loss)
+        engine.step()  # Updates the weights only after the last microbatch of a step.
 
 weights = (getattr(p, "ds_tensor", p) for p in model.parameters())
 common.leave_job(weights, loss.item())

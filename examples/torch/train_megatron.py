@@ -16,6 +16,7 @@ from megatron.core.distributed import (
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 
@@ -45,9 +46,12 @@ def forward_step(
 options = common.parser(__doc__)
 options.add_argument("--tensor-parallel", type=int, default=1, metavar="N")
 options.add_argument("--pipeline-parallel", type=int, default=1, metavar="N")
-options.add_argument("--expert-parallel", type=int, default=0, metavar="N", help="2 experts on each")
+options.add_argument("--expert-parallel", type=int, default=0, metavar="N", help="2 experts each")
+options.add_argument("--sinks", action="store_true", help="learn an attention sink for each head")
 options.add_argument("--distributed-optimizer", action="store_true")
 options.add_argument("--fsdp", choices=SHARDINGS, help="what Megatron-FSDP shards")
+options.add_argument("--fsdp-version", type=int, choices=(1, 2), default=1)
+options.add_argument("--replicas", type=int, default=1, metavar="N", help="copies of each shard")
 options.add_argument("--dtype", choices=DTYPES, default="fp32")
 options.add_argument("--overlap", action="store_true", help="communicate while computing")
 arguments = options.parse_args()
@@ -55,7 +59,15 @@ arguments = options.parse_args()
 device = common.join_job()
 dtype = DTYPES[arguments.dtype]
 precision = megatron_model.precision(dtype)
-gpt = megatron_model.build(arguments.tensor_parallel, arguments.pipeline_parallel, dtype, device, arguments.expert_parallel)
+gpt = megatron_model.build(
+    arguments.tensor_parallel,
+    arguments.pipeline_parallel,
+    dtype,
+    device,
+    arguments.expert_parallel,
+    arguments.replicas,
+    arguments.sinks,
+)
 config = gpt.config
 if dtype != torch.float32:
     gpt = Float16Module(config, gpt)
@@ -66,7 +78,9 @@ sharding = {
     "overlap_param_gather": overlap_gather,
 }
 ddp_config = DistributedDataParallelConfig(
-    grad_reduce_in_fp32=config.bf16,
+    grad_reduce_in_fp32=config.bf16 and not arguments.fsdp,
+    gradient_reduce_div_fusion=device.type != "cpu",  # Gloo cannot scale as it reduces.
+    num_distributed_optimizer_instances=arguments.replicas,
     overlap_grad_reduce=arguments.overlap,
     bucket_size=10_000,  # Small enough that this model has several buckets to overlap.
     use_megatron_fsdp=bool(arguments.fsdp),
@@ -74,7 +88,11 @@ ddp_config = DistributedDataParallelConfig(
     **sharding,
 )
 if arguments.fsdp:
-    chunk = FullyShardedDataParallel(config, ddp_config, gpt, device=device)
+    ddp_config.megatron_fsdp_version = arguments.fsdp_version
+    groups = (
+        ProcessGroupCollection.use_mpu_process_groups() if arguments.fsdp_version == 2 else None
+    )
+    chunk = FullyShardedDataParallel(config, ddp_config, gpt, device=device, pg_collection=groups)
 else:
     chunk = DistributedDataParallel(config, ddp_config, gpt)
 model = [chunk]

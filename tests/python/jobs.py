@@ -135,6 +135,12 @@ def watch_automatically():
     importlib.import_module("_sdcwatch_boot")._hook_optimizers(sys.modules["torch.optim.optimizer"])
 
 
+def without_watch():
+    """Makes an example into a script that does not mention sdcwatch, under `sdcwatch run`."""
+    importlib.import_module("sdcwatch").watch = lambda *_: None
+    watch_automatically()
+
+
 def example(script, arguments, fault=None, automatic=False):
     """Runs an example as a rank. `fault` is a function of faults.py, and its arguments."""
     if automatic:

@@ -101,6 +101,7 @@ def test_a_library_is_checked_once_its_import_is_complete(launch, out, tmp_path)
     (tmp_path / "deepspeed.py").write_text(
         "import safetensors.torch\n"  # It has patches too, and is complete first.
         "class DeepSpeedEngine:\n"
+        "    def forward(self): ...\n"
         "    def backward(self): ...\n"
         "    def save_checkpoint(self): ...\n"
     )

@@ -63,4 +63,6 @@ def replica_group(groups, meeting, before_training=None):
 
     addresses.set(f"done{group}.{rank}", "")
     addresses.wait([f"done{g}.{r}" for g in range(groups) for r in range(size)])
-    return [p.detach().to_local().tolist() for p in model.parameters()] if size > 1 else bits_of(model)
+    return (
+        [p.detach().to_local().tolist() for p in model.parameters()] if size > 1 else bits_of(model)
+    )

@@ -84,7 +84,9 @@ class DeepSpeed(Framework):
             _take_loss,
             SCALE_UNKNOWN,
             # Releases without it allow no `loss.backward()` in fp16.
-            condition=lambda: lookup("deepspeed", "DeepSpeedEngine._backward_post_hook") is not None,
+            condition=lambda: (
+                lookup("deepspeed", "DeepSpeedEngine._backward_post_hook") is not None
+            ),
         ),
     )
     bypassed_wrappers = (("deepspeed", "DeepSpeedEngine"),)  # A pipeline's engine is never called.

@@ -22,13 +22,32 @@ _PARALLEL_STATE = "megatron.core.parallel_state"
 _RNG_TRACKER = ("megatron.core.tensor_parallel.random", "_CUDA_RNG_STATE_TRACKER")
 # The base of its wrappers for data parallelism: its own DDP, and those around either FSDP.
 _DATA_PARALLEL = (_DISTRIBUTED, "data_parallel_base._BaseDataParallel")
+# Megatron sums or averages over the tensor-parallel group the gradient of a weight with such a mark.
+_REDUCED_OVER_TENSOR_RANKS = (
+    "sequence_parallel",
+    "average_gradients_across_tp_domain",
+    "sum_gradients_across_tp_domain",
+)
 
 
 def _step(session: Session, original: Original, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if is_instance(owner, _OPTIMIZERS, "layer_wise_optimizer.LayerWiseDistributedOptimizer"):
+    with session.recorder.errors_as_gaps:
+        for part in (owner, *vars(owner).get("chained_optimizers", ())):
+            if is_instance(part, _OPTIMIZERS, "layer_wise_optimizer.LayerWiseDistributedOptimizer"):
+                _note_layer_wise(session, part)
+    return session.steps.run_framework_step(owner, original, owner, *args, **kwargs)
+
+
+def _note_layer_wise(session: Session, optimizer: Any) -> None:
+    """The layer-wise optimizer, as for Muon, updates each weight on one rank and then gathers it.
+
+    The weights are replicas still. But only in newer releases does the model's wrapper say that
+    they are gathered, which `module_rule` must know.
+    """
+    session.steps.nested.update(getattr(o, "optimizer", o) for o in optimizer.chained_optimizers)
+    if not getattr(getattr(optimizer, "ddp_config", None), "use_distributed_optimizer", False):
         why = "the layer-wise optimizer updates each master copy on one rank"
         session.models.stop_comparing(why)
-    return session.steps.run_framework_step(owner, original, owner, *args, **kwargs)
 
 
 def _get_loss_scale(
@@ -137,20 +156,19 @@ class Megatron(Framework):
         return list(vars(optimizer).get("chained_optimizers", ()))
 
 
-def _whole_on_tensor_ranks(module: nn.Module) -> Iterator[nn.Parameter]:
+def _whole_on_tensor_ranks(module: nn.Module, is_per_head: bool = False) -> Iterator[nn.Parameter]:
     """The weights of which all tensor-parallel ranks are known to hold the same bytes.
 
     The lack of the mark `tensor_model_parallel` does not show that. Attention sinks are split
     without it, and so are a job's own layers, and any layer whose initialisation the job skips.
+    `is_per_head` is for a norm that each rank applies to its own heads.
     """
     kinds = " ".join(kind.__name__ for kind in type(module).__mro__)
     # "Norm" is also in the names of layers that fuse one with a split product.
-    is_norm = "Norm" in kinds and "Linear" not in kinds
+    is_norm = "Norm" in kinds and "Linear" not in kinds and not is_per_head
     for key, parameter in module.named_parameters(recurse=False):
-        # Megatron sums or averages the gradients of these over the tensor-parallel group.
-        marks = ("sequence_parallel", "average_gradients_across_tp_domain")
         is_whole = (
-            any(getattr(parameter, mark, False) for mark in marks)
+            any(getattr(parameter, mark, False) for mark in _REDUCED_OVER_TENSOR_RANKS)
             or is_norm
             or key.startswith("layer_norm_")
             or type(module) is nn.Embedding
@@ -160,9 +178,8 @@ def _whole_on_tensor_ranks(module: nn.Module) -> Iterator[nn.Parameter]:
             yield parameter
     is_mixer = type(module).__module__.startswith("megatron.core.ssm.")
     for key, child in module.named_children():
-        # Each rank trains these on its own heads or tokens.
-        if key != "experts" and not (is_mixer and key in ("norm", "out_norm")):
-            yield from _whole_on_tensor_ranks(child)
+        if key != "experts":  # They have tensor-parallel groups of their own.
+            yield from _whole_on_tensor_ranks(child, is_mixer and key.endswith("norm"))
 
 
 def _model_parallel(state: Any) -> Ranks:

@@ -142,7 +142,9 @@ class WatchedModel:
             if weight.gradient is not None:
                 self.gradients.add(weight.gradient, site([(weight.name, 0)], weight.peers))
             elif weight.summed_in is not None:
-                self._main_grads[id(weight.summed_in.get())] = site([(weight.name, 0)], weight.peers)
+                self._main_grads[id(weight.summed_in.get())] = site(
+                    [(weight.name, 0)], weight.peers
+                )
             elif hasattr(parameter := weight.source.get(), "main_grad"):
                 self._main_grads[id(parameter)] = site([(weight.name, 0)], weight.peers)
         self.gradients.attach()

@@ -8,7 +8,7 @@ from torch import nn
 from .._frameworks import FRAMEWORKS
 from .._torch.internals import WRAPPER_KEYS
 from .._torch.module_hooks import is_compiled_in_place
-from .._torch.patching import lookup
+from .._torch.patching import instances_of, lookup
 
 
 def wrapped_key(module: nn.Module) -> str | None:
@@ -38,17 +38,15 @@ def outermost(module: nn.Module) -> nn.Module:
     """
     found = (lookup(*place) for framework in FRAMEWORKS for place in framework.bypassed_wrappers)
     kinds = tuple(kind for kind in found if isinstance(kind, type))
-    if not kinds or isinstance(module, kinds) or next(_holders(module, kinds), None) is None:
+    if not kinds or isinstance(module, kinds) or not _holders(module, kinds):
         return module
     gc.collect()  # A discarded wrapper must not count.
     return max(_holders(module, kinds), key=lambda w: len(list(w.modules())), default=module)
 
 
-def _holders(module: nn.Module, kinds: tuple[type, ...]) -> Iterator[nn.Module]:
-    for candidate in gc.get_objects():
-        is_made = issubclass(type(candidate), kinds) and "_modules" in vars(candidate)
-        if is_made and any(part is module for part in candidate.modules()):
-            yield candidate
+def _holders(module: nn.Module, kinds: tuple[type, ...]) -> list[nn.Module]:
+    made = (wrapper for wrapper in instances_of(kinds) if "_modules" in vars(wrapper))
+    return [wrapper for wrapper in made if any(part is module for part in wrapper.modules())]
 
 
 def walk(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -9,6 +9,7 @@ it. A wrapper must pass on whatever arguments it is given, and learn what it nee
 
 import contextlib
 import functools
+import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,12 @@ def is_instance(value: object, module: str, path: str) -> bool:
     """`isinstance`, for a class of a library that the job may not have imported."""
     cls = lookup(module, path)
     return isinstance(cls, type) and isinstance(value, cls)
+
+
+def instances_of(kinds: Sequence[type]) -> list[Any]:
+    """The live objects of these Python classes and their subclasses. It searches the heap."""
+    classes = {cls for kind in kinds for cls in (kind, *_subclasses(kind))}
+    return [found for found in gc.get_referrers(*classes) if type(found) in classes]
 
 
 def argument(args: Sequence[Any], kwargs: Mapping[str, Any], index: int, name: str) -> Any:
