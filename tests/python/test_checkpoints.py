@@ -274,7 +274,7 @@ def save_with_deepspeed(folder):
     deepspeed.DeepSpeedEngine.step = step_and_save
 
 
-def save_with_megatron(folder):
+def save_with_megatron(folder, is_async=False):
     import megatron_model
     from megatron.core.dist_checkpointing import save as save_sharded
 
@@ -287,11 +287,16 @@ def save_with_megatron(folder):
         if len(steps) == 3:
             del sys.modules["__main__"].__file__  # Megatron's helper process would run it again.
             os.makedirs(folder / "iteration2", exist_ok=True)
-            save_sharded(
-                models[0].sharded_state_dict() | {"param_groups": []}, folder / "iteration2"
-            )
+            state = models[0].sharded_state_dict() | {"param_groups": []}
+            steps[-1] = save_sharded(state, folder / "iteration2", async_sharded_save=is_async)
+        elif len(steps) == 4 and is_async:
+            steps[2].execute_sync()
 
     register_optimizer_step_pre_hook(before_update)
+
+
+def save_async_with_megatron(folder):
+    save_with_megatron(folder, is_async=True)
 
 
 @pytest.mark.parametrize(
@@ -299,6 +304,7 @@ def save_with_megatron(folder):
     [
         ("deepspeed", ["--stage", 2], save_with_deepspeed, "global_step2"),
         ("megatron", ["--tensor-parallel", 2], save_with_megatron, "iteration2"),
+        pytest.param("megatron", [], save_async_with_megatron, "iteration2", marks=slow),
     ],
 )
 def test_a_frameworks_folder_is_one_checkpoint(launch, out, tmp_path, saver, arguments, hook, name):
@@ -342,8 +348,17 @@ def test_a_decoupled_save_is_whole_only_once_it_is_committed(launch, out, tmp_pa
 def with_megatrons_async_writer(out, folder):
     """As Megatron-LM saves the format fsdp_dtensor."""
     import megatron_on_cpu  # noqa: F401
-    from megatron.core.dist_checkpointing.strategies import filesystem_async, state_dict_saver
     from torch.distributed.checkpoint import DefaultSavePlanner
+
+    if has_own_writer := importlib.util.find_spec(
+        "megatron.core.dist_checkpointing.strategies.filesystem_async"
+    ):
+        from megatron.core.dist_checkpointing.strategies import filesystem_async, state_dict_saver
+    else:
+        from nvidia_resiliency_ext.checkpointing.async_ckpt import (
+            filesystem_async,
+            state_dict_saver,
+        )
 
     vars(sys.modules["__main__"]).pop("__file__", None)
     torch.cuda.synchronize, torch.cuda.current_device = lambda *_: None, lambda: "cpu"
@@ -354,12 +369,14 @@ def with_megatrons_async_writer(out, folder):
         writer = filesystem_async.FileSystemWriterAsync(folder / name, thread_count=1)
         plan = state_dict_saver.save_state_dict_async_plan(
             model.state_dict(), writer, None, 0, planner=DefaultSavePlanner()
-        )[0]
+        )
         write, preload, (rank, _, results) = writer.get_save_function_and_args()
         write(rank, preload(), results)
         train(model, optimizer, batches, 1)
         if name == "finalized":
-            state_dict_saver.save_state_dict_async_finalize(*plan)
+            state_dict_saver.save_state_dict_async_finalize(
+                *(plan[0] if has_own_writer else [plan])
+            )
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="no megatron")

@@ -1,20 +1,25 @@
+import importlib.metadata
 import importlib.util
 
 import claims
+import megatron_jobs
 import pytest
+import torch
 from claims import sites
 from faults import gemm_nan, message_bit, optimizer_bit, weight_at_rest
-from jobs import dump
+from jobs import analyze, assert_clean, blamed, dump, example, slow, without_watch
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="no Megatron-Core")
 IMPORTS = ("megatron_on_cpu", "megatron.core.models.gpt.gpt_layer_specs", "megatron.core.optimizer")
 
 SCRIPT = "train_megatron.py"
 FC1 = "decoder.layers.0.mlp.linear_fc1.weight"
+EXPERT = "decoder.layers.0.mlp.experts.local_experts.0.linear_fc1.weight"
+HSDP = ["--fsdp", "optim_grads_params", "--replicas", 4]
 SHARDED = ["--distributed-optimizer"]
 LAYOUTS = {
     "dp": ["--dtype", "bf16"],
-    "tp": ["--tensor-parallel", 2],
+    "tp": ["--tensor-parallel", 2, "--sinks"],
     "pp": ["--pipeline-parallel", 2],
     "tp-pp": ["--tensor-parallel", 2, "--pipeline-parallel", 2],
     "distributed-optimizer": [*SHARDED, "--overlap", "--dtype", "fp16"],
@@ -53,3 +58,93 @@ FAULTS = [
 @pytest.mark.parametrize(("arguments", "fault", "expected"), FAULTS)
 def test_a_fault_is_named_with_its_rank_step_and_site(launch, out, arguments, fault, expected):
     claims.names_the_fault(launch, out, SCRIPT, arguments, fault, expected)
+
+
+def release():
+    return tuple(map(int, importlib.metadata.version("megatron-core").split(".")[:2]))
+
+
+def test_experts_are_replicas_only_within_their_own_group(launch, out):
+    arguments = ["--expert-parallel", 2, "--steps", 6]
+
+    launch(4, example, SCRIPT, arguments, (without_watch,), env={"SDCWATCH_OUT": out})
+
+    assert assert_clean(out, 6)["last_clean_step"] == 5
+    assert EXPERT in sites(out, "gradient") & sites(out, "replica")
+
+
+def test_a_model_that_is_called_by_parts_and_has_graphs_is_watched_whole(launch, out):
+    fault = (weight_at_rest, 2, 6, (128, 32))
+
+    launch(3, megatron_jobs.by_parts, fault, env={"SDCWATCH_OUT": out})
+
+    assert blamed(out) == [("proof", "gpu", 2, 6, FC1)]
+    assert analyze(out)["gaps"] == []
+    assert "output_layer.weight" in sites(out, "gradient")
+    assert not any(row.get("nan_count") for row in dump(out, "gradient"))
+
+
+def test_megatron_fsdp_is_clean(launch, out):
+    arguments = ["--fsdp", "optim_grads_params", "--replicas", 2, "--dtype", "bf16", "--steps", 6]
+
+    launch(4, example, SCRIPT, arguments, (without_watch,), env={"SDCWATCH_OUT": out})
+
+    assert assert_clean(out, 6)["last_clean_step"] == 5
+    assert FC1 in sites(out, "gradient")
+    assert FC1 in sites(out, "replica", 0) | sites(out, "replica", 1)  # Either may hold its shard.
+
+
+@slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--expert-parallel 2 --distributed-optimizer --overlap --dtype bf16",
+        "--expert-parallel 2 --pipeline-parallel 2",
+        "--distributed-optimizer --replicas 2 --dtype bf16",
+        "--fsdp no_shard",
+        "--fsdp optim",
+        "--fsdp optim_grads --dtype bf16",
+        "--fsdp optim_grads_params --replicas 2",
+        "--fsdp optim_grads_params --tensor-parallel 2 --sinks",
+        "--fsdp optim_grads_params --expert-parallel 2",
+    ],
+)
+def test_watching_changes_no_bit_in_further_layouts(launch, out, options):
+    if "no_shard" in options and release() == (0, 16):
+        pytest.skip("this release fails by itself")
+
+    verdict = claims.changes_no_bit_and_is_clean(launch, out, SCRIPT, options.split())
+
+    assert verdict["last_clean_step"] == claims.STEPS - 1
+    assert "decoder.layers.0.self_attention.linear_qkv.weight" in sites(out, "gradient")
+
+
+@slow
+def test_a_wrong_update_of_a_replicated_shard_is_named(launch, out):
+    fault, expected = (optimizer_bit, 128 * 32), ("proof", "gpu", FC1)
+    claims.names_the_fault(launch, out, SCRIPT, HSDP, fault, expected)
+
+
+@slow
+def test_a_fault_in_an_experts_replica_is_named(launch, out):
+    arguments = ["--expert-parallel", 2, "--steps", 8]
+    fault = (optimizer_bit, 2, 3, 128 * 32)
+
+    launch(6, example, SCRIPT, arguments, fault, env={"SDCWATCH_OUT": out})
+
+    assert blamed(out) == [("proof", "gpu", 2, 3, EXPERT)]
+
+
+@slow
+@pytest.mark.skipif(not importlib.util.find_spec("emerging_optimizers"), reason="no Muon")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_weights_stay_replicas_under_the_layer_wise_optimizer(launch, out, dtype):
+    if release() < (0, 21):
+        pytest.skip("needs Megatron-Core 0.21")
+    fault = (weight_at_rest, 2, 6, (128, 32))
+
+    launch(3, megatron_jobs.with_muon, dtype, fault, env={"SDCWATCH_OUT": out})
+
+    # The fault counts the steps of both torch optimizers.
+    assert blamed(out) == [("proof", "gpu", 2, 3, FC1)]
+    assert analyze(out)["gaps"] == []

@@ -33,11 +33,14 @@ def signature_of(function):
 
 
 def watched_with(library):
-    patches = [p for p in PATCHES if p.module.partition(".")[0] == library and p.condition()]
+    patches = [p for p in PATCHES if p.module.partition(".")[0] == library]
     if library == "megatron":
         importlib.import_module("megatron_on_cpu")
+        # Newer releases take their async writer from nvidia-resiliency-ext.
+        patches = [patch for patch in patches if importlib.util.find_spec(patch.module)]
     for patch in patches:
         importlib.import_module(patch.module)
+    patches = [patch for patch in patches if patch.condition()]
     before = list(map(stored_at, patches))
     model, optimizer, batches = ddp_job()
 

@@ -22,7 +22,7 @@ _PARALLEL_STATE = "megatron.core.parallel_state"
 _RNG_TRACKER = ("megatron.core.tensor_parallel.random", "_CUDA_RNG_STATE_TRACKER")
 # The base of its wrappers for data parallelism: its own DDP, and those around either FSDP.
 _DATA_PARALLEL = (_DISTRIBUTED, "data_parallel_base._BaseDataParallel")
-# Megatron sums or averages over the tensor-parallel group the gradient of a weight with such a mark.
+# The marks of a weight whose gradient Megatron reduces over the tensor-parallel group.
 _REDUCED_OVER_TENSOR_RANKS = (
     "sequence_parallel",
     "average_gradients_across_tp_domain",

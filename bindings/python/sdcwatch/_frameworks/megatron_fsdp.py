@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._C import TensorRef
-from .._model.layout import Layout, Rule, Weight
+from .._model.layout import Layout, Rule
 from .._model.ranks import of_mesh
 from .._torch.dynamo import dynamo_skip_recursive
 from .._torch.patching import Original, Patch, Session, argument, is_instance

@@ -1,5 +1,7 @@
 """Follows the checkpoints of Megatron-Core's `dist_checkpointing`, and of its async writer."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from .._C import Saver
@@ -10,7 +12,7 @@ _PACKAGE = "megatron.core.dist_checkpointing"
 _COMMON = "strategies.common.TorchCommonSaveStrategy"
 _SHARDED = "strategies.torch.TorchDistSaveShardedStrategy"
 _WRITERS = (
-    f"{_PACKAGE}.strategies.filesystem_async",  # Up to Megatron-Core 0.19.
+    f"{_PACKAGE}.strategies.filesystem_async",  # Older releases have a copy of their own.
     "nvidia_resiliency_ext.checkpointing.async_ckpt.filesystem_async",
 )
 
@@ -57,7 +59,7 @@ def _is_first_rank(session: Session) -> bool:
 
 
 def _has_common_strategy() -> bool:
-    """Up to 0.16, a strategy of its own first saves what is not sharded."""
+    """In older releases, such as 0.16, a strategy of its own first saves what is not sharded."""
     return lookup(_PACKAGE, _COMMON) is not None
 
 
@@ -65,14 +67,24 @@ def _has_one_strategy() -> bool:
     return not _has_common_strategy()
 
 
+def _writer_patches(module: str) -> Iterator[Patch]:
+    """Where the writer has `_finish`, as in nvidia-resiliency-ext 0.7, saves bypass `finish`."""
+
+    def patch(method: str, wrapper: Original) -> Patch:
+        return saver(module, f"FileSystemWriterAsync.{method}", wrapper, "Megatron's async writer")
+
+    def has_inner_finish() -> bool:
+        return lookup(module, "FileSystemWriterAsync._finish") is not None
+
+    yield patch("prepare_write_data", _prepare_writing)
+    yield replace(patch("_finish", _finish_writing), condition=has_inner_finish)
+    yield replace(patch("finish", _finish_writing), condition=lambda: not has_inner_finish())
+
+
 _LOST = "checkpoints saved by Megatron are not followed"
 SAVERS = (
     Patch(_PACKAGE, f"{_COMMON}.save_common", _begin_save, _LOST, condition=_has_common_strategy),
     Patch(_PACKAGE, f"{_SHARDED}.save", _save_at_once, _LOST, condition=_has_one_strategy),
     Patch(_PACKAGE, f"{_SHARDED}.async_save", _begin_save, _LOST, condition=_has_one_strategy),
-    *(
-        saver(module, f"FileSystemWriterAsync.{name}", wrapper, "Megatron's async writer")
-        for module in _WRITERS
-        for name, wrapper in (("prepare_write_data", _prepare_writing), ("finish", _finish_writing))
-    ),
+    *(patch for module in _WRITERS for patch in _writer_patches(module)),
 )
