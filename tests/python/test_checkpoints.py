@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from cards import as_json
 from cards import sdcwatch as program
-from jobs import assert_clean, example
+from jobs import assert_clean, example, slow
 from loops import adam, bits_of, ddp_job, start, train
 from torch import save
 from torch.optim.optimizer import register_optimizer_step_pre_hook
