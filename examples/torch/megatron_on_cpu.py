@@ -12,7 +12,7 @@ from torch.distributed import DeviceMesh
 # torch has removed. It never calls it.
 vars(torch.jit).setdefault("script", lambda function: function)
 _mesh_from_group = DeviceMesh.from_group
-_all_to_all = torch.distributed.all_to_all_single
+_all_to_all: Callable[..., Any] = torch.distributed.all_to_all_single
 
 
 class _Device(str):

@@ -160,5 +160,5 @@ def _is_gathered(fsdp: Any, whole: Tensor, weight: Tensor) -> bool:
     return bool(gathers.bucket_status[key].name == "READY_TO_USE")
 
 
-def _is_in_forward(module: Any, whole: Tensor, weight: Tensor) -> bool:
-    return weight is whole and module.phase.name == "FORWARD"
+def _is_in_forward(fsdp: Any, whole: Tensor, weight: Tensor) -> bool:
+    return weight is whole and fsdp.phase.name == "FORWARD"
