@@ -102,8 +102,8 @@ optimizer = get_megatron_optimizer(
     model,
 )
 config.grad_scale_func = optimizer.scale_loss
-if arguments.overlap:
-    config.no_sync_func = chunk.no_sync  # Only the last microbatch starts a reduction.
+if arguments.overlap or arguments.fsdp:
+    config.no_sync_func = chunk.no_sync  # Only the last microbatch reduces over all ranks.
 batches = common.Batches(arguments.text, parallel_state.get_data_parallel_rank(), device, CONTEXT)
 forward_backward = get_forward_backward_func()
 

@@ -6,7 +6,7 @@ import megatron_jobs
 import pytest
 import torch
 from claims import sites
-from faults import gemm_nan, message_bit, optimizer_bit, weight_at_rest
+from faults import gemm_nan, message_bit, nan_in_new_memory, optimizer_bit, weight_at_rest
 from jobs import analyze, assert_clean, blamed, dump, example, slow, without_watch
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="no Megatron-Core")
@@ -84,12 +84,14 @@ def test_a_model_that_is_called_by_parts_and_has_graphs_is_watched_whole(launch,
     assert not any(row.get("nan_count") for row in dump(out, "gradient"))
 
 
-def test_megatron_fsdp_is_clean(launch, out):
+def test_megatron_fsdp_is_clean_whatever_it_pads_with(launch, out):
     arguments = ["--fsdp", "optim_grads_params", "--replicas", 2, "--dtype", "bf16", "--steps", 6]
 
-    launch(4, example, SCRIPT, arguments, (without_watch,), env={"SDCWATCH_OUT": out})
+    launch(4, example, SCRIPT, arguments, (nan_in_new_memory,), env={"SDCWATCH_OUT": out})
 
     assert assert_clean(out, 6)["last_clean_step"] == 5
+    padded = {row["operation"] for row in dump(out, "input", rank=1) if row.get("nan_count")}
+    assert padded >= {"reduce_scatter", "all_reduce"}
     assert FC1 in sites(out, "gradient")
     assert FC1 in sites(out, "replica", 0) | sites(out, "replica", 1)  # Either may hold its shard.
 

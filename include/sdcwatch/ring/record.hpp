@@ -113,7 +113,7 @@ inline constexpr std::uint8_t kScaled = 16;
 inline constexpr std::uint8_t kDerived = 32;
 /// On kReplica: a setting such as the learning rate, which no GPU computes.
 inline constexpr std::uint8_t kSetting = 64;
-/// On a reduce-scatter: its padding may be garbage, so only conservation can judge it.
+/// On a reduction: its padding may be garbage, so only conservation can judge it.
 inline constexpr std::uint8_t kPadded = 128;
 inline constexpr std::uint8_t kAllFlags = 255;
 

@@ -94,6 +94,7 @@ class MegatronFsdp(Framework):
                 rules[id(state.sharded)] = rules[id(state.unsharded)] = rule
         if not rules:
             return None
+        layout.has_padding = True
         placed = {(id(m), key): rules[id(p)] for m, key, p in _places(model) if id(p) in rules}
         return placed, lambda weight, _: weight
 

@@ -53,6 +53,7 @@ class Layout:
     no_sync_checks: list[Callable[[], bool]] = field(default_factory=list)
     model_parallel: Ranks = ALONE  # The ranks that compute each call of the model between them.
     is_unwrapped: bool = False  # Some weights are under no framework, which would say who has them.
+    has_padding: bool = False  # Its gradients are reduced together with uninitialised memory.
 
     def peers_of(self, module: str) -> Ranks:
         """The ranks that run the same module on other data."""

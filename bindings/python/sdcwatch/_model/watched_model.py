@@ -61,6 +61,8 @@ class WatchedModel:
         self._modules = layout.modules
         self.is_unwrapped = layout.is_unwrapped
         self.is_distributed = not layout.peers_of(prefix.rstrip(".")).is_alone
+        if layout.has_padding:
+            self._monitor.expect_padding()
         self._attach_gradients(layout)
         if settings.replicas:
             self._list_replicas(layout, settings.state_bytes_per_step)

@@ -37,7 +37,8 @@ class CollectiveRecorder {
     return {shared_.identity.run, index};
   }
 
-  /// Marks all later reduce-scatters as `kPadded`.
+  /// Marks all later reduce-scatters as `kPadded`, and the all-reduces that may take their shards
+  /// on to other replicas.
   void expect_padding() noexcept { is_padded_ = true; }
 
   /// Numbers a collective. Every member must do so for every call, sampled or not.
@@ -56,7 +57,10 @@ class CollectiveRecorder {
     label.group = call.group.index_in(shared_.identity.run);
     label.operation = call.operation;
     label.reduction = reduces(call.operation) ? call.reduction : Reduction::kSum;
-    if (call.operation == Operation::kReduceScatter && is_padded_) label.flags |= kPadded;
+    const bool may_have_padding =
+        call.operation == Operation::kReduceScatter ||
+        (call.operation == Operation::kAllReduce && call.count >= kLeastJudgedInput);
+    if (may_have_padding && is_padded_) label.flags |= kPadded;
     label.dtype = call.dtype;
     label.peer = static_cast<std::uint32_t>(call.peer);
 
