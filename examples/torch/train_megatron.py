@@ -128,4 +128,5 @@ if overlap_gather:
 # Only the last pipeline stage computes the loss.
 loss = results[-1]["loss"] if results else torch.zeros((), device=device)
 torch.distributed.all_reduce(loss, group=parallel_state.get_pipeline_model_parallel_group())
-common.leave_job(chunk.parameters(), loss.item())
+# Under Megatron-FSDP, the model's own weights may have no memory between two calls.
+common.leave_job(optimizer.get_parameters() if arguments.fsdp else chunk.parameters(), loss.item())

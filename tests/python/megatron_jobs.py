@@ -25,7 +25,7 @@ def _train(chunk, optimizer, batches, loss_of, before_reducing=lambda: None):
     common.leave_job(chunk.parameters(), 0)
 
 
-def _build(dtype, fault):
+def _build(fault):
     import megatron_model
     from megatron.core.transformer.module import Float16Module
 
@@ -33,9 +33,8 @@ def _build(dtype, fault):
     if fault:
         fault[0](*fault[1:])
     batches = start()
-    gpt = megatron_model.build(1, 1, dtype, CPU)
-    model = gpt if dtype == torch.float32 else Float16Module(gpt.config, gpt)
-    return gpt, model, megatron_model.precision(dtype), batches
+    gpt = megatron_model.build(1, 1, torch.bfloat16, CPU)
+    return gpt, Float16Module(gpt.config, gpt), megatron_model.precision(torch.bfloat16), batches
 
 
 class _GraphEvent:
@@ -54,7 +53,7 @@ def by_parts(fault):
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 
-    gpt, model, precision, batches = _build(torch.bfloat16, fault)
+    gpt, model, precision, batches = _build(fault)
     config = DistributedDataParallelConfig(use_distributed_optimizer=True)
     chunk = DistributedDataParallel(gpt.config, config, model)
     settings = OptimizerConfig(lr=3e-3, use_distributed_optimizer=True, **precision)
@@ -73,17 +72,28 @@ def by_parts(fault):
     _train(chunk, get_megatron_optimizer(settings, [chunk]), batches, loss_of, replay_graph)
 
 
-def with_muon(dtype, fault):
+def has_muon():
+    from megatron.core.optimizer import emerging_optimizers
+
+    return emerging_optimizers.HAVE_EMERGING_OPTIMIZERS
+
+
+def with_muon(fault):
     """The layer-wise optimizer takes the matrices, and the distributed one takes the rest."""
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.optimizer.layer_wise_optimizer import configure_ddp_for_layer_wise_optimizer
 
-    gpt, model, precision, batches = _build(dtype, fault)
+    gpt, model, precision, batches = _build(fault)
+    gpt.gain = torch.nn.Parameter(torch.ones(8, 8))  # In fp32, it has no master copy.
     layer_wise = {"use_layer_wise_distributed_optimizer": True}
     config = DistributedDataParallelConfig()
     lay_out = configure_ddp_for_layer_wise_optimizer([model], config, **layer_wise)
     layout = lay_out(list(model.parameters()), None, dist.get_world_size(), config)
     chunk = DistributedDataParallel(gpt.config, config, model, full_param_layout=layout)
     settings = OptimizerConfig(optimizer="muon", lr=3e-3, **layer_wise, **precision)
-    _train(chunk, get_megatron_optimizer(settings, [chunk]), batches, chunk)
+
+    def loss_of(*inputs, labels):
+        return chunk(*inputs, labels=labels) * gpt.gain.mean()
+
+    _train(chunk, get_megatron_optimizer(settings, [chunk]), batches, loss_of)

@@ -4,7 +4,6 @@ import importlib.util
 import claims
 import megatron_jobs
 import pytest
-import torch
 from claims import sites
 from faults import gemm_nan, message_bit, nan_in_new_memory, optimizer_bit, weight_at_rest
 from jobs import analyze, assert_clean, blamed, dump, example, slow, without_watch
@@ -65,7 +64,7 @@ def release():
 
 
 def test_experts_are_replicas_only_within_their_own_group(launch, out):
-    arguments = ["--expert-parallel", 2, "--steps", 6]
+    arguments = ["--expert-parallel", 2, *SHARDED, "--dtype", "bf16", "--steps", 6]
 
     launch(4, example, SCRIPT, arguments, (without_watch,), env={"SDCWATCH_OUT": out})
 
@@ -100,7 +99,6 @@ def test_megatron_fsdp_is_clean_whatever_it_pads_with(launch, out):
 @pytest.mark.parametrize(
     "options",
     [
-        "--expert-parallel 2 --distributed-optimizer --overlap --dtype bf16",
         "--expert-parallel 2 --pipeline-parallel 2",
         "--distributed-optimizer --replicas 2 --dtype bf16",
         "--fsdp no_shard",
@@ -130,22 +128,21 @@ def test_a_wrong_update_of_a_replicated_shard_is_named(launch, out):
 @slow
 def test_a_fault_in_an_experts_replica_is_named(launch, out):
     arguments = ["--expert-parallel", 2, "--steps", 8]
-    fault = (optimizer_bit, 2, 3, 128 * 32)
+    fault = (optimizer_bit, 2, 7, 128 * 32)  # It counts the dense and the experts' optimizer.
+    env = {"SDCWATCH_OUT": out, "SDCWATCH_LOG_BYTES_PER_STEP": 1 << 20}
 
-    launch(6, example, SCRIPT, arguments, fault, env={"SDCWATCH_OUT": out})
+    launch(6, example, SCRIPT, arguments, fault, env=env)
 
     assert blamed(out) == [("proof", "gpu", 2, 3, EXPERT)]
 
 
 @slow
-@pytest.mark.skipif(not importlib.util.find_spec("emerging_optimizers"), reason="no Muon")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_weights_stay_replicas_under_the_layer_wise_optimizer(launch, out, dtype):
-    if release() < (0, 21):
-        pytest.skip("needs Megatron-Core 0.21")
+def test_weights_stay_replicas_under_the_layer_wise_optimizer(launch, out):
+    if release() < (0, 21) or launch(1, megatron_jobs.has_muon) != [True]:
+        pytest.skip("needs Megatron-Core 0.21, with an emerging-optimizers that it can import")
     fault = (weight_at_rest, 2, 6, (128, 32))
 
-    launch(3, megatron_jobs.with_muon, dtype, fault, env={"SDCWATCH_OUT": out})
+    launch(3, megatron_jobs.with_muon, fault, env={"SDCWATCH_OUT": out})
 
     # The fault counts the steps of both torch optimizers.
     assert blamed(out) == [("proof", "gpu", 2, 3, FC1)]
