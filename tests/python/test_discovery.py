@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from claims import sites
-from jobs import analyze, assert_clean, blamed, dump, watch_automatically
+from jobs import analyze, assert_clean, blamed, dump, slow, watch_automatically
 from loops import adam, ddp_job, loss_of, start, train
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.pipelining import PipelineStage, ScheduleInterleavedZeroBubble
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe, ScheduleInterleavedZeroBubble
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -289,6 +289,44 @@ def test_a_zero_bubble_pipeline_has_gradients_and_no_replicas(judge, out):
     assert verdict["findings"] == [] and verdict["coverage"]["conservation"]["checked"] > 0.9
     assert {"0.weight", "Sequential#1.0.weight"} <= sites(out, "gradient", rank=1)
     assert sites(out, "replica") == set() and not (out / "captures").exists()
+
+
+def with_the_head_in_the_loss(evaluates):
+    """As in torchtitan, the loss runs the model's last layer and that layer's backward pass."""
+    watch_automatically()
+    start()
+    torch.use_deterministic_algorithms(True)
+    part, head = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), nn.Linear(8, 8)
+    pipeline, last_stages = dist.new_subgroups(2)[0], dist.new_group([1, 3])
+
+    def chunked_loss(hidden, target):
+        detached = hidden.detach().requires_grad_()
+        loss = nn.functional.mse_loss(head(detached), target)
+        if not torch.is_grad_enabled():
+            return loss
+        head.zero_grad()  # Of the garbage, too.
+        loss.backward()
+        dist.all_reduce(detached.grad, group=last_stages)
+        return (hidden * detached.grad).sum()
+
+    is_last = dist.get_rank() % 2
+    stage = PipelineStage(part, is_last, 2, torch.device("cpu"), group=pipeline)
+    schedule = ScheduleGPipe(stage, 2, chunked_loss)
+    optimizer = torch.optim.SGD([*part.parameters(), *head.parameters()], lr=0)
+    data = torch.ones(16, 8)
+    for step in range(3):
+        for run in (schedule.eval, schedule.step) if evaluates and step == 2 else (schedule.step,):
+            run(target=data) if is_last else run(data)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("evaluates", [pytest.param(False, marks=slow), True])
+def test_what_a_pipelines_loss_computes_on_garbage_is_not_recorded(judge, out, evaluates):
+    assert judge(with_the_head_in_the_loss, evaluates, ranks=4)["findings"] == []
+
+    rows = dump(out, "gradient", "activation", "input", rank=1)
+    assert rows and not any(row.get("nan_count") for row in rows)
 
 
 def compiled_with_scaler():

@@ -156,6 +156,34 @@ class Checkpointed(common.GPT):
         return self.head(x)
 
 
+class Skipped(nn.Linear):
+    """As under torch_remat, its second pass returns a tensor that raises if it is read."""
+
+    def forward(self, x):
+        output = super().forward(x)
+        if torch._C._current_graph_task_id() == -1:
+            return output, output
+        storage = torch._C._construct_storage_from_data_pointer(0, x.device, output.nbytes)
+        placeholder = torch.empty(0).set_(storage, 0, output.shape, output.stride())
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, "it was skipped")
+        return placeholder, output
+
+
+def with_a_placeholder():
+    start()
+    model = nn.Sequential(Skipped(8, 8))
+    model.forward = lambda x: checkpoint(lambda x: model[0](x)[1].sin(), x, use_reentrant=False)
+    sdcwatch.watch(model, optimizer := adam(model))
+    for _ in range(STEPS):
+        model(torch.ones(4, 8)).sum().backward()
+        optimizer.step()
+    return bits_of(model)
+
+
+def test_a_second_pass_may_return_a_placeholder(compare):
+    compare(with_a_placeholder, ranks=1)
+
+
 def checkpointed(reentrant):
     batches = start()
     Checkpointed.reentrant = reentrant

@@ -50,6 +50,7 @@ def replica_group(groups, meeting, before_training=None):
         replica_id=f"group{group}",
         lighthouse_addr=addresses.get("lighthouse").decode(),
         hostname="localhost",
+        init_sync=size == 1,  # Sharded groups would wait for each other's weights for good.
     )
     optimizer = torchft.Optimizer(manager, inner)
     if size > 1:

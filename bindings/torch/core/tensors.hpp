@@ -36,8 +36,8 @@ inline Dtype dtype_of(at::ScalarType type) {
                      : Dtype::kInt64;
 }
 
-/// Whether the elements are in memory that can be read: not a subclass, a tracer's stand-in, or a
-/// parameter whose storage FSDP has given back.
+/// Whether the elements are in memory that can be read: not a subclass, a tracer's stand-in, a
+/// parameter whose storage FSDP has given back, or torch_remat's placeholder for a skipped result.
 inline bool is_readable(const at::Tensor& tensor) {
   using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet kWrapped({Key::Python, Key::FuncTorchBatched, Key::Batched,
@@ -50,7 +50,8 @@ inline bool is_readable(const at::Tensor& tensor) {
   if (tensor.numel() == 0) return true;
   std::int64_t last = tensor.storage_offset();
   for (std::int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
-  return tensor.storage().data() != nullptr &&
+  // A placeholder's storage throws if it is asked for its address in the usual way.
+  return tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get() != nullptr &&
          static_cast<std::size_t>(last) < tensor.storage().nbytes() / tensor.element_size();
 }
 

@@ -13,6 +13,7 @@
 
 #include "../core/python_values.hpp"
 #include "../core/torch_monitor.hpp"
+#include "activations.hpp"
 
 namespace sdcwatch::pytorch {
 
@@ -297,7 +298,7 @@ class GradientHook final : public torch::autograd::FunctionPreHook {
     std::unique_lock lock(mutex_);
     const std::shared_ptr<GradientSite> site = site_.lock();
     lock.unlock();
-    if (site && !grads.empty() && grads[0].defined() && is_accumulating())
+    if (site && !grads.empty() && grads[0].defined() && is_accumulating() && !evaluating())
       site->arrive(grads[0], owner_.grad_);
     return grads;
   }

@@ -8,11 +8,16 @@ from .base import Framework
 
 
 def _infer_shapes(_: Session, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    """A pipeline first runs each stage on uninitialised memory, which must not be recorded."""
+    """A pipeline runs each stage and its loss on uninitialised memory, which must not be recorded.
+
+    It does so at the start, and again after each evaluation.
+    """
     was_evaluating = _C.set_evaluating(True)
+    _C.pause_collectives(True)
     try:
         return original(*args, **kwargs)
     finally:
+        _C.pause_collectives(False)
         _C.set_evaluating(was_evaluating)
 
 
@@ -27,12 +32,15 @@ def _weights_backward(_: Session, original: Original, /, *args: Any, **kwargs: A
 
 class Pipelining(Framework):
     patches = (
-        Patch(
-            "torch.distributed.pipelining",
-            "stage._PipelineStageBase._prepare_forward_infra",
-            _infer_shapes,
-            "a pipeline's first run, on uninitialised memory, is recorded as training",
-            with_overrides=True,
+        *(
+            Patch(
+                "torch.distributed.pipelining",
+                f"stage._PipelineStageBase._prepare_{direction}_infra",
+                _infer_shapes,
+                "a pipeline's first run, on uninitialised memory, is recorded as training",
+                with_overrides=True,
+            )
+            for direction in ("forward", "backward")
         ),
         Patch(
             "torch.distributed.pipelining",
