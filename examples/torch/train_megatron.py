@@ -86,9 +86,9 @@ ddp_config = DistributedDataParallelConfig(
     use_megatron_fsdp=bool(arguments.fsdp),
     data_parallel_sharding_strategy=arguments.fsdp or "no_shard",
     **sharding,
+    **({"megatron_fsdp_version": 2} if arguments.fsdp_version == 2 else {}),  # 0.16 lacks it.
 )
 if arguments.fsdp:
-    ddp_config.megatron_fsdp_version = arguments.fsdp_version
     groups = (
         ProcessGroupCollection.use_mpu_process_groups() if arguments.fsdp_version == 2 else None
     )

@@ -110,7 +110,7 @@ def test_megatron_fsdp_is_clean_whatever_it_pads_with(launch, out):
     ],
 )
 def test_watching_changes_no_bit_in_further_layouts(launch, out, options):
-    if "no_shard" in options and release() == (0, 16):
+    if ("no_shard" in options or "--tensor-parallel" in options) and release() == (0, 16):
         pytest.skip("this release fails by itself")
 
     verdict = claims.changes_no_bit_and_is_clean(launch, out, SCRIPT, options.split())

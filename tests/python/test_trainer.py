@@ -1,6 +1,7 @@
 """The script does not mention sdcwatch."""
 
 import importlib.util
+import sys
 
 import claims
 import pytest
@@ -8,7 +9,8 @@ import torch
 from cards import sdcwatch as program
 from claims import sites
 from faults import weight_at_rest
-from jobs import assert_clean, dump, watch_automatically
+from jobs import assert_clean, dump, slow, watch_automatically
+from loops import ddp_job, train
 from tiny_model import save_tiny_model
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="no Trainer")
@@ -91,3 +93,49 @@ def test_one_of_lightnings_files_is_printed(launch, out, tmp_path):
     launch(1, with_lightning, tmp_path, env={"SDCWATCH_OUT": out})
 
     assert program("checkpoint", out).stdout == f"{tmp_path}/epoch=1-step=6.ckpt\n"
+
+
+def with_torchtitans_manager(folder, is_async):
+    from torch_checkpointing.checkpoint_manager import CheckpointManager
+    from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+    vars(sys.modules["__main__"]).pop("__file__", None)  # The writer's process would run it again.
+    watch_automatically()
+    model, optimizer, batches = ddp_job()
+    settings = CheckpointManager.Config
+    config = settings.with_async_save() if is_async else settings.with_sync_save()
+    config.storage_config = LocalFileSystemStorageConfig(use_direct_io=False)
+    manager = config.build()
+    train(model, optimizer, batches, 2)
+    future = manager.save(str(folder / "step-2"), {"model": model.state_dict()})
+    assert (future is not None) == is_async
+    if is_async:
+        future.result()
+    train(model, optimizer, batches, 2)
+    manager.close()
+
+
+@slow
+@pytest.mark.skipif(not importlib.util.find_spec("torch_checkpointing"), reason="no torchtitan")
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_folder_of_torch_checkpointing_is_printed(launch, out, tmp_path, is_async):
+    launch(2, with_torchtitans_manager, tmp_path, is_async, env={"SDCWATCH_OUT": out})
+
+    assert program("checkpoint", out).stdout == f"{tmp_path}/step-2\n"
+
+
+def primed_as_in_torchtitan():
+    from torchtitan.components.optim.utils import init_optim_state
+
+    watch_automatically()
+    model, optimizer, batches = ddp_job()
+    init_optim_state(optimizer)
+    train(model, optimizer, batches, 3)
+
+
+@slow
+@pytest.mark.skipif(not importlib.util.find_spec("torchtitan"), reason="no torchtitan")
+def test_the_step_that_creates_an_optimizers_state_is_not_counted(launch, out):
+    launch(1, primed_as_in_torchtitan, env={"SDCWATCH_OUT": out})
+
+    assert_clean(out, 3)

@@ -30,6 +30,19 @@ def _save_lightning(session: Session, original: Original, /, *args: Any, **kwarg
         return original(*args, **kwargs)
 
 
+def _save_managed(session: Session, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """If it returns a future, another process is still writing the folder."""
+    checkpoints, folder = session.checkpoints, argument(args, kwargs, 1, "checkpoint_id")
+    with checkpoints.saving(Saver.torch_distributed, folder, is_shared=True) as save:
+        future = original(*args, **kwargs)
+        if future is not None and save is not None:
+            save.is_deferred = True
+    if future is not None:
+        with session.recorder.errors_as_gaps:
+            future.add_done_callback(lambda done: checkpoints.end(save, done.exception() is None))
+    return future
+
+
 class Transformers(Framework):
     savers = (
         saver("transformers.trainer", "Trainer._save_checkpoint", _save_trainer, "the Trainer"),
@@ -50,3 +63,12 @@ class Lightning(Framework):
 
 class Torchtitan(Framework):
     primers = (("torchtitan", "init_optim_state"),)
+    # Its default is torch.distributed.checkpoint, and this package is the alternative.
+    savers = (
+        saver(
+            "torch_checkpointing.checkpoint_manager",
+            "CheckpointManager.save",
+            _save_managed,
+            "torch_checkpointing",
+        ),
+    )
