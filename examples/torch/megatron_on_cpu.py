@@ -81,9 +81,6 @@ def patch() -> None:
         (torch.Tensor, "type", _cuda_type),
         # Attention switches the GPU's random state even when there is no dropout.
         (CudaRNGStatesTracker, "fork", lambda *_: contextlib.nullcontext()),
-        # Megatron-FSDP copies the GPU's random state to the other tensor-parallel ranks.
-        (torch.cuda, "get_rng_state", torch.get_rng_state),
-        (torch.cuda, "set_rng_state", torch.set_rng_state),
         # The counts of the experts' tokens become plain numbers only as they leave a GPU.
         (torch.distributed, "all_to_all_single", _exchange),
         # Without Transformer Engine, the router of 0.16 reads this name but never defines it.

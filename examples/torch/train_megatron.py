@@ -72,9 +72,10 @@ config = gpt.config
 if dtype != torch.float32:
     gpt = Float16Module(config, gpt)
 
+is_fsdp_1 = bool(arguments.fsdp) and arguments.fsdp_version == 1
 overlap_gather = arguments.overlap and arguments.distributed_optimizer
 sharding = {
-    "use_distributed_optimizer": arguments.distributed_optimizer or bool(arguments.fsdp),
+    "use_distributed_optimizer": arguments.distributed_optimizer or is_fsdp_1,
     "overlap_param_gather": overlap_gather,
 }
 ddp_config = DistributedDataParallelConfig(
@@ -96,9 +97,10 @@ if arguments.fsdp:
 else:
     chunk = DistributedDataParallel(config, ddp_config, gpt)
 model = [chunk]
+clipping = 0.0 if arguments.fsdp_version == 2 else 1.0  # Version 2 needs Transformer Engine for it.
 optimizer = get_megatron_optimizer(
     # The default scale, 2**32, would spend the first steps of an fp16 run overflowing.
-    OptimizerConfig(lr=3e-3, initial_loss_scale=2**16, **precision, **sharding),
+    OptimizerConfig(lr=3e-3, clip_grad=clipping, initial_loss_scale=2**16, **precision, **sharding),
     model,
 )
 config.grad_scale_func = optimizer.scale_loss

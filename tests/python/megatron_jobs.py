@@ -1,12 +1,32 @@
 """Megatron jobs that the example cannot be made to run."""
 
+import importlib.metadata
+import importlib.util
+
 import common
 import torch
 import torch.distributed as dist
 from jobs import watch_automatically
-from loops import CPU, start
+from loops import CPU, adam, start, train
 
 STEPS = 8
+
+
+def release():
+    """Megatron-Core's, or (0, 0) without it."""
+    version = (
+        importlib.metadata.version("megatron-core")
+        if importlib.util.find_spec("megatron")
+        else "0.0"
+    )
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def without_sharing_random_state():
+    """Megatron-FSDP does that with CUDA's generator, among tensor-parallel ranks."""
+    from megatron.core.distributed.fsdp.mcore_adapter_v1 import FullyShardedDataParallelV1
+
+    FullyShardedDataParallelV1.sync_rng_states_across_tp_group = lambda _: None
 
 
 def _train(chunk, optimizer, batches, loss_of, before_reducing=lambda: None):
@@ -97,3 +117,24 @@ def with_muon(fault):
         return chunk(*inputs, labels=labels) * gpt.gain.mean()
 
     _train(chunk, get_megatron_optimizer(settings, [chunk]), batches, loss_of)
+
+
+def with_plain_fsdp(package):
+    """Megatron-FSDP around a model and an optimizer that know nothing of Megatron."""
+    import megatron_on_cpu
+
+    watch_automatically()
+    batches = start()
+    megatron_on_cpu.patch()
+    gpt = common.GPT()
+    model, optimizer = importlib.import_module(package).fully_shard(
+        gpt,
+        adam(gpt),
+        device_mesh=dist.init_device_mesh("cpu", (2, 1), mesh_dim_names=("data", "tensor")),
+        dp_shard_dim="data",
+        tp_dim="tensor",
+        fsdp_unit_modules=[common.Block],
+        calculate_per_token_loss=True,  # Otherwise it scales as it reduces, which gloo cannot.
+        device=CPU,
+    )
+    train(model, optimizer, batches, STEPS)

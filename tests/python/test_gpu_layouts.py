@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import gpu_jobs
 import gpus
+import megatron_jobs
 import pytest
 from gpu_jobs import SETTINGS, STEPS, Fault
 from jobs import analyze, slow, weights_in
@@ -49,6 +50,11 @@ SLOW = {
     "megatron-pp": example("megatron", "--pipeline-parallel", 2, ranks=4),
     "megatron-sharded": example(
         "megatron", "--distributed-optimizer", "--overlap", "--dtype", "bf16"
+    ),
+    "megatron-fsdp": example(
+        "megatron",
+        *("--fsdp", "optim_grads_params"),
+        *("--fsdp-version", 2 if megatron_jobs.release() >= (0, 21) else 1),
     ),
     "deepspeed-zero-3": example("deepspeed", "--stage", 3, "--dtype", "bf16"),
     "compiled-model": Layout(gpu_jobs.compiled_model, ("default",)),

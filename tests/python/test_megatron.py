@@ -1,12 +1,15 @@
-import importlib.metadata
 import importlib.util
 
+import captures
+import cards
 import claims
+import common
 import megatron_jobs
 import pytest
 from claims import sites
 from faults import gemm_nan, message_bit, nan_in_new_memory, optimizer_bit, weight_at_rest
 from jobs import analyze, assert_clean, blamed, dump, example, slow, without_watch
+from megatron_jobs import release
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="no Megatron-Core")
 IMPORTS = ("megatron_on_cpu", "megatron.core.models.gpt.gpt_layer_specs", "megatron.core.optimizer")
@@ -59,10 +62,6 @@ def test_a_fault_is_named_with_its_rank_step_and_site(launch, out, arguments, fa
     claims.names_the_fault(launch, out, SCRIPT, arguments, fault, expected)
 
 
-def release():
-    return tuple(map(int, importlib.metadata.version("megatron-core").split(".")[:2]))
-
-
 def test_experts_are_replicas_only_within_their_own_group(launch, out):
     arguments = ["--expert-parallel", 2, *SHARDED, "--dtype", "bf16", "--steps", 6]
 
@@ -105,18 +104,29 @@ def test_megatron_fsdp_is_clean_whatever_it_pads_with(launch, out):
         "--fsdp optim",
         "--fsdp optim_grads --dtype bf16",
         "--fsdp optim_grads_params --replicas 2",
-        "--fsdp optim_grads_params --tensor-parallel 2 --sinks",
         "--fsdp optim_grads_params --expert-parallel 2",
     ],
 )
 def test_watching_changes_no_bit_in_further_layouts(launch, out, options):
-    if ("no_shard" in options or "--tensor-parallel" in options) and release() == (0, 16):
+    if "no_shard" in options and release() == (0, 16):
         pytest.skip("this release fails by itself")
 
     verdict = claims.changes_no_bit_and_is_clean(launch, out, SCRIPT, options.split())
 
     assert verdict["last_clean_step"] == claims.STEPS - 1
     assert "decoder.layers.0.self_attention.linear_qkv.weight" in sites(out, "gradient")
+
+
+@slow
+@pytest.mark.skipif(release() < (0, 21), reason="needs Megatron-Core 0.21, or Transformer Engine")
+def test_sinks_are_no_replicas_under_megatron_fsdp(launch, out):
+    arguments = ["--fsdp", "no_shard", "--tensor-parallel", 2, "--sinks", "--steps", 6]
+    prepare = (megatron_jobs.without_sharing_random_state,)
+
+    launch(4, example, SCRIPT, arguments, prepare, env={"SDCWATCH_OUT": out})
+
+    assert assert_clean(out, 6)["last_clean_step"] == 5
+    assert FC1 in sites(out, "gradient") & sites(out, "replica")
 
 
 @slow
@@ -147,3 +157,22 @@ def test_weights_stay_replicas_under_the_layer_wise_optimizer(launch, out):
     # The fault counts the steps of both torch optimizers.
     assert blamed(out) == [("proof", "gpu", 2, 3, FC1)]
     assert analyze(out)["gaps"] == []
+
+
+@slow
+@pytest.mark.parametrize(
+    "package", ["megatron.core.distributed.fsdp.src.megatron_fsdp", "megatron_fsdp"]
+)
+def test_megatron_fsdp_by_itself_is_clean_and_replays(launch, out, tmp_path, package):
+    if not importlib.util.find_spec(package.partition(".")[0]):
+        pytest.skip(f"no {package}")
+    env = {"SDCWATCH_OUT": out, "SDCWATCH_CAPTURE_STEP": 3, "SDCWATCH_CAPTURE_RANK": 1}
+
+    launch(2, megatron_jobs.with_plain_fsdp, package, env=env)
+
+    assert assert_clean(out, megatron_jobs.STEPS)["last_clean_step"] == megatron_jobs.STEPS - 1
+    assert sites(out, "gradient") == {name for name, _ in common.GPT().named_parameters()}
+    replay = ("replay", captures.the_capture(out), "--factory", "factories:gpt")
+    cards.sdcwatch(*replay, "--trace", tmp_path / "trace", "--runs", 2)
+    [trace] = (captures.read(path)[0] for path in tmp_path.glob("trace/rank?????.safetensors"))
+    assert trace["matches_job"] is True and trace["notes"] == []
