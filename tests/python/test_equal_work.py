@@ -49,8 +49,6 @@ def test_no_card_is_charged_with_what_one_ranks_program_did(run_mix):
             or (findings and not has_drifted and not is_layer)
         ):
             wrong.append(describe(plan, verdict))
-        if os.environ.get("V"):
-            print(describe(plan, verdict))
     print(dict(tally))
     assert wrong == []
 

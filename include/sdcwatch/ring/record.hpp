@@ -114,7 +114,7 @@ inline constexpr std::uint8_t kDerived = 32;
 /// On kReplica: no state, but something that the update depends on. With `kDerived`, it is a factor
 /// that the device has computed, such as the one that clips the gradients.
 inline constexpr std::uint8_t kSetting = 64;
-/// On a reduce-scatter: its padding may be garbage, so only conservation can judge it.
+/// On a reduction: its padding may be garbage, so only conservation can judge it.
 inline constexpr std::uint8_t kPadded = 128;
 inline constexpr std::uint8_t kAllFlags = 255;
 

@@ -23,6 +23,8 @@ class Weight:
     master: str | None = None  # The parameter's attribute with a master copy that `copies` share.
     same_gradient: bool = False  # `copies` have the same `grad` after a backward pass.
     presumed: bool = False  # `copies` may differ by design. The judge goes by whether they agree.
+    # The tensor in whose `main_grad` a framework sums the gradient, if that is not `source`.
+    summed_in: TensorRef | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Layout:
     no_sync_checks: list[Callable[[], bool]] = field(default_factory=list)
     model_parallel: Ranks = ALONE  # The ranks that compute each call of the model between them.
     is_unwrapped: bool = False  # Some weights are under no framework, which would say who has them.
+    has_padding: bool = False  # Its gradients are reduced together with uninitialised memory.
 
     def peers_of(self, module: str) -> Ranks:
         """The ranks that run the same module on other data."""

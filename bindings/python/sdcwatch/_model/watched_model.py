@@ -61,6 +61,8 @@ class WatchedModel:
         self._modules = layout.modules
         self.is_unwrapped = layout.is_unwrapped
         self.is_distributed = not layout.peers_of(prefix.rstrip(".")).is_alone
+        if layout.has_padding:
+            self._monitor.expect_padding()
         self._attach_gradients(layout)
         if settings.replicas:
             self._list_replicas(layout, settings.state_bytes_per_step)
@@ -135,6 +137,10 @@ class WatchedModel:
         for weight in layout.weights:
             if weight.gradient is not None:
                 self.gradients.add(weight.gradient, site([(weight.name, 0)], weight.peers))
+            elif weight.summed_in is not None:
+                self._main_grads[id(weight.summed_in.get())] = site(
+                    [(weight.name, 0)], weight.peers
+                )
             elif hasattr(parameter := weight.source.get(), "main_grad"):
                 self._main_grads[id(parameter)] = site([(weight.name, 0)], weight.peers)
         self.gradients.attach()
