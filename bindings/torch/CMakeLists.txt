@@ -42,6 +42,10 @@ if(shares_runtime)
 endif()
 target_include_directories(_C SYSTEM PRIVATE ${TORCH_INCLUDE_DIRS})
 target_compile_definitions(_C PRIVATE ${TORCH_DEFINITIONS})
+if(gpu_source MATCHES "cu$")  # For the layout of torch's CUDAGraph.
+  target_compile_definitions(_C PRIVATE SDCWATCH_WITH_CUDA)
+  target_include_directories(_C SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+endif()
 # It shares the program's reader of safetensors.
 sdcwatch_require(nlohmann_json)
 target_include_directories(_C PRIVATE ${PROJECT_SOURCE_DIR}/tools)

@@ -14,6 +14,7 @@
 #include "tensors/module_hooks.hpp"
 #include "verify/hook.hpp"
 #include "verify/python_call.hpp"
+#include "verify/watched_graph.hpp"
 #include "work/updates.hpp"
 
 namespace sdcwatch::pytorch {
@@ -120,6 +121,9 @@ void bind_recording(py::module_& module) {
                r.record_loss(loss, local);
              });
            })
+      .def(
+          "make_room", [](TorchMonitor& r) { r.guarded([&] { r.verifier().make_room(); }); },
+          WithoutGil())
       .def("seek_twins", [](TorchMonitor& r) { r.verifier().seek_twins(); })
       .def("expect_padding", [](TorchMonitor& r) { r.recorder().collectives().expect_padding(); })
       .def("note_unwatched",
@@ -290,7 +294,15 @@ void bind_operations(py::module_& module) {
   module.def("is_taking_census", Census::is_under_way);
   module.def("verify_calls", PythonHook::wrap);
   module.def("forget_operations", VerifyGate::start_afresh);
-  module.def("expect_capture", VerifyGate::expect_capture);
+  module.def("expect_capture", [](bool is_under_way) {
+    VerifyGate::expect_capture(is_under_way);
+    SideStream::expect_capture(is_under_way);
+  });
+  py::class_<WatchedGraph>(module, "WatchedGraph")
+      .def(py::init<const std::shared_ptr<TorchMonitor>&>())
+      .def("end_capture", &WatchedGraph::end_capture)
+      .def("give_up", &WatchedGraph::give_up)
+      .def("replay", &WatchedGraph::replay);
   module.def("hook_shim",
              [] { return hook_shim([]() noexcept { const Census::Counted gemm(true); }); });
 }

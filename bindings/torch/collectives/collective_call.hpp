@@ -83,7 +83,7 @@ class CollectiveCall {
     const std::lock_guard lock(mutex_);
     if (!scanned_) return false;
     monitor_->guarded([&] {
-      if (!monitor_->is_capturing_graph()) scanned_->block(torch_stream());
+      if (is_in_graph_ == monitor_->is_capturing_graph()) scanned_->block(torch_stream());
     });
     return finished_ = true;
   }
@@ -108,6 +108,12 @@ class CollectiveCall {
   [[nodiscard]] bool finished() const noexcept { return finished_; }
   [[nodiscard]] bool is_on_gpu() const noexcept { return device_.is_cuda(); }
   [[nodiscard]] bool is_in_graph() const noexcept { return is_in_graph_; }
+
+  [[nodiscard]] bool is_capturing_still() const noexcept {
+    bool is_capturing = false;
+    monitor_->guarded([&] { is_capturing = monitor_->is_capturing_graph(); });
+    return is_capturing;
+  }
 
   /// The stream for background scans. Empty for the CPU, and for messages, which may wait on each
   /// other in any order.

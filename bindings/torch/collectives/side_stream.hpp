@@ -1,9 +1,11 @@
 #pragma once
 
+#include <c10/core/Event.h>
 #include <c10/core/Stream.h>
 
 #include <mutex>
 #include <sdcwatch/error.hpp>
+#include <vector>
 
 #include "../core/gpu.hpp"
 
@@ -24,7 +26,44 @@ class SideStream {
     return stream;
   }
 
+  /// Call it just after a CUDA graph's capture has begun, and just before it ends. The capture would
+  /// fail if a side stream had joined it, and the job had not waited for that.
+  static void expect_capture(bool is_under_way) {
+    Capture& capture = current_capture();
+    const std::lock_guard lock(capture.mutex);
+    capture.is_under_way = is_under_way;
+    for (const c10::Stream side : std::exchange(capture.joined, {})) {
+      try {
+        c10::Event event(side.device_type());
+        event.record(side);
+        event.block(c10::impl::VirtualGuardImpl(side.device_type()).getStream(side.device()));
+      } catch (const c10::Error&) {
+        return;  // The capture has failed already, and the job will hear why.
+      }
+    }
+  }
+
+  /// Whether `side` may join the capture that is under way. If so, it must do that next.
+  static bool join_capture(c10::Stream side) {
+    Capture& capture = current_capture();
+    const std::lock_guard lock(capture.mutex);
+    if (capture.is_under_way && std::ranges::count(capture.joined, side) == 0)
+      capture.joined.push_back(side);
+    return capture.is_under_way;
+  }
+
  private:
+  struct Capture {
+    std::mutex mutex;
+    bool is_under_way = false;
+    std::vector<c10::Stream> joined;
+  };
+
+  static Capture& current_capture() {
+    static auto* capture = new Capture();
+    return *capture;
+  }
+
   std::mutex mutex_;
   Stream handle_ = nullptr;
 };

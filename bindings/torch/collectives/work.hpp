@@ -56,13 +56,14 @@ class WatchedWork final : public c10d::Work {
   }
 
   /// Consumers wait for the child future, and so for the scans, which on a GPU run on a side
-  /// stream. In a capture, one that the job never joined would make the capture fail.
+  /// stream.
   Future getFuture() override {
     Future parent = inner_->getFuture();
     const auto is_in_graph = [](const auto& call) { return call->is_in_graph(); };
     // A future that names no device puts no stream behind its collective. With one queue to the
     // GPU, a scan that waits for it would hold up the job's next kernels.
-    if (!parent || calls_.empty() || std::ranges::any_of(calls_, is_in_graph) ||
+    if (!parent || calls_.empty() ||
+        (std::ranges::any_of(calls_, is_in_graph) && !parent->completed()) ||
         (calls_[0]->is_on_gpu() && (parent->devices().empty() || detail::has_one_queue()))) {
       give_up();
       return parent;
@@ -114,7 +115,8 @@ class WatchedWork final : public c10d::Work {
   /// start, and waiting for it only orders the current stream.
   Future after_side_scans(const Future& parent) {
     const std::optional<c10::Stream> side = calls_[0]->side_stream();
-    if (!side || parent->hasError()) {
+    if (!side || parent->hasError() ||
+        (calls_[0]->is_in_graph() && !(calls_[0]->is_capturing_still() && SideStream::join_capture(*side)))) {
       give_up();
       return parent;
     }

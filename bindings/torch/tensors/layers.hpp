@@ -54,7 +54,7 @@ class Layer : public std::enable_shared_from_this<Layer> {
       if (!has_turn(step, invocation.is_second)) return;
       at::Tensor input = first_activation(arguments);
       if (!input.defined()) input = first_activation(keywords);
-      if (!input.defined() || monitor_->is_capturing_graph()) return;
+      if (!input.defined()) return;
       if (!label_) label_ = monitor_->site(*name_, Kind::kForwardDigest);
       invocation.number = ++monitor_->layer_runs;
       invocation.point = point_;

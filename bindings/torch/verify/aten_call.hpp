@@ -26,7 +26,7 @@ class AtenCall final : public detail::Rerun {
     const c10::FunctionSchema& schema = op_.schema();
     call.name = c10::toString(schema.operator_name());
     call.order = order();
-    call.setting = note_context(values).settings();
+    call.setting = note_context(call, values).settings();
     arguments_.resize(values.size());
     if (is_transfer(values)) return false;
     if (traits_.is(MajorOp::kProduct))
@@ -150,7 +150,7 @@ class AtenCall final : public detail::Rerun {
     return is_untuned || is_tamed ? SumOrder::kUnknown : traits_.order;
   }
 
-  const RerunContext& note_context(c10::ArrayRef<c10::IValue> values) {
+  const RerunContext& note_context(const detail::OpCall& call, c10::ArrayRef<c10::IValue> values) {
     std::optional<at::Generator> generator;
     if (traits_.is_random) generator = RerunContext::default_generator(device_);
     for (std::size_t i = 0; i < values.size(); ++i) {
@@ -161,7 +161,7 @@ class AtenCall final : public detail::Rerun {
         generator = values[i].toGenerator();
     }
     const bool writes_whole = traits_.is_gemm() || traits_.is_pointwise;
-    return context_.emplace(device_, !writes_whole, generator, generator_at_.has_value());
+    return context_.emplace(call, device_, !writes_whole, generator, generator_at_.has_value());
   }
 
   /// The tensors among a run's results that are not its arguments, in the same order for each run.

@@ -81,9 +81,12 @@ class Census {
     const std::lock_guard lock(all.mutex);
     all.is_unread = all.is_unread || has_ended;
     if (all.is_unread && !monitor.is_capturing_graph()) report(monitor);
-    // The first waits for compilers and for lazy starts, and the second in case they took longer.
+    // That of step 5 waits for compilers and for lazy starts, and that of 200 in case they took
+    // longer. A CUDA graph may hide the kernels from step 2 on.
     ++all.steps;
-    if ((all.steps != 5 && all.steps != 200 && all.steps % 4096 != 0) || all.is_unread ||
+    const bool is_due = (all.steps == 1 && monitor.device().is_cuda()) || all.steps == 5 ||
+                        all.steps == 200 || all.steps % 4096 == 0;
+    if (!is_due || all.is_unread ||
         !monitor.verifier().is_active() || monitor.is_capturing_graph())
       return false;
     all.device = monitor.device();

@@ -76,7 +76,7 @@ class VerifyGate {
     const Stream stream = watching->stream();
     const detail::Pick pick = verifier.pick(kind, stream, stop.number);
     std::optional<std::invoke_result_t<Measure>> work;
-    if (pick.is_in_graph || kind.is_metered()) watching->guarded([&] { work.emplace(measure()); });
+    if (pick.site || kind.is_metered()) watching->guarded([&] { work.emplace(measure()); });
     verifier.run(
         pick, stream, again,
         [&](detail::OpCall& call) {

@@ -11,8 +11,8 @@
 
 namespace sdcwatch::pytorch {
 
-/// One call, as a `Launch` of the Python package describes it. It is never kept, since its other
-/// arguments may be objects that change.
+/// One call, as a `Launch` of the Python package describes it. Its other arguments may be objects
+/// that change, so it is kept only for a CUDA graph, which has fixed their meaning.
 class PythonCall final : public detail::Rerun {
  public:
   /// A kernel that `takes_pointers` may reach any of a tensor's storage.
@@ -28,7 +28,7 @@ class PythonCall final : public detail::Rerun {
     call.name = launch_.attr("name").cast<std::string>();
     std::optional<at::Generator> generator;
     if (!takes_pointers_) generator = RerunContext::default_generator(device_);
-    call.setting = detail::mix(context_.emplace(device_, !takes_pointers_, generator).settings(),
+    call.setting = detail::mix(context_.emplace(call, device_, !takes_pointers_, generator).settings(),
                                hash_of("setting"));
     call.identity = hash_of("identity");
     return add_operands(call, launch_.attr("tensors").cast<std::vector<at::Tensor>>(),
@@ -65,6 +65,7 @@ class PythonCall final : public detail::Rerun {
 
   void run(detail::Addresses& addresses, Stream /*stream*/) override {
     if (!context_) return;
+    const py::gil_scoped_acquire gil;
     outputs_.clear();
     if (!may_allocate(device_, allocated_bytes_, scratch_bytes_))
       throw detail::CheckSkipped("it needs more memory than verify_bytes gives");
@@ -84,7 +85,20 @@ class PythonCall final : public detail::Rerun {
     for (const auto& [i, result] : results_) result.find(outputs_.at(i), addresses);
   }
 
+  void release() noexcept override { outputs_.clear(); }
+
+  /// The copy holds none of the graph's tensors, and may be used and dropped without the GIL.
+  [[nodiscard]] std::shared_ptr<Rerun> keep_for_graph(detail::OpCall& /*call*/) override {
+    if (!in_python([&] { return launch_.attr("let_go")(); }).cast<bool>()) return nullptr;
+    return {new PythonCall(*this), [](PythonCall* copy) {
+              if (Py_IsInitialized() == 0) return;
+              const py::gil_scoped_acquire gil;
+              delete copy;
+            }};
+  }
+
   [[nodiscard]] std::string arguments() const override {
+    const py::gil_scoped_acquire gil;
     std::vector<std::string> parts;
     parts.reserve(views_.size());
     for (const View& view : views_) {

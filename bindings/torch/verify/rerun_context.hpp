@@ -69,8 +69,9 @@ class RerunContext {
  public:
   /// `generator` is the one that the call may draw from, if any. A call that `takes_generator` can
   /// be given a private copy, and for any other the job's own is wound back for a moment.
-  RerunContext(c10::Device device, bool poisons, std::optional<at::Generator> generator = {},
-               bool takes_generator = false)
+  /// In a CUDA graph the state is not known, so a call that does draw cannot be repeated.
+  RerunContext(const detail::OpCall& call, c10::Device device, bool poisons,
+               std::optional<at::Generator> generator = {}, bool takes_generator = false)
       : device_(device),
         settings_(settings_hash(device)),
         keys_(c10::impl::tls_local_dispatch_key_set()),
@@ -79,7 +80,7 @@ class RerunContext {
     keys_.excluded_ = keys_.excluded_ | c10::python_ks;
     keys_.included_ = keys_.included_ - c10::python_ks;
     if (poisons) keys_.included_ = keys_.included_.add(Poison::kKey);
-    if (generator_) before_ = state_of(*generator_);
+    if (generator_ && !call.is_in_graph) before_ = state_of(*generator_);
   }
 
   static at::Generator default_generator(c10::Device device) {
@@ -94,7 +95,7 @@ class RerunContext {
 
   /// Call it just after the job's own run. Returns a hash of the random numbers that it drew.
   std::uint64_t after_first_run() {
-    if (!generator_) return 0;
+    if (!before_.defined()) return 0;
     after_ = state_of(*generator_);
     if (bytes_of(after_) != bytes_of(before_)) return detail::hash_text(bytes_of(before_));
     generator_.reset();
@@ -103,16 +104,22 @@ class RerunContext {
 
   /// Calls `run(std::optional<at::Generator>)`, with the generator to pass if the call takes one.
   template <class Run>
-  void rerun(Run&& run) const {
+  void rerun(Run&& run) {
     if (settings_hash(device_) != settings_)
       throw detail::CheckSkipped("torch's settings have changed", detail::Obstacle::kNone);
     const c10::impl::ForceDispatchKeyGuard as_then(keys_);
     if (!generator_) return run(std::optional<at::Generator>());
     if (!takes_generator_ && !may_rewind)
       throw detail::CheckSkipped("its generator must not be set", detail::Obstacle::kHiddenState);
-    const Rewound rewound(takes_generator_ ? generator_->clone() : *generator_, before_);
+    const at::Tensor start = before_.defined() ? before_ : state_of(*generator_);
+    const Rewound rewound(takes_generator_ ? generator_->clone() : *generator_, start);
     run(std::optional(rewound.generator));
-    if (bytes_of(state_of(rewound.generator)) == bytes_of(after_)) return;
+    const at::Tensor end = state_of(rewound.generator);
+    if (!before_.defined()) {
+      if (bytes_of(end) == bytes_of(start)) return generator_.reset();
+      throw detail::CheckSkipped("it draws random numbers", detail::Obstacle::kGraph);
+    }
+    if (bytes_of(end) == bytes_of(after_)) return;
     may_rewind = false;
     throw detail::CheckSkipped("another thread draws random numbers",
                                detail::Obstacle::kHiddenState);

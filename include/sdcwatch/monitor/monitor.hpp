@@ -97,15 +97,12 @@ class Monitor {
   void step(Stream stream = nullptr) noexcept {
     recorder_->guarded([&] {
       recorder_->end_step(stream);
-      detail::SharedState& shared = recorder_->shared();
-      if (!shared.config.on_proof) return;
-      for (const Proof& proof : shared.control.take_proofs())
-        recorder_->guarded([&] { shared.config.on_proof(proof); });
+      recorder_->report_proofs();
     });
   }
 
   /// Ask after each `step`. It turns true after the same step on all ranks, under
-  /// `OnFault::kStop` or at an operator's request. It stays false once `step` is in a CUDA graph.
+  /// `OnFault::kStop` or at an operator's request. If `step` is in a CUDA graph, that must be a `cuda::Graph`.
   [[nodiscard]] bool should_stop() const noexcept {
     const detail::SharedState& shared = recorder_->shared();
     return shared.step != 0 && shared.control.stops_after(shared.step - 1);

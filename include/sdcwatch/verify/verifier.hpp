@@ -3,9 +3,13 @@
 #include <initializer_list>
 #include <sdcwatch/monitor/monitor.hpp>
 #include <sdcwatch/verify/detail/check/host_executor.hpp>
+#include <sdcwatch/verify/detail/op/callable_rerun.hpp>
 #include <sdcwatch/verify/detail/op_verifier.hpp>
 
 namespace sdcwatch {
+namespace cuda {
+class Graph;
+}
 
 /// Runs a job's operations, and a sample of them again, within its monitor's `Config::budget`.
 /// This one works in host memory; `cuda::Verifier` works in a GPU's. docs/verify.md is the manual.
@@ -13,6 +17,10 @@ namespace sdcwatch {
 /// The callable of an operation may be called many times, always before the call returns. It must
 /// read and write only the addresses that it is given, and queue its work in `stream`. What its
 /// first call throws passes through. Any thread may use a verifier.
+///
+/// A callable may take the stream as a last argument. Only such a one is verified inside a
+/// `cuda::Graph`. There it is copied, and called after replays for as long as the graph lives, so it
+/// must hold by value all that it uses.
 class Verifier {
  public:
   /// Throws `ConfigError` if the monitor has one already, or watches a GPU.
@@ -25,18 +33,20 @@ class Verifier {
 
   /// `multiply(a, b, d)` computes `gemm` on the matrices at those addresses. Calls with the same
   /// name and shapes must give the same bits for the same operands.
-  template <std::invocable<const void*, const void*, void*> Multiply>
+  template <detail::Launches<const void*, const void*, void*> Multiply>
   void gemm(std::string_view name, const Gemm& gemm, Multiply&& multiply, Stream stream = nullptr) {
     watch(
         name, true, stream,
         {const_cast<void*>(gemm.a.data), const_cast<void*>(gemm.b.data),
          const_cast<void*>(gemm.d.data)},
         [&](detail::OpCall& call) { detail::describe_gemm(call, gemm); },
-        [&](const detail::Addresses& at) { multiply(at[0], at[1], at[2]); });
+        multiply, [](auto& callable, const detail::Addresses& at, auto... in) -> decltype(callable(at[0], at[1], at[2], in...)) {
+          return callable(at[0], at[1], at[2], in...);
+        });
   }
 
   /// `operation(addresses)` works on at most 48 buffers, whose addresses come in their order.
-  template <std::invocable<std::span<void* const>> Operation>
+  template <detail::Launches<std::span<void* const>> Operation>
   void run(std::string_view name, std::initializer_list<Buffer> buffers, Operation&& operation,
            Stream stream = nullptr) {
     if (buffers.size() > detail::kMaxOperands)
@@ -49,8 +59,10 @@ class Verifier {
       for (const Buffer& buffer : buffers)
         call.add(detail::as_matrix(buffer.tensor), buffer.access);
     };
-    watch(name, false, stream, own, describe,
-          [&](const detail::Addresses& at) { operation(std::span(at).first(buffers.size())); });
+    watch(name, false, stream, own, describe, operation,
+          [count = buffers.size()](auto& callable, const detail::Addresses& at, auto... in) -> decltype(callable(std::span<void* const>(at), in...)) {
+            return callable(std::span<void* const>(at).first(count), in...);
+          });
   }
 
  protected:
@@ -64,20 +76,19 @@ class Verifier {
   }
 
  private:
+  friend cuda::Graph;
+
   static std::unique_ptr<detail::Executor> host_executor(const Monitor& monitor) {
     if (recorder_of(monitor)->shared().device)
       throw ConfigError("a cuda::Monitor needs a cuda::Verifier, since this one reads on the host");
     return std::make_unique<detail::HostExecutor>();
   }
 
-  template <class Describe, class Run>
+  /// `apply(callable, addresses)` or `apply(callable, addresses, stream)` calls the callable.
+  template <class Describe, class Callable, class Apply>
   void watch(std::string_view name, bool is_gemm, Stream stream, const detail::Addresses& own,
-             const Describe& describe, const Run& run) {
-    struct Again final : detail::Rerun {
-      explicit Again(const Run& callable) noexcept : work(callable) {}
-      void run(detail::Addresses& addresses, Stream /*stream*/) override { work(addresses); }
-      const Run& work;
-    } again(run);
+             const Describe& describe, Callable& callable, Apply apply) {
+    detail::CallableRerun<Callable&, Apply> again(callable, apply);
     verifier_->watch(
         is_gemm, stream, again,
         [&](detail::OpCall& call) {
@@ -86,7 +97,8 @@ class Verifier {
           return call.count != 0;
         },
         [&](detail::OpCall* /*call*/) {
-          run(own);
+          detail::Addresses at = own;
+          again.run(at, stream);
           return true;
         });
   }

@@ -16,9 +16,10 @@ from .._runtime.checkpoints import CheckpointTracker
 from .._runtime.recorder import ErrorsAsGaps, RankRecorder
 from .._runtime.settings import CaptureSettings
 from .._torch.dynamo import dynamo_skip_recursive
+from .._torch.internals import is_being_traced
 from . import environment
 from .backup import GpuBackup
-from .context import ModelCall, RollingContext, is_recordable
+from .context import ModelCall, RollingContext, is_in_graph
 from .tensor_file import CaptureError
 from .values import TensorStage
 from .weights import WeightCopier
@@ -67,6 +68,7 @@ class Capturer:
         self._members = [recorder.monitor.rank]
         self._step: int | None = None
         self._updates = 0
+        self._generators: dict[str, Tensor] = {}  # Before the last replay of a CUDA graph.
         self._has_updated = False
         self._has_other_stages = False
         self._plan: _PendingCapture | None = None
@@ -86,8 +88,10 @@ class Capturer:
     def enter(self, model: int, module: nn.Module, args: Any, kwargs: Any) -> ModelCall | None:
         """Before a call of a model. If it returns a call, pass that to `leave`."""
         with self._errors_as_gaps:
-            if not _C.in_training_forward() or not is_recordable(self._recorder.gpu):
+            if not _C.in_training_forward() or is_being_traced():
                 return None
+            if is_in_graph(self._recorder.gpu):
+                return self._context.enter_graph(model, module, (args, kwargs))
             step = self._monitor.step
             if step != self._step:
                 self._begin(step)
@@ -103,10 +107,41 @@ class Capturer:
     @dynamo_skip_recursive
     def leave(self, call: ModelCall, output: Any) -> None:
         with self._errors_as_gaps:
+            if is_in_graph(self._recorder.gpu):
+                self._context.leave(call, output, in_full=False)
+                return
             self._context.leave(call, output, self._plan is not None)
             self._monitor.note_model_call(*self._context.take_cost())
             if self._plan is not None and not self._plan.weights[call.model].is_sharded:
                 self._take(self._plan, call.model)
+
+    def take_graphed_calls(self) -> list[ModelCall]:
+        """Those of the CUDA graph whose capture is ending."""
+        calls, self._context.graphed = self._context.graphed, []
+        return calls
+
+    @dynamo_skip_recursive
+    def before_replay(self, calls: list[ModelCall]) -> None:
+        """The graph may hold the update too, so a planned capture takes the weights now."""
+        with self._errors_as_gaps:
+            if self._monitor.step != self._step:
+                self._begin(self._monitor.step)
+            self._generators = environment.generator_states(self._recorder.gpu)
+            for call in calls:
+                if (plan := self._plan) is not None and call.model not in plan.weights:
+                    self._survey(plan, call.model)
+                    if plan.weights[call.model].is_sharded:
+                        plan.missing = "the weights are sharded, and are whole only in a CUDA graph"
+                    self._take(plan, call.model)
+
+    @dynamo_skip_recursive
+    def after_replay(self, calls: list[ModelCall]) -> None:
+        with self._errors_as_gaps:
+            for call in calls:
+                self._context.add_replayed(
+                    call, self._monitor.step, self._updates, self._generators
+                )
+            self._monitor.note_model_call(*self._context.take_cost())
 
     def request(self) -> None:
         """Asks for a capture of the step under way, or between steps, of the next."""
@@ -118,9 +153,11 @@ class Capturer:
     @dynamo_skip_recursive
     def before_update(self) -> None:
         """Before each optimizer changes the weights. The step's first call decides on a capture."""
+        if is_in_graph(self._recorder.gpu):
+            return
         with self._errors_as_gaps:
             try:
-                if not self._has_updated and is_recordable(self._recorder.gpu):
+                if not self._has_updated and not is_being_traced():
                     if self._backup is not None:
                         self._backup.guard_update()
                     self._decide(may_wait=True)

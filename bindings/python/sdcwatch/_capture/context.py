@@ -1,7 +1,7 @@
 """The rolling context: what each call of a model took in, over the last few steps."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import _C
 from .._frameworks import megatron
-from .._torch.internals import is_being_traced, version_of
+from .._torch.internals import version_of
 from . import environment
 from .tensor_file import CaptureError
 from .values import TensorStage, encode, form_of, outputs_in
@@ -19,6 +19,17 @@ DIGESTED_ELEMENTS = 1 << 14
 _MAX_CALLS_PER_STEP = 1024
 _MAX_STEPS_AHEAD = 64
 _ALL = 1 << 62
+_IN_GRAPH = -1  # In place of a step.
+
+
+@dataclass(frozen=True)
+class _KeptGradient:
+    """Stands in for a hook in a call that a CUDA graph has replayed."""
+
+    gradient: Tensor | None
+
+    def get(self) -> Tensor | None:
+        return self.gradient
 
 
 @dataclass(slots=True)
@@ -39,10 +50,23 @@ class ModelCall:
     is_borrowed: bool = False
     digests: list[Tensor] = field(default_factory=list)  # Of inputs that are not kept.
     # For each output: the hook that keeps its gradient, and its type of device.
-    grad_hooks: list[tuple[_C.OutputGradHook, str]] | None = None
+    grad_hooks: list[tuple[_C.OutputGradHook | _KeptGradient, str]] | None = None
     output_digest: Tensor | None = None
     nbytes: int = 0
     missing: str | None = None  # Why it cannot be replayed.
+
+    def describe(self, module: nn.Module, arguments: Any) -> list[Tensor] | None:
+        """Notes the arguments, and returns their tensors. None if they cannot be kept."""
+        tensors: list[Tensor] = []
+        try:
+            self.arguments = encode([*arguments, megatron.stage_input(module)], tensors)
+            if not all(map(_C.is_readable, tensors)):
+                raise CaptureError("an input is sparse, or a subclass such as DTensor")
+        except CaptureError as error:
+            self.missing = str(error)
+            return None
+        self.forms = [form_of(tensor) for tensor in tensors]
+        return tensors
 
     def evict(self, inputs: list[Tensor]) -> None:
         """Keeps only the digests of the inputs."""
@@ -103,6 +127,7 @@ class RollingContext:
 
     def __init__(self, steps: int, max_bytes: int, gpu: int) -> None:
         self.calls: deque[ModelCall] = deque()
+        self.graphed: list[ModelCall] = []  # Those of the CUDA graph that is being captured.
         self._steps = steps
         self._max_bytes = max_bytes
         self._gpu = gpu
@@ -147,16 +172,8 @@ class RollingContext:
         states = environment.generator_states(self._gpu)
         call = ModelCall(model, step, updates, settings, environment.autocasts(), states)
         self.calls.append(call)
-
-        tensors: list[Tensor] = []
-        try:
-            call.arguments = encode([*arguments, megatron.stage_input(module)], tensors)
-            if not all(map(_C.is_readable, tensors)):
-                raise CaptureError("an input is sparse, or a subclass such as DTensor")
-        except CaptureError as error:
-            call.missing = str(error)
+        if (tensors := call.describe(module, arguments)) is None:
             return call
-        call.forms = [form_of(tensor) for tensor in tensors]
         if in_full:
             call.inputs = [t.detach().to("cpu", non_blocking=True, copy=True) for t in tensors]
         elif self._reserve(call, sum(tensor.nbytes for tensor in tensors)):
@@ -165,12 +182,44 @@ class RollingContext:
             self._evict(call, tensors)
         return call
 
+    def enter_graph(self, model: int, module: nn.Module, arguments: Any) -> ModelCall:
+        """For a call that a CUDA graph captures. The graph copies its inputs in each replay."""
+        call = ModelCall(model, _IN_GRAPH, 0, environment.settings(), environment.autocasts(), {})
+        self.graphed.append(call)
+        if (tensors := call.describe(module, arguments)) is not None:
+            if self._reserve(call, sum(tensor.nbytes for tensor in tensors)):
+                call.inputs = [tensor.detach().clone() for tensor in tensors]
+            else:
+                call.evict(tensors)
+        return call
+
+    def add_replayed(
+        self, graphed: ModelCall, step: int, updates: int, generators: dict[str, Tensor]
+    ) -> None:
+        """Keeps what a graph's call has just had, which the next replay will overwrite."""
+        call = replace(graphed, step=step, updates=updates, generators=generators, nbytes=0)
+        self.calls.append(call)
+        if call.inputs is not None and not self._reserve(call, graphed.nbytes):
+            self._evict(call, call.inputs)
+        else:
+            call.digests = [digest.clone() for digest in call.digests]
+        if call.inputs is not None:
+            call.inputs = [tensor.clone() for tensor in call.inputs]
+            call.grad_hooks = call.grad_hooks and [
+                (_KeptGradient(None if (got := hook.get()) is None else got.clone()), device)
+                for hook, device in call.grad_hooks
+            ]
+        if call.output_digest is not None:
+            call.output_digest = call.output_digest.clone()
+        self._charge(2 * (len(call.forms) + 2), 4 * call.nbytes)
+
     def leave(self, call: ModelCall, output: Any, in_full: bool) -> None:
         """Digests the call's output, and has the gradients that come back for it kept."""
         outputs = outputs_in(output)
         parts = [_C.local_part(tensor) for tensor in outputs]
         # On a GPU a digest costs a launch, and one a step is enough to check a replay.
-        is_wanted = self._gpu < 0 or in_full or self._calls_in_step == 1
+        is_first = len(self.graphed) == 1 if call.step == _IN_GRAPH else self._calls_in_step == 1
+        is_wanted = self._gpu < 0 or in_full or is_first
         if is_wanted and parts and _C.is_readable(parts[0]):
             call.output_digest = _C.digest_of_end(parts[0], DIGESTED_ELEMENTS)
             self._charge(1, 0)
@@ -207,6 +256,10 @@ class RollingContext:
 
     def _reserve(self, call: ModelCall, nbytes: int) -> bool:
         """Makes room for the call's tensors by evicting earlier steps. False if it cannot."""
+        if call.step == _IN_GRAPH:  # The graph's own copies may take a quarter as much again.
+            fits = 4 * (nbytes + sum(each.nbytes for each in self.graphed)) <= self._max_bytes
+            call.nbytes += nbytes if fits else 0
+            return fits
         if nbytes > self._max_bytes:
             return False
         if self._nbytes + nbytes > self._max_bytes:
@@ -230,6 +283,6 @@ def _can_borrow(tensor: Tensor) -> bool:
     return tensor.untyped_storage().nbytes() <= max(2 * tensor.nbytes, 1 << 20)
 
 
-def is_recordable(gpu: int) -> bool:
-    """False under a tracer, and in the capture of a CUDA graph, whose replays call no Python."""
-    return not is_being_traced() and (gpu < 0 or not torch.cuda.is_current_stream_capturing())
+def is_in_graph(gpu: int) -> bool:
+    """Whether a CUDA graph is being captured, whose replays call no Python."""
+    return gpu >= 0 and torch.cuda.is_current_stream_capturing()

@@ -32,6 +32,7 @@ def hook_for(
         )
         launch.order = _C.SumOrder.by_data if has_atomics else _C.SumOrder.unknown
         objects = [each for each in launch.constants if not is_plain(each)]
+        launch.has_objects = bool(objects)
         has_generator = any(isinstance(each, torch.Generator) for each in objects)
         return None if has_generator or (objects and not takes_objects) else launch
 

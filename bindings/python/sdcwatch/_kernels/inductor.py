@@ -143,6 +143,9 @@ class _TritonKernel(CompiledKernel):
             "config": {key: getattr(config, key) for key in ("kwargs", "num_warps", "num_stages")},
         }
 
+    def _run(self, *args: Any) -> Any:
+        return self.launch(*args, stream=torch.cuda.current_stream().cuda_stream)
+
     def _as_global(self, launch: Callable[..., Any]) -> Any:
         return _Tuner(self._tuner, launch)
 
@@ -151,8 +154,7 @@ class _TritonKernel(CompiledKernel):
         if len(self._tuner.launchers) != 1 or kwargs != {"stream": stream}:
             return None
         config = self._tuner.launchers[0].config
-        run = functools.partial(self.launch, stream=stream)
-        launch = Launch(f"inductor::{self.name}", run, args, {}, self.writes, self._origin)
+        launch = Launch(f"inductor::{self.name}", self._run, args, {}, self.writes, self._origin)
         launch.is_generated = not self._is_hand_written
         if _REACHES_OUT.search(self._source) or (self._is_hand_written and self._is_risky(launch)):
             return None

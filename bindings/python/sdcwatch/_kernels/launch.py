@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from .. import _C
 
 _PLAIN = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.device, torch.Size)
+_HOLE = torch.empty(0, device="cpu")
 
 
 def is_plain(value: object) -> bool:
@@ -38,6 +39,7 @@ class Launch:
         self.name = name
         self.order = _C.SumOrder.unknown
         self.is_generated = False  # Then it keeps within its views, and writes what it says.
+        self.has_objects = False  # Some of its other arguments may have state.
         self.variant = ""  # What tells this kernel from others of its name.
         self._function = function
         self._origin = origin
@@ -66,6 +68,13 @@ class Launch:
             return _tensors_in(self._function(*args, **kwargs))
         except torch.OutOfMemoryError:
             return None
+
+    def let_go(self) -> bool:
+        """Drops the tensors, which a CUDA graph's memory pool must be free to reuse. False if the
+        call cannot be made later, since it has an object that may change."""
+        self._leaves = [_HOLE if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
+        self.tensors = [_HOLE] * len(self.tensors)
+        return not self.has_objects
 
     def as_json(self) -> str:
         """The call, for the file of its operands. docs/verify.md has the format."""

@@ -48,17 +48,19 @@ def _prepare(run: Original, args: Sequence[Any], kwargs: Mapping[str, Any]) -> L
     kernel, grid = args[0], kwargs["grid"]
     others = {key: value for key, value in kwargs.items() if key not in ("grid", "warmup")}
 
-    def origin() -> dict[str, Any]:
+    # A function for the grid may read tensors, which a CUDA graph's copy of the call must not hold.
+    if callable(grid):
         defaults = {each.name: each.default for each in kernel.params if each.has_default}
-        named = defaults | dict(zip(kernel.arg_names, args[1:], strict=False)) | others
-        sizes = grid(named) if callable(grid) else grid
-        return {"language": "triton", "name": kernel.__name__, "grid": list(map(int, sizes))}
+        grid = tuple(grid(defaults | dict(zip(kernel.arg_names, args[1:], strict=False)) | others))
+
+    def origin() -> dict[str, Any]:
+        return {"language": "triton", "name": kernel.__name__, "grid": list(map(int, grid))}
 
     again = functools.partial(run, kernel, grid=grid, warmup=False)
     launch = _TritonLaunch(
         f"triton::{kernel.__name__}", again, args[1:], others, lambda _: True, origin
     )
-    launch.setting += "" if callable(grid) else repr(grid)
+    launch.setting += "" if callable(kwargs["grid"]) else repr(grid)
     return launch if all(map(_is_constant, launch.constants)) and not kernel.pre_run_hooks else None
 
 

@@ -25,11 +25,12 @@ from .._frameworks import FRAMEWORKS
 from .._kernels import custom_ops, inductor
 from .._model.discovery import ModelDiscovery
 from .._model.optimizers import begin_update, find_optimizers, parameters_of
-from .._torch import cuda_graphs, module_hooks
+from .._torch import module_hooks
 from .._torch.dynamo import dynamo_skip_recursive
 from .._torch.optimizer_hooks import OptimizerHooks
 from .._torch.patching import Patcher
 from .checkpoints import CheckpointTracker
+from .graphs import GraphTracker
 from .hook_liveness import HookLivenessCheck
 from .patch_table import PATCHES, SAVERS
 from .recorder import RankRecorder
@@ -40,6 +41,7 @@ from .weights_log import WeightsLog
 
 _RESCAN_STEPS = 64  # How often to look for models and subclasses that have appeared since.
 _RECOMPUTE_SEARCH_STEPS = 2  # For how long to look for modules under activation checkpointing.
+_FIRST_SEEN_IN_GRAPH = "the model is first called in a CUDA graph's capture; pass it to watch"
 
 
 class Session:
@@ -53,6 +55,7 @@ class Session:
         self.recorder = RankRecorder(settings)
         self.models = ModelDiscovery(models, self.recorder, settings)
         self.steps = StepTracker(self)
+        self.graphs = GraphTracker(self)
         self.weights = WeightsLog(self)
         self.checkpoints = CheckpointTracker(self.recorder, self.weights, self.models.has_weight)
         self.checkpoints.guards_saves = settings.config.stops
@@ -68,7 +71,6 @@ class Session:
             for optimizer in optimizers:
                 self.steps.follow(optimizer)
             self._hooks += OptimizerHooks(self).register()
-            self._hooks += cuda_graphs.register_hooks(self)
             self._patcher.open()
             if dist.is_available():
                 _C.hook_collectives()
@@ -161,7 +163,7 @@ class Session:
                 model.gradients.end_step()
             if state_is_current:
                 self._liveness.end_step(monitor, replayed_graph)
-            self._follow_compiled_kernels(monitor)
+            self.follow_compiled_kernels(monitor)
             if self._steps_ended % _RESCAN_STEPS == 0:
                 self.models.recheck_frozen()
                 self._patcher.apply()
@@ -217,8 +219,9 @@ class Session:
         self._patcher.close()
         self.checkpoints.close()
         self.models.clear()
+        self.graphs.clear()
 
-    def _follow_compiled_kernels(self, monitor: _C.TorchMonitor) -> None:
+    def follow_compiled_kernels(self, monitor: _C.TorchMonitor) -> None:
         with self.recorder.errors_as_gaps:
             count = inductor.verify_on("cpu" if self.recorder.gpu < 0 else "cuda")
             if count != self._compiled_kernels:
@@ -226,7 +229,11 @@ class Session:
                 monitor.seek_twins()
 
     def _on_first_call(self, module: nn.Module) -> None:
-        if self.steps.is_capturing_graph or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
+            return
+        if self.steps.is_capturing_graph:
+            if not self.models:
+                self.recorder.note_gap(_FIRST_SEEN_IN_GRAPH)
             return
         with self.recorder.errors_as_gaps:
             if (root := self.models.root_of(module, self.steps.known)) is not None:
@@ -273,10 +280,10 @@ def _after_fork_in_child() -> None:
     _C.forget_operations()
     _C.forget_writes()
     if Session.current is not None and Session.current.recorder.monitor is not None:
-        _inherited.append(Session.current.models.capturer)
+        _inherited.extend((Session.current.models.capturer, Session.current.graphs.abandon()))
         Session.current.detach()
 
 
-# Keeps the parent's capturer alive, since a child must not free its CUDA or pinned tensors.
-_inherited: list[Capturer | None] = []
+# Keeps the parent's graphs and capturer alive, since a child must not free what CUDA has.
+_inherited: list[object] = []
 os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -29,11 +29,8 @@ class StepTracker:
         self._stepped: set[int] = set()
         self._framework_depth = 0  # Above 0, an optimizer's step does not count.
         self._has_replayed_graph = False
-        # The owners that have stepped in the CUDA graph being captured, and in each finished one.
+        # The owners that have stepped in the CUDA graph that is being captured.
         self._in_capture: list[weakref.ref[Any]] | None = None
-        self._in_graph: weakref.WeakKeyDictionary[Any, list[weakref.ref[Any]]] = (
-            weakref.WeakKeyDictionary()
-        )
 
     @property
     def is_capturing_graph(self) -> bool:
@@ -102,19 +99,17 @@ class StepTracker:
         self._in_capture = []
         _C.expect_capture(True)
 
-    def end_graph_capture(self, graph: Any) -> None:
+    def end_graph_capture(self) -> list[weakref.ref[Any]]:
+        """Returns the owners that have stepped in it."""
         _C.expect_capture(False)
-        self._in_graph[graph], self._in_capture = self._in_capture or [], None
+        owners, self._in_capture = self._in_capture or [], None
+        return owners
 
     @dynamo_skip_recursive
-    def before_graph_replay(self, _graph: Any) -> None:
-        self._session.recorder.flush_scans()
-
-    @dynamo_skip_recursive
-    def after_graph_replay(self, graph: Any) -> None:
+    def note_replay(self, owners: list[weakref.ref[Any]]) -> None:
         """An optimizer that was captured in a graph steps whenever the graph is replayed."""
         self._has_replayed_graph = True
-        for reference in self._in_graph.get(graph, ()):
+        for reference in owners:
             if (owner := reference()) is not None:
                 with self._session.recorder.errors_as_gaps:
                     for optimizer in torch_optimizers(owner):

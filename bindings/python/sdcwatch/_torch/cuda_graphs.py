@@ -1,64 +1,82 @@
 """Follows the capture and the replay of CUDA graphs.
 
-Replays go through torch's public hooks where it has them. Its hooks for captures do not serve:
-they run after a capture has begun and after it has ended, but queued scans must be launched just
-before each of those moments, or they would land on the wrong side of the graph's edge.
+Torch's own hooks do not serve. Those for captures run after a capture has begun and after it has
+ended, but queued scans must be launched just before each of those moments, or they would land on
+the wrong side of the graph's edge. And a replay may have to launch another executable graph.
 """
 
+import functools
 from typing import Any
 
-import torch
-from torch.utils.hooks import RemovableHandle
-
-from .patching import Original, Patch, Session
+from .patching import Original, Patch, Session, lookup
 
 
-def _lacks_replay_hooks() -> bool:
-    """Torch 2.16 has them, and 2.11 does not."""
-    names = ("register_graph_replay_start_hook", "register_graph_replay_end_hook")
-    return not all(hasattr(torch.cuda.graphs, name) for name in names)
+def _ends_in_two_parts() -> bool:
+    """Torch 2.16 does, and may add to the graph between them. Torch 2.11 does not."""
+    return lookup("torch.cuda", "CUDAGraph.capture_end_post") is not None
 
 
-def register_hooks(session: Session) -> list[RemovableHandle]:
-    if _lacks_replay_hooks():
-        return []
-    return [
-        torch.cuda.graphs.register_graph_replay_start_hook(session.steps.before_graph_replay),
-        torch.cuda.graphs.register_graph_replay_end_hook(session.steps.after_graph_replay),
-    ]
-
-
-def _capture_begin(session: Session, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    session.recorder.flush_scans()
-    result = original(*args, **kwargs)
-    session.steps.begin_graph_capture()
+def _capture_begin(
+    session: Session, original: Original, graph: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    session.graphs.before_capture()
+    result = original(graph, *args, **kwargs)
+    session.graphs.begin_capture(graph)
     return result
 
 
 def _capture_end(
     session: Session, original: Original, graph: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    session.recorder.flush_scans()
-    session.steps.end_graph_capture(graph)
+    session.graphs.end_capture(graph)
+    if not _ends_in_two_parts():
+        session.graphs.complete(graph)
+    return original(graph, *args, **kwargs)
+
+
+def _capture_end_post(
+    session: Session, original: Original, graph: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    session.graphs.complete(graph)
     return original(graph, *args, **kwargs)
 
 
 def _replay(session: Session, original: Original, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
-    session.steps.before_graph_replay(graph)
-    result = original(graph, *args, **kwargs)
-    session.steps.after_graph_replay(graph)
-    return result
+    return session.graphs.replay(graph, functools.partial(original, graph, *args, **kwargs))
 
 
-_UNCOUNTED = "steps that a CUDA graph replays are not counted"
+def _reset(session: Session, original: Original, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+    session.graphs.forget(graph)
+    return original(graph, *args, **kwargs)
+
+
+def _expose(session: Session, original: Original, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
+    session.graphs.expose(graph)
+    return original(graph, *args, **kwargs)
+
+
+_UNSEEN = "what a CUDA graph replays is neither counted nor verified"
+_OTHERS = {
+    "capture_end": _capture_end,
+    "replay": _replay,
+    "reset": _reset,
+    "raw_cuda_graph": _expose,
+    "raw_cuda_graph_exec": _expose,
+}
 PATCHES = (
     Patch(
         "torch.cuda",
         "CUDAGraph.capture_begin",
         _capture_begin,
-        _UNCOUNTED,
-        needs=("CUDAGraph.capture_end",),
+        _UNSEEN,
+        needs=tuple(f"CUDAGraph.{name}" for name in _OTHERS),
     ),
-    Patch("torch.cuda", "CUDAGraph.capture_end", _capture_end, _UNCOUNTED),
-    Patch("torch.cuda", "CUDAGraph.replay", _replay, _UNCOUNTED, condition=_lacks_replay_hooks),
+    *(Patch("torch.cuda", f"CUDAGraph.{name}", call, _UNSEEN) for name, call in _OTHERS.items()),
+    Patch(
+        "torch.cuda",
+        "CUDAGraph.capture_end_post",
+        _capture_end_post,
+        _UNSEEN,
+        condition=_ends_in_two_parts,
+    ),
 )

@@ -72,7 +72,7 @@ class GemmExCall final : public Rerun {
   }
 
   void run(Addresses& addresses, Stream stream) override {
-    if (is_stand_in_) {
+    if (is_kept_) {
       given_.handle = own_handle<cublasHandle_t>(blas_.create);
       given_.alpha = &scalars_.alpha;
       given_.beta = &scalars_.beta;
@@ -83,9 +83,9 @@ class GemmExCall final : public Rerun {
   }
 
   /// The copy uses sdcwatch's own handle and scalars, since the job may destroy its own.
-  [[nodiscard]] std::shared_ptr<Rerun> stand_in() const override {
+  [[nodiscard]] std::shared_ptr<Rerun> keep_for_graph(OpCall& /*call*/) override {
     auto copy = std::make_shared<GemmExCall>(*this);
-    copy->is_stand_in_ = true;
+    copy->is_kept_ = true;
     return copy;
   }
 
@@ -184,7 +184,7 @@ class GemmExCall final : public Rerun {
   GemmExArguments given_;
   Scalars scalars_;
   cublasMath_t math_ = CUBLAS_DEFAULT_MATH;
-  bool is_stand_in_ = false;
+  bool is_kept_ = false;
 };
 
 }  // namespace sdcwatch::detail

@@ -31,27 +31,14 @@ struct LtArguments {
   }
 };
 
-/// A call's product without its epilogue and scales. It holds only values, and so can run after the
-/// job has destroyed its descriptors, handle and workspace.
-struct LtProduct final : Rerun {
-  Lt lt{};
+/// What a call's descriptors and scalars say, as values.
+struct LtProduct {
   cublasComputeType_t compute = CUBLAS_COMPUTE_32F;
   cudaDataType_t scale_type{};
   cublasOperation_t a_operation{}, b_operation{};
   LtShape a{}, b{}, c{}, d{};
   Scalars scalars;
   bool has_addend = false;  ///< C is read, and is a different matrix from D.
-
-  void run(Addresses& at, Stream stream) override {
-    const LtOperation operation = new_operation(lt, compute, scale_type);
-    lt.set(operation.get(), CUBLASLT_MATMUL_DESC_TRANSA, a_operation);
-    lt.set(operation.get(), CUBLASLT_MATMUL_DESC_TRANSB, b_operation);
-    const LtLayout layouts[] = {a.make(lt), b.make(lt), (has_addend ? c : d).make(lt), d.make(lt)};
-    require_success(lt.matmul(own_handle<cublasLtHandle_t>(lt.create), operation.get(),
-                              &scalars.alpha, at[0], layouts[0].get(), at[1], layouts[1].get(),
-                              &scalars.beta, at[has_addend ? 3 : 2], layouts[2].get(), at[2],
-                              layouts[3].get(), nullptr, nullptr, 0, stream));
-  }
 };
 
 /// One call of the job. `watch` makes the call, and the verifier may repeat it through `run`. A
@@ -71,7 +58,7 @@ class LtCall final : public Rerun {
     return status;
   }
 
-  void run(Addresses& at, Stream /*stream*/) override {
+  void run(Addresses& at, Stream stream) override {
     LtArguments again = given_;
     again.a = at[GemmForm::kLeft];
     again.b = at[GemmForm::kRight];
@@ -80,15 +67,43 @@ class LtCall final : public Rerun {
       again.c = at[GemmForm::kAddend];
     else if (given_.c == given_.d)
       again.c = again.d;
+    if (kept_) {
+      again.handle = own_handle<cublasLtHandle_t>(lt_.create);
+      again.workspace = kept_->workspace_slot ? at[*kept_->workspace_slot] : nullptr;
+      again.stream = stream;
+    }
     const LtOperation copy =
-        outputs_.empty() ? LtOperation(nullptr, nullptr) : copy_of(lt_, given_.operation);
-    for (const auto& [attribute, slot] : outputs_) lt_.set(copy.get(), attribute, at[slot]);
+        moved_.empty() ? LtOperation(nullptr, nullptr) : copy_of(lt_, given_.operation);
+    for (const auto& [attribute, slot] : moved_) lt_.set(copy.get(), attribute, at[slot]);
     if (copy) again.operation = copy.get();
     require_success(again.launch(lt_));
   }
 
-  [[nodiscard]] std::shared_ptr<Rerun> stand_in() const override {
-    return std::make_shared<LtProduct>(product_);
+  /// The copy reads and writes nothing of the job's, not even its workspace.
+  [[nodiscard]] std::shared_ptr<Rerun> keep_for_graph(OpCall& call) override {
+    if (!can_be_kept_) return nullptr;
+    const LtProduct& p = product_;
+    auto kept = std::make_shared<Kept>(Kept{copy_of(lt_, given_.operation), p.a.make(lt_),
+                                            p.b.make(lt_), p.c.make(lt_), p.d.make(lt_), p.scalars});
+    auto copy = std::make_shared<LtCall>(*this);
+    LtArguments& own = copy->given_;
+    own.operation = kept->operation.get();
+    own.a_layout = kept->a.get();
+    own.b_layout = kept->b.get();
+    own.c_layout = kept->c.get();
+    own.d_layout = kept->d.get();
+    own.alpha = &kept->scalars.alpha;
+    own.beta = &kept->scalars.beta;
+    if (own.algorithm != nullptr) own.algorithm = &(kept->algorithm = *own.algorithm);
+    if (own.workspace != nullptr && own.workspace_bytes != 0) {
+      kept->workspace_slot = call.count;
+      call.add({own.workspace, Dtype::kInt8, 1, own.workspace_bytes}, Access::kWrite);
+      call.slots[call.count - 1].is_shared = true;
+    }
+    copy->moved_.insert(copy->moved_.end(), fixed_.begin(), fixed_.end());
+    copy->kept_ = std::move(kept);
+    call.is_portable = true;
+    return copy;
   }
 
   [[nodiscard]] std::string arguments() const override {
@@ -98,6 +113,15 @@ class LtCall final : public Rerun {
 
  private:
   using Attribute = cublasLtMatmulDescAttributes_t;
+
+  /// Copies of what the job may destroy once it has captured the call.
+  struct Kept {
+    LtOperation operation;
+    LtLayout a, b, c, d;
+    Scalars scalars;
+    cublasLtMatmulAlgo_t algorithm{};
+    std::optional<std::size_t> workspace_slot{};
+  };
 
   template <class T>
   [[nodiscard]] T get(int attribute) const noexcept {
@@ -118,7 +142,6 @@ class LtCall final : public Rerun {
     }
     if (!lt_.fills_all(given_.operation)) return false;
     LtProduct& p = product_;
-    p.lt = lt_;
     p.compute = get<cublasComputeType_t>(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE);
     p.scale_type = get<cudaDataType_t>(CUBLASLT_MATMUL_DESC_SCALE_TYPE);
     p.a_operation = get<cublasOperation_t>(CUBLASLT_MATMUL_DESC_TRANSA);
@@ -153,8 +176,9 @@ class LtCall final : public Rerun {
       call.add(*c, Access::kRead);
     }
     if (!scalars) {
+      call.is_portable = can_be_kept_ = false;
       for (const void* scalar : {given_.alpha, given_.beta})
-        add_fixed(call, {scalar, *scalar_type, 1, 1});
+        call.add({scalar, *scalar_type, 1, 1}, Access::kRead);
     }
     call.setting = mix(p.compute, epilogue_, p.scalars.alpha, p.scalars.beta,
                        given_.workspace_bytes, get<std::int8_t>(CUBLASLT_MATMUL_DESC_FAST_ACCUM),
@@ -166,10 +190,10 @@ class LtCall final : public Rerun {
     return add_scales(call, form, *d) && add_epilogue(call, form, *d);
   }
 
-  /// Adds an input that repeats read at its original address, such as one that the descriptor
-  /// points to.
-  static void add_fixed(OpCall& call, const Matrix& matrix) {
+  /// Adds an input that the descriptor's `attribute` points to. Repeats read it where it is.
+  void add_fixed(OpCall& call, Attribute attribute, const Matrix& matrix) {
     call.is_portable = false;
+    fixed_.emplace_back(attribute, call.count);
     call.add(matrix, Access::kRead);
   }
 
@@ -179,7 +203,7 @@ class LtCall final : public Rerun {
     matrix.data = get<void*>(attribute);
     if (matrix.data == nullptr) return;
     call.is_portable = false;
-    outputs_.emplace_back(attribute, call.count);
+    moved_.emplace_back(attribute, call.count);
     call.add(matrix, access);
     // The only updated outputs are amax values, which the chunks of an overlapped GEMM share.
     call.slots[call.count - 1].is_shared = access == Access::kUpdate;
@@ -192,8 +216,12 @@ class LtCall final : public Rerun {
          {CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
           CUBLASLT_MATMUL_DESC_C_SCALE_POINTER, CUBLASLT_MATMUL_DESC_D_SCALE_POINTER}) {
       if (const void* factor = get<void*>(scale))
-        add_fixed(call, {factor, Dtype::kInt8, 1, sizeof(float)});
+        add_fixed(call, scale, {factor, Dtype::kInt8, 1, sizeof(float)});
     }
+    // Scales for blocks or rows are arrays, of which only the start is described.
+    constexpr int kFirstScaleMode = 31;
+    for (int mode = kFirstScaleMode; mode < kFirstScaleMode + 4 && lt_.version() >= 120800; ++mode)
+      can_be_kept_ = can_be_kept_ && get<std::int32_t>(mode) == 0;
     add_output(call, CUBLASLT_MATMUL_DESC_AMAX_D_POINTER, {.rows = 1, .columns = 1},
                Access::kUpdate);
     if (!call.is_portable) form.formula = std::max(form.formula, GemmForm::kUnbounded);
@@ -222,7 +250,7 @@ class LtCall final : public Rerun {
       const Matrix bias{get<void*>(CUBLASLT_MATMUL_DESC_BIAS_POINTER), *dtype, 1,
                         is(CUBLASLT_EPILOGUE_BGRADB) ? d.columns : d.rows};
       if (bias.data == nullptr) return false;
-      reads_bias ? add_fixed(call, bias)
+      reads_bias ? add_fixed(call, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)
                  : add_output(call, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias, Access::kWrite);
     }
     if (reads_aux || writes_aux) {
@@ -231,7 +259,7 @@ class LtCall final : public Rerun {
       const void* data = get<void*>(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER);
       if (!dtype || data == nullptr || std::cmp_less(leading, d.rows)) return false;
       const Matrix aux{data, *dtype, d.rows, d.columns, 1, static_cast<std::uint64_t>(leading)};
-      reads_aux ? add_fixed(call, aux)
+      reads_aux ? add_fixed(call, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, aux)
                 : add_output(call, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, aux, Access::kWrite);
       add_output(call, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_AMAX_POINTER, {.rows = 1, .columns = 1},
                  Access::kUpdate);
@@ -256,7 +284,11 @@ class LtCall final : public Rerun {
   LtArguments given_;
   LtProduct product_;
   std::uint32_t epilogue_ = 0;
-  std::vector<std::pair<Attribute, std::size_t>> outputs_;  ///< With their operands' indices.
+  /// The descriptor's pointers, with their operands' indices: those that a repeat redirects, and not.
+  std::vector<std::pair<Attribute, std::size_t>> moved_;
+  std::vector<std::pair<Attribute, std::size_t>> fixed_;
+  bool can_be_kept_ = true;
+  std::shared_ptr<const Kept> kept_;
 };
 
 }  // namespace sdcwatch::detail

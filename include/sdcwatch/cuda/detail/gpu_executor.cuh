@@ -1,6 +1,7 @@
 #pragma once
 
 #include <sdcwatch/cuda/detail/gpu.cuh>
+#include <sdcwatch/cuda/detail/gpu_graphs.cuh>
 #include <sdcwatch/kernels/pass.cuh>
 #include <sdcwatch/verify/detail/check/executor.hpp>
 
@@ -12,7 +13,7 @@ namespace sdcwatch::detail {
 /// executor takes over its arena.
 class GpuExecutor final : public Executor {
  public:
-  explicit GpuExecutor(int device) : device_(device) {
+  explicit GpuExecutor(int device) : device_(device), graphs_(device) {
     const SetUp set_up(device);
     memory_ = new Memory{device, set_up.array<unsigned long long>(1), Mapped<std::uint64_t>(1)};
     memory_->previous = last();
@@ -38,6 +39,8 @@ class GpuExecutor final : public Executor {
     return GraphCapture(stream).active;
   }
 
+  [[nodiscard]] GraphDriver* graphs() noexcept override { return &graphs_; }
+
   [[nodiscard]] std::uint64_t stream_id(Stream stream) const override {
     const DeviceGuard guard(device_);
     unsigned long long id = 0;
@@ -62,21 +65,11 @@ class GpuExecutor final : public Executor {
       memory_->arena = earlier->arena;
       return memory_->arena.first(std::min<std::size_t>(bytes, earlier->arena.size()));
     }
-    std::size_t free = 0;
-    std::size_t total = 0;
-    checked("query the GPU's memory", [&] { return cudaMemGetInfo(&free, &total); });
-    const std::uint64_t size = std::min<std::uint64_t>(bytes, free / parts);
-    if (size < std::min(bytes, kLeastArenaBytes)) return {};
-    std::byte* arena = nullptr;
-    try {
-      checked("allocate GPU memory", [&] { return cudaMalloc(&arena, size); });
-    } catch (const Error&) {
-      return {};
-    }
-    return memory_->arena = {arena, size};
+    return memory_->arena = set_up.spare_memory(bytes, parts);
   }
 
   void release_arena() noexcept override { memory_->is_spare = true; }
+  void free_arena() override { SetUp(device_).free(std::exchange(memory_->arena, {})); }
 
   void open(CheckHandle check) override { act(check, CheckLaunch::kOpen); }
   void toggle_clock(CheckHandle check) override { act(check, CheckLaunch::kToggleClock); }
@@ -115,7 +108,6 @@ class GpuExecutor final : public Executor {
   }
 
  private:
-  static constexpr std::uint64_t kLeastArenaBytes = 16 << 20;
   static constexpr std::uint64_t kTermsPerLane = 4;
 
   /// What outlives an executor, in a list of all that the process has made.
@@ -164,6 +156,7 @@ class GpuExecutor final : public Executor {
   }
 
   int device_;
+  GpuGraphs graphs_;
   Memory* memory_ = nullptr;
   std::array<std::uint64_t, std::variant_size_v<Pass>> resident_blocks_{};  ///< For each pass.
   std::uint64_t platform_ = 0;

@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 
 #include <memory>
+#include <span>
 #include <sdcwatch/detail/fmt.hpp>
 #include <sdcwatch/detail/stopwatch.hpp>
 #include <sdcwatch/error.hpp>
@@ -103,6 +104,18 @@ class DeviceGuard {
   bool had_none_ = false;
 };
 
+/// A scope in which this thread's calls do not break another thread's graph capture.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() noexcept { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 /// A scope for allocating and copying on one GPU. It uses a stream of its own and the relaxed
 /// capture mode, so that it neither waits for the job's streams nor breaks a graph capture.
 class SetUp {
@@ -110,14 +123,10 @@ class SetUp {
   explicit SetUp(int device) : guard_(device) {
     checked("create a stream",
             [&] { return cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking); });
-    cudaThreadExchangeStreamCaptureMode(&mode_);
   }
   SetUp(const SetUp&) = delete;
   SetUp& operator=(const SetUp&) = delete;
-  ~SetUp() {
-    cudaStreamDestroy(stream_);
-    cudaThreadExchangeStreamCaptureMode(&mode_);
-  }
+  ~SetUp() { cudaStreamDestroy(stream_); }
 
   struct Free {
     void operator()(void* memory) const noexcept { cudaFree(memory); }
@@ -141,6 +150,29 @@ class SetUp {
     return owned;
   }
 
+  /// Allocates `bytes`, or one part in `parts` of the free memory if that is less. Empty if that
+  /// would be under 16 MiB.
+  [[nodiscard]] std::span<std::byte> spare_memory(std::uint64_t bytes, std::uint64_t parts) const {
+    constexpr std::uint64_t kLeastBytes = 16 << 20;
+    std::size_t free = 0;
+    std::size_t total = 0;
+    checked("query the GPU's memory", [&] { return cudaMemGetInfo(&free, &total); });
+    const std::uint64_t size = std::min<std::uint64_t>(bytes, free / parts);
+    if (size < std::min(bytes, kLeastBytes)) return {};
+    std::byte* memory = nullptr;
+    try {
+      checked("allocate GPU memory", [&] { return cudaMalloc(&memory, size); });
+    } catch (const Error&) {
+      return {};
+    }
+    return {memory, size};
+  }
+
+  /// It waits for the whole GPU.
+  void free(std::span<std::byte> memory) const {
+    if (!memory.empty()) checked("free GPU memory", [&] { return cudaFree(memory.data()); });
+  }
+
   void download(const void* from, void* to, std::size_t bytes) const {
     checked("read GPU memory",
             [&] { return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream_); });
@@ -149,8 +181,8 @@ class SetUp {
 
  private:
   DeviceGuard guard_;
+  RelaxedCapture relaxed_;
   cudaStream_t stream_ = nullptr;
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
 /// Zeroed, pinned host memory that the current GPU can access. It comes from `mmap` and is only

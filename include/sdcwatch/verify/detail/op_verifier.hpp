@@ -9,13 +9,16 @@
 //   graphs/   operations inside CUDA graphs
 
 #include <sdcwatch/monitor/detail/record/recorder.hpp>
-#include <sdcwatch/verify/detail/graphs/graph_ops.hpp>
+#include <sdcwatch/verify/detail/check/op_checker.hpp>
+#include <sdcwatch/verify/detail/graphs/graph_captures.hpp>
 #include <sdcwatch/verify/detail/op/op_sampler.hpp>
 #include <sdcwatch/verify/detail/op/reentry_guard.hpp>
 #include <sdcwatch/verify/detail/op/unreached_work.hpp>
 #include <thread>
 
 namespace sdcwatch::detail {
+
+class GraphVerifier;
 
 /// Samples a step's operations, and queues a check of each. Hooks call `watch` around an operation.
 ///
@@ -69,7 +72,7 @@ class OpVerifier final : public StepFollower {
       return true;
     };
     run(picked, stream, rerun, describe_and_measure, first);
-    if (picked.is_in_graph) graph_work_.add(is_gemm, work);
+    if (picked.site) recorder_->guarded([&] { measure(picked, [&] { return CallWork{work}; }); });
   }
 
   // The three parts of `watch`, for a hook that has kinds of its own, and meters them. Such a hook
@@ -79,8 +82,10 @@ class OpVerifier final : public StepFollower {
   Pick pick(KernelKind& kind, Stream stream, std::optional<std::uint64_t> number = {}) noexcept {
     Pick pick{&kind};
     recorder_->guarded([&] {
-      if (executor().is_capturing_graph(stream)) {
-        pick = {&kind, kind.is_gemm && is_active_ ? Pick::kObserve : Pick::kNothing, 0, true};
+      GraphDriver* graphs = executor().graphs();
+      if (auto point = graphs != nullptr ? graphs->point_of(stream) : std::nullopt) {
+        pick.task = Pick::kObserve;
+        pick.site = std::make_shared<GraphSite>(GraphSite{.kind = &kind, .before = std::move(*point)});
         return;
       }
       pick.number = number ? *number : sampler_->count(kind);
@@ -99,7 +104,7 @@ class OpVerifier final : public StepFollower {
 
   /// Runs the operation, and does what `pick` decided.
   template <class Describe, class First>
-  void run(Pick picked, Stream stream, Rerun& rerun, Describe&& describe, First&& first) {
+  void run(const Pick& picked, Stream stream, Rerun& rerun, Describe&& describe, First&& first) {
     if (!picked) {
       first(static_cast<OpCall*>(nullptr));
       return;
@@ -112,18 +117,47 @@ class OpVerifier final : public StepFollower {
     OpCall call;
     call.stream = stream;
     call.kind = picked.kind;
+    call.is_in_graph = picked.site != nullptr;
     bool is_described = false;
     recorder_->guarded([&] { is_described = describe(call); });
-    if (is_described) return verify(picked, call, rerun, [&] { return jobs_own(&call); });
+    if (picked.site) {
+      const bool is_complete = jobs_own(is_described ? &call : nullptr) && is_described;
+      picked.site->obstacle = call.obstacle;
+      if (is_complete) recorder_->guarded([&] { complete(*picked.site, call, rerun); });
+      return;
+    }
+    if (is_described) {
+      const TryLock lock(is_busy_);
+      verify(picked, call, rerun, [&] { return jobs_own(&call); }, static_cast<bool>(lock));
+      return;
+    }
     if (picked.task == Pick::kCheck) picked.kind->meter.note_failed(call.obstacle);
     jobs_own(nullptr);
   }
 
-  /// Meters the operation, if this is a step for that. Only then is `work()` called.
+  /// Meters the operation, if this is a step for that. Only then is `work()` called. One that a
+  /// graph captures must always be metered.
   template <class Work>
-  void measure(Pick picked, Work&& work) {
-    if (picked.is_in_graph) return graph_work_.add(picked.kind->is_gemm, work().work);
-    if (picked.kind->is_metered()) picked.kind->meter.measure(work());
+  void measure(const Pick& picked, Work&& work) {
+    if (picked.site) {
+      picked.site->work = work();
+      captures_.add(std::move(*picked.site));
+    } else if (picked.kind->is_metered()) {
+      picked.kind->meter.measure(work());
+    }
+  }
+
+  /// Gives the GPU its memory back until the step ends, unless a mismatch needs that. Call it before
+  /// a graph is captured, where the job waits for the whole GPU anyway.
+  void make_room() {
+    const TryLock lock(is_busy_);
+    if (!lock || !has_arena_ || !is_on_gpu()) return;
+    await_checks(std::chrono::milliseconds(100));
+    if (!tracker_.queue.is_idle() || tracker_.has_open_mismatch()) return;
+    has_arena_ = has_allocated_ = false;
+    ++tap_allocations_;
+    tracker_.queue.free_arena();
+    executor().graphs()->free_tap_memory();
   }
 
   void count_operations(Demand& demand) override {
@@ -146,10 +180,7 @@ class OpVerifier final : public StepFollower {
     if (executor().is_capturing_graph(stream)) return;
     // An optimizer's state is made in the first step, so a later one has the peak.
     if (!has_allocated_ && (!is_on_gpu() || steps_ended_ >= 3)) allocate();
-    executor().on_own_device([&] {
-      if (has_arena_) test_graph_shapes(step, stream);
-      tracker_.end_step(stream);
-    });
+    executor().on_own_device([&] { tracker_.end_step(stream); });
     tracker_.twins.begin_step(step + 1, has_arena_ && steps_ended_ >= 3);
     sampler_->watch_twins([&](const KernelKind& kind) { return tracker_.twins.watches(kind); });
     sampler_->await(tracker_.awaited());
@@ -161,13 +192,8 @@ class OpVerifier final : public StepFollower {
   void close() override {
     const TryLock lock(is_busy_);
     if (!lock || !is_active_.exchange(false)) return;
-    const auto deadline = std::chrono::steady_clock::now() + shared_.config.close_timeout / 4;
-    for (tracker_.collect();
-         !tracker_.queue.is_idle() && std::chrono::steady_clock::now() < deadline;
-         tracker_.collect())
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    await_checks(shared_.config.close_timeout / 4);
     tracker_.give_up();
-    graph_shapes_.clear();
     count_step(true);
     tracker_.twins.begin_step(0, false);
     sampler_->begin_step(0, {}, {});
@@ -177,6 +203,8 @@ class OpVerifier final : public StepFollower {
   }
 
  private:
+  friend GraphVerifier;
+
   /// Holds a flag for a scope, unless another has it. Unlike with a mutex, a second try by the same
   /// thread fails safely.
   class TryLock {
@@ -203,17 +231,36 @@ class OpVerifier final : public StepFollower {
 
   [[nodiscard]] Executor& executor() const noexcept { return tracker_.queue.executor(); }
 
-  /// Runs `first()`, the job's own call, between the two halves of its check.
+  void await_checks(std::chrono::nanoseconds patience) {
+    const auto deadline = std::chrono::steady_clock::now() + patience;
+    for (tracker_.collect();
+         !tracker_.queue.is_idle() && std::chrono::steady_clock::now() < deadline;
+         tracker_.collect())
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+
+  /// Gives the site of a call that has just been captured all that its checks need.
+  void complete(GraphSite& site, OpCall& call, Rerun& rerun) {
+    if (!call.is_separable()) return;
+    site.obstacle = Obstacle::kGraph;
+    if (!captures_.is_followed(site.before.id)) return;
+    const auto chain = executor().graphs()->chain_since(site.before, call.stream);
+    if (chain) site.rerun = rerun.keep_for_graph(call);
+    if (!chain || !site.rerun || !call.is_portable) return;
+    site.chain = *chain;
+    site.call = std::make_unique<OpCall>(call);
+    site.obstacle = Obstacle::kNone;
+  }
+
+  /// Runs `first()`, the job's own call, between the two halves of its check, which needs the lock.
+  /// If it is `tapped`, a replay has made that call. Returns what has cut the check short.
   template <class First>
-  void verify(Pick pick, OpCall& call, Rerun& rerun, First&& first) {
-    const TryLock lock(is_busy_);
+  Obstacle verify(const Pick& pick, OpCall& call, Rerun& rerun, First&& first, bool has_lock,
+                  const TappedCall* tapped = nullptr) {
     std::optional<CheckQueue::Builder> builder;
-    bool is_in_graph = false;
     bool is_retry = false;
     bool is_due = false;
     const auto before_first_run = [&] {
-      is_in_graph = executor().is_capturing_graph(call.stream);
-      if (is_in_graph) return;
       tracker_.collect();
       if (!tracker_.queue.has_room()) tracker_.queue.resynchronise(call.stream);
       is_retry = tracker_.retry_window.takes(call);
@@ -222,16 +269,16 @@ class OpVerifier final : public StepFollower {
       if ((!is_due && !pick.has_twin) || !tracker_.queue.has_room()) return;
       if (!call.is_separable()) return note_failed(call);
       builder.emplace(tracker_.queue, call.stream);
+      if (tapped != nullptr) return builder->resume(*tapped);
       is_due ? builder->preserve(call) : builder->digest_operands(call);
       builder->toggle_clock();
     };
     const auto after_first_run = [&] {
-      if (is_in_graph) return graph_shapes_.add(call, rerun);
       std::optional<OpCheck> gemm;
       if (builder && !call.is_separable()) {
         note_failed(call);
       } else if (builder) {
-        builder->toggle_clock();
+        if (builder->is_paused()) builder->toggle_clock();
         if (is_due) gemm = checker_.check_again(*builder, call, rerun, pick, is_retry);
         if (!is_due) checker_.digest_alone(*builder, call, rerun, pick);
       }
@@ -247,12 +294,14 @@ class OpVerifier final : public StepFollower {
       if (gemm && checker_.is_known_answer_due() && checker_.run_known_answer(*gemm, rerun))
         confirm();
     };
-    const bool is_ready = lock && attempt(call, before_first_run);
+    Obstacle obstacle = Obstacle::kNone;
+    const bool is_ready = has_lock && attempt(call, before_first_run, obstacle);
     const bool is_complete = first();
     if (!is_complete && builder) note_failed(call);
-    if (!is_complete || !is_ready) return;
-    attempt(call, after_first_run);
+    if (!is_complete || !is_ready) return obstacle;
+    attempt(call, after_first_run, obstacle);
     sampler_->await(tracker_.awaited());
+    return obstacle;
   }
 
   static void note_failed(const OpCall& call) { call.kind->meter.note_failed(call.obstacle); }
@@ -260,14 +309,14 @@ class OpVerifier final : public StepFollower {
   /// Runs a part of a check, and returns false if it was cut short. The first check that
   /// is skipped for memory is warned of; any other error is a gap.
   template <class Work>
-  bool attempt(const OpCall& call, Work&& work) noexcept {
+  bool attempt(const OpCall& call, Work&& work, Obstacle& obstacle) noexcept {
     bool is_done = false;
     recorder_->guarded([&] {
       try {
         work();
         is_done = true;
       } catch (const CheckSkipped& why) {
-        if (call.kind != nullptr) call.kind->meter.note_failed(why.obstacle);
+        if (call.kind != nullptr) call.kind->meter.note_failed(obstacle = why.obstacle);
         if (why.obstacle != Obstacle::kMemory || std::exchange(has_warned_, true)) return;
         warn(
             fmt::format("rank {}: a check of {} ({}) is skipped, since {}; the verdict's coverage "
@@ -292,14 +341,15 @@ class OpVerifier final : public StepFollower {
   OpSampler::Totals count_step(bool is_logged) {
     const CostModel& model = shared_.budget.model();
     const OpSampler::Totals hooked = sampler_->end_step(model);
-    const GraphWork::Work graphs = graph_work_.end_step();
-    const double graphs_ns = model.time_of(graphs.gemms) + model.time_of(graphs.others);
+    const OpWork graphs = captures_.unfollowed();
+    const auto graphed = static_cast<std::uint64_t>(graphs.ops);
+    const double graphs_ns = model.time_of(graphs);
     if (is_logged) {
-      seen_ += hooked.calls + graphs.calls();
-      graphed_ += graphs.calls();
+      seen_ += hooked.calls + graphed;
+      graphed_ += graphed;
       unreached_.end_step(hooked.work_ns, graphs_ns);
     }
-    return {hooked.calls + graphs.calls(), hooked.work_ns + graphs_ns};
+    return {hooked.calls + graphed, hooked.work_ns + graphs_ns};
   }
 
   void begin_step(std::uint64_t step) {
@@ -308,28 +358,7 @@ class OpVerifier final : public StepFollower {
                               [&](double own) { return shared_.control.verify(step, own); }};
     if (allowance.raise(allowance.given.value_or(allowance.blind)) > 0 && !recorder_->closed())
       is_active_ = true;
-    const CostModel& model = shared_.budget.model();
-    const GraphWork::Work captured = graph_work_.end_step();
-    const OpWork& gemms = captured.gemms;
-    std::optional<KindDemand> graphs;
-    if (gemms.ops > 0) graphs = {model.time_of(gemms), model.time_to_verify(gemms, true)};
-    const double share =
-        sampler_->begin_step(step, allowance, shared_.inbox.take_anomaly(), graphs);
-    // A test runs its GEMM twice, and so costs as much as two planned checks.
-    graph_rate_ =
-        allowance.given ? OpSampler::rate_of(captured.calls(), share) : share * gemms.ops / 2;
-  }
-
-  /// Spends the share of the GEMMs in graphs on tests of their shapes.
-  void test_graph_shapes(std::uint64_t step, Stream stream) {
-    if (graph_shapes_.empty()) return;
-    for (auto due = OpSampler::due_of(graph_rate_, step); due != 0 && tracker_.queue.has_room();
-         --due) {
-      const OpCheck model = graph_shapes_.next(step, stream);
-      attempt(model.call, [&] { graph_shapes_.test(model); });
-      tracker_.confirm_with_copy(stream);
-      model.rerun->release();
-    }
+    sampler_->begin_step(step, allowance, shared_.inbox.take_anomaly());
   }
 
   void log_kernels(std::uint64_t step) {
@@ -356,7 +385,7 @@ class OpVerifier final : public StepFollower {
   /// For hooks that learn of an operation only when it is due.
   KernelKind gemms_{"GEMMs", true, KernelKind::Metering::kOnChecks};
   KernelKind others_{"other operations", false, KernelKind::Metering::kOnChecks};
-  GraphWork graph_work_;
+  GraphCaptures captures_;
   UnreachedWork unreached_;
   std::atomic<std::uint64_t> seen_ = 0;
   std::atomic<std::uint64_t> graphed_ = 0;
@@ -367,11 +396,12 @@ class OpVerifier final : public StepFollower {
   std::atomic<bool> is_busy_ = false;  // It guards the rest.
   CheckTracker tracker_;
   OpChecker checker_{shared_, tracker_};
-  GraphShapes graph_shapes_{checker_};
   bool has_allocated_ = false;
   std::uint64_t steps_ended_ = 0;
-  double graph_rate_ = 0;  ///< Tests of the graphs' shapes in a step.
+  std::uint64_t tap_allocations_ = 1;
+  std::uint64_t tap_stream_ = 0;  ///< The last whose replay had taps.
   bool has_warned_ = false;
+  bool has_warned_of_graph_ = false;
 };
 
 }  // namespace sdcwatch::detail

@@ -15,7 +15,7 @@ namespace sdcwatch::detail {
 constexpr std::string_view advice_on(Obstacle obstacle) noexcept {
   constexpr std::string_view kAdvice[] = {
       "",
-      "nothing inside a graph is run again; train some steps without graphs",
+      "it is in a CUDA graph, and cannot be run again outside; docs/verify.md says which can",
       "a check does not fit in memory; raise verify_bytes",
       "its arguments overlap, or are no plain tensors; test the card between jobs",
       "it may communicate or keep state, and is never run twice; test the card between jobs",

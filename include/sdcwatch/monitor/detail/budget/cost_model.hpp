@@ -86,6 +86,12 @@ struct CostModel {
     return work.ops * check_ns + (are_gemms ? 1.25 : 1) * work.flops / flops_per_ns +
            (are_gemms ? 4 : 3.5) * work.bytes / check_bytes_per_ns;
   }
+
+  /// What a CUDA graph adds to that: a tap copies each operand once, and it and the disabled ones
+  /// beside it are taken to cost as much as a check's launches.
+  [[nodiscard]] double time_to_tap(const OpWork& work) const noexcept {
+    return work.ops * check_ns + 2 * work.bytes / check_bytes_per_ns;
+  }
 };
 
 }  // namespace sdcwatch::detail

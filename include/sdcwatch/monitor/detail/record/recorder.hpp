@@ -89,19 +89,40 @@ class Recorder {
   /// Plans the next step, and marks the end of this one in the ring, in the order of `stream`.
   void end_step(Stream stream) {
     const Stopwatch timed(shared_->account(CostPart::kOther));
-    const std::shared_ptr<StepFollower> verifier = follower();
-    const Plan plan = plan_next_step(verifier.get());
-    if (verifier) guarded([&] { verifier->end_step(stream); });
-    collectives_.end_step(stream, plan);
-    const std::uint64_t step = tensors_.end_step();
-    time_step(step);
-    if (shared_->device) return shared_->device->end_step(step, stream);
+    const std::uint64_t step = end_step_on_host(stream);
+    if (shared_->device) {
+      shared_->device->end_step(step, stream);
+      if (shared_->device->counts_steps() && shared_->device->is_capturing_graph(stream))
+        ++captured_steps_;
+      return;
+    }
     Record mark{};
     mark.label.kind = Kind::kStep;
     mark.label.step = step;
     if (collectives_.has_peers()) mark.factor = static_cast<double>(starved_ns());
     mark.time_ns = steady_ns();
     shared_->ring.try_push(mark);
+  }
+
+  /// How many ends of steps CUDA graphs have captured.
+  [[nodiscard]] std::uint64_t captured_steps() const noexcept { return captured_steps_; }
+
+  /// The host's part of a step that a replay ends. That of the capture stands for the first replay.
+  void end_replayed_step(Stream stream) {
+    if (replayed_steps_ < captured_steps_) {
+      ++replayed_steps_;
+    } else {
+      const Stopwatch timed(shared_->account(CostPart::kOther));
+      end_step_on_host(stream);
+    }
+    report_proofs();
+  }
+
+  /// Calls `Config::on_proof`.
+  void report_proofs() {
+    if (!shared_->config.on_proof) return;
+    for (const Proof& proof : shared_->control.take_proofs())
+      guarded([&] { shared_->config.on_proof(proof); });
   }
 
   /// Closes the monitor and throws if the GPU was reset. After a `cudaDeviceReset`, a launch would
@@ -131,6 +152,16 @@ class Recorder {
 
  private:
   static constexpr const char* kDiskHangs = "the evidence disk does not answer";
+
+  std::uint64_t end_step_on_host(Stream stream) {
+    const std::shared_ptr<StepFollower> verifier = follower();
+    const Plan plan = plan_next_step(verifier.get());
+    if (verifier) guarded([&] { verifier->end_step(stream); });
+    collectives_.end_step(stream, plan);
+    const std::uint64_t step = tensors_.end_step();
+    time_step(step);
+    return step;
+  }
 
   Plan plan_next_step(StepFollower* verifier) {
     const double collective_ns = collectives_.demand_ns();
@@ -165,6 +196,8 @@ class Recorder {
   const std::atomic<std::uint32_t>& forks_ = fork_generation();
   const std::uint32_t generation_ = forks_;
   std::atomic<bool> closed_ = false;
+  std::atomic<std::uint64_t> captured_steps_ = 0;
+  std::atomic<std::uint64_t> replayed_steps_ = 0;  ///< Up to that.
 
   std::mutex mutex_;  // It guards the rest.
   OverheadMeter host_overhead_{false};

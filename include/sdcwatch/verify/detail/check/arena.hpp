@@ -11,16 +11,23 @@ class BumpAllocator {
 
   explicit BumpAllocator(std::span<std::byte> memory = {}) noexcept : left_(memory) {}
 
+  /// How much `take` uses up.
+  static std::uint64_t size_for(std::uint64_t bytes) noexcept {
+    return ceil_div(bytes, kAlignment) * kAlignment;
+  }
+  static std::uint64_t size_for(const Operand& like) noexcept {
+    return size_for(skew_of(like) + extent_bytes(like.matrix));
+  }
+
   /// Memory for a copy of an operand. Backends choose kernels by alignment, so it has the
   /// original's.
   void* take(const Operand& like) {
-    return take(extent_bytes(like.matrix),
-                reinterpret_cast<std::uintptr_t>(like.matrix.data) % kAlignment);
+    return take(extent_bytes(like.matrix), skew_of(like));
   }
 
   /// Throws `CheckSkipped`.
   void* take(std::uint64_t bytes, std::uint64_t skew = 0) {
-    const std::uint64_t size = ceil_div(skew + bytes, kAlignment) * kAlignment;
+    const std::uint64_t size = size_for(skew + bytes);
     if (size > left_.size()) throw CheckSkipped("it needs more memory than verify_bytes gives");
     return std::exchange(left_, left_.subspan(size)).data() + skew;
   }
@@ -28,6 +35,10 @@ class BumpAllocator {
   [[nodiscard]] std::byte* next() const noexcept { return left_.data(); }
 
  private:
+  static std::uint64_t skew_of(const Operand& like) noexcept {
+    return reinterpret_cast<std::uintptr_t>(like.matrix.data) % kAlignment;
+  }
+
   std::span<std::byte> left_;
 };
 

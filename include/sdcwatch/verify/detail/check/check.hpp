@@ -47,6 +47,7 @@ struct OpCheck {
   OperandSet loose = 0;      ///< The results that are held to a tolerance.
   bool measures = false;     ///< The device also says which of the others differ, and how far.
   OperandSet differing = 0;  ///< Those others.
+  bool may_take_other_kernel = false;  ///< Than the replay did. See `OpProfile::has_repeated`.
   // See Note [Twins].
   std::optional<std::uint64_t> twin_number{};  ///< The call's, if it has digests for its twins.
   bool has_second_run = true;

@@ -6,6 +6,13 @@
 
 namespace sdcwatch::detail {
 
+/// What a tap has set aside of one operation. See Note [Checks in a graph].
+struct TappedCall {
+  Addresses buffers{};  ///< As the operation left them.
+  Addresses inputs{};   ///< As it found them.
+  const CheckResult* result = nullptr;
+};
+
 /// Queues the runs and the passes of one check, in the check's stream. It decides nothing, and
 /// reads no result. The *first run* is the job's own, and the *second* is the check's. The order of
 /// calls is: `preserve`, the first run, `run_again`, perhaps `check_bound`, and last
@@ -39,6 +46,52 @@ class CheckBuilder {
     after_inputs_ = scratch_;
   }
 
+  /// Call it before and after the job's own run, so that this is not counted as overhead.
+  void toggle_clock() {
+    executor_.toggle_clock(handle_);
+    is_paused_ = !is_paused_;
+  }
+
+  /// The memory that `preserve` and `set_aside` take.
+  static std::uint64_t tap_bytes(const OpCall& call) noexcept {
+    std::uint64_t bytes = BumpAllocator::size_for(sizeof(CheckResult));
+    for (const Operand& operand : call.operands()) {
+      const int copies = (operand.is_read() ? 1 : 0) + (operand.is_compared() ? 1 : 0);
+      bytes += static_cast<std::uint64_t>(copies) * BumpAllocator::size_for(operand);
+    }
+    return bytes;
+  }
+
+  /// The second half of a tap: after the first run, copies all that a check needs of it.
+  TappedCall set_aside(const OpCall& call) {
+    toggle_clock();
+    TappedCall tapped{call.addresses(), inputs_, handle_.result};
+    for (std::size_t i = 0; i < call.count; ++i) {
+      const Operand& operand = call.slots[i];
+      if (operand.is_written() && !operand.is_compared()) continue;
+      // A product of a matrix with itself may have a kernel of its own.
+      const Matrix& first = call.slots[0].matrix;
+      const bool is_first_again =
+          i != 0 && operand.matrix.data == first.data &&
+          extent_bytes(operand.matrix) == elements_in(first) * size_of(first.dtype) &&
+          extent_bytes(operand.matrix) == extent_bytes(first);
+      tapped.buffers[i] = is_first_again ? tapped.buffers[0] : scratch_.take(operand);
+      if (!is_first_again) run(CopyPass{StridedView(operand.matrix), tapped.buffers[i]});
+      if (!operand.is_written()) tapped.inputs[i] = tapped.buffers[i];
+    }
+    toggle_clock();
+    return tapped;
+  }
+
+  /// In place of `preserve`, for a call that a tap has set aside.
+  void resume(const TappedCall& tapped) {
+    inputs_ = tapped.inputs;
+    after_inputs_ = scratch_;
+    run(CopyPass{StridedView(Matrix{tapped.result, Dtype::kInt8, 1, sizeof(CheckResult)}),
+                 handle_.result});
+    executor_.toggle_clock(handle_);
+  }
+
   /// In place of `preserve`, for a call that gets no second run.
   void digest_operands(const OpCall& call) {
     digest(call, call.addresses(), &Operand::is_read, CheckResult::kOperands);
@@ -50,6 +103,8 @@ class CheckBuilder {
     if (result != call.operands().end())
       run(DigestPass{StridedView(result->matrix)}, CheckResult::kResult);
   }
+
+  [[nodiscard]] bool is_paused() const noexcept { return is_paused_; }
 
   /// After the first run: makes a second, and compares the two, apart from the `loose` results. Of
   /// those it measures how far they are apart, and if it `measures` then of the others too.
@@ -254,6 +309,7 @@ class CheckBuilder {
   std::optional<Addresses> second_;
   OperandSet loose_ = 0;
   bool only_with_snapshot_ = false;
+  bool is_paused_ = false;
 };
 
 }  // namespace sdcwatch::detail

@@ -23,17 +23,11 @@ class CheckQueue {
     ~Builder() {
       try {
         queue_.pending_.push_back({handle().number, stream_id_, used(), std::move(check_)});
-        if (is_paused_) toggle_clock();
+        if (is_paused()) toggle_clock();
         queue_.executor_->publish(handle(), queue_.shared_);
       } catch (const std::exception& error) {
         queue_.shared_.drops.add(DropCause::kNotRecorded, error.what());
       }
-    }
-
-    /// Call it before and after the job's own run, so that this is not counted as overhead.
-    void toggle_clock() {
-      queue_.executor_->toggle_clock(handle());
-      is_paused_ = !is_paused_;
     }
 
     /// `collect` will hand `check` back with the result.
@@ -49,7 +43,6 @@ class CheckQueue {
     CheckQueue& queue_;
     std::uint64_t stream_id_;
     std::optional<OpCheck> check_;
-    bool is_paused_ = false;
   };
 
   CheckQueue(SharedState& shared, std::unique_ptr<Executor> executor)
@@ -65,6 +58,17 @@ class CheckQueue {
   /// See `Executor::allocate`.
   void allocate(std::uint64_t parts) {
     arena_ = Arena(executor_->allocate(shared_.config.verify_bytes, parts));
+  }
+
+  /// No check may be in flight. It waits for the whole GPU.
+  void free_arena() {
+    arena_ = {};
+    executor_->free_arena();
+  }
+
+  /// Whether checks of this stream are in flight.
+  [[nodiscard]] bool is_busy(std::uint64_t stream_id) const noexcept {
+    return std::ranges::count(pending_, stream_id, &Pending::stream_id) != 0;
   }
 
   /// False while the host is too far ahead of the device to queue more.

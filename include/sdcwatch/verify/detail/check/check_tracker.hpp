@@ -121,6 +121,9 @@ class CheckTracker {
     if (is_open(State::kMismatched) && !open_->check.rerun && ++open_->steps_waited > 2) give_up();
   }
 
+  /// Whether the snapshot buffer is in use.
+  [[nodiscard]] bool has_open_mismatch() const noexcept { return open_ != nullptr; }
+
   /// Logs the open mismatch, if there is one, as unconfirmed.
   void give_up() { close(nullptr); }
 

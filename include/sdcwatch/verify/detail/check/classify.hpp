@@ -29,7 +29,8 @@ inline void note_mismatch(OpCheck& check, const CheckResult& result) {
   entry.largest = bit_cast<double>(wrong.largest);
   entry.shape = check.call.shape();
   if (check.measures) check.differing = result.pass(CheckResult::kDeviation).bits;
-  entry.may_be_rounding = check.call.order != SumOrder::kFixed && is_within_rounding(check, result);
+  entry.may_be_rounding = (check.call.order != SumOrder::kFixed || check.may_take_other_kernel) &&
+                          is_within_rounding(check, result);
 }
 
 /// The entry for a check's loose results. It is keyed by the operation alone, since no kernel

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <sdcwatch/monitor/detail/shared_state.hpp>
+#include <sdcwatch/verify/detail/graphs/graph_driver.hpp>
 #include <sdcwatch/verify/detail/passes/bounds.hpp>
 #include <sdcwatch/verify/detail/passes/deviation.hpp>
 #include <sdcwatch/verify/detail/passes/exact.hpp>
@@ -31,6 +32,8 @@ class Executor {
   [[nodiscard]] virtual std::uint64_t platform() const = 0;
   [[nodiscard]] virtual bool is_on_gpu() const noexcept = 0;
   [[nodiscard]] virtual bool is_capturing_graph(Stream stream) const = 0;
+  /// Null on a CPU.
+  [[nodiscard]] virtual GraphDriver* graphs() noexcept { return nullptr; }
   /// Equal only for work that runs in order. One stream handle may stand for a stream per thread.
   [[nodiscard]] virtual std::uint64_t stream_id(Stream stream) const = 0;
   /// Runs work that the job did not call for, and for which another GPU may be current.
@@ -41,6 +44,8 @@ class Executor {
   virtual std::span<std::byte> allocate(std::uint64_t bytes, std::uint64_t parts) = 0;
   /// Says that no queued work uses the arena, and that none will, so another executor may have it.
   virtual void release_arena() noexcept {}
+  /// Gives it back to a GPU, and waits for all of that.
+  virtual void free_arena() {}
 
   /// Clears the check's result, and starts its clock.
   virtual void open(CheckHandle check) = 0;

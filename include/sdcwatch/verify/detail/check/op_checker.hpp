@@ -44,7 +44,7 @@ class OpChecker {
   /// if the retry window took the call. For a GEMM it returns a copy of the check, as the model for
   /// synthetic ones.
   std::optional<OpCheck> check_again(CheckQueue::Builder& builder, const OpCall& call, Rerun& rerun,
-                                     Pick pick, bool is_retry) {
+                                     const Pick& pick, bool is_retry) {
     OpCheck check = check_of_job(builder, call, rerun, pick);
     OpProfile& profile = *check.profile;
     if (!profile.take_sample()) return std::nullopt;
@@ -56,8 +56,10 @@ class OpChecker {
     if (loose_share == 1 && std::ranges::none_of(call.operands(), has_tolerance))
       throw CheckSkipped("its integers differ from run to run", Obstacle::kArguments);
     // An operation that has had a mismatch keeps to plain repeats, which show the results at fault.
+    check.may_take_other_kernel = call.is_in_graph && !profile.has_repeated();
     check.measures =
-        !call.gemm && (call.order != SumOrder::kFixed || profile.rules->has_mismatched());
+        check.may_take_other_kernel ||
+        (!call.gemm && (call.order != SumOrder::kFixed || profile.rules->has_mismatched()));
     if (loose_share > 0) {
       check.entry.signature = mix(check.entry.signature, check.loose);
       check.entry.op_key = mix(check.entry.op_key, check.loose);
@@ -74,6 +76,7 @@ class OpChecker {
     is_retry ? CheckTracker::submit_with_reruns(builder, check, rerun)
              : tracker_.submit(builder, check);
     check.twin_number.reset();
+    if (check.may_take_other_kernel) check.measures = check.may_take_other_kernel = false;
     const bool has_room =
         call.work().bytes <= static_cast<double>(tracker_.queue.arena().scratch_bytes());
     return call.gemm && has_room ? std::optional(std::move(check)) : std::nullopt;
@@ -81,7 +84,7 @@ class OpChecker {
 
   /// Queues only the digest that a call's twin is compared with.
   void digest_alone(CheckQueue::Builder& builder, const OpCall& call, const Rerun& rerun,
-                    Pick pick) {
+                    const Pick& pick) {
     OpCheck check = check_of_job(builder, call, rerun, pick);
     check.has_second_run = false;
     builder.attach(std::move(check));
@@ -129,7 +132,7 @@ class OpChecker {
   static constexpr std::size_t kMaxProfiles = 1 << 14;
 
   OpCheck check_of_job(CheckQueue::Builder& builder, const OpCall& call, const Rerun& rerun,
-                       Pick pick) {
+                       const Pick& pick) {
     OpCheck check = new_check(call, rerun,
                               fmt::format("{} #{}{}{}", call.name, pick.number,
                                           call.place.empty() ? "" : " in ", call.place));

@@ -32,6 +32,10 @@ class KernelKind {
   /// Whether the hook is to measure this step's calls.
   [[nodiscard]] bool is_metered() const noexcept { return is_metered_; }
 
+  [[nodiscard]] bool is_metered_in_graphs() const noexcept {
+    return is_metered_ || metering_ == Metering::kOnChecks;
+  }
+
   /// See `CheckEntry::checks_per_step`.
   [[nodiscard]] double checks_per_step() {
     return metering_ == Metering::kByHook ? meter.checks_per_step() : 0;

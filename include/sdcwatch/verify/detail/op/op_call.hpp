@@ -53,6 +53,8 @@ inline Matrix as_matrix(const Tensor& tensor) noexcept {
           aligned ? tensor.count : tensor.size_bytes()};
 }
 
+struct OpCall;
+
 /// Runs an operation again, on other buffers. Each hook implements it for its own kind of call.
 class Rerun {
  public:
@@ -65,9 +67,9 @@ class Rerun {
   /// A copy that outlives the job's call, or null. Without one, the reruns of a mismatch must wait
   /// for the next identical call.
   [[nodiscard]] virtual std::shared_ptr<Rerun> keep() const { return nullptr; }
-  /// Like `keep`, for a call in a CUDA graph. It need only multiply the same shapes, and may do so
-  /// with another kernel.
-  [[nodiscard]] virtual std::shared_ptr<Rerun> stand_in() const { return keep(); }
+  /// Like `keep`, for a call that a CUDA graph has captured. The copy may run at any time, and in
+  /// any stream. It may add to `call` what it needs for that.
+  [[nodiscard]] virtual std::shared_ptr<Rerun> keep_for_graph(OpCall& /*call*/) { return keep(); }
   /// The other arguments, as a JSON value, for the file of a mismatch's operands.
   [[nodiscard]] virtual std::string arguments() const { return "null"; }
 };
@@ -134,6 +136,7 @@ struct OpCall {
   KernelKind* kind = nullptr;
   /// False if a run can take no copy in place of some operand that it only reads.
   bool is_portable = true;
+  bool is_in_graph = false;  ///< A replay makes the first run, and the others are eager.
   Stream stream = nullptr;
   std::array<Operand, kMaxOperands> slots{};
   std::size_t count = 0;
@@ -208,7 +211,7 @@ struct OpCall {
 
   /// See `CheckEntry::signature`. The results must have been added.
   [[nodiscard]] std::uint64_t signature(std::uint64_t platform) const noexcept {
-    std::uint64_t hash = mix(op_key(platform), setting);
+    std::uint64_t hash = mix(op_key(platform), is_in_graph ? ~setting : setting);
     if (gemm) {
       hash = mix(hash, bit_cast<std::uint64_t>(gemm->alpha), bit_cast<std::uint64_t>(gemm->beta),
                  gemm->accumulation, gemm->formula, overlap(0, 1));

@@ -28,20 +28,44 @@ class OpMeter {
     double verify_ns = 0;  ///< For checking each of those that are in reach.
   };
 
+  /// The sums over some calls.
+  struct Works {
+    OpWork all;
+    OpWork barred;
+    OpWork in_checks;
+    OpWork tapped;  ///< The part of that in CUDA graphs.
+    Obstacle obstacle = Obstacle::kNone;
+
+    void add(const CallWork& call, bool is_in_graph = false) noexcept {
+      all += call.work;
+      if (call.obstacle != Obstacle::kNone) {
+        obstacle = call.obstacle;
+        barred += call.work;
+        return;
+      }
+      const OpWork part{1, call.work.flops * call.portion, call.work.bytes * call.portion};
+      in_checks += part;
+      if (is_in_graph) tapped += part;
+    }
+
+    [[nodiscard]] double time_to_verify(const CostModel& model, bool are_gemms) const noexcept {
+      return model.time_to_verify(in_checks, are_gemms) + model.time_to_tap(tapped);
+    }
+  };
+
   /// The mean follows the last `memory` measured calls, or the last two measured steps if those had
   /// more.
   explicit OpMeter(double memory) noexcept : memory_(memory) {}
 
   void measure(const CallWork& call) {
+    Works one;
+    one.add(call);
+    measure(one);
+  }
+  void measure(const Works& calls) {
     const std::lock_guard lock(mutex_);
-    state_.measured.all += call.work;
-    if (call.obstacle != Obstacle::kNone) {
-      state_.obstacle = call.obstacle;
-      state_.measured.barred += call.work;
-    } else {
-      state_.measured.in_checks +=
-          {1, call.work.flops * call.portion, call.work.bytes * call.portion};
-    }
+    for (const auto part : kParts) state_.measured.*part += calls.*part;
+    if (calls.obstacle != Obstacle::kNone) state_.obstacle = calls.obstacle;
   }
 
   /// Counts a sampled call. `loose` is the share of its results that were held to a tolerance.
@@ -73,14 +97,14 @@ class OpMeter {
     const std::lock_guard lock(mutex_);
     learn();
     ++state_.steps;
-    const auto& [all, barred, in_checks] = state_.mean;
+    const auto& [all, barred, in_checks, tapped, obstacle] = state_.mean;
     Totals& totals = state_.totals;
     totals.calls += calls;
     totals.work_ns += calls * model.time_of(all);
     totals.barred_ns += calls * model.time_of(barred);
     totals.in_checks_ns += calls * model.time_of(in_checks);
     return {calls * model.time_of(all), calls * (model.time_of(all) - model.time_of(barred)),
-            calls * model.time_to_verify(in_checks, are_gemms)};
+            calls * state_.mean.time_to_verify(model, are_gemms)};
   }
 
   /// What has been added up since the last call, without a name or a step.
@@ -106,11 +130,9 @@ class OpMeter {
   }
 
  private:
-  struct Works {
-    OpWork all;
-    OpWork barred;
-    OpWork in_checks;
-  };
+  static constexpr OpWork Works::* kParts[] = {&Works::all, &Works::barred, &Works::in_checks,
+                                               &Works::tapped};
+
   struct Totals {
     double calls = 0;
     double work_ns = 0;
@@ -137,7 +159,7 @@ class OpMeter {
     if (count == 0) return;
     const double samples = state_.samples =
         std::min(state_.samples + count, std::max(memory_, 2 * count));
-    for (const auto part : {&Works::all, &Works::barred, &Works::in_checks}) {
+    for (const auto part : kParts) {
       state_.mean.*part = state_.mean.*part * (1 - count / samples);
       state_.mean.*part += measured.*part * (1 / samples);
     }

@@ -57,6 +57,8 @@ class OpProfile {
   /// Whether moving the rows is known to be exact. Only GEMMs have probes, so the others must have
   /// shown it on the job's operands.
   [[nodiscard]] bool rolls_exactly() const noexcept { return is_gemm_ || rolls_agreed_ >= 4; }
+  /// Whether a second run is known to take the kernel that a CUDA graph replays.
+  [[nodiscard]] bool has_repeated() const noexcept { return repeats_agreed_ >= 2; }
   [[nodiscard]] bool has_bound() const noexcept { return has_bound_; }
   [[nodiscard]] bool has_known_answer() const noexcept { return has_known_answer_; }
   /// Peers go through the same few seeds, so that the judge can compare them.
@@ -69,6 +71,7 @@ class OpProfile {
   void learn(const CheckEntry& check) noexcept {
     tally_.add(check);
     if (check.outcome == CheckOutcome::kAgreed) {
+      repeats_agreed_ += check.method == CheckMethod::kRepeat ? 1 : 0;
       rolls_agreed_ += check.method == CheckMethod::kRolled ? 1 : 0;
       probed_ = probed_ || (check.method == CheckMethod::kProbe && check.transform == candidates_);
       sums_in_fp32_ = sums_in_fp32_ || check.method == CheckMethod::kKnownAnswer;
@@ -142,6 +145,7 @@ class OpProfile {
   std::uint64_t answers_ = 0;
   std::uint64_t samples_ = 0;
   std::uint64_t rolls_agreed_ = 0;
+  std::uint64_t repeats_agreed_ = 0;
   std::uint64_t measured_ = 0;
   OperandSet differing_ = 0;
   CheckTally tally_;

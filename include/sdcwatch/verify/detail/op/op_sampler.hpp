@@ -3,11 +3,14 @@
 #include <array>
 #include <bit>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <sdcwatch/monitor/detail/budget/allotment.hpp>
 #include <sdcwatch/verify/detail/op/kernel_kind.hpp>
 
 namespace sdcwatch::detail {
+
+struct GraphSite;
 
 /// What the verifier is to do with one operation.
 struct Pick {
@@ -20,8 +23,8 @@ struct Pick {
   KernelKind* kind = nullptr;
   Task task = kNothing;
   std::uint64_t number = 0;  ///< Among the step's calls of its kind.
-  bool is_in_graph = false;  ///< A CUDA graph is capturing it.
   bool has_twin = false;     ///< Its digests are wanted. See Note [Twins].
+  std::shared_ptr<GraphSite> site{};  ///< Set if a CUDA graph is capturing it.
 
   explicit operator bool() const noexcept { return task != kNothing; }
 };
@@ -57,6 +60,18 @@ class OpSampler {
     return kind.calls_.fetch_add(1, std::memory_order_relaxed);
   }
 
+  /// Counts the calls that a CUDA graph replays, and returns the first one's number.
+  std::uint64_t count_replayed(KernelKind& kind, std::uint64_t calls) noexcept {
+    if (kind.sampler_.load(std::memory_order_acquire) != this) enlist(kind);
+    replayed_ += calls;
+    return kind.calls_.fetch_add(calls, std::memory_order_relaxed);
+  }
+
+  /// The share of the kind's calls that this step is to check.
+  static double share_of(const KernelKind& kind) noexcept {
+    return 0x1p-64 * static_cast<double>(kind.share_);
+  }
+
   /// A quick test of whether the verifier or the meter must see the call.
   [[nodiscard]] bool stops(const KernelKind& kind, std::uint64_t number) const noexcept {
     return is_due(kind, number) || kind.is_metered_ || kind.is_in_focus_ || kind.has_twins_ ||
@@ -88,17 +103,18 @@ class OpSampler {
   /// Has the hooks measure every call of the next step.
   void meter_next_step() noexcept { meters_next_step_ = true; }
 
-  /// The calls of this step so far.
+  /// The calls that have passed a hook in this step so far.
   std::uint64_t calls() {
     const std::lock_guard lock(mutex_);
     std::uint64_t sum = 0;
     for (const Member& member : members_) sum += member.kind->calls_;
-    return sum;
+    return sum - std::min(sum, replayed_.load());
   }
 
   Totals end_step(const CostModel& model) {
     const std::lock_guard lock(mutex_);
     Totals totals;
+    replayed_ = 0;
     for (Member& member : members_) {
       KernelKind& kind = *member.kind;
       member.calls = kind.calls_.exchange(0);
@@ -110,9 +126,9 @@ class OpSampler {
   }
 
   /// Sets each kind's share for a step, from the work of the last. `anomaly` is the order of a
-  /// record to focus on. `graphs` stands for the GEMMs in CUDA graphs, whose share is returned.
-  double begin_step(std::uint64_t step, const Allowance& allowance,
-                    std::optional<std::uint32_t> anomaly, std::optional<KindDemand> graphs = {}) {
+  /// record to focus on.
+  void begin_step(std::uint64_t step, const Allowance& allowance,
+                  std::optional<std::uint32_t> anomaly) {
     const std::lock_guard lock(mutex_);
     step_ = step;
     new_share_ = allowance.raise(allowance.given.value_or(allowance.blind));
@@ -123,7 +139,7 @@ class OpSampler {
         member.suspect_again_from = step + 4 * kSuspectSteps;
       }
     }
-    const double for_graphs = share_out(allowance, graphs);
+    share_out(allowance);
     // Hashed, so as not to keep time with a job that alternates between two kinds of step.
     const bool is_metered =
         meters_next_step_.exchange(false) || ++steps_ <= kFirstSteps || mix(step) % 16 == 0;
@@ -133,7 +149,6 @@ class OpSampler {
       set_share(*member.kind, has_floor ? std::max(share, member.floor) : share, is_metered);
     }
     set_focus(anomaly);
-    return allowance.raise(for_graphs);
   }
 
   /// Calls `log(KernelEntry)` for each kind that has done work since the last call.
@@ -145,19 +160,6 @@ class OpSampler {
       entry.name = member.kind->name;
       if (entry.work_ns != 0 || entry.tried != 0) log(std::move(entry));
     }
-  }
-
-  /// The mean number of checks in a step that a `given` share of `count` operations comes to.
-  static double rate_of(std::uint64_t count, double given) noexcept {
-    return given == 0 ? 0 : std::max(given, share_for(kFloor, count)) * static_cast<double>(count);
-  }
-
-  /// The whole number of checks that are due in `step`, for a mean of `rate`.
-  static std::uint64_t due_of(double rate, std::uint64_t step) noexcept {
-    const auto before = [&](std::uint64_t s) {
-      return static_cast<std::uint64_t>(rate * static_cast<double>(s % (1 << 30)));
-    };
-    return std::max(before(step + 1), before(step)) - before(step);
   }
 
  private:
@@ -189,7 +191,7 @@ class OpSampler {
   }
 
   /// A kind that the last step did not call keeps its planned share.
-  double share_out(const Allowance& allowance, std::optional<KindDemand> graphs) {
+  void share_out(const Allowance& allowance) {
     std::uint64_t calls[2] = {};  // Of other operations, and of GEMMs.
     for (const Member& member : members_) calls[member.kind->is_gemm ? 1 : 0] += member.calls;
     const double for_gemms = calls[0] == 0 ? kFloor : calls[1] == 0 ? 0 : 0.75 * kFloor;
@@ -209,11 +211,9 @@ class OpSampler {
         member.share = unplanned;
       }
     }
-    if (!is_planned) return unplanned;
-    if (graphs) demands.push_back(*graphs);
+    if (!is_planned) return;
     const std::vector<double> shares = allot(demands, allowance.verify_ns.value_or(0));
     for (std::size_t i = 0; i < planned.size(); ++i) planned[i]->share = shares[i];
-    return graphs ? shares.back() : unplanned;
   }
 
   void set_share(KernelKind& kind, double share, bool is_metered) const noexcept {
@@ -277,6 +277,7 @@ class OpSampler {
 
   std::atomic<const KernelKind*> awaited_[2] = {};
   std::atomic<std::uint64_t> step_ = 0;
+  std::atomic<std::uint64_t> replayed_ = 0;  ///< Of the calls of this step.
   std::atomic<bool> meters_next_step_ = false;
   std::atomic<std::uint32_t> focus_ = 0;  ///< One more than the anomalous record's order, or 0.
   std::atomic<std::uint64_t> checks_per_step_ = 1;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <mutex>
 #include <optional>
 #include <sdcwatch/evidence/kernel_entry.hpp>
@@ -15,14 +16,24 @@ struct UnseenKernel {
   double share;  ///< Its time, over that of all the kernels that hooks do count.
 };
 
-/// Adds up the work that belongs to no `KernelKind`: that of CUDA graphs, and what the latest
+/// Adds up the work that belongs to no `KernelKind`: that of CUDA graphs which the job launches by itself, and what the latest
 /// census has found. Thread-safe.
 class UnreachedWork {
  public:
   /// The first census also stands for the steps before it.
   void set_census(std::vector<UnseenKernel> kernels) {
     const std::lock_guard lock(mutex_);
+    // What an earlier one found, and this one has not, may have moved into a graph.
+    for (const UnseenKernel& earlier : has_graphs_ && census_ ? *census_ : std::vector<UnseenKernel>()) {
+      if (std::ranges::count(kernels, earlier.name, &UnseenKernel::name) == 0)
+        kernels.push_back(earlier);
+    }
     census_ = std::move(kernels);
+  }
+
+  void note_graph() {
+    const std::lock_guard lock(mutex_);
+    has_graphs_ = true;
   }
 
   void end_step(double counted_ns, double graphs_ns) {
@@ -60,6 +71,7 @@ class UnreachedWork {
   double last_step_ns_ = 0;
   double counted_ns_ = 0;
   double graphs_ns_ = 0;
+  bool has_graphs_ = false;
 };
 
 }  // namespace sdcwatch::detail

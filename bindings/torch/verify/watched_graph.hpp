@@ -1,0 +1,87 @@
+#pragma once
+
+#include <sdcwatch/verify/detail/graphs/graph_verifier.hpp>
+
+#include "../core/python_values.hpp"
+#include "../core/torch_monitor.hpp"
+
+#ifdef SDCWATCH_WITH_CUDA
+#include <ATen/cuda/CUDAGraph.h>
+#endif
+
+namespace sdcwatch::pytorch {
+
+/// Has the replays of one `torch.cuda.CUDAGraph` verified. Its calls need the GIL.
+class WatchedGraph {
+ public:
+  /// Call it once the capture has begun.
+  explicit WatchedGraph(const std::shared_ptr<TorchMonitor>& monitor)
+      : monitor_(monitor),
+        checks_(std::shared_ptr<detail::OpVerifier>(monitor, &monitor->verifier()),
+                monitor->stream()) {
+    monitor_->budget().note([&](detail::Demand& demand) { left_out_ = demand.recomputes_left_out; });
+  }
+
+  /// See `GraphVerifier::end_capture`.
+  void end_capture() {
+    checks_.end_capture();
+    is_given_up_ = false;  // The copy has all edits so far.
+    monitor_->budget().note([&](detail::Demand& demand) {
+      left_out_ = demand.recomputes_left_out - std::min(left_out_, demand.recomputes_left_out);
+      demand.recomputes_left_out -= left_out_;
+    });
+  }
+
+  /// A hook of the job's may get here in the middle of a replay, so it takes effect with the next.
+  void give_up() noexcept { is_given_up_ = true; }
+
+  /// `original()` is torch's own replay of `graph`, which also advances the generators.
+  py::object replay(py::handle graph, const py::function& original) {
+    py::object result;
+    void** const own = executable_of(graph);
+    const Stream stream = monitor_->stream();
+    const py::gil_scoped_release others_may_run;
+    if (std::exchange(is_given_up_, false) || own == nullptr) checks_.give_up();
+    monitor_->budget().note([&](detail::Demand& demand) { demand.recomputes_left_out += left_out_; });
+    checks_.replay(stream, [&](void* variant) {
+      const py::gil_scoped_acquire gil;
+      std::optional<StandIn> stand_in;
+      if (variant != nullptr) stand_in.emplace(*own, variant);
+      result = original();
+    });
+    return result;
+  }
+
+ private:
+  /// Has torch launch another executable graph for a scope.
+  struct StandIn {
+    StandIn(void*& of_torch, void* variant) noexcept
+        : place(of_torch), own(std::exchange(of_torch, variant)) {}
+    StandIn(const StandIn&) = delete;
+    StandIn& operator=(const StandIn&) = delete;
+    ~StandIn() { place = own; }
+
+    void*& place;
+    void* own;
+  };
+
+  /// Where torch keeps the handle that it launches. It has no call that lends it another.
+  static void** executable_of([[maybe_unused]] py::handle graph) {
+#ifdef SDCWATCH_WITH_CUDA
+    struct Opened : at::cuda::CUDAGraph {
+      using CUDAGraph::graph_exec_;
+    };
+    if (py::isinstance<at::cuda::CUDAGraph>(graph))
+      return reinterpret_cast<void**>(&(graph.cast<at::cuda::CUDAGraph&>().*&Opened::graph_exec_));
+#endif
+    return nullptr;
+  }
+
+  std::shared_ptr<TorchMonitor> monitor_;
+  detail::GraphVerifier checks_;
+  /// The layers under checkpointing whose two passes the graph does not compare.
+  decltype(detail::Demand::recomputes_left_out) left_out_ = 0;
+  bool is_given_up_ = false;
+};
+
+}  // namespace sdcwatch::pytorch
