@@ -290,6 +290,25 @@ void bind_operations(py::module_& module) {
         VerifyGate::open_for(monitor);
       },
       py::arg().none());
+  py::class_<detail::SmSets>(module, "SmSets")
+      .def(py::init(&sets_of_sms))
+      .def("__len__", &detail::SmSets::count)
+      .def("open", [](detail::SmSets& sets, std::size_t index) { return reinterpret_cast<std::uintptr_t>(sets.open(index)); })
+      .def("sms", &detail::SmSets::sms);
+  py::class_<detail::SmEvidence>(module, "SmEvidence")
+      .def(py::init([](const std::vector<std::pair<std::vector<int>, std::vector<std::uint64_t>>>& sets) {
+        std::vector<detail::SetRuns> all;
+        all.reserve(sets.size());
+        for (const auto& [sms, digests] : sets) all.push_back({sms, digests});
+        return weigh(all);
+      }))
+      .def_readonly("sms", &detail::SmEvidence::sms)
+      .def_readonly("failures", &detail::SmEvidence::failures)
+      .def_readonly("runs", &detail::SmEvidence::runs)
+      .def_readonly("is_steady", &detail::SmEvidence::is_steady)
+      .def_property_readonly("names_sms", &detail::SmEvidence::names_sms)
+      .def_property_readonly("wants_more_runs", &detail::SmEvidence::wants_more_runs)
+      .def("__str__", [](const detail::SmEvidence& found) { return describe(found); });
   module.def("verify_op", OperationHook::opt_in);
   module.def("is_taking_census", Census::is_under_way);
   module.def("verify_calls", PythonHook::wrap);

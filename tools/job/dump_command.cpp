@@ -161,6 +161,10 @@ class Dumper {
                          {"digest", hex(call.result)}}));
   }
 
+  void operator()(const SmEntry& sms) {
+    print(start("sms", {{"step", sms.step}, {"cause", sms.outcome}}));
+  }
+
   void operator()(const ActEntry& act) {
     print(start("act", {{"step", act.step},
                         {"act", act.what},

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "../core/gpu.hpp"
+#include "../core/tensors.hpp"
 
 namespace sdcwatch::pytorch {
 
@@ -16,14 +17,11 @@ namespace sdcwatch::pytorch {
 /// could deadlock the job. Thread-safe.
 class SideStream {
  public:
-  /// Made at first use, and kept for good. Torch's id for a stream that it did not make is its
-  /// handle.
+  /// Made at first use, and kept for good.
   c10::Stream on(c10::Device device) {
     const std::lock_guard lock(mutex_);
     if (handle_ == nullptr) handle_ = new_stream(device.index());
-    const c10::Stream stream(c10::Stream::UNSAFE, device, reinterpret_cast<c10::StreamId>(handle_));
-    if (stream.native_handle() != handle_) throw Error("this torch takes no outside stream");
-    return stream;
+    return outside_stream(device, handle_);
   }
 
   /// Call it just after a CUDA graph's capture has begun, and just before it ends. The capture would

@@ -57,6 +57,10 @@ std::unique_ptr<detail::Executor> executor_on_gpu(int device) {
   return std::make_unique<detail::GpuExecutor>(device);
 }
 
+std::unique_ptr<detail::SmSets> sets_of_sms(int device, unsigned least_sms) {
+  return detail::split_gpu(device, least_sms);
+}
+
 std::shared_ptr<BackupMemory> open_backup(int device, std::span<const BackupPiece> pieces,
                                           std::uint64_t bytes,
                                           const std::uint64_t* non_finite_step) {

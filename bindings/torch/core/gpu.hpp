@@ -15,6 +15,8 @@ std::shared_ptr<detail::Device> open_gpu(int device, std::uint64_t ring_records,
 
 std::unique_ptr<detail::Executor> executor_on_gpu(int device);
 
+std::unique_ptr<detail::SmSets> sets_of_sms(int device, unsigned least_sms);
+
 struct BackupPiece {
   const void* from;
   std::uint64_t offset;  ///< In the backup, and a multiple of 16.

@@ -22,6 +22,8 @@ std::shared_ptr<detail::Device> open_gpu(int /*device*/, std::uint64_t /*ring_re
 
 std::unique_ptr<detail::Executor> executor_on_gpu(int /*device*/) { refuse(); }
 
+std::unique_ptr<detail::SmSets> sets_of_sms(int /*device*/, unsigned /*least_sms*/) { refuse(); }
+
 std::shared_ptr<BackupMemory> open_backup(int /*device*/, std::span<const BackupPiece> /*pieces*/,
                                           std::uint64_t /*bytes*/,
                                           const std::uint64_t* /*non_finite_step*/) {

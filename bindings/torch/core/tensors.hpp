@@ -78,4 +78,11 @@ inline Stream current_stream(c10::Device device) {
   return static_cast<Stream>(cuda.getStream(device).native_handle());
 }
 
+/// A stream that torch did not make. Its id for such a one is the handle.
+inline c10::Stream outside_stream(c10::Device device, Stream handle) {
+  const c10::Stream stream(c10::Stream::UNSAFE, device, reinterpret_cast<c10::StreamId>(handle));
+  if (stream.native_handle() != handle) throw Error("this torch takes no outside stream");
+  return stream;
+}
+
 }  // namespace sdcwatch::pytorch

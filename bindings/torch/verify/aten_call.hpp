@@ -26,6 +26,8 @@ class AtenCall final : public detail::Rerun {
     const c10::FunctionSchema& schema = op_.schema();
     call.name = c10::toString(schema.operator_name());
     call.order = order();
+    call.has_independent_blocks = traits_.is_aten && traits_.order == SumOrder::kFixed &&
+                                  (traits_.major == nullptr || traits_.major->arithmetic == MajorOp::kNegligible);
     call.setting = note_context(call, values).settings();
     arguments_.resize(values.size());
     if (is_transfer(values)) return false;
@@ -89,8 +91,7 @@ class AtenCall final : public detail::Rerun {
     return std::ranges::any_of(call.operands(), &detail::Operand::is_written);
   }
 
-  /// It runs in the thread's current stream, which is the one that the verifier was told of.
-  void run(detail::Addresses& addresses, Stream /*stream*/) override {
+  void run(detail::Addresses& addresses, Stream stream) override {
     if (!context_) return;
     stack_.clear();
     // If cuDNN's workspace does not fit, torch takes another algorithm, and the job then keeps
@@ -100,8 +101,13 @@ class AtenCall final : public detail::Rerun {
       throw detail::CheckSkipped("the job leaves too little memory for its workspace");
     if (!may_allocate(device_, allocated_bytes_, scratch_bytes_))
       throw detail::CheckSkipped("it needs more memory than verify_bytes gives");
+    // Torch caches memory for each stream apart, and each set of SMs has a stream of its own.
+    constexpr double kSetsToCome = 20;
+    if (stream != current_stream(device_) && allocated_bytes_ != 0 &&
+        !has_ample_memory(device_, kSetsToCome * allocated_bytes_))
+      throw detail::CheckSkipped("the job leaves too little memory for that");
     try {
-      context_->rerun([&](const std::optional<at::Generator>& generator) {
+      context_->rerun(stream, [&](const std::optional<at::Generator>& generator) {
         for (const OpArgument& argument : arguments_) stack_.push_back(argument.at(addresses));
         if (generator && generator_at_) stack_[*generator_at_] = *generator;
         op_.redispatchBoxed(keys_, &stack_);

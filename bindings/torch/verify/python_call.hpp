@@ -12,7 +12,7 @@
 namespace sdcwatch::pytorch {
 
 /// One call, as a `Launch` of the Python package describes it. Its other arguments may be objects
-/// that change, so it is kept only for a CUDA graph, which has fixed their meaning.
+/// that change, so only one without such objects is ever detached.
 class PythonCall final : public detail::Rerun {
  public:
   /// A kernel that `takes_pointers` may reach any of a tensor's storage.
@@ -25,6 +25,7 @@ class PythonCall final : public detail::Rerun {
     launch_ = in_python(prepare);
     if (launch_.is_none()) return false;
     is_generated_ = launch_.attr("is_generated").cast<bool>();
+    call.has_independent_blocks = launch_.attr("has_independent_blocks").cast<bool>();
     call.name = launch_.attr("name").cast<std::string>();
     std::optional<at::Generator> generator;
     if (!takes_pointers_) generator = RerunContext::default_generator(device_);
@@ -63,13 +64,13 @@ class PythonCall final : public detail::Rerun {
     return std::ranges::any_of(call.operands(), &detail::Operand::is_written);
   }
 
-  void run(detail::Addresses& addresses, Stream /*stream*/) override {
+  void run(detail::Addresses& addresses, Stream stream) override {
     if (!context_) return;
     const py::gil_scoped_acquire gil;
     outputs_.clear();
     if (!may_allocate(device_, allocated_bytes_, scratch_bytes_))
       throw detail::CheckSkipped("it needs more memory than verify_bytes gives");
-    context_->rerun([&](const std::optional<at::Generator>& /*generator*/) {
+    context_->rerun(stream, [&](const std::optional<at::Generator>& /*generator*/) {
       std::vector<at::Tensor> tensors;
       tensors.reserve(views_.size());
       for (const View& view : views_) {
@@ -87,8 +88,8 @@ class PythonCall final : public detail::Rerun {
 
   void release() noexcept override { outputs_.clear(); }
 
-  /// The copy holds none of the graph's tensors, and may be used and dropped without the GIL.
-  [[nodiscard]] std::shared_ptr<Rerun> keep_for_graph(detail::OpCall& /*call*/) override {
+  /// The copy holds none of the job's tensors, and may be used and dropped without the GIL.
+  [[nodiscard]] std::shared_ptr<Rerun> detach(detail::OpCall& /*call*/) override {
     if (!in_python([&] { return launch_.attr("let_go")(); }).cast<bool>()) return nullptr;
     return {new PythonCall(*this), [](PythonCall* copy) {
               if (Py_IsInitialized() == 0) return;

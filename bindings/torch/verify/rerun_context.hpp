@@ -5,6 +5,7 @@
 
 #include <ATen/core/Generator.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/StreamGuard.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/library.h>
 
@@ -104,9 +105,11 @@ class RerunContext {
 
   /// Calls `run(std::optional<at::Generator>)`, with the generator to pass if the call takes one.
   template <class Run>
-  void rerun(Run&& run) {
+  void rerun(Stream stream, Run&& run) {
     if (settings_hash(device_) != settings_)
       throw detail::CheckSkipped("torch's settings have changed", detail::Obstacle::kNone);
+    c10::OptionalStreamGuard elsewhere;
+    if (stream != current_stream(device_)) elsewhere.reset_stream(outside_stream(device_, stream));
     const c10::impl::ForceDispatchKeyGuard as_then(keys_);
     if (!generator_) return run(std::optional<at::Generator>());
     if (!takes_generator_ && !may_rewind)

@@ -86,6 +86,14 @@ struct CheckEntry {
   }
 };
 
+/// What came of running a confirmed mismatch's operation on sets of SMs.
+struct SmEntry {
+  std::uint64_t step = 0;  ///< Of the mismatch.
+  std::string outcome;     ///< In words.
+
+  [[nodiscard]] bool names_sms() const noexcept { return !outcome.starts_with("no SM"); }
+};
+
 /// The digests of a call that other ranks may have made on the same bytes.
 struct CallDigest {
   std::uint64_t step = 0;

@@ -377,6 +377,12 @@ void layout(Io& io, Self& act) {
   io.text(act.what);
 }
 
+template <class Io, EntryOf<SmEntry> Self>
+void layout(Io& io, Self& sms) {
+  io.number(sms.step, kMaxStep);
+  io.text(sms.outcome);
+}
+
 /// A payload's first byte, from the type's index in `Entry`. Those after `Heartbeat` are optional.
 constexpr std::uint8_t type_code_at(std::size_t index) noexcept {
   constexpr std::size_t kRequired = 12;

@@ -136,7 +136,7 @@ struct ActEntry {
 /// Anything that a log holds. An alternative's index gives its type code, so new ones go last.
 using Entry = std::variant<Record, Header, NameEntry, GroupEntry, Drop, Trailer, CheckEntry,
                            VerifyStats, CheckpointEntry, Timestamp, StepTiming, Heartbeat,
-                           OverheadEntry, WeightsEntry, KernelEntry, CallDigest, ActEntry>;
+                           OverheadEntry, WeightsEntry, KernelEntry, CallDigest, ActEntry, SmEntry>;
 
 /// One rank's entries, in the order of writing.
 class EntrySource {

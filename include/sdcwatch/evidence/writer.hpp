@@ -64,6 +64,7 @@ class LogWriter {
     add_of_step(check, check.step);
   }
   void add(const CallDigest& call) { add_of_step(call, call.step); }
+  void add(const SmEntry& sms) { add_of_step(sms, sms.step); }
   void add(const ActEntry& act) { add_of_step(act, act.step); }
   void add(const VerifyStats& stats) { add_of_step(stats, stats.step); }
   void add(const WeightsEntry& weights) { journal_.add(weights); }

@@ -125,9 +125,11 @@ int diagnose_command(const DiagnoseArguments& arguments) {
         try {
           auto references = runner.references_for(candidate.device_set());
           if (references.empty()) references = ranker.peers_of(candidate, is_reachable);
-          return replay_and_compare(candidate.device_set(), references,
+          ReplayOutcome outcome = replay_and_compare(candidate.device_set(), references,
                                     arguments.options.references.size() == 1,
                                     runner.replayer(*candidate.capture));
+          runner.locate_sms(outcome, *candidate.capture, candidate.device_set());
+          return outcome;
         } catch (const ReplayFailure& failure) {
           obstacles.push_back(fmt::format("{}: {}", candidate.capture->path, failure.what()));
           return std::nullopt;

@@ -52,6 +52,7 @@ ReplayOutcome replay_as_asked(const ReplayArguments& arguments, Runner& runner,
     if (!references.empty()) done = replay_and_compare(suspect, references, false, replay);
   }
   adjust_for_capture(done, capture);
+  if (!tile) runner.locate_sms(done, capture, suspect);
   return done;
 }
 
@@ -152,7 +153,7 @@ int export_command(const ReplayArguments& arguments) {
         "and the factory");
   }
 
-  const Json report = {{"tile", as_json(tile)}, {"whole", as_json(whole)}};
+  const Json report = {{"sms", whole.comparison.sms}, {"tile", as_json(tile)}, {"whole", as_json(whole)}};
   runner.run_request({{"bundle", std::filesystem::absolute(arguments.bundle).string()},
                       {"reference", require_failure(tile).second},
                       {"suspect", tile.suspect.path},

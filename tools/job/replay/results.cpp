@@ -25,6 +25,7 @@ Json devices_json(const Trace& trace) {
 std::optional<bool> matches_job(const ReplayOutcome& outcome) {
   const bool is_wrong = outcome.comparison.verdict == ReplayVerdict::kHardware;
   std::optional<bool> all;
+  if (is_wrong && outcome.references.empty()) return all;
   for (const auto& member : (is_wrong ? outcome.references[0] : outcome.suspect).members) {
     if (member.matches_job) all = all.value_or(true) && *member.matches_job;
   }
@@ -55,6 +56,7 @@ Json as_json(const ReplayOutcome& outcome) {
       {"device", is_hardware ? device_json(member.device) : Json()},
       {"operation", Json()},
       {"difference", Json()},
+      {"sms", found.sms},
       {"runs", found.runs},
       {"failures", found.failures},
       {"rate_ruled_out",
@@ -114,7 +116,7 @@ std::string as_text(const ReplayOutcome& outcome) {
   }
   text += labelled("seen:", found.detail);
   for (const std::string& note : found.notes) text += labelled("note:", note);
-  if (found.verdict == ReplayVerdict::kHardware && !found.deviation)
+  if (found.verdict == ReplayVerdict::kHardware && !found.deviation && !outcome.references.empty())
     text += labelled(
         "note:",
         "to see which bits differ, trace each device again with --like and the other device's "

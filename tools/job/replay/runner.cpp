@@ -4,6 +4,7 @@
 
 #include <fmt/ranges.h>
 
+#include <fstream>
 #include <sdcwatch/monitor/detail/settings/identity.hpp>
 #include <sdcwatch/version.hpp>
 
@@ -120,6 +121,63 @@ std::uint64_t Runner::runs_for(const CaptureInfo& capture) const {
   return static_cast<std::uint64_t>(std::clamp(std::ceil(needed), usual, 1e5));
 }
 
+Json Runner::request_for(const CaptureInfo& capture, const std::vector<std::string>& devices,
+                         const std::filesystem::path& out) const {
+  Json request = {{"files", Json::array()},
+                  {"devices", devices},
+                  {"runs", runs_for(capture)},
+                  {"factory", options_.factory},
+                  {"imports", options_.imports},
+                  {"runs_source", options_.runs_source},
+                  {"step", or_null(options_.step)},
+                  {"tile", Json()},
+                  {"like", Json()},
+                  {"locates", false},
+                  {"out", out.string()}};
+  for (const auto& member : capture.members) request["files"].push_back(member.path);
+  return request;
+}
+
+void Runner::locate_sms(ReplayOutcome& outcome, const CaptureInfo& capture, const DeviceSet& suspect) {
+  constexpr double kMostSeconds = 900;  // A kernel that needs the whole GPU at once never ends.
+  Comparison& found = outcome.comparison;
+  const MemberTrace& member = outcome.suspect.members[found.member];
+  const bool is_proven = found.verdict == ReplayVerdict::kHardware;
+  if (member.device.pci_address.empty() || (!is_proven && found.verdict != ReplayVerdict::kNotComparable))
+    return;
+  const std::filesystem::path kept = kept_operation(outcome.suspect, found.member);
+  const bool has_operation = !capture.is_operation && member.kept && member.kept->op == found.op && exists(kept);
+  if (!has_operation && capture.members.size() != 1) {
+    found.notes.emplace_back("no SM is named, since the work needs other ranks");
+    return;
+  }
+  const std::filesystem::path out = work_ / fmt::format("sms{}", replays_);
+  Json request = request_for(has_operation ? read_capture(kept) : capture,
+                             {suspect.devices[found.member % suspect.devices.size()]}, out);
+  request["locates"] = true;
+  report("running it on each set of the GPU's SMs");
+  try {
+    run_request(std::move(request), suspect.node_id, kMostSeconds);
+  } catch (const ReplayFailure& failure) {
+    found.notes.push_back(fmt::format("no SM is named, since {}", failure.what()));
+    return;
+  }
+  const Json answer = Json::parse(std::ifstream(out / "sms.json"));
+  const std::string detail = answer.at("detail");
+  if (answer.at("sms").empty() || (!is_proven && !answer.at("convicts").get<bool>())) {
+    found.notes.push_back(detail);
+    return;
+  }
+  found.sms = answer.at("sms").get<std::vector<int>>();
+  found.detail = is_proven ? fmt::format("{}; {}", found.detail, detail) : detail;
+  if (is_proven) return;
+  found.verdict = ReplayVerdict::kHardware;
+  found.op = answer.at("op").is_null() ? found.op.value_or(0) : answer.at("op").get<std::size_t>();
+  found.op = std::min(*found.op, member.ops.size() - 1);
+  found.failures = answer.at("failures");
+  found.runs = answer.at("runs");
+}
+
 Replayer Runner::replayer(const CaptureInfo& capture, std::optional<std::uint64_t> tile) {
   if (capture.members.empty())
     throw EvidenceError(fmt::format("{} cannot be replayed: {}", capture.path, capture.missing));
@@ -131,17 +189,8 @@ Replayer Runner::replayer(const CaptureInfo& capture, std::optional<std::uint64_
   }
   return [this, &capture, tile](const DeviceSet& device_set, const Trace* like) {
     const std::filesystem::path out = work_ / fmt::format("trace{}", ++replays_);
-    Json request = {{"files", Json::array()},
-                    {"devices", device_set.devices},
-                    {"runs", runs_for(capture)},
-                    {"factory", options_.factory},
-                    {"imports", options_.imports},
-                    {"runs_source", options_.runs_source},
-                    {"step", or_null(options_.step)},
-                    {"tile", or_null(tile)},
-                    {"like", like != nullptr ? Json(like->path) : Json()},
-                    {"out", out.string()}};
-    for (const auto& member : capture.members) request["files"].push_back(member.path);
+    Json request = request_for(capture, device_set.devices, out);
+    request.update({{"tile", or_null(tile)}, {"like", like != nullptr ? Json(like->path) : Json()}});
     report(
         fmt::format("replay {}: {} runs on {}", replays_, runs_for(capture), describe(device_set)));
     run_request(std::move(request), device_set.node_id);
@@ -164,7 +213,7 @@ std::vector<std::string> Runner::command_for(const std::string& node_id) const {
   return node_id.empty() ? std::vector<std::string>() : launcher_.to(node_id);
 }
 
-void Runner::run_request(Json request, const std::string& node_id) {
+void Runner::run_request(Json request, const std::string& node_id, double most_seconds) {
   std::vector<std::string> command = command_for(node_id);
   const std::filesystem::path path =
       work_ / fmt::format("request{}-{}.json", replays_, request.size());
@@ -173,7 +222,7 @@ void Runner::run_request(Json request, const std::string& node_id) {
   // The job has shown its libraries' warnings already.
   command.insert(command.end(),
                  {options_.python, "-Wignore", "-m", "sdcwatch._replay", percent_encoded(path)});
-  const CommandResult ended = execute({command, {}, options_.timeout_seconds, true});
+  const CommandResult ended = execute({command, {}, std::min<double>(options_.timeout_seconds, most_seconds), true});
   if (ended.failure.empty()) return;
   if (is_interrupted) throw Error("the replay was interrupted");
   if (ended.status == kNoSuchFunction)

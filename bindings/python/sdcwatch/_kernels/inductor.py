@@ -38,6 +38,9 @@ PATCHES = (
         needs=("PyCodeCache.modules.append",),
     ),
 )
+# Cooperative reductions meet at a barrier, and templates and scans may wait for other blocks too.
+_UNSYNCHRONISED = ("POINTWISE", "REDUCTION", "PERSISTENT_REDUCTION")
+_WAITS = re.compile(r"grid_barrier|lookback|semaphore")
 
 
 class CompiledKernel:
@@ -164,6 +167,7 @@ class _TritonKernel(CompiledKernel):
             launch.order = _C.SumOrder.by_data
         elif launch.is_generated:
             launch.order = _C.SumOrder.fixed
+            launch.has_independent_blocks = self._tuner.heuristic_type.name in _UNSYNCHRONISED and not _WAITS.search(self._source)
         launch.variant = f"{self._tuner.fn.src} {config}"
         return launch if all(map(is_plain, launch.constants)) else None
 

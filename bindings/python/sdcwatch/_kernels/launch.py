@@ -40,6 +40,7 @@ class Launch:
         self.order = _C.SumOrder.unknown
         self.is_generated = False  # Then it keeps within its views, and writes what it says.
         self.has_objects = False  # Some of its other arguments may have state.
+        self.has_independent_blocks = False  # As in `OpCall`.
         self.variant = ""  # What tells this kernel from others of its name.
         self._function = function
         self._origin = origin
@@ -70,7 +71,7 @@ class Launch:
             return None
 
     def let_go(self) -> bool:
-        """Drops the tensors, which a CUDA graph's memory pool must be free to reuse. False if the
+        """Drops the tensors, whose memory the job must be free to reuse. False if the
         call cannot be made later, since it has an object that may change."""
         self._leaves = [_HOLE if isinstance(leaf, Tensor) else leaf for leaf in self._leaves]
         self.tensors = [_HOLE] * len(self.tensors)

@@ -19,7 +19,7 @@ from urllib.parse import unquote_to_bytes
 from .. import _C
 from .._capture.tensor_file import OPERANDS, CaptureError, TensorFile
 from .._capture.writer import FORMAT
-from . import bundle, devices, trace
+from . import bundle, devices, sm_sets, trace
 from .factory import NoSuchFunction, import_from
 from .fake_process_group import init_fake_world
 from .kernels import Code
@@ -41,6 +41,9 @@ def _replay_member(request: Any, files: list[TensorFile], index: int, store: Pat
         init_fake_world(file.manifest["rank"], file.manifest["world_size"], present, store)
         calls = choose_calls(manifests, request["step"])[index]
         work = StepReplay(file, calls, request["factory"], device, present)
+    if request["locates"]:
+        sm_sets.locate(work, request["runs"], identity, Path(request["out"]))
+        return
     like = request["like"] and Path(request["like"])
     trace.record(work, request["runs"], identity, Path(request["out"]), like)
 

@@ -36,9 +36,10 @@ A matrix product that one device computes wrongly. It needs CUDA and cuBLAS alon
 Exit status: 0 it did not fail, 1 it failed, 2 it cannot tell. Give a second GPU of the same kind
 where there is one: another cuBLAS may round otherwise than the one that made expected.bin.
 
-report.json has the device, the versions, the failure rate and the bits that differed. a.bin, b.bin
-and c.bin are the operands, as product.h describes them. observed.bin is the wrong result, and
-expected.bin is the reference's. The operands are a small part of a training job's data and weights.
+report.json has the device, the SMs (by %smid) among which the fault is, the versions, the failure
+rate and the bits that differed. a.bin, b.bin and c.bin are the operands, as product.h describes
+them. observed.bin is the wrong result, and expected.bin is the reference's. The operands are a small
+part of a training job's data and weights.
 """
 
 

@@ -11,7 +11,7 @@ from .._capture import environment, tensor_file
 from .._capture.tensor_file import CaptureError, TensorFile
 from .._capture.values import TensorStage, encode, form_of
 from .._capture.writer import FORMAT as CAPTURE
-from .tracer import KeptEntry, Tracer
+from .tracer import KeptEntry, TraceEntry, Tracer
 
 FORMAT = "sdcwatch-trace"
 _MODULUS = 1 << 64
@@ -75,7 +75,8 @@ def record(work: Work, runs: int, identity: dict[str, Any], out: Path, like: Pat
         tensors["kept"] = kept.result
         right = expected[kept.index] if kept.index < len(expected) else None
         failures = sum(int(row[kept.index]) % _MODULUS != right for row in results)
-        _write_operation(path_in(out, rank, "-operation"), manifest, kept, failures / runs)
+        path = path_in(out, rank, "-operation")
+        write_operation(path, work, identity, entries[kept.index], kept, failures / runs)
     tensor_file.write(path_in(out, rank), FORMAT, manifest, tensors)
 
 
@@ -85,8 +86,8 @@ def _row(digests: list[int], length: int) -> Tensor:
     return torch.tensor(signed + [0] * (length - len(signed)), dtype=torch.int64, device="cpu")
 
 
-def _write_operation(
-    path: Path, trace: dict[str, Any], kept: KeptEntry, failure_rate: float
+def write_operation(
+    path: Path, work: Work, identity: dict[str, Any], entry: TraceEntry, kept: KeptEntry, failure_rate: float
 ) -> None:
     """Writes the kept operation as a capture of its own, which needs no model."""
     if kept.operation is None or kept.operation.namespace != "aten":
@@ -101,9 +102,9 @@ def _write_operation(
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     stage.complete()
-    keys = ("job_id", "run", "rank", "step", "node_id", "gpu_uuid", "pci_address", "platform")
-    entry = trace["entries"][kept.index]
-    manifest = {key: trace[key] for key in keys} | {
+    keys = ("job_id", "run", "rank", "step", "node_id", "gpu_uuid", "pci_address")
+    manifest = {key: (work.facts | identity)[key] for key in keys} | {
+        "platform": environment.platform_of(work.device),
         "kind": "operation",
         "operation": kept.operation.name(),
         "module": entry.module,

@@ -83,7 +83,7 @@ class GemmExCall final : public Rerun {
   }
 
   /// The copy uses sdcwatch's own handle and scalars, since the job may destroy its own.
-  [[nodiscard]] std::shared_ptr<Rerun> keep_for_graph(OpCall& /*call*/) override {
+  [[nodiscard]] std::shared_ptr<Rerun> detach(OpCall& /*call*/) override {
     auto copy = std::make_shared<GemmExCall>(*this);
     copy->is_kept_ = true;
     return copy;

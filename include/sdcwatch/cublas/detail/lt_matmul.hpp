@@ -80,7 +80,7 @@ class LtCall final : public Rerun {
   }
 
   /// The copy reads and writes nothing of the job's, not even its workspace.
-  [[nodiscard]] std::shared_ptr<Rerun> keep_for_graph(OpCall& call) override {
+  [[nodiscard]] std::shared_ptr<Rerun> detach(OpCall& call) override {
     if (!can_be_kept_) return nullptr;
     const LtProduct& p = product_;
     auto kept = std::make_shared<Kept>(Kept{copy_of(lt_, given_.operation), p.a.make(lt_),

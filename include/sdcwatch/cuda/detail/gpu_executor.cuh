@@ -2,6 +2,7 @@
 
 #include <sdcwatch/cuda/detail/gpu.cuh>
 #include <sdcwatch/cuda/detail/gpu_graphs.cuh>
+#include <sdcwatch/cuda/detail/green_sets.cuh>
 #include <sdcwatch/kernels/pass.cuh>
 #include <sdcwatch/verify/detail/check/executor.hpp>
 
@@ -25,6 +26,7 @@ class GpuExecutor final : public Executor {
     platform_ = mix(hash_text(properties.name), properties.multiProcessorCount);
     // Loading a kernel at its first launch would wait for the GPU, which may be in a collective.
     load(check_kernel<>);
+    load(sm_ids_kernel<kMostSms>);
     [&]<class... Passes>(std::variant<Passes...>* /*all*/) {
       (load(pass_kernel<Passes>), ...);
       resident_blocks_ = {blocks_per_sm(pass_kernel<Passes>) * properties.multiProcessorCount...};
@@ -40,6 +42,10 @@ class GpuExecutor final : public Executor {
   }
 
   [[nodiscard]] GraphDriver* graphs() noexcept override { return &graphs_; }
+
+  [[nodiscard]] std::unique_ptr<SmSets> split(unsigned least_sms) const override {
+    return split_gpu(device_, least_sms);
+  }
 
   [[nodiscard]] std::uint64_t stream_id(Stream stream) const override {
     const DeviceGuard guard(device_);

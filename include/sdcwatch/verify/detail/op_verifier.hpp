@@ -7,6 +7,7 @@
 //   check/    how a check is queued, and how its mismatch is confirmed and classified
 //   passes/   the loops over matrices, which the CPU and the GPU share
 //   graphs/   operations inside CUDA graphs
+//   sms/      which of a GPU's SMs a confirmed mismatch comes from
 
 #include <sdcwatch/monitor/detail/record/recorder.hpp>
 #include <sdcwatch/verify/detail/check/op_checker.hpp>
@@ -152,8 +153,8 @@ class OpVerifier final : public StepFollower {
   void make_room() {
     const TryLock lock(is_busy_);
     if (!lock || !has_arena_ || !is_on_gpu()) return;
-    await_checks(std::chrono::milliseconds(100));
-    if (!tracker_.queue.is_idle() || tracker_.has_open_mismatch()) return;
+    await_checks(std::chrono::steady_clock::now() + std::chrono::milliseconds(100));
+    if (!tracker_.queue.is_idle() || tracker_.holds_snapshot()) return;
     has_arena_ = has_allocated_ = false;
     ++tap_allocations_;
     tracker_.queue.free_arena();
@@ -188,11 +189,16 @@ class OpVerifier final : public StepFollower {
     if (steps_ended_ == 8 || steps_ended_ == 32 || steps_ended_ % 256 == 0) log_kernels(step);
   }
 
-  /// Queues nothing more, and waits a quarter of `close_timeout` at most for what is queued.
+  /// Waits a quarter of `close_timeout` at most for the checks that are queued, and for a sweep.
   void close() override {
     const TryLock lock(is_busy_);
     if (!lock || !is_active_.exchange(false)) return;
-    await_checks(shared_.config.close_timeout / 4);
+    const ReentryGuard reentry;
+    const auto deadline = std::chrono::steady_clock::now() + shared_.config.close_timeout / 4;
+    do {
+      await_checks(deadline);
+    } while (std::chrono::steady_clock::now() < deadline && tracker_.advance_sweep());
+    tracker_.end_sweep("no SM is named, since the job has ended first: run sdcwatch diagnose");
     tracker_.give_up();
     count_step(true);
     tracker_.twins.begin_step(0, false);
@@ -231,8 +237,7 @@ class OpVerifier final : public StepFollower {
 
   [[nodiscard]] Executor& executor() const noexcept { return tracker_.queue.executor(); }
 
-  void await_checks(std::chrono::nanoseconds patience) {
-    const auto deadline = std::chrono::steady_clock::now() + patience;
+  void await_checks(std::chrono::steady_clock::time_point deadline) {
     for (tracker_.collect();
          !tracker_.queue.is_idle() && std::chrono::steady_clock::now() < deadline;
          tracker_.collect())
@@ -245,7 +250,7 @@ class OpVerifier final : public StepFollower {
     site.obstacle = Obstacle::kGraph;
     if (!captures_.is_followed(site.before.id)) return;
     const auto chain = executor().graphs()->chain_since(site.before, call.stream);
-    if (chain) site.rerun = rerun.keep_for_graph(call);
+    if (chain) site.rerun = rerun.detach(call);
     if (!chain || !site.rerun || !call.is_portable) return;
     site.chain = *chain;
     site.call = std::make_unique<OpCall>(call);

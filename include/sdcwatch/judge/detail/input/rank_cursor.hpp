@@ -77,6 +77,8 @@ class RankCursor {
   }
   [[nodiscard]] std::vector<CallDigest> take_calls() noexcept { return std::exchange(calls_, {}); }
   [[nodiscard]] std::vector<ActEntry> take_acts() noexcept { return std::exchange(acts_, {}); }
+  /// The first that names SMs, or else the latest.
+  [[nodiscard]] const std::optional<SmEntry>& sms() const noexcept { return sms_; }
   /// The latest timestamp that has been read.
   [[nodiscard]] const Timestamp& timestamp() const noexcept { return timestamp_; }
   /// Null unless the latest timing that has been read is of `step`.
@@ -280,6 +282,9 @@ class RankCursor {
   void accept(const OverheadEntry& entry, GlobalNames& /*names*/) { overhead_.add(entry); }
   void accept(const KernelEntry& entry, GlobalNames& /*names*/) { kernels_.push_back(entry); }
   void accept(const CallDigest& call, GlobalNames& /*names*/) { calls_.push_back(call); }
+  void accept(const SmEntry& sms, GlobalNames& /*names*/) {
+    if (!sms_ || !sms_->names_sms()) sms_ = sms;
+  }
   void accept(const ActEntry& act, GlobalNames& /*names*/) { acts_.push_back(act); }
   void accept(const Timestamp& moment, GlobalNames& /*names*/) { timestamp_ = moment; }
   void accept(const Drop& drop, GlobalNames& /*names*/) { add_drop(drop); }
@@ -319,6 +324,7 @@ class RankCursor {
   std::vector<KernelEntry> kernels_;
   std::vector<CallDigest> calls_;
   std::vector<ActEntry> acts_;
+  std::optional<SmEntry> sms_;
   VerifyStats verify_stats_[2];
   double first_check_rates_[2] = {};
   OverheadTally overhead_;

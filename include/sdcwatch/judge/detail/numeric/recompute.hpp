@@ -32,7 +32,14 @@ class RecomputeCheck final : public AttemptCheck {
     // back.
     const std::uint64_t held = state_.is_finished ? 0 : std::min<std::uint64_t>(state_.rounds, 2);
     const auto excuse = [this](std::uint32_t rank, Step step) { return is_explained(rank, step); };
-    std::ranges::move(grader_.episodes(state_.rounds - held, excuse), std::back_inserter(all));
+    for (FindingSet::Episode& episode : grader_.episodes(state_.rounds - held, excuse)) {
+      Finding& finding = episode.finding;
+      if (finding.check == Check::kRecompute && finding.rank) {
+        if (const auto& sms = state_.by_rank[static_cast<std::uint32_t>(*finding.rank)]->sms())
+          finding.detail += "; " + sms->outcome;
+      }
+      all.push_back(std::move(episode));
+    }
   }
 
   void finish(AttemptVerdict& verdict) override {

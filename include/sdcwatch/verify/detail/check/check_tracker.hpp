@@ -4,6 +4,7 @@
 #include <sdcwatch/verify/detail/check/classify.hpp>
 #include <sdcwatch/verify/detail/check/operand_file.hpp>
 #include <sdcwatch/verify/detail/check/twins.hpp>
+#include <sdcwatch/verify/detail/sms/sm_sweep.hpp>
 
 namespace sdcwatch::detail {
 
@@ -73,6 +74,7 @@ class CheckTracker {
     queue.collect(
         [&](std::uint64_t number, std::optional<OpCheck> check, const CheckResult* result) {
           if (result != nullptr) stats.nanoseconds += result->nanoseconds;
+          if (sweep_ && sweep_->takes(number, result)) return;
           if (is_open(State::kConfirming) && number == open_->reruns_number) return close(result);
           if (check && result != nullptr) return read(std::move(*check), *result);
           // The result is lost, or the check was cut short. It ends here, and counts as not
@@ -81,7 +83,7 @@ class CheckTracker {
           has_lost = has_lost || result == nullptr;
           if (result != nullptr && has_snapshot(*result)) ++snapshot_epoch_;
         });
-    if (has_lost && !open_)
+    if (has_lost && !holds_snapshot())
       ++snapshot_epoch_;  // A lost check may have claimed the snapshot buffer.
   }
 
@@ -115,14 +117,30 @@ class CheckTracker {
     queue.resynchronise(stream);
     // The job may never use a stream again, and so never show what became of its checks.
     doubtful_steps_ = queue.has_doubtful_checks() ? doubtful_steps_ + 1 : 0;
-    if (doubtful_steps_ == kMaxDoubtfulSteps && !open_) ++snapshot_epoch_;
+    if (doubtful_steps_ == kMaxDoubtfulSteps && !holds_snapshot()) ++snapshot_epoch_;
     if (doubtful_steps_ == kMaxDoubtfulSteps && is_open(State::kConfirming)) give_up();
     retry_window.end_step();
+    advance_sweep();
     if (is_open(State::kMismatched) && !open_->check.rerun && ++open_->steps_waited > 2) give_up();
   }
 
   /// Whether the snapshot buffer is in use.
-  [[nodiscard]] bool has_open_mismatch() const noexcept { return open_ != nullptr; }
+  [[nodiscard]] bool holds_snapshot() const noexcept { return open_ || sweep_; }
+
+  /// Returns whether a sweep is still under way.
+  bool advance_sweep() {
+    const std::optional<std::string> outcome = sweep_ ? sweep_->advance(queue) : std::nullopt;
+    if (outcome) end_sweep(*outcome);
+    return sweep_ != nullptr;
+  }
+
+  void end_sweep(const std::string& outcome) {
+    if (!sweep_) return;
+    shared_.check_log.add(SmEntry{sweep_->step(), outcome.substr(0, kMaxTextBytes)});
+    sweep_->abandon();
+    sweep_.reset();
+    ++snapshot_epoch_;
+  }
 
   /// Logs the open mismatch, if there is one, as unconfirmed.
   void give_up() { close(nullptr); }
@@ -136,6 +154,9 @@ class CheckTracker {
   using State = OpCheck::State;
 
   static constexpr std::uint64_t kMaxDoubtfulSteps = 16;
+  static constexpr int kMaxSweeps = 2;
+  static constexpr std::string_view kLeftToReplay =
+      "no SM is named yet, since this kernel may need the whole GPU at once: run sdcwatch diagnose";
 
   /// The mismatch that holds the snapshot buffer.
   struct OpenMismatch {
@@ -144,6 +165,7 @@ class CheckTracker {
     int steps_waited = 0;
     std::uint64_t reruns_number = 0;  ///< In the queue, once it is kConfirming.
     std::string arguments{};          ///< From `Rerun::arguments`.
+    std::shared_ptr<Rerun> detached{};  ///< For a sweep.
   };
 
   [[nodiscard]] bool is_open(State state) const noexcept {
@@ -193,6 +215,7 @@ class CheckTracker {
       CheckQueue::Builder builder(queue, stream);
       builder.rerun(check.call, snapshot_of(check), rerun, check.entry.transform, check.loose);
       open_->arguments = rerun.arguments();
+      if (may_sweep(check.call)) open_->detached = rerun.detach(check.call);
       open_->reruns_number = builder.handle().number;
       check.state = State::kConfirming;
     } catch (const std::exception&) {
@@ -209,9 +232,23 @@ class CheckTracker {
     OpCheck& check = closed->check;
     const bool is_evidence = reruns == nullptr || classify(check, closed->result, *reruns);
     finish(check, is_evidence);
-    if (is_evidence && !check.entry.may_be_rounding &&
-        (check.entry.outcome == CheckOutcome::kTransient || check.entry.is_conclusive))
-      files_.save(check, closed->arguments, snapshot_of(check), queue.executor());
+    if (!is_evidence || check.entry.may_be_rounding ||
+        (check.entry.outcome != CheckOutcome::kTransient && !check.entry.is_conclusive))
+      return;
+    const Addresses snapshot = snapshot_of(check);
+    files_.save(check, closed->arguments, snapshot, queue.executor());
+    if (closed->detached) {
+      --snapshot_epoch_;  // The sweep holds the buffer now.
+      ++sweeps_;
+      check.rerun = closed->detached;
+      sweep_ = std::make_unique<SmSweep>(std::move(check), snapshot);
+    } else if (queue.executor().is_on_gpu() && sweeps_ == 0 && !std::exchange(has_declined_, true)) {
+      shared_.check_log.add(SmEntry{check.entry.step, std::string(kLeftToReplay)});
+    }
+  }
+
+  [[nodiscard]] bool may_sweep(const OpCall& call) const noexcept {
+    return call.has_independent_blocks && sweeps_ < kMaxSweeps && queue.executor().is_on_gpu();
   }
 
   /// Enters kClassified. The profile always learns from the outcome, and the log only if it says
@@ -238,6 +275,9 @@ class CheckTracker {
   SharedState& shared_;
   OperandFiles files_;
   std::unique_ptr<OpenMismatch> open_;
+  std::unique_ptr<SmSweep> sweep_;
+  int sweeps_ = 0;
+  bool has_declined_ = false;
   /// The device gives the snapshot buffer to the first mismatch of each epoch. The host frees the
   /// buffer by starting the next epoch, which needs no launch.
   std::uint64_t snapshot_epoch_ = 1;

@@ -5,6 +5,7 @@
 #include <sdcwatch/verify/detail/passes/bounds.hpp>
 #include <sdcwatch/verify/detail/passes/deviation.hpp>
 #include <sdcwatch/verify/detail/passes/exact.hpp>
+#include <sdcwatch/verify/detail/sms/sm_sets.hpp>
 #include <variant>
 
 namespace sdcwatch::detail {
@@ -34,6 +35,10 @@ class Executor {
   [[nodiscard]] virtual bool is_capturing_graph(Stream stream) const = 0;
   /// Null on a CPU.
   [[nodiscard]] virtual GraphDriver* graphs() noexcept { return nullptr; }
+  /// Sets of at least so many SMs. Throws if the device cannot be split.
+  [[nodiscard]] virtual std::unique_ptr<SmSets> split(unsigned /*least_sms*/) const {
+    throw Error("a CPU has none");
+  }
   /// Equal only for work that runs in order. One stream handle may stand for a stream per thread.
   [[nodiscard]] virtual std::uint64_t stream_id(Stream stream) const = 0;
   /// Runs work that the job did not call for, and for which another GPU may be current.

@@ -80,6 +80,7 @@ class GraphVerifier {
     void run(Addresses& addresses, Stream stream) override { inner->run(addresses, stream); }
     void release() noexcept override { inner->release(); }
     [[nodiscard]] std::shared_ptr<Rerun> keep() const override { return inner; }
+    [[nodiscard]] std::shared_ptr<Rerun> detach(OpCall& /*call*/) override { return inner; }
     [[nodiscard]] std::string arguments() const override { return inner->arguments(); }
 
     std::shared_ptr<Rerun> inner;

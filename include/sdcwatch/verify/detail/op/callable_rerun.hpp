@@ -25,7 +25,7 @@ class CallableRerun final : public Rerun {
     }
   }
 
-  [[nodiscard]] std::shared_ptr<Rerun> keep_for_graph(OpCall& /*call*/) override {
+  [[nodiscard]] std::shared_ptr<Rerun> detach(OpCall& /*call*/) override {
     using Copy = std::decay_t<Callable>;
     if constexpr (kTakesStream && std::copy_constructible<Copy>)
       return std::make_shared<CallableRerun<Copy, Apply>>(callable_, apply_);

@@ -67,9 +67,9 @@ class Rerun {
   /// A copy that outlives the job's call, or null. Without one, the reruns of a mismatch must wait
   /// for the next identical call.
   [[nodiscard]] virtual std::shared_ptr<Rerun> keep() const { return nullptr; }
-  /// Like `keep`, for a call that a CUDA graph has captured. The copy may run at any time, and in
-  /// any stream. It may add to `call` what it needs for that.
-  [[nodiscard]] virtual std::shared_ptr<Rerun> keep_for_graph(OpCall& /*call*/) { return keep(); }
+  /// Like `keep`, but the copy may run at any time and in any stream, as it must for a CUDA graph or
+  /// a set of SMs. It may add to `call` what it needs for that.
+  [[nodiscard]] virtual std::shared_ptr<Rerun> detach(OpCall& /*call*/) { return keep(); }
   /// The other arguments, as a JSON value, for the file of a mismatch's operands.
   [[nodiscard]] virtual std::string arguments() const { return "null"; }
 };
@@ -137,6 +137,8 @@ struct OpCall {
   /// False if a run can take no copy in place of some operand that it only reads.
   bool is_portable = true;
   bool is_in_graph = false;  ///< A replay makes the first run, and the others are eager.
+  /// No block of its kernels waits for another, so they end however few SMs they get.
+  bool has_independent_blocks = false;
   Stream stream = nullptr;
   std::array<Operand, kMaxOperands> slots{};
   std::size_t count = 0;
