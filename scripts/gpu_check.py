@@ -150,7 +150,7 @@ def test_health(check: Check, gpus: int, unless: str) -> None:
 
 def sanitize(check: Check, unless: str) -> None:
     for tool, tags in [
-        ("memcheck", "[scan],[torch],[verify]"),
+        ("memcheck", "[scan],[torch],[verify],[graph]"),
         ("racecheck", "[torch]"),
         ("synccheck", "[scan]"),
     ]:
@@ -165,6 +165,7 @@ def measure(check: Check, no_programs: str, no_package: str) -> None:
     count = (sys.executable, "bench/hot_loop.py", check.folder / "tests/cuda/liball_kernels.a")
     check.run("instructions", *count, limit=40, unless=no_programs or lacking("cuobjdump"))
     check.run("the hooks' time", check.python, "bench/torch_host.py", limit=60, unless=no_package)
+    check.run("CUDA graphs", check.python, "bench/torch_graphs.py", limit=90, unless=no_package)
 
 
 def time_jobs(check: Check, gpus: int, no_package: str) -> None:

@@ -4,7 +4,7 @@ if(NOT SDCWATCH_CUDA)
 endif()
 
 sdcwatch_unity_executable(cuda_tests scan_test.cu scan_list_test.cu monitor_test.cu divergence_test.cu torch_test.cu
-                          passes_test.cu verify_test.cu)
+                          passes_test.cu verify_test.cu graph_test.cu)
 target_link_libraries(cuda_tests PRIVATE test_support catch_main sdcwatch_nccl)
 # The shim must come before cuBLAS.
 target_link_libraries(cuda_tests PRIVATE sdcwatch_gemm CUDA::cublas CUDA::cublasLt)
@@ -55,6 +55,7 @@ add_cuda_test(ring 1)
 add_cuda_test(monitor 1)
 add_cuda_test(torch 1)
 add_cuda_test(verify 1)
+add_cuda_test(graph 1)
 add_cuda_test(reset 1)
 add_cuda_test(nccl 3)
 

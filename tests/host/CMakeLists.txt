@@ -2,7 +2,7 @@ sdcwatch_unity_executable(host_tests scan_test.cpp digest_test.cpp sketch_test.c
                           replica_test.cpp conservation_test.cpp statistics_test.cpp gap_test.cpp last_clean_test.cpp
                           verify_test.cpp check_states_test.cpp faults_test.cpp replay_test.cpp narrowing_test.cpp
                           pace_test.cpp hang_test.cpp budget_test.cpp turns_test.cpp lineage_test.cpp
-                          onsets_test.cpp)
+                          onsets_test.cpp sm_sets_test.cpp)
 target_include_directories(host_tests PRIVATE ${PROJECT_SOURCE_DIR}/tools)
 target_link_libraries(host_tests PRIVATE test_support catch_main)
 foreach(tag scan digest sketch log monitor judge verify faults replay pace hang budget lineage)

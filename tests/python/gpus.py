@@ -51,11 +51,11 @@ def need(devices=1, simulator=False):
         pytest.skip(f"needs {devices} GPUs")
 
 
-def command(*words, devices=1, faults=(), stats=None, delay_us=None):
+def command(*words, devices=1, faults=(), stats=None, delay_us=None, sms=None):
     """Gives the command that runs `words` on that many devices, or skips the calling test.
 
-    `faults` (a list), `stats` and `delay_us` are cudasim's --fault, --stats and --delay-us. The
-    first two need it. Real GPUs have their own delays, so there the third is ignored.
+    `faults` (a list), `stats`, `delay_us` and `sms` are cudasim's options. The first two need it,
+    and real GPUs ignore the others.
     """
     need(devices, simulator=bool(faults or stats))
     path = [Path(__file__).parent, jobs.EXAMPLES, os.environ.get("PYTHONPATH")]
@@ -70,6 +70,7 @@ def command(*words, devices=1, faults=(), stats=None, delay_us=None):
         start += [f"--fault={fault}" for fault in faults]
         start += [f"--stats={stats}"] if stats else []
         start += [f"--delay-us={delay_us}"] if delay_us is not None else []
+        start += [f"--sms={sms}"] if sms else []
     return [*map(str, start), *map(str, words)]
 
 

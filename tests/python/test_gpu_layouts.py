@@ -76,11 +76,8 @@ def test_watching_changes_no_bit_and_a_healthy_run_is_clean(launch_on_gpus, out,
     assert "sdcwatch:" not in launch_on_gpus.output
     verdict = analyze(out)
     assert (verdict["findings"], verdict["steps"]) == ([], STEPS)
-    # What a graph replays is out of reach, and that may be most of the work.
-    unverified = [kernel["reason"] for kernel in verdict["kernels"]["unverified"]]
-    is_out_of_reach = layout.is_graphed and verdict["coverage"]["recompute"]["reachable"] < 0.5
-    assert ("graph" in unverified) == layout.is_graphed
-    assert [gap["kind"] for gap in verdict["gaps"]] == ["unchecked"] * is_out_of_reach
+    assert "graph" not in [kernel["reason"] for kernel in verdict["kernels"]["unverified"]]
+    assert verdict["gaps"] == []
     assert verdict["coverage"]["conservation"]["checked"] > 0
 
 
@@ -101,18 +98,11 @@ def findings_on(kind, layout, launch, out, by_simulator, **settings):
     return {(f["grade"], f["check"], f["component"]) for f in placed}
 
 
-def assert_gemm_is_found(layout, found):
-    # The GEMMs of a graph are not run again, but this fault stays, so it strikes the tests between
-    # replays too. So short a job confirms one or two of those, and a proof can take three.
-    grades = ("proof", "suspicion") if layout.is_graphed else ("proof",)
-    assert found & {(grade, "recompute", "gpu") for grade in grades}
-
-
 @each_layout
 def test_a_faulty_gemm_is_found_on_its_rank_and_gpu(launch_on_gpus, out, layout):
     found = findings_on("gemm", layout, launch_on_gpus, out, gpus.simulated())
 
-    assert_gemm_is_found(layout, found)
+    assert ("proof", "recompute", "gpu") in found
 
 
 ONE_BIT = {
@@ -149,7 +139,4 @@ def test_the_drills_that_real_gpus_get_are_found_too(launch_on_gpus, out, kind, 
 
     found = findings_on(kind, QUICK[name], launch_on_gpus, out, by_simulator=False)
 
-    if kind == "gemm":
-        assert_gemm_is_found(QUICK[name], found)
-    else:
-        assert ONE_BIT[kind] in found
+    assert ONE_BIT.get(kind, ("proof", "recompute", "gpu")) in found

@@ -269,24 +269,15 @@ def test_a_hook_that_fails_costs_one_warning_and_a_gap(launch, out):
     assert ["ZeroDivisionError" in gap["detail"] for gap in verdict["gaps"]] == [True]
 
 
-def graphed_step(has_replay_hooks):
+def graphed_step():
     """Without a GPU, only the graph is a stand-in: its replay runs the step past every hook."""
-    graphs = torch.cuda.graphs
-    if not has_replay_hooks:  # As in torch 2.11.
-        vars(graphs).pop("register_graph_replay_end_hook", None)
 
     class Graph:
-        def capture_begin(self):
-            pass
-
-        def capture_end(self):
-            pass
+        capture_begin = capture_end = reset = raw_cuda_graph = raw_cuda_graph_exec = lambda _: None
 
         def replay(self):
             for parameter in model.parameters():
                 parameter.data += 1e-3
-            if has_replay_hooks:
-                graphs._run_global_hooks(graphs._global_replay_end_hooks, self)
 
     torch.cuda.CUDAGraph = Graph
     model, optimizer, batches = ddp_job()
@@ -304,12 +295,8 @@ def graphed_step(has_replay_hooks):
     return sdcwatch.scan(model.module.head.weight).digest
 
 
-@pytest.mark.parametrize("has_replay_hooks", [False, True])
-def test_a_step_that_a_graph_replays_ends_after_each_replay(launch, out, has_replay_hooks):
-    if has_replay_hooks and not hasattr(torch.cuda.graphs, "register_graph_replay_end_hook"):
-        pytest.skip("this torch has no hooks for replays")
-
-    digests = launch(2, graphed_step, has_replay_hooks, env={"SDCWATCH_OUT": out})
+def test_a_step_that_a_graph_replays_ends_after_each_replay(launch, out):
+    digests = launch(2, graphed_step, env={"SDCWATCH_OUT": out})
 
     rows = [row for row in dump(out, "replica") if row.get("site") == "head.weight"]
     assert [row["step"] for row in rows] == list(range(8)) and int(

@@ -25,7 +25,6 @@ class WatchedGraph {
   /// See `GraphVerifier::end_capture`.
   void end_capture() {
     checks_.end_capture();
-    is_given_up_ = false;  // The copy has all edits so far.
     monitor_->budget().note([&](detail::Demand& demand) {
       left_out_ = demand.recomputes_left_out - std::min(left_out_, demand.recomputes_left_out);
       demand.recomputes_left_out -= left_out_;

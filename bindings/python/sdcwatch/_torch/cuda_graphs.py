@@ -6,6 +6,7 @@ the wrong side of the graph's edge. And a replay may have to launch another exec
 """
 
 import functools
+import sys
 from typing import Any
 
 from .patching import Original, Patch, Session, lookup
@@ -51,7 +52,9 @@ def _reset(session: Session, original: Original, graph: Any, /, *args: Any, **kw
 
 
 def _expose(session: Session, original: Original, graph: Any, /, *args: Any, **kwargs: Any) -> Any:
-    session.graphs.expose(graph)
+    """Torch itself asks for the handles only to read them, as for a profile's annotations."""
+    if not sys._getframe(2).f_globals.get("__name__", "").startswith("torch."):
+        session.graphs.expose(graph)
     return original(graph, *args, **kwargs)
 
 

@@ -4,6 +4,7 @@
 
 #include <sdcwatch/cuda/detail/runtime.cuh>
 #include <sdcwatch/kernels/sm_ids.cuh>
+#include <sdcwatch/monitor/detail/drain/drop_counters.hpp>
 #include <sdcwatch/verify/detail/sms/sm_sets.hpp>
 
 namespace sdcwatch::detail {

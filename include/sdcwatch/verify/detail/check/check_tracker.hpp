@@ -119,6 +119,7 @@ class CheckTracker {
     doubtful_steps_ = queue.has_doubtful_checks() ? doubtful_steps_ + 1 : 0;
     if (doubtful_steps_ == kMaxDoubtfulSteps && !holds_snapshot()) ++snapshot_epoch_;
     if (doubtful_steps_ == kMaxDoubtfulSteps && is_open(State::kConfirming)) give_up();
+    if (doubtful_steps_ == kMaxDoubtfulSteps) end_sweep("no SM is named, since the ring was full");
     retry_window.end_step();
     advance_sweep();
     if (is_open(State::kMismatched) && !open_->check.rerun && ++open_->steps_waited > 2) give_up();
