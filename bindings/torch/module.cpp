@@ -14,6 +14,7 @@
 #include "tensors/module_hooks.hpp"
 #include "verify/hook.hpp"
 #include "verify/python_call.hpp"
+#include "verify/watched_graph.hpp"
 #include "work/updates.hpp"
 
 namespace sdcwatch::pytorch {
@@ -120,6 +121,9 @@ void bind_recording(py::module_& module) {
                r.record_loss(loss, local);
              });
            })
+      .def(
+          "make_room", [](TorchMonitor& r) { r.guarded([&] { r.verifier().make_room(); }); },
+          WithoutGil())
       .def("seek_twins", [](TorchMonitor& r) { r.verifier().seek_twins(); })
       .def("expect_padding", [](TorchMonitor& r) { r.recorder().collectives().expect_padding(); })
       .def("note_unwatched",
@@ -286,11 +290,38 @@ void bind_operations(py::module_& module) {
         VerifyGate::open_for(monitor);
       },
       py::arg().none());
+  py::class_<detail::SmSets>(module, "SmSets")
+      .def(py::init(&sets_of_sms))
+      .def("__len__", &detail::SmSets::count)
+      .def("open", [](detail::SmSets& sets, std::size_t index) { return reinterpret_cast<std::uintptr_t>(sets.open(index)); })
+      .def("sms", &detail::SmSets::sms);
+  py::class_<detail::SmEvidence>(module, "SmEvidence")
+      .def(py::init([](const std::vector<std::pair<std::vector<int>, std::vector<std::uint64_t>>>& sets) {
+        std::vector<detail::SetRuns> all;
+        all.reserve(sets.size());
+        for (const auto& [sms, digests] : sets) all.push_back({sms, digests});
+        return weigh(all);
+      }))
+      .def_readonly("sms", &detail::SmEvidence::sms)
+      .def_readonly("failures", &detail::SmEvidence::failures)
+      .def_readonly("runs", &detail::SmEvidence::runs)
+      .def_readonly("is_steady", &detail::SmEvidence::is_steady)
+      .def_property_readonly("names_sms", &detail::SmEvidence::names_sms)
+      .def_property_readonly("wants_more_runs", &detail::SmEvidence::wants_more_runs)
+      .def("__str__", [](const detail::SmEvidence& found) { return describe(found); });
   module.def("verify_op", OperationHook::opt_in);
   module.def("is_taking_census", Census::is_under_way);
   module.def("verify_calls", PythonHook::wrap);
   module.def("forget_operations", VerifyGate::start_afresh);
-  module.def("expect_capture", VerifyGate::expect_capture);
+  module.def("expect_capture", [](bool is_under_way) {
+    VerifyGate::expect_capture(is_under_way);
+    SideStream::expect_capture(is_under_way);
+  });
+  py::class_<WatchedGraph>(module, "WatchedGraph")
+      .def(py::init<const std::shared_ptr<TorchMonitor>&>())
+      .def("end_capture", &WatchedGraph::end_capture)
+      .def("give_up", &WatchedGraph::give_up)
+      .def("replay", &WatchedGraph::replay);
   module.def("hook_shim",
              [] { return hook_shim([]() noexcept { const Census::Counted gemm(true); }); });
 }

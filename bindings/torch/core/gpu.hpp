@@ -1,6 +1,6 @@
 #pragma once
 
-// All that the extension needs of CUDA. nvcc sees no torch header, and the rest sees no CUDA one.
+// All that the extension needs of CUDA. nvcc sees no torch header, and the rest calls no CUDA function.
 // gpu.cu implements it, and no_gpu.cpp stands in where there is no toolkit or no CUDA torch.
 
 #include <sdcwatch/faults/faults.hpp>
@@ -14,6 +14,8 @@ std::shared_ptr<detail::Device> open_gpu(int device, std::uint64_t ring_records,
                                          std::uint64_t first_step);
 
 std::unique_ptr<detail::Executor> executor_on_gpu(int device);
+
+std::unique_ptr<detail::SmSets> sets_of_sms(int device, unsigned least_sms);
 
 struct BackupPiece {
   const void* from;
