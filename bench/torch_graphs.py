@@ -21,7 +21,9 @@ def step_times(arguments: argparse.Namespace, settings: dict[str, Any] | None) -
     """For each replay, the seconds until the host and until the GPU were done with it."""
     torch.manual_seed(0)
     width = arguments.width
-    blocks = ((nn.LayerNorm(width), nn.Linear(width, width), nn.GELU()) for _ in range(arguments.layers))
+    blocks = (
+        (nn.LayerNorm(width), nn.Linear(width, width), nn.GELU()) for _ in range(arguments.layers)
+    )
     model = nn.Sequential(*(nn.Sequential(*block) for block in blocks)).to("cuda", torch.bfloat16)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True, capturable=True)
     x = torch.randn(2 * width, width, device="cuda", dtype=torch.bfloat16)

@@ -293,15 +293,19 @@ void bind_operations(py::module_& module) {
   py::class_<detail::SmSets>(module, "SmSets")
       .def(py::init(&sets_of_sms))
       .def("__len__", &detail::SmSets::count)
-      .def("open", [](detail::SmSets& sets, std::size_t index) { return reinterpret_cast<std::uintptr_t>(sets.open(index)); })
+      .def("open",
+           [](detail::SmSets& sets, std::size_t index) {
+             return reinterpret_cast<std::uintptr_t>(sets.open(index));
+           })
       .def("sms", &detail::SmSets::sms);
   py::class_<detail::SmEvidence>(module, "SmEvidence")
-      .def(py::init([](const std::vector<std::pair<std::vector<int>, std::vector<std::uint64_t>>>& sets) {
-        std::vector<detail::SetRuns> all;
-        all.reserve(sets.size());
-        for (const auto& [sms, digests] : sets) all.push_back({sms, digests});
-        return weigh(all);
-      }))
+      .def(py::init(
+          [](const std::vector<std::pair<std::vector<int>, std::vector<std::uint64_t>>>& sets) {
+            std::vector<detail::SetRuns> all;
+            all.reserve(sets.size());
+            for (const auto& [sms, digests] : sets) all.push_back({sms, digests});
+            return weigh(all);
+          }))
       .def_readonly("sms", &detail::SmEvidence::sms)
       .def_readonly("failures", &detail::SmEvidence::failures)
       .def_readonly("runs", &detail::SmEvidence::runs)

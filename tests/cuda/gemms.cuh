@@ -132,7 +132,8 @@ struct InspectedMonitor : sdcwatch::cuda::Monitor {
 };
 
 struct Watched {
-  explicit Watched(std::uint64_t ring_records = 1 << 14) : Watched(Config{.ring_records = ring_records, .verify = 1}) {}
+  explicit Watched(std::uint64_t ring_records = 1 << 14)
+      : Watched(Config{.ring_records = ring_records, .verify = 1}) {}
   explicit Watched(Config config)
       : monitor([&] {
           config.out = folder.path;

@@ -51,9 +51,9 @@ TEST_CASE("A graph's GEMMs are verified, and no bit of the job's changes", "[gra
 
 TEST_CASE("A fault inside replays alone stops a job whose graph ends its steps", "[graph]") {
   std::vector<Proof> proofs;
-  Watched watched({.verify = 1,
-                   .on_fault = OnFault::kStop,
-                   .on_proof = [&](const Proof& proof) { proofs.push_back(proof); }});
+  Watched watched({.verify = 1, .on_fault = OnFault::kStop, .on_proof = [&](const Proof& proof) {
+                     proofs.push_back(proof);
+                   }});
   const OwnedStream stream;
   const DeviceArray<float> a(normal_values(32, 1)), b(normal_values(32, 2));
   const DeviceArray<unsigned> calls(std::vector{0U});
@@ -83,7 +83,8 @@ TEST_CASE("A fault inside replays alone stops a job whose graph ends its steps",
   CHECK(proofs.at(0).step == 29);
 }
 
-TEST_CASE("At a small share, all of a graph's sites have their turns, at the eager rate", "[graph]") {
+TEST_CASE("At a small share, all of a graph's sites have their turns, at the eager rate",
+          "[graph]") {
   constexpr int kSites = 12;
   constexpr int kSteps = 240;
   Watched watched({.verify = 0.05});
@@ -99,7 +100,8 @@ TEST_CASE("At a small share, all of a graph's sites have their turns, at the eag
            {Tensor(b.get(), 32, Dtype::kFloat32), Access::kWrite}},
           [count = &count](std::span<void* const> at, cudaStream_t in) {
             *count += is_capturing(in) ? 0 : 1;
-            halve_kernel<<<1, 32, 0, in>>>(static_cast<float*>(at[0]), static_cast<float*>(at[1]), nullptr);
+            halve_kernel<<<1, 32, 0, in>>>(static_cast<float*>(at[0]), static_cast<float*>(at[1]),
+                                           nullptr);
           },
           stream);
     }
@@ -126,7 +128,8 @@ TEST_CASE("A callable that takes no stream is never kept, and counts as out of r
         "halve", {{Tensor(a.get(), 32, Dtype::kFloat32), Access::kUpdate}},
         [&](std::span<void* const> at) {
           ++calls;
-          halve_kernel<<<1, 32, 0, stream>>>(static_cast<float*>(at[0]), static_cast<float*>(at[0]), nullptr);
+          halve_kernel<<<1, 32, 0, stream>>>(static_cast<float*>(at[0]), static_cast<float*>(at[0]),
+                                             nullptr);
         },
         stream);
   });

@@ -43,7 +43,8 @@ TEST_CASE("A kernel that varies alike on all sets convicts none", "[verify]") {
 
   for (const unsigned one_in : {2, 10, 50, 200, 1000}) {
     for (int trial = 0; trial < 100; ++trial) {
-      const auto found = weigh(runs_on(sets, [&](int) { return random() % one_in == 0 ? random() : 7; }));
+      const auto found =
+          weigh(runs_on(sets, [&](int) { return random() % one_in == 0 ? random() : 7; }));
       convictions += found.names_sms() && !found.wants_more_runs() ? 1 : 0;
     }
   }

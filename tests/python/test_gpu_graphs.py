@@ -13,7 +13,9 @@ GEMM = "op=gemm,bit=3,count=1"
 
 
 def wrong_sites(out):
-    return {row["site"].split(" #")[0] for row in dump(out, "trial") if row["ruling"] == "transient"}
+    return {
+        row["site"].split(" #")[0] for row in dump(out, "trial") if row["ruling"] == "transient"
+    }
 
 
 @pytest.mark.parametrize("kind", ["step", "passes", "layers", "trees", "watched late"])
@@ -29,10 +31,14 @@ def test_a_graph_is_verified_and_changes_no_bit(launch_on_gpus, tmp_path, kind):
     verdict = analyze(tmp_path / "sound")
     assert (verdict["verdict"], verdict["gaps"], verdict["steps"]) == ("clean", [], STEPS)
     assert verdict["coverage"]["recompute"]["checked"] > 0.5
-    barred = {each["name"] for each in verdict["kernels"]["unverified"] if each["reason"] == "graph"}
+    barred = {
+        each["name"] for each in verdict["kernels"]["unverified"] if each["reason"] == "graph"
+    }
     assert barred == ({"aten::native_dropout"} if kind == "step" else set())
     if kind == "passes":
-        compared = [row["step"] for row in dump(tmp_path / "sound", "checkpointing") if row["checked"]]
+        compared = [
+            row["step"] for row in dump(tmp_path / "sound", "checkpointing") if row["checked"]
+        ]
         assert max(compared) == STEPS - 1
     for name in faults:
         proofs = [f for f in blamed(tmp_path / name) if f[:3] == ("proof", "gpu", 0)]

@@ -24,8 +24,8 @@ class SideStream {
     return outside_stream(device, handle_);
   }
 
-  /// Call it just after a CUDA graph's capture has begun, and just before it ends. The capture would
-  /// fail if a side stream had joined it, and the job had not waited for that.
+  /// Call it just after a CUDA graph's capture has begun, and just before it ends. The capture
+  /// would fail if a side stream had joined it, and the job had not waited for that.
   static void expect_capture(bool is_under_way) {
     Capture& capture = current_capture();
     const std::lock_guard lock(capture.mutex);

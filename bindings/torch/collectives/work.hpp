@@ -116,7 +116,8 @@ class WatchedWork final : public c10d::Work {
   Future after_side_scans(const Future& parent) {
     const std::optional<c10::Stream> side = calls_[0]->side_stream();
     if (!side || parent->hasError() ||
-        (calls_[0]->is_in_graph() && !(calls_[0]->is_capturing_still() && SideStream::join_capture(*side)))) {
+        (calls_[0]->is_in_graph() &&
+         !(calls_[0]->is_capturing_still() && SideStream::join_capture(*side)))) {
       give_up();
       return parent;
     }

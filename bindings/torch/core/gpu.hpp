@@ -1,7 +1,8 @@
 #pragma once
 
-// All that the extension needs of CUDA. nvcc sees no torch header, and the rest calls no CUDA function.
-// gpu.cu implements it, and no_gpu.cpp stands in where there is no toolkit or no CUDA torch.
+// All that the extension needs of CUDA. nvcc sees no torch header, and the rest calls no CUDA
+// function. gpu.cu implements it, and no_gpu.cpp stands in where there is no toolkit or no CUDA
+// torch.
 
 #include <sdcwatch/faults/faults.hpp>
 #include <sdcwatch/verify/detail/check/executor.hpp>

@@ -26,8 +26,9 @@ class AtenCall final : public detail::Rerun {
     const c10::FunctionSchema& schema = op_.schema();
     call.name = c10::toString(schema.operator_name());
     call.order = order();
-    call.has_independent_blocks = traits_.is_aten && traits_.order == SumOrder::kFixed &&
-                                  (traits_.major == nullptr || traits_.major->arithmetic == MajorOp::kNegligible);
+    call.has_independent_blocks =
+        traits_.is_aten && traits_.order == SumOrder::kFixed &&
+        (traits_.major == nullptr || traits_.major->arithmetic == MajorOp::kNegligible);
     call.setting = note_context(call, values).settings();
     arguments_.resize(values.size());
     if (is_transfer(values)) return false;

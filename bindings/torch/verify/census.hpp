@@ -86,8 +86,7 @@ class Census {
     ++all.steps;
     const bool is_due = (all.steps == 1 && monitor.device().is_cuda()) || all.steps == 5 ||
                         all.steps == 200 || all.steps % 4096 == 0;
-    if (!is_due || all.is_unread ||
-        !monitor.verifier().is_active() || monitor.is_capturing_graph())
+    if (!is_due || all.is_unread || !monitor.verifier().is_active() || monitor.is_capturing_graph())
       return false;
     all.device = monitor.device();
     all.counted_ns = 0;

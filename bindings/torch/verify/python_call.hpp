@@ -29,8 +29,9 @@ class PythonCall final : public detail::Rerun {
     call.name = launch_.attr("name").cast<std::string>();
     std::optional<at::Generator> generator;
     if (!takes_pointers_) generator = RerunContext::default_generator(device_);
-    call.setting = detail::mix(context_.emplace(call, device_, !takes_pointers_, generator).settings(),
-                               hash_of("setting"));
+    call.setting =
+        detail::mix(context_.emplace(call, device_, !takes_pointers_, generator).settings(),
+                    hash_of("setting"));
     call.identity = hash_of("identity");
     return add_operands(call, launch_.attr("tensors").cast<std::vector<at::Tensor>>(),
                         launch_.attr("is_written").cast<std::vector<bool>>());

@@ -19,7 +19,8 @@ class WatchedGraph {
       : monitor_(monitor),
         checks_(std::shared_ptr<detail::OpVerifier>(monitor, &monitor->verifier()),
                 monitor->stream()) {
-    monitor_->budget().note([&](detail::Demand& demand) { left_out_ = demand.recomputes_left_out; });
+    monitor_->budget().note(
+        [&](detail::Demand& demand) { left_out_ = demand.recomputes_left_out; });
   }
 
   /// See `GraphVerifier::end_capture`.
@@ -41,7 +42,8 @@ class WatchedGraph {
     const Stream stream = monitor_->stream();
     const py::gil_scoped_release others_may_run;
     if (std::exchange(is_given_up_, false) || own == nullptr) checks_.give_up();
-    monitor_->budget().note([&](detail::Demand& demand) { demand.recomputes_left_out += left_out_; });
+    monitor_->budget().note(
+        [&](detail::Demand& demand) { demand.recomputes_left_out += left_out_; });
     checks_.replay(stream, [&](void* variant) {
       const py::gil_scoped_acquire gil;
       std::optional<StandIn> stand_in;

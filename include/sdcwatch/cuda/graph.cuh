@@ -38,8 +38,8 @@ class Graph {
   void launch(cudaStream_t stream) {
     checks_->replay(stream, [&](void* variant) {
       detail::checked("launch a graph", [&] {
-        return cudaGraphLaunch(variant != nullptr ? static_cast<cudaGraphExec_t>(variant) : own_.get(),
-                               stream);
+        return cudaGraphLaunch(
+            variant != nullptr ? static_cast<cudaGraphExec_t>(variant) : own_.get(), stream);
       });
     });
     detail::Recorder& recorder = verifier_->recorder();

@@ -102,7 +102,8 @@ class Monitor {
   }
 
   /// Ask after each `step`. It turns true after the same step on all ranks, under
-  /// `OnFault::kStop` or at an operator's request. If `step` is in a CUDA graph, that must be a `cuda::Graph`.
+  /// `OnFault::kStop` or at an operator's request. If `step` is in a CUDA graph, that must be a
+  /// `cuda::Graph`.
   [[nodiscard]] bool should_stop() const noexcept {
     const detail::SharedState& shared = recorder_->shared();
     return shared.step != 0 && shared.control.stops_after(shared.step - 1);

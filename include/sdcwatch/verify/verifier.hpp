@@ -19,8 +19,8 @@ class Graph;
 /// first call throws passes through. Any thread may use a verifier.
 ///
 /// A callable may take the stream as a last argument. Only such a one is verified inside a
-/// `cuda::Graph`. There it is copied, and called after replays for as long as the graph lives, so it
-/// must hold by value all that it uses.
+/// `cuda::Graph`. There it is copied, and called after replays for as long as the graph lives, so
+/// it must hold by value all that it uses.
 class Verifier {
  public:
   /// Throws `ConfigError` if the monitor has one already, or watches a GPU.
@@ -39,8 +39,9 @@ class Verifier {
         name, true, stream,
         {const_cast<void*>(gemm.a.data), const_cast<void*>(gemm.b.data),
          const_cast<void*>(gemm.d.data)},
-        [&](detail::OpCall& call) { detail::describe_gemm(call, gemm); },
-        multiply, [](auto& callable, const detail::Addresses& at, auto... in) -> decltype(callable(at[0], at[1], at[2], in...)) {
+        [&](detail::OpCall& call) { detail::describe_gemm(call, gemm); }, multiply,
+        [](auto& callable, const detail::Addresses& at,
+           auto... in) -> decltype(callable(at[0], at[1], at[2], in...)) {
           return callable(at[0], at[1], at[2], in...);
         });
   }
@@ -60,7 +61,8 @@ class Verifier {
         call.add(detail::as_matrix(buffer.tensor), buffer.access);
     };
     watch(name, false, stream, own, describe, operation,
-          [count = buffers.size()](auto& callable, const detail::Addresses& at, auto... in) -> decltype(callable(std::span<void* const>(at), in...)) {
+          [count = buffers.size()](auto& callable, const detail::Addresses& at, auto... in)
+              -> decltype(callable(std::span<void* const>(at), in...)) {
             return callable(std::span<void* const>(at).first(count), in...);
           });
   }

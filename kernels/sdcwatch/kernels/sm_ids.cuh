@@ -4,7 +4,8 @@
 
 namespace sdcwatch::detail {
 
-/// Sets `seen[i]` if a block runs on SM i. Large blocks fill an SM, so many reach all that there are.
+/// Sets `seen[i]` if a block runs on SM i. Large blocks fill an SM, so many reach all that there
+/// are.
 template <unsigned kMostSms>
 __global__ void sm_ids_kernel(std::uint8_t* seen) {
   unsigned sm = 0;

@@ -23,7 +23,7 @@ struct Comparison {
   std::optional<Deviation> deviation{};
   std::optional<std::size_t> reference{};  ///< The reference that has kept `op`'s right result.
   std::vector<std::string> notes{};
-  std::vector<int> sms{};  ///< Those among which the fault is, if they are known.
+  std::vector<int> sms{};              ///< Those among which the fault is, if they are known.
   bool wants_more_references = false;  ///< Replaying on further references would add to it.
 };
 

@@ -126,8 +126,8 @@ int diagnose_command(const DiagnoseArguments& arguments) {
           auto references = runner.references_for(candidate.device_set());
           if (references.empty()) references = ranker.peers_of(candidate, is_reachable);
           ReplayOutcome outcome = replay_and_compare(candidate.device_set(), references,
-                                    arguments.options.references.size() == 1,
-                                    runner.replayer(*candidate.capture));
+                                                     arguments.options.references.size() == 1,
+                                                     runner.replayer(*candidate.capture));
           runner.locate_sms(outcome, *candidate.capture, candidate.device_set());
           return outcome;
         } catch (const ReplayFailure& failure) {

@@ -153,7 +153,8 @@ int export_command(const ReplayArguments& arguments) {
         "and the factory");
   }
 
-  const Json report = {{"sms", whole.comparison.sms}, {"tile", as_json(tile)}, {"whole", as_json(whole)}};
+  const Json report = {
+      {"sms", whole.comparison.sms}, {"tile", as_json(tile)}, {"whole", as_json(whole)}};
   runner.run_request({{"bundle", std::filesystem::absolute(arguments.bundle).string()},
                       {"reference", require_failure(tile).second},
                       {"suspect", tile.suspect.path},

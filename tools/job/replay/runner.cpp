@@ -138,15 +138,18 @@ Json Runner::request_for(const CaptureInfo& capture, const std::vector<std::stri
   return request;
 }
 
-void Runner::locate_sms(ReplayOutcome& outcome, const CaptureInfo& capture, const DeviceSet& suspect) {
+void Runner::locate_sms(ReplayOutcome& outcome, const CaptureInfo& capture,
+                        const DeviceSet& suspect) {
   constexpr double kMostSeconds = 900;  // A kernel that needs the whole GPU at once never ends.
   Comparison& found = outcome.comparison;
   const MemberTrace& member = outcome.suspect.members[found.member];
   const bool is_proven = found.verdict == ReplayVerdict::kHardware;
-  if (member.device.pci_address.empty() || (!is_proven && found.verdict != ReplayVerdict::kNotComparable))
+  if (member.device.pci_address.empty() ||
+      (!is_proven && found.verdict != ReplayVerdict::kNotComparable))
     return;
   const std::filesystem::path kept = kept_operation(outcome.suspect, found.member);
-  const bool has_operation = !capture.is_operation && member.kept && member.kept->op == found.op && exists(kept);
+  const bool has_operation =
+      !capture.is_operation && member.kept && member.kept->op == found.op && exists(kept);
   if (!has_operation && capture.members.size() != 1) {
     found.notes.emplace_back("no SM is named, since the work needs other ranks");
     return;
@@ -190,7 +193,8 @@ Replayer Runner::replayer(const CaptureInfo& capture, std::optional<std::uint64_
   return [this, &capture, tile](const DeviceSet& device_set, const Trace* like) {
     const std::filesystem::path out = work_ / fmt::format("trace{}", ++replays_);
     Json request = request_for(capture, device_set.devices, out);
-    request.update({{"tile", or_null(tile)}, {"like", like != nullptr ? Json(like->path) : Json()}});
+    request.update(
+        {{"tile", or_null(tile)}, {"like", like != nullptr ? Json(like->path) : Json()}});
     report(
         fmt::format("replay {}: {} runs on {}", replays_, runs_for(capture), describe(device_set)));
     run_request(std::move(request), device_set.node_id);
@@ -222,7 +226,8 @@ void Runner::run_request(Json request, const std::string& node_id, double most_s
   // The job has shown its libraries' warnings already.
   command.insert(command.end(),
                  {options_.python, "-Wignore", "-m", "sdcwatch._replay", percent_encoded(path)});
-  const CommandResult ended = execute({command, {}, std::min<double>(options_.timeout_seconds, most_seconds), true});
+  const CommandResult ended =
+      execute({command, {}, std::min<double>(options_.timeout_seconds, most_seconds), true});
   if (ended.failure.empty()) return;
   if (is_interrupted) throw Error("the replay was interrupted");
   if (ended.status == kNoSuchFunction)

@@ -40,8 +40,8 @@ class Runner {
   [[nodiscard]] Replayer replayer(const CaptureInfo& capture,
                                   std::optional<std::uint64_t> tile = {});
 
-  /// Has a GPU that is faulty, or that no reference could judge, run the work on sets of its SMs, and
-  /// adds what that shows to `outcome`. It may make the verdict `hardware`.
+  /// Has a GPU that is faulty, or that no reference could judge, run the work on sets of its SMs,
+  /// and adds what that shows to `outcome`. It may make the verdict `hardware`.
   void locate_sms(ReplayOutcome& outcome, const CaptureInfo& capture, const DeviceSet& suspect);
 
   /// Runs `python -m sdcwatch._replay` on `node_id`, or on this host if that is empty.
@@ -52,7 +52,8 @@ class Runner {
 
  private:
   [[nodiscard]] std::vector<std::string> command_for(const std::string& node_id) const;
-  [[nodiscard]] Json request_for(const CaptureInfo& capture, const std::vector<std::string>& devices,
+  [[nodiscard]] Json request_for(const CaptureInfo& capture,
+                                 const std::vector<std::string>& devices,
                                  const std::filesystem::path& out) const;
   [[nodiscard]] std::uint64_t runs_for(const CaptureInfo& capture) const;
 

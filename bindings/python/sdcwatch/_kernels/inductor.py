@@ -167,7 +167,10 @@ class _TritonKernel(CompiledKernel):
             launch.order = _C.SumOrder.by_data
         elif launch.is_generated:
             launch.order = _C.SumOrder.fixed
-            launch.has_independent_blocks = self._tuner.heuristic_type.name in _UNSYNCHRONISED and not _WAITS.search(self._source)
+            launch.has_independent_blocks = (
+                self._tuner.heuristic_type.name in _UNSYNCHRONISED
+                and not _WAITS.search(self._source)
+            )
         launch.variant = f"{self._tuner.fn.src} {config}"
         return launch if all(map(is_plain, launch.constants)) else None
 

@@ -87,7 +87,12 @@ def _row(digests: list[int], length: int) -> Tensor:
 
 
 def write_operation(
-    path: Path, work: Work, identity: dict[str, Any], entry: TraceEntry, kept: KeptEntry, failure_rate: float
+    path: Path,
+    work: Work,
+    identity: dict[str, Any],
+    entry: TraceEntry,
+    kept: KeptEntry,
+    failure_rate: float,
 ) -> None:
     """Writes the kept operation as a capture of its own, which needs no model."""
     if kept.operation is None or kept.operation.namespace != "aten":

@@ -83,8 +83,9 @@ class LtCall final : public Rerun {
   [[nodiscard]] std::shared_ptr<Rerun> detach(OpCall& call) override {
     if (!can_be_kept_) return nullptr;
     const LtProduct& p = product_;
-    auto kept = std::make_shared<Kept>(Kept{copy_of(lt_, given_.operation), p.a.make(lt_),
-                                            p.b.make(lt_), p.c.make(lt_), p.d.make(lt_), p.scalars});
+    auto kept =
+        std::make_shared<Kept>(Kept{copy_of(lt_, given_.operation), p.a.make(lt_), p.b.make(lt_),
+                                    p.c.make(lt_), p.d.make(lt_), p.scalars});
     auto copy = std::make_shared<LtCall>(*this);
     LtArguments& own = copy->given_;
     own.operation = kept->operation.get();
@@ -284,7 +285,8 @@ class LtCall final : public Rerun {
   LtArguments given_;
   LtProduct product_;
   std::uint32_t epilogue_ = 0;
-  /// The descriptor's pointers, with their operands' indices: those that a repeat redirects, and not.
+  /// The descriptor's pointers, with their operands' indices: those that a repeat redirects, and
+  /// not.
   std::vector<std::pair<Attribute, std::size_t>> moved_;
   std::vector<std::pair<Attribute, std::size_t>> fixed_;
   bool can_be_kept_ = true;

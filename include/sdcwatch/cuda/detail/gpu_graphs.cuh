@@ -13,13 +13,15 @@ inline std::vector<cudaGraphNode_t> neighbours(cudaGraphNode_t node, bool are_ea
 #if CUDART_VERSION >= 13000
   const auto ask = are_earlier ? cudaGraphNodeGetDependencies : cudaGraphNodeGetDependentNodes;
 #else
-  const auto ask = are_earlier ? cudaGraphNodeGetDependencies_v2 : cudaGraphNodeGetDependentNodes_v2;
+  const auto ask =
+      are_earlier ? cudaGraphNodeGetDependencies_v2 : cudaGraphNodeGetDependentNodes_v2;
 #endif
   std::size_t count = 0;
   checked("read a graph", [&] { return ask(node, nullptr, nullptr, &count); });
   std::vector<cudaGraphNode_t> nodes(count);
   std::vector<cudaGraphEdgeData> edges(count);
-  if (count != 0) checked("read a graph", [&] { return ask(node, nodes.data(), edges.data(), &count); });
+  if (count != 0)
+    checked("read a graph", [&] { return ask(node, nodes.data(), edges.data(), &count); });
   return nodes;
 }
 
@@ -43,7 +45,8 @@ inline std::optional<CapturePoint> capture_point(cudaStream_t stream) {
   const cudaGraphNode_t* nodes = nullptr;
   const cudaGraphEdgeData* edges = nullptr;
   std::size_t count = 0;
-  checked("query the stream", [&] { return ask(stream, &status, &id, &graph, &nodes, &edges, &count); });
+  checked("query the stream",
+          [&] { return ask(stream, &status, &id, &graph, &nodes, &edges, &count); });
   if (status == cudaStreamCaptureStatusNone) return std::nullopt;
   if (status != cudaStreamCaptureStatusActive) return CapturePoint{};
   return CapturePoint{id, graph, {nodes, nodes + count}};
@@ -77,7 +80,8 @@ using OwnedExecutable = std::unique_ptr<CUgraphExec_st, GraphDeleter>;
 inline OwnedExecutable instantiate(cudaGraph_t graph) {
   cudaGraphExec_t executable = nullptr;
   checked("instantiate a graph", [&] {
-    return cudaGraphInstantiateWithFlags(&executable, graph, cudaGraphInstantiateFlagUseNodePriority);
+    return cudaGraphInstantiateWithFlags(&executable, graph,
+                                         cudaGraphInstantiateFlagUseNodePriority);
   });
   return OwnedExecutable(executable);
 }

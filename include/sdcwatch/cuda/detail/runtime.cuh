@@ -8,10 +8,10 @@
 #include <sys/mman.h>
 
 #include <memory>
-#include <span>
 #include <sdcwatch/detail/fmt.hpp>
 #include <sdcwatch/detail/stopwatch.hpp>
 #include <sdcwatch/error.hpp>
+#include <span>
 
 namespace sdcwatch::detail {
 

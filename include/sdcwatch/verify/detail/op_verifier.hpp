@@ -86,7 +86,8 @@ class OpVerifier final : public StepFollower {
       GraphDriver* graphs = executor().graphs();
       if (auto point = graphs != nullptr ? graphs->point_of(stream) : std::nullopt) {
         pick.task = Pick::kObserve;
-        pick.site = std::make_shared<GraphSite>(GraphSite{.kind = &kind, .before = std::move(*point)});
+        pick.site =
+            std::make_shared<GraphSite>(GraphSite{.kind = &kind, .before = std::move(*point)});
         return;
       }
       pick.number = number ? *number : sampler_->count(kind);
@@ -148,8 +149,8 @@ class OpVerifier final : public StepFollower {
     }
   }
 
-  /// Gives the GPU its memory back until the step ends, unless a mismatch needs that. Call it before
-  /// a graph is captured, where the job waits for the whole GPU anyway.
+  /// Gives the GPU its memory back until the step ends, unless a mismatch needs that. Call it
+  /// before a graph is captured, where the job waits for the whole GPU anyway.
   void make_room() {
     const TryLock lock(is_busy_);
     if (!lock || !has_arena_ || !is_on_gpu()) return;

@@ -21,9 +21,7 @@ class BumpAllocator {
 
   /// Memory for a copy of an operand. Backends choose kernels by alignment, so it has the
   /// original's.
-  void* take(const Operand& like) {
-    return take(extent_bytes(like.matrix), skew_of(like));
-  }
+  void* take(const Operand& like) { return take(extent_bytes(like.matrix), skew_of(like)); }
 
   /// Throws `CheckSkipped`.
   void* take(std::uint64_t bytes, std::uint64_t skew = 0) {

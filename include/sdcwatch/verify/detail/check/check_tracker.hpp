@@ -164,8 +164,8 @@ class CheckTracker {
     OpCheck check;
     CheckResult result;
     int steps_waited = 0;
-    std::uint64_t reruns_number = 0;  ///< In the queue, once it is kConfirming.
-    std::string arguments{};          ///< From `Rerun::arguments`.
+    std::uint64_t reruns_number = 0;    ///< In the queue, once it is kConfirming.
+    std::string arguments{};            ///< From `Rerun::arguments`.
     std::shared_ptr<Rerun> detached{};  ///< For a sweep.
   };
 
@@ -243,7 +243,8 @@ class CheckTracker {
       ++sweeps_;
       check.rerun = closed->detached;
       sweep_ = std::make_unique<SmSweep>(std::move(check), snapshot);
-    } else if (queue.executor().is_on_gpu() && sweeps_ == 0 && !std::exchange(has_declined_, true)) {
+    } else if (queue.executor().is_on_gpu() && sweeps_ == 0 &&
+               !std::exchange(has_declined_, true)) {
       shared_.check_log.add(SmEntry{check.entry.step, std::string(kLeftToReplay)});
     }
   }

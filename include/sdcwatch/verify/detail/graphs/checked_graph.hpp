@@ -7,13 +7,13 @@
 //
 // For the others there is a *variant*: a copy of the graph with a *tap* around a few sites. A tap
 // digests the operands before the operation, and after it copies them and the results aside. Once
-// the replay is queued, the check goes on as in eager mode, on those copies: second run, comparison,
-// snapshot and reruns. So the result that is checked is the replay's own, and no operation of the
-// job's libraries is ever captured twice.
+// the replay is queued, the check goes on as in eager mode, on those copies: second run,
+// comparison, snapshot and reruns. So the result that is checked is the replay's own, and no
+// operation of the job's libraries is ever captured twice.
 //
-// Each kind of kernel is checked as often as in eager mode, by enabling its taps. Which of its sites
-// have taps is held for a *turn*, since a variant takes milliseconds to make. It is made just after
-// a launch, while the GPU is busy.
+// Each kind of kernel is checked as often as in eager mode, by enabling its taps. Which of its
+// sites have taps is held for a *turn*, since a variant takes milliseconds to make. It is made just
+// after a launch, while the GPU is busy.
 
 #include <deque>
 #include <sdcwatch/verify/detail/check/check_builder.hpp>
@@ -29,7 +29,7 @@ class CheckedGraph {
  public:
   struct Tap {
     Kind* of;
-    std::size_t index;  ///< Of its site, among those of the kind.
+    std::size_t index;        ///< Of its site, among those of the kind.
     std::uint64_t begin = 0;  ///< In the taps' memory, which those that are due do not share.
     std::uint64_t end = 0;
     TappedCall copy{};
@@ -51,7 +51,8 @@ class CheckedGraph {
       Kind*& kind = places[site.kind];
       if (kind == nullptr) kind = &kinds_.emplace_back(Kind{site.kind});
       if (site.obstacle == Obstacle::kNone && editor_) site.chain = editor_->find(site.chain);
-      if (site.obstacle == Obstacle::kNone) site.obstacle = editor_ ? site.work.obstacle : Obstacle::kGraph;
+      if (site.obstacle == Obstacle::kNone)
+        site.obstacle = editor_ ? site.work.obstacle : Obstacle::kGraph;
       kind->sites.push_back(std::move(site));
     }
     for (Kind& kind : kinds_) {
@@ -139,7 +140,8 @@ class CheckedGraph {
     age_ = 0;
     std::deque<Tap> next = choose_taps(space.size());
     const auto is_same = [](const Tap& a, const Tap& b) { return &a.site() == &b.site(); };
-    if (std::exchange(memory_, memory) == memory && std::ranges::is_permutation(next, taps_, is_same))
+    if (std::exchange(memory_, memory) == memory &&
+        std::ranges::is_permutation(next, taps_, is_same))
       return;
     taps_.clear();
     if (next.empty()) return;

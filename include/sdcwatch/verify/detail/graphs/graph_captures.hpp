@@ -41,7 +41,8 @@ class GraphCaptures {
   void add(GraphSite site) {
     const std::lock_guard lock(mutex_);
     const CapturePoint point = std::exchange(site.before, {});
-    open_.try_emplace(point.id, Capture{point.graph}).first->second.sites.push_back(std::move(site));
+    open_.try_emplace(point.id, Capture{point.graph})
+        .first->second.sites.push_back(std::move(site));
   }
 
   Capture take(std::uint64_t id) {

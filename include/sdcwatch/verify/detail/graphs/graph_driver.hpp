@@ -25,8 +25,8 @@ struct CapturePoint {
   std::vector<GraphNode> frontier{};  ///< What the stream's next node will depend on.
 };
 
-/// A private copy of a job's graph, from which it makes one *variant* at a time: an executable graph
-/// with some nodes added. Its calls throw `Error`.
+/// A private copy of a job's graph, from which it makes one *variant* at a time: an executable
+/// graph with some nodes added. Its calls throw `Error`.
 class GraphEditor {
  public:
   enum class Side : std::uint8_t { kBefore, kAfter };

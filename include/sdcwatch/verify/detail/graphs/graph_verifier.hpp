@@ -8,8 +8,8 @@ namespace sdcwatch::detail {
 /// Follows one CUDA graph from its capture on, and has the operations of its replays verified. See
 /// Note [Checks in a graph]. What goes wrong costs the graph its checks, and never a replay.
 ///
-/// Like an executable graph, it keeps NCCL from destroying the communicators that were captured. One
-/// thread may use it at a time.
+/// Like an executable graph, it keeps NCCL from destroying the communicators that were captured.
+/// One thread may use it at a time.
 class GraphVerifier {
  public:
   /// Call it once the capture has begun in `stream`.
@@ -68,7 +68,8 @@ class GraphVerifier {
     own_work([&] {
       for (const CheckedGraph::Tap* tap : due) check(*tap, stream);
       if (!graph_->is_turn_over()) return;
-      graph_->begin_turn(verifier.executor(), driver().tap_memory(verifier.shared_.config.verify_bytes),
+      graph_->begin_turn(verifier.executor(),
+                         driver().tap_memory(verifier.shared_.config.verify_bytes),
                          verifier.tap_allocations_, stream);
     });
   }

@@ -67,8 +67,8 @@ class Rerun {
   /// A copy that outlives the job's call, or null. Without one, the reruns of a mismatch must wait
   /// for the next identical call.
   [[nodiscard]] virtual std::shared_ptr<Rerun> keep() const { return nullptr; }
-  /// Like `keep`, but the copy may run at any time and in any stream, as it must for a CUDA graph or
-  /// a set of SMs. It may add to `call` what it needs for that.
+  /// Like `keep`, but the copy may run at any time and in any stream, as it must for a CUDA graph
+  /// or a set of SMs. It may add to `call` what it needs for that.
   [[nodiscard]] virtual std::shared_ptr<Rerun> detach(OpCall& /*call*/) { return keep(); }
   /// The other arguments, as a JSON value, for the file of a mismatch's operands.
   [[nodiscard]] virtual std::string arguments() const { return "null"; }

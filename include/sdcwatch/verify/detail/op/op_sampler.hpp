@@ -22,8 +22,8 @@ struct Pick {
 
   KernelKind* kind = nullptr;
   Task task = kNothing;
-  std::uint64_t number = 0;  ///< Among the step's calls of its kind.
-  bool has_twin = false;     ///< Its digests are wanted. See Note [Twins].
+  std::uint64_t number = 0;           ///< Among the step's calls of its kind.
+  bool has_twin = false;              ///< Its digests are wanted. See Note [Twins].
   std::shared_ptr<GraphSite> site{};  ///< Set if a CUDA graph is capturing it.
 
   explicit operator bool() const noexcept { return task != kNothing; }

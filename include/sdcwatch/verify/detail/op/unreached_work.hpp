@@ -16,15 +16,16 @@ struct UnseenKernel {
   double share;  ///< Its time, over that of all the kernels that hooks do count.
 };
 
-/// Adds up the work that belongs to no `KernelKind`: that of CUDA graphs which the job launches by itself, and what the latest
-/// census has found. Thread-safe.
+/// Adds up the work that belongs to no `KernelKind`: that of CUDA graphs which the job launches by
+/// itself, and what the latest census has found. Thread-safe.
 class UnreachedWork {
  public:
   /// The first census also stands for the steps before it.
   void set_census(std::vector<UnseenKernel> kernels) {
     const std::lock_guard lock(mutex_);
     // What an earlier one found, and this one has not, may have moved into a graph.
-    for (const UnseenKernel& earlier : has_graphs_ && census_ ? *census_ : std::vector<UnseenKernel>()) {
+    for (const UnseenKernel& earlier :
+         has_graphs_&& census_ ? *census_ : std::vector<UnseenKernel>()) {
       if (std::ranges::count(kernels, earlier.name, &UnseenKernel::name) == 0)
         kernels.push_back(earlier);
     }

@@ -3,9 +3,9 @@
 // Note [A GPU as its own reference]
 //
 // A fault sits in one place on the die, usually in one SM. So an operation is run on each of some
-// disjoint sets of SMs in turn. If one set's results differ while all the others agree, the fault is
-// there, even if it gives the same wrong bits each time. A library may choose another algorithm for
-// another number of SMs, so only sets of one size are held to the same bits.
+// disjoint sets of SMs in turn. If one set's results differ while all the others agree, the fault
+// is there, even if it gives the same wrong bits each time. A library may choose another algorithm
+// for another number of SMs, so only sets of one size are held to the same bits.
 
 #include <algorithm>
 #include <cmath>
@@ -55,7 +55,8 @@ inline SmEvidence weigh(std::span<const SetRuns> sets) {
     for (const SetRuns& set : some) {
       for (const std::uint64_t digest : set.digests) ++counts[digest];
     }
-    return counts.empty() ? 0 : std::ranges::max(counts, {}, [](auto& c) { return c.second; }).first;
+    return counts.empty() ? 0
+                          : std::ranges::max(counts, {}, [](auto& c) { return c.second; }).first;
   };
   SmEvidence found;
   const bool has_rest = !sets.empty() && sets.back().sms.size() != sets[0].sms.size();
@@ -95,9 +96,10 @@ inline std::string describe(const SmEvidence& found) {
   std::string list;
   for (std::size_t i = 0; i < std::min(found.sms.size(), kMostListed); ++i)
     list += fmt::format("{}{}", i == 0 ? "" : ", ", found.sms[i]);
-  return fmt::format("the fault is among SMs {}{}, which failed {} of {} runs while {} other sets failed none",
-                     list, found.sms.size() > kMostListed ? " and more" : "", found.failures,
-                     found.runs, found.sound_sets);
+  return fmt::format(
+      "the fault is among SMs {}{}, which failed {} of {} runs while {} other sets failed none",
+      list, found.sms.size() > kMostListed ? " and more" : "", found.failures, found.runs,
+      found.sound_sets);
 }
 
 }  // namespace sdcwatch::detail

@@ -8,7 +8,8 @@ namespace sdcwatch::detail {
 /// snapshot buffer. See Note [A GPU as its own reference]. Nothing waits for it. Not thread-safe.
 class SmSweep {
  public:
-  SmSweep(OpCheck check, const Addresses& snapshot) : check_(std::move(check)), snapshot_(snapshot) {}
+  SmSweep(OpCheck check, const Addresses& snapshot)
+      : check_(std::move(check)), snapshot_(snapshot) {}
 
   [[nodiscard]] std::uint64_t step() const noexcept { return check_.entry.step; }
 
@@ -17,12 +18,13 @@ class SmSweep {
     if (number != awaited_) return false;
     awaited_.reset();
     if (result != nullptr)
-      arrived_.assign(&result->digests[CheckResult::kPlainReruns], &result->digests[CheckResult::kTransformedReruns]);
+      arrived_.assign(&result->digests[CheckResult::kPlainReruns],
+                      &result->digests[CheckResult::kTransformedReruns]);
     return true;
   }
 
-  /// Queues the next set's runs, if the last set's are done. Returns the outcome in words, once there
-  /// is one. Call it between steps, since making a set may wait for the GPU.
+  /// Queues the next set's runs, if the last set's are done. Returns the outcome in words, once
+  /// there is one. Call it between steps, since making a set may wait for the GPU.
   std::optional<std::string> advance(CheckQueue& queue) {
     if (awaited_) return std::nullopt;
     if (failure_) return failure_;
