@@ -312,7 +312,7 @@ void bind_operations(py::module_& module) {
       .def_readonly("is_steady", &detail::SmEvidence::is_steady)
       .def_property_readonly("names_sms", &detail::SmEvidence::names_sms)
       .def_property_readonly("wants_more_runs", &detail::SmEvidence::wants_more_runs)
-      .def("__str__", [](const detail::SmEvidence& found) { return describe(found); });
+      .def("__str__", [](const detail::SmEvidence& found) { return detail::describe(found); });
   module.def("verify_op", OperationHook::opt_in);
   module.def("is_taking_census", Census::is_under_way);
   module.def("verify_calls", PythonHook::wrap);

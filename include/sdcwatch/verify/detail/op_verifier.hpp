@@ -69,7 +69,7 @@ class OpVerifier final : public StepFollower {
     const auto describe_and_measure = [&](OpCall& call) {
       if (!describe(call)) return false;
       work = call.work();
-      if (picked.task == Pick::kCheck) picked.kind->meter.measure({work});
+      if (picked.task == Pick::kCheck) picked.kind->meter.measure(CallWork{work});
       return true;
     };
     run(picked, stream, rerun, describe_and_measure, first);

@@ -56,7 +56,7 @@ inline SmEvidence weigh(std::span<const SetRuns> sets) {
       for (const std::uint64_t digest : set.digests) ++counts[digest];
     }
     return counts.empty() ? 0
-                          : std::ranges::max(counts, {}, [](auto& c) { return c.second; }).first;
+                          : std::ranges::max_element(counts, {}, [](auto& c) { return c.second; })->first;
   };
   SmEvidence found;
   const bool has_rest = !sets.empty() && sets.back().sms.size() != sets[0].sms.size();
