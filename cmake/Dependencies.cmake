@@ -48,8 +48,8 @@ endfunction()
 
 # Only the single-header form will do. Debian's package splits it into a header and a shared library.
 function(sdcwatch_is_whole_httplib result folder)
-  file(STRINGS ${folder}/httplib.h found REGEX "^inline Server::Server|virtual bool enqueue")
-  if(NOT found MATCHES "enqueue.*Server::Server") # `enqueue` returns a bool in all recent releases.
+  file(STRINGS ${folder}/httplib.h found REGEX "^inline Server::Server|define CPPHTTPLIB_VERSION ")
+  if(NOT found MATCHES "\"0\\.43\\..*Server::Server") # metrics_server.cpp overrides a part that changes between releases.
     set(${result} FALSE PARENT_SCOPE)
   endif()
 endfunction()

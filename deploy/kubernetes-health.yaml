@@ -21,6 +21,7 @@ spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
       hostPID: true # To read the jobs' NCCL_IB_TIMEOUT.
+      runtimeClassName: nvidia # From GPU Operator 25.10 on, no other runtime mounts NVML.
       nodeSelector: {nvidia.com/gpu.present: "true"}
       tolerations:
         - {operator: Exists, effect: NoSchedule} # It stays on nodes that are out.

@@ -5,6 +5,8 @@
 #include <sdcwatch/cuda/monitor.cuh>
 #include <sdcwatch/nccl/detail/hook.hpp>
 
+#include "nccl_imports.hpp"
+
 namespace sdcwatch::preload {
 
 /// Starts a monitor for each GPU, and ends a step after every SDCWATCH_STEP_COLLECTIVES
@@ -48,6 +50,17 @@ class AutoMonitor final : public detail::AutoMonitor {
       detail::warn(fmt::format("{}; this rank is not watched, and the verdict will show a gap",
                                error.what()));
     }
+  }
+
+  /// Looks once, when the first collective has loaded all that it needs.
+  [[nodiscard]] const char* blind_spot() const override {
+    static const auto* why = [] {
+      const std::string name = unknown_nccl_import();
+      return new std::string(
+          name.empty() ? ""
+                       : fmt::format("the program uses {}, which the shim does not know", name));
+    }();
+    return why->empty() ? nullptr : why->c_str();
   }
 
   void after_collective(int device, cudaStream_t stream) override {

@@ -159,6 +159,83 @@ SDCWATCH_INTERPOSE(ncclRecv, recv,
                     cudaStream_t stream),
                    (output, count, type, peer, comm, stream))
 
+// The shim may run with a newer NCCL than it was built with. So the functions below are declared
+// here, with untyped pointers, and get NCCL's names only in the object file.
+// NOLINTBEGIN(bugprone-macro-parentheses): as above.
+#define SDCWATCH_EXPORT_AS(name, parameters)                                          \
+  extern "C" __attribute__((                                                          \
+      visibility("default"))) ncclResult_t exported_##name parameters __asm__(#name); \
+  static sdcwatch::preload::RealFunction<ncclResult_t parameters> real_##name(#name); \
+  ncclResult_t exported_##name parameters
+
+// A collective of NCCL 2.32 that also takes a configuration, which changes neither its buffers nor
+// its result. The last arguments are the `peer` and the `op` of its `NcclCall`.
+#define SDCWATCH_INTERPOSE_CONFIGURED(name, operation, parameters, arguments, ...)               \
+  SDCWATCH_EXPORT_AS(name, parameters) {                                                         \
+    if (sdcwatch::preload::inside_nccl) return real_##name arguments;                            \
+    install_auto_monitor();                                                                      \
+    return sdcwatch::detail::NcclHook::collective(                                               \
+        {sdcwatch::Operation::operation, input, output, count, type, comm, stream, __VA_ARGS__}, \
+        [&] { return real_##name arguments; });                                                  \
+  }
+
+// A function whose traffic has no matching call on its peer, and so cannot be checked.
+#define SDCWATCH_INTERPOSE_AS_GAP(name, why, parameters, arguments)                              \
+  SDCWATCH_EXPORT_AS(name, parameters) {                                                         \
+    if (!sdcwatch::preload::inside_nccl) {                                                       \
+      install_auto_monitor();                                                                    \
+      sdcwatch::detail::NcclHook::try_run([&](auto& hook) { hook.note_unrecorded(comm, why); }); \
+    }                                                                                            \
+    return real_##name arguments;                                                                \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+
+SDCWATCH_INTERPOSE_CONFIGURED(ncclAllReduceConfig, kAllReduce,
+                              (const void* input, void* output, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream,
+                               const void* config),
+                              (input, output, count, type, op, comm, stream, config), 0, op)
+SDCWATCH_INTERPOSE_CONFIGURED(ncclReduceScatterConfig, kReduceScatter,
+                              (const void* input, void* output, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream,
+                               const void* config),
+                              (input, output, count, type, op, comm, stream, config), 0, op)
+SDCWATCH_INTERPOSE_CONFIGURED(ncclReduceConfig, kReduce,
+                              (const void* input, void* output, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream,
+                               const void* config),
+                              (input, output, count, type, op, root, comm, stream, config), root,
+                              op)
+SDCWATCH_INTERPOSE_CONFIGURED(ncclAllGatherConfig, kAllGather,
+                              (const void* input, void* output, size_t count, ncclDataType_t type,
+                               ncclComm_t comm, cudaStream_t stream, const void* config),
+                              (input, output, count, type, comm, stream, config), 0)
+SDCWATCH_INTERPOSE_CONFIGURED(ncclBroadcastConfig, kBroadcast,
+                              (const void* input, void* output, size_t count, ncclDataType_t type,
+                               int root, ncclComm_t comm, cudaStream_t stream, const void* config),
+                              (input, output, count, type, root, comm, stream, config), root)
+SDCWATCH_INTERPOSE_CONFIGURED(ncclAlltoAllConfig, kAllToAll,
+                              (const void* input, void* output, size_t count, ncclDataType_t type,
+                               ncclComm_t comm, cudaStream_t stream, const void* config),
+                              (input, output, count, type, comm, stream, config), 0)
+SDCWATCH_INTERPOSE_CONFIGURED(ncclGatherConfig, kGather,
+                              (const void* input, void* output, size_t count, ncclDataType_t type,
+                               int root, ncclComm_t comm, cudaStream_t stream, const void* config),
+                              (input, output, count, type, root, comm, stream, config), root)
+SDCWATCH_INTERPOSE_CONFIGURED(ncclScatterConfig, kScatter,
+                              (const void* input, void* output, size_t count, ncclDataType_t type,
+                               int root, ncclComm_t comm, cudaStream_t stream, const void* config),
+                              (input, output, count, type, root, comm, stream, config), root)
+SDCWATCH_INTERPOSE_AS_GAP(
+    ncclPutSignal, "ncclPutSignal writes into a peer's memory, which is not checked",
+    (const void* input, size_t count, ncclDataType_t type, int peer, void* window, size_t offset,
+     int signal, int context, unsigned flags, ncclComm_t comm, cudaStream_t stream),
+    (input, count, type, peer, window, offset, signal, context, flags, comm, stream))
+SDCWATCH_INTERPOSE_AS_GAP(ncclDevCommCreate,
+                          "kernels communicate through NCCL's device API, which is not checked",
+                          (ncclComm_t comm, const void* requirements, void* created),
+                          (comm, requirements, created))
+
 /// The table of singletons that the program shares with the shim. See `detail::process_wide`.
 extern "C" __attribute__((visibility("default"))) void* sdcwatch_shared_object(const char* key,
                                                                                void* (*make)()) {

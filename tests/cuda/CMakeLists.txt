@@ -30,6 +30,15 @@ add_library(reentrant_nccl MODULE reentrant_nccl.cpp)
 sdcwatch_own_target(reentrant_nccl)
 target_include_directories(reentrant_nccl SYSTEM PRIVATE ${NCCL_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
 
+add_library(newer_nccl SHARED newer_nccl.cpp)
+sdcwatch_own_target(newer_nccl)
+target_link_libraries(newer_nccl PUBLIC sdcwatch_nccl CUDA::cudart)
+foreach(job nccl_job_newer nccl_job_unknown)
+  sdcwatch_executable(${job} newer_nccl_job.cpp)
+  target_link_libraries(${job} PRIVATE newer_nccl)
+endforeach()
+target_compile_definitions(nccl_job_unknown PRIVATE WITH_UNKNOWN_CALL)
+
 # Tests run on real GPUs if there are enough, and else on the CPU through cudasim.
 execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE gpu_list ERROR_QUIET)
 string(REGEX MATCHALL "[0-9]+\\.[0-9]\n" gpus "${gpu_list}")

@@ -1,5 +1,6 @@
 #include <cuda_bf16.h>
 #include <cuda_fp8.h>
+#include <dlfcn.h>
 #include <sys/wait.h>
 
 #include <sdcwatch/cublas/cublas.hpp>
@@ -17,6 +18,17 @@
 
 using namespace sdcwatch;
 using namespace test;
+
+/// cudasim's layouts have no batch mode, so under it they all get the default.
+// NOLINTNEXTLINE(readability-identifier-naming): the name is cuBLASLt's.
+cublasStatus_t cublasLtMatrixLayoutGetAttribute(cublasLtMatrixLayout_t layout,
+                                                cublasLtMatrixLayoutAttribute_t attribute, void* to,
+                                                size_t size, size_t* written) {
+  if (simulated() && attribute == detail::kLtBatchMode) return CUBLAS_STATUS_INVALID_VALUE;
+  static auto* const real =
+      reinterpret_cast<decltype(&cublasLtMatrixLayoutGetAttribute)>(dlsym(RTLD_NEXT, __func__));
+  return real(layout, attribute, to, size, written);
+}
 
 namespace {
 
@@ -230,6 +242,29 @@ struct MockEpilogue {
 };
 
 }  // namespace
+
+TEST_CASE("An array of one pointer, or an attribute of a newer cuBLASLt, is not run again",
+          "[verify]") {
+  detail::Lt lt = MockEpilogue::library();
+  const detail::LtLayout layout =
+      detail::LtShape{CUDA_R_32F, CUBLASLT_ORDER_COL, 8, 8, 8, 1, 0, true}.make(lt);
+  const float operand = 0;
+  CHECK(detail::LtShape::read(lt, layout.get()).matrix(&operand).has_value());
+  lt.get_layout = [](cublasLtMatrixLayout_t from, cublasLtMatrixLayoutAttribute_t name, void* to,
+                     std::size_t size, std::size_t* written) {
+    if (name != detail::kLtBatchMode)
+      return cublasLtMatrixLayoutGetAttribute(from, name, to, size, written);
+    *static_cast<std::uint32_t*>(to) = 1;  // CUBLASLT_BATCH_MODE_POINTER_ARRAY
+    return CUBLAS_STATUS_SUCCESS;
+  };
+  CHECK_FALSE(detail::LtShape::read(lt, layout.get()).matrix(&operand).has_value());
+
+  lt.version = [] { return std::size_t{140000}; };
+  const detail::LtOperation operation = detail::new_operation(lt, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+  CHECK_FALSE(detail::sets_unknown_attribute(lt, operation.get()));
+  MockEpilogue::of(operation.get())[45] = "set";
+  CHECK(detail::sets_unknown_attribute(lt, operation.get()));
+}
 
 TEST_CASE("Verified GEMMs in two streams are clean, and write nothing more to the job's buffers",
           "[verify]") {

@@ -6,10 +6,10 @@
 #include <site/health/parse/dcgm.hpp>
 #include <site/health/parse/ib_timeout.hpp>
 #include <site/health/parse/ipmi.hpp>
+#include <site/health/parse/kernel_log.hpp>
 #include <site/health/parse/log_time.hpp>
 #include <site/health/parse/nccl_tests.hpp>
 #include <site/health/parse/redfish.hpp>
-#include <site/health/parse/xid.hpp>
 
 #include "refusals.hpp"
 
@@ -19,8 +19,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const std::string_view text(reinterpret_cast<const char*>(data), size);
   const std::function<void()> readers[] = {
       [&] {
+        KernelLogParser parser;
         for (const std::string_view line : lines_of(text)) {
-          if (const std::optional<Xid> xid = parse_xid(line)) meaning_of(*xid);
+          if (const std::optional<LoggedXid> error = parser.parse(line)) meaning_of(error->xid);
           written_at(line, 1'800'000'000);
         }
       },
@@ -31,9 +32,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
       [&] { parse_sensors(text); },
       [&] { parse_event_log(text); },
       [&] { IbTimeout().parse_settings(lines_of(text)); },
-      [&] {
-        static_cast<void>(NodeIsolation(NcclTestsParser(text).sweeps, 0.25, 1).results("fabric"));
-      },
+      [&] { judge_runs(parse_nccl_tests(text), 0.25); },
       [&] {
         const Json service = parse_json(text);
         const RedfishWalker walked(

@@ -67,10 +67,7 @@ class Port {
 
   void stay(const std::string& state, int seconds) {
     set("state", state);
-    for (int second = 0; second < seconds; ++second) {
-      history_.advance_to(now_ += 1000);
-      ports_.poll(history_);
-    }
+    wait(seconds);
   }
 
   void flap(int times, int seconds) {
@@ -78,6 +75,30 @@ class Port {
       set("counters/link_downed", std::to_string(++drops_));
       stay("1: DOWN", seconds);
       stay("4: ACTIVE", 5);
+    }
+  }
+
+  /// Starts the watch anew, as after a reboot if `is_reboot`.
+  void restart(bool is_reboot) {
+    history_.note_boot("first", 0);
+    if (is_reboot) history_.note_boot("second", now_);
+    ports_ = {folder_.path, {}};
+  }
+
+  /// Gives the adapter a place on the PCI bus, which is returned.
+  std::filesystem::path plug_in() {
+    create_directories(folder_.path / "bus/driver");
+    create_directory_symlink(folder_.path / "bus", folder_.path / "mlx5_0/device");
+    check();
+    return folder_.path / "bus";
+  }
+
+  void hide() const { remove_all(folder_.path / "mlx5_0"); }
+
+  void wait(int seconds) {
+    for (int second = 0; second < seconds; ++second) {
+      history_.advance_to(now_ += 1000);
+      ports_.poll(history_);
     }
   }
 
@@ -113,6 +134,38 @@ TEST_CASE("A port is judged by its downtime against the job's timeout, and not b
     port.stay("1: DOWN", 250);
     CHECK(port.check() == Strings{"failed ib_downtime mlx5_0:1"});
   }
+}
+
+TEST_CASE("A port that is down when the watch starts has ten minutes to come up") {
+  Port port;
+  const bool is_reboot = GENERATE(false, true);
+  port.stay("1: DOWN", 1);  // As the node shuts down.
+  port.restart(is_reboot);
+  port.check();
+  port.wait(300);
+  CHECK(port.check() == Strings{"skipped ib_downtime mlx5_0:1"});
+  SECTION("it does") {
+    if (is_reboot) port.set("counters/symbol_error", "500");
+    port.stay("4: ACTIVE", 1);
+    CHECK(port.check().empty());
+  }
+  SECTION("it does not") {
+    port.wait(301);
+    CHECK(port.check() == Strings{"failed ib_downtime mlx5_0:1"});
+  }
+}
+
+TEST_CASE("A port that is out of sight is down only if its adapter has left the bus") {
+  Port port;
+  const std::string adapter = GENERATE("unknown", "in a container", "gone");
+  const std::filesystem::path on_bus = adapter != "unknown" ? port.plug_in() : "";
+  port.hide();
+  if (adapter == "gone") remove_all(on_bus);
+  port.wait(700);
+  CHECK(port.check() == (adapter == "gone"      ? Strings{"failed ib_downtime mlx5_0:1"}
+                         : adapter == "unknown" ? Strings{"skipped ib_downtime mlx5_0:1",
+                                                          "noticed ib_downtime mlx5_0:1"}
+                                                : Strings{}));
 }
 
 TEST_CASE("A port's errors count by their gain, and a full counter is unknown") {

@@ -54,7 +54,7 @@ class Node:
         self.env = {"SDCWATCH_NVML": str(library), "NVML_STATE": str(folder / "nvml")}
         self.env["SDCWATCH_NODE_ID"] = "gpu-7"
         self.log = folder / "kmsg"
-        self.log.touch()
+        self.log.write_text("6,1,0,-;Linux version 6.8\n")
         self.set(0)
 
     def set(self, gpu, values=()):

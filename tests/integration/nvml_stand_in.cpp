@@ -72,6 +72,10 @@ nvmlReturn_t nvmlDeviceGetEccMode(nvmlDevice_t device, nvmlEnableState_t* curren
   *pending = NVML_FEATURE_ENABLED;
   return get(device, "ecc", current);
 }
+nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned* current, unsigned* pending) {
+  *pending = 0;
+  return get(device, "mig", current);
+}
 nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorType_t type,
                                          nvmlEccCounterType_t counter, unsigned long long* count) {
   if (counter != NVML_VOLATILE_ECC) return NVML_ERROR_INVALID_ARGUMENT;
@@ -100,6 +104,7 @@ nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldV
       {NVML_FI_DEV_RETIRED_DBE, "retired"},
       {NVML_FI_DEV_RETIRED_PENDING, "retiring"},
       {NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, "recovery"},
+      {NVML_FI_DEV_NVLINK_COUNT_EFFECTIVE_ERRORS, "blackwell_errors"},
       {NVML_FI_DEV_NVLINK_ERROR_DL_CRC, "hopper_crc"},
       {NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY, "hopper_recoveries"},
       {NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS, "blackwell_recoveries"}};
@@ -171,6 +176,7 @@ nvmlReturn_t nvmlDeviceGetNvLinkErrorCounter(nvmlDevice_t device, unsigned /*lin
 nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV_t* info) {
   auto* older = reinterpret_cast<nvmlGpuFabricInfo_v2_t*>(info);
   if (older->version != nvmlGpuFabricInfo_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+  get(device, "fabric_health", &older->healthMask);
   get(device, "fabric_status", &older->status);
   return get(device, "fabric", &older->state);
 }

@@ -129,6 +129,28 @@ def test_an_eviction_honours_budgets_and_another_s_cordon_stays(fleet, kube):
     assert "sdcwatch" not in json.dumps(kube.get("node", "gpu-3"))
 
 
+def test_many_marked_nodes_take_few_calls_and_their_pods_are_still_found(fleet, kube):
+    kube.submit("a", OPT_IN)
+    busy = kube.place_of("a")
+    names = [f"extra-{number}" for number in range(210)]
+    items = [{"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}} for name in names]
+    kube("create", "-f-", input=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
+    for name in [*names, busy]:
+        fleet.report(name, "pcie", "noticed", folder=fleet.folder / "jobs/nodes")
+    fleet("ingest")
+    for name in [*names[:20], busy]:
+        fleet("repair", name)
+    calls = fleet.folder / "calls"
+    fleet.set({"dispatch.kubectl": ["sh", "-c", f'echo $# >>{calls}; exec kubectl "$@"', "-"]})
+
+    actions = fleet("plan")["actions"]
+
+    assert {each["node_id"] for each in actions} == {*names, busy}
+    assert [each["node_id"] for each in actions if "evict" in each["what"]] == [busy]
+    words = [int(count) for count in calls.read_text().split()]
+    assert len(words) < 15 and max(words) < len(names)
+
+
 def test_a_derated_node_takes_no_work_in_a_full_cluster_and_keeps_its_own(fleet, kube):
     for rank in range(4):
         kube.submit(f"a-{rank}", OPT_IN)
@@ -179,6 +201,8 @@ def test_the_api_server_takes_the_health_manifests(kube):
     created = kube("apply", "--filename", "-", input=manifests)
 
     assert (created.stdout.count(" created\n"), created.stderr) == (4, "")
+    watch = kube.get("daemonset", "watch", "--namespace=sdcwatch-health")
+    assert watch["spec"]["template"]["spec"]["runtimeClassName"] == "nvidia"
 
 
 def test_a_reset_waits_for_the_node_s_pod_and_the_node_comes_back(fleet, kube):
@@ -188,6 +212,14 @@ def test_a_reset_waits_for_the_node_s_pod_and_the_node_comes_back(fleet, kube):
     fleet.train("good")
     kube.submit("a")
     node = kube.place_of("a")
+    # A Deployment's pod without a GPU does not hold the reset up.
+    spec = {"nodeName": node, "containers": [{"name": "dns", "image": "dns"}]}
+    template = {"metadata": {"labels": {"app": "dns"}}, "spec": spec}
+    replicas = {"replicas": 0, "selector": {"matchLabels": {"app": "dns"}}}
+    kube.create("apps/v1", "ReplicaSet", {"name": "dns"}, replicas | {"template": template})
+    owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "dns"}
+    owner["uid"] = kube.get("replicaset", "dns")["metadata"]["uid"]
+    kube.create("v1", "Pod", {"name": "dns", "ownerReferences": [owner]}, spec)
     fleet.ail(node, "ecc")
 
     fleet("apply", "--act")

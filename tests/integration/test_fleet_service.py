@@ -130,8 +130,18 @@ def test_idle_and_slow_clients_hold_up_neither_a_scrape_nor_the_service(fleet):
             assert client.recv(12) == b"HTTP/1.1 200"
         fleet.train("bad", bad="gpu-3")
         eventually(fleet.told)
+        trickling = stack.enter_context(socket.create_connection((host, port)))
+        trickling.sendall(b"GET /metrics HTTP/1.1\r\nX: ")
+        service.page()  # By now the connection before it has been accepted.
         service.process.terminate()
-        assert service.process.wait() == 0
+
+        def trickle():
+            with contextlib.suppress(OSError):
+                trickling.sendall(b"x")
+            return service.process.poll() is not None
+
+        eventually(trickle)
+        assert service.process.returncode == 0
 
 
 def test_only_metrics_are_served_and_a_port_has_one_instance(fleet):

@@ -29,6 +29,9 @@ class Slurm:
         rows = (line.strip().split(None, 2) for line in lines)
         return {name: (w != "1", why) for name, w, why in rows if (w, why) != ("1", "none")}
 
+    def state(self, node):
+        return self("scontrol", "show", "node", node).split("   State=")[1].split()[0]
+
     def update(self, node, *changes):
         self("scontrol", "update", f"NodeName={node}", *changes)
 
@@ -127,9 +130,11 @@ def test_a_user_s_evidence_drains_only_the_nodes_that_slurm_gave_them(fleet, slu
 
 def test_a_node_is_drained_without_squeue_and_comes_back_from_a_reboot(fleet, slurm):
     fleet.set({"dispatch.squeue": ["false"], "dispatch.avoid_watched": False})
+    job = slurm.submit(1, "sleep 600", "--nodelist=gpu-3")
     fleet.train("good")
     fleet("ingest")
     fleet("repair", "gpu-3")
+    eventually(lambda: slurm.job(job, "%T") == "RUNNING")
 
     actions = fleet("apply", "--act", status=1)["actions"]
 
@@ -137,7 +142,46 @@ def test_a_node_is_drained_without_squeue_and_comes_back_from_a_reboot(fleet, sl
     assert slurm.nodes() == (marked := drained("gpu-3", "in_repair"))
     slurm.update("gpu-3", "State=DOWN", f"Reason={marked['gpu-3'][1]}")
     fleet("release", "gpu-3", "--override", "reseated", "--act")
-    eventually(lambda: slurm("sinfo", "-h", "-n", "gpu-3", "-o", "%T") == "idle")
+    eventually(lambda: "DOWN" not in slurm.state("gpu-3") and "DRAIN" not in slurm.state("gpu-3"))
+
+    # Slurm's own causes, from before the drain and since, are kept and handed back.
+    slurm.update("gpu-1", "State=DOWN", "Reason=Not responding")
+    for node in ("gpu-1", "gpu-2"):
+        fleet("repair", node, "--act")
+    ours = {node: drained(node, "in_repair")[node][1] for node in ("gpu-1", "gpu-2")}
+    slurm.update("gpu-2", "State=DOWN", f"Reason={ours['gpu-2']} : reboot timed out")
+    assert fleet("apply", "--act")["actions"] == []
+    assert "DRAIN" in slurm.state("gpu-1")
+    assert slurm.nodes()["gpu-1"][1] == ours["gpu-1"] + "; before: Not responding"
+    for node in ours:
+        fleet("release", node, "--override", "reseated", "--act")
+    assert slurm.nodes() == {
+        "gpu-1": (False, "Not responding"),
+        "gpu-2": (False, "reboot timed out"),
+    }
+    assert all("DOWN" in slurm.state(node) and "DRAIN" not in slurm.state(node) for node in ours)
+
+
+def test_only_the_array_s_task_on_the_node_is_requeued(fleet, slurm):
+    opted_in = ("--comment=sdcwatch:requeue", "--output=/dev/null", "--cpus-per-task=9")
+    array = slurm.submit(1, "exec sleep 600", "--array=0-1", "--requeue", *opted_in)
+    fleet.train("good")
+    fleet("ingest")
+    eventually(lambda: slurm.job(array, "%T").split() == ["RUNNING"] * 2)
+    # The last task has the array's own number.
+    assert slurm.job(f"{array}_1", "%A") == array
+    node = slurm.job(f"{array}_1", "%N")
+    fixed = slurm.submit(1, "exec sleep 600", "--no-requeue", f"-w{node}", *opted_in[:2])
+    eventually(lambda: slurm.job(fixed, "%T") == "RUNNING")
+
+    actions = fleet("repair", node, "--act")["actions"]
+
+    assert {(each["outcome"], each["what"]) for each in actions} == {
+        ("done", "drain it as in_repair"),
+        ("done", f"requeue job {array}_1"),
+        ("remark", f"job {fixed} has opted in, but Slurm does not requeue it"),
+    }
+    assert slurm.job(f"{array}_0", "%T") == slurm.job(fixed, "%T") == "RUNNING"
 
 
 def test_the_scripts_check_the_idle_nodes_and_leave_draining_to_the_fleet(fleet, slurm):
@@ -161,9 +205,12 @@ def test_the_scripts_check_the_idle_nodes_and_leave_draining_to_the_fleet(fleet,
     partition = slurm("sinfo", "-h", "-o", "%R")
 
     swept = run(ROOT / "deploy/slurm-fabric.sh", partition, "--probe", probe, env=env, status=1)
-    run(ROOT / "deploy/slurm-prolog.sh", env=env | {"SLURMD_NODENAME": "gpu-1"})
+    for node, held in {"gpu-1": "0,1", "gpu-3": "1"}.items():  # The second shares its node.
+        job = {"SLURMD_NODENAME": node, "SLURM_JOB_GPUS": held, "GPUS": "2"}
+        run(ROOT / "deploy/slurm-prolog.sh", env=env | job)
 
     assert "round 1: 3 alone\nround 2: 1 in pairs\n" in swept.stderr
+    assert [path.parent.name for path in fleet.folder.glob("jobs/**/bootstrap*")] == ["gpu-1"]
     assert fleet("ingest")["health_reports"] == 2
     assert fleet.states() == {"gpu-2": "quarantined"}
 

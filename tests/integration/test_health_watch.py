@@ -9,6 +9,7 @@ import shutil
 import socket
 import subprocess
 import threading
+import time
 
 import pytest
 from conftest import BIN, ROOT, run, sdcwatch
@@ -28,6 +29,10 @@ def serving(pages, login=None):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             given = base64.b64decode(self.headers.get("Authorization", " ").split(" ")[1]).decode()
+            if isinstance(pages.get(self.path), tuple):
+                self.send_response(308)
+                self.send_header("Location", *pages[self.path])
+                return self.end_headers()
             self.send_response(
                 401 if given != (login or "") else 200 if self.path in pages else 404
             )
@@ -73,6 +78,7 @@ def test_a_healthy_node_passes_and_says_what_it_could_not_check(node):
         ({"hopper_recoveries": 1}, "degraded", "nvlink_recoveries"),
         ({"hopper_recoveries": None, "blackwell_recoveries": 1}, "degraded", "nvlink_recoveries"),
         ({"hopper_recoveries": None, "ampere_recoveries": 1}, "degraded", "nvlink_recoveries"),
+        ({"fabric_health": 0x1A9}, "degraded", "nvswitch"),
         ({"fabric_status": 999}, "failed", "nvswitch"),
         ({"!all": 15}, "failed", "gpu_lost"),
         ({"!celsius": 16}, "failed", "gpu_lost"),
@@ -113,6 +119,73 @@ def test_what_cannot_be_read_is_skipped_and_never_passes(node):
     assert report["verdict"] == "incomplete"
 
 
+def test_blackwell_has_its_own_limit_and_mig_or_a_stray_reading_is_no_fault(node):
+    node.set(0, {"mig": 1, "remap_failed": None, "uncorrected": None, "celsius": 4000})
+    node.set(1, {"hopper_crc": None, "blackwell_errors": 0})
+    report = node.watch()
+    assert (report["verdict"], report["findings"]) == ("passed", [])
+    assert "MIG" in skips(report)["row_remap"] and "4000" in skips(report)["temperature"]
+
+    node.set(1, {"blackwell_errors": 1})
+    assert found(node.watch()) == [("degraded", "nvlink_errors", "GPU-1")]
+    assert "'ec'" in sdcwatch("health", "watch", "--once", "--ignore=xid,ec", status=2).stderr
+
+
+def edit_state(node, edit):
+    state = json.loads((node.folder / "state").read_text())
+    edit(state)
+    (node.folder / "state").write_text(json.dumps(state))
+
+
+def test_the_fleet_hears_of_a_withdrawal_and_of_a_watch_that_stays_blind(node, fleet, webhook):
+    out = ("--out", fleet.folder / "jobs/nodes")
+    node.set(1, {"recovery": 1})
+    node.log.write_text(
+        "NVRM: Xid (PCI:0000:1c:00): 154, GPU recovery action changed from 0x0 (None) to 0x1 (R)\n"
+    )
+    assert len(node.watch(*out)["findings"]) == 2
+    fleet("ingest")
+    assert fleet.states() == {"gpu-7": "derated"}
+    node.set(1, {"recovery": 0})
+    node.watch(*out)
+    fleet("ingest")
+    assert fleet.states() == {}
+    assert [each["is_withdrawn"] for each in fleet("explain", "gpu-7")["evidence"]] == [True] * 2
+
+    (node.folder / "nvml").write_text("")
+    node.watch(*out)
+    edit_state(node, lambda state: [each.update(began=1) for each in state["spells"].values()])
+    node.watch(*out)
+    fleet("ingest")
+    fleet("apply", "--act")
+    assert webhook.taken[-1]["reason"] == "its health watch cannot check nvml"
+
+
+def test_a_state_of_the_last_release_opens_and_a_boot_has_a_grace(node):
+    node.watch()
+    added = ("adapters", "parts", "advice", "boot_id", "booted_at")
+    edit_state(node, lambda state: [state.pop(key) for key in added])
+    node.set(1, {"links": 3})
+    assert found(node.watch()) == [("degraded", "nvlink", "GPU-1")]
+
+    edit_state(node, lambda state: state.update(booted_at=time.time_ns() // 10**6))
+    assert "booted" in skips(node.watch())["nvlink"]
+
+
+def test_a_bootstrap_spares_a_node_in_use_and_misses_the_card_that_it_should_test(node):
+    probe = node.folder / "probe"
+    probe.write_text("""#!/bin/sh\ntouch "$0.ran"; echo '{"test":"device","gpu":"GPU-0"}'\n""")
+    probe.chmod(0o755)
+    node.set(2, {"pid": 1})
+    assert list(skips(node.health("bootstrap", "--probe", probe))) == ["idle"]
+    assert not (node.folder / "probe.ran").exists()
+
+    words = ("bootstrap", "--ignore=idle", "--probe", probe)
+    assert found(node.health(*words, "--require=GPU-9")) == [("failed", "gpu_count", None)]
+    assert "not tested" in skips(node.health(*words, "--require=GPU-1"))["gpu_count"]
+    assert found(node.health(*words, "--require=")) == []
+
+
 def test_a_gpu_that_is_gone_is_missed(node):
     node.watch()
     node.gpus.pop()
@@ -151,7 +224,10 @@ def test_dcgm_stands_in_for_nvml_and_the_kernel_log(node):
     with serving(pages) as url:
         assert found(node.watch("--dcgm", url + "/metrics")) == [("degraded", "ecc", "GPU-1")]
         pages["/metrics"] = pages["/metrics"].replace('"No Error"} 0', '"x"} 79')
-        assert ("failed", "xid", "GPU-1") in found(node.watch("--dcgm", url + "/metrics"))
+        pages["/metrics"] += 'DCGM_FI_DEV_XID_ERROR{UUID="GPU-0"} 64\n'  # Its first.
+        xids = {("failed", "xid", "GPU-0"), ("failed", "xid", "GPU-1")}
+        assert xids <= set(found(node.watch("--dcgm", url + "/metrics")))
+        assert not xids & set(found(node.watch("--dcgm", url + "/metrics")))
         assert "refused" in skips(node.watch("--dcgm", url + "/other"))["dcgm"]
 
 
@@ -165,6 +241,20 @@ def test_redfish_is_read_with_a_login_that_no_report_shows(node):
 
     assert {check for (check,) in found(report, "check")} == {"power_supply", "fan", "dimm", "disk"}
     assert "word" not in json.dumps(report)
+
+
+def test_redfish_is_followed_through_pages_and_redirects_but_not_to_another_server(node):
+    root, dimm = "/redfish/v1", {"@odata.type": "#Memory.v1", "Status": {"Health": "Critical"}}
+    pages = {
+        root: (root + "/",),
+        root + "/": json.dumps({"Members": [], "Members@odata.nextLink": root + "?$skip=9"}),
+        root + "?$skip=9": json.dumps({"Members": [{"@odata.id": root + "/dimm"}]}),
+        root + "/dimm": json.dumps(dimm),
+    }
+    with serving(pages) as url, serving(dict(pages)) as other:
+        assert found(node.watch("--redfish", url), "check") == [("dimm",)]
+        pages[root] = (other + root + "/",)
+        assert "status 308" in skips(node.watch("--redfish", url))["redfish"]
 
 
 def test_a_refused_resource_is_skipped_alone_and_a_dead_server_whole(node: Node) -> None:

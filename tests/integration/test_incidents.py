@@ -149,3 +149,9 @@ def test_a_broken_inventory_keeps_no_bad_node_in(fleet):
 
     assert "without the inventory" in fleet.text("ingest").stderr
     assert fleet.states() == {"gpu-3": "quarantined"}
+
+
+def test_an_inventory_too_long_to_hold_is_refused_with_its_line(tmp_path):
+    (tmp_path / "a.csv").write_text("node,rack\n" + "n,r\n" * 200_001)
+
+    assert "line 200002: an inventory may have" in inventory(tmp_path / "a.csv", status=2).stderr

@@ -198,6 +198,24 @@ def test_the_shim_watches_one_thread_with_four_gpus(tmp_path):
     assert verdict["gaps"] == []
 
 
+@pytest.mark.parametrize(
+    ("command", "gap"),
+    [
+        (["nccl_job_newer"], None),
+        (["nccl_job_newer", "put"], "ncclPutSignal writes"),
+        (["nccl_job_unknown"], "uses ncclShuffle"),
+    ],
+)
+def test_the_shim_records_newer_collectives_and_any_other_call_is_a_gap(tmp_path, command, gap):
+    env = {"SDCWATCH_OUT": str(tmp_path), "SDCWATCH_STEP_COLLECTIVES": "1"}
+
+    result = simulate("--preload", SHIM, BIN / command[0], *command[1:], env=env)
+
+    verdict = analyze(tmp_path)
+    assert verdict["findings"] == [] and verdict["coverage"]["conservation"]["checked"] > 0
+    assert bool(verdict["gaps"]) == bool(gap) and (gap or "") in result.stderr
+
+
 def test_a_bad_variable_costs_the_shim_a_warning_and_not_the_job(tmp_path):
     result = job(tmp_path, "shim", "plain", per_step="many")
     assert result.stdout == unwatched("plain")

@@ -95,6 +95,19 @@ def test_what_it_cannot_cure_goes_to_a_person(site, why):
     assert site.states() == {"gpu-3": "quarantined"}
 
 
+def test_a_remedy_that_keeps_waiting_raises_one_alert(site, webhook):
+    (site.folder / "busy").touch()
+    site.ail("gpu-3", "ecc")
+
+    def alerts():
+        site("apply", "--act")
+        return [each["reason"] for each in webhook.taken if each["kind"] == "remedy"]
+
+    assert alerts() == []
+    site.set({"remedies.wait_minutes": 0})
+    assert alerts() == alerts() == ["it is still waiting, since work is left on the node"]
+
+
 def test_a_guard_holds_a_remedy_back_too(site):
     for node in NODES[:3]:
         site.ail(node, "ecc")

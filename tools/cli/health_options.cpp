@@ -54,6 +54,11 @@ void add_bootstrap(CLI::App& group, health::Options& options) {
       ->add_option("--mib", options.mib,
                    "MiB of GPU memory to test, at most (default: 90% of what is free)")
       ->check(CLI::Range(1, 1 << 20));
+  command
+      ->add_option("--require", options.required_gpu,
+                   "The UUID of a GPU that must be there, and be tested")
+      ->expected(0, 1)
+      ->type_name("GPU");
   CLI::Option* captures = command
                               ->add_option("--captures", options.captures,
                                            "A folder of captures that each GPU must pass")
@@ -83,8 +88,8 @@ void add_watch(CLI::App& group, health::Options& options) {
                    "A file for the node exporter's textfile collector")
       ->type_name("FILE.prom");
   command
-      ->add_option("--kernel-log", options.kernel_log,
-                   "The kernel log, or a file saved from dmesg, syslog or the journal")
+      ->add_option("--kernel-log", options.kernel_logs,
+                   "The kernel log, or files from dmesg, syslog or the journal, compressed or not")
       ->capture_default_str();
   command
       ->add_option("--infiniband", options.infiniband,

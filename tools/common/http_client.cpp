@@ -141,8 +141,12 @@ HttpResponse HttpClient::perform(const std::string& url) {
   };
   // libcurl's detailed messages quote the URL, so only its fixed ones are used.
   switch (code) {
-    case CURLE_OK:
-      return {number(CURLINFO_RESPONSE_CODE), std::move(download.body)};
+    case CURLE_OK: {
+      const char* location = nullptr;
+      libcurl().curl_easy_getinfo(handle_.get(), CURLINFO_REDIRECT_URL, &location);
+      return {number(CURLINFO_RESPONSE_CODE), std::move(download.body),
+              location != nullptr ? location : ""};
+    }
     case CURLE_WRITE_ERROR:
       throw HttpError(fmt::format("the response is larger than {} bytes", max_bytes_));
     case CURLE_ABORTED_BY_CALLBACK:

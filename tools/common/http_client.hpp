@@ -26,6 +26,7 @@ struct HttpOptions {
 struct HttpResponse {
   int status = 0;
   std::string body;
+  std::string location;  ///< The absolute URL to which a redirect points, or empty.
 };
 
 /// Sends requests one after another, and reuses the connection between them. Not thread-safe.

@@ -33,7 +33,7 @@ class MemoryFile {
   [[nodiscard]] int fd() const noexcept { return fd_; }
 
   [[nodiscard]] std::string text() const {
-    const off_t size = std::clamp<off_t>(lseek(fd_, 0, SEEK_END), 0, 256 << 20);
+    const off_t size = std::clamp<off_t>(lseek(fd_, 0, SEEK_END), 0, kMaxOutputBytes);
     std::string bytes(static_cast<std::size_t>(size), '\0');
     const ssize_t got = pread(fd_, bytes.data(), bytes.size(), 0);
     bytes.resize(static_cast<std::size_t>(std::max<ssize_t>(got, 0)));
@@ -119,14 +119,16 @@ CommandResult execute(const Command& command) {
     kill(child, SIGTERM);
     if (!ends_within(command.grace_seconds, false) && kill(child, SIGKILL) == 0)
       ends_within(1, false);
-    ended.failure = is_interrupted ? "it was interrupted"
-                                   : fmt::format("it took over {} s", command.timeout_seconds);
+    ended.has_timed_out = !is_interrupted;
+    ended.failure = ended.has_timed_out ? fmt::format("it took over {} s", command.timeout_seconds)
+                                        : "it was interrupted";
     ended.out = out.text();
     return ended;
   }
   ended.out = out.text();
   ended.err = err.text();
   if (const std::string code = launch_error.text(); !code.empty()) {
+    ended.has_started = false;
     ended.failure = fmt::format("cannot run {}: {}", command.words[0], std::strerror(code[0]));
   } else if (WIFSIGNALED(status)) {
     ended.failure = fmt::format("signal {} ended it", WTERMSIG(status));

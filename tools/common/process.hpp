@@ -18,12 +18,17 @@ struct Command {
   double grace_seconds = 10;  ///< After a timeout, the wait from SIGTERM to SIGKILL.
 };
 
+/// How much of each output stream is captured.
+inline constexpr std::size_t kMaxOutputBytes = 256 << 20;
+
 /// The result of running a `Command`.
 struct CommandResult {
   int status = -1;  ///< The exit status, or -1 if it did not start or did not exit by itself.
   std::string out;
   std::string err;
   std::string failure;  ///< What went wrong, for a message. Empty if the status was 0.
+  bool has_started = true;
+  bool has_timed_out = false;
 };
 
 /// Set by SIGINT, SIGTERM and SIGHUP once `install_signal_handlers` has installed their handler. A
@@ -37,8 +42,8 @@ std::string default_python();
 /// The last line of `text` that is not blank, cut to 500 bytes.
 std::string last_line_of(std::string_view text);
 
-/// Runs a command until it ends or times out, and captures up to 256 MiB of each output stream. A
-/// failure of the command is reported in the result, not thrown. The child gets SIGTERM if the
+/// Runs a command until it ends or times out, and captures `kMaxOutputBytes` of each output stream.
+/// A failure of the command is reported in the result, not thrown. The child gets SIGTERM if the
 /// calling thread dies.
 CommandResult execute(const Command& command);
 

@@ -82,6 +82,7 @@ std::vector<Setting> list_settings(Settings& all, std::int64_t& format) {
           {"remedies.requeue", &all.requeue},
           {"remedies.reboot_minutes", &all.reboot_minutes},
           {"remedies.cool_minutes", &all.cool_minutes},
+          {"remedies.wait_minutes", &all.wait_minutes},
           {"remedies.repeat_days", &all.repeat_days, 0, 10 * kYear},
           {"inventory.file", &all.inventory},
           {"inventory.dates", &all.inventory_dates},

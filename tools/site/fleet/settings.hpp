@@ -42,6 +42,7 @@ struct Settings {
   Words requeue;
   double reboot_minutes = 2;
   double cool_minutes = 90;
+  double wait_minutes = 60;
   double repeat_days = 30;
 
   std::string inventory;

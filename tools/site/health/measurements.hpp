@@ -20,7 +20,9 @@ enum class Metric : std::uint8_t {
   kRemapFailed,
   kBanksLow,        ///< Memory banks with few spare rows.
   kBanksExhausted,  ///< Memory banks with no spare row.
-  kPagesRetired,
+  kRemappedRows,    ///< For uncorrectable errors.
+  kPagesRetiredForSingleBits,
+  kPagesRetiredForDoubleBits,
   kPagesPending,
   kClockEvents,  ///< NVML's bit mask of the reasons that the clocks are lowered.
   kCelsius,
@@ -34,21 +36,67 @@ enum class Metric : std::uint8_t {
   kMaxPcieWidth,
   kPcieReplays,
   kNvlinksUp,
-  kNvlinkErrors,
+  kNvlinkErrors,           ///< Packets with a bad CRC, which the link sends again.
+  kNvlinkEffectiveErrors,  ///< From Blackwell on: errors that the link's correction could not mend.
   kNvlinkRecoveries,
   kFabricJoined,    ///< The GPU has finished registering with the NVSwitch fabric.
   kFabricError,     ///< NVML's status code for that registration.
-  kRecoveryAction,  ///< An index into `kRecoveryActions`.
+  kFabricHealth,    ///< NVML's health mask.
+  kRecoveryAction,  ///< See `meaning_of_recovery`.
   kLastXid,
+  kMigOn,
 };
 
 /// The bits of `Metric::kClockEvents` for a slowdown by the hardware, and by the driver for heat.
 inline constexpr std::uint64_t kHardwareSlowdowns = 0x8 | 0x40 | 0x80;
 inline constexpr std::uint64_t kThermalSlowdown = 0x20;
 
-/// What each value of `Metric::kRecoveryAction` asks for.
-inline constexpr const char* kRecoveryActions[] = {
-    "nothing", "a reset", "a reboot", "a drain of peer traffic", "a drain and a reset"};
+/// What a recovery action means, by its number in driver 595, in NVML and in Xid 154.
+inline std::pair<Status, std::string> meaning_of_recovery(unsigned action) {
+  constexpr const char* kOfTheCard[] = {"nothing", "a reset", "a reboot", "a drain of peer traffic",
+                                        "a drain and a reset"};
+  constexpr unsigned kRecoverImexDomain = 5;
+  if (action < std::size(kOfTheCard))
+    return {action == 0 ? Status::kPassed : Status::kDegraded,
+            fmt::format("the driver asks for {}", kOfTheCard[action])};
+  return {Status::kNoticed,
+          action == kRecoverImexDomain
+              ? "the driver asks to recover the IMEX domain, which is no fault of the card"
+              : fmt::format("the driver asks for action {}, which sdcwatch does not know", action)};
+}
+
+/// Whether a GPU can have this value. Drivers and exporters now and then give a stray number, or
+/// their mark for "no value", as a reading.
+constexpr bool is_possible(Metric metric, double value) noexcept {
+  switch (metric) {
+    using enum Metric;
+    case kEccOn:
+    case kSramOverThreshold:
+    case kRemapPending:
+    case kRemapFailed:
+    case kPagesPending:
+    case kMigOn:
+      return value <= 1;
+    case kCelsius:
+    case kSlowdownCelsius:
+      return value > 0 && value <= 150;
+    case kUtilisation:
+    case kPcieGeneration:
+    case kMaxPcieGeneration:
+    case kPcieWidth:
+    case kMaxPcieWidth:
+    case kRecoveryAction:
+      return value <= 100;
+    case kLastXid:
+    case kRemappedRows:
+    case kPagesRetiredForSingleBits:
+    case kPagesRetiredForDoubleBits:
+      return value <= 10'000;
+    default:  // DCGM's marks are the last 16 values of an int32, and anything from 2^47 on. NVML's
+              // is ~0U.
+      return (value < 0x7ffffff0 || value >= 0x1p31) && value != 0xffffffff && value < 0x1p47;
+  }
+}
 
 /// What NVML or DCGM reports for one GPU at one moment.
 struct GpuSample {
@@ -65,6 +113,15 @@ struct GpuSample {
     const auto found = values.find(metric);
     return found != values.end() ? std::optional(found->second) : std::nullopt;
   }
+
+  /// Moves the values that cannot be true to `missing`.
+  void drop_impossible() {
+    std::erase_if(values, [&](const auto& entry) {
+      if (is_possible(entry.first, entry.second)) return false;
+      missing[entry.first] = fmt::format("the reading {:.0f} cannot be true", entry.second);
+      return true;
+    });
+  }
 };
 
 /// The outcome of a sweep: one collective, run at many message sizes on a set of nodes.
@@ -76,6 +133,8 @@ struct SweepResult {
   std::set<std::uint64_t> wrong_sizes{};
   std::set<std::string> wrong_gpus{};  ///< The GPUs that received wrong data, where that is known.
   std::string error{};
+  std::string
+      flaw{};  ///< Why the run cannot vouch for its nodes, although it shows no fault. Or empty.
   bool is_checked = true;  ///< Whether the data was compared with the right answer.
 };
 

@@ -43,11 +43,13 @@ Report report_from(const Json& json) {
                               .first_at = finding.at("first_at_ms"),
                               .last_at = finding.at("last_at_ms"),
                               .node = text(finding, "node_id"),
-                              .id = text(finding, "id")});
+                              .id = text(finding, "id"),
+                              .is_withdrawn = at(finding, {"is_withdrawn"}) == true});
   }
   for (const Json& check : at(json, {"checks"})) {
     if (check.at("status") == name_of(Status::kSkipped))
-      report.results.push_back(skipped(text(check, "check"), "", true));
+      report.results.push_back(
+          skipped(text(check, "check"), "", at(check, {"is_optional"}) != false));
   }
   if (report.node.empty()) throw InputError("the report names no node");
   report.results.push_back(
@@ -83,6 +85,7 @@ cli::Json as_json(const Result& finding) {
           {"component", finding.gpu.empty() ? "node" : "gpu"},
           {"check", finding.check},
           {"status", name_of(finding.status)},
+          {"is_withdrawn", finding.is_withdrawn},
           {"events", finding.events},
           {"node_id", finding.node},
           {"gpu_uuid", cli::or_null(finding.gpu)},

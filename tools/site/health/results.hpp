@@ -54,8 +54,16 @@ struct Result {
   Time last_at = 0;
   std::string node{};
   std::string id{};
+  bool is_withdrawn = false;  ///< An earlier finding, saved again because the driver took it back.
 
   [[nodiscard]] bool is_finding() const noexcept { return status >= Status::kNoticed; }
+
+  /// Whether this is a state that the driver declares, and may later declare to be over: its advice
+  /// on recovery, or the health of the NVLink fabric.
+  [[nodiscard]] bool is_withdrawable() const noexcept {
+    return check == "recovery" || site.starts_with("Xid 154 ") ||
+           (check == "nvswitch" && status != Status::kFailed);
+  }
 };
 
 using Results = std::vector<Result>;
@@ -84,7 +92,9 @@ struct Report {
   /// `failed` if any result is degraded or worse. Otherwise `incomplete` if a required check was
   /// skipped or none ran, and else `passed`.
   [[nodiscard]] std::string_view verdict() const {
-    const auto is_bad = [](const Result& result) { return result.status >= Status::kDegraded; };
+    const auto is_bad = [](const Result& result) {
+      return result.status >= Status::kDegraded && !result.is_withdrawn;
+    };
     const auto is_missing = [](const Result& result) {
       return result.status == Status::kSkipped && !result.is_optional;
     };

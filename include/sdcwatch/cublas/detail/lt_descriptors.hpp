@@ -65,6 +65,8 @@ struct Lt {
 inline constexpr int kLtAtomicCounterPointers[] = {29, 30};
 inline constexpr int kLtBatchMode = 8;
 inline constexpr int kLtOutputScalePointer = 36;
+inline constexpr int kLtScalarBatchStrides[] = {39, 40};
+inline constexpr int kLtAttributeLimit = 64;  ///< More than any version has.
 
 using LtOperation =
     std::unique_ptr<cublasLtMatmulDescOpaque_t, decltype(&cublasLtMatmulDescDestroy)>;
@@ -77,27 +79,45 @@ inline LtOperation new_operation(const Lt& lt, cublasComputeType_t compute, cuda
   return {made, lt.destroy_operation};
 }
 
+/// The bytes of an attribute, or none if this version of the library lacks it.
+inline std::string bytes_of(const Lt& lt, cublasLtMatmulDesc_t operation, int number) {
+  const auto attribute = static_cast<cublasLtMatmulDescAttributes_t>(number);
+  std::size_t size = 0;
+  if (lt.get_operation(operation, attribute, nullptr, 0, &size) != CUBLAS_STATUS_SUCCESS ||
+      size == 0)
+    return {};
+  std::string bytes(size, '\0');
+  require_success(lt.get_operation(operation, attribute, bytes.data(), bytes.size(), &size));
+  return bytes;
+}
+
 /// Copies a descriptor. It tries every attribute number, so that attributes of newer versions are
 /// copied too.
 inline LtOperation copy_of(const Lt& lt, cublasLtMatmulDesc_t operation) {
-  constexpr int kAttributes = 64;
   LtOperation copy =
       new_operation(lt, lt.get<cublasComputeType_t>(operation, CUBLASLT_MATMUL_DESC_COMPUTE_TYPE),
                     lt.get<cudaDataType_t>(operation, CUBLASLT_MATMUL_DESC_SCALE_TYPE));
-  for (int number = 0; number < kAttributes; ++number) {
-    const auto attribute = static_cast<cublasLtMatmulDescAttributes_t>(number);
-    std::size_t size = 0;
-    if (lt.get_operation(operation, attribute, nullptr, 0, &size) != CUBLAS_STATUS_SUCCESS ||
-        size == 0)
-      continue;
-    std::string theirs(size, '\0');
-    std::string ours(size, '\0');
-    require_success(lt.get_operation(operation, attribute, theirs.data(), theirs.size(), &size));
-    require_success(lt.get_operation(copy.get(), attribute, ours.data(), ours.size(), &size));
-    if (theirs != ours)
-      require_success(lt.set_operation(copy.get(), attribute, theirs.data(), theirs.size()));
+  for (int number = 0; number < kLtAttributeLimit; ++number) {
+    const std::string theirs = bytes_of(lt, operation, number);
+    if (theirs != bytes_of(lt, copy.get(), number))
+      require_success(lt.set_operation(copy.get(),
+                                       static_cast<cublasLtMatmulDescAttributes_t>(number),
+                                       theirs.data(), theirs.size()));
   }
   return copy;
+}
+
+/// Whether the job has set an attribute that is newer than cuBLASLt 13.4. It might point to memory
+/// that a repeat would overwrite.
+inline bool sets_unknown_attribute(const Lt& lt, cublasLtMatmulDesc_t operation) {
+  constexpr std::size_t kFirstUnknownVersion = 130500;
+  constexpr int kFirstUnknownAttribute = 41;
+  if (lt.version() < kFirstUnknownVersion) return false;
+  const LtOperation fresh = new_operation(lt, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+  for (int number = kFirstUnknownAttribute; number < kLtAttributeLimit; ++number) {
+    if (bytes_of(lt, operation, number) != bytes_of(lt, fresh.get(), number)) return true;
+  }
+  return false;
 }
 
 /// A matrix layout's attributes, as plain values.
@@ -109,18 +129,17 @@ struct LtShape {
   std::int64_t leading;
   std::int32_t batches;
   std::int64_t stride;
-  bool is_strided;
+  bool is_strided;  ///< Otherwise the operand is an array of pointers, even for a batch of one.
 
   static LtShape read(const Lt& lt, cublasLtMatrixLayout_t layout) noexcept {
-    const auto batches = lt.get<std::int32_t>(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT);
     return {lt.get<cudaDataType_t>(layout, CUBLASLT_MATRIX_LAYOUT_TYPE),
             lt.get<std::int32_t>(layout, CUBLASLT_MATRIX_LAYOUT_ORDER),
             lt.get<std::uint64_t>(layout, CUBLASLT_MATRIX_LAYOUT_ROWS),
             lt.get<std::uint64_t>(layout, CUBLASLT_MATRIX_LAYOUT_COLS),
             lt.get<std::int64_t>(layout, CUBLASLT_MATRIX_LAYOUT_LD),
-            batches,
+            lt.get<std::int32_t>(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT),
             lt.get<std::int64_t>(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET),
-            batches == 1 || lt.get<std::uint32_t>(layout, kLtBatchMode) == 0};
+            lt.get<std::uint32_t>(layout, kLtBatchMode) == 0};
   }
 
   /// The matrix at `data`, after `operation`. Returns nothing for tiled orders, arrays of pointers,

@@ -116,7 +116,8 @@ class LtCall final : public Rerun {
     for (const int counters : kLtAtomicCounterPointers) {
       if (lt_.version() < 130000 && get<void*>(counters) != nullptr) return false;
     }
-    if (!lt_.fills_all(given_.operation)) return false;
+    if (!lt_.fills_all(given_.operation) || sets_unknown_attribute(lt_, given_.operation))
+      return false;
     LtProduct& p = product_;
     p.lt = lt_;
     p.compute = get<cublasComputeType_t>(CUBLASLT_MATMUL_DESC_COMPUTE_TYPE);
@@ -136,6 +137,13 @@ class LtCall final : public Rerun {
     if (!a || !b || !d || !scalar_type || pointers > CUBLASLT_POINTER_MODE_DEVICE ||
         !fit_together(*a, *b, *d))
       return false;
+
+    // With a scalar for each batch, a changed order of the batches would change the result.
+    for (const int stride : kLtScalarBatchStrides) {
+      if (pointers == CUBLASLT_POINTER_MODE_DEVICE && d->batches > 1 &&
+          get<std::int64_t>(stride) != 0)
+        return false;
+    }
 
     std::optional<Scalars> scalars;
     if (pointers == CUBLASLT_POINTER_MODE_HOST)

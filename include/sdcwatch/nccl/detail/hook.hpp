@@ -26,6 +26,8 @@ struct AutoMonitor {
   /// Called for each collective, once its scans are queued in `stream`, but not for sends and
   /// receives.
   virtual void after_collective(int device, cudaStream_t stream) = 0;
+  /// Says which of the program's calls to NCCL may go unseen, or is null if none does.
+  [[nodiscard]] virtual const char* blind_spot() const = 0;
 };
 
 /// The process's one hook, which a program and the preload shim share. Thread-safe.
@@ -109,6 +111,13 @@ class NcclHook {
     return {recorder, recorder ? communicator->group_in(recorder) : Group()};
   }
 
+  /// Reports traffic on `comm` that cannot be recorded, as a gap. `why` must outlive the monitor.
+  void note_unrecorded(ncclComm_t comm, const char* why) {
+    if (comm == nullptr) return;
+    const std::shared_ptr<Communicator> communicator = communicators.find(comm);
+    count_drop({{}, communicator, recorder_at(communicator->place(comm))}, why);
+  }
+
   Communicators communicators;
   std::atomic<AutoMonitor*> auto_monitor = nullptr;
 
@@ -161,6 +170,11 @@ class NcclHook {
     watched.device = place.device;
     watched.recorder = recorder_at(place);
     watched.factor = watched.communicator->factor_of(call.op);  // The group may destroy the op.
+    if (const AutoMonitor* automatic = auto_monitor;
+        automatic != nullptr && watched.recorder && !watched.communicator->recorder()) {
+      if (const char* why = automatic->blind_spot())
+        count_drop(watched, why);  // Once for each communicator.
+    }
     // To NCCL, stream 0 is the legacy stream, even if this code is built for per-thread streams.
     if (call.stream == nullptr) watched.call.stream = cudaStreamLegacy;
 

@@ -104,6 +104,7 @@ class Dispatcher {
       has_commands = has_commands || !step.words.empty();
       if (step.words.empty() || !act_)
         actions_.push_back({node.id, step.what, step.words.empty() ? "remark" : "planned"});
+      if (step.is_alert) raise_alert(node, step.what);
     }
     if (!act_ || !record_mark(node, mark) || (has_commands && !execute_steps(node, mark)) ||
         nodes_with_unlisted_jobs_.contains(node.id))
@@ -172,9 +173,13 @@ class Dispatcher {
     actions_.push_back({node.id, step.what, "done"});
   }
 
-  /// Lists a failed action, and raises one alert for each kind of failure on the node.
   void report_failure(const Node& node, const std::string& why) {
     actions_.push_back({node.id, why, "failed"});
+    raise_alert(node, why);
+  }
+
+  /// Raises one alert for each kind of trouble on the node, while its state lasts.
+  void raise_alert(const Node& node, const std::string& why) {
     if (!act_ || cli::is_interrupted) return;
     commit_entry(ledger_,
                  {.kind = "warning",

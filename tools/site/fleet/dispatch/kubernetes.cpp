@@ -13,11 +13,19 @@ class Kubernetes final : public Scheduler {
  public:
   using Scheduler::Scheduler;
 
+  /// kubectl makes a request for each name, and after 300 it allows itself only 5 a second. So each
+  /// run of it gets a batch. Listing all nodes would need a wider role.
   void read_nodes(const Words& names) override {
+    constexpr std::ptrdiff_t kBatch = 200;
     for (const std::string& name : names) nodes_.erase(name);
-    for (Json& node : get("nodes", Words{"--ignore-not-found", "--show-managed-fields"} + names)) {
-      const std::string name = at(node, "/metadata/name");
-      nodes_[name] = std::move(node);
+    for (auto next = names.begin(); next != names.end();) {
+      const auto first = std::exchange(next, next + std::min(kBatch, names.end() - next));
+      for (Json& node : get("nodes", Words{"--ignore-not-found", "--show-managed-fields"} +
+                                         Words(first, next))) {
+        const std::string name = at(node, "/metadata/name");
+        node.erase("status");  // It is large, and not needed.
+        nodes_[name] = std::move(node);
+      }
     }
   }
 
@@ -43,6 +51,7 @@ class Kubernetes final : public Scheduler {
 
   std::vector<SchedulerStep> steps_to_empty(const std::string& node) override {
     std::vector<SchedulerStep> steps;
+    if (!may_have_opted_in_pod(node)) return steps;
     for (const Json& pod : job_pods_on(node)) {
       if (at(pod, "/metadata/annotations/sdcwatch~1evict-after-proof") != "true" ||
           !at(pod, "/metadata/deletionTimestamp").is_null())
@@ -74,7 +83,13 @@ class Kubernetes final : public Scheduler {
            });
   }
 
-  bool is_vacant(const std::string& node) override { return job_pods_on(node).empty(); }
+  /// A Deployment's pod never ends by itself, and is replaced if a reboot ends it. So it counts
+  /// only if it may use a GPU.
+  bool is_vacant(const std::string& node) override {
+    return std::ranges::all_of(job_pods_on(node), [](const Json& pod) {
+      return at(pod, "/metadata/ownerReferences/0/kind") == "ReplicaSet" && !may_use_gpu(pod);
+    });
+  }
 
   /// Kubernetes knows only the pods that have not been deleted. Any pod may name its node, so it
   /// counts only once a container of it has started there.
@@ -175,6 +190,40 @@ class Kubernetes final : public Scheduler {
     return is_own || !is_cordoned;
   }
 
+  /// Whether the pod gets a device from a device plugin, from a claim, or from NVIDIA's runtime.
+  static bool may_use_gpu(const Json& pod) {
+    for (const char* key : {"/spec/initContainers", "/spec/containers"}) {
+      for (const Json& container : at(pod, key)) {
+        const Json limits = at(container, "/resources/limits");
+        for (const auto& limit : limits.items()) {
+          if (limit.key().find('/') != std::string::npos) return true;  // An extended resource.
+        }
+        for (const Json& variable : at(container, "/env")) {
+          if (at(variable, "/name") == "NVIDIA_VISIBLE_DEVICES") return true;
+        }
+      }
+    }
+    return !at(pod, "/spec/resourceClaims").empty() ||
+           at(pod, "/spec/runtimeClassName") == "nvidia";
+  }
+
+  /// A few nodes are asked for their pods one by one. Beyond that, one list of the whole cluster's
+  /// pods says which of the rest are worth asking.
+  bool may_have_opted_in_pod(const std::string& node) {
+    constexpr int kAskedSingly = 8;
+    if (++nodes_asked_ <= kAskedSingly) return true;
+    if (nodes_asked_ == kAskedSingly + 1) {
+      const Words hosts = words_in(execute(
+          {"read Kubernetes' pods",
+           settings().kubectl +
+               Words{
+                   "get", "pods", "--all-namespaces",
+                   R"(--output=jsonpath={.items[?(@.metadata.annotations.sdcwatch/evict-after-proof=="true")].spec.nodeName})"}}));
+      opted_in_nodes_.emplace(hosts.begin(), hosts.end());
+    }
+    return !opted_in_nodes_ || opted_in_nodes_->contains(node);
+  }
+
   /// The node's pods that have not ended, without DaemonSets' pods and static pods.
   [[nodiscard]] std::vector<Json> job_pods_on(const std::string& node) const {
     const auto is_daemon = [](const Json& owner) {
@@ -192,6 +241,8 @@ class Kubernetes final : public Scheduler {
   }
 
   std::map<std::string, Json> nodes_;
+  int nodes_asked_ = 0;
+  std::optional<std::set<std::string>> opted_in_nodes_;  ///< Absent unless that list was read.
 };
 
 }  // namespace

@@ -34,6 +34,7 @@ struct SchedulerStep {
   Words words{};  ///< If there are none, `what` is only a remark.
   std::string input{};
   bool moves_job = false;
+  bool is_alert = false;  ///< For a remark: a person has to act on it.
 };
 
 /// Reads nodes from a scheduler, and plans the commands that change them. Callers pass only names

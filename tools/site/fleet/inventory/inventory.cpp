@@ -67,6 +67,8 @@ class Sheet {
   std::vector<std::string> unused;
 
  private:
+  static constexpr std::size_t kMaxRows = 200'000;
+
   [[noreturn]] void refuse(std::size_t line, std::string_view why) const {
     throw cli::InputError(fmt::format("{}, line {}: {}", path_, line, why));
   }
@@ -128,6 +130,10 @@ class Sheet {
     if (cli::is_among(cli::lower_case(asset["node"]),
                       {"total", "totals", "total:", "subtotal", "grand total", "sum"}))
       return;
+    // A row takes about a kilobyte of memory, however short it is in the file.
+    if (rows.size() == kMaxRows)
+      refuse(row.line,
+             "an inventory may have up to 200,000 rows; keep only this fleet's servers and cards");
     require_agreement(asset, row.line);
     rows.push_back(std::move(asset));
     lines_.push_back(row.line);

@@ -112,7 +112,7 @@ inline std::string last_hung_job(Database& ledger, const std::string& card, Time
 inline auto findings_since_reset(Database& ledger, const std::string& card) {
   return ledger.rows(
       "SELECT check_name, site, detail FROM flags f JOIN cards c ON c.id = f.card WHERE card = ? "
-      "AND last_at > reset_at",
+      "AND last_at > reset_at AND is_withdrawn = 0",
       {card}, [](Row& row) { return std::array{row.text(), row.text(), row.text()}; });
 }
 

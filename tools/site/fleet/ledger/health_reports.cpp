@@ -21,6 +21,33 @@ void record_sighting(Database& ledger, const std::string& card, const std::strin
       {card, node, at, at});
 }
 
+/// Journals, once a day, the checks that a node's watch cannot run. One fault in a deployment
+/// blinds every node, so only the day's first node with those checks raises an alert.
+void warn_of_skips(Database& ledger, const health::Report& report, Time at) {
+  std::set<std::string> checks;
+  for (const health::Result& result : report.results) {
+    if (result.status == health::Status::kSkipped && !result.is_optional && result.check != "all")
+      checks.insert(result.check);
+  }
+  if (checks.empty()) return;
+  const std::string reason =
+      fmt::format("its health watch cannot check {}", fmt::join(checks, ", "));
+  const bool is_first =
+      ledger.number(
+          "SELECT COUNT(*) FROM journal WHERE at >= ? AND outcome = 'unchecked' AND reason = ?",
+          {at - at % kDay, reason}) == 0;
+  append_entry(ledger,
+               {.kind = "warning",
+                .subject = report.node,
+                .node = report.node,
+                .outcome = "unchecked",
+                .reason = reason,
+                .actor = "health",
+                .is_alert = is_first,
+                .occasion = fmt::format("unchecked {} {} {}", at / kDay, report.node, reason)},
+               at);
+}
+
 }  // namespace
 
 void store_report(Database& ledger, const health::Report& report, const std::string& folder,
@@ -63,9 +90,15 @@ void store_report(Database& ledger, const health::Report& report, const std::str
            finding.is_proof ? "proof" : "suspicion", finding.gpu.empty() ? "node" : "gpu",
            finding.check, finding.site, finding.detail,
            std::int64_t{finding.last_at <= now + kSkew ? 1 : 0}});
+      if (finding.is_withdrawn && finding.is_withdrawable())
+        ledger.run(
+            "UPDATE flags SET is_withdrawn = 1 WHERE finding = ? AND node = ? AND kind = 'health' "
+            "AND check_name = ? AND site = ?",
+            {finding.id, finding.node, finding.check, finding.site});
     }
     for (const auto& [gpu, model] : report.models)
       ledger.run("UPDATE cards SET model = ? WHERE id = ?", {model, gpu});
+    if (report.layer == "watch") warn_of_skips(ledger, report, clamped(report.at));
     if (report.layer != "bootstrap" || report.level != "full") return;
     std::set<std::string> skipped;
     for (const health::Result& result : report.results) {

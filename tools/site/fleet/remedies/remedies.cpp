@@ -66,8 +66,19 @@ class RemedyRunner {
         node_.state == State::kInRepair || node_.removed_at == 0 || !is_host_name(node_.id))
       return false;
     scheduler_->read_nodes({node_.id});
-    const auto steps = scheduler_->steps_to(node_, Mark::kClosed);
-    return steps && scheduler_->has_own_hold(node_.id);
+    return scheduler_->has_own_hold(node_.id) ||
+           wait("the scheduler does not hold the node back for sdcwatch alone");
+  }
+
+  /// Raises one alert for each cause of a wait, once the node has been out for `wait_minutes`.
+  /// Returns false, so that a stage can return its result.
+  bool wait(const std::string& why) {
+    if (now() - node_.since < hours(settings_.wait_minutes / 60)) return false;
+    JournalEntry entry = entry_of("postponed", "it is still waiting, since " + why);
+    entry.occasion = fmt::format("waiting {} {}", task_.key, why);
+    entry.is_alert = true;
+    commit_entry(ledger_, entry, now());
+    return false;
   }
 
   /// The job whose hang took the card out within the last day, or "".
@@ -91,11 +102,12 @@ class RemedyRunner {
     const bool is_vacant = scheduler_->is_vacant(task_.node);
     if (const std::string job = hung_job(); !job.empty() && settings_.requeue.empty()) {
       for (const SchedulerStep& step : scheduler_->steps_to_requeue(task_.node, job)) {
+        if (step.words.empty()) continue;
         static_cast<void>(scheduler_->execute(step));
         log_step("requeued", "job " + job);
       }
     }
-    if (!is_vacant) return false;
+    if (!is_vacant) return wait("work is left on the node");
     if (was_remedied_recently())
       return end("escalated",
                  fmt::format("it had a remedy within {:g} days, so a person should look",
@@ -139,7 +151,7 @@ class RemedyRunner {
           settings_, reboots ? settings_.reboot : settings_.reset, task_.node, task_.card);
       if (result.status == kTryLater) {
         enter_stage("vacate");
-        return false;
+        return wait("its command asks to be run later");
       }
       if (result.status == 0) {
         log_step(reboots ? "rebooted" : "reset", reboots ? why : result.summary);
@@ -156,7 +168,8 @@ class RemedyRunner {
     if (settings_.acceptance.empty())
       return end("escalated", "tests.acceptance is not set, so a person must test and release it");
     // Wait for the node's other cards to be reset, since their errors would fail the test.
-    if (has_pending_reset(ledger_, task_.node)) return false;
+    if (has_pending_reset(ledger_, task_.node))
+      return wait("another card of the node awaits its reset");
     const Time began = now();
     const SiteCommandResult result =
         run_site_command(settings_, settings_.acceptance, task_.node, task_.card);

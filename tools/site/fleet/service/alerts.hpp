@@ -11,7 +11,8 @@
 namespace sdcwatch::fleet {
 
 inline std::string runbook_for(Database& ledger, const JournalEntry& entry) {
-  if (entry.outcome == "dispatch" || entry.outcome == "untrusted") return "fleet-service";
+  if (entry.outcome == "dispatch" || entry.outcome == "untrusted" || entry.outcome == "unchecked")
+    return "fleet-service";
   const bool is_a_guard =
       entry.kind == "breaker" || entry.kind == "refusal" || entry.kind == "warning";
   return is_a_guard ? "storm-guard" : mode_of_node(ledger, entry.node);

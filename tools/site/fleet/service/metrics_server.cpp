@@ -8,6 +8,7 @@
 #include <future>
 #include <list>
 #include <optional>
+#include <set>
 #include <system_error>
 
 namespace sdcwatch::fleet {
@@ -55,14 +56,50 @@ class ThreadPerConnection final : public httplib::TaskQueue {
   std::list<std::future<void>> connections_;  ///< Destroying one waits for its thread.
 };
 
+/// The library limits each read, so a client that trickles could keep its connection for ever. This
+/// server limits the whole request too, and can hang up on all clients.
+class ImpatientServer final : public httplib::Server {
+ public:
+  /// Ends the open connections, and those that were accepted but are not served yet.
+  void hang_up() {
+    const std::lock_guard lock(mutex_);
+    is_closed_ = true;
+    for (const int socket : sockets_) shutdown(socket, SHUT_RDWR);
+  }
+
+ private:
+  bool process_and_close_socket(int socket) override {
+    constexpr time_t kRequestMs = 15'000;
+    std::unique_lock lock(mutex_);
+    if (!is_closed_) {
+      sockets_.insert(socket);
+      lock.unlock();
+      httplib::detail::process_client_socket(
+          socket, read_timeout_sec_, 0, write_timeout_sec_, 0, kRequestMs,
+          std::chrono::steady_clock::now(), [this](httplib::Stream& stream) {
+            bool has_closed = false;
+            return process_request(stream, "", 0, "", 0, true, has_closed, nullptr);
+          });
+      lock.lock();
+      sockets_.erase(socket);
+    }
+    shutdown(socket, SHUT_RDWR);
+    return close(socket) == 0;
+  }
+
+  std::mutex mutex_;
+  std::set<int> sockets_;
+  bool is_closed_ = false;
+};
+
 }  // namespace
 
 bool MetricsServer::is_address(const std::string& text) { return parse_address(text).has_value(); }
 
 MetricsServer::MetricsServer(const std::string& address)
-    : server_(std::make_unique<httplib::Server>()) {
+    : server_(std::make_unique<ImpatientServer>()) {
   server_->new_task_queue = [] { return new ThreadPerConnection; };
-  server_->set_keep_alive_max_count(1).set_payload_max_length(0);
+  server_->set_payload_max_length(0);
   // The default, SO_REUSEPORT, would let two instances share a port and answer in turn.
   server_->set_socket_options([](int socket) {
     const int yes = 1;
@@ -89,7 +126,10 @@ MetricsServer::MetricsServer(const std::string& address)
   server_->wait_until_ready();  // Before that, `stop` would do nothing.
 }
 
-MetricsServer::~MetricsServer() { server_->stop(); }
+MetricsServer::~MetricsServer() {
+  server_->stop();
+  static_cast<ImpatientServer&>(*server_).hang_up();
+}
 
 void MetricsServer::publish(std::string page) {
   const std::lock_guard lock(mutex_);

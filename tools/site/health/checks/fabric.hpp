@@ -213,4 +213,33 @@ class NodeIsolation {
   std::map<std::string, NodeRecord> nodes_;
 };
 
+/// Judges runs that someone else has made, of which one that fails is enough to blame a node. A run
+/// with a flaw vouches for nobody, and leaves the verdict incomplete.
+inline Results judge_runs(const std::vector<SweepResult>& runs, double tolerance) {
+  Results results;
+  for (const bool are_alone : {true, false}) {
+    const char* check = are_alone ? "node_fabric" : "fabric";
+    std::vector<SweepResult> whole;
+    std::vector<SweepResult> flawed;
+    for (const SweepResult& run : runs) {
+      if ((run.nodes.size() == 1) == are_alone) (run.flaw.empty() ? whole : flawed).push_back(run);
+    }
+    const NodeIsolation isolation(whole, tolerance, 1);
+    append(results, isolation.results(check));
+    for (const SweepResult& run : flawed) {
+      const Result skip = skipped(
+          check, fmt::format("a run{}{} does not count: {}", run.nodes.empty() ? "" : " on ",
+                             fmt::join(run.nodes, ", "), run.flaw));
+      const std::size_t before = results.size();
+      for (const std::string& node : run.nodes) {
+        if (!isolation.has_passed(node)) results.emplace_back(skip).node = node;
+      }
+      if (results.size() == before) results.push_back(skip);
+    }
+    if (!are_alone && whole.empty() && flawed.empty())
+      results.push_back(skipped(check, "no run was between nodes", true));
+  }
+  return results;
+}
+
 }  // namespace sdcwatch::health

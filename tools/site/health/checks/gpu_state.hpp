@@ -1,8 +1,9 @@
 #pragma once
 
 // Checks the GPUs' state as NVML and DCGM report it: memory, PCIe, NVLink, heat and power.
-// docs/health.md gives the source of each limit.
+// docs/health.md gives the source of each limit. Those from DCGM are of release 4.6.0.
 
+#include "common/failure_modes.hpp"
 #include "history.hpp"
 #include "site/health/measurements.hpp"
 
@@ -38,6 +39,7 @@ class GpuStateChecks {
       check_spare_rows();
       check_pcie();
       check_nvlink();
+      check_fabric();
       check_heat_and_power();
       if (history != nullptr) check_trends();
     }
@@ -62,14 +64,24 @@ class GpuStateChecks {
   /// cause. `is_optional` is for checks that only some GPU models support.
   bool has_metrics(const char* check, std::initializer_list<Metric> metrics,
                    bool is_optional = false) {
-    for (const Metric metric : metrics) {
-      if ((*gpu_)[metric]) continue;
-      const auto why = gpu_->missing.find(metric);
-      skip(check, why != gpu_->missing.end() ? why->second : "no source has the value",
-           is_optional);
-      return false;
+    const auto* absent =
+        std::ranges::find_if(metrics, [&](Metric metric) { return !(*gpu_)[metric]; });
+    const bool has_all = absent == metrics.end();
+    const bool had_all =
+        history_ != nullptr &&
+        history_->exchange(fmt::format("{} has {}", gpu_->uuid, check), has_all ? 1 : 0) == 1;
+    if (has_all) return true;
+    const auto known = gpu_->missing.find(*absent);
+    const std::string why =
+        known != gpu_->missing.end() ? known->second : "no source has the value";
+    const bool is_hidden =
+        value(kMigOn) > 0 && cli::is_among(*absent, {kCorrected, kUncorrected, kRemapFailed});
+    skip(check, is_hidden ? why + " while MIG is on" : why, is_optional || is_hidden);
+    if (had_all && !is_hidden && known == gpu_->missing.end()) {
+      add(check, {Status::kNoticed, "its value was there at the last pass, and has vanished"});
+      results.back().event_key = std::to_string(history_->now());
     }
-    return true;
+    return false;
   }
 
   void skip(const char* check, const std::string& why, bool is_optional = false) {
@@ -109,24 +121,24 @@ class GpuStateChecks {
       add("sram", Status::kFailed, is_over,
           is_over ? "SRAM errors have passed NVIDIA's limit" : "");
     }
-    if (has_metrics("recovery", {kRecoveryAction}, true)) {
-      const double action = value(kRecoveryAction);
-      add("recovery", Status::kDegraded, action > 0,
-          fmt::format("the driver asks for {}",
-                      kRecoveryActions[static_cast<int>(std::min(action, 4.0))]));
-    }
+    if (has_metrics("recovery", {kRecoveryAction}, true))
+      add("recovery", meaning_of_recovery(static_cast<unsigned>(value(kRecoveryAction))));
   }
 
   /// Checks the remapping of bad memory rows or, on GPUs before the A100, the retiring of pages.
   void check_spare_rows() {
     constexpr double kMaxRetiredPages = 63;
+    constexpr double kMaxRemappedRows = 512;
+    const double retired = value(kPagesRetiredForSingleBits) + value(kPagesRetiredForDoubleBits);
     const bool has_pages = !(*gpu_)[kRemapFailed] && (*gpu_)[kPagesPending];
     if (!has_pages && !has_metrics("row_remap", {kRemapFailed})) return;
     if (value(kRemapFailed) > 0)
       return add("row_remap", {Status::kFailed, "a row could not be remapped"});
-    if (value(kPagesRetired) >= kMaxRetiredPages)
+    if (value(kRemappedRows) >= kMaxRemappedRows)
       return add("row_remap",
-                 {Status::kFailed, fmt::format("{:.0f} pages are retired", value(kPagesRetired))});
+                 {Status::kFailed, fmt::format("{:.0f} rows are remapped", value(kRemappedRows))});
+    if (retired >= kMaxRetiredPages)
+      return add("row_remap", {Status::kFailed, fmt::format("{:.0f} pages are retired", retired)});
     if (value(kRemapPending) + value(kPagesPending) > 0)
       return add("row_remap",
                  {Status::kDegraded, "bad memory stays in use until the GPU is reset"});
@@ -168,12 +180,31 @@ class GpuStateChecks {
             fmt::format("{:.0f} of {:.0f} links are up", up, wanted));
       }
     }
-    if (!has_metrics("nvswitch", {kFabricJoined}, true)) return;
-    if (value(kFabricJoined) == 0)  // This is normal for a while after each boot.
+  }
+
+  /// Checks that the GPU has joined the NVSwitch fabric, and then the fabric's health mask.
+  void check_fabric() {
+    if (!has_metrics("nvswitch", {kFabricHealth}, true)) return;
+    if ((*gpu_)[kFabricJoined] == 0)  // This is normal for a while after each boot.
       return skip("nvswitch", "the GPU has not yet joined the fabric; is Fabric Manager running?");
-    const double error = value(kFabricError);
-    add("nvswitch", Status::kFailed, error != 0,
-        error != 0 ? fmt::format("joining the fabric failed with NVML error {:.0f}", error) : "");
+    if (const double error = value(kFabricError); error != 0)
+      return add("nvswitch",
+                 {Status::kFailed,
+                  fmt::format("joining the fabric failed with NVML error {:.0f}", error)});
+    // As in nvml.h of CUDA 13.2: a flag has two bits, and is set if they are 1. The configuration
+    // has four, and is wrong if they are over 1.
+    const auto mask = static_cast<std::uint64_t>(value(kFabricHealth));
+    const auto is_set = [&](int shift) { return (mask >> shift & 3) == 1; };
+    for (const auto& [holds, status, text] :
+         {std::tuple(is_set(4), Status::kDegraded, "a route in the fabric is unhealthy"),
+          std::tuple(is_set(0), Status::kDegraded, "the fabric's bandwidth is degraded"),
+          std::tuple((mask >> 8 & 15) > 1, Status::kDegraded, "the fabric is configured wrongly"),
+          std::tuple(is_set(2) || is_set(6), Status::kNoticed,
+                     "the fabric is recovering from a bad route or a timeout")}) {
+      if (holds)
+        return add("nvswitch", {status, fmt::format("{} (health mask {:#x})", text, mask)});
+    }
+    add("nvswitch", {Status::kPassed, ""});
   }
 
   void check_heat_and_power() {
@@ -200,11 +231,14 @@ class GpuStateChecks {
     // DCGM's limit for a minute, scaled to an hour.
     const double replays =
         60 * std::ceil(0.06 * kGigatransfers[static_cast<int>(generation) - 1] * lanes);
+    const bool has_correction = (*gpu_)[kNvlinkEffectiveErrors].has_value();
     for (const auto& [check, metric, limit, what] :
          {std::tuple("ecc_trend", kCorrected, 1000.0, "corrected errors"),
           std::tuple("pcie_replays", kPcieReplays, replays, "replays"),
-          std::tuple("nvlink_errors", kNvlinkErrors, 100 * 3600.0, "damaged packets"),
-          std::tuple("nvlink_recoveries", kNvlinkRecoveries, 3.0, "recoveries")}) {
+          has_correction
+              ? std::tuple("nvlink_errors", kNvlinkEffectiveErrors, 1.0, "uncorrected errors")
+              : std::tuple("nvlink_errors", kNvlinkErrors, 100 * 3600.0, "damaged packets"),
+          std::tuple("nvlink_recoveries", kNvlinkRecoveries, 1.0, "recoveries")}) {
       if (!has_metrics(check, {metric}, metric != kCorrected)) continue;
       const std::string key = fmt::format("{} {}", gpu_->uuid, check);
       history_->add_counter(key, value(metric));

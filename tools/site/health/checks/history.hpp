@@ -3,12 +3,20 @@
 // The state that `health watch` carries from one pass to the next, and through `--state` across
 // restarts.
 
+#include <ctime>
 #include <deque>
 #include <set>
 
 #include "site/health/parse/input.hpp"
 
 namespace sdcwatch::health {
+
+/// How long the machine has run, by the clock of the kernel log's time stamps.
+inline Time uptime() noexcept {
+  timespec time{};
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1000;
+}
 
 /// Stores, under keys that the checks choose, the last value of each reading and the amounts
 /// (errors, seconds) that accrued in each minute of the last three hours.
@@ -22,6 +30,28 @@ class History {
     Time reported = 0;
     NLOHMANN_DEFINE_TYPE_INTRUSIVE(OngoingResult, began, reported)
   };
+
+  /// A finding that the driver may take back, with all that makes up its id.
+  struct Advice {
+    std::string node, check, gpu, site, detail, id;
+    Status status = Status::kNoticed;
+    Time first_at = 0;
+    NLOHMANN_DEFINE_TYPE_INTRUSIVE(Advice, node, check, gpu, site, detail, id, status, first_at)
+  };
+
+  /// How long after a boot links and GPUs may take to come up.
+  static constexpr Time kBootGrace = 10 * kMinute;
+
+  /// Notes the kernel's boot id, and when that boot began. Only a change of the id counts as a
+  /// boot.
+  void note_boot(const std::string& id, Time at) {
+    if (!boot_id.empty() && id != boot_id) booted_at = at;
+    boot_id = id;
+  }
+
+  [[nodiscard]] bool is_booting() const noexcept {
+    return booted_at != 0 && now_ - booted_at < kBootGrace;
+  }
 
   /// Sets the current time, and forgets amounts that are over three hours old.
   void advance_to(Time now) {
@@ -46,12 +76,13 @@ class History {
 
   /// Takes a new reading of a cumulative counter, adds its increase to the key's amounts, and
   /// returns the increase. A counter that has fallen was reset, and has counted from 0 since. After
-  /// over an hour without a reading the increase is dropped, since it cannot be dated.
+  /// over an hour without a reading the increase is dropped, since it cannot be dated. So is one
+  /// during a boot, when links count errors as they train.
   double add_counter(const std::string& key, double value) {
     const double last = exchange(key, value).value_or(value);
     const auto now = static_cast<double>(now_);
     const bool is_recent = now - exchange(key + " at", now).value_or(now) <= kHour;
-    const double gain = !is_recent ? 0 : value >= last ? value - last : value;
+    const double gain = !is_recent || is_booting() ? 0 : value >= last ? value - last : value;
     add(key, gain);
     return gain;
   }
@@ -96,10 +127,17 @@ class History {
   std::deque<std::uint64_t> log_lines;  ///< Hashes of the kernel log's lines that were reported.
   std::set<std::string> bmc_events;     ///< The keys of the BMC's events at the last reading.
   std::set<std::string> ports;          ///< The InfiniBand ports that have ever been up.
+  std::map<std::string, std::string>
+      adapters;  ///< By InfiniBand device, its folder on the PCI bus.
+  std::map<std::string, std::map<std::string, std::string>>
+      parts;                   ///< By BMC protocol and site, the check of each part that it showed.
+  std::vector<Advice> advice;  ///< What was raised, and is not withdrawn yet.
+  std::string boot_id;
+  Time booted_at = 0;
   int format = 1;
 
   NLOHMANN_DEFINE_TYPE_INTRUSIVE(History, format, spells, uuids, log_lines, bmc_events, ports,
-                                 last_, amounts_)
+                                 adapters, parts, advice, boot_id, booted_at, last_, amounts_)
 
  private:
   static Time minute_of(Time moment) noexcept { return moment / kMinute; }

@@ -4,6 +4,10 @@
 //
 // A port may flap a hundred times and harm no job, or drop once and end one. So ports are judged by
 // how long they are down, against the time for which NCCL waits, and not by the number of flaps.
+//
+// Only a port that this process has seen up can drop. One that is down from the start may still be
+// training after a boot, and has a grace. One whose adapter a container has taken is out of sight,
+// and not down.
 
 #include "history.hpp"
 
@@ -23,11 +27,20 @@ class InfinibandChecks {
   void poll(History& history) {
     const auto now = static_cast<double>(history.now());
     for (const std::string& name : ports_) {
-      const bool is_up = read(name, "state").starts_with("4:");
+      const std::string state = read(name, "state");
+      const bool is_up = state.starts_with("4:");
+      if (state.empty() && !has_left_the_bus(history, name)) {
+        seen_up_.erase(name);
+        history.exchange("port " + name + " is down", 0);
+        continue;
+      }
       const double elapsed = now - history.exchange("port " + name + " polled", now).value_or(now);
       const bool was_down =
           history.exchange("port " + name + " is down", is_up ? 0 : 1).value_or(0) != 0;
       if (is_up || !was_down) history.exchange("port " + name + " up at", now);
+      const bool can_drop = seen_up_.contains(name) && !history.is_booting();
+      if (is_up) seen_up_.insert(name);
+      if (!can_drop) continue;
       // A change of state is assumed to have come halfway between the two polls.
       const double share = ((is_up ? 0 : 1) + (was_down ? 1 : 0)) / 2.0;
       history.add("port " + name + " downtime",
@@ -46,8 +59,15 @@ class InfinibandChecks {
     Results results;
     for (const std::string& name : ports_) {
       const std::size_t first = results.size();
-      check_errors(history, name, results);
-      results.push_back(check_downtime(history, name, timeout_seconds));
+      const bool is_hidden = read(name, "state").empty() && !has_left_the_bus(history, name);
+      const bool was_hidden =
+          history.exchange("port " + name + " is hidden", is_hidden ? 1 : 0).value_or(0) != 0;
+      if (is_hidden) {
+        report_hidden(history, name, was_hidden, results);
+      } else {
+        check_errors(history, name, results);
+        results.push_back(check_downtime(history, name, timeout_seconds));
+      }
       const std::string rate = read(name, "rate");
       const std::optional<double> speed =
           parse_number(std::string_view(rate).substr(0, rate.find(' ')));
@@ -74,12 +94,40 @@ class InfinibandChecks {
     }
   }
 
+  static std::string adapter_of(const std::string& port) { return port.substr(0, port.rfind(':')); }
+
+  /// Whether the port's adapter was seen on the PCI bus, and is now gone or has no driver.
+  static bool has_left_the_bus(const History& history, const std::string& port) {
+    const auto known = history.adapters.find(adapter_of(port));
+    std::error_code ignored;
+    return known != history.adapters.end() &&
+           !std::filesystem::exists(known->second + "/driver", ignored);
+  }
+
+  /// Reports a port that sysfs does not show, although nothing says that its adapter has failed.
+  static void report_hidden(const History& history, const std::string& name, bool was_hidden,
+                            Results& results) {
+    if (history.adapters.contains(adapter_of(name)))
+      return results.push_back(skipped(
+          "ib_downtime", "the adapter is on the bus, but in another network namespace", true));
+    results.push_back(
+        skipped("ib_downtime", "sysfs does not show the port; a container may have taken it"));
+    if (!was_hidden && history.ports.contains(name))
+      results.push_back({.check = "ib_downtime",
+                         .status = Status::kNoticed,
+                         .detail = "the port has vanished",
+                         .event_key = std::to_string(history.now())});
+  }
+
   void find_ports(History& history) {
     namespace fs = std::filesystem;
     ports_ = expected_;
-    if (!ports_.empty()) return;
     std::error_code ignored;
     for (const fs::directory_entry& device : fs::directory_iterator(root_, ignored)) {
+      // A virtual function comes and goes as the site wishes, so only a physical one can be missed.
+      const fs::path on_bus = fs::canonical(device.path() / "device", ignored);
+      if (!on_bus.empty() && !exists(on_bus / "physfn", ignored))
+        history.adapters[device.path().filename()] = on_bus;
       for (const fs::directory_entry& port :
            fs::directory_iterator(device.path() / "ports", ignored)) {
         const std::string name =
@@ -87,7 +135,7 @@ class InfinibandChecks {
         if (read(name, "state").starts_with("4:")) history.ports.insert(name);
       }
     }
-    ports_.assign(history.ports.begin(), history.ports.end());
+    if (ports_.empty()) ports_.assign(history.ports.begin(), history.ports.end());
   }
 
   /// Judges the trend of each error counter. A counter saturates at its largest value, and is then
@@ -121,14 +169,17 @@ class InfinibandChecks {
                             std::exchange(seen_drops_[name], 0);
       history.add(key, kUnseenDropSeconds * unseen);
     }
-    const double down_for =
-        (static_cast<double>(history.now()) - history.running_max("port " + name + " up at", 0)) /
-        1000;
-    if (down_for >= kDeadSeconds)
+    const double up_at = std::max(history.running_max("port " + name + " up at", 0),
+                                  static_cast<double>(history.booted_at));
+    const double down_for = (static_cast<double>(history.now()) - up_at) / 1000;
+    const bool is_down = history.running_max("port " + name + " is down", 0) != 0;
+    const bool is_coming_up = is_down && !seen_up_.contains(name);
+    if (is_coming_up && 1000 * down_for < History::kBootGrace)
+      return skipped("ib_downtime", "the port is not up yet, and has 10 minutes for that");
+    if (is_down && down_for >= kDeadSeconds)
       return {"ib_downtime", Status::kFailed,
               fmt::format("the port has been down for {:.0f} s", down_for)};
     const double seconds = history.in_hour(key);
-    const bool is_down = history.running_max("port " + name + " is down", 0) != 0;
     return {
         "ib_downtime",
         seconds >= timeout_seconds                  ? Status::kDegraded
@@ -141,6 +192,7 @@ class InfinibandChecks {
   std::filesystem::path root_;
   Strings expected_;
   Strings ports_;
+  std::set<std::string> seen_up_;
   std::map<std::string, double> seen_drops_;  ///< By port: those seen since the last check.
 };
 

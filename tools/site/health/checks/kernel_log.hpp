@@ -5,165 +5,153 @@
 // Each line has a time stamp, so its hash identifies it. The history keeps the hashes, so that a
 // line is reported once, even if the log is read again after a restart or a reboot.
 
-#include <sys/stat.h>
-
-#include <ctime>
+#include <list>
 #include <sdcwatch/detail/bits.hpp>
 #include <unordered_set>
 
 #include "history.hpp"
+#include "site/health/parse/kernel_log.hpp"
 #include "site/health/parse/log_time.hpp"
-#include "site/health/parse/xid.hpp"
+#include "site/health/sources/log_file.hpp"
 
 namespace sdcwatch::health {
 
 class KernelLogCheck {
  public:
-  explicit KernelLogCheck(std::string path) : path_(std::move(path)) {}
-  KernelLogCheck(const KernelLogCheck&) = delete;
-  KernelLogCheck& operator=(const KernelLogCheck&) = delete;
-  ~KernelLogCheck() { close(); }
+  /// Several paths are the rotated parts of one log, and are read from the oldest on. `node` is
+  /// this node's name.
+  explicit KernelLogCheck(Strings paths, std::string node = {}) : node_(std::move(node)) {
+    std::ranges::stable_sort(paths, {}, [](const std::string& path) {
+      std::error_code ignored;
+      return std::filesystem::last_write_time(path, ignored);
+    });
+    for (const std::string& path : paths) logs_.emplace_back(path);
+  }
 
   /// Reports the Xids that were logged since the last call, with one result for each device and
   /// code. An unfinished last line is left for the next call, unless `is_last`.
   Results read(History& history, bool is_last) {
     Batch batch{history};
-    try {
-      open();
-      read_lines(batch, is_last);
-    } catch (const InputError& error) {
-      batch.skips.push_back(skipped("xid", error.what()));
-      close();
-    }
+    is_working_ = false;
+    for (Log& log : logs_) read(log, batch, is_last);
     while (history.log_lines.size() > kMaxRemembered) history.log_lines.pop_front();
-    Results results = std::move(batch.skips);
+    Results results;
+    for (const std::string& why : batch.skips) results.push_back(skipped("xid", why));
     for (auto& [key, result] : batch.found) results.push_back(std::move(result));
-    if (results.empty())
-      results.push_back(
-          {"xid", Status::kPassed,
-           batch.application_errors == 0
-               ? ""
-               : fmt::format("{} Xids were caused by applications", batch.application_errors)});
-    return results;
+    if (!results.empty()) return results;
+    // An empty log is normal just after a rotation, but shows nothing.
+    if (!is_working_) return {skipped("xid", "the kernel log is empty", true)};
+    return {{"xid", Status::kPassed,
+             batch.application_errors == 0
+                 ? ""
+                 : fmt::format("{} Xids were caused by applications", batch.application_errors)}};
   }
 
-  [[nodiscard]] bool is_open() const noexcept { return file_ >= 0; }
+  /// Whether the last `read` could read a log that has the kernel's lines.
+  [[nodiscard]] bool is_working() const noexcept { return is_working_; }
 
  private:
   static constexpr std::size_t kMaxRemembered = 1 << 16;
-  static constexpr std::size_t kLongestLine = 1 << 16;
+
+  struct Log {
+    explicit Log(const std::string& path) : file(path) {}
+
+    LogFile file;
+    KernelLogParser parser;
+  };
 
   /// What one call of `read` has found so far.
   struct Batch {
     History& history;
     std::unordered_set<std::uint64_t> known{history.log_lines.begin(), history.log_lines.end()};
-    std::map<std::tuple<std::string, int, Status>, Result> found{};
-    Results skips{};
+    std::map<std::tuple<std::string, std::string, int, Status>, Result>
+        found{};  ///< By node, address and code.
+    std::set<std::string> skips{};
     std::size_t application_errors = 0;
   };
 
-  [[noreturn]] void fail() const {
-    throw InputError(fmt::format("cannot read {}: {}", path_, std::strerror(errno)));
-  }
-
-  void close() noexcept {
-    if (file_ >= 0) ::close(std::exchange(file_, -1));
-    pending_.clear();
-  }
-
-  /// Opens the log if it is closed. A file that was rotated or truncated is opened anew.
-  void open() {
-    struct stat now{};
-    if (stat(path_.c_str(), &now) != 0) fail();
-    if (is_open() && S_ISREG(now.st_mode) &&
-        (now.st_ino != inode_ || now.st_size < lseek(file_, 0, SEEK_CUR)))
-      close();
-    inode_ = now.st_ino;
-    if (!is_open()) file_ = ::open(path_.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-    if (!is_open()) fail();
-  }
-
-  void read_lines(Batch& batch, bool is_last) {
-    std::string chunk(kLongestLine, '\0');
-    for (;;) {
-      const ssize_t got = ::read(file_, chunk.data(), chunk.size());
-      if (got < 0 && errno == EPIPE) {
-        if (batch.skips.empty())
-          batch.skips.push_back(
-              skipped("xid", "the kernel has overwritten lines before they were read"));
-        continue;
-      }
-      if (got < 0 && errno != EAGAIN && errno != EINTR) fail();
-      if (got <= 0) break;
-      append_without_nuls({chunk.data(), static_cast<std::size_t>(got)});
-      pending_ = cli::with_plain_spaces(std::move(pending_));
-      const std::size_t end =
-          pending_.size() > 2 * kLongestLine ? pending_.size() : pending_.find_last_of("\r\n") + 1;
-      if (driver_marker_in(pending_) != std::string::npos) {
-        for (const std::string_view line : lines_of(std::string_view(pending_).substr(0, end)))
-          check_line(batch, line);
-      }
-      pending_.erase(0, end);
+  void read(Log& log, Batch& batch, bool is_last) {
+    std::vector<LoggedXid> errors;
+    std::string damage;
+    try {
+      log.file.read(is_last, [&](std::string_view line) {
+        try {
+          if (auto error = log.parser.parse(line); error && is_news(*error, batch))
+            errors.push_back(std::move(*error));
+        } catch (const InputError& error) {
+          damage = error.what();
+        }
+      });
+      is_working_ = is_working_ || log.parser.is_kernel_log;
+      if (log.parser.has_text && !log.parser.is_kernel_log)
+        batch.skips.insert(fmt::format("{} has no line of a kernel log", log.file.path()));
+    } catch (const InputError& error) {
+      batch.skips.insert(error.what());
     }
-    if (is_last) check_line(batch, trimmed(pending_));
-  }
-
-  /// Adds to `pending_`. Dropping NULs makes UTF-16 read as ASCII. A block of nothing but NULs is
-  /// skipped at once, since rotation by copytruncate may leave gigabytes of them.
-  void append_without_nuls(std::string_view bytes) {
-    if (bytes.find('\0') == std::string::npos) {
-      pending_ += bytes;
-    } else if (bytes[0] != '\0' || !bytes.starts_with(bytes.substr(1))) {
-      std::ranges::remove_copy(bytes, std::back_inserter(pending_), '\0');
+    if (!damage.empty()) batch.skips.insert(damage);
+    for (const LoggedXid& error : errors) {
+      // One host in a log is this node, under whatever name it has for itself.
+      const std::string& host = error.origin.host;
+      const bool is_own = host.substr(0, host.find('.')) == node_.substr(0, node_.find('.'));
+      add(batch, error,
+          !is_own && (error.origin.is_relayed || log.parser.hosts.size() > 1) ? host : "");
     }
   }
 
-  static void check_line(Batch& batch, std::string_view line) {
-    while (!line.empty() && static_cast<signed char>(line[0]) < 0)
-      line.remove_prefix(1);  // A byte-order mark.
-    const std::optional<Xid> xid = parse_xid(line);
-    if (!xid) return;
-    const auto [status, meaning] = meaning_of(*xid);
-    batch.application_errors += status == Status::kPassed ? 1 : 0;
-    const std::uint64_t hash = detail::hash_text(line);
-    if (status == Status::kPassed || !batch.known.insert(hash).second) return;
+  /// Whether the error matters, and was not reported before. If so, it is remembered.
+  static bool is_news(const LoggedXid& error, Batch& batch) {
+    if (error.xid.code != Xid::kRecoveryChanged && meaning_of(error.xid).first == Status::kPassed) {
+      ++batch.application_errors;
+      return false;
+    }
+    const std::uint64_t hash = detail::hash_text(error.line);
+    if (!batch.known.insert(hash).second) return false;
     batch.history.log_lines.push_back(hash);
+    return true;
+  }
 
-    const Time at = time_of(*xid, line, batch.history.now());
-    const auto [entry, is_new] = batch.found.try_emplace({xid->pci, xid->code, status});
+  /// `node` is empty for this node. A recovery action of "none" gives a result that has passed,
+  /// which withdraws the earlier ones at its site.
+  static void add(Batch& batch, const LoggedXid& error, const std::string& node) {
+    const Xid& xid = error.xid;
+    const auto [status, meaning] = meaning_of(xid);
+    if (status == Status::kPassed) {
+      for (const Status raised : {Status::kNoticed, Status::kDegraded})
+        batch.found.erase({node, xid.pci, xid.code, raised});
+    }
+    const Time at = time_of(error, batch.history.now());
+    const auto [entry, is_new] = batch.found.try_emplace({node, xid.pci, xid.code, status});
     Result& result = entry->second;
     if (is_new) {
-      const auto uuid = batch.history.uuids.find(xid->pci);
-      result = {
-          .check = "xid",
-          .status = status,
-          .detail = fmt::format("{} ({})", meaning, xid->text),
-          .gpu = uuid != batch.history.uuids.end() ? uuid->second : "",
-          .site = fmt::format("{} {} at {}", xid->is_switch ? "SXid" : "Xid", xid->code, xid->pci),
-          .event_key = std::to_string(hash),
-          .events = 0,
-          .first_at = at};
+      const auto uuid = batch.history.uuids.find(xid.pci);
+      result = {.check = "xid",
+                .status = status,
+                .detail = fmt::format("{} ({})", meaning, xid.text),
+                .gpu = node.empty() && uuid != batch.history.uuids.end() ? uuid->second : "",
+                .site = xid.site(),
+                .event_key = std::to_string(detail::hash_text(error.line)),
+                .events = 0,
+                .first_at = at,
+                .node = node};
     }
     ++result.events;
-    result.last_at = at;
+    result.first_at = std::min(result.first_at, at);
+    result.last_at = std::max(result.last_at, at);
   }
 
   /// When the line was written, from its date or else its uptime. An Xid from before a repair must
   /// not count against the repaired node.
-  static Time time_of(const Xid& xid, std::string_view line, Time now) {
-    if (const auto written = written_at(line, now / 1000))
+  static Time time_of(const LoggedXid& error, Time now) {
+    if (const auto written = written_at(error.prefix, now / 1000))
       return std::min<Time>(now, 1000 * *written);
-    timespec uptime{};
-    clock_gettime(CLOCK_MONOTONIC, &uptime);
-    const Time age =
-        xid.uptime_us ? uptime.tv_sec * 1000 - static_cast<Time>(*xid.uptime_us / 1000) : 0;
-    return now - std::max<Time>(0, age);
+    // Another host's uptime cannot be set against ours.
+    if (!error.origin.uptime_us || error.origin.is_relayed) return now;
+    return now - std::max<Time>(0, uptime() - static_cast<Time>(*error.origin.uptime_us / 1000));
   }
 
-  std::string path_;
-  std::string pending_;  ///< Text that was read, and is not yet a whole line.
-  int file_ = -1;
-  ino_t inode_ = 0;
+  std::string node_;
+  std::list<Log> logs_;
+  bool is_working_ = false;
 };
 
 }  // namespace sdcwatch::health

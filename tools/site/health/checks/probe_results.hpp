@@ -22,10 +22,13 @@ class ProbeChecks {
     }
     for (const GpuSample& sample : samples) {
       for (const std::string& peer : sample.nvlink_peers) nvlinks_.insert({sample.uuid, peer});
-      if (!gpus.empty() && sample.lost.empty() && !models_.contains(sample.uuid))
-        results.push_back(
-            skipped("cuda", "CUDA does not show this GPU; is CUDA_VISIBLE_DEVICES set, or MIG on?",
-                    false, sample.uuid));
+      if (gpus.empty() || !sample.lost.empty() || models_.contains(sample.uuid)) continue;
+      const bool is_split = sample[Metric::kMigOn] == 1;
+      results.push_back(skipped("cuda",
+                                is_split
+                                    ? "MIG is on, so CUDA cannot test this GPU as a whole"
+                                    : "CUDA does not show this GPU; is CUDA_VISIBLE_DEVICES set?",
+                                is_split, sample.uuid));
     }
     if (gpus.empty()) {
       for (const char* check : {"memory", "arithmetic", "tensor_cores", "gemm", "peers"})

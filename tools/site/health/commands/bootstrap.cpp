@@ -58,12 +58,41 @@ Result replay_captures(const Options& options, const std::string& gpu) {
           fmt::format("{} captures were replayed", printed.at("results").size()), gpu};
 }
 
+/// The first GPU that has a process on it, or "" if NVML shows none.
+std::string gpu_in_use() {
+  try {
+    for (const GpuSample& gpu : Nvml().sample()) {
+      if (!gpu.processes.empty()) return gpu.uuid;
+    }
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the checks of state report it.
+  }
+  return {};
+}
+
+/// Whether the GPU that `--require` names was tested. The others passing says nothing of a card
+/// that has dropped out.
+Result check_required(const std::string& gpu, const Strings& tested,
+                      const std::vector<GpuSample>& samples) {
+  if (std::ranges::count(tested, gpu) != 0)
+    return {"gpu_count", Status::kPassed, "the required GPU is there", gpu};
+  const bool is_missing = (!tested.empty() || !samples.empty()) &&
+                          std::ranges::count(samples, gpu, &GpuSample::uuid) == 0;
+  if (!is_missing) return skipped("gpu_count", "the required GPU was not tested", false, gpu);
+  return {"gpu_count", Status::kFailed,
+          fmt::format("{} is missing; if it was replaced, retire it", gpu)};
+}
+
 }  // namespace
 
 void bootstrap(const Options& options, Report& report) {
   constexpr double kQuickSeconds = 25;
   const cli::Progress progress("testing the GPUs");
   report.level = options.level;
+  // The probe takes all GPUs and nearly all of their memory, which would slow or end another's job.
+  if (const std::string gpu = gpu_in_use();
+      !gpu.empty() && std::ranges::count(options.ignored, "idle") == 0)
+    return report.results.push_back(
+        skipped("idle", "a process is using this GPU, so nothing was tested", false, gpu));
   const bool is_quick = options.level == "quick";
   Strings command{find_probe(options.probe), "node", options.level,
                   std::to_string(options.mib.value_or(0))};
@@ -88,6 +117,8 @@ void bootstrap(const Options& options, Report& report) {
   const ProbeChecks active(output, samples);
   append(report.results, active.results);
   report.gpus = active.gpus;
+  if (!options.required_gpu.empty())
+    report.results.push_back(check_required(options.required_gpu, active.gpus, samples));
   for (const Json& device : output.of("device"))
     report.models[text_at(device, {"gpu"})] = text_at(device, {"model"});
   if (options.captures.empty() || report.gpus.empty()) {

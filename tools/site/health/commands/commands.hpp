@@ -23,6 +23,7 @@ struct Options {
   std::string probe;
   std::optional<std::uint64_t> mib;
   std::optional<double> timeout_seconds;
+  std::string required_gpu;
   std::string captures;
   std::string factory;
   Strings references;
@@ -33,7 +34,7 @@ struct Options {
   double bmc_interval_seconds = 600;
   std::string state;
   std::string textfile;
-  std::string kernel_log = "/dev/kmsg";
+  Strings kernel_logs{"/dev/kmsg"};
   std::string infiniband = "/sys/class/infiniband";
   Strings ports;
   std::optional<int> ib_timeout;

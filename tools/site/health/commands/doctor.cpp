@@ -96,9 +96,9 @@ print(json.dumps(found))
                   output.failure.empty()
                       ? fmt::format("CUDA shows {} GPUs", output.of("device").size())
                       : output.failure);
-    const int log = open(options_.kernel_log.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    const int log = open(options_.kernel_logs[0].c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
     add_component("kernel_log", log >= 0,
-                  fmt::format("{}{}{}", options_.kernel_log, log >= 0 ? "" : ": ",
+                  fmt::format("{}{}{}", options_.kernel_logs[0], log >= 0 ? "" : ": ",
                               log >= 0 ? "" : std::strerror(errno)));
     if (log >= 0) close(log);
     std::error_code ignored;

@@ -136,6 +136,8 @@ class FabricSweeps {
     }
     if (sweep.error.empty() && !output.failure.empty())
       sweep.error = "the sweep did not finish: " + output.failure;
+    if (skip_reason.empty() && sweep.error.empty() && sweep.microseconds.empty())
+      skip_reason = "the probe measured nothing";
     if (cli::is_interrupted) skip_reason = "the sweep was interrupted";
     if (skip_reason.empty()) return true;
     skip(node, skip_reason);
@@ -156,19 +158,16 @@ class FabricSweeps {
 
 void fabric(const Options& options, Report& report) {
   if (options.nccl_tests.empty()) return FabricSweeps(options, report).run();
-  std::vector<SweepResult> alone;
-  std::vector<SweepResult> together;
+  std::vector<SweepResult> runs;
   for (const std::string& path : options.nccl_tests) {
     const std::string text = cli::with_plain_spaces(read_text(path));
     try {
-      for (const SweepResult& sweep : NcclTestsParser(text).sweeps)
-        (sweep.nodes.size() == 1 ? alone : together).push_back(sweep);
+      std::ranges::move(parse_nccl_tests(text), std::back_inserter(runs));
     } catch (const InputError& error) {
       throw InputError(fmt::format("cannot use {}: {}", path, error.what()));
     }
   }
-  append(report.results, NodeIsolation(alone, options.tolerance, 1).results("node_fabric"));
-  append(report.results, NodeIsolation(together, options.tolerance, 1).results("fabric"));
+  append(report.results, judge_runs(runs, options.tolerance));
 }
 
 }  // namespace sdcwatch::health

@@ -1,6 +1,7 @@
 // `sdcwatch health watch`: the passive checks, which run beside the jobs. Each pass reads NVML,
 // DCGM, the InfiniBand ports, the kernel log and the BMC, and then publishes what is new.
 
+#include <fstream>
 #include <future>
 #include <sdcwatch/detail/clock.hpp>
 #include <sdcwatch/monitor/detail/settings/environment.hpp>
@@ -13,6 +14,7 @@
 #include "site/health/checks/gpu_state.hpp"
 #include "site/health/checks/infiniband.hpp"
 #include "site/health/checks/kernel_log.hpp"
+#include "site/health/checks/withdrawals.hpp"
 #include "site/health/parse/dcgm.hpp"
 #include "site/health/parse/ib_timeout.hpp"
 #include "site/health/report.hpp"
@@ -30,7 +32,9 @@ History load_history(const std::string& path) {
   try {
     const Json json = parse_json(read_text(path));
     if (json.at("format") != History().format) throw InputError("the file has a newer format");
-    return json;
+    Json whole = History();  // Members that the file lacks keep their defaults.
+    whole.update(json);
+    return whole;
   } catch (const std::exception& error) {
     throw ConfigError(fmt::format("cannot use the state in {}: {}; remove it to start afresh", path,
                                   error.what()));
@@ -57,12 +61,16 @@ std::string as_metrics(const Report& report) {
 
 class WatchLoop {
  public:
-  explicit WatchLoop(const Options& options)
+  WatchLoop(const Options& options, const std::string& node)
       : options_(options),
         history_(load_history(options.state)),
-        log_(options.kernel_log),
+        log_(options.kernel_logs, node),
         infiniband_(options.infiniband, options.ports),
-        ipmitool_(cli::Launcher(options.ipmi).to("localhost")) {}
+        ipmitool_(cli::Launcher(options.ipmi).to("localhost")) {
+    std::string boot_id;
+    std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
+    history_.note_boot(boot_id, time_now() - uptime());
+  }
 
   /// Runs a pass every `--interval`, and polls the ports each second in between.
   void run(Report& report) {
@@ -88,9 +96,21 @@ class WatchLoop {
     const std::vector<GpuSample> gpus = sample_gpus(report);
     append(report.results, infiniband_.check(history_, shortest_ib_timeout(gpus).seconds()));
     append(report.results, log_.read(history_, options_.once));
-    if (!log_.is_open()) add_last_xids(gpus, report.results);
+    add_last_xids(gpus, report.results);
     append(report.results, read_bmc());
+    if (history_.is_booting()) excuse_what_is_starting(report.results);
     publish(report);
+  }
+
+  /// GPUs and links come up one by one after a boot, so their absence is no finding yet.
+  static void excuse_what_is_starting(Results& results) {
+    for (Result& result : results) {
+      if (!result.is_finding() || !cli::is_among(result.check, {"gpu_count", "nvlink", "nvswitch",
+                                                                "ib_downtime", "ib_rate"}))
+        continue;
+      result.status = Status::kSkipped;
+      result.detail += ", but the node has only just booted";
+    }
   }
 
   /// Samples the GPUs, adds their checks to `report`, and returns the samples.
@@ -122,7 +142,7 @@ class WatchLoop {
 
   [[nodiscard]] std::string dcgm_page() const {
     if (!contains(options_.dcgm, "://")) return read_text(options_.dcgm);
-    const auto [status, page] = cli::HttpClient().get(options_.dcgm);
+    const auto [status, page, location] = cli::HttpClient().get(options_.dcgm);
     if (status == 200) return page;
     throw InputError(fmt::format("the exporter has refused the request, with status {}", status));
   }
@@ -132,10 +152,13 @@ class WatchLoop {
   static std::vector<GpuSample> merged(std::vector<GpuSample> gpus,
                                        const std::vector<GpuSample>& more) {
     const bool is_dcgm_only = gpus.empty();
-    for (const GpuSample& other : more) {
+    for (GpuSample other : more) {
+      // The exporter has no series for a GPU's last Xid until there is one.
+      if (!other.missing.contains(Metric::kLastXid)) other.values.try_emplace(Metric::kLastXid, 0);
       const auto gpu = std::ranges::find(gpus, other.uuid, &GpuSample::uuid);
       if (gpu != gpus.end()) {
         gpu->values.insert(other.values.begin(), other.values.end());
+        gpu->missing.merge(other.missing);
       } else if (is_dcgm_only) {
         gpus.push_back(other);
       }
@@ -182,16 +205,17 @@ class WatchLoop {
   void add_last_xids(const std::vector<GpuSample>& gpus, Results& results) {
     for (const GpuSample& gpu : gpus) {
       const std::optional<double> code = gpu[Metric::kLastXid];
-      if (!code || history_.exchange(gpu.uuid + " xid", *code).value_or(*code) == *code ||
-          *code == 0)
-        continue;
-      const Xid xid{gpu.pci, static_cast<int>(std::min(*code, 1e6))};
+      if (!code) continue;
+      const std::optional<double> last = history_.exchange(gpu.uuid + " xid", *code);
+      if (log_.is_working() || last == code || *code == 0) continue;
+      const Xid xid{gpu.pci, static_cast<int>(*code)};
       const auto [status, meaning] = meaning_of(xid);
+      // A code that is there at the first look may be from before the card's last repair.
       results.push_back({.check = "xid",
-                         .status = status,
-                         .detail = std::string(meaning),
+                         .status = last ? status : std::min(status, Status::kNoticed),
+                         .detail = last ? meaning : meaning + "; DCGM does not say how long ago",
                          .gpu = gpu.uuid,
-                         .site = fmt::format("Xid {}", xid.code),
+                         .site = xid.site(),
                          .event_key = std::to_string(history_.now())});
     }
   }
@@ -219,6 +243,7 @@ class WatchLoop {
     }
     auto [ipmi, redfish] = reading.get();
     bmc_results_ = check_ipmi(std::move(ipmi), history_);
+    add_vanished_parts("redfish", redfish, history_);
     append(bmc_results_, redfish);
     return bmc_results_;
   }
@@ -248,13 +273,32 @@ class WatchLoop {
       if (timing.reported == 0 || (is_first_pass_ && !result.is_finding())) print_result(result);
       if (report.at - timing.reported < kHour) continue;
       timing.reported = report.at;
-      if (!result.is_finding() || options_.out.empty()) continue;
-      std::erase_if(unsaved_, [&](const Result& other) { return other.id == result.id; });
-      unsaved_.push_back(result);
+      if (result.is_finding()) queue(result);
     }
+    for (const Result& result : withdrawn_by(report.results, history_)) queue(result);
+    queue_lasting_skips(report);
     history_.spells = std::move(ongoing);
     is_first_pass_ = false;
     write_files(report);
+  }
+
+  void queue(const Result& result) {
+    if (options_.out.empty()) return;
+    std::erase_if(unsaved_, [&](const Result& other) { return other.id == result.id; });
+    unsaved_.push_back(result);
+  }
+
+  /// Once an hour, tells the fleet of the checks that have not been able to run for longer than a
+  /// boot takes. Otherwise a blind watch would look like that of a healthy node.
+  void queue_lasting_skips(const Report& report) {
+    if (report.at - skips_queued_at_ < kHour) return;
+    for (const Result& result : report.results) {
+      if (result.status != Status::kSkipped || result.is_optional ||
+          report.at - result.first_at < History::kBootGrace)
+        continue;
+      queue(result);
+      skips_queued_at_ = report.at;
+    }
   }
 
   void print_result(const Result& result) const {
@@ -302,13 +346,14 @@ class WatchLoop {
   Strings ipmitool_;
   IbTimeout ib_timeout_;
   Results bmc_results_;
-  Results unsaved_;  ///< Findings that have yet to be written to `--out`.
+  Results unsaved_;  ///< Results that have yet to be written to `--out`.
   Time bmc_read_at_ = 0;
+  Time skips_queued_at_ = 0;
   bool is_first_pass_ = true;
 };
 
 }  // namespace
 
-void watch(const Options& options, Report& report) { WatchLoop(options).run(report); }
+void watch(const Options& options, Report& report) { WatchLoop(options, report.node).run(report); }
 
 }  // namespace sdcwatch::health

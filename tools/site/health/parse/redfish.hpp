@@ -78,6 +78,12 @@ class RedfishWalker {
       for (std::size_t i = 0; parts.is_array() && i < parts.size(); ++i)
         check_part(check, fmt::format("{}#/{}/{}", path, key, i), parts[i]);
     }
+    // A long collection comes in pages.
+    const std::string next_page = text_at(resource, {"Members@odata.nextLink"});
+    follow(Json{{"@odata.id", next_page}});
+    if (!next_page.empty() && !seen_.contains(next_page))
+      results.push_back(
+          skipped("redfish", fmt::format("the next page of {} is not within the service", path)));
     for (const char* key :
          {"Chassis", "Systems", "Members", "Power", "PowerSubsystem", "PowerSupplies", "Thermal",
           "ThermalSubsystem", "Fans", "Memory", "Storage", "SimpleStorage", "Drives"}) {

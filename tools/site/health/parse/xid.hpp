@@ -1,18 +1,32 @@
 #pragma once
 
-// Parses the NVIDIA driver's error lines in the kernel log, and says what each code means.
+// Parses the NVIDIA driver's messages in the kernel log, and says what each code means.
+//
+// The messages are those of driver 595.45.04. The severities follow the actions in NVIDIA's Xid
+// catalog of October 2025, and for the codes that it gives none, their names in that driver's
+// nverror.h.
 
 #include "input.hpp"
+#include "site/health/measurements.hpp"
 
 namespace sdcwatch::health {
 
-/// One error line: an Xid from a GPU, or an SXid from an NVSwitch.
+/// One error: an Xid from a GPU, an SXid from an NVSwitch, or a GPU that did not start.
 struct Xid {
-  std::string pci;
+  static constexpr int kInitFailed = 0;  ///< The driver gives this error no code.
+  static constexpr int kOffTheBus = 79;
+  static constexpr int kRecoveryChanged = 154;
+
+  std::string pci;  ///< Empty if the message has no address.
   int code = 0;
   bool is_switch = false;
   std::string text{};
-  std::optional<double> uptime_us{};
+
+  [[nodiscard]] std::string site() const {
+    return (code == kInitFailed ? "RmInitAdapter"
+                                : fmt::format("{} {}", is_switch ? "SXid" : "Xid", code)) +
+           " at " + (pci.empty() ? "an unknown address" : pci);
+  }
 };
 
 /// The position of the driver's first marker in `text`, or `npos`. Only the first counts, since the
@@ -21,92 +35,112 @@ inline std::size_t driver_marker_in(std::string_view text) noexcept {
   return std::min(text.find("NVRM: "), text.find("SXid ("));
 }
 
-/// Whether `text`, which precedes the marker, is only what a log adds: time stamps, the host and
-/// the kernel's tag. Otherwise the line merely quotes an Xid, as a segfault's line may in a file's
-/// name.
-inline bool is_preamble(std::string_view text) {
-  if (const std::size_t device = text.rfind("nvidia-nvswitch");
-      device != std::string::npos && text.find(": ", device) + 2 == text.size())
-    text = text.substr(0, device);
-  if (text.starts_with("kern  :")) text.remove_prefix(std::min(text.size(), text.find(": ") + 2));
-  const std::size_t tag = text.find(": ");
-  return tag == std::string::npos ||
-         (text.substr(0, tag).ends_with("kernel") && tag == text.rfind(": "));
+/// The first PCI address among the words of `text`, or an empty string.
+inline std::string first_address_in(std::string_view text) {
+  for (const std::string_view word : split(text, " \\#")) {
+    if (std::ranges::count(word, ':') >= 2 && contains(word, ".") && !canonical_pci(word).empty())
+      return canonical_pci(word);
+  }
+  return {};
 }
 
-/// Parses a record of /dev/kmsg, or a line of dmesg, syslog or the journal. Returns nothing unless
-/// the driver logged an error in it.
-inline std::optional<Xid> parse_xid(std::string_view line) {
-  constexpr int kOffTheBus = 79;
-  constexpr double kFirstUserPriority = 8;
-  Xid xid;
-  const StringViews head = split(line.substr(0, line.find(';')), ",");
-  if (head.size() >= 4 && parse_number(head[0]) && parse_number(head[1])) {
-    if (parse_number(head[0]) >= kFirstUserPriority)  ///< Written from user space.
-      return std::nullopt;                            // A process has written it.
-    xid.uptime_us = parse_number(head[2]);
-  } else if (line.starts_with('[')) {
-    if (const auto seconds = parse_number(trimmed(line.substr(1, line.find(']') - 1))))
-      xid.uptime_us = 1e6 * *seconds;
+/// Parses a message from its marker on. Returns nothing unless it reports an error. Throws
+/// `InputError` for an Xid whose address or code is damaged or cut short.
+inline std::optional<Xid> parse_xid(std::string_view message) {
+  Xid xid{.pci = {},
+          .is_switch = message.starts_with("SXid ("),
+          .text = std::string(message.substr(0, 300))};
+  if (xid.is_switch || message.starts_with("NVRM: Xid")) {
+    const std::size_t open = message.find('(') + 1;
+    const std::size_t close = message.find("): ");
+    if (close != std::string_view::npos && open < close) {
+      std::string_view device =
+          message.substr(open, std::min(close, message.find(' ', open)) - open);
+      if (device.starts_with("PCI:")) device.remove_prefix(4);
+      xid.pci = canonical_pci(device);
+      const char* end = std::from_chars(message.begin() + close + 3, message.end(), xid.code).ptr;
+      if (!xid.pci.empty() && xid.code > 0 && end != message.end() && *end == ',') return xid;
+    }
+    throw InputError(fmt::format("a line of the driver is damaged or cut short: {}", xid.text));
   }
-  const std::size_t marker = driver_marker_in(line);
-  if (marker == std::string::npos || !is_preamble(line.substr(0, marker))) return std::nullopt;
-  line.remove_prefix(marker);
-  xid.text = line.substr(0, 300);
-  xid.is_switch = line.starts_with("SXid (");
-  if (line.starts_with("NVRM: GPU ") && contains(line, "has fallen off the bus")) {
-    const StringViews words = split(line, " ");
-    xid.pci = canonical_pci(words.at(words.at(2) == "at" ? 3 : 2));
-    xid.code = kOffTheBus;
-  } else if (xid.is_switch || line.starts_with("NVRM: Xid (")) {
-    const std::size_t open = line.find('(') + 1;
-    const std::size_t close = line.find("): ");
-    if (close == std::string_view::npos) return std::nullopt;
-    std::string_view device = line.substr(open, std::min(close, line.find(' ', open)) - open);
-    if (device.starts_with("PCI:")) device.remove_prefix(4);
-    xid.pci = canonical_pci(device);
-    const std::string_view code = line.substr(close + 3);
-    std::from_chars(code.begin(), code.end(), xid.code);
-  }
-  return xid.pci.empty() || xid.code <= 0 ? std::nullopt : std::optional(xid);
+  const bool is_lost =
+      contains(message, "fallen off the bus") && !contains(message, "BR04");  // A bridge.
+  if (!is_lost && !contains(message, "RmInitAdapter failed")) return std::nullopt;
+  xid.code = is_lost ? Xid::kOffTheBus : Xid::kInitFailed;
+  xid.pci = first_address_in(message);
+  return xid;
+}
+
+/// The recovery action to which an Xid 154 changes, if its text says.
+inline std::optional<unsigned> recovery_action_of(const Xid& xid) {
+  const std::size_t to = xid.text.rfind(" to 0x");
+  unsigned action = 0;
+  const bool is_read =
+      to != std::string::npos &&
+      std::from_chars(xid.text.data() + to + 6, xid.text.data() + xid.text.size(), action, 16).ec ==
+          std::errc();
+  return is_read ? std::optional(action) : std::nullopt;
 }
 
 /// The status that an Xid deserves, and a description. Codes that an application can cause on a
 /// healthy GPU get `kPassed`.
-inline std::pair<Status, std::string_view> meaning_of(const Xid& xid) {
+inline std::pair<Status, std::string> meaning_of(const Xid& xid) {
   struct Meaning {
     std::vector<int> codes;
     Status status;
-    std::string_view text;
+    const char* text;
   };
+  using enum Status;
   static const Meaning meanings[] = {
-      {{8, 11, 13, 25, 31, 43, 45, 68, 69}, Status::kPassed, "an application's own error"},
-      {{63}, Status::kNoticed, "a row was remapped, or a page retired"},
-      {{92}, Status::kNoticed, "many single-bit ECC errors"},
-      {{94}, Status::kNoticed, "a memory error, which ended only its job"},
-      {{109}, Status::kNoticed, "a context switch timed out"},
-      {{48, 171, 172}, Status::kDegraded, "a double-bit ECC error; reset the GPU"},
-      {{74}, Status::kDegraded, "an NVLink error"},
-      {{54}, Status::kFailed, "the GPU's auxiliary power is missing"},
-      {{64}, Status::kFailed, "a row could not be remapped"},
-      {{79}, Status::kFailed, "the GPU has fallen off the bus; reboot the node"},
-      {{95, 140}, Status::kFailed, "a memory error that was not contained; reset the GPU"},
-      {{136, 155}, Status::kFailed, "an NVLink has failed; reset the GPU"},
-      {{46, 62, 119, 120, 143, 158},
-       Status::kFailed,
+      {{8, 11, 13, 25, 31, 32, 37, 43, 45, 68, 69, 80, 137}, kPassed, "an application's own error"},
+      {{106, 107, 162}, kPassed, "a notice that needs no action"},
+      {{39,  40,  41,  60,  70,  71,  72,  75,  76,  77,  82,  83,  84,
+        85,  86,  88,  89,  96,  97,  98,  99,  100, 101, 102, 103, 104,
+        105, 126, 127, 128, 129, 130, 131, 132, 133, 134, 135, 139},
+       kNoticed,
+       "an engine's error, which ended only its job"},
+      {{38, 44, 66, 67, 78, 93, 141, 142, 152, 153, 159},
+       kNoticed,
+       "an error to report to NVIDIA if it recurs"},
+      {{63}, kNoticed, "a row was remapped, or a page retired"},
+      {{92}, kNoticed, "many single-bit ECC errors"},
+      {{94}, kNoticed, "a memory error, which ended only its job"},
+      {{121, 176}, kNoticed, "corrected errors on the link to the host"},
+      {{157, 161}, kNoticed, "a part of the GPU could not be retired"},
+      {{160}, kNoticed, "a memory channel was retired"},
+      {{163, 164, 165}, kNoticed, "power smoothing is off, or worn out"},
+      {{166, 170}, kNoticed, "an error of NVLink's encryption"},
+      {{Xid::kInitFailed}, kDegraded, "the driver could not start the GPU"},
+      {{48, 171, 172}, kDegraded, "a double-bit ECC error; reset the GPU"},
+      {{74}, kDegraded, "an NVLink error"},
+      {{109}, kDegraded, "a context switch timed out; reset the GPU"},
+      {{151}, kDegraded, "a key could not be rotated; restart the virtual machine"},
+      {{156}, kDegraded, "a part of the GPU was retired; reset the GPU"},
+      {{168}, kDegraded, "the GPU has less memory than it should"},
+      {{54}, kFailed, "the GPU's auxiliary power is missing"},
+      {{64}, kFailed, "a row could not be remapped"},
+      {{79}, kFailed, "the GPU has fallen off the bus; reboot the node"},
+      {{95, 140}, kFailed, "a memory error that was not contained; reset the GPU"},
+      {{110}, kFailed, "a security fault; reset the GPU"},
+      {{136, 155}, kFailed, "an NVLink has failed; reset the GPU"},
+      {{167, 173}, kFailed, "the link to the host has failed"},
+      {{175}, kFailed, "the memory subsystem has failed"},
+      {{46, 62, 119, 120, 143, 158, 169},
+       kFailed,
        "the GPU's firmware has stalled; reset the GPU"}};
   if (xid.is_switch || (xid.code >= 144 && xid.code <= 150)) {
-    return contains(xid.text, " Fatal")
-               ? std::pair(Status::kFailed, "a fatal NVLink or NVSwitch error")
-               : std::pair(Status::kNoticed, "an NVLink or NVSwitch error");
+    if (contains(xid.text, " Fatal")) return {kFailed, "a fatal NVLink or NVSwitch error"};
+    return {kNoticed, "an NVLink or NVSwitch error"};
   }
-  if (xid.code == 154)
-    return {contains(xid.text, "to 0x0 ") ? Status::kPassed : Status::kDegraded,
-            "the driver asks for a recovery"};
+  if (xid.code == Xid::kRecoveryChanged) {
+    const std::optional<unsigned> action = recovery_action_of(xid);
+    return action ? meaning_of_recovery(*action)
+                  : std::pair(kNoticed, std::string("the driver's advice on recovery has changed"));
+  }
   for (const Meaning& meaning : meanings) {
     if (std::ranges::count(meaning.codes, xid.code) != 0) return {meaning.status, meaning.text};
   }
-  return {Status::kNoticed, "a code that sdcwatch does not know"};
+  return {kNoticed, "a code that sdcwatch does not know"};
 }
 
 }  // namespace sdcwatch::health

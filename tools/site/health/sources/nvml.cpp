@@ -41,7 +41,7 @@ static_assert(kHardwareSlowdowns ==
               (nvmlClocksThrottleReasonHwSlowdown | nvmlClocksThrottleReasonHwThermalSlowdown |
                nvmlClocksThrottleReasonHwPowerBrakeSlowdown));
 static_assert(kThermalSlowdown == nvmlClocksEventReasonSwThermalSlowdown);
-static_assert(std::size(kRecoveryActions) == NVML_GPU_RECOVERY_ACTION_DRAIN_AND_RESET + 1);
+static_assert(NVML_GPU_RECOVERY_ACTION_DRAIN_AND_RESET == 4);
 
 /// A function's name in the library, and its type.
 template <class Function>
@@ -108,6 +108,7 @@ class DeviceReader {
     read_load();
     read_nvlink();
     read_fabric();
+    gpu.drop_impossible();
   }
 
   GpuSample gpu;
@@ -167,6 +168,9 @@ class DeviceReader {
   }
 
   void read_memory() {
+    if (unsigned current = 0, pending = 0;
+        query({}, SDCWATCH_SYMBOL(nvmlDeviceGetMigMode), &current, &pending))
+      gpu.values[kMigOn] = current;
     if (nvmlEnableState_t current{}, pending{};
         query({kEccOn}, SDCWATCH_SYMBOL(nvmlDeviceGetEccMode), &current, &pending))
       gpu.values[kEccOn] = current;
@@ -183,11 +187,12 @@ class DeviceReader {
     if (unsigned corrected = 0, uncorrected = 0, pending = 0, failed = 0;
         query({kRemapFailed}, SDCWATCH_SYMBOL(nvmlDeviceGetRemappedRows), &corrected, &uncorrected,
               &pending, &failed)) {
+      gpu.values[kRemappedRows] = uncorrected;
       gpu.values[kRemapPending] = pending;
       gpu.values[kRemapFailed] = failed;
     } else {  // GPUs before the A100 retire pages instead.
-      add_field(kPagesRetired, NVML_FI_DEV_RETIRED_SBE);
-      add_field(kPagesRetired, NVML_FI_DEV_RETIRED_DBE);
+      add_field(kPagesRetiredForSingleBits, NVML_FI_DEV_RETIRED_SBE);
+      add_field(kPagesRetiredForDoubleBits, NVML_FI_DEV_RETIRED_DBE);
       add_field(kPagesPending, NVML_FI_DEV_RETIRED_PENDING);
     }
     if (nvmlRowRemapperHistogramValues_t banks{};
@@ -239,13 +244,14 @@ class DeviceReader {
       gpu.values[kNvlinksUp] = static_cast<double>(links.size());
     }
     // Each GPU generation has counters of its own.
-    for (const auto& [metric, blackwell, hopper, older] :
-         {std::tuple(kNvlinkErrors, NVML_FI_DEV_NVLINK_COUNT_EFFECTIVE_ERRORS,
-                     NVML_FI_DEV_NVLINK_ERROR_DL_CRC, NVML_NVLINK_ERROR_DL_CRC_FLIT),
-          std::tuple(kNvlinkRecoveries, NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS,
-                     NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY, NVML_NVLINK_ERROR_DL_RECOVERY)}) {
+    add_field(kNvlinkEffectiveErrors, NVML_FI_DEV_NVLINK_COUNT_EFFECTIVE_ERRORS, links);
+    add_field(kNvlinkRecoveries, NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS, links);
+    for (const auto& [metric, hopper, older] :
+         {std::tuple(kNvlinkErrors, NVML_FI_DEV_NVLINK_ERROR_DL_CRC, NVML_NVLINK_ERROR_DL_CRC_FLIT),
+          std::tuple(kNvlinkRecoveries, NVML_FI_DEV_NVLINK_ERROR_DL_RECOVERY,
+                     NVML_NVLINK_ERROR_DL_RECOVERY)}) {
       gpu.missing[metric] = "the GPU has no link up";
-      if (add_field(metric, blackwell, links) || add_field(metric, hopper, links)) continue;
+      if (gpu[metric] || add_field(metric, hopper, links)) continue;
       for (const unsigned link : links) {
         if (unsigned long long errors = 0;
             query({metric}, SDCWATCH_SYMBOL(nvmlDeviceGetNvLinkErrorCounter), link, older, &errors))
@@ -267,6 +273,7 @@ class DeviceReader {
     }
     gpu.values[kFabricJoined] = fabric.state == NVML_GPU_FABRIC_STATE_COMPLETED ? 1 : 0;
     gpu.values[kFabricError] = fabric.status;
+    gpu.values[kFabricHealth] = fabric.healthMask;
   }
 
   void* library_;

@@ -32,8 +32,8 @@ struct ProbeOutput {
     const cli::CommandResult ended =
         cli::execute({.words = command, .timeout_seconds = timeout_seconds, .grace_seconds = 2});
     failure = ended.failure;
-    if (failure.starts_with("it took over")) timed_out_after_ms = 1000 * timeout_seconds;
-    if (failure.starts_with("cannot run")) failure += "; build the probe with -DSDCWATCH_CUDA=ON";
+    if (ended.has_timed_out) timed_out_after_ms = 1000 * timeout_seconds;
+    if (!ended.has_started) failure += "; build the probe with -DSDCWATCH_CUDA=ON";
     for (const std::string_view line : lines_of(ended.out)) {
       // NCCL and launchers print to the same stream.
       if (line.starts_with(R"({"test":)") && line.ends_with('}')) lines.push_back(parse_json(line));
