@@ -92,8 +92,8 @@ constexpr bool is_possible(Metric metric, double value) noexcept {
     case kPagesRetiredForSingleBits:
     case kPagesRetiredForDoubleBits:
       return value <= 10'000;
-    default:  // DCGM's marks are the last 16 values of an int32, and anything from 2^47 on. NVML's
-              // is ~0U.
+    default:
+      // DCGM's marks are the last 16 values of an int32, and anything from 2^47 on. NVML's is ~0U.
       return (value < 0x7ffffff0 || value >= 0x1p31) && value != 0xffffffff && value < 0x1p47;
   }
 }
@@ -133,8 +133,8 @@ struct SweepResult {
   std::set<std::uint64_t> wrong_sizes{};
   std::set<std::string> wrong_gpus{};  ///< The GPUs that received wrong data, where that is known.
   std::string error{};
-  std::string
-      flaw{};  ///< Why the run cannot vouch for its nodes, although it shows no fault. Or empty.
+  /// Why the run cannot vouch for its nodes, although it shows no fault. Or empty.
+  std::string flaw{};
   bool is_checked = true;  ///< Whether the data was compared with the right answer.
 };
 

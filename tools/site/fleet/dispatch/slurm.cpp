@@ -133,8 +133,8 @@ class Slurm final : public Scheduler {
   /// One job, or one task of an array.
   struct Job {
     std::string number;  ///< SLURM_JOB_ID. An array's last task has the number of the whole array.
-    std::string
-        name;  ///< `ARRAY_TASK` for a task, `LEADER+OFFSET` for a part of a job, else the number.
+    /// `ARRAY_TASK` for a task, `LEADER+OFFSET` for a part of a job, else the number.
+    std::string name;
     bool can_requeue = false;
   };
 

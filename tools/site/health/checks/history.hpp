@@ -127,10 +127,10 @@ class History {
   std::deque<std::uint64_t> log_lines;  ///< Hashes of the kernel log's lines that were reported.
   std::set<std::string> bmc_events;     ///< The keys of the BMC's events at the last reading.
   std::set<std::string> ports;          ///< The InfiniBand ports that have ever been up.
-  std::map<std::string, std::string>
-      adapters;  ///< By InfiniBand device, its folder on the PCI bus.
-  std::map<std::string, std::map<std::string, std::string>>
-      parts;                   ///< By BMC protocol and site, the check of each part that it showed.
+  /// By InfiniBand device, its folder on the PCI bus.
+  std::map<std::string, std::string> adapters;
+  /// By BMC protocol and site, the check of each part that it showed.
+  std::map<std::string, std::map<std::string, std::string>> parts;
   std::vector<Advice> advice;  ///< What was raised, and is not withdrawn yet.
   std::string boot_id;
   Time booted_at = 0;

@@ -64,8 +64,8 @@ class KernelLogCheck {
   struct Batch {
     History& history;
     std::unordered_set<std::uint64_t> known{history.log_lines.begin(), history.log_lines.end()};
-    std::map<std::tuple<std::string, std::string, int, Status>, Result>
-        found{};  ///< By node, address and code.
+    /// By node, address and code.
+    std::map<std::tuple<std::string, std::string, int, Status>, Result> found{};
     std::set<std::string> skips{};
     std::size_t application_errors = 0;
   };

@@ -18,13 +18,10 @@ namespace {
 void require_checks(const Strings& names) {
   constexpr std::string_view kChecks =
       "arithmetic bmc captures cuda dcgm dimm disk ecc ecc_mode ecc_trend fabric fabric_speed fan "
-      "gemm "
-      "gpu_count gpu_lost ib_downtime ib_errors ib_rate idle infiniband ipmi memory node_fabric "
-      "node_fabric_speed nvlink nvlink_errors nvlink_recoveries nvml nvswitch pcie pcie_replays "
-      "peer_speed "
-      "peers power power_supply recovery redfish row_remap sensor spare_rows sram temperature "
-      "tensor_cores "
-      "throttling xid";
+      "gemm gpu_count gpu_lost ib_downtime ib_errors ib_rate idle infiniband ipmi memory "
+      "node_fabric node_fabric_speed nvlink nvlink_errors nvlink_recoveries nvml nvswitch pcie "
+      "pcie_replays peer_speed peers power power_supply recovery redfish row_remap sensor "
+      "spare_rows sram temperature tensor_cores throttling xid";
   for (const std::string& name : names) {
     if (std::ranges::count(cli::split(kChecks, " "), name) == 0)
       throw ConfigError(fmt::format("--ignore names '{}', but the checks are: {}", name, kChecks));

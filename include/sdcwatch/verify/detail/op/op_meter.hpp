@@ -130,8 +130,8 @@ class OpMeter {
   }
 
  private:
-  static constexpr OpWork Works::* kParts[] = {&Works::all, &Works::barred, &Works::in_checks,
-                                               &Works::tapped};
+  static constexpr std::array kParts{&Works::all, &Works::barred, &Works::in_checks,
+                                     &Works::tapped};
 
   struct Totals {
     double calls = 0;
