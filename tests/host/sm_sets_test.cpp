@@ -28,7 +28,9 @@ TEST_CASE("The one set that fails is named, whether or not it repeats its error"
   std::uint64_t run = 0;
 
   const auto found = weigh(runs_on(sets, [&](int set) -> std::uint64_t {
-    return set != faulty ? 7 : repeats ? 8 : ++run % 2 * run * 100 + 7;
+    if (set != faulty) return 7;
+    ++run;
+    return repeats ? 8 : run % 2 * run * 100 + 7;
   }));
 
   CHECK(found.names_sms());

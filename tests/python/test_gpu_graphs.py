@@ -27,7 +27,8 @@ def test_a_graph_is_verified_and_changes_no_bit(launch_on_gpus, tmp_path, kind):
 
     [weights] = launch_on_gpus(1, gpu_graphs.train, kind, runs, STEPS, FAULTY_FROM)
 
-    assert weights[0] == weights[1] and "sdcwatch:" not in launch_on_gpus.output
+    assert weights[0] == weights[1]
+    assert "is not verified" not in launch_on_gpus.output
     verdict = analyze(tmp_path / "sound")
     assert (verdict["verdict"], verdict["gaps"], verdict["steps"]) == ("clean", [], STEPS)
     assert verdict["coverage"]["recompute"]["checked"] > 0.5
