@@ -101,6 +101,12 @@ TEST_CASE("A GPU that is lost or does not start is found without an Xid, also ac
                 "degraded xid RmInitAdapter at 0000:2c:00"});
 }
 
+TEST_CASE("A job that an earlier Xid has ended is noticed, unless that was its own") {
+  const std::string line = "kernel: NVRM: Xid (PCI:0000:1b:00): 45, pid=7, caused by previous Xid ";
+  CHECK(unpassed(read_log(line + "149\n")) == Strings{"noticed xid Xid 45 at 0000:1b:00"});
+  CHECK(unpassed(read_log(line + "31\n")).empty());
+}
+
 TEST_CASE("Only a kernel log passes") {
   const std::string text =
       GENERATE("dmesg: read kernel buffer failed: Operation not permitted\n", "<html>403</html>",

@@ -42,6 +42,14 @@ TEST_CASE("The tables of nccl-tests are read by their headings") {
   CHECK_THROWS_AS(parse_nccl_tests("8 2 float sum -1 1 1 1 0"), InputError);
 }
 
+TEST_CASE("The oldest releases name their hosts without a process, and can fail") {
+  CHECK(judged("nThread 1 nGpus 1\n# Rank 0 on a device 0 [0x04] P100\n"
+               "# Rank 1 on c device 0 [0x04] P100\n"
+               "# bytes N type op time algbw busbw res time algbw busbw res\n"
+               " 4096 1024 float sum 20.50 0.20 0.30 2e+00 20.10 0.20 0.30 2e+00\n"
+               " Out of bounds values : 2 FAILED\n") == Strings{"failed fabric c"});
+}
+
 TEST_CASE("A run vouches for its nodes only if it is whole, and has crossed the network") {
   const std::string pair = opening({"0 0 a", "1 0 c"});
   CHECK(judged(pair + kRow + kEnd).empty());

@@ -68,7 +68,7 @@ TEST_CASE("The size cap neither uproots a resumed attempt, nor makes a proof van
   }
 }
 
-TEST_CASE("A lone rank whose steady operation starts to scatter is suspected", "[judge]") {
+TEST_CASE("A lone rank whose GEMM scatters is suspected", "[judge]") {
   const Warnings quiet;
   GemmJob job{.ranks = 1, .steps = 30, .config = {.verify = 1}};
   const int from = GENERATE(0, 20);
@@ -77,7 +77,7 @@ TEST_CASE("A lone rank whose steady operation starts to scatter is suspected", "
     if (at.step >= from) flip_bit(&result[splitmix(++calls) % result.size()], 0);
   };
 
-  CHECK(findings_of(job.verdict()) == (from == 0 ? "" : "suspicion recompute gpu 0@20"));
+  CHECK(findings_of(job.verdict()) == fmt::format("suspicion recompute gpu 0@{}", from));
 }
 
 TEST_CASE("A loss's all-reduce does not vouch for gradients that came another way", "[judge]") {

@@ -57,11 +57,27 @@ TEST_CASE("Most ranks failing at once are a suspicion, and clear nothing after i
 }
 
 TEST_CASE("A lone card that gets known answers wrong from its first step is a finding", "[judge]") {
-  const Verdict verdict = failing_from({0}, 100, GENERATE(1, 2)).verdict();
+  const Verdict verdict = failing_from({0}, 400, GENERATE(1, 2)).verdict();
 
   REQUIRE_FALSE(verdict.findings.empty());
   CHECK(verdict.findings[0].rank == 0);
   CHECK_FALSE(verdict.last_clean_step.has_value());
+}
+
+TEST_CASE("A finding starts at its earliest mismatch, whichever was confirmed first", "[judge]") {
+  detail::MismatchGrader grader;
+  grader.add(0, {.step = 5, .signature = 1, .op_key = 2, .count = 32}, 1);
+  for (const std::uint64_t step : {17, 16}) {
+    grader.add(
+        0, {.step = step, .signature = 1, .op_key = 2, .outcome = detail::CheckOutcome::kTransient},
+        1);
+  }
+
+  const auto episodes = grader.episodes(1, [](auto... /*all*/) { return false; });
+
+  REQUIRE(episodes.size() == 1);
+  CHECK(episodes[0].finding.first_step == 16);
+  CHECK(episodes[0].last_clean == 15);
 }
 
 TEST_CASE("A proof in a steady operation outlasts whatever other ranks do later", "[judge]") {

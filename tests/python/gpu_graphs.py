@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 
 import common
 import torch
@@ -65,6 +66,7 @@ class Faults:
     """Has cudasim strike while a graph is launched, and at no other time. Make it before `watch`."""
 
     specs = ()
+    seeds = itertools.count(1)
 
     def __init__(self):
         replay = torch.cuda.CUDAGraph.replay
@@ -80,7 +82,7 @@ class Faults:
         if self.specs:
             import cudasim
 
-            cudasim.set_faults(*self.specs)
+            cudasim.set_faults(*(f"{spec},seed={next(self.seeds)}" for spec in self.specs))
         yield
         if self.specs:
             cudasim.set_faults()

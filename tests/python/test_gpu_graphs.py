@@ -3,24 +3,18 @@
 import captures
 import gpus
 import pytest
-from jobs import analyze, blamed, dump
+from jobs import analyze, blamed, dump, slow
 
 gpu_graphs = pytest.importorskip("gpu_graphs", reason="no Triton")
 
-STEPS = 16
-FAULTY_FROM = 12
+STEPS = 19
+FAULTY_FROM = 16
 GEMM = "op=gemm,bit=3,count=1"
-
-
-def wrong_sites(out):
-    return {
-        row["site"].split(" #")[0] for row in dump(out, "trial") if row["ruling"] == "transient"
-    }
 
 
 @pytest.mark.parametrize("kind", ["step", "passes", "layers", "trees", "watched late"])
 def test_a_graph_is_verified_and_changes_no_bit(launch_on_gpus, tmp_path, kind):
-    triton = "op=mul.f32,kernel=shrink,bit=3,count=1"
+    triton = "op=mul.f32,kernel=shrink,bit=20,count=1"
     faults = {"gemm": [GEMM], "triton": [triton]} if gpus.simulated() else {}
     runs = [(None, ()), ({"out": tmp_path / "sound", "verify": 1}, ())]
     runs += [({"out": tmp_path / name, "verify": 1}, specs) for name, specs in faults.items()]
@@ -30,7 +24,8 @@ def test_a_graph_is_verified_and_changes_no_bit(launch_on_gpus, tmp_path, kind):
     assert weights[0] == weights[1]
     assert "is not verified" not in launch_on_gpus.output
     verdict = analyze(tmp_path / "sound")
-    assert (verdict["verdict"], verdict["gaps"], verdict["steps"]) == ("clean", [], STEPS)
+    assert (verdict["verdict"], verdict["gaps"]) == ("clean", [])
+    assert verdict["last_clean_step"] == STEPS - 1
     assert verdict["coverage"]["recompute"]["checked"] > 0.5
     barred = {
         each["name"] for each in verdict["kernels"]["unverified"] if each["reason"] == "graph"
@@ -46,6 +41,22 @@ def test_a_graph_is_verified_and_changes_no_bit(launch_on_gpus, tmp_path, kind):
         assert [step for *_, step, _ in proofs] == [FAULTY_FROM]
         assert ("mm" if name == "gemm" else "shrink") in proofs[0][-1]
         assert list((tmp_path / name / "captures").glob("rank*.safetensors"))
+
+
+@slow
+def test_a_fault_in_one_launch_of_ten_is_confirmed_as_soon_as_in_eager_mode(
+    launch_on_gpus, tmp_path
+):
+    gpus.need(simulator=True)
+    onset, delays = 40, {}
+    for kind in ("eager", "step"):
+        outs = [tmp_path / f"{kind}{run}" for run in range(16)]
+        runs = [({"out": out, "verify": 0.2}, [f"op=gemm,bit=3,rate={0.1 / 512}"]) for out in outs]
+        launch_on_gpus(1, gpu_graphs.train, kind, runs, 100, onset)
+        proofs = [[f[3] for f in blamed(out) if f[:2] == ("proof", "gpu")] for out in outs]
+        delays[kind] = sorted(min(steps) - onset for steps in proofs)
+    print(delays)
+    assert sum(delays["step"]) <= 1.5 * sum(delays["eager"])
 
 
 def test_a_replayed_step_is_captured_with_its_own_inputs_and_weights(launch_on_gpus, tmp_path):

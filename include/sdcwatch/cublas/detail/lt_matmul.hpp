@@ -82,6 +82,11 @@ class LtCall final : public Rerun {
   /// The copy reads and writes nothing of the job's, not even its workspace.
   [[nodiscard]] std::shared_ptr<Rerun> detach(OpCall& call) override {
     if (!can_be_kept_) return nullptr;
+    // Scales for blocks or rows are arrays, of which only the start is described.
+    constexpr int kFirstScaleMode = 31;
+    for (int mode = kFirstScaleMode; mode < kFirstScaleMode + 4; ++mode) {
+      if (get<std::int32_t>(mode) != 0) return nullptr;
+    }
     const LtProduct& p = product_;
     auto kept =
         std::make_shared<Kept>(Kept{copy_of(lt_, given_.operation), p.a.make(lt_), p.b.make(lt_),
@@ -227,10 +232,6 @@ class LtCall final : public Rerun {
       if (const void* factor = get<void*>(scale))
         add_fixed(call, scale, {factor, Dtype::kInt8, 1, sizeof(float)});
     }
-    // Scales for blocks or rows are arrays, of which only the start is described.
-    constexpr int kFirstScaleMode = 31;
-    for (int mode = kFirstScaleMode; mode < kFirstScaleMode + 4 && lt_.version() >= 120800; ++mode)
-      can_be_kept_ = can_be_kept_ && get<std::int32_t>(mode) == 0;
     add_output(call, CUBLASLT_MATMUL_DESC_AMAX_D_POINTER, {.rows = 1, .columns = 1},
                Access::kUpdate);
     if (!call.is_portable) form.formula = std::max(form.formula, GemmForm::kUnbounded);

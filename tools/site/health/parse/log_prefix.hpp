@@ -33,6 +33,11 @@ inline bool is_kernel_tag(std::string_view word) noexcept {
          word == "kern:" || word.starts_with("kern.");
 }
 
+/// Whether these are words of a sentence, as in `dmesg: read kernel buffer failed`.
+inline bool is_prose(std::string_view word, std::string_view next) noexcept {
+  return word == "kernel" && next[0] >= 'a' && next[0] <= 'z' && !next.starts_with("nvidia");
+}
+
 /// What the driver itself puts before its marker: `nvidia-nvswitch0:`, or `nvidia 0000:1b:00.0:`.
 inline bool is_device(std::string_view word) {
   return word.starts_with("nvidia-nvswitch") || word == "nvidia" ||
@@ -79,7 +84,7 @@ inline LogPrefix parse_prefix(std::string_view text) {
       const std::optional<double> seconds = parse_number(trimmed(bare.substr(1)));
       if (seconds && contains(word, ".")) prefix.uptime_us = 1e6 * *seconds;
       is_in_message |= prefix.uptime_us || has_time_of_day(word);
-    } else if (is_kernel_tag(word)) {
+    } else if (is_kernel_tag(word) && (i + 1 == words.size() || !is_prose(word, words[i + 1]))) {
       prefix.is_kernel_log = true;
       if (!word.starts_with("kernel") || is_in_message) continue;
       is_in_message = true;

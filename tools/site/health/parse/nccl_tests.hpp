@@ -4,6 +4,7 @@
 // options, so they are found by their headings. Lines are known by their own words, whatever a
 // launcher puts before them.
 
+#include "common/failure_modes.hpp"
 #include "input.hpp"
 #include "site/health/measurements.hpp"
 
@@ -94,7 +95,7 @@ class NcclTestsRun {
   }
 
   static bool is_rank_line(const StringViews& words) {
-    return has(words, "Rank") && has(words, "Pid") && !after(words, "on").empty();
+    return has(words, "Rank") && has(words, "device") && !after(words, "on").empty();
   }
   static bool is_count(std::string_view cell) {
     return parse_number(cell) && cell.find_first_not_of("0123456789") == std::string::npos;
@@ -155,9 +156,9 @@ class NcclTestsRun {
   void finish_row() {
     const bool has_stamp = headings_.back() == "timestamp";
     const std::size_t columns = headings_.size() - (has_stamp ? 1 : 0);
-    // Releases with the column `error` leave an unused reduction or root blank, so cells count from
-    // the right.
-    if (row_.size() + (std::ranges::count(headings_, "error") != 0 ? 2 : 0) < columns) return;
+    // Releases without the column `#wrong` leave an unused reduction or root blank, so cells count
+    // from the right.
+    if (row_.size() + (std::ranges::count(headings_, "#wrong") == 0 ? 2 : 0) < columns) return;
     const Strings cells = std::exchange(row_, {});
     const std::size_t blanks = columns - std::min(columns, cells.size());
     std::optional<double> time;
@@ -172,7 +173,8 @@ class NcclTestsRun {
       if (is_time) time = std::min(time.value_or(value), value);
       // The column `error` is the largest difference, which rounding also causes. For such tables,
       // the closing line "Out of bounds values" decides.
-      is_checked = is_checked || ((heading == "#wrong" || heading == "error") && cell != "N/A");
+      is_checked =
+          is_checked || (cli::is_among(heading, {"#wrong", "error", "res"}) && cell != "N/A");
       is_wrong = is_wrong || (heading == "#wrong" && value > 0);
       if (is_time || heading == "#wrong") is_sound = is_sound && is_measurement(cell);
       if (heading == "#wrong")

@@ -137,6 +137,14 @@ inline std::pair<Status, std::string> meaning_of(const Xid& xid) {
     return action ? meaning_of_recovery(*action)
                   : std::pair(kNoticed, std::string("the driver's advice on recovery has changed"));
   }
+  // The line of that error itself may have been lost, or be in an older part of the log.
+  constexpr std::string_view kCause = "caused by previous Xid ";
+  if (const std::size_t at = xid.text.rfind(kCause); xid.code == 45 && at != std::string::npos) {
+    Xid cause{xid.pci};
+    std::from_chars(&xid.text[at + kCause.size()], xid.text.data() + xid.text.size(), cause.code);
+    if (cause.code > 0 && meaning_of(cause).first != kPassed)
+      return {kNoticed, fmt::format("a job was ended by an earlier Xid {}", cause.code)};
+  }
   for (const Meaning& meaning : meanings) {
     if (std::ranges::count(meaning.codes, xid.code) != 0) return {meaning.status, meaning.text};
   }

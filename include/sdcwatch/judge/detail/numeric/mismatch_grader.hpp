@@ -47,6 +47,7 @@ class MismatchGrader {
     Mismatches& group =
         groups_.try_emplace(place, Mismatches{check, key, rank, 0, round, checks_per_step})
             .first->second;
+    if (check.step < group.first.step) group.first = check;  // Its reruns have taken longer.
     if (group.events == 0) group.was_steady = is_new_failure(check);
     if (group.was_steady) {
       const History& op = history_of(check.op_key);

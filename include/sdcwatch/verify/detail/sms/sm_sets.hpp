@@ -55,8 +55,9 @@ inline SmEvidence weigh(std::span<const SetRuns> sets) {
     for (const SetRuns& set : some) {
       for (const std::uint64_t digest : set.digests) ++counts[digest];
     }
-    return counts.empty() ? 0
-                          : std::ranges::max_element(counts, {}, [](auto& c) { return c.second; })->first;
+    return counts.empty()
+               ? 0
+               : std::ranges::max_element(counts, {}, [](auto& c) { return c.second; })->first;
   };
   SmEvidence found;
   const bool has_rest = !sets.empty() && sets.back().sms.size() != sets[0].sms.size();
@@ -82,8 +83,10 @@ inline SmEvidence weigh(std::span<const SetRuns> sets) {
   if (failing == 0) return {.sound_sets = found.sound_sets};
   if (found.sound_sets < 2 || (failing > 1 && 4 * failing > sets.size()))
     return {.is_everywhere = true};
-  found.chance = std::pow(static_cast<double>(failing) / static_cast<double>(sets.size()),
-                          static_cast<double>(found.failures - failing));
+  const auto all = static_cast<double>(sets.size());
+  found.chance = std::pow(static_cast<double>(failing) / all, static_cast<double>(found.failures));
+  for (std::uint64_t i = 0; i < failing; ++i)  // The ways to choose those sets.
+    found.chance *= static_cast<double>(sets.size() - i) / static_cast<double>(i + 1);
   std::ranges::sort(found.sms);
   return found;
 }
