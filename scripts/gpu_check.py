@@ -103,6 +103,7 @@ def build_programs(check: Check) -> str:
     """Gives the reason for skipping what depends on it, if there is one."""
     targets = ["cuda_tests", "sdcwatch_cli", "sdcwatch_probe", "sdcwatch_preload", "train_cuda"]
     targets += ["nccl_job_plain", "nccl_job_wrapped", "nccl_job_monitored", "reentrant_nccl"]
+    targets += ["nccl_job_newer", "nccl_job_unknown"]
     targets += ["bench_gpu_scan", "bench_gpu_passes", "bench_hook", "all_kernels"]
     generator = ["-GNinja"] if shutil.which("ninja") else []  # Make builds named targets in turn.
     build = ("cmake", "--build", check.folder, "-j", CORES, "--target", *targets)
@@ -126,7 +127,7 @@ def build_package(check: Check) -> str:
 
 def test_programs(check: Check, gpus: int, unless: str) -> None:
     programs = check.folder / "bin"
-    for tag in ("scan", "large", "ring", "monitor", "torch", "verify", "reset", "nccl"):
+    for tag in ("scan", "large", "ring", "monitor", "torch", "verify", "graph", "reset", "nccl"):
         why = unless or ("needs 3 GPUs" if tag == "nccl" and gpus < 3 else "")
         check.run(f"CUDA tests: {tag}", programs / "cuda_tests", f"[{tag}]", limit=60, unless=why)
     pytest = (check.python, "-m", "pytest", "-q", "-n4", "tests/integration/test_nccl.py")
