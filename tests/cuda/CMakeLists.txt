@@ -6,8 +6,11 @@ endif()
 sdcwatch_unity_executable(cuda_tests scan_test.cu scan_list_test.cu monitor_test.cu divergence_test.cu torch_test.cu
                           passes_test.cu verify_test.cu graph_test.cu)
 target_link_libraries(cuda_tests PRIVATE test_support catch_main sdcwatch_nccl)
+add_library(older_cublas_lt SHARED older_cublas_lt.cpp)
+sdcwatch_own_target(older_cublas_lt)
+target_link_libraries(older_cublas_lt PRIVATE -Wl,--no-as-needed CUDA::cublasLt ${CMAKE_DL_LIBS})
 # The shim must come before cuBLAS.
-target_link_libraries(cuda_tests PRIVATE sdcwatch_gemm CUDA::cublas CUDA::cublasLt)
+target_link_libraries(cuda_tests PRIVATE sdcwatch_gemm older_cublas_lt CUDA::cublas CUDA::cublasLt)
 target_compile_definitions(cuda_tests PRIVATE SDCWATCH_WITH_GEMM_SHIM)
 # The kernels must not depend on the flags of the program that includes them.
 target_compile_options(cuda_tests PRIVATE --use_fast_math)

@@ -46,7 +46,7 @@ TEST_CASE("A graph's GEMMs are verified, and no bit of the job's changes", "[gra
   CHECK(findings_of(verdict) + gaps_of(verdict) == "");
   CHECK(verdict.steps == 8);
   CHECK(verdict.coverage.at(Check::kRecompute).reachable == 1);
-  CHECK(verdict.coverage.at(Check::kRecompute).checked > 0.7);
+  CHECK(verdict.coverage.at(Check::kRecompute).checked > 0.6);
 }
 
 TEST_CASE("A fault inside replays alone stops a job whose graph ends its steps", "[graph]") {

@@ -1,4 +1,3 @@
-#include <dlfcn.h>
 #include <sys/wait.h>
 
 #include <sdcwatch/faults/faults.hpp>
@@ -8,31 +7,6 @@
 
 using namespace sdcwatch;
 using namespace test;
-
-// cudasim ends the process when it is asked for an attribute that it lacks. Under it, these two
-// answer as an older cuBLASLt does.
-
-// NOLINTNEXTLINE(readability-identifier-naming): the name is cuBLASLt's.
-cublasStatus_t cublasLtMatmulDescGetAttribute(cublasLtMatmulDesc_t operation,
-                                              cublasLtMatmulDescAttributes_t attribute, void* to,
-                                              size_t size, size_t* written) {
-  constexpr int kSimulated[] = {0, 1, 2, 3, 4, 7, 8, 11, 15, 17, 18, 19, 20, 21, 25, 26};
-  if (simulated() && std::ranges::count(kSimulated, attribute) == 0)
-    return CUBLAS_STATUS_INVALID_VALUE;
-  static auto* const real =
-      reinterpret_cast<decltype(&cublasLtMatmulDescGetAttribute)>(dlsym(RTLD_NEXT, __func__));
-  return real(operation, attribute, to, size, written);
-}
-
-// NOLINTNEXTLINE(readability-identifier-naming): the name is cuBLASLt's.
-cublasStatus_t cublasLtMatrixLayoutGetAttribute(cublasLtMatrixLayout_t layout,
-                                                cublasLtMatrixLayoutAttribute_t attribute, void* to,
-                                                size_t size, size_t* written) {
-  if (simulated() && attribute == detail::kLtBatchMode) return CUBLAS_STATUS_INVALID_VALUE;
-  static auto* const real =
-      reinterpret_cast<decltype(&cublasLtMatrixLayoutGetAttribute)>(dlsym(RTLD_NEXT, __func__));
-  return real(layout, attribute, to, size, written);
-}
 
 namespace {
 

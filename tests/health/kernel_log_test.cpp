@@ -26,8 +26,9 @@ TEST_CASE(
   History history;
   history.uuids["0000:1c:00"] = "GPU-1";
   const Results kmsg = KernelLogCheck({"kmsg.txt"}).read(history, true);
-  REQUIRE(unpassed(kmsg) == Strings{"degraded xid Xid 48 at 0000:1c:00"});
-  CHECK(kmsg[0].gpu == "GPU-1");
+  REQUIRE(unpassed(kmsg) ==
+          Strings{"noticed xid Xid 45 at 0000:1c:00", "degraded xid Xid 48 at 0000:1c:00"});
+  CHECK(kmsg[1].gpu == "GPU-1");
 
   CHECK(unpassed(KernelLogCheck({"syslog.txt"}).read(history, true)) ==
         Strings{"noticed xid Xid 63 at 0000:3b:00", "noticed xid Xid 94 at 0000:4c:00",

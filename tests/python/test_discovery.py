@@ -38,7 +38,7 @@ def judge(launch, out):
 
 def damage(weight):
     if dist.get_rank() == 1:
-        weight.data[0] += 1
+        sdcwatch.faults.corrupt(weight)
 
 
 def second_phase():
@@ -400,7 +400,7 @@ def copied_without_waiting():
         dist.barrier()
         dist.all_reduce(torch.ones(64))
         if step == 2 and dist.get_rank() == 1:
-            bucket[0, 0] += 1
+            sdcwatch.faults.corrupt(bucket)
         model.weight.grad = bucket.clone()
         del bucket
         optimizer.step()

@@ -63,11 +63,13 @@ def test_a_bit_that_flips_with_no_op_behind_it_is_the_cards(run_mix):
         is_masked = plan.victim == plan.actor and plan.flip_step + delay > plan.step
         outcome = "charged" if "gpu" in named else "named" if named else "missed"
         tally["after its rank's deed" if is_masked else "elsewhere", outcome] += 1
-        expected = "named" if plan.deed == "before_drawing_a_number" else "charged"
+        # Noise is not compared, and nor is what ranks receive once they count steps apart.
+        is_unplaced = plan.deed in ("before_drawing_a_number", "reduced_skipping_the_update")
+        is_found = outcome == "charged" or (outcome == "named" and is_unplaced)
         is_innocent_charged = any(
             p["component"] == "gpu" and p["rank"] != plan.victim for p in proofs
         )
-        if is_innocent_charged or (outcome != expected and not is_masked):
+        if is_innocent_charged or not (is_found or is_masked):
             wrong.append(f"{struck} in {describe(plan, verdict)}")
     print(dict(tally))
     assert wrong == []

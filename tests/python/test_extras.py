@@ -157,7 +157,7 @@ def clipped(layout, faulty=False):
     for step in range(6):
         loss_of(model, batches).backward()
         if faulty and step == 2 and dist.get_rank() == 1:
-            model.module.head.weight.grad[0, 0] *= 1 + 2**-23
+            sdcwatch.faults.corrupt(model.module.head.weight.grad)
         if step < 3:
             whole = [
                 p.grad if layout == "ddp" else p.grad.full_tensor() for p in model.parameters()

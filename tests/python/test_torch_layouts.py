@@ -59,7 +59,7 @@ FAULTS = [
     ("fsdp2", (gemm_nan, (32, 128)), (*GPU_SUSPICION, "blocks.1.down.weight")),
     ("fsdp2", (received_bit, "_allgather_base_"), (*PATH_PROOF, "all_gather #0 on default_pg")),
     ("hsdp", (gemm_nan, (32, 128)), (*GPU_SUSPICION, "blocks.1.down.weight")),
-    ("tp", (optimizer_bit, 256 * 32), (*GPU_PROOF, "embedding.weight")),
+    ("tp", (optimizer_bit, 256 * 32), ("proof", "unplaced", "embedding.weight")),
     ("fsdp2-tp", (gemm_nan, (256, 32)), (*GPU_SUSPICION, "head.weight")),
 ]
 

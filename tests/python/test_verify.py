@@ -293,11 +293,11 @@ def with_changing_layers(out, firsts):
 
 
 @pytest.mark.parametrize("firsts", [(70, 70, 99, 99, 99), (99, 0), (99, 70)], ids=str)
-def test_a_layer_that_software_makes_differ_is_no_proof(launch, out, firsts):
+def test_a_layer_that_software_makes_differ_blames_no_card(launch, out, firsts):
     launch(len(firsts), with_changing_layers, out, firsts)
 
-    found = [f["grade"] for f in analyze(out)["findings"] if f["check"] == "checkpointing"]
-    assert found == (["suspicion"] if firsts == (99, 70) else [])
+    found = [f["component"] for f in analyze(out)["findings"] if f["check"] == "checkpointing"]
+    assert found == (["software"] if 70 in firsts else [])
     assert "sdcwatch:" not in launch.output
 
 

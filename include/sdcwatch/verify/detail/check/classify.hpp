@@ -118,6 +118,10 @@ inline bool classify(OpCheck& check, const CheckResult& mismatch,
   const auto plain = majority(reruns, CheckResult::kPlainReruns);
   const auto transformed =
       entry.transform != 0 ? majority(reruns, CheckResult::kTransformedReruns) : plain;
+  // A graph may replay another kernel than the reruns take, but they all take the same.
+  if (check.call.order == SumOrder::kFixed &&
+      (!plain || plain == mismatch.digests[CheckResult::kFirst]))
+    entry.may_be_rounding = false;
   if (!plain || !transformed) {
     entry.outcome = CheckOutcome::kScattered;
     return true;
