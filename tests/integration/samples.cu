@@ -17,6 +17,7 @@ void my_gemm(const void* /*left*/, const void* /*right*/, void* result, sdcwatch
   *static_cast<float*>(result) = 0;
 }
 void my_update(const void* /*gradient*/, void* /*weight*/, sdcwatch::Stream) {}
+void train_step(cudaStream_t /*stream*/) {}
 
 int main() {
   constexpr std::size_t count = 16;
@@ -33,6 +34,7 @@ int main() {
   const sdcwatch::Matrix d{weights.data(), sdcwatch::Dtype::kFloat32, 1, 1};
   sdcwatch::Monitor monitor({.out = "on-host"});
   cudaStream_t stream = nullptr;
+  example::check(cudaStreamCreate(&stream));
   ncclComm_t comm = nullptr;
   example::check(sdcwatch::nccl::comm_init_all(&comm, 1, nullptr));
 #include "samples.inc"

@@ -56,6 +56,14 @@ def test_the_sample_with_kinds_of_kernel_still_reads_whole():
         assert row.items() >= json.loads(line).items()
 
 
+def test_the_sample_with_a_ranks_own_work_and_a_faulty_sm_still_reads_whole():
+    [drift] = analyze(SAMPLES / "work")["findings"]
+    assert (drift["component"], drift["first_step"]) == ("software", 5)
+    assert "had aten::clamp_ write" in drift["detail"]
+    [fault] = analyze(SAMPLES / "sms")["findings"]
+    assert fault["grade"] == "proof" and "among SMs 10, 11," in fault["detail"]
+
+
 def test_the_sample_of_a_slow_job_that_hangs_still_reads_whole():
     found = analyze(SAMPLES / "progress")["findings"]
     assert [(each["kind"], each["rank"]) for each in found] == [("slow", 1), ("hang", 2)]
@@ -65,7 +73,8 @@ def test_the_sample_of_a_slow_job_that_hangs_still_reads_whole():
 
 
 @pytest.mark.parametrize(
-    "job", ["training", "collectives", "pytorch", "verified", "progress", "budgeted", "kernels"]
+    "job",
+    ["training", "collectives", "pytorch", "verified", "progress", "budgeted", "kernels", "work", "sms"],
 )
 def test_csv_holds_all_that_json_lines_does(job):
     table = list(

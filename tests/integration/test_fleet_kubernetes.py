@@ -137,18 +137,20 @@ def test_many_marked_nodes_take_few_calls_and_their_pods_are_still_found(fleet, 
     kube("create", "-f-", input=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
     for name in [*names, busy]:
         fleet.report(name, "pcie", "noticed", folder=fleet.folder / "jobs/nodes")
+    fleet.set({"dispatch.scheduler": "none"})
     fleet("ingest")
     for name in [*names[:20], busy]:
         fleet("repair", name)
     calls = fleet.folder / "calls"
-    fleet.set({"dispatch.kubectl": ["sh", "-c", f'echo $# >>{calls}; exec kubectl "$@"', "-"]})
+    counted = ["sh", "-c", f'echo $# >>{calls}; exec kubectl "$@"', "-"]
+    fleet.set({"dispatch.scheduler": "kubernetes", "dispatch.kubectl": counted})
 
     actions = fleet("plan")["actions"]
 
     assert {each["node_id"] for each in actions} == {*names, busy}
     assert [each["node_id"] for each in actions if "evict" in each["what"]] == [busy]
     words = [int(count) for count in calls.read_text().split()]
-    assert len(words) < 15 and max(words) < len(names)
+    assert len(words) < 35 and max(words) <= 15  # kubectl slows down after 10 names.
 
 
 def test_a_derated_node_takes_no_work_in_a_full_cluster_and_keeps_its_own(fleet, kube):

@@ -93,6 +93,7 @@ class Census {
     all.segments.clear();
     all.callback = at::addGlobalCallback(
         at::RecordFunctionCallback(enter, leave)
+            .needsInputs(true)
             .scopes({at::RecordScope::FUNCTION, at::RecordScope::BACKWARD_FUNCTION}));
     return all.is_on = true;
   }
@@ -157,8 +158,7 @@ class Census {
     auto scope = std::make_unique<Scope>();
     scope->thread = &own;
     if (name.starts_with("aten::")) {
-      const bool allocates = name.starts_with("aten::empty") || name.starts_with("aten::new_empty");
-      if (own.owner.aten_depth++ == 0 && allocates && !own.open) open_segment();
+      if (own.owner.aten_depth++ == 0 && !own.open && allocates(function)) open_segment();
       return scope;
     }
     // Waiting for peers is no work, and neither is what surrounds it.
@@ -168,10 +168,22 @@ class Census {
       return nullptr;
     }
     if (own.owner.obstacle == Obstacle::kForeign) return nullptr;
-    close_segment(true);
+    close_segment(!name.starts_with("fsdp::"));  // Its ops fill their results with aten's.
     scope->outer = std::exchange(own.owner, {std::string(name), obstacle_of(function)});
     if (own.owner.obstacle == Obstacle::kForeign) open_segment();
     return scope;
+  }
+
+  /// No kernel fills a placeholder, which has no elements or no memory.
+  static bool allocates(const at::RecordFunction& function) {
+    const std::string_view name = function.name();
+    if (!name.starts_with("aten::empty") && !name.starts_with("aten::new_empty")) return false;
+    const auto inputs = function.inputs();
+    const auto* sizes = std::ranges::find_if(inputs, &c10::IValue::isIntList);
+    if (sizes != inputs.end() && std::ranges::count(sizes->toIntVector(), 0) != 0) return false;
+    return std::ranges::none_of(inputs, [](const c10::IValue& input) {
+      return input.isDevice() && input.toDevice().type() != state().device.type();
+    });
   }
 
   static void leave(const at::RecordFunction& /*function*/, at::ObserverContext* context) {

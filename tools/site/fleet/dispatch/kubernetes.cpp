@@ -13,10 +13,10 @@ class Kubernetes final : public Scheduler {
  public:
   using Scheduler::Scheduler;
 
-  /// kubectl makes a request for each name, and after 300 it allows itself only 5 a second. So each
+  /// kubectl makes a request for each name, and after 10 it allows itself only 5 a second. So each
   /// run of it gets a batch. Listing all nodes would need a wider role.
   void read_nodes(const Words& names) override {
-    constexpr std::ptrdiff_t kBatch = 200;
+    constexpr std::ptrdiff_t kBatch = 10;
     for (const std::string& name : names) nodes_.erase(name);
     for (auto next = names.begin(); next != names.end();) {
       const auto first = std::exchange(next, next + std::min(kBatch, names.end() - next));
