@@ -1,4 +1,4 @@
-"""Times a job whose step is one CUDA graph: unwatched, with no check due, and at the default budget.
+"""Times a job whose step is one CUDA graph: unwatched, with no check due, and by default.
 
 python bench/torch_graphs.py [--layers N] [--width N] [--steps N]
 

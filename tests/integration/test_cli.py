@@ -74,7 +74,17 @@ def test_the_sample_of_a_slow_job_that_hangs_still_reads_whole():
 
 @pytest.mark.parametrize(
     "job",
-    ["training", "collectives", "pytorch", "verified", "progress", "budgeted", "kernels", "work", "sms"],
+    [
+        "training",
+        "collectives",
+        "pytorch",
+        "verified",
+        "progress",
+        "budgeted",
+        "kernels",
+        "work",
+        "sms",
+    ],
 )
 def test_csv_holds_all_that_json_lines_does(job):
     table = list(

@@ -63,7 +63,7 @@ class Model(nn.ModuleList):
 
 
 class Faults:
-    """Has cudasim strike while a graph is launched, and at no other time. Make it before `watch`."""
+    """Has cudasim strike while a graph is launched, and only then. Make it before `watch`."""
 
     specs = ()
     seeds = itertools.count(1)

@@ -1,4 +1,4 @@
-"""Jobs in which only some weights are replicas, or only for a time. All are healthy unless struck."""
+"""Jobs in which only some weights are replicas, or only for a time."""
 
 import pytest
 import torch

@@ -38,8 +38,8 @@ where there is one: another cuBLAS may round otherwise than the one that made ex
 
 report.json has the device, the SMs (by %smid) among which the fault is, the versions, the failure
 rate and the bits that differed. a.bin, b.bin and c.bin are the operands, as product.h describes
-them. observed.bin is the wrong result, and expected.bin is the reference's. The operands are a small
-part of a training job's data and weights.
+them. observed.bin is the wrong result, and expected.bin is the reference's. The operands are a
+small part of a training job's data and weights.
 """
 
 

@@ -44,7 +44,7 @@ def _on_each(sets: _C.SmSets, run: Callable[[int], None]) -> list[list[int]]:
     sms = []
     for index in range(len(sets)):
         torch.cuda.synchronize()
-        stream = torch.cuda.ExternalStream(sets.open(index))  # type: ignore[no-untyped-call]
+        stream = torch.cuda.ExternalStream(sets.open(index))
         with torch.cuda.stream(stream):
             run(index)
         stream.synchronize()

@@ -27,9 +27,8 @@ class InfinibandChecks {
   void poll(History& history) {
     const auto now = static_cast<double>(history.now());
     for (const std::string& name : ports_) {
-      const std::string state = read(name, "state");
-      const bool is_up = state.starts_with("4:");
-      if (state.empty() && !has_left_the_bus(history, name)) {
+      const bool is_up = read(name, "state").starts_with("4:");
+      if (is_out_of_sight(history, name)) {
         seen_up_.erase(name);
         history.exchange("port " + name + " is down", 0);
         continue;
@@ -59,7 +58,7 @@ class InfinibandChecks {
     Results results;
     for (const std::string& name : ports_) {
       const std::size_t first = results.size();
-      const bool is_hidden = read(name, "state").empty() && !has_left_the_bus(history, name);
+      const bool is_hidden = is_out_of_sight(history, name);
       const bool was_hidden =
           history.exchange("port " + name + " is hidden", is_hidden ? 1 : 0).value_or(0) != 0;
       if (is_hidden) {
@@ -102,6 +101,11 @@ class InfinibandChecks {
     std::error_code ignored;
     return known != history.adapters.end() &&
            !std::filesystem::exists(known->second + "/driver", ignored);
+  }
+
+  [[nodiscard]] bool is_out_of_sight(const History& history, const std::string& port) const {
+    std::error_code ignored;
+    return !exists(root_ / adapter_of(port), ignored) && !has_left_the_bus(history, port);
   }
 
   /// Reports a port that sysfs does not show, although nothing says that its adapter has failed.
