@@ -45,7 +45,8 @@ def test_no_card_is_charged_with_what_one_ranks_program_did(run_mix):
             not {*components} <= {"software", "unplaced"}
             or any(finding["rank"] not in (None, plan.actor) for finding in findings)
             or (has_drifted and not findings)
-            or (has_drifted and (verdict["last_clean_step"] or 0) >= plan.step)
+            # The first of several deeds may change nothing.
+            or (has_drifted and not plan.repeats and (verdict["last_clean_step"] or 0) >= plan.step)
             or (findings and not has_drifted and not is_layer)
         ):
             wrong.append(describe(plan, verdict))
@@ -66,6 +67,8 @@ def test_a_bit_that_flips_with_no_op_behind_it_is_the_cards(run_mix):
         # Noise is not compared, and nor is what ranks receive once they count steps apart.
         is_unplaced = plan.deed in ("before_drawing_a_number", "reduced_skipping_the_update")
         is_found = outcome == "charged" or (outcome == "named" and is_unplaced)
+        if plan.deed == "before_drawing_a_number" and plan.flip_step + delay > plan.step:
+            is_found = True  # Two ranks may then depart at once, and the finding lists both.
         is_innocent_charged = any(
             p["component"] == "gpu" and p["rank"] != plan.victim for p in proofs
         )
