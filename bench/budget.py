@@ -34,7 +34,7 @@ def count(
     cudasim: Path, job: str, layout: str, steps: int, shrink: int
 ) -> tuple[Steps, dict[str, float]]:
     """Runs budget_rank.py. Gives its steps by their labels, and the facts that it has printed."""
-    ranks = 1 if layout == "alone" else 2
+    ranks = 1 if layout in ("alone", "graph") else 2
     with tempfile.TemporaryDirectory() as folder:
         stats = Path(folder, "stats")
         command = [cudasim, "--torch", f"--devices={ranks}", f"--stats={stats}", "--no-reorder"]
@@ -147,6 +147,7 @@ def main() -> None:
         return cost_of(job, layout, *count(arguments.cudasim, job, layout, arguments.steps, SHRINK))
 
     names = [f"{job} {layout}" for job in JOBS for layout in LAYOUTS]
+    names += ["llama_1b graph", "resnet graph"]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         for cells in pool.map(cells_of, [name for name in names if arguments.only in name]):
             row(cells)

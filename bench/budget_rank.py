@@ -42,16 +42,24 @@ def probe_all_shapes(job: Any, out: str) -> None:
         train(job.step, "warm-up", 1)
 
 
-def count_watched(job: Any, steps: int, **settings: Any) -> None:
+def count_watched(job: Any, steps: int, in_graph: bool = False, **settings: Any) -> None:
     # DDP waits for the GPU in its first ten steps. Only the small jobs' waits are counted.
     train(job.step, "warm-up", 11 if "verify" in settings else 2)
+    if in_graph:
+        job.capture()
+        train(job.step, "warm-up", 1)
     train(job.step, "unwatched", 2)
+    if in_graph:
+        job.drop_graph()
     with contextlib.ExitStack() as stack:
         if dist.get_rank() == 0:  # No rank waits for another's watcher, and only this is counted.
             stack.enter_context(sdcwatch.watch(job.model, job.optimizer, **WHOLE_LOG | settings))
         train(job.step, "warm-up", WARM_STEPS)
         if "verify" not in settings:
             probe_all_shapes(job, settings["out"])
+        if in_graph:
+            job.capture()
+            train(job.step, "warm-up", WARM_STEPS)
         train(job.step, "watched", steps)
 
 
@@ -94,7 +102,7 @@ def main() -> None:
         sdcwatch._C.scale_cost_model(1 / shrink**2, 1 / shrink**3)
         job = workloads.Job(workloads.RECIPES[name](shrink), layout, shrink)
         memory = {"verify_bytes": (1 << 30) // shrink**2, "context_bytes": (256 << 20) // shrink**2}
-        count_watched(job, steps, out=out, **memory)
+        count_watched(job, steps, layout == "graph", out=out, **memory)
     dist.barrier()
     if dist.get_rank() == 0:
         print(json.dumps(facts_in(out, steps, shrink) | {"parameters": job.parameters}))

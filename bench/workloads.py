@@ -42,6 +42,7 @@ class Recipe:
 class Job:
     def __init__(self, recipe: Recipe, layout: str, shrink: int) -> None:
         self._recipe = recipe
+        self._graph: torch.cuda.CUDAGraph | None = None
         model: Any = recipe.model
         for block in recipe.blocks if recipe.compiled == "blocks" else ():
             block.compile()
@@ -63,7 +64,24 @@ class Job:
         self.optimizer = recipe.optimizer(model.parameters())
         self.parameters = sum(weight.numel() for weight in model.parameters())
 
+    def capture(self) -> None:
+        """From now on the forward and backward passes are one CUDA graph, as in torchtitan."""
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
+            self._run_passes()
+
+    def drop_graph(self) -> None:
+        self._graph = None
+        self.optimizer.zero_grad()
+
     def step(self) -> None:
+        self._run_passes() if self._graph is None else self._graph.replay()
+        nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        if self._graph is None:
+            self.optimizer.zero_grad()
+
+    def _run_passes(self) -> None:
         recipe = self._recipe
         no_sync = getattr(self.model, "no_sync", contextlib.nullcontext)
         for left in reversed(range(recipe.microbatches)):
@@ -71,9 +89,6 @@ class Job:
                 with torch.autocast("cuda", torch.bfloat16, enabled=recipe.autocast):
                     loss = recipe.loss(self.model)
                 loss.backward()
-        nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
 
 
 def allow_integer_histograms() -> None:

@@ -46,11 +46,11 @@ join_into() {
 join_into health.cpp '^tools/site/health/.*cpp'
 join_into fleet.cpp '^tools/(site/.*cpp|report/fleet)'
 join_into cli.cpp '^tools/.*cpp'
-join_into tests/fleet.cpp '^tests/fleet/[a-z]+_test'
+join_into tests/fleet.cpp '^tests/fleet/[a-z_]+_test'
 join_into tests/health.cpp '^tests/health/[a-z_]+_test'
 join_into tests/threads.cpp '^tests/host/(threads|control)_test'
-join_into tests/host.cpp '^tests/host/[a-z]+_test'
-join_into tests/cuda.cu '^tests/cuda/[a-z]+_test'
+join_into tests/host.cpp '^tests/host/[a-z_]+_test'
+join_into tests/cuda.cu '^tests/cuda/[a-z_]+_test'
 
 # The extension takes torch's headers, with torch's fmt. It is the longest, so it starts first.
 torch_flags=$(python bindings/build_backend/find_torch.py | python -c '

@@ -11,7 +11,8 @@ namespace {
 __global__ void halve_kernel(const float* from, float* to, unsigned* calls) {
   to[threadIdx.x] = 0.5F * from[threadIdx.x] + 1;
   if (calls == nullptr || threadIdx.x != 0) return;
-  if (++*calls >= 60 && *calls % 10 == 0) to[0] = __uint_as_float(__float_as_uint(to[0]) ^ 1);
+  ++*calls;
+  if (*calls >= 60 && *calls % 10 == 0) to[0] = __uint_as_float(__float_as_uint(to[0]) ^ 1);
 }
 
 bool is_capturing(cudaStream_t stream) {

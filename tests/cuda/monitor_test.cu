@@ -8,11 +8,12 @@
 
 using namespace test;
 using sdcwatch::Role;
-using sdcwatch::cuda::Monitor;
 using sdcwatch::detail::DropCause;
 using sdcwatch::detail::Record;
 
 namespace {
+
+using GpuMonitor = sdcwatch::cuda::Monitor;
 
 __global__ void add_one(float* value) { *value += 1; }
 
@@ -86,8 +87,8 @@ TEST_CASE("Device, pinned and pageable memory are recorded alike, under the GPU'
   std::copy(values.begin(), values.end(), pinned);
   const OwnedStream stream;
   {
-    Monitor monitor({.out = folder.path, .first_step = 7});
-    CHECK_THROWS_WITH(Monitor({.out = folder.path}), contains("already has a monitor"));
+    GpuMonitor monitor({.out = folder.path, .first_step = 7});
+    CHECK_THROWS_WITH(GpuMonitor({.out = folder.path}), contains("already has a monitor"));
     const std::vector<sdcwatch::NamedTensor> tensors = {
         {"device", {on_device.get(), 5000, Dtype::kFloat32}},
         {"pinned", {pinned, 5000, Dtype::kFloat32}},
@@ -123,7 +124,7 @@ TEST_CASE("Each replay of a graph records under its own step", "[monitor]") {
   const TempFolder folder;
   const DeviceArray<float> counter(std::vector<float>{0});
   const OwnedStream stream;
-  Monitor monitor({.out = folder.path});
+  GpuMonitor monitor({.out = folder.path});
   const auto work = [&] {
     monitor.record("counter", {counter.get(), 1, Dtype::kFloat32}, Role::kReplica, stream);
     add_one<<<1, 1, 0, stream>>>(counter.get());
@@ -155,7 +156,8 @@ TEST_CASE("A graph may outlive its monitor", "[monitor]") {
   const TempFolder folder;
   const DeviceArray<float> values(normal_values(100, 1));
   const OwnedStream stream;
-  auto monitor = std::make_unique<Monitor>(sdcwatch::Config{.out = folder.path, .ring_records = 2});
+  auto monitor =
+      std::make_unique<GpuMonitor>(sdcwatch::Config{.out = folder.path, .ring_records = 2});
   const Graph graph(stream, [&] {
     monitor->record(
         monitor->prepare(
@@ -175,7 +177,7 @@ TEST_CASE("What a full ring drops on the GPU reaches the log", "[monitor]") {
   std::vector<sdcwatch::NamedTensor> tensors;
   for (int i = 0; i < 300; ++i)
     tensors.push_back({std::to_string(i), {values.get() + i, 1, Dtype::kFloat32}});
-  Monitor monitor({.out = folder.path, .log_bytes_per_step = 1 << 20, .ring_records = 2});
+  GpuMonitor monitor({.out = folder.path, .log_bytes_per_step = 1 << 20, .ring_records = 2});
   monitor.record(monitor.prepare(tensors, Role::kGradient));
   monitor.close();
   const Log log = read_log(folder.path);
@@ -188,7 +190,7 @@ TEST_CASE("Closing does not wait for a stream that is stuck", "[monitor]") {
   const Warnings warnings;
   const DeviceArray<float> values(normal_values(100, 1));
   const OwnedStream stream;
-  Monitor monitor({.out = folder.path, .close_timeout = std::chrono::seconds(2)});
+  GpuMonitor monitor({.out = folder.path, .close_timeout = std::chrono::seconds(2)});
   std::atomic<bool> stuck = true;
   const auto hold = [](void* flag) {
     while (*static_cast<std::atomic<bool>*>(flag)) usleep(1000);

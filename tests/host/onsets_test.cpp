@@ -10,7 +10,7 @@ using namespace test;
 namespace {
 
 /// A job whose rank r gets one sign wrong in one run of `one_in`, from step `from[r]` on.
-GemmJob failing_from(std::vector<int> from, int steps, std::uint64_t one_in = 5) {
+GemmJob failing_from(const std::vector<int>& from, int steps, std::uint64_t one_in = 5) {
   GemmJob job{.ranks = static_cast<int>(from.size()), .steps = steps, .sites = 3};
   job.config.verify = 1;
   job.after_kernel = [=](GemmJob::Kernel at, std::span<float> result, Values&) {

@@ -96,7 +96,7 @@ class RerunContext {
 
   /// Call it just after the job's own run. Returns a hash of the random numbers that it drew.
   std::uint64_t after_first_run() {
-    if (!before_.defined()) return 0;
+    if (!generator_ || !before_.defined()) return 0;
     after_ = state_of(*generator_);
     if (bytes_of(after_) != bytes_of(before_)) return detail::hash_text(bytes_of(before_));
     generator_.reset();

@@ -20,7 +20,7 @@ class GreenSets final : public SmSets {
   GreenSets(int device, unsigned least_sms) : device_(device) {
     const DeviceGuard guard(device);
     const RelaxedCapture relaxed;
-    seen_.emplace(kMostSms);
+    seen_ = std::make_unique<Mapped<std::uint8_t>>(kMostSms);
     CUdevResource whole{};
     call<decltype(cuDeviceGet)>("cuDeviceGet", &handle_, device);
     call<decltype(cuDeviceGetDevResource)>("cuDeviceGetDevResource", handle_, &whole,
@@ -95,7 +95,7 @@ class GreenSets final : public SmSets {
   int device_;
   CUdevice handle_ = 0;
   std::vector<CUdevResource> sets_;
-  std::optional<Mapped<std::uint8_t>> seen_;
+  std::unique_ptr<Mapped<std::uint8_t>> seen_;
   std::size_t open_ = 0;
   CUgreenCtx context_ = nullptr;
   CUstream stream_ = nullptr;

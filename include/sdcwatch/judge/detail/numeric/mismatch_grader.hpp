@@ -112,6 +112,7 @@ class MismatchGrader {
     add_shared(list, sorted.at_once, last_round, Grade::kSuspicion, Component::kUnplaced,
                "; the operation had been steady, and most ranks began to fail it at once");
     std::vector<const Mismatches*> other_work;
+    other_work.reserve(other_work_.size());
     for (const auto& [rank, group] : other_work_) other_work.push_back(&group);
     add_shared(list, other_work, last_round, Grade::kProof, Component::kSoftware, "");
     return list;

@@ -24,7 +24,8 @@ class Onsets {
     if (own == ranks_.end() && ranks_.size() < kMaxRanksKept)
       own = ranks_.insert(own, {rank, step, events_});
     events_ += mismatch.count;
-    if (own != ranks_.end() && (own->events += mismatch.count) >= kRecurringMismatches)
+    if (own != ranks_.end()) own->events += mismatch.count;
+    if (own != ranks_.end() && own->events >= kRecurringMismatches)
       own->recurred_at = std::min(own->recurred_at, step);
     // The chance that, at a constant rate, all events so far would come this late.
     const auto span = static_cast<double>(std::max<Step>(1, step - ranks_[0].began_at + 1));

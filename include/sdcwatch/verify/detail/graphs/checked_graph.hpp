@@ -96,6 +96,7 @@ class CheckedGraph {
   std::vector<Tap*> take_due(const OpSampler& sampler, std::uint64_t memory) {
     if (memory != memory_) taps_.clear();
     std::vector<Tap*> waiting;
+    waiting.reserve(taps_.size());
     for (Tap& tap : taps_) waiting.push_back(&tap);
     std::ranges::sort(waiting, {}, [&](const Tap* tap) {
       return std::pair(-tap->of->owed, mix(age_, tap->index, hash_text(tap->of->kind->name)));

@@ -35,7 +35,8 @@ class GraphVerifier {
       auto [graph, is_followed, sites] = verifier_->captures_.take(*std::exchange(capture_, {}));
       std::unique_ptr<GraphEditor> editor;
       or_warn([&] { editor = driver().copy(graph); });
-      graph_.emplace(std::move(sites), std::move(editor), verifier_->shared_.budget.model());
+      graph_ = std::make_unique<CheckedGraph>(std::move(sites), std::move(editor),
+                                              verifier_->shared_.budget.model());
       verifier_->unreached().note_graph();
       verifier_->sampler()->meter_next_step();
     });
@@ -144,7 +145,7 @@ class GraphVerifier {
 
   const std::shared_ptr<OpVerifier> verifier_;
   std::optional<std::uint64_t> capture_;  ///< Its id, while it is under way.
-  std::optional<CheckedGraph> graph_;
+  std::unique_ptr<CheckedGraph> graph_;
 };
 
 }  // namespace sdcwatch::detail
