@@ -147,7 +147,7 @@ def main() -> None:
         return cost_of(job, layout, *count(arguments.cudasim, job, layout, arguments.steps, SHRINK))
 
     names = [f"{job} {layout}" for job in JOBS for layout in LAYOUTS]
-    names += ["llama_1b graph", "resnet graph"]
+    names.append("llama_1b graph")
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         for cells in pool.map(cells_of, [name for name in names if arguments.only in name]):
             row(cells)
