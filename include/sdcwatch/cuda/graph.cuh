@@ -20,7 +20,7 @@ class Graph {
     detail::checked("begin a capture", [&] { return cudaStreamBeginCapture(stream, mode); });
     cudaGraph_t graph = nullptr;
     try {
-      checks_.emplace(verifier_, stream);
+      checks_ = std::make_unique<detail::GraphVerifier>(verifier_, stream);
       work();
     } catch (...) {
       if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
@@ -49,7 +49,7 @@ class Graph {
 
  private:
   std::shared_ptr<detail::OpVerifier> verifier_;
-  std::optional<detail::GraphVerifier> checks_;
+  std::unique_ptr<detail::GraphVerifier> checks_;
   detail::OwnedExecutable own_;
   std::uint64_t steps_ = 0;
 };
