@@ -400,7 +400,7 @@ def copied_without_waiting():
         dist.barrier()
         dist.all_reduce(torch.ones(64))
         if step == 2 and dist.get_rank() == 1:
-            sdcwatch.faults.corrupt(bucket)
+            sdcwatch.faults.corrupt(bucket, effect="sign_bit")
         model.weight.grad = bucket.clone()
         del bucket
         optimizer.step()
