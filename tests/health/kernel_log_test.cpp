@@ -1,6 +1,7 @@
 // Reading the kernel log. The lines have the shapes that the driver and each tool print, with
 // made-up values.
 
+#include <fstream>
 #include <site/health/checks/kernel_log.hpp>
 #include <site/health/checks/withdrawals.hpp>
 
@@ -147,6 +148,19 @@ TEST_CASE("Rotation and compression lose no line") {
   History fresh;
   CHECK(unpassed(KernelLogCheck({path, old.string() + ".gz"}).read(fresh, true)) ==
         Strings{kLostResult});
+}
+
+TEST_CASE("A log that was truncated, and is already longer again, is read from its start") {
+  const TempFolder folder;
+  const std::filesystem::path path = folder.path / "log";
+  std::ofstream(path) << "[1.0] Linux version 6.8\n";
+  History history;
+  KernelLogCheck check({path}, "n1");
+  REQUIRE(unpassed(check.read(history, false)).empty());
+
+  std::ofstream(path) << "[9.5] " << kLost << '\n';
+
+  CHECK(unpassed(check.read(history, false)) == Strings{kLostResult});
 }
 
 TEST_CASE("A line counts from when it was written") {

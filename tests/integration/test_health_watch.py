@@ -197,7 +197,7 @@ def test_a_gpu_that_is_gone_is_missed(node):
 def test_an_xid_is_raised_once_and_a_programs_own_not_at_all(node):
     shutil.copy(SAMPLES / "kmsg.txt", node.log)
 
-    assert found(node.watch()) == [("degraded", "xid", "GPU-1")]
+    assert found(node.watch()) == [("noticed", "xid", "GPU-1"), ("degraded", "xid", "GPU-1")]
     assert node.watch()["findings"] == []
 
 

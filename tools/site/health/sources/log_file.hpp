@@ -32,7 +32,7 @@ class LogFile {
       close();
     }
     if (error != 0) fail(error);
-    if (file_ >= 0 && S_ISREG(now.st_mode) && now.st_size < lseek(file_, 0, SEEK_CUR)) close();
+    if (file_ >= 0 && S_ISREG(now.st_mode) && was_truncated()) close();
     if (file_ < 0) {
       // The last reading of a pipe waits for its writer to finish.
       file_ = open(path_.c_str(),
@@ -59,6 +59,14 @@ class LogFile {
   void close() noexcept {
     if (file_ >= 0) ::close(std::exchange(file_, -1));
     pending_.clear();
+    last_read_.clear();
+  }
+
+  /// It may have grown past the old length again since.
+  [[nodiscard]] bool was_truncated() const {
+    std::string there(last_read_.size(), '\0');
+    const off_t at = lseek(file_, 0, SEEK_CUR) - std::ssize(there);
+    return pread(file_, there.data(), there.size(), at) != std::ssize(there) || there != last_read_;
   }
 
   /// The program that unpacks this file, or null if it is not compressed.
@@ -95,7 +103,9 @@ class LogFile {
       }
       if (got < 0 && errno != EAGAIN && errno != EINTR) fail(errno);
       if (got <= 0) break;
-      take({chunk.data(), static_cast<std::size_t>(got)}, visit);
+      const std::string_view bytes(chunk.data(), static_cast<std::size_t>(got));
+      last_read_ = bytes.substr(bytes.size() - std::min<std::size_t>(bytes.size(), 256));
+      take(bytes, visit);
     }
     if (is_last) take("\n", visit);
     if (has_lost_lines) throw InputError("the kernel has overwritten lines before they were read");
@@ -119,7 +129,8 @@ class LogFile {
   }
 
   std::string path_;
-  std::string pending_;  ///< Text that was read, and is not yet a whole line.
+  std::string pending_;    ///< Text that was read, and is not yet a whole line.
+  std::string last_read_;  ///< The bytes just before the file's position.
   int file_ = -1;
   ino_t inode_ = 0;
   bool is_compressed_ = false;
