@@ -2,7 +2,6 @@
 
 // Decides whom a difference between the replicas of a tensor points at.
 
-#include <ranges>
 #include <sdcwatch/judge/detail/attempt_check.hpp>
 #include <sdcwatch/judge/detail/numeric/equal_work.hpp>
 
@@ -150,7 +149,7 @@ class ReplicaCheck final : public AttemptCheck {
     if (are_equal) return;
     const Partition sides = partition_by_digest(records);
     if (first.label.has(kDerived)) {
-      for (const std::vector<int>& side : sides | std::views::drop(1)) {
+      for (const std::vector<int>& side : std::span(sides).subspan(1)) {
         for (const int rank : side) odd_factors_[mix(first.group, rank)] = first.step();
       }
       return;
@@ -247,7 +246,7 @@ class ReplicaCheck final : public AttemptCheck {
     std::vector<int> drifted;
     std::optional<std::string> act;
     bool is_known = false;
-    for (const EqualWork::Team& team : teams | std::views::drop(teams[0].size() > 1 ? 1 : 0)) {
+    for (const EqualWork::Team& team : std::span(teams).subspan(teams[0].size() > 1 ? 1 : 0)) {
       for (const GlobalRecord* record : team) {
         if (record->totals.digest == usual.totals.digest) continue;
         drifted.push_back(static_cast<int>(record->rank));
