@@ -8,6 +8,7 @@ else()
   add_library(catch_main STATIC support/catch2_v2_main.cpp)
   target_link_libraries(catch_main PUBLIC Catch2::Catch2)
   target_compile_definitions(catch_main PUBLIC SDCWATCH_CATCH2_V2)
+  target_compile_features(catch_main PRIVATE cxx_std_20)
   target_compile_options(catch_main PRIVATE -O0)
 endif()
 
