@@ -1,6 +1,6 @@
 """Follows the checkpoints of Megatron-Core's `dist_checkpointing`, and of its async writer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -81,10 +81,13 @@ def _writer_patches(module: str) -> Iterator[Patch]:
     yield replace(patch("finish", _finish_writing), condition=lambda: not has_inner_finish())
 
 
-_LOST = "checkpoints saved by Megatron are not followed"
+def _strategy_patch(path: str, wrapper: Original, condition: Callable[[], bool]) -> Patch:
+    return replace(saver(_PACKAGE, path, wrapper, "Megatron"), condition=condition)
+
+
 SAVERS = (
-    Patch(_PACKAGE, f"{_COMMON}.save_common", _begin_save, _LOST, condition=_has_common_strategy),
-    Patch(_PACKAGE, f"{_SHARDED}.save", _save_at_once, _LOST, condition=_has_one_strategy),
-    Patch(_PACKAGE, f"{_SHARDED}.async_save", _begin_save, _LOST, condition=_has_one_strategy),
+    _strategy_patch(f"{_COMMON}.save_common", _begin_save, _has_common_strategy),
+    _strategy_patch(f"{_SHARDED}.save", _save_at_once, _has_one_strategy),
+    _strategy_patch(f"{_SHARDED}.async_save", _begin_save, _has_one_strategy),
     *(patch for module in _WRITERS for patch in _writer_patches(module)),
 )

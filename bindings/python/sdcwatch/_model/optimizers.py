@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from .. import _C
 from .._frameworks import FRAMEWORKS
+from .._torch.patching import instances_of
 
 # The packages whose optimizers keep the same state on every replica. Others may keep state that
 # differs from rank to rank by design, as sharded Muon and Shampoo do.
@@ -70,8 +71,7 @@ def find_optimizers(weights: list[torch.Tensor]) -> list[Optimizer]:
     """
     gc.collect()  # A discarded one must not count on some ranks alone.
     wanted = set(map(id, weights))
-    made = (o for o in gc.get_objects() if issubclass(type(o), Optimizer))
-    initialised = (optimizer for optimizer in made if "param_groups" in vars(optimizer))
+    initialised = (o for o in instances_of([Optimizer]) if "param_groups" in vars(o))
     return [o for o in initialised if not wanted.isdisjoint(map(id, parameters_of(o)))]
 
 
