@@ -41,7 +41,7 @@ demo-torch: wheel
 	@scripts/demo-torch.sh build/demo-torch
 
 test:
-	@scripts/install-missing.sh build torch test python frameworks
+	@scripts/install-missing.sh build torch test python frameworks object-store
 	$(call build,$(PRESET))
 	$(MAKE) wheel WHEEL_PROGRAM=$(CURDIR)/build/$(PRESET)/bin/sdcwatch
 	ctest --preset $(PRESET) -j $(JOBS)
@@ -57,9 +57,9 @@ sanitize: sanitizer-builds
 	ctest --preset tsan
 
 integration:
-	@scripts/install-missing.sh build test fleet browser python cuda-tools nvml
+	@scripts/install-missing.sh build test fleet browser python cuda-tools nvml object-store helm
 	$(call build,$(PRESET))
-	BUILD_DIR=build/$(PRESET) pytest -q tests/integration -n $(JOBS)
+	BUILD_DIR=build/$(PRESET) pytest -q tests/integration -n $(JOBS) --dist loadgroup
 
 lint:
 	@scripts/install-missing.sh build test python torch frameworks nvml

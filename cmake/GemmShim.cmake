@@ -1,5 +1,6 @@
 # The cuBLAS shim. It takes cuBLAS's headers from the CUDA compiler's toolkit, and links nothing but libc.
 
+include_guard(GLOBAL)
 find_path(CUBLAS_INCLUDE_DIR cublasLt.h HINTS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 if(NOT CUBLAS_INCLUDE_DIR)
   message(WARNING "sdcwatch: the CUDA toolkit has no cuBLAS, so Transformer Engine's GEMMs will not be verified")

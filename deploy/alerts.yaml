@@ -64,3 +64,10 @@ groups:
           summary: The webhook takes no alerts
           description: They are kept, and tried again. The service's log has the answer.
           runbook_url: '{{ or $externalLabels.sdcwatch_runbooks "docs/runbooks" }}/fleet-service.md'
+      - alert: SdcwatchJobGivenUp
+        expr: max by (job_id) (sdcwatch_job_given_up) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Job {{ $labels.job_id }} has met a fault, and could not be restarted"
+          description: sdcwatch status on its evidence says why.
+          runbook_url: '{{ or $externalLabels.sdcwatch_runbooks "docs/runbooks" }}/silent-corruption.md'

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: install-missing.sh SET...   Sets: build, test, fleet, browser, sanitize, python, torch,
-# frameworks, bench, cuda-tools, nvml.
+# frameworks, bench, cuda-tools, nvml, object-store, helm.
 # System packages come from apt. The rest goes under build/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -101,4 +101,12 @@ conda_header() {
 }
 # Debian's cpp-httplib is a shared library, which a training image would lack.
 if wants build; then conda_header httplib cpp-httplib=0.43.2; fi
+# Usage: conda_program SET PROGRAM PACKAGE. Tests that need a program which is missing are skipped.
+conda_program() {
+  wants "$1" && [[ ! -d build/$1 ]] && ! command -v "$2" >/dev/null && command -v micromamba >/dev/null || return 0
+  echo "Installing into build/$1: $3"
+  micromamba create -q -y -p "$PWD/build/$1" -c conda-forge "$3" >/dev/null || echo "Could not install it." >&2
+}
+conda_program object-store weed seaweedfs=4.18
+conda_program helm helm kubernetes-helm
 if wants build || wants nvml; then conda_header nvml cuda-nvml-dev=13.2; fi

@@ -53,11 +53,7 @@ join_into tests/host.cpp '^tests/host/[a-z_]+_test'
 join_into tests/cuda.cu '^tests/cuda/[a-z_]+_test'
 
 # The extension takes torch's headers, with torch's fmt. It is the longest, so it starts first.
-torch_flags=$(python bindings/build_backend/find_torch.py | python -c '
-import json, sys, sysconfig
-torch = json.load(sys.stdin)
-folders = [*torch["INCLUDE_DIRS"].split(";"), sysconfig.get_path("include")]
-print(*(f"-isystem{folder}" for folder in folders), *(f"-D{d}" for d in torch["DEFINITIONS"].split(";")))')
+torch_flags=$(python bindings/python/_sdcwatch_binding.py flags)
 extension=bindings/torch/module.cpp
 # Following every call through torch's headers takes this one check 7 minutes.
 [[ ${SLOW_TESTS:-} == 1 ]] || fewer_checks=--checks=-bugprone-exception-escape

@@ -3,7 +3,7 @@ sdcwatch_require(nlohmann_json)
 
 include(${PROJECT_SOURCE_DIR}/cmake/Embed.cmake)
 sdcwatch_find_dygraphs(dygraphs)
-file(GLOB pages CONFIGURE_DEPENDS report/page/* ${PROJECT_SOURCE_DIR}/docs/runbooks/*.md)
+file(GLOB pages CONFIGURE_DEPENDS report/page/* store/courier/*.py ${PROJECT_SOURCE_DIR}/docs/runbooks/*.md)
 sdcwatch_embed_files(${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp ${pages} ${dygraphs})
 
 add_executable(sdcwatch_cli ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
@@ -33,15 +33,25 @@ if(CMAKE_CXX_FLAGS_RELEASE MATCHES "-O[23]")
 endif()
 
 file(GLOB common RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS common/*.cpp)
+list(REMOVE_ITEM common common/metrics_server.cpp)
 sdcwatch_part(sdcwatch_commands OBJECT ${common}
   cli/main.cpp cli/completion.cpp cli/fleet_options.cpp cli/health_options.cpp cli/job_options.cpp
   cli/on_call_options.cpp cli/replay_options.cpp
   job/analyze_command.cpp job/checkpoint_command.cpp job/control_command.cpp job/render.cpp job/resume_plan.cpp
-  job/run_command.cpp job/unwatched_command.cpp
+  job/store_command.cpp job/unwatched_command.cpp
   job/replay/diagnose_command.cpp job/replay/files.cpp job/replay/replay_command.cpp job/replay/results.cpp
   job/replay/runner.cpp
   report/fleet.cpp report/job.cpp report/report_command.cpp runbooks/runbook_command.cpp runbooks/runbooks.cpp)
 target_link_libraries(sdcwatch_commands PRIVATE CLI11::CLI11)
+
+sdcwatch_part(sdcwatch_run OBJECT
+  job/run/admission.cpp job/run/agent.cpp job/run/gpus.cpp job/run/placement.cpp job/run/preflight.cpp
+  job/run/run_command.cpp job/run/slurm.cpp job/run/supervisor.cpp
+  job/status/job_status.cpp job/status/status_command.cpp job/status/views.cpp store/evidence.cpp)
+
+# A part of its own, so that cpp-httplib is not compiled again with each change to the others.
+sdcwatch_part(sdcwatch_metrics_server OBJECT common/metrics_server.cpp)
+sdcwatch_embed_httplib(sdcwatch_metrics_server)
 
 add_subdirectory(site)
 add_subdirectory(site/health)

@@ -97,12 +97,32 @@ def _give_up(error: Exception) -> None:
             command += [f"--rank={dist.get_rank()}", f"--world-size={dist.get_world_size()}"]
         quiet = subprocess.DEVNULL
         # Not for long, since the disk may be stalled.
-        subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet).wait(timeout=5)
+        environment = os.environ | {"_SDCWATCH_PYTHON": sys.executable}
+        subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, env=environment).wait(5)
 
 
 def _export_to_other_nodes(runner: ModuleType) -> None:
     """DeepSpeed's launcher passes on only the variables with these prefixes."""
     runner.EXPORT_ENVS.append("SDCWATCH")
+
+
+def _export_to_ray(ray: ModuleType) -> None:
+    """Ray starts its workers from each node's own environment, and that of the job."""
+    import functools
+
+    connect = ray.init
+
+    @functools.wraps(connect)
+    def connect_and_export(*args: Any, runtime_env: Any = None, **kwargs: Any) -> Any:
+        per_node = ("SDCWATCH_NODE_ID", "SDCWATCH_DEVICE_ID")
+        ours = {
+            n: v for n, v in os.environ.items() if n.startswith("SDCWATCH_") and n not in per_node
+        }
+        wanted = dict(runtime_env or {})
+        wanted["env_vars"] = ours | (wanted.get("env_vars") or {})
+        return connect(*args, runtime_env=wanted, **kwargs)
+
+    vars(ray)["init"] = connect_and_export
 
 
 if _is_set("SDCWATCH_AUTO") and not _is_set("SDCWATCH_DISABLE"):
@@ -112,6 +132,7 @@ if _is_set("SDCWATCH_AUTO") and not _is_set("SDCWATCH_DISABLE"):
             {
                 "torch.optim.optimizer": _hook_optimizers,
                 "deepspeed.launcher.runner": _export_to_other_nodes,
+                "ray": _export_to_ray,
             },
             before={"torch": _load_gemm_shim},
         ),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -10,6 +11,11 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
+
+try:
+    STARTED_IN: str | None = os.getcwd()  # Before the script can change it, as Hydra does.
+except OSError:
+    STARTED_IN = None
 
 
 class ImportHooks:

@@ -81,7 +81,27 @@ void bind_scan(py::module_& module) {
       WithoutGil());
 }
 
+/// docs/pytorch.md describes them. None waits for the GPU or the disk.
+std::map<std::string, double> metrics_of(const TorchMonitor& monitor) {
+  const detail::SharedState& shared = monitor.recorder().shared();
+  const detail::RankTotals::Values totals = shared.totals.values();
+  const auto real = [](std::uint64_t count) { return static_cast<double>(count); };
+  return {
+      {"operations_checked", real(totals.checked)},
+      {"share_checked", real(totals.checked) / real(std::max<std::uint64_t>(1, totals.operations))},
+      {"own_proofs", real(totals.proofs)},
+      {"job_proofs", shared.control.proofs_in_job()},
+      {"job_suspicions", shared.control.suspicions_in_job()},
+      {"records_lost", real(totals.lost)},
+      {"overhead", totals.overhead()}};
+}
+
 void bind_recording(py::module_& module) {
+  py::enum_<detail::Admission>(module, "Admission")
+      .value("unknown", detail::Admission::kUnknown)
+      .value("pending", detail::Admission::kPending)
+      .value("admitted", detail::Admission::kAdmitted)
+      .value("refused", detail::Admission::kRefused);
   const py::class_<Group> group(module, "Group");
   py::class_<Proof>(module, "Proof", "A fault that this rank has proven by itself.")
       .def_readonly("step", &Proof::step)
@@ -152,6 +172,19 @@ void bind_recording(py::module_& module) {
           WithoutGil())
       .def("take_proofs",
            [](TorchMonitor& r) { return r.recorder().shared().control.take_proofs(); })
+      .def("metrics", metrics_of)
+      .def_property_readonly(
+          "admission",
+          [](const TorchMonitor& r) { return r.recorder().shared().control.admission(); })
+      .def_property_readonly(
+          "has_judge",
+          [](const TorchMonitor& r) { return r.recorder().shared().control.has_judge(); })
+      .def_property_readonly(
+          "notice_ms",
+          [](const TorchMonitor& r) { return r.recorder().shared().control.notice().count(); })
+      .def_property_readonly(
+          "job_key",
+          [](const TorchMonitor& r) { return py::bytes(r.recorder().shared().identity.job_key()); })
       .def("should_stop", [](TorchMonitor& r) { return r.should_stop(); })
       .def(
           "may_checkpoint", [](TorchMonitor& r) { return r.may_checkpoint(); }, WithoutGil())

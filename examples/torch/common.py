@@ -102,6 +102,15 @@ def join_job() -> torch.device:
     return device
 
 
+def own_card(device: torch.device) -> str | None:
+    """This rank's entry of CUDA_VISIBLE_DEVICES. On a CPU, the rank pretends to have that card."""
+    cards = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    card = dict(enumerate(cards)).get(int(os.environ.get("LOCAL_RANK", "0"))) or None
+    if card is not None and device.type == "cpu":
+        os.environ["SDCWATCH_DEVICE_ID"] = card
+    return card
+
+
 def leave_job(weights: Iterable[Tensor], loss: float) -> None:
     """Prints a hash of this rank's weights, which is the same with and without sdcwatch."""
     digest = hashlib.sha256()

@@ -108,11 +108,12 @@ TEST_CASE("A sampled fault's onset is bounded with the stated confidence", "[lin
   constexpr int kTrials = 2000;
   const auto [shape, share, more_steps] = GENERATE(
       std::tuple(FaultRate::kConstant, 0.01, 0), std::tuple(FaultRate::kRising, 0.01, 1000),
-      std::tuple(FaultRate::kBursty, 0.01, 1000), std::tuple(FaultRate::kConstant, 0.001, 1000));
+      std::tuple(FaultRate::kBursty, 0.01, 1000), std::tuple(FaultRate::kConstant, 0.001, 1000),
+      std::tuple(FaultRate::kConstant, 0.001, 3), std::tuple(FaultRate::kConstant, 0.0001, 9));
   std::mt19937_64 random(1);
   int wrong = 0;
   for (int trial = 0; trial < kTrials; ++trial)
-    wrong += last_clean_step({shape, share}, 8, more_steps, random) >= 0 ? 1 : 0;
+    wrong += last_clean_step({shape, share}, {.more_steps = more_steps}, random) >= 0 ? 1 : 0;
   CHECK(wrong <= 33);  // 20 are expected, with a deviation of 4.4.
 }
 

@@ -39,6 +39,29 @@ TEST_CASE("A sticky fault on one call in ten is proven within 200 steps", "[veri
   CHECK(verdict.last_clean_step.value_or(0) < 20);
 }
 
+TEST_CASE("A job that stops soon after a rare fault's first proof clears no wrong step",
+          "[verify]") {
+  // 1 check in 500 fails, so the first one that does often comes over 460 checks after the onset.
+  const std::uint64_t seed = GENERATE(range(1, 5));
+  CAPTURE(seed);
+  constexpr int kOnset = 20;
+  GemmJob job{.ranks = 3,
+              .steps = 3000,
+              .sites = 40,
+              .config = {.verify = 0.1},
+              .fault = faults::Fault{.rate = 0.001, .seed = seed},
+              .faulty_from = kOnset};
+  int proven_at = job.steps;
+  int steps = 0;
+  job.stops_after = [&](int step) { return (steps = step + 1) > proven_at + 8; };
+  job.config.on_proof = [&](const Proof& /*proof*/) { proven_at = std::min(proven_at, steps); };
+
+  const Verdict verdict = job.verdict();
+
+  require_proof_on_the_faulty_rank_alone(verdict);
+  CHECK(verdict.last_clean_step.value_or(0) < kOnset);
+}
+
 TEST_CASE("A card that is wrong in every call from the start does not pass as inexact",
           "[verify]") {
   const bool repeats = GENERATE(false, true);

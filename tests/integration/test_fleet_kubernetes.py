@@ -1,6 +1,8 @@
-"""Against a real API server and scheduler, with the rights that deploy/ gives."""
+"""Against a real API server and scheduler, with the rights that the Helm chart gives."""
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,8 @@ from conftest import ROOT, run
 from fleets import NODES
 from servers import cluster, eventually
 
+HELM = shutil.which("helm", path=f"{ROOT}/build/helm/bin:{os.environ['PATH']}")
+pytestmark = pytest.mark.skipif(HELM is None, reason="Helm is not installed")
 OPT_IN = {"sdcwatch/evict-after-proof": "true"}
 
 
@@ -17,6 +21,10 @@ class Kubernetes:
 
     def __call__(self, *words, **options):
         return run("kubectl", *words, env=self.env, **options)
+
+    def helm(self, *options, **more):
+        words = ("upgrade", "--install", "sdcwatch", ROOT / "deploy/helm", "--namespace=sdcwatch")
+        return run(HELM, *words, *options, env=self.env, **more)
 
     def get(self, *words):
         return json.loads(self("get", *words, "--output=json").stdout)
@@ -58,7 +66,9 @@ class Kubernetes:
 def kube(fleet, postgres):
     with cluster("kubernetes") as env:
         kube = Kubernetes(env)
-        assert kube("apply", "--filename", ROOT / "deploy/kubernetes.yaml").stderr == ""
+        kube("create", "namespace", "sdcwatch")
+        kube("label", "namespace", "sdcwatch", "pod-security.kubernetes.io/enforce=restricted")
+        assert kube.helm().stderr == ""
         token = kube("create", "token", "sdcwatch", "--namespace=sdcwatch").stdout.strip()
         own = fleet.folder / "kubeconfig"
         own.write_text(Path(env["KUBECONFIG"]).read_text())
@@ -195,16 +205,49 @@ def test_a_namespace_speaks_only_for_the_nodes_on_which_its_pods_have_started(fl
     assert fleet.states()["gpu-3"] == "quarantined"
 
 
-def test_the_api_server_takes_the_health_manifests(kube):
-    manifests = (ROOT / "deploy/kubernetes-health.yaml").read_text()
-    manifests = manifests.replace(
-        "privileged: true", "privileged: false"
-    )  # This server allows none.
-    created = kube("apply", "--filename", "-", input=manifests)
+def test_the_charts_pods_are_admitted_and_its_settings_are_the_programs(fleet, kube):
+    def settings():
+        return kube.get("configmap", "sdcwatch", "--namespace=sdcwatch")["data"]["fleet.toml"]
 
-    assert (created.stdout.count(" created\n"), created.stderr) == (4, "")
-    watch = kube.get("daemonset", "watch", "--namespace=sdcwatch-health")
-    assert watch["spec"]["template"]["spec"]["runtimeClassName"] == "nvidia"
+    eventually(lambda: len(kube.get("pods", "--namespace=sdcwatch")["items"]) == 2)
+    fleet.config.write_text(settings())
+    assert "none matches" in fleet.text("ingest", "--ledger=:memory:", status=2).stderr
+    assert "needs an image" in kube.helm("--set=health.fabric.enabled=true", status=1).stderr
+
+    values = "evidence.url=s3://runs/evidence/,evidence.secret=store,fleet.act=true"
+    values += ",health.watch.enabled=true,health.fabric.enabled=true,health.fabric.image=probe"
+    # This server allows no privileged container.
+    kube.helm("--set", values, "--set=health.watch.privileged=false")
+
+    assert 'evidence = ["s3://runs/evidence/*/*"]\n' in settings() and "act = true" in settings()
+    watch = kube.get("daemonset", "watch", "--namespace=sdcwatch-health")["spec"]["template"][
+        "spec"
+    ]
+    assert watch["containers"][0]["args"][-1] == "s3://runs/evidence/sdcwatch-health/nodes"
+    assert (watch["runtimeClassName"], len(watch["volumes"])) == ("nvidia", 1)
+    assert kube.get("cronjob", "fabric", "--namespace=sdcwatch-health")["spec"]["schedule"]
+
+
+def test_the_sample_job_replaces_a_pod_that_leaves_and_fails_when_it_is_given_up(kube):
+    def pods():
+        found = kube.get("pods", "--selector=batch.kubernetes.io/job-completion-index=2")["items"]
+        return [pod["metadata"]["name"] for pod in found if pod["status"]["phase"] != "Failed"]
+
+    def end(pod, code):
+        ended = {"name": "train", "image": "x", "imageID": "", "ready": False, "restartCount": 0}
+        ended["state"] = {"terminated": {"exitCode": code}}
+        status = json.dumps({"status": {"phase": "Failed", "containerStatuses": [ended]}})
+        kube("patch", "pod", pod, "--subresource=status", "--type=merge", "--patch", status)
+
+    kube("apply", "--filename", ROOT / "deploy/training-job.yaml")
+    [first] = eventually(pods)
+
+    end(first, 75)
+    [second] = eventually(pods)
+    end(second, 69)
+
+    [reason, *_] = eventually(lambda: kube.get("job", "train")["status"].get("conditions"))
+    assert second != first and reason["reason"] == "PodFailurePolicy"
 
 
 def test_a_reset_waits_for_the_node_s_pod_and_the_node_comes_back(fleet, kube):

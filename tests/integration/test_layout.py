@@ -6,7 +6,7 @@ import pytest
 from conftest import ROOT
 
 LIBRARY = "detail scan ring evidence monitor verify faults judge kernels cuda nccl cublas"
-PROGRAM = "common runbooks job site report cli"
+PROGRAM = "common store runbooks job site report cli"
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,8 @@ def test_a_graph_is_verified_and_changes_no_bit(launch_on_gpus, tmp_path, kind):
         assert max(compared) == STEPS - 1
     for name in faults:
         proofs = [f for f in blamed(tmp_path / name) if f[:3] == ("proof", "gpu", 0)]
-        assert [step for *_, step, _ in proofs] == [FAULTY_FROM]
+        # One mismatch at a time is confirmed. Which one depends on when the host hears of them.
+        assert [FAULTY_FROM <= step < STEPS for *_, step, _ in proofs] == [True]
         assert ("mm" if name == "gemm" else "shrink") in proofs[0][-1]
         assert list((tmp_path / name / "captures").glob("rank*.safetensors"))
 

@@ -2,14 +2,14 @@
 
 import ast
 import importlib.util
-import json
 import shutil
 import sys
+import textwrap
 import venv
 from pathlib import Path
 
 import pytest
-from jobs import EXAMPLES, ROOT, run, slow
+from jobs import EXAMPLES, PROGRAM, ROOT, run, slow
 
 SITE = Path(importlib.util.find_spec("torch").origin).parents[1]
 
@@ -91,21 +91,84 @@ def test_a_git_url_builds_against_the_installed_torch(tmp_path, offline):
     assert_main_job_runs(bin, tmp_path)
 
 
-def test_the_build_finds_headers_where_conda_keeps_them_and_takes_no_other_torch(tmp_path):
+def test_headers_are_found_where_conda_keeps_them(tmp_path):
     venv.create(tmp_path)
     [site] = tmp_path.glob("lib/python*/site-packages")
-    (site / "torch.py").write_text('__version__ = "2.12.0"\nclass version: cuda = None\n')
-    find = [tmp_path / "bin/python", ROOT / "bindings/build_backend/find_torch.py"]
+    (site / "torch").mkdir()
+    (site / "torch/__init__.py").touch()
+    (site / "torch/version.py").write_text('__version__ = "2.12.0"\n')
+    script = [tmp_path / "bin/python", ROOT / "bindings/python/_sdcwatch_binding.py"]
 
-    refused = run(*find, status=1, env={"VIRTUAL_ENV": sys.prefix})
+    refused = run(*script, "flags", status=1)
     header = tmp_path / "include/torch/csrc/distributed/c10d/Work.hpp"
     header.parent.mkdir(parents=True)
     header.touch()
-    found = json.loads(run(*find).stdout)
 
     assert "Work.hpp is in none of" in refused.stderr
-    assert found["VERSION"] == "2.12.0"
-    assert found["INCLUDE_DIRS"].split(";")[0] == str(tmp_path / "include")
+    assert run(*script, "flags").stdout.startswith(f"-isystem{tmp_path}/include ")
+    assert run(*script, "key").stdout.endswith("-torch2.12.0-conda")
+
+
+def test_a_python_with_torch_but_no_sdcwatch_is_refused_and_one_with_neither_is_not(tmp_path):
+    python = new_environment(tmp_path) / "python"
+    command = (PROGRAM, "run", "--out", tmp_path / "evidence", "--", python, "-c", "print('ran')")
+
+    assert "has torch, but not sdcwatch" in run(*command, status=2).stderr
+    next(tmp_path.glob("env/lib/*/site-packages/borrowed.pth")).unlink()
+    assert run(*command).stdout == "ran\n"
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_of_many_ranks_that_start_together_one_compiles(tmp_path, status):
+    package = Path(importlib.util.find_spec("sdcwatch").origin).parent
+    (tmp_path / "sdcwatch").mkdir()
+    (tmp_path / "sdcwatch/src").symlink_to(package / "src")
+    shutil.copy(package.with_name("_sdcwatch_binding.py"), tmp_path)
+    # The compiler's last argument is its output. It ends once all the ranks have asked.
+    (tmp_path / "c++").write_text(f"""
+        echo >>calls; until [ "$(ls asked | wc -l)" = 40 ]; do sleep 0.05; done; sleep 0.5
+        for out; do :; done; echo built >"$out"; exit {status}
+        """)
+    (tmp_path / "asked").mkdir()
+    script = textwrap.dedent("""
+        import os, _sdcwatch_binding as binding
+        for rank in range(40):
+            if os.fork() == 0:
+                os.environ["TMPDIR"] = os.path.abspath(f"node{rank // 8}")
+                os.makedirs(os.environ["TMPDIR"], exist_ok=True)
+                os.mkdir(f"asked/{rank}")
+                try:
+                    os.write(1, (binding.compiled_folder() / "_C.so").read_bytes())
+                except ImportError:
+                    os.write(1, b"failed\\n")
+                os._exit(0)
+        """)
+
+    result = run(
+        sys.executable,
+        "-c",
+        script,
+        cwd=tmp_path,
+        env={"CXX": "sh c++", "SDCWATCH_CACHE": tmp_path / "cache"},
+    )
+
+    assert result.stdout == ("failed\n" if status else "built\n") * 40
+    assert (tmp_path / "calls").read_text() == "\n" * (
+        1 if status else 2
+    )  # To compile, and to link.
+
+
+@slow
+def test_for_another_torch_the_binding_is_compiled_before_the_job(tmp_path):
+    bin = new_environment(tmp_path)
+    run(bin / "python", "-m", "pip", "install", "--no-index", *(ROOT / "build/wheel").glob("*.whl"))
+    shutil.rmtree(next(bin.parent.glob("lib/python*/site-packages/sdcwatch/prebuilt")))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SDCWATCH_CACHE", str(tmp_path / "cache"))
+        assert_main_job_runs(bin, tmp_path)
+
+    assert len(list(tmp_path.glob("cache/*/_C.so"))) == 1
 
 
 def test_the_stubs_match_the_extension():

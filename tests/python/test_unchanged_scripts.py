@@ -116,7 +116,7 @@ def test_with_one_command_on_each_node_only_one_judges(out):
     outputs = [node.communicate()[0] for node in nodes]
 
     assert [output.count("verdict: clean") for output in outputs] == [1, 0], outputs
-    assert len(weights_in("".join(outputs))) == 2 and "sdcwatch:" not in "".join(outputs)
+    assert len(weights_in("".join(outputs))) == 2 and "".join(outputs).count("sdcwatch:") == 1
 
 
 @slow
@@ -152,7 +152,7 @@ def test_a_site_turns_it_on_and_it_stays_out_of_workers_and_children(out, tmp_pa
         sys.executable, tmp_path / "train.py", env={"SDCWATCH_AUTO": 1, "SDCWATCH_OUT": out}
     )
 
-    assert "sdcwatch" not in result.stderr and len(list(out.glob("*/*.sdcw"))) == 1
+    assert result.stderr.count("sdcwatch:") == 1 and len(list(out.glob("*/*.sdcw"))) == 1
     assert [row["step"] for row in dump(out, "gradient") if row.get("site") == "0.weight"] == [0, 1]
 
 
@@ -166,32 +166,41 @@ def test_unless_it_is_on_nothing_is_hooked(variables):
 
 
 @pytest.fixture
-def for_another_torch(tmp_path):
+def without_a_binding(tmp_path):
+    """The package as it is beside a torch that the wheel was not built for, with no compiler."""
     package = Path(importlib.util.find_spec("sdcwatch").origin).parent
-    shutil.copytree(package, tmp_path / "site/sdcwatch")
-    (tmp_path / "site/sdcwatch/torch_version.txt").write_text("2.11.0a0+1234abc.nv26.01\n")
-    return {"PYTHONPATH": tmp_path / "site"}
+    shutil.copytree(
+        package, tmp_path / "site/sdcwatch", ignore=shutil.ignore_patterns("prebuilt", "lib")
+    )
+    shutil.copy(package.with_name("_sdcwatch_binding.py"), tmp_path / "site")
+    return {"PYTHONPATH": tmp_path / "site", "CXX": "no-such-c++", "SDCWATCH_CACHE": tmp_path}
 
 
-def test_an_extension_for_another_torch_says_how_to_mend_it(for_another_torch):
-    errors = run(sys.executable, "-c", "import sdcwatch", env=for_another_torch, status=1).stderr
+def test_a_job_that_would_not_be_watched_is_not_started(out, without_a_binding):
+    command = (PROGRAM, "run", "--out", out, "--", sys.executable, "-c", TINY)
 
-    assert "ImportError: sdcwatch was built for torch 2.11.0a0+1234abc.nv26.01, but" in errors
-    assert "-m pip install --force-reinstall --no-deps" in errors
+    result = run(*command, env=without_a_binding, status=2)
+
+    assert "there is no C++ compiler no-such-c++" in result.stderr and result.stdout == ""
 
 
-@pytest.mark.parametrize("cause", ["built for torch 2.11", "did you mean SDCWATCH_JOB_ID?"])
-def test_an_error_at_start_up_costs_one_warning_and_a_gap(out, for_another_torch, cause):
-    env = for_another_torch if "torch" in cause else {"SDCWATCH_JOBID": "7"}
+def test_an_error_at_start_up_costs_one_warning_and_a_gap(out, without_a_binding):
+    env = without_a_binding | {"SDCWATCH_AUTO": 1, "SDCWATCH_OUT": out}
 
-    result = run(PROGRAM, "run", "--out", out, "--", sys.executable, "-c", TINY, env=env)
+    result = run(sys.executable, "-c", TINY, env=env)
 
     [warning] = [line for line in result.stderr.splitlines() if "sdcwatch: warning" in line]
-    verdict = analyze(out)
-    assert result.stdout == "trained\n" and cause in warning and "verdict: unknown" in result.stderr
-    assert [cause in gap["detail"] for gap in verdict["gaps"] if gap["kind"] == "unwatched"] == [
-        True
-    ]
+    assert result.stdout == "trained\n" and "no C++ compiler" in warning
+    [gap] = [gap for gap in analyze(out)["gaps"] if gap["kind"] == "unwatched"]
+    assert "no C++ compiler" in gap["detail"]
+
+
+def test_a_sites_mistyped_variable_leaves_no_job_unwatched(out):
+    env = {"SDCWATCH_AUTO": 1, "SDCWATCH_OUT": out, "SDCWATCH_JOBID": 7}
+
+    told = run(sys.executable, "-c", TINY, env=env).stderr
+
+    assert "did you mean SDCWATCH_JOB_ID?" in told and analyze(out)["steps"] == 2
 
 
 @pytest.mark.parametrize("is_unchanged", [True, False])

@@ -49,6 +49,7 @@ struct GemmJob {
   std::function<void(Values&)> prepare{};  ///< Changes each factor.
   std::function<void(Kernel, std::span<float> result, Values& left)> after_kernel{};
   std::function<void(Ranks&, Kernel)> after_site{};
+  std::function<bool(int step)> stops_after{};
 
   /// Gives the digest of all that the job has computed.
   std::uint64_t run(const std::filesystem::path& out) const {
@@ -83,6 +84,7 @@ struct GemmJob {
         if (after_site) after_site(monitors, at);
       }
       monitors.step();
+      if (stops_after && stops_after(step)) break;
     }
     return digest;
   }

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <random>
 #include <sdcwatch/judge/detail/verdict/last_clean.hpp>
+#include <sdcwatch/verify/detail/op/onset_estimate.hpp>
 
 namespace test {
 
@@ -26,18 +27,38 @@ struct FaultRate {
   }
 };
 
-/// The judge's last clean step for a fault that begins in step 0, in a job that stops `more_steps`
-/// after its first failed check. From 0 on, it clears a wrong step.
-inline Step last_clean_step(FaultRate rate, int checks_per_step, Step more_steps,
-                            std::mt19937_64& random) {
+/// How a job samples one kind of kernel, and when it stops.
+struct SampledJob {
+  int checks_per_step = 8;
+  int calls_per_step = 4000;
+  Step more_steps = 0;  ///< After the step of its first failed check, which is a proof.
+};
+
+/// The last clean step, by the rank's rule and the judge's, for a fault that begins in step 0. From
+/// 0 on, it clears a wrong step.
+inline Step last_clean_step(FaultRate rate, SampledJob job, std::mt19937_64& random) {
+  namespace detail = sdcwatch::detail;
+  detail::OnsetEstimate estimate;
   std::vector<Step> events;
+  std::uint64_t steps_back = 0;
   Step step = 0;
-  for (; events.empty() || step <= events[0] + more_steps; ++step) {
-    if (events.size() >= sdcwatch::detail::FindingSet::kEventsKept) break;
-    const int failed = std::binomial_distribution<int>(checks_per_step, rate.at(step))(random);
-    events.insert(events.end(), static_cast<std::size_t>(failed), step);
+  for (; events.empty() || step <= events[0] + job.more_steps; ++step) {
+    if (events.size() >= detail::kEventsKept) break;
+    const auto now = static_cast<std::uint64_t>(step);
+    // The host hears of the proof a step late.
+    const bool has_proof = !events.empty() && step > events[0] + 1;
+    const int checks = estimate.pursues(now, has_proof) ? job.calls_per_step : job.checks_per_step;
+    std::geometric_distribution<std::int64_t> passes(std::min(rate.at(step), 0.999999));
+    for (std::int64_t left = checks; left > 0; --left) {
+      for (auto passed = std::min(passes(random), left); passed > 0; --passed, --left)
+        estimate.add_agreement();
+      if (left == 0) break;
+      estimate.add_mismatch({.step = now}, job.checks_per_step);
+      events.push_back(step);
+    }
+    if (const auto entry = estimate.take_entry(now)) steps_back = entry->steps_back;
   }
-  return sdcwatch::detail::step_before_onset(events, checks_per_step, step - 1);
+  return detail::step_before_onset(events, job.checks_per_step, step - 1, steps_back);
 }
 
 }  // namespace test

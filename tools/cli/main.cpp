@@ -6,7 +6,7 @@
 #include <cstdio>
 #include <sdcwatch/version.hpp>
 
-#include "common/text.hpp"
+#include "common/terminal.hpp"
 #include "options.hpp"
 
 namespace sdcwatch::cli {
@@ -74,7 +74,7 @@ int main(int argc, char** argv) {
       throw std::runtime_error("cannot write the output");
     return status;
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "sdcwatch: %s\n", for_terminal(without_secrets(error.what())).c_str());
+    say(without_secrets(error.what()));
     return kCannotJudge;
   }
 }

@@ -2,6 +2,7 @@
 
 #include "job/commands.hpp"
 #include "options.hpp"
+#include "store/evidence.hpp"
 
 namespace sdcwatch::cli {
 namespace {
@@ -10,8 +11,20 @@ constexpr const char* kDeviceSet = "[NODE/]DEVICE[,DEVICE...]";
 constexpr const char* kReplayStatus =
     "0 no hardware fault was shown, 1 a hardware fault, 2 cannot replay or compare";
 
+/// Runs `command` on the local copy of `arguments.capture`.
+template <auto command>
+int on_capture(const ReplayArguments& arguments) {
+  const Evidence evidence = Evidence::around(arguments.capture);
+  evidence.transfer("get");
+  ReplayArguments local = arguments;
+  local.capture = evidence.path();
+  return command(local);
+}
+
 void add_replay_options(CLI::App& command, ReplayOptions& options) {
-  command.add_option("--factory", options.factory, "The function that builds the model")
+  command.add_flag("--run-command", options.runs_command,
+                   "Build the model by running the job's own command, which the capture names");
+  command.add_option("--factory", options.factory, "A function that builds the model instead")
       ->type_name("FILE.py:FUNCTION");
   command
       .add_option("--import", options.imports,
@@ -53,10 +66,11 @@ void add_capture_options(CLI::App& command, ReplayArguments& arguments) {
 void add_replay_commands(CLI::App& app, Dispatcher& dispatcher) {
   CLI::App* command = add_command(
       app, "diagnose", "Replay a job's captures, and name the faulty device and operation",
-      "sdcwatch diagnose evidence --factory model.py:build --launcher 'srun -N1 -w {node} "
+      "sdcwatch diagnose evidence --run-command --launcher 'srun -N1 -w {node} "
       "--gpus-per-node 8'",
       kReplayStatus);
-  DiagnoseArguments& diagnose = dispatcher.bind(command, diagnose_command);
+  DiagnoseArguments& diagnose =
+      dispatcher.bind(command, on_evidence<diagnose_command, Fetch::kAll, true, DiagnoseArguments>);
   command->add_option("DIR", diagnose.folder, "The evidence folder")->required();
   command->add_option("--job", diagnose.job, "The job, if DIR holds several");
   command
@@ -69,7 +83,8 @@ void add_replay_commands(CLI::App& app, Dispatcher& dispatcher) {
       add_command(app, "checkpoint", "Print the newest checkpoint that is safe to resume from",
                   "python train.py --resume \"$(sdcwatch checkpoint evidence)\"",
                   "0 printed, 1 none is known to be safe, 2 cannot judge");
-  CheckpointArguments& checkpoint = dispatcher.bind(command, checkpoint_command);
+  CheckpointArguments& checkpoint = dispatcher.bind(
+      command, on_evidence<checkpoint_command, Fetch::kLogs, true, CheckpointArguments>);
   command->add_option("DIR", checkpoint.folder, "The evidence folder")->required();
   command->add_option("--job", checkpoint.job, "The job, if DIR holds several");
   CLI::Option* json = command->add_flag("--json", checkpoint.json, "Print JSON");
@@ -91,10 +106,10 @@ void add_replay_commands(CLI::App& app, Dispatcher& dispatcher) {
 
   command =
       add_command(app, "replay", "Run captures on a suspect device and on a reference, and compare",
-                  "sdcwatch replay evidence/captures/NAME --factory model.py:build --device cuda:2 "
+                  "sdcwatch replay evidence/captures/NAME --run-command --device cuda:2 "
                   "--reference cuda:0",
                   kReplayStatus);
-  ReplayArguments& replay = dispatcher.bind(command, replay_command);
+  ReplayArguments& replay = dispatcher.bind(command, on_capture<replay_command>);
   command->add_option("CAPTURE", replay.capture, "A capture, or a folder of them")->required();
   add_capture_options(*command, replay);
   CLI::Option* keep = command->add_option("--keep", replay.keep,
@@ -121,7 +136,7 @@ void add_replay_commands(CLI::App& app, Dispatcher& dispatcher) {
       add_command(app, "export", "Cut a failing matrix product down to a test case for the vendor",
                   "sdcwatch export CAPTURE -o bundle --device cuda:2 --reference cuda:0",
                   "0 written, 2 not written");
-  ReplayArguments& bundle = dispatcher.bind(command, export_command);
+  ReplayArguments& bundle = dispatcher.bind(command, on_capture<export_command>);
   command->add_option("CAPTURE", bundle.capture, "A capture that the device fails")->required();
   command->add_option("-o,--out", bundle.bundle, "The folder to write")->required();
   add_capture_options(*command, bundle);

@@ -7,8 +7,8 @@
 
 namespace sdcwatch::cli {
 
-/// The contents of the runbooks and of the report's scripts and styles, by file name. The build
-/// generates the definition.
+/// The contents of the runbooks, of the report's scripts and styles, and of the courier, by file
+/// name. The build generates the definition.
 const std::map<std::string_view, std::string_view>& embedded_files();
 
 }  // namespace sdcwatch::cli

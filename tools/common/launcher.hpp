@@ -11,6 +11,8 @@
 #include <utility>
 #include <vector>
 
+#include "text.hpp"
+
 namespace sdcwatch::cli {
 
 /// Whether `name` is safe to pass to ssh or a scheduler as one node. Any other text could be read
@@ -58,10 +60,7 @@ class Launcher {
       throw ConfigError(
           fmt::format("'{}' is not a host name, so it cannot be passed to the launcher", node));
     std::vector<std::string> command = words_;
-    for (std::string& word : command) {
-      for (std::size_t at = 0; (at = word.find("{node}", at)) != std::string::npos;)
-        word.replace(at, 6, node);
-    }
+    for (std::string& word : command) word = replaced(word, "{node}", node);
     return command;
   }
 

@@ -65,7 +65,23 @@ std::string last_line_of(std::string_view text) {
   return std::string(text.substr(text.rfind('\n') + 1, 500));
 }
 
+pid_t fork_tied_to_parent() {
+  const pid_t parent = getpid();
+  const pid_t child = fork();
+  if (child == 0 && (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent)) _exit(1);
+  return child;
+}
+
+std::vector<char*> pointers_to(const std::vector<std::string>& words) {
+  std::vector<char*> pointers;
+  pointers.reserve(words.size() + 1);
+  for (const std::string& word : words) pointers.push_back(const_cast<char*>(word.c_str()));
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
 std::string default_python() {
+  if (const char* caller = std::getenv("_SDCWATCH_PYTHON")) return caller;
   std::error_code ignored;
   const auto beside = std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path();
   return exists(beside / "python3", ignored) ? (beside / "python3").string() : "python3";
@@ -76,11 +92,15 @@ void install_signal_handlers() {
     std::signal(number, [](int /*number*/) { is_interrupted = true; });
 }
 
+void sleep_unless_interrupted(double seconds) {
+  using namespace std::chrono;
+  const auto end = steady_clock::now() + duration<double>(seconds);
+  while (!is_interrupted && steady_clock::now() < end)
+    std::this_thread::sleep_for(milliseconds(10));
+}
+
 CommandResult execute(const Command& command) {
-  std::vector<char*> words;
-  words.reserve(command.words.size() + 1);
-  for (const std::string& word : command.words) words.push_back(const_cast<char*>(word.c_str()));
-  words.push_back(nullptr);
+  const std::vector<char*> words = pointers_to(command.words);
   const std::vector<char*> variables = environment_for_children();
   const MemoryFile in(command.input);
   const MemoryFile out;

@@ -3,6 +3,8 @@
 // Runs other programs from argument vectors, without a shell, and handles the signals that end this
 // program.
 
+#include <sys/types.h>
+
 #include <atomic>
 #include <string>
 #include <vector>
@@ -35,8 +37,16 @@ struct CommandResult {
 /// running command or HTTP request is then ended.
 inline std::atomic<bool> is_interrupted = false;
 void install_signal_handlers();
+void sleep_unless_interrupted(double seconds);
 
-/// The python3 beside this program, as in a virtual environment, or else the one on the PATH.
+/// Forks a child that is killed when this thread dies, since SIGKILL cannot be forwarded.
+pid_t fork_tied_to_parent();
+
+/// The words as `exec` takes them.
+std::vector<char*> pointers_to(const std::vector<std::string>& words);
+
+/// The Python that has started this program, or else the python3 beside it, as in a virtual
+/// environment, or else the one on the PATH.
 std::string default_python();
 
 /// The last line of `text` that is not blank, cut to 500 bytes.

@@ -28,7 +28,9 @@ std::string_view colour_of(std::string_view word) {
 
 }  // namespace
 
-void print_text(std::string_view text) {
+void print_text(std::string_view given) {
+  const std::string whole = with_urls(std::string(given));
+  std::string_view text = whole;
   constexpr std::string_view kVerdict = "verdict: ";
   const char* refusal = std::getenv("NO_COLOR");
   if (!is_terminal(STDOUT_FILENO) || (refusal != nullptr && *refusal != '\0'))

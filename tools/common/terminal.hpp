@@ -7,18 +7,23 @@
 #include <string>
 #include <thread>
 
-#include "text.hpp"
+#include "spool_names.hpp"
 
 namespace sdcwatch::cli {
 
 /// Prints to stdout. On a terminal, a verdict or a status word at the start of a line is coloured
 /// by its severity.
-void print_text(std::string_view text);
+void print_text(std::string_view given);
+
+/// Prints one line on stderr, after the program's name.
+inline void say(const std::string& text) {
+  std::fputs(("sdcwatch: " + for_terminal(with_urls(text)) + '\n').c_str(), stderr);
+}
 
 /// Prints a command's result, as JSON or as text.
 inline void print_answer(bool as_json, const Json& json, std::string_view text) {
   if (as_json) {
-    std::fputs((serialise(json, 2) + '\n').c_str(), stdout);
+    std::fputs((with_urls(serialise(json, 2)) + '\n').c_str(), stdout);
   } else {
     print_text(text);
   }

@@ -1,45 +1,42 @@
-// `sdcwatch analyze`: prints a job's verdict. Under `sdcwatch run`, it also tells the job of
-// findings.
+// `sdcwatch analyze`: prints a job's verdict, at once or when the job has ended.
 
-#include <sdcwatch/evidence/control.hpp>
-
+#include "common/process.hpp"
 #include "common/terminal.hpp"
 #include "judging.hpp"
 #include "render.hpp"
+#include "store/evidence.hpp"
 
 namespace sdcwatch::cli {
 namespace {
 
-/// Writes a finding to the job's control file. The job then raises its budget for a while, and has
-/// the rank capture a step. A proof stops the job, if it has asked for that. If transport may be
-/// the cause, or the fault could not be placed, the job scans every collective for a while.
-void tell_job(const AnalyzeArguments& arguments, const Finding& finding) {
-  if (finding.kind != FindingKind::kNumeric || finding.component == Component::kSoftware) return;
-  try {
-    const detail::ControlFile file(arguments.folder, arguments.job);
-    file.append(finding.grade == Grade::kProof ? "proof" : "suspicion");
-    if (finding.check == Check::kReplica || finding.check == Check::kConservation ||
-        finding.component == Component::kUnplaced)
-      file.append("scan");
-    if (finding.rank && finding.component != Component::kPath)
-      file.append("suspect", static_cast<std::uint64_t>(*finding.rank));
-  } catch (const std::system_error& error) {
-    fmt::print(stderr, "sdcwatch: warning: cannot tell the job: {}\n", for_terminal(error.what()));
+/// Prints findings as they arise, until all logs are closed or a signal asks for the verdict.
+Verdict follow_job(const AnalyzeArguments& arguments, const Evidence& evidence) {
+  const auto mirror = evidence.follow(Fetch::kLogs);
+  Follower follower(evidence.path(), arguments.job, arguments.threads, arguments.patience_seconds,
+                    [&](const Finding& finding, const detail::Attempt& /*logs*/, bool /*is_live*/) {
+                      print_finding(finding, arguments.json);
+                    });
+  if (follower.latest() == nullptr) say("waiting for evidence in " + arguments.folder);
+  install_signal_handlers();
+  for (auto state = Follower::State::kBehind;
+       !is_interrupted && state != Follower::State::kEnded;) {
+    if (state == Follower::State::kWaiting) sleep_unless_interrupted(arguments.interval_seconds);
+    if (evidence.is_out()) follower.keep_waiting();
+    state = follower.advance();
   }
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) std::signal(number, SIG_DFL);
+  follower.refresh();
+  return follower.finish().verdict;
 }
 
 }  // namespace
 
 int analyze_command(const AnalyzeArguments& arguments) {
-  const auto on_finding = [&](const Finding& finding, bool can_act) {
-    print_text(arguments.json ? serialise({{"finding", as_json(finding)}}) + '\n'
-                              : as_text(finding));
-    std::fflush(stdout);
-    if (can_act) tell_job(arguments, finding);
-  };
+  const Evidence evidence(arguments.folder);
+  evidence.sync(Fetch::kLogs);
   const Verdict verdict =
-      arguments.follow ? follow_job(arguments, on_finding)
-                       : judge_job(arguments.folder, arguments.job, arguments.threads).verdict;
+      arguments.follow ? follow_job(arguments, evidence)
+                       : judge_job(evidence.path(), arguments.job, arguments.threads).verdict;
   print_text(arguments.json ? serialise(as_json(verdict), arguments.follow ? -1 : 2) + '\n'
                             : as_text(verdict));
   if (!verdict.findings.empty()) return kFindings;

@@ -13,16 +13,12 @@
 
 namespace sdcwatch::cli {
 
-/// Tells a supervised judge to end once all logs are closed.
-inline constexpr int kJobExitedSignal = SIGUSR1;
-
 struct AnalyzeArguments {
   std::string folder;
   std::string job;
   unsigned threads = 0;
   bool json = false;
   bool follow = false;
-  bool supervised = false;  ///< It follows a job for `sdcwatch run`.
   double interval_seconds = 2;
   double patience_seconds = 30;
 };
@@ -46,7 +42,27 @@ struct ControlArguments {
 struct RunArguments {
   std::string out;
   std::vector<std::string> command;
+  int restarts = 0;
+  std::string listen;
   bool json = false;
+};
+
+struct StatusArguments {
+  std::string folder;
+  std::string job;
+  bool json = false;
+  bool watch = false;
+};
+
+struct AdmitArguments {
+  std::string folder;
+  std::string job;
+  std::uint64_t run = 0;
+};
+
+struct StoreArguments {
+  std::string verb;
+  std::string url;
 };
 
 /// The options of all commands that start replays.
@@ -54,6 +70,7 @@ struct ReplayOptions {
   std::string factory;
   std::vector<std::string> imports;  ///< What defines the kernels of other libraries.
   bool runs_source = false;
+  bool runs_command = false;  ///< The job's own command may build the model.
   std::vector<std::string> references;
   std::string launcher;
   std::string python;
@@ -102,6 +119,9 @@ struct UnwatchedArguments {
 };
 
 int run_command(const RunArguments& arguments);
+int status_command(const StatusArguments& arguments);
+int admit_command(const AdmitArguments& arguments);
+int store_command(const StoreArguments& arguments);
 int unwatched_command(const UnwatchedArguments& arguments);
 int analyze_command(const AnalyzeArguments& arguments);
 int control_command(const ControlArguments& arguments);

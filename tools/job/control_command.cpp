@@ -18,7 +18,7 @@ int control_command(const ControlArguments& arguments) {
     throw ConfigError(fmt::format("--capture takes a rank from 0 to {}, but got {}",
                                   who.world_size - 1, arguments.capture.value_or(0)));
   }
-  const detail::ControlFile file(arguments.folder, job);
+  const detail::ControlFile file(arguments.folder, who);
   std::string text;
   if (const auto share = arguments.verify) {
     file.append("verify",

@@ -15,24 +15,29 @@ namespace {
 using namespace detail;
 
 constexpr const char* kCsvColumns[] = {
-    "type",          "job_id",      "attempt",     "rank",        "node_id",
-    "gpu_uuid",      "pci_address", "world_size",  "step",        "order",
-    "site",          "group",       "group_id",    "group_size",  "member",
-    "operation",     "reduction",   "factor",      "peer",        "sequence",
-    "replay",        "fold",        "dtype",       "count",       "digest",
-    "l2_norm",       "abs_max",     "kurtosis",    "nan_count",   "inf_count",
-    "zero_count",    "sketch",      "histogram",   "l2_distance", "cause",
-    "first_step",    "last_step",   "value",       "kind",        "method",
-    "changes",       "seed",        "ruling",      "shape",       "elements",
-    "first_element", "bits",        "largest",     "seen",        "graphed",
-    "picked",        "checked",     "seconds",     "saver",       "state",
-    "path",          "from",        "job_name",    "software",    "unix_ms",
-    "role",          "step_us",     "waited_us",   "model_us",    "starved_us",
-    "tensors",       "bytes",       "transfer_us", "idle_ms",     "still_ms",
-    "ending",        "has_failed",  "stage",       "gpu_model",   "one_in",
-    "clock",         "part",        "elapsed_ns",  "spent_ns",    "may_be_rounding",
-    "obstacle",      "work_ns",     "barred_ns",   "checked_ns",  "loose_ns",
-    "tried",         "failed",      "work",        "act",         "has_ceased"};
+    "type",       "job_id",        "attempt",     "rank",
+    "node_id",    "gpu_uuid",      "pci_address", "world_size",
+    "step",       "order",         "site",        "group",
+    "group_id",   "group_size",    "member",      "operation",
+    "reduction",  "factor",        "peer",        "sequence",
+    "replay",     "fold",          "dtype",       "count",
+    "digest",     "l2_norm",       "abs_max",     "kurtosis",
+    "nan_count",  "inf_count",     "zero_count",  "sketch",
+    "histogram",  "l2_distance",   "cause",       "first_step",
+    "last_step",  "value",         "kind",        "method",
+    "changes",    "seed",          "ruling",      "shape",
+    "elements",   "first_element", "bits",        "largest",
+    "seen",       "graphed",       "picked",      "checked",
+    "seconds",    "saver",         "state",       "path",
+    "from",       "job_name",      "software",    "unix_ms",
+    "role",       "step_us",       "waited_us",   "model_us",
+    "starved_us", "tensors",       "bytes",       "transfer_us",
+    "idle_ms",    "still_ms",      "ending",      "has_failed",
+    "stage",      "gpu_model",     "one_in",      "clock",
+    "part",       "elapsed_ns",    "spent_ns",    "may_be_rounding",
+    "obstacle",   "work_ns",       "barred_ns",   "checked_ns",
+    "loose_ns",   "tried",         "failed",      "work",
+    "act",        "has_ceased",    "run"};
 
 std::string hex(std::uint64_t value) { return fmt::format("0x{:016x}", value); }
 
@@ -66,7 +71,8 @@ class Dumper {
                          {"world_size", who.world_size},
                          {"job_name", or_null(who.job_name)},
                          {"software", or_null(who.software)},
-                         {"gpu_model", or_null(who.gpu_model)}}));
+                         {"gpu_model", or_null(who.gpu_model)},
+                         {"run", fmt::format("{:016x}", who.run)}}));
   }
 
   void operator()(const Record& record) {
@@ -163,6 +169,10 @@ class Dumper {
 
   void operator()(const SmEntry& sms) {
     print(start("sms", {{"step", sms.step}, {"cause", sms.outcome}}));
+  }
+
+  void operator()(const OnsetEntry& onset) {
+    print(start("onset", {{"step", onset.step}, {"count", onset.steps_back}}));
   }
 
   void operator()(const ActEntry& act) {

@@ -2,124 +2,11 @@
 
 #include "judging.hpp"
 
-#include <csignal>
 #include <sdcwatch/judge/detail/analysis.hpp>
 
 #include "common/terminal.hpp"
 
 namespace sdcwatch::cli {
-namespace {
-
-using Clock = std::chrono::steady_clock;
-using Seconds = std::chrono::duration<double>;
-
-volatile std::sig_atomic_t interrupted = 0;
-volatile std::sig_atomic_t job_exited = 0;
-
-/// The first signal asks for the verdict so far. A second one ends the program as usual.
-void on_signal(int number) {
-  interrupted = 1;
-  std::signal(number, SIG_DFL);
-}
-
-/// Advances the analysis of a running job, and announces new findings. In the steady state it lists
-/// the folder once per `patience`, and reads only the ends of the logs that the next step waits
-/// for.
-class Follower {
- public:
-  Follower(detail::Analysis& analysis, const AnalyzeArguments& arguments,
-           const FindingHandler& on_finding)
-      : analysis_(analysis), arguments_(arguments), on_finding_(on_finding) {}
-
-  void run() {
-    std::signal(SIGINT, on_signal);
-    std::signal(SIGTERM, on_signal);
-    if (arguments_.supervised) accept_supervision();
-    const Seconds patience(arguments_.patience_seconds);
-    Clock::time_point moved = Clock::now();  // When a step was last judged.
-    Clock::time_point listed = moved;        // When the folder was last listed.
-    Clock::time_point level = moved;         // When no rank was last ahead, as during a long step.
-    bool started = false;
-    while (interrupted == 0) {
-      const bool timed_out = Clock::now() - moved >= patience;
-      if (timed_out && Clock::now() - level >= patience) analysis_.stop_waiting();
-      if ((started || timed_out || analysis_.has_all_ranks()) && catch_up()) {
-        started = true;
-        moved = Clock::now();
-      }
-      if (!analysis_.is_held_up()) level = Clock::now();
-      // A supervised job whose logs are all closed may yet restart.
-      const bool over = analysis_.all_ended() && (timed_out || analysis_.has_all_ranks()) &&
-                        (!arguments_.supervised || job_exited != 0);
-      if (!over) pause();
-      if (analysis_.all_ended() || !analysis_.has_all_ranks() ||
-          Clock::now() - listed >= patience) {
-        listed = Clock::now();
-        if (analysis_.refresh()) {
-          started = false;
-          moved = listed;
-        } else if (over) {
-          return;
-        }
-      }
-    }
-    analysis_.refresh();
-  }
-
- private:
-  /// `sdcwatch run` starts the judge with signals blocked, so that none arrives before its handler.
-  static void accept_supervision() {
-    std::signal(kJobExitedSignal, [](int /*number*/) { job_exited = 1; });
-    sigset_t none;
-    sigemptyset(&none);
-    sigprocmask(SIG_SETMASK, &none, nullptr);
-  }
-
-  /// Judges all steps that are ready. False if there was none.
-  bool catch_up() {
-    std::uint64_t steps = 0;
-    while (interrupted == 0 && analysis_.advance()) {
-      if (++steps % 256 == 0) announce();
-    }
-    announce();
-    return steps != 0;
-  }
-
-  void announce() {
-    bool is_due = Clock::now() - stored_ >= Seconds(arguments_.patience_seconds);
-    for (const auto& [finding, is_live] : analysis_.findings()) {
-      if (!announced_.insert(finding.id).second) continue;
-      on_finding_(finding, arguments_.supervised && job_exited == 0 && is_live);
-      is_due = true;
-    }
-    if (!is_due) return;
-    stored_ = Clock::now();
-    if (const std::string trouble = analysis_.store();
-        !trouble.empty() && !std::exchange(has_warned_, true))
-      fmt::print(
-          stderr,
-          "sdcwatch: warning: {}; steps that the size cap removes will count as not judged\n",
-          for_terminal(trouble));
-  }
-
-  /// Sleeps for the interval, or until a signal changes the state.
-  void pause() const {
-    const std::sig_atomic_t exited = job_exited;
-    const auto until = Clock::now() + Seconds(exited != 0 ? 0.1 : arguments_.interval_seconds);
-    while (interrupted == 0 && job_exited == exited && Clock::now() < until) {
-      std::this_thread::sleep_for(std::min<Seconds>(until - Clock::now(), Seconds(0.1)));
-    }
-  }
-
-  detail::Analysis& analysis_;
-  const AnalyzeArguments& arguments_;
-  const FindingHandler& on_finding_;
-  std::set<std::string> announced_;
-  Clock::time_point stored_;  ///< When the judgements were last stored.
-  bool has_warned_ = false;
-};
-
-}  // namespace
 
 detail::JudgedJob judge_job(const std::string& folder, const std::string& job, unsigned threads) {
   detail::Analysis analysis(folder, job, threads);
@@ -140,13 +27,76 @@ detail::JudgedJob judge_job(const std::string& folder, const std::string& job, u
   return judged;
 }
 
-Verdict follow_job(const AnalyzeArguments& arguments, const FindingHandler& on_finding) {
-  detail::Analysis analysis(arguments.folder, arguments.job, arguments.threads);
-  if (!analysis.refresh())
-    fmt::print(stderr, "sdcwatch: waiting for evidence in {}\n", for_terminal(arguments.folder));
-  Follower(analysis, arguments, on_finding).run();
-  return analysis.finish().verdict;
+Follower::Follower(const std::string& folder, const std::string& job, unsigned threads,
+                   double patience_seconds, Listener listener)
+    : analysis_(std::make_unique<detail::Analysis>(folder, job, threads)),
+      patience_(patience_seconds),
+      listener_(std::move(listener)) {
+  refresh();
 }
+
+Follower::~Follower() = default;
+
+Follower::State Follower::advance() {
+  const Clock::time_point began = Clock::now();
+  if (analysis_->all_ended() || !analysis_->has_all_ranks() || began - listed_ >= patience_)
+    refresh();
+  const bool has_timed_out = began - moved_ >= patience_;
+  if (has_timed_out && began - level_ >= patience_) analysis_->stop_waiting();
+  bool is_behind = false;
+  if (has_started_ || has_timed_out || analysis_->has_all_ranks()) {
+    while (!is_behind && analysis_->advance()) {
+      has_started_ = true;
+      moved_ = Clock::now();
+      is_behind = moved_ - began >= std::chrono::seconds(1);
+    }
+    announce();
+  }
+  if (!analysis_->is_held_up()) level_ = Clock::now();
+  if (is_behind) return State::kBehind;
+  if (!analysis_->all_ended()) return State::kWaiting;
+  if (refresh()) return State::kBehind;
+  return has_timed_out || analysis_->has_all_ranks() ? State::kEnded : State::kWaiting;
+}
+
+bool Follower::refresh() {
+  listed_ = Clock::now();
+  if (!analysis_->refresh()) return false;
+  has_started_ = false;
+  moved_ = listed_;
+  return true;
+}
+
+void Follower::keep_waiting() { moved_ = level_ = Clock::now(); }
+
+void Follower::announce() {
+  bool is_due =
+      Clock::now() - stored_ >= std::min<decltype(patience_)>(patience_, std::chrono::seconds(30));
+  for (const auto& [finding, logs, is_live] : analysis_->findings()) {
+    if (!announced_.insert(finding.id).second) continue;
+    if (listener_) listener_(finding, *logs, is_live);
+    is_due = true;
+  }
+  if (!is_due) return;
+  stored_ = Clock::now();
+  const std::string trouble = analysis_->store();
+  if (!trouble.empty() && !std::exchange(has_warned_, true))
+    say("warning: " + trouble + "; steps that the size cap removes will count as not judged");
+}
+
+void Follower::choose(const std::string& job) { analysis_->choose(job); }
+const detail::Attempt* Follower::latest() const { return analysis_->latest(); }
+const detail::Attempt* Follower::attempt_of(std::uint64_t run) const {
+  return analysis_->attempt_of(run);
+}
+detail::AttemptStart Follower::start_of(const detail::Attempt& logs) {
+  return analysis_->start_of(logs);
+}
+std::vector<Finding> Follower::findings_before(const detail::Attempt& logs) {
+  return analysis_->findings_before(logs);
+}
+detail::JudgedJob Follower::so_far() { return analysis_->so_far(); }
+detail::JudgedJob Follower::finish() { return analysis_->finish(); }
 
 // The read buffers are small, since the fleet keeps those of all running jobs.
 AttemptJudge::AttemptJudge(const detail::Attempt& logs, detail::Workers& workers)

@@ -6,6 +6,7 @@
 #include <sdcwatch/judge/detail/input/global_record.hpp>
 
 #include "common/failure_modes.hpp"
+#include "common/terminal.hpp"
 
 namespace sdcwatch::cli {
 namespace {
@@ -114,6 +115,25 @@ std::string what_is_ruled_out(const Verdict& verdict) {
                      interval, has_blind_spot ? ", unless it keeps to unverified kernels" : "");
 }
 
+std::string coverage_line(const std::map<std::string, double>& checked) {
+  constexpr std::pair<const char*, const char*> kPhrases[] = {
+      {"recompute", "of the work run twice"},
+      {"checkpointing", "of recomputed layers compared"},
+      {"replica", "of replica records compared"},
+      {"conservation", "of collectives checked"},
+      {"statistics", "of gradients and activations held against peers"},
+      {"pace", "of steps timed"}};
+  std::string line;
+  for (const auto& [check, phrase] : kPhrases) {
+    if (!checked.contains(check)) continue;
+    const double percent = 100 * checked.at(check);
+    line +=
+        fmt::format("{}{:g}% {}", line.empty() ? "checked: " : ", ",
+                    percent < 1 ? std::floor(100 * percent) / 100 : std::floor(percent), phrase);
+  }
+  return line.empty() ? "" : line + '\n';
+}
+
 std::string describe_device(const std::string& node, const std::string& uuid,
                             const std::string& pci) {
   return "node " + node + (uuid.empty() ? "" : ", " + uuid) + (pci.empty() ? "" : ", " + pci);
@@ -183,6 +203,11 @@ std::string as_text(const Finding& finding) {
       mode_of(to_string(finding.kind)));
 }
 
+void print_finding(const Finding& finding, bool as_json) {
+  print_text(as_json ? serialise({{"finding", cli::as_json(finding)}}) + '\n' : as_text(finding));
+  std::fflush(stdout);
+}
+
 std::string as_text(const Verdict& verdict) {
   std::string text = fmt::format(
       "verdict: {} (job {}, {}, {}{})\n", to_string(verdict.outcome()),
@@ -201,13 +226,10 @@ std::string as_text(const Verdict& verdict) {
       "last clean step: {}{}\n",
       verdict.last_clean_step ? std::to_string(*verdict.last_clean_step) : "none",
       is_sampled ? " (checks are sampled, so the fault may be older than its proof)" : "");
-  std::string checked;
-  for (const auto& [check, share] : verdict.coverage) {
-    const double percent = 100 * share.checked;
-    checked += fmt::format("{}{} {:g}%", checked.empty() ? "checked: " : ", ", to_string(check),
-                           percent < 1 ? std::floor(100 * percent) / 100 : std::floor(percent));
-  }
-  if (!checked.empty()) text += checked + '\n';
+  std::map<std::string, double> checked;
+  for (const auto& [check, share] : verdict.coverage)
+    checked[std::string(to_string(check))] = share.checked;
+  text += coverage_line(checked);
   if (verdict.kernels) text += as_text(*verdict.kernels);
   if (const std::string ruled_out = what_is_ruled_out(verdict); !ruled_out.empty())
     text += ruled_out + '\n';

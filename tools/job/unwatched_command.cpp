@@ -4,6 +4,7 @@
 #include <sdcwatch/monitor/detail/control/run_marker.hpp>
 
 #include "commands.hpp"
+#include "store/evidence.hpp"
 
 namespace sdcwatch::cli {
 
@@ -11,7 +12,9 @@ int unwatched_command(const UnwatchedArguments& arguments) {
   using namespace detail;
   // The other settings are not read, since a bad one may be the cause.
   Config config;
-  config.out = first_of({environment("SDCWATCH_OUT"), config.out.string()});
+  const Evidence evidence(first_of({environment("SDCWATCH_OUT"), config.out.string()}));
+  evidence.start_courier();
+  config.out = evidence.path();
   config.rank = arguments.rank;
   config.world_size = arguments.world_size;
   const Identity who = identify(config);

@@ -8,6 +8,7 @@
 #include "runbooks/runbooks.hpp"
 #include "site/fleet/clock.hpp"
 #include "site/fleet/site.hpp"
+#include "store/evidence.hpp"
 
 namespace sdcwatch::cli {
 namespace {
@@ -37,7 +38,13 @@ std::string page_of(const Json& data) {
 }
 
 Json data_for(const ReportArguments& arguments) {
-  if (!arguments.folder.empty()) return report::job_data(arguments);
+  if (!arguments.folder.empty()) {
+    const Evidence evidence(arguments.folder);
+    evidence.sync(Fetch::kLogs);
+    ReportArguments local = arguments;
+    local.folder = evidence.path();
+    return Json::parse(with_urls(serialise(report::job_data(local))));
+  }
   fleet::Settings settings = settings_of(arguments.site);
   const fleet::Inventory inventory = load_inventory(settings, true);
   return report::fleet_data(settings, inventory);

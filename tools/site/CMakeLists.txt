@@ -12,10 +12,6 @@ sdcwatch_part(sdcwatch_fleet OBJECT
   fleet/diagnostics/acceptance.cpp fleet/diagnostics/tasks.cpp fleet/ingest/ingest.cpp fleet/ingest/trust.cpp)
 sdcwatch_embed_toml(sdcwatch_fleet)
 
-# A part of its own, so that cpp-httplib is not compiled again with each change to the fleet.
-sdcwatch_part(sdcwatch_metrics_server OBJECT fleet/service/metrics_server.cpp)
-sdcwatch_embed_httplib(sdcwatch_metrics_server)
-
 sdcwatch_part(sdcwatch_on_call OBJECT
   cost/cost_command.cpp incidents/incidents_command.cpp fleet/site.cpp cost/month.cpp
   incidents/incident_view.cpp incidents/review.cpp incidents/ticket.cpp fleet/inventory/inventory.cpp

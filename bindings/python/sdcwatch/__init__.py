@@ -1,7 +1,7 @@
 """Names the GPU that silently corrupts a training job. docs/pytorch.md is the manual."""
 
 # isort: off
-from ._torch import version as _version  # noqa: F401  It must come before the extension.
+from . import _extension  # noqa: F401
 
 # isort: on
 import _sdcwatch_loads

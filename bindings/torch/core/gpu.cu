@@ -1,3 +1,11 @@
+// This file is compiled with the wheel, and the rest with torch's own fmt. The two must not mix.
+#define FMT_BEGIN_NAMESPACE \
+  namespace fmt {           \
+  inline namespace for_gpu {
+#define FMT_END_NAMESPACE \
+  }                       \
+  }
+
 #include <map>
 #include <sdcwatch/cuda/detail/gpu.cuh>
 #include <sdcwatch/cuda/detail/gpu_executor.cuh>

@@ -1,8 +1,8 @@
 #pragma once
 
 // All that the extension needs of CUDA. nvcc sees no torch header, and the rest calls no CUDA
-// function. gpu.cu implements it, and no_gpu.cpp stands in where there is no toolkit or no CUDA
-// torch.
+// function. gpu.cu implements it, and no_gpu.cpp stands in where the wheel was built without a
+// toolkit.
 
 #include <sdcwatch/faults/faults.hpp>
 #include <sdcwatch/verify/detail/check/executor.hpp>

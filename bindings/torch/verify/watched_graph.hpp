@@ -5,10 +5,6 @@
 #include "../core/python_values.hpp"
 #include "../core/torch_monitor.hpp"
 
-#ifdef SDCWATCH_WITH_CUDA
-#include <ATen/cuda/CUDAGraph.h>
-#endif
-
 namespace sdcwatch::pytorch {
 
 /// Has the replays of one `torch.cuda.CUDAGraph` verified. Its calls need the GIL.
@@ -39,9 +35,11 @@ class WatchedGraph {
   py::object replay(py::handle graph, const py::function& original) {
     py::object result;
     void** const own = executable_of(graph);
+    // A graph that is instantiated by its first replay has no variant before the second.
+    is_given_up_ = is_given_up_ || (own == nullptr && std::exchange(has_been_replayed_, true));
     const Stream stream = monitor_->stream();
     const py::gil_scoped_release others_may_run;
-    if (std::exchange(is_given_up_, false) || own == nullptr) checks_.give_up();
+    if (std::exchange(is_given_up_, false)) checks_.give_up();
     monitor_->budget().note(
         [&](detail::Demand& demand) { demand.recomputes_left_out += left_out_; });
     checks_.replay(stream, [&](void* variant) {
@@ -66,16 +64,28 @@ class WatchedGraph {
     void* own;
   };
 
-  /// Where torch keeps the handle that it launches. It has no call that lends it another.
-  static void** executable_of([[maybe_unused]] py::handle graph) {
-#ifdef SDCWATCH_WITH_CUDA
-    struct Opened : at::cuda::CUDAGraph {
-      using CUDAGraph::graph_exec_;
-    };
-    if (py::isinstance<at::cuda::CUDAGraph>(graph))
-      return reinterpret_cast<void**>(&(graph.cast<at::cuda::CUDAGraph&>().*&Opened::graph_exec_));
-#endif
-    return nullptr;
+  /// Where torch keeps the handle that it launches, since it has no call that lends it another.
+  /// That is the one word of its object which holds the handle: the class's header would need a
+  /// CUDA toolkit. Null if it cannot be found.
+  static void** executable_of(py::handle graph) {
+    static std::optional<std::size_t> place;
+    const auto* type = py::detail::get_type_info(Py_TYPE(graph.ptr()));
+    if (type == nullptr) return nullptr;
+    void* object = reinterpret_cast<py::detail::instance*>(graph.ptr())
+                       ->get_value_and_holder(type)
+                       .value_ptr();
+    const std::span words(static_cast<void**>(object), type->type_size / sizeof(void*));
+    try {
+      if (!place) {
+        const py::handle base(reinterpret_cast<PyObject*>(type->type));
+        const void* handle = PyLong_AsVoidPtr(base.attr("raw_cuda_graph_exec")(graph).ptr());
+        if (handle == nullptr || std::ranges::count(words, handle) != 1) return nullptr;
+        place = std::ranges::find(words, handle) - words.begin();
+      }
+      return &words[*place];
+    } catch (const py::error_already_set&) {
+      return nullptr;
+    }
   }
 
   std::shared_ptr<TorchMonitor> monitor_;
@@ -83,6 +93,7 @@ class WatchedGraph {
   /// The layers under checkpointing whose two passes the graph does not compare.
   decltype(detail::Demand::recomputes_left_out) left_out_ = 0;
   bool is_given_up_ = false;
+  bool has_been_replayed_ = false;
 };
 
 }  // namespace sdcwatch::pytorch

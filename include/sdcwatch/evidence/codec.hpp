@@ -383,6 +383,13 @@ void layout(Io& io, Self& sms) {
   io.text(sms.outcome);
 }
 
+template <class Io, EntryOf<OnsetEntry> Self>
+void layout(Io& io, Self& onset) {
+  io.number(onset.step, kMaxStep);
+  io.fixed(onset.op_key);
+  io.number(onset.steps_back, kMaxStep);
+}
+
 /// A payload's first byte, from the type's index in `Entry`. Those after `Heartbeat` are optional.
 constexpr std::uint8_t type_code_at(std::size_t index) noexcept {
   constexpr std::size_t kRequired = 12;

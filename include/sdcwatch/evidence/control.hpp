@@ -3,15 +3,11 @@
 // The one way back into a running job: lines that are appended to a file which its ranks poll.
 // docs/evidence.md has the format.
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <charconv>
 #include <optional>
 #include <sdcwatch/evidence/capture_quota.hpp>
+#include <sdcwatch/evidence/line_file.hpp>
 #include <sdcwatch/evidence/paths.hpp>
-#include <sstream>
-#include <system_error>
 #include <vector>
 
 namespace sdcwatch::detail {
@@ -28,7 +24,7 @@ struct ControlState {
   std::optional<std::uint64_t>
       stop_after;     ///< The first `stop` line holds, so that all ranks agree.
   bool halt = false;  ///< Someone who does not know the step wants a stop.
-  bool proof = false;
+  std::uint32_t proofs = 0;
   std::uint32_t suspicions = 0;
   std::uint32_t scans = 0;  ///< How often whole scans were asked for.
   std::optional<double> verify;
@@ -36,37 +32,45 @@ struct ControlState {
       requests;  ///< Captures that a rank is to make.
   std::vector<ScheduledCapture> scheduled;
   CaptureQuota quota;
+  std::map<std::uint64_t, bool> is_admitted;  ///< By `Identity::attempt_key`.
 };
 
 /// Reads and appends to one job's control file. Each call opens the file anew, as NFS needs.
+///
+/// In a spool, lines are appended to an *outbox*. The courier puts those of all nodes in one order,
+/// and appends them to the file itself.
 class ControlFile {
  public:
   static constexpr std::uint64_t kParts = 1'000'000;  ///< A share is written in millionths.
 
   ControlFile(const std::filesystem::path& out, const std::string& job_id)
-      : path_(out / fmt::format(".control-{:016x}", hash_text(job_id))) {}
+      : ControlFile(out, hash_text(job_id)) {}
+
+  /// A store may deliver a line after its attempt has ended, so there each attempt has a file.
+  ControlFile(const std::filesystem::path& out, const Identity& who)
+      : ControlFile(out, is_spool(out) ? who.attempt_key() : hash_text(who.job_key())) {}
+
+  [[nodiscard]] const std::filesystem::path& path() const noexcept { return path_; }
+  [[nodiscard]] bool is_relayed() const noexcept { return outbox_ != path_; }
 
   /// Makes the file, since NFS remembers for a minute that one is absent, and passes over what an
   /// earlier attempt of the job was told.
   void start() noexcept {
-    const int file = ::open(path_.c_str(), O_RDONLY | O_CREAT | O_CLOEXEC, 0666);
-    if (file < 0) return;
-    start_ = std::max<off_t>(0, ::lseek(file, 0, SEEK_END));
-    ::close(file);
+    start_ = make_file(path_);
+    outbox_start_ = make_file(outbox_);
   }
 
   /// Reads all lines since `start`. It skips those of another version, and damaged ones.
   [[nodiscard]] ControlState read() const {
     ControlState state;
-    const int file = ::open(path_.c_str(), O_RDONLY | O_CLOEXEC);
-    if (file < 0) return state;
-    const off_t size = std::clamp<off_t>(::lseek(file, 0, SEEK_END) - start_, 0, kMaxBytes);
-    std::string text(static_cast<std::size_t>(size), '\0');
-    const ssize_t got = ::pread(file, text.data(), text.size(), start_);
-    ::close(file);
-    text.resize(static_cast<std::size_t>(std::max<ssize_t>(got, 0)));
-    std::istringstream lines(text);
-    for (std::string line; std::getline(lines, line) && !lines.eof();) take(line, state);
+    read_into(state, path_, start_);
+    return state;
+  }
+
+  /// The same, and then this node's lines that the store may not have yet.
+  [[nodiscard]] ControlState read_with_outbox() const {
+    ControlState state = read();
+    if (is_relayed()) read_into(state, outbox_, outbox_start_);
     return state;
   }
 
@@ -75,15 +79,19 @@ class ControlFile {
   void append(std::string_view order, std::uint64_t value = 0, More... more) const {
     std::string line = fmt::format("1 {} {}", order, value);
     ((line += fmt::format(" {}", static_cast<std::uint64_t>(more))), ...);
-    line += '\n';
-    const int file = ::open(path_.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
-    bool done = file >= 0 && ::write(file, line.data(), line.size()) == std::ssize(line);
-    done = file >= 0 && ::close(file) == 0 && done;
-    if (!done) throw std::system_error(errno, std::generic_category(), path_.string());
+    append_line(outbox_, line);
   }
 
  private:
   static constexpr off_t kMaxBytes = 1 << 20;
+
+  ControlFile(const std::filesystem::path& out, std::uint64_t key)
+      : path_(out / fmt::format(".control-{:016x}", key)),
+        outbox_(path_.native() + (is_spool(out) ? ".out" : "")) {}
+
+  static void read_into(ControlState& state, const std::filesystem::path& path, off_t start) {
+    for (const std::string& line : lines_of(path, start, kMaxBytes)) take(line, state);
+  }
 
   static void take(const std::string& line, ControlState& state) {
     std::istringstream words(line);
@@ -102,7 +110,8 @@ class ControlFile {
     if (order == "stop" && !state.stop_after) state.stop_after = value;
     if (order == "verify" && value <= kParts) state.verify = static_cast<double>(value) / kParts;
     state.halt = state.halt || order == "halt";
-    state.proof = state.proof || order == "proof";
+    state.proofs += order == "proof" ? 1 : 0;
+    if (order == "admit" || order == "refuse") state.is_admitted[value] = order == "admit";
     state.suspicions += order == "suspicion" ? 1 : 0;
     state.scans += order == "scan" ? 1 : 0;
   }
@@ -120,7 +129,9 @@ class ControlFile {
   }
 
   std::filesystem::path path_;
+  std::filesystem::path outbox_;
   off_t start_ = 0;
+  off_t outbox_start_ = 0;
 };
 
 }  // namespace sdcwatch::detail

@@ -8,6 +8,7 @@
 #include <sdcwatch/evidence/check_entry.hpp>
 #include <sdcwatch/evidence/checkpoint.hpp>
 #include <sdcwatch/evidence/kernel_entry.hpp>
+#include <sdcwatch/evidence/onset_rule.hpp>
 #include <sdcwatch/evidence/overhead.hpp>
 #include <sdcwatch/evidence/progress.hpp>
 #include <sdcwatch/ring/record.hpp>
@@ -52,6 +53,11 @@ struct Identity {
   /// What tells its job from the others in a folder. Anonymous jobs all have one `job_id`.
   [[nodiscard]] std::string job_key() const {
     return is_anonymous ? fmt::format("{}-{:08x}", job_id, attempt >> 32) : job_id;
+  }
+
+  /// What the ranks of one attempt share. Without `launch`, an earlier attempt may have had it too.
+  [[nodiscard]] std::uint64_t attempt_key() const {
+    return mix(hash_text(job_id), attempt, launch, world_size);
   }
 };
 
@@ -134,9 +140,10 @@ struct ActEntry {
 };
 
 /// Anything that a log holds. An alternative's index gives its type code, so new ones go last.
-using Entry = std::variant<Record, Header, NameEntry, GroupEntry, Drop, Trailer, CheckEntry,
-                           VerifyStats, CheckpointEntry, Timestamp, StepTiming, Heartbeat,
-                           OverheadEntry, WeightsEntry, KernelEntry, CallDigest, ActEntry, SmEntry>;
+using Entry =
+    std::variant<Record, Header, NameEntry, GroupEntry, Drop, Trailer, CheckEntry, VerifyStats,
+                 CheckpointEntry, Timestamp, StepTiming, Heartbeat, OverheadEntry, WeightsEntry,
+                 KernelEntry, CallDigest, ActEntry, SmEntry, OnsetEntry>;
 
 /// One rank's entries, in the order of writing.
 class EntrySource {

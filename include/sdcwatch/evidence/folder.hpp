@@ -31,6 +31,7 @@ class EvidenceFolder {
     too_new_.clear();
     diagnoses_.clear();
     health_reports_.clear();
+    statuses_.clear();
     decisions_.clear();
     listed_ = 0;
     std::error_code error;
@@ -54,6 +55,11 @@ class EvidenceFolder {
   /// The reports of `sdcwatch health`, which belong to no job.
   [[nodiscard]] const std::set<std::filesystem::path>& health_reports() const noexcept {
     return health_reports_;
+  }
+
+  /// What the judges of `sdcwatch run` have published.
+  [[nodiscard]] const std::set<std::filesystem::path>& statuses() const noexcept {
+    return statuses_;
   }
 
   /// What `sdcwatch checkpoint --accept` has recorded, by file name, and so by time.
@@ -136,6 +142,8 @@ class EvidenceFolder {
         place_in(diagnoses_, path, read_diagnosis, "diagnosis");
       } else if (path.extension() == kHealthExtension) {
         health_reports_.insert(path);
+      } else if (path.extension() == kStatusExtension) {
+        statuses_.insert(path);
       } else if (path.extension() == kDecisionExtension) {
         place_in(decisions_, path, read_decision, "decision");
       } else if (foreign_.empty() || path < foreign_) {
@@ -204,6 +212,7 @@ class EvidenceFolder {
   std::map<std::pair<std::uint32_t, std::uint64_t>, std::shared_ptr<RunLog>> runs_;
   std::map<std::string, Diagnosis> diagnoses_;
   std::set<std::filesystem::path> health_reports_;
+  std::set<std::filesystem::path> statuses_;
   std::map<std::string, Decision> decisions_;
   std::set<std::string> placed_;
   std::set<std::string> jobs_;

@@ -11,6 +11,13 @@ inline constexpr std::string_view kJournalExtension = ".sdcj";
 inline constexpr std::string_view kJudgementExtension = ".sdcv";
 inline constexpr std::string_view kDecisionExtension = ".sdca";
 inline constexpr std::string_view kHealthExtension = ".sdch";
+inline constexpr std::string_view kStatusExtension = ".sdcs";
+inline constexpr std::string_view kSpoolExtension = ".spool";
+
+/// Whether an evidence folder is the local side of an object store. See Note [Spools].
+inline bool is_spool(const std::filesystem::path& folder) {
+  return folder.extension() == kSpoolExtension;
+}
 
 /// The folder of a node's logs. A node id is the user's text, and must not lead out of the evidence
 /// folder.

@@ -65,6 +65,7 @@ class LogWriter {
   }
   void add(const CallDigest& call) { add_of_step(call, call.step); }
   void add(const SmEntry& sms) { add_of_step(sms, sms.step); }
+  void add(const OnsetEntry& onset) { add_of_step(onset, onset.step); }
   void add(const ActEntry& act) { add_of_step(act, act.step); }
   void add(const VerifyStats& stats) { add_of_step(stats, stats.step); }
   void add(const WeightsEntry& weights) { journal_.add(weights); }

@@ -66,6 +66,16 @@ struct Finding {
   double lost_gpu_hours = 0;  ///< What a slowdown has cost.
 };
 
+namespace detail {
+
+/// Whether a finding proves that hardware has changed the job's numbers.
+inline bool proves_corruption(const Finding& finding) noexcept {
+  return finding.kind == FindingKind::kNumeric && finding.grade == Grade::kProof &&
+         finding.component != Component::kSoftware;
+}
+
+}  // namespace detail
+
 /// Evidence that should exist and does not.
 struct Gap {
   std::string kind;
@@ -135,12 +145,7 @@ struct Verdict {
       kernels;  ///< Empty if nothing was verified, or the logs do not say.
 
   [[nodiscard]] Outcome outcome() const noexcept {
-    for (const Finding& finding : findings) {
-      if (finding.kind == FindingKind::kNumeric && finding.grade == Grade::kProof &&
-          finding.component != Component::kSoftware) {
-        return Outcome::kCorrupt;
-      }
-    }
+    if (std::ranges::any_of(findings, detail::proves_corruption)) return Outcome::kCorrupt;
     if (!findings.empty()) return Outcome::kSuspect;
     return gaps.empty() ? Outcome::kClean : Outcome::kUnknown;
   }

@@ -30,7 +30,7 @@ struct Config {
   static constexpr std::uint64_t kBytesByBudget = std::numeric_limits<std::uint64_t>::max();
   static constexpr double kShareByBudget = std::numeric_limits<double>::lowest();
 
-  /// The evidence folder, which all ranks share.
+  /// The evidence folder, which all ranks share. Under `sdcwatch run` it may be an `s3://` URL.
   std::filesystem::path out = "evidence";
 
   /// What is left unset comes from the launcher: torchrun, Slurm, Open MPI or MPICH.

@@ -16,6 +16,7 @@ struct CaptureInfo {
     Identity who;
     std::optional<Kind> symptom;  ///< The kind of record in which it first saw a NaN or a spike.
     bool is_downstream = false;   ///< Its inputs from another pipeline stage already had one.
+    std::string command{};        ///< As the JSON of its manifest, or empty.
   };
 
   std::string path{};
@@ -26,6 +27,7 @@ struct CaptureInfo {
   std::vector<Member> members{};  ///< Those that can be replayed, by rank.
   bool has_other_stages = false;
   double failure_rate = 0;  ///< For an operation that a replay kept: the share of runs that failed.
+  std::string command{};    ///< How the job was started, as a shell would take it. It may be empty.
   std::string missing{};    ///< If it has no members: why, and what to do.
 
   /// Whether the rank made it on seeing a NaN or a spike, and not on being asked.

@@ -13,7 +13,7 @@ namespace {
 
 /// The job's captures that can be replayed. For each of the others, the reason goes to `obstacles`.
 std::vector<CaptureInfo> captures_of(const DiagnoseArguments& arguments,
-                                     const detail::JudgedJob& job,
+                                     const detail::JudgedJob& job, Runner& runner,
                                      std::vector<std::string>& obstacles) {
   const auto by_run_id = job.identities_by_run_id();
   std::vector<CaptureInfo> captures;
@@ -27,9 +27,8 @@ std::vector<CaptureInfo> captures_of(const DiagnoseArguments& arguments,
             fmt::format("{} cannot be replayed: {}", capture.path, capture.missing));
       } else if (!by_run_id.contains(capture.members[0].who.run) || capture.failure_rate != 0) {
         continue;  // It is another job's, or the product of an earlier diagnosis.
-      } else if (!capture.is_operation && arguments.options.factory.empty()) {
-        obstacles.push_back(capture.path +
-                            " holds a step, and so needs --factory FILE.py:FUNCTION");
+      } else if (std::string lack = runner.lack_of_code(capture); !lack.empty()) {
+        obstacles.push_back(std::move(lack));
       } else if (capture.needs_code && arguments.options.imports.empty() &&
                  !arguments.options.runs_source) {
         obstacles.push_back(capture.path +
@@ -100,14 +99,13 @@ int diagnose_command(const DiagnoseArguments& arguments) {
   runner.report(fmt::format("the verdict on the logs of {} ranks is {}", job.verdict.ranks,
                             to_string(job.verdict.outcome())));
   std::vector<std::string> obstacles;
-  const auto captures = captures_of(arguments, job, obstacles);
+  const auto captures = captures_of(arguments, job, runner, obstacles);
   const CandidateRanker ranker(job.verdict, job.attempts);
   const std::vector<Candidate> candidates =
       arguments.suspect.empty() ? ranker.rank_all(captures)
                                 : ranker.for_device(suspect_in(job, arguments.suspect), captures);
   if (candidates.empty()) {
-    for (const std::string& why : obstacles)
-      fmt::print(stderr, "sdcwatch: {}\n", for_terminal(why));
+    std::ranges::for_each(obstacles, say);
     if (!obstacles.empty()) throw EvidenceError("none of the captures can be replayed");
     throw EvidenceError(
         fmt::format("{} has no capture to replay; to have a running job make one, run: sdcwatch "

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "common/tensor_file.hpp"
+#include "common/text.hpp"
 
 namespace sdcwatch::cli {
 namespace {
@@ -94,6 +95,15 @@ void add_member(detail::CaptureInfo& capture, const TensorFile& file, const fs::
     if (std::string lack = why_not_replayable(fields); !lack.empty()) {
       capture.missing = std::move(lack);
       return;
+    }
+    if (const Tree command = fields.value("command", Tree()); !command.is_null()) {
+      std::string text = "cd " + for_shell(command.at("folder").get<std::string>()) + " && python";
+      for (const Tree& word : command.at("arguments"))
+        text += ' ' + for_shell(word.get<std::string>());
+      member.command = command.dump();
+      // The operator must see all that would run.
+      if (capture.command.find(text) == std::string::npos)
+        capture.command += (capture.command.empty() ? "" : "; ") + text;
     }
     member.is_downstream = fields.at("is_downstream");
     if (const Tree& symptom = fields.at("symptom"); !symptom.is_null()) {

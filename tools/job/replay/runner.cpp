@@ -5,11 +5,14 @@
 #include <fmt/ranges.h>
 
 #include <fstream>
+#include <iostream>
 #include <sdcwatch/monitor/detail/settings/identity.hpp>
 #include <sdcwatch/version.hpp>
 
 #include "common/process.hpp"
+#include "common/terminal.hpp"
 #include "files.hpp"
+#include "store/evidence.hpp"
 
 namespace sdcwatch::cli {
 namespace {
@@ -27,6 +30,10 @@ std::string percent_encoded(const std::string& path) {
 }
 
 std::filesystem::path make_work_folder(const std::filesystem::path& near, bool must_be_near) {
+  for (std::filesystem::path above = near.parent_path(); above.has_relative_path();
+       above = above.parent_path()) {
+    if (detail::is_spool(above)) return make_work_folder(above, must_be_near);
+  }
   std::string name = (absolute(near) / ".replay-XXXXXX").string();
   if (mkdtemp(name.data()) != nullptr) return name;
   if (!must_be_near) return make_work_folder(std::filesystem::temp_directory_path(), true);
@@ -92,6 +99,12 @@ Runner::Runner(ReplayOptions options, const std::filesystem::path& near)
 Runner::~Runner() {
   std::error_code ignored;
   remove_all(work_, ignored);
+  try {
+    is_interrupted = false;
+    if (has_used_store_) Evidence::around(with_urls(work_)).transfer("delete");
+  } catch (const std::exception& error) {
+    say(fmt::format("warning: traces are left in {}: {}", work_.native(), error.what()));
+  }
 }
 
 bool Runner::reaches(const std::string& node_id) const {
@@ -110,7 +123,8 @@ std::vector<DeviceSet> Runner::references_for(const DeviceSet& suspect) const {
 
 void Runner::report(std::string_view progress) const {
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - began_;
-  fmt::print(stderr, "[{:4.0f} s] {}\n", elapsed.count(), for_terminal(progress));
+  fmt::print(stderr, "[{:4.0f} s] {}\n", elapsed.count(),
+             for_terminal(with_urls(std::string(progress))));
 }
 
 /// Enough runs to see a fault 99 times in 100, at the rate that the capture once showed.
@@ -134,7 +148,10 @@ Json Runner::request_for(const CaptureInfo& capture, const std::vector<std::stri
                   {"like", Json()},
                   {"locates", false},
                   {"out", out.string()}};
-  for (const auto& member : capture.members) request["files"].push_back(member.path);
+  for (const auto& member : capture.members) {
+    request["files"].push_back(member.path);
+    request["commands"].push_back(member.command);
+  }
   return request;
 }
 
@@ -181,15 +198,34 @@ void Runner::locate_sms(ReplayOutcome& outcome, const CaptureInfo& capture,
   found.runs = answer.at("runs");
 }
 
+std::string Runner::lack_of_code(const CaptureInfo& capture) {
+  if (capture.is_operation || !options_.factory.empty()) return "";
+  if (std::ranges::count(capture.members, "", &CaptureInfo::Member::command) != 0) {
+    return capture.path +
+           " holds a step, but neither code nor a command; name a function that builds the model, "
+           "as in --factory model.py:build";
+  }
+  const auto [consent, is_new] = consents_.try_emplace(capture.command, options_.runs_command);
+  if (is_new && consent->second) report("the model is built by: " + capture.command);
+  if (is_new && !consent->second && isatty(STDIN_FILENO) != 0 && isatty(STDERR_FILENO) != 0) {
+    fmt::print(stderr,
+               "The job was started with:\n  {}\nRun that up to its first forward pass, to build "
+               "the model? [y/N] ",
+               for_terminal(capture.command));
+    std::string answer;
+    std::getline(std::cin, answer);
+    consent->second = lower_case(trimmed(answer)) == "y" || lower_case(trimmed(answer)) == "yes";
+  }
+  if (consent->second) return "";
+  return fmt::format(
+      "{} holds a step, but no code; add --factory FILE.py:FUNCTION, or --run-command to run: {}",
+      capture.path, capture.command);
+}
+
 Replayer Runner::replayer(const CaptureInfo& capture, std::optional<std::uint64_t> tile) {
   if (capture.members.empty())
     throw EvidenceError(fmt::format("{} cannot be replayed: {}", capture.path, capture.missing));
-  if (!capture.is_operation && options_.factory.empty()) {
-    throw ConfigError(fmt::format(
-        "{} holds a step, but no code; name a function that builds the model, as in --factory "
-        "model.py:build",
-        capture.path));
-  }
+  if (const std::string lack = lack_of_code(capture); !lack.empty()) throw ConfigError(lack);
   return [this, &capture, tile](const DeviceSet& device_set, const Trace* like) {
     const std::filesystem::path out = work_ / fmt::format("trace{}", ++replays_);
     Json request = request_for(capture, device_set.devices, out);
@@ -222,13 +258,20 @@ void Runner::run_request(Json request, const std::string& node_id, double most_s
   const std::filesystem::path path =
       work_ / fmt::format("request{}-{}.json", replays_, request.size());
   request["release"] = kVersion;
-  detail::write_whole(path, serialise(request), 0600);
+  // Other nodes get the request and the traces as they get the capture: through the store.
+  const Evidence shared = Evidence::around(command.empty() ? work_.string() : with_urls(work_));
+  const auto for_node = [&](const std::string& text) {
+    return shared.is_in_store() ? with_urls(text) : text;
+  };
+  detail::write_whole(path, for_node(serialise(request)), 0600);
+  has_used_store_ = has_used_store_ || shared.is_in_store();
+  shared.transfer("put");
   // The job has shown its libraries' warnings already.
-  command.insert(command.end(),
-                 {options_.python, "-Wignore", "-m", "sdcwatch._replay", percent_encoded(path)});
+  command.insert(command.end(), {options_.python, "-Wignore", "-m", "sdcwatch._replay",
+                                 percent_encoded(for_node(path))});
   const CommandResult ended =
       execute({command, {}, std::min<double>(options_.timeout_seconds, most_seconds), true});
-  if (ended.failure.empty()) return;
+  if (ended.failure.empty()) return shared.transfer("get");
   if (is_interrupted) throw Error("the replay was interrupted");
   if (ended.status == kNoSuchFunction)
     throw ConfigError(fmt::format("--factory {} names no function", options_.factory));

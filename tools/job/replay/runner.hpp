@@ -3,6 +3,7 @@
 // Runs replays. Each is a process of the Python package, on this host or through a launcher.
 
 #include <chrono>
+#include <map>
 
 #include "candidates.hpp"
 #include "common/launcher.hpp"
@@ -35,6 +36,10 @@ class Runner {
   [[nodiscard]] std::vector<DeviceSet> references_for(const DeviceSet& suspect) const;
   [[nodiscard]] std::size_t replays() const noexcept { return replays_; }
 
+  /// Why there is no code to replay a capture with, or else "". On a terminal, it first asks
+  /// whether the job's own command may be run.
+  [[nodiscard]] std::string lack_of_code(const CaptureInfo& capture);
+
   /// A function that replays `capture`, which must outlive it. With a `tile`, it runs only the part
   /// of a matrix product around that element. Throws if the capture cannot be replayed.
   [[nodiscard]] Replayer replayer(const CaptureInfo& capture,
@@ -61,6 +66,8 @@ class Runner {
   Launcher launcher_;
   std::vector<DeviceSet> references_;
   std::filesystem::path work_;
+  std::map<std::string, bool> consents_;  ///< By command.
+  bool has_used_store_ = false;
   std::size_t replays_ = 0;
   std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
 };

@@ -8,8 +8,8 @@
 
 #include <variant>
 
+#include "common/metrics_server.hpp"
 #include "common/text_file.hpp"
-#include "site/fleet/service/metrics_server.hpp"
 
 namespace sdcwatch::fleet {
 namespace {
@@ -119,7 +119,7 @@ class SettingsFile {
     require(all_.inventory_dates.empty() || all_.inventory_dates == "day-first" ||
                 all_.inventory_dates == "month-first",
             "inventory.dates", "must be day-first or month-first");
-    require(all_.listen.empty() || MetricsServer::is_address(all_.listen), "service.listen",
+    require(all_.listen.empty() || cli::MetricsServer::is_address(all_.listen), "service.listen",
             "must be an IP address and a port, as in 127.0.0.1:9464 or [::]:9464");
     require(all_.webhook.empty() || all_.webhook.starts_with("http://") ||
                 all_.webhook.starts_with("https://"),
@@ -127,12 +127,14 @@ class SettingsFile {
 
     all_.rules.can_replay = !all_.launcher.empty();
     const std::filesystem::path folder = std::filesystem::absolute(path_).parent_path();
-    if (!all_.ledger.empty() && all_.ledger.find("://") == std::string::npos)
-      all_.ledger = folder / all_.ledger;
     if (!all_.inventory.empty()) all_.inventory = folder / all_.inventory;
-    for (std::string& pattern : all_.evidence) pattern = folder / pattern;
-    for (std::string& pattern : all_.trusted_folders) pattern = folder / pattern;
-    if (!all_.namespaces.empty()) all_.namespaces = folder / all_.namespaces;
+    const auto place = [&](std::string& path) {
+      if (!path.empty() && path.find("://") == std::string::npos) path = folder / path;
+    };
+    std::ranges::for_each(all_.evidence, place);
+    std::ranges::for_each(all_.trusted_folders, place);
+    place(all_.namespaces);
+    place(all_.ledger);
     for (auto& [jobs, factory] : all_.factories) {
       if (factory.find(".py:") != std::string::npos) factory = folder / factory;
     }

@@ -3,6 +3,7 @@
 #include "incident_view.hpp"
 #include "job/judging.hpp"
 #include "job/resume_plan.hpp"
+#include "store/evidence.hpp"
 
 namespace sdcwatch::fleet {
 namespace {
@@ -24,7 +25,9 @@ Json jobs_in(Database& ledger, const Incident& incident) {
   for (const auto& [job, folder] : jobs_touched_by(ledger, incident, now())) {
     Json& entry = list.emplace_back(Json{{"job_id", job}, {"folder", folder}});
     try {
-      entry.update(cli::resume_plan(folder, cli::judge_job(folder, job)));
+      const cli::Evidence evidence(folder);
+      evidence.sync(cli::Fetch::kLogs);
+      entry.update(cli::resume_plan(evidence.path(), cli::judge_job(evidence.path(), job)));
     } catch (const EvidenceError& error) {
       entry["unreadable"] = error.what();
     }

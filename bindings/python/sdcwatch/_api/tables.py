@@ -1,5 +1,6 @@
 """Reads the norms, histograms and losses in an evidence folder."""
 
+import itertools
 import json
 import math
 import os
@@ -10,13 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._C import Error, Summary
+from .._runtime import program
 
 if TYPE_CHECKING:
     import numpy as np
     import pandas as pd
 
 _Path = str | os.PathLike[str]
-_PROGRAM = Path(__file__).parents[1] / "bin/sdcwatch"
+_WRITTEN = ".sdcwatch-written.json"  # In a run of TensorBoard: the last step of each series.
 _BINS = len(Summary.bin_edges()) - 1
 _KINDS = {
     "gradient": "gradient",
@@ -59,22 +61,30 @@ def to_pandas(folder: _Path, *, rank: int | None = None, job: str | None = None)
 def to_tensorboard(
     folder: _Path, log_dir: _Path, *, rank: int | None = None, job: str | None = None
 ) -> None:
-    """Writes the rows of `to_numpy` as a TensorBoard run for each rank, in `log_dir/rankN`."""
+    """Writes the rows of `to_numpy` as a TensorBoard run for each rank, in `log_dir/rankN`.
+
+    Called again, it adds only the steps that are new.
+    """
     from torch.utils.tensorboard import SummaryWriter
 
-    writer: Any = None
-    writing = None
-    try:
-        for row in _rows(folder, rank, job):
-            if writing != (row["attempt"], row["rank"]):
-                if writer is not None:
-                    writer.close()
-                writing = row["attempt"], row["rank"]
-                writer = SummaryWriter(os.path.join(log_dir, f"rank{row['rank']}"))
-            _write(writer, row)
-    finally:
-        if writer is not None:
-            writer.close()
+    for (number, run), rows in itertools.groupby(
+        _rows(folder, rank, job), lambda row: (row["rank"], row["run"])
+    ):
+        notes = Path(log_dir, f"rank{number}", _WRITTEN)
+        written = json.loads(notes.read_text()) if notes.exists() else {}
+        before = dict(written.setdefault(run, {}))
+        writer = None
+        try:
+            for row in rows:
+                series = f"{row['kind']} {row['occurrence']} {row['site']}"
+                if row["step"] > before.get(series, -1):
+                    writer = writer or SummaryWriter(str(notes.parent))
+                    _write(writer, row)
+                    written[run][series] = row["step"]
+        finally:
+            if writer is not None:
+                writer.close()
+                notes.write_text(json.dumps(written))
 
 
 def _write(writer: Any, row: dict[str, Any]) -> None:
@@ -100,18 +110,20 @@ def _write(writer: Any, row: dict[str, Any]) -> None:
 
 def _rows(folder: _Path, rank: int | None, job: str | None) -> Iterator[dict[str, Any]]:
     """Streams the rows from `sdcwatch dump`, so that the log's format has one reader."""
-    command = [str(_PROGRAM), "dump", os.path.abspath(folder)]
+    command = ["dump", str(folder) if "://" in str(folder) else os.path.abspath(folder)]
     command += [] if rank is None else [f"--rank={rank}"]
     command += [] if job is None else [f"--job={job}"]
     with tempfile.TemporaryFile() as errors:
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors) as dump:
+        with program.start(*command, stdout=subprocess.PIPE, stderr=errors) as dump:
             for line in dump.stdout or ():
                 entry = json.loads(line)
+                if entry["type"] == "rank":
+                    run = entry["run"]
                 is_loss = entry["type"] == "training_loss"
                 if entry["type"] in _KINDS and (
                     is_loss or ("site" in entry and "l2_norm" in entry)
                 ):
-                    yield _row(entry)
+                    yield _row(entry) | {"run": run}
         if dump.returncode != 0:
             errors.seek(0)
             raise Error(errors.read().decode(errors="replace").strip().removeprefix("sdcwatch: "))

@@ -63,6 +63,13 @@ class Watcher:
         """False under `on_fault="stop"` once any rank has a proof. It reads a file."""
         return self._session is None or self._session.recorder.may_checkpoint()
 
+    def metrics(self) -> dict[str, float]:
+        """Numbers for a dashboard, named `sdcwatch/…`. It waits for neither the GPU nor the disk.
+
+        It is empty before the first step, and where watching is turned off.
+        """
+        return metrics_of(self._session)
+
     def close(self) -> None:
         """Takes the hooks off, and ends the log."""
         if self._session is not None:
@@ -80,6 +87,12 @@ class Watcher:
 
     def _open_session(self) -> Session | None:
         return self._session if self._session is Session.current else None
+
+
+def metrics_of(session: Session | None) -> dict[str, float]:
+    monitor = session.recorder.monitor if session is not None else None
+    values = monitor.metrics() if monitor is not None else {}
+    return {f"sdcwatch/{name}": value for name, value in values.items()}
 
 
 def watch(

@@ -17,7 +17,7 @@ from .._runtime.recorder import ErrorsAsGaps, RankRecorder
 from .._runtime.settings import CaptureSettings
 from .._torch.dynamo import dynamo_skip_recursive
 from .._torch.internals import is_being_traced
-from . import environment
+from . import command, environment
 from .backup import GpuBackup
 from .context import ModelCall, RollingContext, is_in_graph
 from .tensor_file import CaptureError
@@ -308,6 +308,7 @@ class Capturer:
             "symptom": plan.symptom,
             "has_other_stages": self._has_other_stages or _C.traffic().messages != 0,
             "missing": plan.missing,
+            "command": command.describe(),
             "checkpoint": self._checkpoints.last_before(plan.step),
             "device": "cuda" if gpu >= 0 else "cpu",
             "platform": environment.platform_of(torch.device(f"cuda:{gpu}" if gpu >= 0 else "cpu")),

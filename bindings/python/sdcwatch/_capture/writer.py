@@ -111,6 +111,7 @@ class Writer:
 
         if not self._in_full:
             manifest["missing"] = 'the job keeps digests only (captures="digests")'
+            manifest["command"] = None
             for call in manifest["calls"]:
                 call["arguments"] = None  # Texts and lists of tokens are data too.
         elif not has_room:

@@ -13,6 +13,7 @@ from .fsdp import Fsdp
 from .megatron import Megatron
 from .megatron_fsdp import MegatronFsdp
 from .pipelining import Pipelining
+from .ray import Ray
 from .trainers import Lightning, Torchtitan, Transformers
 
 # Where two have a rule for a weight, the earlier wins: FSDP2's parameters are DTensors too.
@@ -27,4 +28,5 @@ FRAMEWORKS: tuple[Framework, ...] = (
     Transformers(),
     Lightning(),
     Torchtitan(),
+    Ray(),
 )

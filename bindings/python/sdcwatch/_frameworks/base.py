@@ -62,6 +62,10 @@ class Framework:
         """The types to which the framework casts the `inputs` and `outputs` of `module`."""
         return {}
 
+    def release(self, modules: list[Any]) -> None:
+        """For a replay of the job's own script: gives those modules that the framework has changed
+        their whole weights, with any values, and takes its hooks off them."""
+
     def steps_taken(self, model: Any) -> int:
         """The framework's own count of steps, from which a resumed job counts on."""
         return 0

@@ -90,6 +90,20 @@ class Fsdp(Framework):
                 is_whole = functools.partial(_is_in_forward, handle, shape)
                 yield ShardedWeight(place.module, place.param_name, nbytes, is_whole)
 
+    def release(self, modules: list[Any]) -> None:
+        for module in filter(_is_fsdp2, modules):
+            module.unshard()
+            state = module._get_fsdp_state()
+            state._pre_forward_hook_handle.remove()
+            state._post_forward_hook_handle.remove()
+        wrappers = list(filter(_is_fsdp1, modules))
+        inner = {id(m) for wrapper in wrappers for m in wrapper.module.modules()}
+        for wrapper in wrappers:
+            if id(wrapper) not in inner:  # The context is kept, since it must never be left.
+                vars(wrapper)["_summoned"] = wrapper.summon_full_params(wrapper, writeback=False)
+                wrapper._summoned.__enter__()
+            vars(wrapper)["forward"] = wrapper.module
+
     def casts(self, module: Any) -> dict[str, torch.dtype | None]:
         if not _is_fsdp1(module) and not _is_fsdp2(module):
             return {}

@@ -48,6 +48,9 @@ class WatchedModel:
         self._main_grads: dict[int, _C.GradientSite] = {}
 
         layout = survey(root, unwrapped_rule, prefix)
+        self.class_name = type(unwrap(root)).__name__
+        self.weight_count = len(layout.weights)
+        self.replica_count = sum(not weight.copies.is_alone for weight in layout.weights)
         self._weights = [weight.source for weight in layout.weights]
         self.weight_names = {weight.name.removeprefix(prefix) for weight in layout.weights}
         self.weight_names.update(

@@ -1,6 +1,6 @@
 """Serves one request of the `sdcwatch` program, on the node that has the devices.
 
-The argument is the percent-encoded path of the request, a JSON file.
+The argument is the percent-encoded path or URL of the request, a JSON file.
 """
 
 import json
@@ -13,13 +13,16 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 from urllib.parse import unquote_to_bytes
+
+import torch
+from torch import nn
 
 from .. import _C
 from .._capture.tensor_file import OPERANDS, CaptureError, TensorFile
 from .._capture.writer import FORMAT
-from . import bundle, devices, sm_sets, trace
+from . import bundle, devices, factory, job_command, remote, sandbox, sm_sets, trace
 from .factory import NoSuchFunction, import_from
 from .fake_process_group import init_fake_world
 from .kernels import Code
@@ -31,16 +34,36 @@ def _replay_member(request: Any, files: list[TensorFile], index: int, store: Pat
     file = files[index]
     file.check_all()
     device, identity = devices.open_device(request["devices"][index % len(request["devices"])])
-    work: trace.Work
     if file.kind == OPERANDS or file.manifest["kind"] == "operation":
         modules = [import_from(place, "the kernel", place) for place in request["imports"]]
-        work = OperationReplay(file, device, request["tile"], Code(modules, request["runs_source"]))
-    else:
-        manifests = [each.manifest for each in files]
-        present = [manifest["rank"] for manifest in manifests]
-        init_fake_world(file.manifest["rank"], file.manifest["world_size"], present, store)
-        calls = choose_calls(manifests, request["step"])[index]
-        work = StepReplay(file, calls, request["factory"], device, present)
+        code = Code(modules, request["runs_source"])
+        return _run(OperationReplay(file, device, request["tile"], code), request, identity)
+    manifests = [each.manifest for each in files]
+    present = [manifest["rank"] for manifest in manifests]
+    init_fake_world(file.manifest["rank"], file.manifest["world_size"], present, store)
+    calls = choose_calls(manifests, request["step"])[index]
+
+    def replay(models: dict[int, nn.Module], is_the_scripts: bool) -> None:
+        if is_the_scripts:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            job_command.release_from_frameworks()
+        for described in file.manifest["models"]:
+            factory.load(models[described["number"]], described, file, device, is_the_scripts)
+        _run(StepReplay(file, calls, models, device, present), request, identity)
+
+    if request["factory"]:
+        return replay(factory.build(request["factory"], file), False)
+    # The command that the operator has agreed to is in the request, whatever the file says by now.
+    sandbox.confine(store.with_name(f"rank{index}"), Path(request["out"]).parent, len(files) > 1)
+    job_command.run(
+        json.loads(request["commands"][index]),
+        file.manifest,
+        lambda models: _exit_after(lambda: replay(models, True)),
+    )
+
+
+def _run(work: trace.Work, request: Any, identity: dict[str, Any]) -> None:
     if request["locates"]:
         sm_sets.locate(work, request["runs"], identity, Path(request["out"]))
         return
@@ -77,7 +100,11 @@ def _replay(request: Any) -> None:
 
 
 def _as_member(*arguments: Any) -> None:
-    status = _status_of(lambda: _replay_member(*arguments))
+    _exit_after(lambda: _replay_member(*arguments))
+
+
+def _exit_after(work: Callable[[], None]) -> NoReturn:
+    status = _status_of(work)
     sys.stdout.flush()
     os._exit(status)  # Tearing the process groups down could wait for a member that has gone.
 
@@ -97,8 +124,11 @@ def _status_of(work: Callable[[], None]) -> int:
 
 
 def _serve() -> None:
-    path = Path(os.fsdecode(unquote_to_bytes(sys.argv[1])))
-    request = json.loads(path.read_bytes().decode(errors="surrogateescape"))
+    with remote.request_at(os.fsdecode(unquote_to_bytes(sys.argv[1]))) as request:
+        _carry_out(request)
+
+
+def _carry_out(request: Any) -> None:
     if request["release"] != _C.version:
         raise CaptureError(
             f"the program is release {request['release']}, but the package {_C.version}"

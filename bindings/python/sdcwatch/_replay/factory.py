@@ -38,7 +38,7 @@ def import_from(place: str, role: str, given: str) -> ModuleType:
         raise CaptureError(f"cannot import {role} {given}: {error}") from None
 
 
-def build(factory: str, file: TensorFile, device: torch.device) -> dict[int, nn.Module]:
+def build(factory: str, file: TensorFile) -> dict[int, nn.Module]:
     """Calls the factory, `module:function`, and returns its models by their captured numbers."""
     place, _, name = factory.rpartition(":")
     function = getattr(import_from(place, "the factory", factory), name, None)
@@ -55,18 +55,21 @@ def build(factory: str, file: TensorFile, device: torch.device) -> dict[int, nn.
             f"the factory must return {'a module' if count == 1 else f'{count} modules'} "
             f"({classes}), but gave {', '.join(type(model).__name__ for model in models)}"
         )
-    built = {model["number"]: unwrap(models[model["number"]]) for model in described}
-    for model in described:
-        _load(built[model["number"]], model, file, device)
-    return built
+    return {model["number"]: unwrap(models[model["number"]]) for model in described}
 
 
-def _load(root: nn.Module, described: Any, file: TensorFile, device: torch.device) -> None:
-    """Gives a model the weights, modes and casts that the capture describes."""
+def load(
+    root: nn.Module, described: Any, file: TensorFile, device: torch.device, anew: bool
+) -> None:
+    """Gives a model the weights, modes and casts that the capture describes.
+
+    With `anew` each weight becomes a new object, without the hooks that a framework has put on it.
+    """
 
     def mismatch(what: str) -> CaptureError:
+        source = "script" if anew else "factory"
         return CaptureError(
-            f"the factory's model is not the capture's {described['class']}: {what}"
+            f"the {source}'s model is not the capture's {described['class']}: {what}"
         )
 
     places = {name: (owner, key) for name, owner, key in named_weights(root)}
@@ -78,7 +81,7 @@ def _load(root: nn.Module, described: Any, file: TensorFile, device: torch.devic
         if (sizes := list(_C.local_part(weight).shape)) != form["sizes"]:
             raise mismatch(f"its {name} has sizes {sizes}, not {form['sizes']}")
         values = restore(form, file, device, moves_cpu_tensors=True)
-        loaded[id(weight)] = parameter = _with_values(weight, values)
+        loaded[id(weight)] = parameter = _with_values(weight, values, anew)
         parameter.requires_grad_(form["requires_grad"])
         if "main_grad" in form:  # Megatron's layers may add to it themselves.
             dtype = decode({"torch": form["main_grad"]}, [], device)
@@ -89,7 +92,7 @@ def _load(root: nn.Module, described: Any, file: TensorFile, device: torch.devic
             if name not in described["unused"]:
                 raise mismatch(f"it has a weight {name}, which the capture lacks")
             zeros = torch.zeros_like(_C.local_part(weight), device=device)
-            loaded[id(weight)] = _with_values(weight, zeros)
+            loaded[id(weight)] = _with_values(weight, zeros, anew)
         owner._parameters[key] = loaded[id(weight)]
     evaluating = set(described["evaluating"])
     for name, module in walk(root):
@@ -97,10 +100,10 @@ def _load(root: nn.Module, described: Any, file: TensorFile, device: torch.devic
     casts.install(root, described.get("casts", {}), device)
 
 
-def _with_values(weight: Any, values: Tensor) -> nn.Parameter:
+def _with_values(weight: Any, values: Tensor, anew: bool) -> nn.Parameter:
     """A parameter like `weight` that holds `values`. Where it can, it is the same object, since
     the model may refer to that in other ways too."""
-    if type(weight) is nn.Parameter and not weight.is_meta:
+    if type(weight) is nn.Parameter and not weight.is_meta and not anew:
         weight.data = values
         return weight
     parameter = nn.Parameter(distributed_like(weight, values), weight.requires_grad)

@@ -38,3 +38,18 @@ def init_fake_world(rank: int, world_size: int, present: list[int], store: Path)
     )
     # The factory may be the job's own set-up code.
     dist.init_process_group = lambda *_args, **_kwargs: None
+    if len(present) != world_size:
+        _keep_own_objects()
+
+
+def _keep_own_objects() -> None:
+    """What the fake backend leaves in a buffer cannot be unpickled or compared."""
+
+    def all_gather_object(gathered: list[Any], own: Any, *_args: Any, **_kwargs: Any) -> None:
+        gathered[:] = [own] * len(gathered)
+
+    vars(dist).update(
+        all_gather_object=all_gather_object,
+        broadcast_object_list=lambda *_args, **_kwargs: None,
+        _verify_params_across_processes=lambda *_args, **_kwargs: None,
+    )

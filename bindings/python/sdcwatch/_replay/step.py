@@ -17,7 +17,6 @@ from .._capture.values import decode, outputs_in, restore, tensors_in
 from .._capture.weights import named_buffers, named_weights
 from .._frameworks.dtensor import distributed_like
 from .._model.wrappers import walk
-from .factory import build
 from .tracer import Tracer
 
 
@@ -46,7 +45,7 @@ class StepReplay:
         self,
         file: TensorFile,
         calls: list[Any],
-        factory: str,
+        models: dict[int, nn.Module],
         device: torch.device,
         present: list[int],
     ) -> None:
@@ -54,7 +53,7 @@ class StepReplay:
         self.file = file
         self.device = device
         self._calls = calls
-        self._models = build(factory, file, device)
+        self._models = models
         self._peak = 0.0
         self._saw_site = False
         self._prefixes = {model["number"]: model["prefix"] for model in manifest["models"]}

@@ -17,7 +17,7 @@ def optimizer_made(optimizer: Optimizer) -> None:
     """
     global _started_in
     if Session.current is None and _started_in != os.getpid():
-        Session([], [], Settings.read({}))
+        Session([], [], Settings.read({}, is_automatic=True))
     _started_in = os.getpid()  # A watcher that the script has closed stays closed.
     if Session.current is not None and Session.current.is_automatic:
         Session.current.steps.known.add(optimizer)

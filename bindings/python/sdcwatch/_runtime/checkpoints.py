@@ -172,6 +172,13 @@ class CheckpointTracker:
                 if recent == path:
                     return self._restamp(Save(step, saver, recent, Extent.part))
 
+    def note_copy(self, source: Any, target: Any) -> None:
+        """Logs that a folder with a recent save has been copied to where the job resumes from."""
+        old, new = _absolute(source), _absolute(target)
+        steps = [step for step, path in list(self._recent) if old and _is_within(path, old)]
+        if steps and new:
+            self.end(self._begin(Save(steps[-1], Saver.file, new, Extent.entry_point)))
+
     def note_buffer(self, buffer: io.BytesIO) -> None:
         """Takes a checkpoint that has been saved to memory, and may be written to a file next."""
         with self._recorder.errors_as_gaps:

@@ -13,6 +13,7 @@ from .. import _C
 from .._model.ranks import Ranks
 from .._torch.dynamo import dynamo_skip_recursive
 from .settings import Settings, in_job
+from .store import SpoolUser
 
 # Holds the watched process's id and world size, so that programs which it starts stay out.
 _OWNER = "_SDCWATCH_OWNER"
@@ -28,6 +29,7 @@ class RankRecorder:
         self.gpu = -1  # The index of the watched GPU, or -1 for none.
         self.errors_as_gaps = ErrorsAsGaps(self, _C.CostPart.other)
         self._settings = settings
+        self._spool_user: SpoolUser | None = None
         self._groups: dict[tuple[int, ...], _C.Group] = {}
         self._early_gaps: list[str] = []  # From before the monitor was made.
 
@@ -40,6 +42,9 @@ class RankRecorder:
         if not self._settings.first_step_given:
             config.first_step = steps_taken
         config.software = _software()
+        if config.store_url:
+            with self.errors_as_gaps:
+                self._spool_user = SpoolUser(config.store_url, config.out)
         try:
             self.monitor = _C.TorchMonitor(config, gpu := _gpu_of(weights))
             self.gpu = gpu
@@ -66,6 +71,8 @@ class RankRecorder:
             _C.follow_writes_for(None)
             self.monitor.close()
             os.environ.pop(_OWNER, None)
+        if self._spool_user is not None:
+            self._spool_user.close()
 
     def may_checkpoint(self) -> bool:
         return self.monitor is None or self.monitor.may_checkpoint()

@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from multiprocessing.util import Finalize
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import _sdcwatch_loads
 import torch
@@ -30,6 +30,8 @@ from .._torch import module_hooks
 from .._torch.dynamo import dynamo_skip_recursive
 from .._torch.optimizer_hooks import OptimizerHooks
 from .._torch.patching import Patcher
+from . import banner
+from .admission import AdmissionCheck
 from .checkpoints import CheckpointTracker
 from .graphs import GraphTracker
 from .hook_liveness import HookLivenessCheck
@@ -61,6 +63,7 @@ class Session:
         self.checkpoints = CheckpointTracker(self.recorder, self.weights, self.models.has_weight)
         self.checkpoints.guards_saves = settings.config.stops
         self._settings = settings
+        self._admission = AdmissionCheck(settings.config)
         self._liveness = HookLivenessCheck(self.recorder, bool(settings.activations))
         self._patcher = Patcher(self, PATCHES, self.recorder.note_gap)
         self._hooks: list[RemovableHandle] = []
@@ -125,6 +128,7 @@ class Session:
     @dynamo_skip_recursive
     def before_framework_step(self) -> None:
         """Records the weights that the step will overwrite from their master copies."""
+        self._stop_if_refused()
         self.recorder.flush_scans()
         with self.recorder.errors_as_gaps:
             for model in self.models:
@@ -133,6 +137,7 @@ class Session:
     @dynamo_skip_recursive
     def before_weights_change(self, optimizer: Optimizer | None = None) -> None:
         """`optimizer` is about to step, inside no other."""
+        self._stop_if_refused()
         self.recorder.flush_scans()
         if self.models.capturer is not None:
             self.models.capturer.before_update()
@@ -150,6 +155,7 @@ class Session:
         """
         if (monitor := self.start()) is None:
             return
+        self._stop_if_refused()
         try:
             if self.models.capturer is not None:
                 with self.recorder.errors_as_gaps:
@@ -165,6 +171,9 @@ class Session:
             if state_is_current:
                 self._liveness.end_step(monitor, replayed_graph)
             self.follow_compiled_kernels(monitor)
+            if self._steps_ended == 0 and monitor.rank == 0 and self.models:
+                line = banner.describe(list(self.models), monitor, self._settings.config)
+                print(f"sdcwatch: {line}\n", end="", file=sys.stderr)
             if self._steps_ended % _RESCAN_STEPS == 0:
                 self.models.recheck_frozen()
                 self._patcher.apply()
@@ -173,11 +182,7 @@ class Session:
             self.is_exiting_on_error = False
             monitor.end_step()
             if monitor.should_stop():
-                self.close()
-                if not self.recorder.may_checkpoint():
-                    self.checkpoints.guards_saves = True
-                    Patcher(self, SAVERS, lambda gap: None).open()
-                raise announce_stop("on all ranks after the same step")
+                self._stop("on all ranks after the same step")
         custom_ops.show_to_census(_C.is_taking_census())
         if self._settings.on_proof is not None:
             for proof in monitor.take_proofs():
@@ -206,6 +211,7 @@ class Session:
             if self.models.capturer is not None:
                 self.models.capturer.close()
         self.detach()
+        self._admission.close()
         self.recorder.close()
 
     def detach(self) -> None:
@@ -228,6 +234,23 @@ class Session:
             if count != self._compiled_kernels:
                 self._compiled_kernels = count
                 monitor.seek_twins()
+
+    def _stop_if_refused(self) -> None:
+        is_refused = False
+        if (monitor := self.recorder.monitor) is not None and not self._admission.is_settled:
+            with self.recorder.errors_as_gaps:
+                is_refused = not self.steps.is_capturing_graph and self._admission.must_stop(
+                    monitor
+                )
+        if is_refused:
+            self._stop("before its first update")
+
+    def _stop(self, when: str) -> NoReturn:
+        self.close()
+        if not self.recorder.may_checkpoint():
+            self.checkpoints.guards_saves = True
+            Patcher(self, SAVERS, lambda gap: None).open()
+        raise announce_stop(when)
 
     def _on_first_call(self, module: nn.Module) -> None:
         if torch.compiler.is_compiling():

@@ -1,11 +1,11 @@
 """Hands a watcher's arguments to the extension's table of settings. A variable overrides each."""
 
 import contextlib
-import difflib
 import os
-import re
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
@@ -43,9 +43,6 @@ class Options(TypedDict, total=False):
     max_log_bytes: int
     ring_records: int
 
-
-# Kubernetes sets these in every pod, for each service whose name starts with sdcwatch.
-_SERVICE_LINK = re.compile(r"SDCWATCH_(\w+_)?(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT(_\d+_\w+)?)")
 
 is_disabled = _C.is_disabled
 
@@ -93,12 +90,20 @@ class Settings:
     captures: CaptureSettings | None
 
     @staticmethod
-    def read(options: Mapping[str, Any]) -> "Settings":
-        """Raises `ConfigError` for an unknown name or a bad value, in either place."""
-        _require_known("setting", options, _C.setting_names)
-        ours = (name for name in os.environ if name.startswith("SDCWATCH_"))
-        variables = (name for name in ours if not _SERVICE_LINK.fullmatch(name))
-        _require_known("variable", variables, _C.variable_names)
+    def read(options: Mapping[str, Any], is_automatic: bool = False) -> "Settings":
+        """Raises `ConfigError` for an unknown name or a bad value, in either place.
+
+        A job that is watched automatically would go on unwatched, so there an unknown variable
+        costs only a warning.
+        """
+        for name in options:
+            _C.require_setting(name)
+        try:
+            _C.require_known_variables()
+        except ConfigError as error:
+            if not is_automatic:
+                raise
+            print(f"sdcwatch: warning: passing over an {error}\n", end="", file=sys.stderr)
 
         config = _C.Config()
         for name, value in options.items():
@@ -107,6 +112,8 @@ class Settings:
         if in_job():
             config.rank, config.world_size = dist.get_rank(), dist.get_world_size()
         config.complete()
+        if config.store_url and find_spec("boto3") is None:
+            raise ConfigError("evidence in an object store needs boto3; pip install boto3")
         action = options.get("on_fault")
         patterns = config.activations
         return Settings(
@@ -142,15 +149,3 @@ def _as_text(value: Any) -> str:
     with contextlib.suppress(AttributeError, RuntimeError, ValueError):
         value = value.item()
     return str(int(value) if isinstance(value, bool) else value)
-
-
-def _require_known(what: str, names: Iterable[str], known: list[str]) -> None:
-    for name in names:
-        if name not in known:
-            # Their common prefix would make all variables look alike.
-            short = {k.removeprefix("SDCWATCH_").lower(): k for k in known}
-            near = difflib.get_close_matches(
-                name.removeprefix("SDCWATCH_").lower(), short, n=1, cutoff=0.5
-            )
-            hint = f"did you mean {short[near[0]]}?" if near else f"there are {', '.join(known)}"
-            raise ConfigError(f"unknown {what} {name}; {hint}")

@@ -15,11 +15,21 @@ namespace sdcwatch::detail {
 /// that of a launch beside it does.
 class Analysis {
  public:
-  /// A finding so far, and whether its attempt is live.
-  using LiveFinding = std::pair<Finding, bool>;
+  /// A finding so far. `logs` is valid until the next `refresh` or `choose`.
+  struct LiveFinding {
+    Finding finding;
+    const Attempt* logs;
+    bool is_live;
+  };
 
   Analysis(const std::filesystem::path& path, std::string job, unsigned threads)
       : folder_(path, job), job_(std::move(job)), workers_(threads) {}
+
+  /// Turns to another job of the folder. What has been judged is kept.
+  void choose(std::string job) {
+    job_ = std::move(job);
+    regroup();
+  }
 
   /// Lists the folder, and returns true if a new log of the job has appeared. Its attempt is then
   /// judged again from the start.
@@ -89,19 +99,87 @@ class Analysis {
     for (std::size_t number = 0; number < own_.size(); ++number) {
       const State& state = states_[own_[number]];
       if (!state.verdict && !state.judge) continue;
-      for (const Finding& finding :
-           state.verdict ? state.verdict->findings : state.judge->findings())
-        all.emplace_back(finding, is_live(own_[number])).first.attempt = static_cast<int>(number);
+      for (Finding finding : state.verdict ? state.verdict->findings : state.judge->findings()) {
+        finding.attempt = static_cast<int>(number);
+        all.push_back({std::move(finding), &attempts_[own_[number]], is_live(own_[number])});
+      }
     }
     return all;
   }
 
-  /// Judges all that is left, and calls `on_step` after each round. Call it once, and last. Throws
-  /// `EvidenceError` if the folder does not hold exactly one job.
+  /// The job's last attempt. Null until it has one.
+  [[nodiscard]] const Attempt* latest() const noexcept {
+    return own_.empty() ? nullptr : &attempts_[own_.back()];
+  }
+
+  /// The attempt, of any job, whose rank 0 has this run id. Null if its log has not been found.
+  [[nodiscard]] const Attempt* attempt_of(std::uint64_t run) const noexcept {
+    const auto found = std::ranges::find(attempts_, run,
+                                         [](const Attempt& logs) { return logs[0]->identity.run; });
+    return found != attempts_.end() ? &*found : nullptr;
+  }
+
+  /// Where the weights of an attempt came from. It judges only the attempts that bear on that.
+  AttemptStart start_of(const Attempt& logs) {
+    Snapshots snapshots;
+    snapshots[index_of(logs)];
+    Origins origins = make_origins(&snapshots);
+    const JudgedJob job = JobBuilder(origins, {index_of(logs)}, false).build();
+    return job.starts[static_cast<std::size_t>(std::ranges::find(job.attempts, logs) -
+                                               job.attempts.begin())];
+  }
+
+  /// The findings of the earlier attempts that have used one of this one's devices. Another job's
+  /// count only if a judge has followed it, since the folder may be a whole site's.
+  std::vector<Finding> findings_before(const Attempt& logs) {
+    std::set<std::string> devices;
+    for (const auto& log : logs) devices.insert(device_of(log->identity));
+    const auto is_shared = [&](const auto& log) {
+      return devices.contains(device_of(log->identity));
+    };
+    Snapshots snapshots;
+    const Origins origins = make_origins(&snapshots);
+    std::vector<Finding> all;
+    for (std::size_t index = 0, end = index_of(logs); index < end; ++index) {
+      if (std::ranges::none_of(attempts_[index], is_shared)) continue;
+      const bool is_judged = states_[index].verdict || states_[index].judge;
+      const auto stored = is_judged ? std::nullopt : Judgements(attempts_[index]).stored_findings();
+      AttemptVerdict verdict;
+      if (!stored && (is_judged || is_same_job(origins.who(index), logs[0]->identity))) {
+        verdict = origins.verdict(index);
+      } else {
+        verdict.findings = stored.value_or(std::vector<Finding>());
+        add_diagnoses(verdict, attempts_[index], folder_.diagnoses());
+      }
+      std::ranges::move(verdict.findings, std::back_inserter(all));
+    }
+    return all;
+  }
+
+  /// The job as it would be judged if its live attempts ended at the steps judged so far.
+  JudgedJob so_far() {
+    Snapshots snapshots;
+    return build(make_origins(&snapshots));
+  }
+
+  /// Judges all that is left, and calls `on_step` after each round. Throws `EvidenceError` if the
+  /// folder does not hold exactly one job.
   JudgedJob finish(std::function<void(Step)> on_step = {}) {
-    folder_.require_job();
     on_step_ = std::move(on_step);
-    Origins origins = make_origins();
+    return build(make_origins());
+  }
+
+ private:
+  /// The verdicts so far on live attempts, by index.
+  using Snapshots = std::map<std::size_t, AttemptVerdict>;
+
+  [[nodiscard]] std::size_t index_of(const Attempt& logs) const {
+    return static_cast<std::size_t>(std::ranges::find(attempts_, logs) - attempts_.begin());
+  }
+
+  JudgedJob build(Origins origins) {
+    if (own_.empty() || job_.empty()) folder_.require_job();
+    if (own_.empty()) throw EvidenceError(fmt::format("the log of job '{}' is gone", job_));
     JudgedJob job = JobBuilder(origins, own_, job_.empty()).build();
     job.diagnoses = folder_.diagnoses();
     if (const std::set<std::string>& files = folder_.unreadable(); !files.empty()) {
@@ -113,7 +191,6 @@ class Analysis {
     return job;
   }
 
- private:
   /// How far an attempt is: it has a judge, then a verdict.
   struct State {
     std::unique_ptr<FileJudge> judge{};
@@ -133,15 +210,24 @@ class Analysis {
     return index == own_.back() || states_[index].has_grown;
   }
 
-  Origins make_origins() {
-    return {attempts_,
-            [this](std::size_t index) -> const AttemptVerdict& {
-              AttemptVerdict& verdict = verdict_of(index);
-              if (!std::exchange(states_[index].has_diagnoses, true))
-                add_diagnoses(verdict, attempts_[index], folder_.diagnoses());
-              return verdict;
-            },
-            folder_.decisions()};
+  /// With `snapshots`, live attempts are not judged to their end.
+  Origins make_origins(Snapshots* snapshots = nullptr) {
+    return {
+        attempts_,
+        [this, snapshots](std::size_t index) -> const AttemptVerdict& {
+          if (snapshots != nullptr && snapshots->contains(index)) return snapshots->at(index);
+          if (snapshots != nullptr && !own_.empty() && is_live(index) && !states_[index].verdict) {
+            judge_of(index);
+            AttemptVerdict& so_far = (*snapshots)[index] = states_[index].judge->as_if_closed();
+            add_diagnoses(so_far, attempts_[index], folder_.diagnoses());
+            return so_far;
+          }
+          AttemptVerdict& verdict = verdict_of(index);
+          if (!std::exchange(states_[index].has_diagnoses, true))
+            add_diagnoses(verdict, attempts_[index], folder_.diagnoses());
+          return verdict;
+        },
+        folder_.decisions()};
   }
 
   /// Sorts the logs into attempts anew, and returns whether the job's have changed.

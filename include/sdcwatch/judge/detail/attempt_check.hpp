@@ -46,8 +46,10 @@ class AttemptCheck {
   virtual void end_step(Step /*step*/) {}
   /// May be called between any two rounds, and must change nothing.
   virtual void add_episodes(std::vector<FindingSet::Episode>& /*all*/) const {}
-  /// Called once, after the last round, to add the check's coverage, gaps and doubts.
-  virtual void finish(AttemptVerdict& /*verdict*/) {}
+  /// Adds the check's coverage, gaps and doubts so far. May be called between any two rounds.
+  virtual void add_to(AttemptVerdict& /*verdict*/) const {}
+  /// Called once, after the last round and before the last `add_to`.
+  virtual void finish() {}
 
  protected:
   /// How many checks a rank has had in a step so far, on average.

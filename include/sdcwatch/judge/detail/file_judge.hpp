@@ -36,6 +36,12 @@ class FileJudge {
     return verdict.findings;
   }
 
+  [[nodiscard]] AttemptVerdict as_if_closed() {
+    AttemptVerdict verdict = judge_.as_if_closed();
+    judgements_.recall(verdict);
+    return verdict;
+  }
+
   /// Call it now and then while the job runs. It does nothing unless more steps have been judged.
   void store() {
     if (std::exchange(stored_step_, judge_.step()) == judge_.step() || is_closed()) return;

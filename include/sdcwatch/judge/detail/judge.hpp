@@ -125,6 +125,16 @@ class Judge {
     return verdict;
   }
 
+  /// The verdict as it would be if the logs were closed after the steps so far.
+  [[nodiscard]] AttemptVerdict as_if_closed() const {
+    AttemptVerdict verdict = outline_with_checks();
+    std::erase_if(verdict.gaps, [](const Gap& gap) { return gap.kind == "not_closed"; });
+    add_findings(verdict);
+    add_final_doubts(verdict, state_.by_rank);
+    verdict.history = history_;
+    return verdict;
+  }
+
   /// Judges all that is left. Call it once.
   AttemptVerdict finish() {
     while (advance(false)) {
@@ -134,14 +144,8 @@ class Judge {
     state_.is_finished = true;
     judge_round();
 
-    AttemptVerdict verdict = outline();
-    for (const Shard& shard : shards_)
-      verdict.tallies[Check::kStatistics].merge(shard.outliers.tally());
-    // Only the stages of a pipeline are known to have no peers by design.
-    if (!state_.names.has_pipeline) verdict.tallies[Check::kStatistics].peerless = 0;
-    for (const auto& check : checks_) check->finish(verdict);
-    if (const std::uint64_t omitted = state_.findings.omitted(); omitted != 0)
-      verdict.add_gap("too_many_findings", fmt::format("{} later events are not listed", omitted));
+    for (const auto& check : checks_) check->finish();
+    AttemptVerdict verdict = outline_with_checks();
     blame_aborts_on_software(verdict.last_step);
 
     add_findings(verdict);
@@ -239,6 +243,18 @@ class Judge {
     verdict.replicas_agreed = state_.replicas_agreed();
     verdict.gaps = find_gaps(state_.by_rank, verdict.last_step, verdict.last_recorded);
     add_drop_doubts(verdict, cursors_);
+    return verdict;
+  }
+
+  [[nodiscard]] AttemptVerdict outline_with_checks() const {
+    AttemptVerdict verdict = outline();
+    for (const Shard& shard : shards_)
+      verdict.tallies[Check::kStatistics].merge(shard.outliers.tally());
+    // Only the stages of a pipeline are known to have no peers by design.
+    if (!state_.names.has_pipeline) verdict.tallies[Check::kStatistics].peerless = 0;
+    for (const auto& check : checks_) check->add_to(verdict);
+    if (const std::uint64_t omitted = state_.findings.omitted(); omitted != 0)
+      verdict.add_gap("too_many_findings", fmt::format("{} later events are not listed", omitted));
     return verdict;
   }
 

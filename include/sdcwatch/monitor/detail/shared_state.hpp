@@ -13,6 +13,7 @@
 #include <sdcwatch/monitor/detail/drain/check_log.hpp>
 #include <sdcwatch/monitor/detail/drain/drain_handle.hpp>
 #include <sdcwatch/monitor/detail/drain/inbox.hpp>
+#include <sdcwatch/monitor/detail/drain/rank_totals.hpp>
 #include <sdcwatch/monitor/detail/observe/flight_recorder.hpp>
 #include <sdcwatch/monitor/detail/record/device.hpp>
 #include <sdcwatch/monitor/detail/record/name_table.hpp>
@@ -61,6 +62,7 @@ struct SharedState {
   DropCounters drops;
   CheckLog check_log;  ///< From the verifier to the log.
   Inbox inbox;         ///< From the drain back to the verifier.
+  RankTotals totals;
   Control control;
   Budget budget;
   FlightRecorder flight_recorder;

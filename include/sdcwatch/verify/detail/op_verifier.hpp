@@ -186,6 +186,7 @@ class OpVerifier final : public StepFollower {
     tracker_.twins.begin_step(step + 1, has_arena_ && steps_ended_ >= 3);
     sampler_->watch_twins([&](const KernelKind& kind) { return tracker_.twins.watches(kind); });
     sampler_->await(tracker_.awaited());
+    log_onsets(step);
     if (picked_ != 0 || tracker_.stats.nanoseconds != 0 || step % 64 == 0) log_stats(step);
     if (steps_ended_ == 8 || steps_ended_ == 32 || steps_ended_ % 256 == 0) log_kernels(step);
   }
@@ -205,6 +206,7 @@ class OpVerifier final : public StepFollower {
     tracker_.twins.begin_step(0, false);
     sampler_->begin_step(0, {}, {});
     const std::uint64_t step = std::max(shared_.step.load(), shared_.config.first_step + 1) - 1;
+    log_onsets(step);
     log_stats(step);
     log_kernels(step);
   }
@@ -359,9 +361,9 @@ class OpVerifier final : public StepFollower {
   }
 
   void begin_step(std::uint64_t step) {
-    const Allowance allowance{given_verify(shared_.config), shared_.budget.plan().verify_ns,
-                              shared_.config.budget / 10,
-                              [&](double own) { return shared_.control.verify(step, own); }};
+    const Allowance allowance{
+        given_verify(shared_.config), shared_.budget.plan().verify_ns, shared_.config.budget / 10,
+        [&](double own) { return shared_.control.verify(step, own); }, shared_.control.has_proof()};
     if (allowance.raise(allowance.given.value_or(allowance.blind)) > 0 && !recorder_->closed())
       is_active_ = true;
     sampler_->begin_step(step, allowance, shared_.inbox.take_anomaly());
@@ -374,6 +376,10 @@ class OpVerifier final : public StepFollower {
     };
     sampler_->take_entries(log);
     unreached_.take_entries(log);
+  }
+
+  void log_onsets(std::uint64_t step) {
+    sampler_->take_onsets(step, [&](const OnsetEntry& onset) { shared_.check_log.add(onset); });
   }
 
   void log_stats(std::uint64_t step) {

@@ -8,6 +8,7 @@
 #include "programs.hpp"
 #include "site/fleet/clock.hpp"
 #include "site/fleet/ingest/trust.hpp"
+#include "store/evidence.hpp"
 
 namespace sdcwatch::fleet {
 namespace {
@@ -88,12 +89,15 @@ class AcceptanceTest {
         failed.insert(entry.evidence.begin(), entry.evidence.end());
     }
     for (const auto& [folder, family] : families) {
-      const std::filesystem::path kept = std::filesystem::path(folder) / "captures";
+      const cli::Evidence evidence(folder);
+      evidence.sync(cli::Fetch::kLogs);
+      const std::filesystem::path kept = cli::capture_folder(evidence.path());
       for (const std::filesystem::path& path :
            exists(kept) ? cli::find_captures(kept) : std::vector<std::filesystem::path>()) {
         detail::CaptureInfo capture = cli::read_capture(path);
         const auto is_own = [&](const auto& member) { return runs.contains(run_id(member.who)); };
-        if (failed.contains(path) || std::ranges::any_of(capture.members, is_own))
+        capture.path = cli::with_urls(capture.path);
+        if (failed.contains(capture.path) || std::ranges::any_of(capture.members, is_own))
           add(std::move(capture), family);
       }
     }

@@ -5,13 +5,11 @@
 
 #include <fnmatch.h>
 
+#include "common/exit_status.hpp"
 #include "common/text.hpp"
 #include "site/fleet/dispatch/scheduler.hpp"
 
 namespace sdcwatch::fleet {
-
-/// The status with which a site's command asks to be run again later: EX_TEMPFAIL of sysexits.h.
-inline constexpr int kTryLater = 75;
 
 /// How a site's command has ended.
 struct SiteCommandResult {

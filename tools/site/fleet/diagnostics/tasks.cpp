@@ -51,9 +51,14 @@ class TaskRunner {
         return end(replayed.verdict, replayed.detail, replayed.captures);
       }
       // There may have been no capture. Ask the job for one, in case it is still running.
-      if (task_.attempts == 1 && !factory_for(settings_, source.family).empty())
-        detail::ControlFile(source.folder, source.job)
+      if (task_.attempts == 1 && !factory_for(settings_, source.family).empty()) {
+        const cli::Evidence evidence(source.folder);
+        detail::EvidenceFolder files(evidence.path(), source.job);
+        files.refresh();
+        detail::ControlFile(evidence.path(), files.attempts().back()[0]->identity)
             .append("suspect", static_cast<std::uint64_t>(source.rank));
+        evidence.sync();
+      }
     } catch (const LedgerError&) {
       throw;
     } catch (const std::runtime_error& error) {
@@ -69,7 +74,7 @@ class TaskRunner {
     if (!begin()) return;
     const SiteCommandResult result =
         run_site_command(settings_, settings_.diagnostics, task_.node, task_.card);
-    if (result.status == kTryLater || cli::is_interrupted) return try_later(result.summary);
+    if (result.status == cli::kTryAgain || cli::is_interrupted) return try_later(result.summary);
     end(result.status == 0 ? "passed" : "failed", result.summary);
   }
 

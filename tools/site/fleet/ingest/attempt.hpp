@@ -118,7 +118,7 @@ class FollowedAttempt {
   /// A hash of the folder, the logs' sizes and the diagnoses, which changes whenever there is more
   /// to judge.
   [[nodiscard]] std::string fingerprint() const {
-    std::uint64_t hash = detail::hash_text(folder_);
+    std::uint64_t hash = detail::hash_text(cli::with_urls(folder_));
     std::error_code ignored;
     for (const auto& run : runs_) {
       for (const auto& [number, path] : run->segments)
@@ -133,7 +133,7 @@ class FollowedAttempt {
                                         const detail::AttemptVerdict& verdict,
                                         const Admission& admission) const {
     AttemptReport report = Attribution(judge, runs_, admission, now()).report(verdict);
-    report.folder = cli::as_utf8(folder_);
+    report.folder = cli::as_utf8(cli::with_urls(folder_));
     return report;
   }
 

@@ -14,6 +14,7 @@
 #include <optional>
 #include <sdcwatch/error.hpp>
 
+#include "common/spool_names.hpp"
 #include "site/fleet/settings.hpp"
 
 namespace sdcwatch::fleet {
@@ -45,12 +46,15 @@ class FileOwners {
   /// `Untrusted` if no one owner can be named.
   [[nodiscard]] std::optional<std::string> of(const std::filesystem::path& file,
                                               const Reader& read) const {
-    const std::string& path = file.native();
+    // A file from an object store is a copy that this program has made, so only its URL tells.
+    const std::string path = cli::with_urls(file);
+    const bool is_copy = path != file.native();
     const bool is_trusted = std::ranges::any_of(folders_, [&](const std::string& folder) {
       return path.starts_with(folder + '/') ||
              fnmatch(folder.c_str(), path.c_str(), FNM_PATHNAME | FNM_LEADING_DIR) == 0;
     });
-    if (!is_trusted && namespaces_.empty() && !needs_namespaces_) return user_of(file, read);
+    if (!is_trusted && !is_copy && namespaces_.empty() && !needs_namespaces_)
+      return user_of(file, read);
     read(file);
     if (is_trusted) return std::nullopt;
     const std::size_t end = path.find('/', namespaces_.size());
@@ -99,7 +103,8 @@ class FileOwners {
 
   static std::string without_links(const std::string& folder) {
     std::error_code ignored;
-    const std::string path = std::filesystem::weakly_canonical(folder, ignored);
+    const bool is_url = folder.find("://") != std::string::npos;
+    const std::string path = is_url ? "" : std::filesystem::weakly_canonical(folder, ignored);
     const std::string& known = path.empty() ? folder : path;
     return known.substr(0, known.find_last_not_of('/') + 1);
   }

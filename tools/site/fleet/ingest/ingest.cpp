@@ -25,7 +25,7 @@ std::string store_health_report(Database& ledger, Trust& trust, const std::files
   try {
     health::Report report = health::read_report(path);
     std::string refusal = trust.refusal_of(ledger, path, report);
-    if (refusal.empty()) store_report(ledger, report, cli::as_utf8(folder), now());
+    if (refusal.empty()) store_report(ledger, report, cli::as_utf8(cli::with_urls(folder)), now());
     return refusal;
   } catch (const EvidenceError& error) {
     return error.what();
@@ -36,7 +36,10 @@ std::string store_health_report(Database& ledger, Trust& trust, const std::files
 
 void ingest(Database& ledger, Trust& trust, const std::string& folder, const std::string& job,
             Ingested& total) {
-  const std::string path = std::filesystem::weakly_canonical(std::filesystem::absolute(folder));
+  const cli::Evidence evidence(folder);
+  evidence.sync(cli::Fetch::kLogs);
+  const std::string path =
+      std::filesystem::weakly_canonical(std::filesystem::absolute(evidence.path()));
   detail::EvidenceFolder files(path, job);
   files.refresh();
   std::vector<detail::Attempt> attempts = files.all_attempts();
@@ -71,6 +74,10 @@ void ingest(Database& ledger, Trust& trust, const std::string& folder, const std
 Words matching_folders(const Words& patterns) {
   std::set<std::string> folders;
   for (const std::string& pattern : patterns) {
+    if (pattern.find("://") != std::string::npos) {
+      for (std::string& url : cli::Evidence::matching(pattern)) folders.insert(std::move(url));
+      continue;
+    }
     std::error_code ignored;
     const auto add = [&](const std::filesystem::path& path) {
       if (is_directory(path, ignored)) folders.insert(canonical(path, ignored));
@@ -85,7 +92,7 @@ Words matching_folders(const Words& patterns) {
 }
 
 /// Lists the folder again. Attempts whose runs are unchanged keep their judges.
-void Ingester::list(const std::string& path, Folder& folder) {
+void Ingester::list(Folder& folder) {
   folder.listed_at = now();
   folder.problem.clear();
   try {
@@ -102,7 +109,7 @@ void Ingester::list(const std::string& path, Folder& folder) {
     if (known != folder.attempts.end() && known->second.runs() == runs) {
       attempts.insert(folder.attempts.extract(known));
     } else {
-      attempts.try_emplace(key, path, runs, workers_, trust_);
+      attempts.try_emplace(key, folder.evidence.path(), runs, workers_, trust_);
       folder.busy_at = now();
     }
     attempts.at(key).set_diagnoses(diagnoses_of(runs, folder.files));
@@ -110,15 +117,16 @@ void Ingester::list(const std::string& path, Folder& folder) {
   folder.attempts = std::move(attempts);
 }
 
-void Ingester::follow_health(Database& ledger, const std::string& path, Folder& folder) {
+void Ingester::follow_health(Database& ledger, Folder& folder) {
   std::map<std::filesystem::path, std::filesystem::file_time_type> taken;
   for (const std::filesystem::path& report : folder.files.health_reports()) {
     std::error_code ignored;
     const auto written = last_write_time(report, ignored);
     const auto known = folder.reports.find(report);
-    const std::string problem = known != folder.reports.end() && known->second == written
-                                    ? ""
-                                    : store_health_report(ledger, trust_, report, path);
+    const std::string problem =
+        known != folder.reports.end() && known->second == written
+            ? ""
+            : store_health_report(ledger, trust_, report, folder.evidence.path());
     if (problem.empty()) {
       taken[report] = written;
     } else {
@@ -128,25 +136,55 @@ void Ingester::follow_health(Database& ledger, const std::string& path, Folder& 
   folder.reports = std::move(taken);
 }
 
+/// Brings `folders_` in line with the settings, and those in object stores up to date.
+void Ingester::find_folders(Progress& progress) {
+  std::set<std::string> places;
+  bool is_whole = true;
+  for (const std::string& pattern : settings_.evidence) {
+    try {
+      for (const std::string& place : matching_folders({pattern})) {
+        places.insert(place);
+        if (!folders_.contains(place)) folders_.emplace(place, Folder{cli::Evidence(place)});
+      }
+    } catch (const std::runtime_error& error) {
+      progress.problems.emplace_back(error.what());
+      is_whole = false;
+    }
+  }
+  if (is_whole && places.empty())
+    progress.problems.emplace_back("no folder matches the setting evidence");
+  std::erase_if(folders_,
+                [&](const auto& entry) { return is_whole && !places.contains(entry.first); });
+  std::vector<const cli::Evidence*> stored;
+  for (auto& [place, folder] : folders_) {
+    // An idle folder whose logs are mostly deleted is listed afresh, to free the memory that it
+    // holds for them.
+    if (now() - folder.busy_at > seconds(settings_.patience_seconds) &&
+        folder.files.is_mostly_gone())
+      folder = Folder{folder.evidence};
+    if (folder.evidence.is_in_store()) stored.push_back(&folder.evidence);
+  }
+  try {
+    std::ranges::move(cli::Evidence::sync_all(stored), std::back_inserter(progress.problems));
+  } catch (const std::runtime_error& error) {
+    progress.problems.emplace_back(error.what());
+  }
+}
+
 Ingester::Progress Ingester::follow(Database& ledger) {
   constexpr Time kIdleListInterval = 60'000;
   const Time patience = seconds(settings_.patience_seconds);
-  const Words paths = matching_folders(settings_.evidence);
-  // An idle folder whose logs are mostly deleted is dropped and listed afresh, to free the memory
-  // that it holds for them.
-  std::erase_if(folders_, [&](const auto& entry) {
-    const bool is_quiet = now() - entry.second.busy_at > patience;
-    return !std::ranges::binary_search(paths, entry.first) ||
-           (is_quiet && entry.second.files.is_mostly_gone());
-  });
   Progress progress;
-  if (paths.empty()) progress.problems.emplace_back("no folder matches the setting evidence");
-  for (const std::string& path : paths) {
-    Folder& folder = folders_.try_emplace(path, Folder{detail::EvidenceFolder(path)}).first->second;
+  find_folders(progress);
+  for (auto& [path, folder] : folders_) {
     if (now() - folder.busy_at < patience ||
         now() - folder.listed_at >= std::min(patience, kIdleListInterval)) {
-      list(path, folder);
-      follow_health(ledger, path, folder);
+      list(folder);
+      follow_health(ledger, folder);
+    }
+    for (const std::filesystem::path& file : folder.files.statuses()) {
+      if (auto status = cli::JobStatus::read(file); status && status->age() < std::chrono::days(1))
+        progress.jobs.push_back(std::move(*status));
     }
     for (auto& [key, attempt] : folder.attempts) {
       try {

@@ -3,7 +3,9 @@
 // Finds jobs' evidence, and brings it into the ledger.
 
 #include "attempt.hpp"
+#include "job/status/job_status.hpp"
 #include "site/fleet/settings.hpp"
+#include "store/evidence.hpp"
 
 namespace sdcwatch::fleet {
 
@@ -22,7 +24,8 @@ struct Ingested {
 void ingest(Database& ledger, Trust& trust, const std::string& folder, const std::string& job,
             Ingested& total);
 
-/// The canonical paths of the folders that match any of the shell patterns, sorted.
+/// The canonical paths of the folders, and the URLs in object stores, that match any of the shell
+/// patterns, sorted. Throws `EvidenceError` if a store cannot be listed.
 Words matching_folders(const Words& patterns);
 
 /// Follows the evidence of all running jobs, for `fleet serve`.
@@ -32,6 +35,7 @@ class Ingester {
     std::int64_t live = 0;   ///< How many attempts are running.
     bool is_behind = false;  ///< Records are waiting, so call `follow` again at once.
     Words problems;
+    std::vector<cli::JobStatus> jobs;  ///< Those that have published a status in the last day.
   };
 
   explicit Ingester(const Settings& settings)
@@ -43,7 +47,8 @@ class Ingester {
 
  private:
   struct Folder {
-    detail::EvidenceFolder files;
+    cli::Evidence evidence;
+    detail::EvidenceFolder files{evidence.path()};
     std::map<const detail::RunLog*, FollowedAttempt> attempts{};  ///< By their first runs.
     /// The health reports that are stored.
     std::map<std::filesystem::path, std::filesystem::file_time_type> reports{};
@@ -52,13 +57,14 @@ class Ingester {
     std::string problem{};
   };
 
-  void list(const std::string& path, Folder& folder);
-  void follow_health(Database& ledger, const std::string& path, Folder& folder);
+  void find_folders(Progress& progress);
+  void list(Folder& folder);
+  void follow_health(Database& ledger, Folder& folder);
 
   const Settings& settings_;
   detail::Workers workers_;
   Trust trust_;
-  std::map<std::string, Folder> folders_;
+  std::map<std::string, Folder> folders_;  ///< By path or URL.
 };
 
 }  // namespace sdcwatch::fleet

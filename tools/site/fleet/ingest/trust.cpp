@@ -61,7 +61,7 @@ Admission Trust::admit(Database& ledger, const std::string& folder, const detail
   }
   if (admission.problem.empty()) return admission;
   admission.problem = cli::as_utf8(fmt::format(
-      "{}: job {} is not trusted for {}: {}", folder, runs[0]->identity.job_key(),
+      "{}: job {} is not trusted for {}: {}", cli::with_urls(folder), runs[0]->identity.job_key(),
       admission.refused_runs.empty() ? "a diagnosis"
                                      : fmt::format("{} of its {}", admission.refused_runs.size(),
                                                    count_of(std::ssize(runs), "rank")),
@@ -93,7 +93,7 @@ std::string Trust::refusal_of(Database& ledger, const std::filesystem::path& fil
     return {};
   } catch (const Untrusted& error) {
     std::string problem =
-        cli::as_utf8(fmt::format("{} is not trusted: {}", file.string(), error.what()));
+        cli::as_utf8(fmt::format("{} is not trusted: {}", cli::with_urls(file), error.what()));
     alert_on_refusal(ledger, problem);
     return problem;
   }
@@ -134,8 +134,8 @@ void Trust::check_replayed(Database& ledger, const std::string& folder, const de
     const detail::Identity& who = run->identity;
     const auto same = known.find(run_id(who));
     if (same == known.end() ||
-        same->second !=
-            RunPlace{cli::as_utf8(who.node_id), cli::as_utf8(device_of(who)), cli::as_utf8(folder)})
+        same->second != RunPlace{cli::as_utf8(who.node_id), cli::as_utf8(device_of(who)),
+                                 cli::as_utf8(cli::with_urls(folder))})
       admission.refused_runs.insert(run_id(who));
   }
   bool is_partial = !admission.refused_runs.empty();

@@ -149,7 +149,7 @@ class RemedyRunner {
       enter_stage("test", reboots ? settings_.reboot_minutes : 0);
       const SiteCommandResult result = run_site_command(
           settings_, reboots ? settings_.reboot : settings_.reset, task_.node, task_.card);
-      if (result.status == kTryLater) {
+      if (result.status == cli::kTryAgain) {
         enter_stage("vacate");
         return wait("its command asks to be run later");
       }

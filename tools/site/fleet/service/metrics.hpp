@@ -2,7 +2,7 @@
 
 // The service's metrics, in Prometheus' text format. docs/fleet.md lists them.
 
-#include "common/text.hpp"
+#include "common/metrics_page.hpp"
 #include "site/fleet/clock.hpp"
 #include "site/fleet/ledger/incidents.hpp"
 #include "site/fleet/ledger/tasks.hpp"
@@ -10,31 +10,9 @@
 
 namespace sdcwatch::fleet {
 
-/// Builds one page of metrics.
-class Metrics {
+class Metrics : public cli::MetricsPage {
  public:
-  using Labels = std::vector<std::pair<std::string_view, std::string_view>>;
-
-  /// Starts a gauge, to which the following calls of `sample` belong.
-  void gauge(std::string_view name, std::string_view help) {
-    name_ = fmt::format("sdcwatch_fleet_{}", name);
-    page_ += fmt::format("# HELP {0} {1}\n# TYPE {0} gauge\n", name_, help);
-  }
-
-  void gauge(std::string_view name, std::string_view help, std::int64_t value) {
-    gauge(name, help);
-    sample({}, value);
-  }
-
-  void sample(const Labels& labels, std::int64_t value) {
-    page_ += name_;
-    char separator = '{';
-    for (const auto& [label, text] : labels) {
-      page_ +=
-          fmt::format("{}{}={}", std::exchange(separator, ','), label, cli::for_prometheus(text));
-    }
-    page_ += fmt::format("{} {}\n", labels.empty() ? "" : "}", value);
-  }
+  Metrics() : MetricsPage("sdcwatch_fleet_") {}
 
   /// Adds the gauges that describe the fleet. Call it within a transaction.
   void add_ledger(Database& ledger, const Settings& settings, const Plan& plan) {
@@ -59,8 +37,6 @@ class Metrics {
           settings.webhook.empty() ? 0 : count_unsent_alerts(ledger, stale));
   }
 
-  [[nodiscard]] const std::string& page() const noexcept { return page_; }
-
  private:
   void add_states(std::string_view name, std::string_view help,
                   std::map<State, std::int64_t> counts) {
@@ -77,9 +53,6 @@ class Metrics {
     for (const auto& [key, count] : counts)
       sample({{"guard", key.first}, {"urgent", key.second ? "true" : "false"}}, count);
   }
-
-  std::string name_;
-  std::string page_;
 };
 
 }  // namespace sdcwatch::fleet

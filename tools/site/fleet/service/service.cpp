@@ -5,8 +5,9 @@
 #include "service.hpp"
 
 #include "alerts.hpp"
+#include "common/metrics_server.hpp"
+#include "job/status/views.hpp"
 #include "metrics.hpp"
-#include "metrics_server.hpp"
 #include "site/fleet/diagnostics/tasks.hpp"
 #include "site/fleet/dispatch/dispatch.hpp"
 #include "site/fleet/ingest/ingest.hpp"
@@ -171,12 +172,12 @@ class Service {
                     "Evidence folders that cannot be read, or trusted, in full.",
                     std::ssize(pass_.progress.problems));
     }
-    if (server_) server_->publish(metrics.page());
+    if (server_) server_->publish(metrics.page() + cli::metrics_of(pass_.progress.jobs));
   }
 
   const Settings& settings_;
   Ingester ingester_;
-  std::optional<MetricsServer> server_;
+  std::optional<cli::MetricsServer> server_;
   std::atomic<bool> is_leader_ = false;
   std::optional<std::int64_t> logged_entry_;
   Pass pass_;

@@ -9,6 +9,7 @@
 #include "common/process.hpp"
 #include "common/terminal.hpp"
 #include "site/health/report.hpp"
+#include "store/evidence.hpp"
 
 namespace sdcwatch::health {
 namespace {
@@ -30,8 +31,12 @@ void require_checks(const Strings& names) {
 
 }  // namespace
 
-int run_health_command(const Options& options) {
+int run_health_command(const Options& given) {
   using detail::environment;
+  const cli::Evidence evidence(given.command == "doctor" ? "" : given.out);
+  Options options = given;
+  if (evidence.is_in_store()) options.out = evidence.path();
+  evidence.start_courier();
   require_checks(options.ignored);
   const std::map<std::string, void (*)(const Options&, Report&)> commands{
       {"bootstrap", bootstrap}, {"watch", watch}, {"fabric", fabric}, {"doctor", doctor}};
@@ -48,6 +53,11 @@ int run_health_command(const Options& options) {
   cli::print_answer(options.json, as_json(report), as_text(report));
   if (!options.out.empty() && (options.command == "bootstrap" || options.command == "fabric"))
     save(report, options.out);
+  try {
+    evidence.sync();
+  } catch (const cli::StoreOutage& outage) {  // It must not fail the node.
+    cli::say(fmt::format("warning: the report is not uploaded yet: {}", outage.what()));
+  }
   return report.verdict() == "passed"   ? cli::kClean
          : report.verdict() == "failed" ? cli::kFindings
                                         : cli::kCannotJudge;

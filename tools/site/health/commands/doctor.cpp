@@ -11,6 +11,7 @@
 #include "site/health/parse/ib_timeout.hpp"
 #include "site/health/sources/nvml.hpp"
 #include "site/health/sources/probe.hpp"
+#include "store/evidence.hpp"
 
 namespace sdcwatch::health {
 namespace {
@@ -129,6 +130,14 @@ print(json.dumps(found))
   void check_folder() {
     const std::string out =
         detail::first_of({options_.out, detail::environment("SDCWATCH_OUT"), "evidence"});
+    if (detail::is_url(out)) {
+      try {
+        cli::Evidence(out).check();
+        return add_setting("evidence", false, out + " answers");
+      } catch (const Error& error) {
+        return add_setting("evidence", true, error.what());
+      }
+    }
     std::filesystem::path folder = std::filesystem::absolute(out);
     std::error_code error;
     while (!exists(folder, error) && folder.has_relative_path()) folder = folder.parent_path();

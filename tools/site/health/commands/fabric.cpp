@@ -30,7 +30,7 @@ class FabricSweeps {
       throw ConfigError("say how to reach the nodes, as in --launcher 'ssh {node}'");
     for (const std::string& node : nodes_) static_cast<void>(launcher_.to(node));
     if (nodes_.size() == 1) return;
-    if (options.out.empty())
+    if (options.out.empty() || detail::is_spool(options.out))
       throw ConfigError("pairs of nodes meet in a folder that all share; name one with --out");
     rendezvous_ =
         std::filesystem::absolute(options.out) / fmt::format(".fabric-{}-{}", report.at, getpid());

@@ -8,14 +8,21 @@
 
 namespace sdcwatch::health {
 
-/// The probe's path: `given` if that is set, or else the one beside this program, or else the one
-/// on the PATH.
+/// The probe's path: `given` if that is set, or else the one beside this program, in its wheel,
+/// or on the PATH.
 inline std::string find_probe(const std::string& given) {
   constexpr const char* kName = "sdcwatch-probe";
   std::error_code ignored;
-  const auto beside =
-      std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path() / kName;
-  return !given.empty() ? given : exists(beside, ignored) ? beside.string() : kName;
+  const auto folder = std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path();
+  if (!given.empty()) return given;
+  if (exists(folder / kName, ignored)) return folder / kName;
+  for (const auto& python : std::filesystem::directory_iterator(folder / "../lib", ignored)) {
+    for (const char* packages : {"site-packages", "dist-packages"}) {
+      const auto in_wheel = python.path() / packages / "sdcwatch/bin" / kName;
+      if (exists(in_wheel, ignored)) return in_wheel;
+    }
+  }
+  return kName;
 }
 
 /// What one run of the probe printed. probe/support.cuh describes the lines.

@@ -77,6 +77,9 @@ class RankCursor {
   }
   [[nodiscard]] std::vector<CallDigest> take_calls() noexcept { return std::exchange(calls_, {}); }
   [[nodiscard]] std::vector<ActEntry> take_acts() noexcept { return std::exchange(acts_, {}); }
+  [[nodiscard]] std::vector<OnsetEntry> take_onsets() noexcept {
+    return std::exchange(onsets_, {});
+  }
   /// The first that names SMs, or else the latest.
   [[nodiscard]] const std::optional<SmEntry>& sms() const noexcept { return sms_; }
   /// The latest timestamp that has been read.
@@ -285,6 +288,7 @@ class RankCursor {
   void accept(const SmEntry& sms, GlobalNames& /*names*/) {
     if (!sms_ || !sms_->names_sms()) sms_ = sms;
   }
+  void accept(const OnsetEntry& onset, GlobalNames& /*names*/) { onsets_.push_back(onset); }
   void accept(const ActEntry& act, GlobalNames& /*names*/) { acts_.push_back(act); }
   void accept(const Timestamp& moment, GlobalNames& /*names*/) { timestamp_ = moment; }
   void accept(const Drop& drop, GlobalNames& /*names*/) { add_drop(drop); }
@@ -324,6 +328,7 @@ class RankCursor {
   std::vector<KernelEntry> kernels_;
   std::vector<CallDigest> calls_;
   std::vector<ActEntry> acts_;
+  std::vector<OnsetEntry> onsets_;
   std::optional<SmEntry> sms_;
   VerifyStats verify_stats_[2];
   double first_check_rates_[2] = {};

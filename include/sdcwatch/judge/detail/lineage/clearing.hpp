@@ -60,6 +60,10 @@ class Clearing {
     return found != origin.possible.end() ? std::optional(*found) : std::nullopt;
   }
 
+  [[nodiscard]] std::uint64_t id_of_unknown_start(std::size_t attempt) const {
+    return mix(hash_text("unknown start"), origins_.who(attempt).run);
+  }
+
   /// What to add to an attempt's steps, so that they count on from the checkpoint that it resumed.
   Step offset(std::size_t attempt) {
     std::optional<Step>& offset = members_.at(attempt).offset;
@@ -83,7 +87,7 @@ class Clearing {
     Clearance start = inherited_from(origin.parents);
     if (proven_before(attempt)) {
       const Doubt doubt{
-          .id = mix(hash_text("unknown start"), origins_.who(attempt).run),
+          .id = id_of_unknown_start(attempt),
           .kind = Doubt::Kind::kUnchecked,
           .last_clean = origins_.first_step(attempt) - 1,
           .what = "a start that matches no known checkpoint, after a proof in this folder",

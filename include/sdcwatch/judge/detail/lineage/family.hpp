@@ -179,6 +179,11 @@ class JobBuilder {
       start.text += risk;
       start.is_warning = !risk.empty();
     }
+    const std::vector<Reason>& reasons = clearing_.at_start(attempt).reasons;
+    start.inherits_doubts = !reasons.empty();
+    for (const Reason& reason : reasons) {
+      if (start.taint.empty() && is_from_proof(reason)) start.taint = explain(reason, attempt);
+    }
     if (const std::string path = unmatched_reload(attempt); !path.empty()) {
       const std::string risk = risk_of_unmatched(attempt);
       start.text += fmt::format(
@@ -186,6 +191,26 @@ class JobBuilder {
       start.is_warning = start.is_warning || !risk.empty();
     }
     return start;
+  }
+
+  /// Whether a proof against hardware stands behind a reason: its own, or one that came before a
+  /// start from unknown weights.
+  bool is_from_proof(const Reason& reason) {
+    const auto has = [&](std::size_t attempt, const auto& fits) {
+      return std::ranges::any_of(origins_.verdict(attempt).findings, [&](const Finding& finding) {
+        return proves_corruption(finding) && fits(finding);
+      });
+    };
+    if (reason.doubt.id == clearing_.id_of_unknown_start(reason.attempt)) {
+      const std::optional<std::size_t> proven = clearing_.proven_before(reason.attempt);
+      return proven && has(*proven, [](const Finding& /*any*/) { return true; });
+    }
+    const std::string id = fmt::format("{:016x}", reason.doubt.id);
+    const auto is_there = [&](std::size_t attempt) {
+      return has(attempt, [&](const Finding& finding) { return finding.id == id; });
+    };
+    return std::ranges::any_of(members_, is_there) ||
+           std::ranges::any_of(clearing_.relatives(), is_there);
   }
 
   /// A reason in words, for weights of `attempt`.
@@ -216,6 +241,7 @@ class JobBuilder {
     auto& [is_seen, is_faulty, steps] = checkpoint.risk;
     for (const Reason& reason : clearance.reasons) {
       checkpoint.doubts.push_back(reason.doubt.id);
+      checkpoint.is_tainted = checkpoint.is_tainted || is_from_proof(reason);
       is_seen = is_seen || reason.is_seen;
       is_faulty = is_faulty || reason.doubt.kind == Doubt::Kind::kFault;
       steps = std::max(steps, reason.steps);

@@ -20,8 +20,9 @@ class CollectiveCheck final : public AttemptCheck {
     for (const GlobalRecord& record : round.waiting) note_waiting(record);
   }
 
-  void finish(AttemptVerdict& verdict) override {
-    blame_software_for_frequent_failures();
+  void finish() override { blame_software_for_frequent_failures(); }
+
+  void add_to(AttemptVerdict& verdict) const override {
     verdict.tallies[Check::kConservation] = tally_;
   }
 

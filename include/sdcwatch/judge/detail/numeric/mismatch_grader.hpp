@@ -56,8 +56,7 @@ class MismatchGrader {
     group.events += check.count;
     if (check.method == CheckMethod::kKnownAnswer && check.is_unsteady())
       group.wrong_answers += check.count;
-    if (group.steps.size() < FindingSet::kEventsKept)
-      group.steps.push_back(static_cast<Step>(check.step));
+    if (group.steps.size() < kEventsKept) group.steps.push_back(static_cast<Step>(check.step));
     // A layer's two passes may each receive their weights, or reduce their results, unlike twin
     // calls, which have a shape. The step's own count of unscanned calls may not have been read
     // yet.
@@ -65,6 +64,15 @@ class MismatchGrader {
                       last_unscanned == kNever ||
                       last_unscanned < static_cast<Step>(check.step) - 1;
     group.last_step = std::max(group.last_step, check.step);
+  }
+
+  /// Takes in a rank's own bound on the age of its mismatches.
+  void add(std::uint32_t rank, const OnsetEntry& onset) {
+    for (auto at = groups_.lower_bound({onset.op_key, 0, 0, CheckOutcome{}, false});
+         at != groups_.end() && std::get<0>(at->first) == onset.op_key; ++at) {
+      Mismatches& group = at->second;
+      if (group.rank == rank) group.steps_back = std::max(group.steps_back, onset.steps_back);
+    }
   }
 
   /// The first step with a mismatch that there was no room to weigh.
@@ -89,7 +97,7 @@ class MismatchGrader {
       std::vector<Step> steps = std::move(episode.events);
       steps.insert(steps.end(), group->steps.begin(), group->steps.end());
       std::ranges::sort(steps);
-      steps.resize(std::min(steps.size(), FindingSet::kEventsKept));
+      steps.resize(std::min(steps.size(), kEventsKept));
       if (is_new || group->first.step < episode.finding.first_step)
         episode = episode_of(*group, source, *grade);
       episode.events = std::move(steps);
@@ -140,6 +148,7 @@ class MismatchGrader {
     std::uint64_t round;
     double checks_per_step;
     std::vector<Step> steps{};  ///< Of the first events.
+    std::uint64_t steps_back = 0;
     std::uint64_t last_step = 0;
     std::uint64_t wrong_answers = 0;  ///< Known answers that no order of sums can explain.
     bool was_steady = false;          ///< It counts in the `Onsets` of its operation.
@@ -259,7 +268,7 @@ class MismatchGrader {
       }
       if (!episode) continue;
       std::ranges::sort(episode->events);
-      episode->events.resize(std::min(episode->events.size(), FindingSet::kEventsKept));
+      episode->events.resize(std::min(episode->events.size(), kEventsKept));
       episode->sampled = !episode->events.empty();
       episode->key = mix(kMaxRanks, check, grade, component);
       Finding& finding = episode->finding;
@@ -366,6 +375,7 @@ class MismatchGrader {
     episode.key = mix(group.rank, check, grade);
     episode.last_clean = static_cast<Step>(group.first.step) - 1;
     episode.set_sampled(group.checks_per_step);
+    episode.steps_back = group.steps_back;
     Finding& finding = episode.finding;
     finding.grade = grade;
     finding.check = check;

@@ -16,6 +16,8 @@ class RecomputeCheck final : public AttemptCheck {
       for (const auto& [check, rate] : cursor.take_checks())
         grader_.add(cursor.identity().rank, check, state_.rounds, cursor.last_unscanned_step(),
                     rate);
+      for (const OnsetEntry& onset : cursor.take_onsets())
+        grader_.add(cursor.identity().rank, onset);
       for (const KernelEntry& entry : cursor.take_kernels()) kernels_.add(entry);
       for (CallDigest& call : cursor.take_calls())
         calls_.add(cursor.identity().rank, std::move(call));
@@ -42,7 +44,7 @@ class RecomputeCheck final : public AttemptCheck {
     }
   }
 
-  void finish(AttemptVerdict& verdict) override {
+  void add_to(AttemptVerdict& verdict) const override {
     for (const RankCursor& cursor : cursors_) {
       verdict.tallies[Check::kRecompute].merge(cursor.verify_tally(false));
       verdict.tallies[Check::kCheckpointing].merge(cursor.verify_tally(true));

@@ -60,7 +60,7 @@ class ReplicaCheck final : public AttemptCheck {
     if (series_.size() > 2 * size_after_prune_ + 1024) prune();
   }
 
-  void finish(AttemptVerdict& verdict) override { verdict.tallies[Check::kReplica] = tally_; }
+  void add_to(AttemptVerdict& verdict) const override { verdict.tallies[Check::kReplica] = tally_; }
 
   /// The last step up to which every replicated tensor is known to agree. `kForever` if there is
   /// none.

@@ -310,7 +310,7 @@ class HangCheck final : public AttemptCheck {
     if (const auto found = diagnose(); found && found->episode) all.push_back(*found->episode);
   }
 
-  void finish(AttemptVerdict& verdict) override {
+  void add_to(AttemptVerdict& verdict) const override {
     if (const auto found = diagnose(); found && found->wait_so_far)
       verdict.gaps.push_back(*found->wait_so_far);
   }

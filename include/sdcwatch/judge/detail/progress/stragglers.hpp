@@ -30,7 +30,7 @@ class StragglerCheck final : public AttemptCheck {
     }
   }
 
-  void finish(AttemptVerdict& verdict) override { verdict.tallies[Check::kPace] = tally_; }
+  void add_to(AttemptVerdict& verdict) const override { verdict.tallies[Check::kPace] = tally_; }
 
   /// Ranks that are late together share a finding.
   void add_episodes(std::vector<FindingSet::Episode>& all) const override {

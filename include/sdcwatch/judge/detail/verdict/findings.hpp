@@ -16,9 +16,6 @@ class FindingSet {
   /// Further findings are only counted, unless they are proofs against a GPU.
   static constexpr std::size_t kMaxFindings = 1000;
 
-  /// How many of a finding's first events are dated.
-  static constexpr std::size_t kEventsKept = 32;
-
   /// A finding, with what the judge needs for its id and for the last clean step.
   struct Episode {
     std::uint64_t key = 0;
@@ -28,7 +25,8 @@ class FindingSet {
     bool site_is_aggregate = false;
     bool may_be_in_weights = false;  ///< The update before it may have been the first thing wrong.
     std::vector<Step> events{};
-    double checks_per_step = 0;  ///< On one rank, before the first event. 0 if that is unknown.
+    double checks_per_step = 0;    ///< On one rank, before the first event. 0 if that is unknown.
+    std::uint64_t steps_back = 0;  ///< The rank's own bound. See `OnsetEntry`.
 
     /// Marks it as sampled, unless it is.
     void set_sampled(double rate) noexcept {

@@ -93,6 +93,7 @@ struct Checkpoint {
   std::vector<SavedPart> parts{};
   std::vector<std::string> overwritten{};  ///< Its paths that a later save has replaced.
   std::vector<std::uint64_t> doubts{};     ///< Their ids. It is cleared if there are none.
+  bool is_tainted = false;                 ///< One of them comes from a proof against hardware.
   std::string why{};                       ///< Why it is cleared, or the gravest reason why not.
   std::optional<Decision> decision{};      ///< One that it is cleared by, or that it inherits.
   /// Whether a fault had shown by then, whether one may reach back to it, and the steps in doubt.
@@ -107,6 +108,8 @@ struct AttemptStart {
   std::string path{};
   std::string text{};
   bool is_warning = false;
+  bool inherits_doubts = false;
+  std::string taint{};  ///< The proof that bears on those weights, in words, if there is one.
 };
 
 /// A job's verdict, with the evidence that it was made from.

@@ -62,6 +62,17 @@ class Judgements {
     }
   }
 
+  /// The findings of the judges that have followed the attempt, or nothing if none has.
+  [[nodiscard]] std::optional<std::vector<Finding>> stored_findings() {
+    read_all();
+    if (known_.empty()) return std::nullopt;
+    std::vector<Finding> all;
+    for (const auto& earlier : known_) {
+      for (const Finding& finding : earlier.second.findings) all.push_back(with_device(finding));
+    }
+    return all;
+  }
+
  private:
   /// A judge that starts in the middle of a log takes this long to learn what is usual.
   static constexpr Step kWarmUpSteps = 64;
@@ -111,13 +122,6 @@ class Judgements {
         if (is_effect || fresh.id == finding.id) forget(fresh.id);
         return is_effect || fresh.id == finding.id;
       });
-      if (finding.rank) {
-        const auto log = std::ranges::find_if(logs_, [&](const auto& each) {
-          return std::cmp_equal(each->identity.rank, *finding.rank);
-        });
-        if (log == logs_.end()) finding.rank.reset();
-        if (log != logs_.end()) name_device(finding, (*log)->identity);
-      }
       for (const auto& other : known_) {
         for (Doubt doubt : other.second.doubts) {
           if (fmt::format("{:016x}", doubt.id) != finding.id) continue;
@@ -125,7 +129,7 @@ class Judgements {
           add_doubt(verdict, std::move(doubt));
         }
       }
-      verdict.findings.push_back(std::move(finding));
+      verdict.findings.push_back(with_device(std::move(finding)));
     }
     for (const Doubt& doubt : earlier.doubts) {
       if (doubt.kind == Doubt::Kind::kUnchecked && doubt.seen_at <= lost) add_doubt(verdict, doubt);
@@ -146,6 +150,16 @@ class Judgements {
       }
     }
     verdict.judged.insert(verdict.judged.end(), earlier.judged.begin(), earlier.judged.end());
+  }
+
+  /// A judgement has only the rank, since the logs say which device that was.
+  [[nodiscard]] Finding with_device(Finding finding) const {
+    const auto log = std::ranges::find_if(logs_, [&](const auto& each) {
+      return std::cmp_equal(each->identity.rank, finding.rank.value_or(-1));
+    });
+    if (log == logs_.end()) finding.rank.reset();
+    if (log != logs_.end()) name_device(finding, (*log)->identity);
+    return finding;
   }
 
   [[nodiscard]] bool is_remembered(const Finding& finding) const {

@@ -8,25 +8,14 @@
 
 namespace sdcwatch::detail {
 
-/// The last step before a fault that a sampled check found may have begun. docs/judge.md has the
-/// reasoning and an example.
-///
-/// It goes back as far as the larger of two estimates, each of which fails 1 time in 100. Both are
-/// maxima over the evidence as it grew, so no later event moves the result forward.
-inline Step step_before_onset(std::span<const Step> events, double checks_per_step,
-                              Step last_step) {
+/// The last step before a fault that a sampled check found may have begun. `steps_back` is the
+/// rank's own bound. See Note [How old a sampled fault is].
+inline Step step_before_onset(std::span<const Step> events, double checks_per_step, Step last_step,
+                              std::uint64_t steps_back = 0) {
   if (checks_per_step <= 0) return kLongAgo;
-  // A fault that fails 1 check in 100 passes this many checks unseen.
-  const double log_odds = std::log(100.0);
-  double unseen = 100 * log_odds / checks_per_step;
-  // At any steady rate, the wait for the first event exceeds k times that for n more with a
-  // probability of (1 + k)^-n. For one or two, the k that this asks for would doubt nearly all.
-  const std::size_t waits = std::min(events.size(), FindingSet::kEventsKept - 1);
-  for (std::size_t n = 1; n <= waits; ++n) {
-    const double k = std::min(log_odds, std::pow(100.0, 1 / static_cast<double>(n)) - 1);
-    const Step end = n < events.size() ? events[n] : last_step;
-    unseen = std::max(unseen, k * static_cast<double>(end - events[0]));
-  }
+  const double unseen =
+      std::max({kLeastUnseenChecks / checks_per_step, wait_before_first(events, last_step),
+                static_cast<double>(steps_back)});
   return events[0] - 1 -
          static_cast<Step>(std::ceil(std::min(unseen, -0.5 * static_cast<double>(kLongAgo))));
 }
@@ -62,8 +51,9 @@ inline void add_fault_doubts(AttemptVerdict& verdict, std::span<const FindingSet
     if (rate == 0 && finding.rank)  // It came before any count of checks.
       rate = cursors[static_cast<std::size_t>(*finding.rank)]->first_check_rate(
           finding.check == Check::kCheckpointing);
-    Doubt& onset = onsets.emplace_back(
-        doubt_of(finding, step_before_onset(episode.events, rate, verdict.last_step), true));
+    Doubt& onset = onsets.emplace_back(doubt_of(
+        finding, step_before_onset(episode.events, rate, verdict.last_step, episode.steps_back),
+        true));
     if (finding.component == Component::kGpu) onset.gpu_of_rank = finding.rank.value_or(-1);
   }
   // Where checkpointed layers have seen the same GPU fail, they date the fault: they check far

@@ -3,7 +3,7 @@
 // How ranks tell the `sdcwatch run` that started them what to judge. A job may have one of those on
 // every node, and they share nothing but the evidence folder.
 
-#include <fstream>
+#include <sdcwatch/evidence/file.hpp>
 #include <sdcwatch/evidence/paths.hpp>
 #include <sdcwatch/monitor/detail/settings/identity.hpp>
 
@@ -11,17 +11,15 @@ namespace sdcwatch::detail {
 
 inline constexpr const char* kRunVariable = "SDCWATCH_RUN_ID";
 
-/// The files in the evidence folder by which ranks announce themselves to one `sdcwatch run`.
-struct RunMarkers {
-  std::filesystem::path job;  ///< Rank 0 runs under this command. It holds the job's key and a NUL.
-  std::filesystem::path rank;  ///< Another rank does.
+/// The folder in which ranks announce themselves to one `sdcwatch run`. Rank 0 writes `job-RUN`,
+/// with its run id in hexadecimal, and the first rank of each node writes `node-NAME`. They hold
+/// the job's key and the node's id.
+inline std::filesystem::path marker_folder(const std::filesystem::path& out,
+                                           const std::string& run_id) {
+  return out / (".run-" + folder_name(run_id));
+}
 
-  RunMarkers(const std::filesystem::path& out, const std::string& run_id)
-      : job(out / (".run-" + folder_name(run_id) + "-job")),
-        rank(out / (".run-" + folder_name(run_id) + "-rank")) {}
-};
-
-/// This rank's marker, if it has one to write.
+/// This rank's markers, if it has any to write.
 class RunAnnouncement {
  public:
   /// Reads the environment, so make it on one of the job's threads. On any other, `getenv` would
@@ -29,23 +27,25 @@ class RunAnnouncement {
   RunAnnouncement(const std::filesystem::path& out, const Identity& who) {
     const std::string run_id = environment(kRunVariable);
     if (run_id.empty()) return;
-    const RunMarkers markers(out, run_id);
-    if (who.rank == 0) {
-      path_ = markers.job;
-      content_ = who.job_key() + '\0';
-    } else if (first_of({environment("LOCAL_RANK"), "0"}) == "0") {
-      path_ = markers.rank;
+    const std::filesystem::path folder = marker_folder(out, run_id);
+    if (is_first_on_node())
+      files_.emplace_back(folder / ("node-" + folder_name(who.node_id)), who.node_id);
+    if (who.rank == 0)
+      files_.emplace_back(folder / fmt::format("job-{:016x}", who.run), who.job_key());
+  }
+
+  void write() const {
+    for (const auto& [path, text] : files_) {
+      try {
+        write_whole(path, text, 0666);
+      } catch (const std::system_error&) {
+        continue;  // It costs only the live report, and the log's writer has warned of the cause.
+      }
     }
   }
 
-  /// A failure costs only the live report, and the log's own writer has warned of the cause.
-  void write() const {
-    if (!path_.empty()) std::ofstream(path_) << content_;
-  }
-
  private:
-  std::filesystem::path path_;
-  std::string content_;
+  std::vector<std::pair<std::filesystem::path, std::string>> files_;
 };
 
 }  // namespace sdcwatch::detail

@@ -17,7 +17,7 @@ namespace sdcwatch::detail {
 class CheckLog {
  public:
   using Item = std::variant<CheckEntry, VerifyStats, OverheadEntry, KernelEntry, CallDigest,
-                            ActEntry, SmEntry>;
+                            ActEntry, SmEntry, OnsetEntry>;
 
   /// Logs the first mismatches of a sort one by one. Of all else it logs the 1st, 2nd, 4th, 8th …
   /// check, with the count since the last.
@@ -47,7 +47,7 @@ class CheckLog {
   template <class Other>
     requires std::same_as<Other, OverheadEntry> || std::same_as<Other, KernelEntry> ||
              std::same_as<Other, CallDigest> || std::same_as<Other, ActEntry> ||
-             std::same_as<Other, SmEntry>
+             std::same_as<Other, SmEntry> || std::same_as<Other, OnsetEntry>
   void add(Other entry) {
     const std::lock_guard lock(mutex_);
     push(std::move(entry));

@@ -82,9 +82,9 @@ class Drain {
   }
 
   void run() {
+    shared_.control.start();
     log_.define_new_groups();
     log_.writer().flush();  // A rank that hangs in its first step has still said who it is.
-    shared_.control.start();
     shared_.announcement.write();
     for (auto sleep = kShortestSleep; !handle_.is_stopped_within(sleep);) {
       if (handle_.is_flush_requested_.exchange(false)) log_.flush_durably();

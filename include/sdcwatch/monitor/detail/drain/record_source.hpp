@@ -74,6 +74,7 @@ class RecordSource {
       const std::uint64_t total = is_ring ? ring_drops() : shared_.drops.count(cause);
       if (total <= logged(cause)) continue;
       const std::uint64_t last = latest_step();
+      shared_.totals.add_lost(total - logged(cause));
       log_.writer().add(Drop{cause, total - std::exchange(logged(cause), total),
                              std::min(looked_at_, shared_.drain.first_unread_step()), last});
       if (!is_ring) continue;

@@ -19,6 +19,7 @@ class CheckLogger final : public Observer {
     end_round(ExitCause::kNone);
     for (Proof& proof : shared_.check_log.take_proofs()) {
       log_.flush_durably();
+      shared_.totals.add_proof();
       shared_.control.add(std::move(proof));
     }
   }
@@ -26,8 +27,11 @@ class CheckLogger final : public Observer {
   void end_round(ExitCause /*exit*/) override {
     for (const CheckLog::Item& item : shared_.check_log.take()) {
       std::visit([this](const auto& entry) { log_.writer().add(entry); }, item);
+      if (const auto* stats = std::get_if<VerifyStats>(&item)) shared_.totals.add(*stats);
+      if (const auto* times = std::get_if<OverheadEntry>(&item)) shared_.totals.add(*times);
       const auto* check = std::get_if<CheckEntry>(&item);
-      if (check != nullptr && check->outcome != CheckOutcome::kAgreed) log_.flush_soon();
+      const bool is_mismatch = check != nullptr && check->outcome != CheckOutcome::kAgreed;
+      if (is_mismatch || std::holds_alternative<OnsetEntry>(item)) log_.flush_soon();
     }
   }
 };
@@ -78,8 +82,10 @@ class DeviceOverheadLogger final : public Observer {
     PartTimes totals{};
     std::copy_n(mark.result.histogram, kCostParts, totals.begin());
     totals[static_cast<std::size_t>(CostPart::kVerifying)] += shared_.check_log.verifying_ns();
-    if (const auto entry = meter_.end_step(mark.label.step, mark.time_ns, totals))
+    if (const auto entry = meter_.end_step(mark.label.step, mark.time_ns, totals)) {
       log_.writer().add(*entry);
+      shared_.totals.add(*entry);
+    }
   }
 
   void end_round(ExitCause exit) override {

@@ -3,6 +3,7 @@
 // Reads environment variables.
 
 #include <strings.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -55,6 +56,19 @@ inline bool is_disabled() {
 inline bool has_one_queue() {
   static const bool has_one = environment("CUDA_DEVICE_MAX_CONNECTIONS") == "1";
   return has_one;
+}
+
+inline std::string host_name() {
+  char name[256] = {};
+  return gethostname(name, sizeof(name) - 1) == 0 ? name : "unknown";
+}
+
+/// Whether this is the rank that speaks for its node. Without a launcher's word, every rank is.
+inline bool is_first_on_node() {
+  for (const char* name : {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"}) {
+    if (const std::string rank = environment(name); !rank.empty()) return rank == "0";
+  }
+  return true;
 }
 
 /// The first candidate that is not empty.

@@ -37,11 +37,6 @@ inline Placement launcher_placement() {
   return {};
 }
 
-inline std::string host_name() {
-  char name[256] = {};
-  return gethostname(name, sizeof(name) - 1) == 0 ? name : "unknown";
-}
-
 /// The name that relates the submissions of one job: Slurm gives each a new id, but the same name.
 inline std::string job_name(const Config& config) {
   const std::string slurms = environment("SLURM_JOB_NAME");

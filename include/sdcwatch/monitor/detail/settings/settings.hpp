@@ -6,8 +6,9 @@
 
 #include <sdcwatch/error.hpp>
 #include <sdcwatch/evidence/entry.hpp>
+#include <sdcwatch/evidence/stamp.hpp>
 #include <sdcwatch/monitor/config.hpp>
-#include <sdcwatch/monitor/detail/settings/environment.hpp>
+#include <sdcwatch/monitor/detail/settings/spool.hpp>
 #include <sstream>
 
 namespace sdcwatch::detail {
@@ -112,7 +113,7 @@ inline constexpr std::string_view kOtherVariables[] = {
     "SDCWATCH_AUTO",     "SDCWATCH_DISABLE",      "SDCWATCH_ATTEMPT",          "SDCWATCH_RUN_ID",
     "SDCWATCH_JOB_NAME", "SDCWATCH_SOFTWARE",     "SDCWATCH_STEP_COLLECTIVES", "SDCWATCH_LEDGER",
     "SDCWATCH_WEBHOOK",  "SDCWATCH_FLEET_CONFIG", "SDCWATCH_REDFISH_LOGIN",    "SDCWATCH_RUNBOOKS",
-    "SDCWATCH_NVML"};
+    "SDCWATCH_NVML",     "SDCWATCH_SPOOL",        "SDCWATCH_RESUME_FROM",      "SDCWATCH_CACHE"};
 
 /// Lets each row's variable override its field, and checks the fields that have none set.
 inline void complete(const SettingTable& table) {
@@ -143,6 +144,7 @@ inline Config with_environment(Config config) {
       throw ConfigError(fmt::format("{} must be from 0 to 2^30 ms, but is {}", name, time.count()));
   }
   if (config.out.empty()) throw ConfigError("out must name the evidence folder, but is empty");
+  if (is_url(config.out.native())) config.out = spool_of(config.out);
   config.out = std::filesystem::absolute(config.out);  // The job may change its directory later.
   return config;
 }

@@ -269,9 +269,12 @@ class CheckTracker {
     if (entry.method == CheckMethod::kProbe) check.profile->end_probe();
     if (!is_evidence || (entry.may_be_rounding && check.call.order == SumOrder::kTuned)) return;
     shared_.check_log.add(entry);
-    const bool is_telling = entry.outcome != CheckOutcome::kAgreed && !entry.may_be_rounding &&
-                            entry.outcome != CheckOutcome::kScattered && !entry.is_synthetic();
-    if (is_telling && check.call.kind != nullptr) check.call.kind->suspect();
+    KernelKind* kind = check.call.kind;
+    if (kind == nullptr || entry.is_synthetic()) return;
+    if (entry.outcome == CheckOutcome::kAgreed || entry.may_be_rounding)
+      return kind->onset.add_agreement();
+    kind->onset.add_mismatch(entry, kind->meter.checks_per_step());
+    if (entry.outcome != CheckOutcome::kScattered) kind->suspect();
   }
 
   SharedState& shared_;

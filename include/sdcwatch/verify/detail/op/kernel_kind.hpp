@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <sdcwatch/detail/bits.hpp>
+#include <sdcwatch/verify/detail/op/onset_estimate.hpp>
 #include <sdcwatch/verify/detail/op/op_meter.hpp>
 
 namespace sdcwatch::detail {
@@ -60,6 +61,7 @@ class KernelKind {
   const std::string name;
   const bool is_gemm;
   OpMeter meter;
+  OnsetEstimate onset;  ///< Only under the verifier's lock.
   std::atomic<Twins> twins = Twins::kNowhere;
 
  private:

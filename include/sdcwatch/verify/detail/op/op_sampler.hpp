@@ -35,13 +35,14 @@ struct Allowance {
   std::optional<double> verify_ns;  ///< Else the plan's time.
   double blind = 0;                 ///< Else, and for a kind whose work is not known, this share.
   std::function<double(double)> raise = std::identity();  ///< What the control file makes of each.
+  bool has_proof = false;                                 ///< A fault is proven, on some rank.
 };
 
 /// Picks the operations to verify. A step waits for its slowest rank, so the choice follows from
 /// the step and the call's number within its kind alone, and all ranks pay in the same steps. There
-/// are two exceptions. After a mismatch, the rank favours that kind. And for a few steps after a
-/// `SamplingHint`, it spends its checks in a *focus*: on the main kernels just before the anomalous
-/// record.
+/// are two exceptions. After a mismatch, the rank favours that kind, and after a proof pursues it.
+/// And for a few steps after a `SamplingHint`, it spends its checks in a *focus*: on the main
+/// kernels just before the anomalous record.
 ///
 /// Thread-safe. `count` takes a lock for a kind's first call alone, and `stops` and `is_picked`
 /// never do. A hook may keep the sampler after the verifier is gone.
@@ -144,7 +145,12 @@ class OpSampler {
     const bool is_metered =
         meters_next_step_.exchange(false) || ++steps_ <= kFirstSteps || mix(step) % 16 == 0;
     for (Member& member : members_) {
-      const double share = allowance.raise(member.share);
+      const bool is_pursued = member.kind->onset.pursues(step, allowance.has_proof);
+      if (is_pursued) {  // A focus would take its checks away.
+        focus_ = 0;
+        anomaly.reset();
+      }
+      const double share = is_pursued ? 1 : allowance.raise(member.share);
       const bool has_floor = allowance.given && share != 0;
       set_share(*member.kind, has_floor ? std::max(share, member.floor) : share, is_metered);
     }
@@ -159,6 +165,15 @@ class OpSampler {
       KernelEntry entry = member.kind->meter.take_entry();
       entry.name = member.kind->name;
       if (entry.work_ns != 0 || entry.tried != 0) log(std::move(entry));
+    }
+  }
+
+  /// Calls `log(OnsetEntry)` for each kind whose fault may be older than was thought.
+  template <class Log>
+  void take_onsets(std::uint64_t step, Log&& log) {
+    const std::lock_guard lock(mutex_);
+    for (const Member& member : members_) {
+      if (const std::optional<OnsetEntry> entry = member.kind->onset.take_entry(step)) log(*entry);
     }
   }
 
@@ -184,6 +199,7 @@ class OpSampler {
     if (kind.sampler_ == this) return;
     members_.push_back({&kind, new_share_});
     kind.meter.reset();
+    kind.onset = {};
     kind.calls_ = 0;
     kind.is_in_focus_ = kind.has_twins_ = kind.is_newly_suspected_ = false;
     set_share(kind, new_share_, true);

@@ -11,7 +11,7 @@
 #include <set>
 #include <system_error>
 
-namespace sdcwatch::fleet {
+namespace sdcwatch::cli {
 namespace {
 
 /// The host and the port of a numeric address, or nothing if `text` is not one.
@@ -136,4 +136,4 @@ void MetricsServer::publish(std::string page) {
   page_ = std::move(page);
 }
 
-}  // namespace sdcwatch::fleet
+}  // namespace sdcwatch::cli

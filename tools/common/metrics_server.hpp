@@ -1,6 +1,6 @@
 #pragma once
 
-// The HTTP server from which Prometheus scrapes the service's metrics.
+// The HTTP server from which Prometheus scrapes metrics.
 
 #include <memory>
 #include <mutex>
@@ -11,7 +11,7 @@ namespace httplib {
 class Server;
 }
 
-namespace sdcwatch::fleet {
+namespace sdcwatch::cli {
 
 /// Serves the page that was last published at /metrics, on threads of its own, until it is
 /// destroyed. No client can delay `publish`, and a slow or idle client delays no other.
@@ -37,4 +37,4 @@ class MetricsServer {
   std::jthread listener_;
 };
 
-}  // namespace sdcwatch::fleet
+}  // namespace sdcwatch::cli

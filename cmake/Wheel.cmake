@@ -1,0 +1,28 @@
+# Decides what a wheel has for GPUs, by what this machine can build. pip runs this through pyproject.toml.
+
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER)
+  message(NOTICE "sdcwatch: there is no nvcc, so this wheel will watch only jobs on CPUs")
+  return()
+endif()
+
+if(DEFINED CMAKE_CUDA_ARCHITECTURES OR DEFINED ENV{CUDAARCHS})
+  set(architectures_given ON)
+endif()
+enable_language(CUDA)
+if(NOT architectures_given)
+  set(architectures 80-real 90)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+    set(architectures 80-real 90-real 100)
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES ${architectures} CACHE STRING "" FORCE)
+endif()
+find_package(CUDAToolkit REQUIRED)
+
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME PATH_SUFFIXES include)
+if(NCCL_INCLUDE_DIR AND TARGET CUDA::cublas AND NOT SDCWATCH_PROGRAM)
+  set(SDCWATCH_CUDA ON)
+elseif(NOT SDCWATCH_PROGRAM)
+  message(NOTICE "sdcwatch: the probe and NCCL's shim are left out, since they need NCCL and cuBLAS")
+endif()
