@@ -109,7 +109,7 @@ TEST_CASE("A sampled fault's onset is bounded with the stated confidence", "[lin
   const auto [shape, share, more_steps] = GENERATE(
       std::tuple(FaultRate::kConstant, 0.01, 0), std::tuple(FaultRate::kRising, 0.01, 1000),
       std::tuple(FaultRate::kBursty, 0.01, 1000), std::tuple(FaultRate::kConstant, 0.001, 1000),
-      std::tuple(FaultRate::kConstant, 0.001, 3), std::tuple(FaultRate::kConstant, 0.0001, 9));
+      std::tuple(FaultRate::kConstant, 0.001, 3), std::tuple(FaultRate::kConstant, 0.0001, 3));
   std::mt19937_64 random(1);
   int wrong = 0;
   for (int trial = 0; trial < kTrials; ++trial)

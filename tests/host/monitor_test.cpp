@@ -88,12 +88,15 @@ TEST_CASE("The environment is read at set-up, and never by the drain", "[monitor
   std::optional<Monitor> monitor;
   {
     const Variables run = {{"SDCWATCH_RUN_ID", "r"}};
-    monitor.emplace(Config{.out = folder.path, .job_id = "j"});
+    monitor.emplace(Config{.out = folder.path, .job_id = "j", .node_id = "n"});
   }
 
   monitor.reset();
 
-  CHECK(read_file(folder.path / ".run-r-job") == std::string("j\0", 2));
+  std::set<std::string> markers;
+  for (const auto& marker : std::filesystem::directory_iterator(folder.path / ".run-r"))
+    markers.insert(read_file(marker.path()));
+  CHECK(markers == std::set<std::string>{"j", "n"});
 }
 
 TEST_CASE("A bad setting is an error that names it", "[monitor]") {

@@ -41,24 +41,23 @@ TEST_CASE("A sticky fault on one call in ten is proven within 200 steps", "[veri
 
 TEST_CASE("A job that stops soon after a rare fault's first proof clears no wrong step",
           "[verify]") {
-  // 1 check in 500 fails, so the first one that does often comes over 460 checks after the onset.
-  const std::uint64_t seed = GENERATE(range(1, 5));
-  CAPTURE(seed);
-  constexpr int kOnset = 20;
-  GemmJob job{.ranks = 3,
-              .steps = 3000,
-              .sites = 40,
-              .config = {.verify = 0.1},
-              .fault = faults::Fault{.rate = 0.001, .seed = seed},
-              .faulty_from = kOnset};
-  int proven_at = job.steps;
+  constexpr int kOnset = 5;
+  GemmJob job{.ranks = 3, .steps = 1000, .sites = 200, .config = {.verify = 0.05}};
+  job.after_kernel = [&](Kernel at, std::span<float> result, Values& /*left*/) {
+    const int call = at.step * job.sites + at.site;
+    if (at.rank == GemmJob::kFaulty && at.run == 0 && at.step >= kOnset && call % 1009 == 0)
+      result[0] = -result[0];
+  };
   int steps = 0;
-  job.stops_after = [&](int step) { return (steps = step + 1) > proven_at + 8; };
+  int proven_at = job.steps;
   job.config.on_proof = [&](const Proof& /*proof*/) { proven_at = std::min(proven_at, steps); };
+  job.stops_after = [&](int step) { return (steps = step + 1) > proven_at + 8; };
 
   const Verdict verdict = job.verdict();
 
   require_proof_on_the_faulty_rank_alone(verdict);
+  // At 10 checks a step, the least that the judge goes back is 47 steps.
+  CHECK(verdict.findings[0].first_step > kOnset + 60);
   CHECK(verdict.last_clean_step.value_or(0) < kOnset);
 }
 

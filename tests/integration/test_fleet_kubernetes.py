@@ -179,7 +179,7 @@ def test_a_derated_node_takes_no_work_in_a_full_cluster_and_keeps_its_own(fleet,
 
 def test_a_namespace_speaks_only_for_the_nodes_on_which_its_pods_have_started(fleet, kube):
     shipped = kube.get("configmap", "sdcwatch", "--namespace=sdcwatch")["data"]["fleet.toml"]
-    trust = shipped[shipped.index("[trust]") : shipped.index("[service]")]
+    trust = "".join(line for line in shipped.splitlines(True) if line.startswith("trust."))
     del fleet.settings["trust.folders"]
     fleet.set({})
     fleet.config.write_text(fleet.config.read_text() + trust.replace("/evidence", "jobs"))

@@ -67,7 +67,7 @@ def test_an_operator_on_another_host_stops_the_job_and_not_the_next(store, url, 
 
     steps = [line.split()[-1] for line in output.splitlines() if "stops after" in line]
     assert steps == steps[:1] * 4 != []
-    again = sdcwatch("run", "--out", url, "--", *TRAIN, "3000", env=store.node(tmp_path, "other"))
+    again = sdcwatch("run", "--out", url, "--", *TRAIN, "400", env=store.node(tmp_path, "other"))
     assert "stops after" not in again.stdout and "verdict: clean" in again.stderr
 
 

@@ -27,7 +27,7 @@ def train(folder, resume, **settings):
     card = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[int(os.environ["LOCAL_RANK"])]
     os.environ["SDCWATCH_DEVICE_ID"] = card
     torch.manual_seed(0)
-    net = nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(16, 16), nn.Tanh())))
+    net = nn.Sequential(*(m for _ in range(16) for m in (nn.Linear(16, 16), nn.Tanh())))
     model = nn.parallel.DistributedDataParallel(net, find_unused_parameters=True)
     optimizer, first = torch.optim.AdamW(model.parameters(), foreach=False), 0
     if resume:

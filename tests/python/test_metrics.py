@@ -72,13 +72,13 @@ def under_the_trainer(out):
     from sdcwatch.callbacks.trainer import SdcwatchCallback
 
     arguments = transformers.TrainingArguments(
-        "output", max_steps=6, logging_steps=3, report_to="tensorboard", use_cpu=True
+        "runs", max_steps=6, logging_steps=3, report_to="tensorboard", use_cpu=True
     )
     data = [{"x": torch.ones(4), "labels": torch.zeros(4)}] * 48
     transformers.Trainer(
         Regression(4, 4), arguments, train_dataset=data, callbacks=[SdcwatchCallback(out=out)]
     ).train()
-    [events] = (path.parent for path in Path("output").rglob("events.*"))
+    [events] = (path.parent for path in Path("runs").rglob("events.*"))
     return [
         event.step
         for event in EventAccumulator(str(events)).Reload().Scalars("train/sdcwatch/own_proofs")
@@ -101,7 +101,7 @@ def under_lightning(out):
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
 
-    logger = lightning.pytorch.loggers.CSVLogger("output")
+    logger = lightning.pytorch.loggers.CSVLogger("runs")
     options = {"log_every_n_steps": 3, "enable_progress_bar": False, "accelerator": "cpu"}
     trainer = lightning.Trainer(
         max_steps=6, logger=logger, callbacks=[SdcwatchCallback(out=out)], **options

@@ -60,7 +60,7 @@ class ObjectStore:
             "-s3.port.iceberg=0",
         ]
         options += ["-master.volumeSizeLimitMB=64", "-volume.max=100", "-volume.minFreeSpace=0"]
-        options += ["-master.electionTimeout=200ms", "-master.raftHashicorp", f"-dir={self.folder}"]
+        options += ["-master.electionTimeout=500ms", "-master.raftHashicorp", f"-dir={self.folder}"]
         with open(self.folder / "log", "a") as log:
             self.process = subprocess.Popen(
                 [self.weed, "server", *options],

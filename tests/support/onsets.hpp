@@ -42,20 +42,21 @@ inline Step last_clean_step(FaultRate rate, SampledJob job, std::mt19937_64& ran
   std::vector<Step> events;
   std::uint64_t steps_back = 0;
   Step step = 0;
+  int checks = job.checks_per_step;
   for (; events.empty() || step <= events[0] + job.more_steps; ++step) {
     if (events.size() >= detail::kEventsKept) break;
     const auto now = static_cast<std::uint64_t>(step);
-    // The host hears of the proof a step late.
-    const bool has_proof = !events.empty() && step > events[0] + 1;
-    const int checks = estimate.pursues(now, has_proof) ? job.calls_per_step : job.checks_per_step;
     std::geometric_distribution<std::int64_t> passes(std::min(rate.at(step), 0.999999));
     for (std::int64_t left = checks; left > 0; --left) {
       for (auto passed = std::min(passes(random), left); passed > 0; --passed, --left)
         estimate.add_agreement();
       if (left == 0) break;
       estimate.add_mismatch({.step = now}, job.checks_per_step);
-      events.push_back(step);
+      detail::add_step(events, step);
     }
+    // The host hears of the proof a step late.
+    const bool has_proof = !events.empty() && step > events[0];
+    checks = estimate.pursues(now + 1, has_proof) ? job.calls_per_step : job.checks_per_step;
     if (const auto entry = estimate.take_entry(now)) steps_back = entry->steps_back;
   }
   return detail::step_before_onset(events, job.checks_per_step, step - 1, steps_back);

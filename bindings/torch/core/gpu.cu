@@ -1,10 +1,12 @@
 // This file is compiled with the wheel, and the rest with torch's own fmt. The two must not mix.
+#ifndef FMT_BEGIN_NAMESPACE
 #define FMT_BEGIN_NAMESPACE \
   namespace fmt {           \
   inline namespace for_gpu {
 #define FMT_END_NAMESPACE \
   }                       \
   }
+#endif
 
 #include <map>
 #include <sdcwatch/cuda/detail/gpu.cuh>

@@ -13,6 +13,7 @@
 #include <cmath>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 namespace sdcwatch::detail {
 
@@ -25,14 +26,26 @@ inline constexpr double kLogOdds = 4.605170185988092;
 /// A fault that fails 1 check in 100 passes this many checks unseen. No bound is shorter.
 inline constexpr double kLeastUnseenChecks = 100 * kLogOdds;
 
+/// Keeps the first steps that had an event, in order. Each counts once, so that the many events of
+/// a pursuit leave room for later ones, which show whether it has only met a burst.
+inline void add_step(std::vector<std::int64_t>& steps, std::int64_t step) {
+  const auto place = std::ranges::lower_bound(steps, step);
+  if (place == steps.end() || *place != step) steps.insert(place, step);
+  if (steps.size() > kEventsKept) steps.pop_back();
+}
+
 /// How long before the first of `events` a steady fault may have begun, in their own unit. `now`
 /// stands in for the event that has not come yet. The result never shrinks as evidence is added.
-inline double wait_before_first(std::span<const std::int64_t> events, std::int64_t now) noexcept {
-  // The wait for the first event exceeds k times that for n more with a probability of (1 + k)^-n.
-  // For one or two, the k that this asks for would doubt nearly all.
+///
+/// The wait for the first event exceeds k times that for n more with a probability of (1 + k)^-n.
+/// That asks for a k of 99 and 9 for one and two events, which only `is_strict` grants, and only
+/// while they have not come: a frequent fault would soon show such a bound to be far too long.
+inline double wait_before_first(std::span<const std::int64_t> events, std::int64_t now,
+                                bool is_strict = false) noexcept {
   double longest = 0;
   for (std::size_t n = 1; n <= std::min(events.size(), kEventsKept - 1); ++n) {
-    const double k = std::min(kLogOdds, std::pow(100.0, 1 / static_cast<double>(n)) - 1);
+    const double exact = std::pow(100.0, 1 / static_cast<double>(n)) - 1;
+    const double k = is_strict && n == events.size() ? exact : std::min(kLogOdds, exact);
     const std::int64_t end = n < events.size() ? events[n] : now;
     longest = std::max(longest, k * static_cast<double>(end - events[0]));
   }

@@ -72,6 +72,9 @@ def _run_script(command: Any, manifest: Any) -> None:
     }
     os.dup2(os.open(os.devnull, os.O_RDWR), sys.stdout.fileno())
     torch.compiler.set_stance("force_eager")
+    # Scripts hand the backend's name to libraries that know no fake one.
+    backend = "nccl" if manifest["device"].startswith("cuda") else "gloo"
+    vars(torch.distributed)["get_backend"] = lambda *_args, **_kwargs: backend
     os.chdir(command["folder"])
     script, *arguments = command["arguments"]
     if script == "-m":

@@ -210,6 +210,15 @@ class Judge {
     for (const auto& check : checks_) check->add_episodes(all);
     std::ranges::stable_sort(all, {},
                              [](const auto& episode) { return episode.finding.first_step; });
+    // After a proof, a rank that exits and leaves the others waiting has been stopped for it.
+    const auto proof = std::ranges::find_if(all, proves_corruption, &FindingSet::Episode::finding);
+    const auto is_exit = [](const Finding& finding) {
+      return finding.kind == FindingKind::kHang && finding.component == Component::kSoftware &&
+             finding.grade == Grade::kSuspicion && finding.rank;
+    };
+    const auto exits =
+        std::ranges::remove_if(proof, all.end(), is_exit, &FindingSet::Episode::finding);
+    all.erase(exits.begin(), exits.end());
     return all;
   }
 

@@ -56,7 +56,7 @@ class MismatchGrader {
     group.events += check.count;
     if (check.method == CheckMethod::kKnownAnswer && check.is_unsteady())
       group.wrong_answers += check.count;
-    if (group.steps.size() < kEventsKept) group.steps.push_back(static_cast<Step>(check.step));
+    add_step(group.steps, static_cast<Step>(check.step));
     // A layer's two passes may each receive their weights, or reduce their results, unlike twin
     // calls, which have a shape. The step's own count of unscanned calls may not have been read
     // yet.
@@ -95,9 +95,7 @@ class MismatchGrader {
       const bool is_placed =
           group->is_placed || (!is_new && episode.finding.component == Component::kGpu);
       std::vector<Step> steps = std::move(episode.events);
-      steps.insert(steps.end(), group->steps.begin(), group->steps.end());
-      std::ranges::sort(steps);
-      steps.resize(std::min(steps.size(), kEventsKept));
+      for (const Step step : group->steps) add_step(steps, step);
       if (is_new || group->first.step < episode.finding.first_step)
         episode = episode_of(*group, source, *grade);
       episode.events = std::move(steps);
@@ -264,11 +262,9 @@ class MismatchGrader {
         episode->finding.events += group->events;
         episode->finding.last_step =
             std::max({episode->finding.last_step, group->last_step, group->first.step});
-        episode->events.insert(episode->events.end(), group->steps.begin(), group->steps.end());
+        for (const Step step : group->steps) add_step(episode->events, step);
       }
       if (!episode) continue;
-      std::ranges::sort(episode->events);
-      episode->events.resize(std::min(episode->events.size(), kEventsKept));
       episode->sampled = !episode->events.empty();
       episode->key = mix(kMaxRanks, check, grade, component);
       Finding& finding = episode->finding;

@@ -42,7 +42,11 @@ class OnsetEstimate {
   /// The bound, if it has grown by a sixteenth since the last one and the judge's least is shorter.
   std::optional<OnsetEntry> take_entry(std::uint64_t step) noexcept {
     if (events_.empty()) return std::nullopt;
-    const double checks = wait_before_first(events_, checks_);
+    // A pursuit that has checked far more than the sample, and found little, shows a rare fault.
+    const double usual =
+        checks_per_step_ * static_cast<double>(step - std::min(step, first_step_) + 1);
+    const bool is_rare = pursued_ >= 2 && static_cast<double>(checks_ - events_[0]) > 8 * usual;
+    const double checks = wait_before_first(events_, checks_, is_rare);
     const double steps = std::min(checks / checks_per_step_, 1e15);
     if (checks <= kLeastUnseenChecks || steps <= static_cast<double>(entry_.steps_back))
       return std::nullopt;
