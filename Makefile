@@ -17,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 build = cmake --preset $(1) --log-level=NOTICE && cmake --build --preset $(1) -j $(JOBS)
 
-.PHONY: all wheel demo demo-torch test sanitizer-builds sanitize integration lint format headers bench budget soak campaign gpu-kit gpu-check clean
+.PHONY: all wheel dist demo demo-torch test sanitizer-builds sanitize integration lint format headers bench budget soak campaign gpu-kit gpu-check clean
 
 all:
 	@scripts/install-missing.sh build
@@ -36,6 +36,9 @@ wheel:
 	  --config-settings cmake.define.SDCWATCH_SHARED_CUDART=$(SHARED_CUDART) \
 	  --config-settings cmake.define.SDCWATCH_PROGRAM=$(WHEEL_PROGRAM) .
 	python -m pip install -q --no-deps --force-reinstall build/wheel/*.whl
+
+dist: gpu-kit
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) scripts/dist.sh
 
 demo-torch: wheel
 	@scripts/demo-torch.sh build/demo-torch

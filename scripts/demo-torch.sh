@@ -4,6 +4,8 @@
 set -euo pipefail
 out=$1
 rm -rf "$out" && mkdir -p "$out"
+# At the default budget, so small a model would have to train for longer to keep a checkpoint.
+export SDCWATCH_BUDGET=0.05
 export OMP_NUM_THREADS=1 SDCWATCH_JOB_ID=demo CUDA_VISIBLE_DEVICES=card0,card1,card2,card3,spare
 job=(torchrun --standalone --nproc-per-node 4 examples/torch/demo.py --steps 350)
 command=(sdcwatch run --restarts 1 --out "$out/evidence" -- "${job[@]}"

@@ -231,3 +231,24 @@ def test_an_eventful_healthy_job_has_no_finding(launch, out, steps, spike_rate, 
     overflows, idle_experts, spikes = zip(*results, strict=True)
     assert min(overflows) > 2 and sum(idle_experts) > 10 and min(spikes) > 1.5
     assert assert_clean(out, steps)["coverage"]["statistics"]["checked"] > least_checked
+
+
+def _train_many_tensors(out):
+    class Many(nn.ParameterList):
+        def forward(self):
+            return torch.stack(list(self)).sum()
+
+    model = Many(nn.Parameter(torch.ones(2)) for _ in range(100_000))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with sdcwatch.watch(model, optimizer, out=out):
+        for _ in range(4):
+            model().backward()
+            optimizer.step()
+
+
+@slow
+def test_a_model_of_100_000_tensors_is_recorded(launch, out):
+    launch(1, _train_many_tensors, out)
+
+    verdict = analyze(out)
+    assert "statistics" in verdict["coverage"] and "warning" not in launch.output

@@ -208,7 +208,7 @@ void layout(Io& io, Self& name) {
 
 template <class Io, EntryOf<GroupEntry> Self>
 void layout(Io& io, Self& group) {
-  io.number(group.index, kMaxNames - 1);
+  io.number(group.index, kMaxGroupsOfRank - 1);
   io.fixed(group.id);
   io.number(group.size, kMaxRanks);
   io.number(group.member);

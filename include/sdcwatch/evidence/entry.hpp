@@ -23,7 +23,8 @@ inline constexpr std::uint64_t kFormatVersion = 1;
 /// within a format.
 inline constexpr std::uint8_t kFirstOptionalType = 128;
 inline constexpr std::size_t kMaxTextBytes = 255;
-inline constexpr std::uint32_t kMaxNames = 1 << 16;  ///< Of tensors, and of groups, on one rank.
+inline constexpr std::uint32_t kMaxNames = 1 << 19;  ///< On one rank.
+inline constexpr std::uint32_t kMaxGroupsOfRank = 1 << 16;
 inline constexpr std::uint32_t kMaxRanks = 1 << 20;
 inline constexpr std::uint64_t kMaxStep = std::uint64_t{1} << 62;
 inline constexpr std::uint64_t kMaxCount = std::uint64_t{1} << 40;  ///< Of one rank's operations.

@@ -31,15 +31,20 @@ class HookLivenessCheck:
             has_fired = count != before or (replayed_graph and count != 0)
             self._quiet_steps[kind] = 0 if has_fired else self._quiet_steps[kind] + 1
             if self._quiet_steps[kind] == _PATIENCE_STEPS:
-                self._recorder.note_gap(_GAPS[kind])
+                self._report(kind)
 
     def close(self, monitor: _C.TorchMonitor) -> None:
         """Covers a job too short for `end_step` to tell, and one whose steps stopped being seen."""
         for kind, count in self._counts.items():
             if count == 0 and self._quiet_steps[kind] > 1:
-                self._recorder.note_gap(_GAPS[kind])
+                self._report(kind)
         unstepped = monitor.gradients - self._counts["gradients"]
         if 0 < _PATIENCE_STEPS * self._gradients_per_step <= unstepped:
             self._recorder.note_gap(
                 "training went on, but no optimizer of the model stepped any more"
             )
+
+    def _report(self, kind: str) -> None:
+        # After a failure, which has its own gap, the hooks may never have been attached.
+        has_failed = self._recorder.has_failed_hook
+        self._recorder.note_gap(f"{kind} are not recorded" if has_failed else _GAPS[kind])

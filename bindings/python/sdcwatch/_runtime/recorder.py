@@ -32,6 +32,7 @@ class RankRecorder:
         self._spool_user: SpoolUser | None = None
         self._groups: dict[tuple[int, ...], _C.Group] = {}
         self._early_gaps: list[str] = []  # From before the monitor was made.
+        self.has_failed_hook = False
 
     def open(self, weights: Iterable[torch.Tensor], steps_taken: int) -> bool:
         """Makes the monitor. If the GPU cannot be used, it logs why, and returns False."""
@@ -121,6 +122,7 @@ class ErrorsAsGaps:
     def __exit__(self, cls: Any, error: BaseException | None, _traceback: Any) -> bool:
         _C.stop_timing()
         if isinstance(error, Exception):
+            self._recorder.has_failed_hook = True
             self._recorder.note_gap(f"a hook has failed ({cls.__name__}: {error})")
         return isinstance(error, Exception)
 

@@ -13,11 +13,11 @@ namespace sdcwatch::detail {
 class NameTable {
  public:
   /// Interns a name. It allocates only the first time that it sees a name.
-  std::uint32_t index_of(std::string_view name) {
+  std::uint32_t index_of(std::string_view name, bool is_for_gap = false) {
     const std::lock_guard lock(mutex_);
     if (const auto found = indices_.find(name); found != indices_.end()) return found->second;
     require_short("a name", name);
-    require_room("names", names_.size());
+    require_room("names", names_.size(), kMaxNames - (is_for_gap ? 0 : kNamesForGaps));
     const auto index = static_cast<std::uint32_t>(names_.size());
     indices_.emplace(names_.emplace_back(name), index);
     return index;
@@ -39,7 +39,7 @@ class NameTable {
         throw ConfigError(fmt::format("groups '{}' and '{}' have one id", known.name, group.name));
       return static_cast<std::uint16_t>(known.index);
     }
-    require_room("groups", groups_.size());
+    require_room("groups", groups_.size(), kMaxGroupsOfRank);
     group.index = static_cast<std::uint32_t>(groups_.size());
     return static_cast<std::uint16_t>(groups_.emplace_back(std::move(group)).index);
   }
@@ -55,10 +55,13 @@ class NameTable {
   }
 
  private:
-  static void require_room(const char* what, std::size_t in_use) {
-    if (in_use >= kMaxNames) {
+  /// A gap's cause is a name too, and may be that the others are used up.
+  static constexpr std::uint32_t kNamesForGaps = 288;
+
+  static void require_room(const char* what, std::size_t in_use, std::size_t limit) {
+    if (in_use >= limit) {
       throw ConfigError(fmt::format("a rank may use {} different {}; keep the step out of them",
-                                    kMaxNames, what));
+                                    limit, what));
     }
   }
 

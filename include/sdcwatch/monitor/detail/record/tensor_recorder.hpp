@@ -35,7 +35,7 @@ class TensorRecorder {
   /// The part of a label that is the same in every step.
   Label named_label(std::string_view name, Kind kind, Dtype dtype, Group group) {
     Label label{};
-    label.site = shared_.names.index_of(name);
+    label.site = shared_.names.index_of(name, kind == Kind::kUnwatched);
     label.group = index_of(group);
     label.kind = kind;
     label.dtype = dtype;
