@@ -4,7 +4,7 @@ python bench/budget.py CUDASIM [--only TEXT] [--steps N]
 
 Nothing here is timed. The jobs of workloads.py run 16 times narrower, with sdcwatch's cost model
 shrunk alike so that it makes the plans of the full size, and the counts are scaled back up.
-docs/budget.md has the method.
+docs/figures.md has the method.
 """
 
 import argparse

@@ -3,7 +3,7 @@
 torchrun --standalone --nproc-per-node 3 bench/campaign.py [--out DIR] [--seeds N] [--only TEXT]
 
 Each run's results are appended to DIR/runs.jsonl, and a later call skips the runs that are there.
-With --report it makes no run, and needs no torchrun. docs/campaign.md has the method.
+With --report it makes no run, and needs no torchrun. docs/figures.md has the method.
 """
 
 import argparse

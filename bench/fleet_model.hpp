@@ -1,7 +1,7 @@
 #pragma once
 
 // A simulated fleet: jobs come and go, cards go bad, and software misbehaves. The real ledger and
-// policy see only its reports. docs/reputation.md lists the assumptions.
+// policy see only its reports. docs/figures.md lists the assumptions.
 
 #include <list>
 #include <random>

@@ -1,6 +1,6 @@
 // Times the GPU scan: each type and parts beside cub::DeviceReduce::Sum on the same bytes, and
 // lists beside one tensor of their total size. Two options only launch, for a profiler or cudasim's
-// --stats to count: --once scans 4 MiB of bf16, and --lists scans the lists of docs/performance.md.
+// --stats to count: --once scans 4 MiB of bf16, and --lists scans the lists of docs/figures.md.
 
 #include <cub/device/device_reduce.cuh>
 #include <random>

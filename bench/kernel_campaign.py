@@ -3,7 +3,7 @@
 torchrun --standalone --nproc-per-node 3 bench/kernel_campaign.py [--seeds N] [--only TEXT]
 
 The kinds come from a trace of a step, and not from anything that the verifier knows. Under cudasim,
-`--only instructions` puts faults into instructions of the GPU. docs/campaign.md has the method.
+`--only instructions` puts faults into instructions of the GPU. docs/figures.md has the method.
 """
 
 import argparse

@@ -35,9 +35,8 @@ nccl=$dist/nccl # Apart from /usr/include, whose other headers are of a newer gl
 mkdir -p "$nccl" && cp "$(find ${NCCL_HOME:+"$NCCL_HOME/include"} /usr/include /usr/local/cuda/include/ -maxdepth 1 -name nccl.h -print -quit)" "$nccl"
 options=(
   "SDCWATCH_PYTHONS=$(IFS=';' && echo "${pythons[*]}")" "CMAKE_PREFIX_PATH=$kit" "NCCL_INCLUDE_DIR=$nccl"
-  "CMAKE_LIBRARY_ARCHITECTURE=x86_64-linux-gnu" "CMAKE_CXX_COMPILER=$compiler" "CMAKE_CUDA_HOST_COMPILER=$compiler"
-  "CMAKE_EXE_LINKER_FLAGS=-Wl,--allow-shlib-undefined")
-"$dist/tools/bin/pip" wheel --no-deps -w "$dist/plain" --config-settings "build-dir=$dist/build" \
+  "CMAKE_LIBRARY_ARCHITECTURE=x86_64-linux-gnu" "CMAKE_EXE_LINKER_FLAGS=-Wl,--allow-shlib-undefined")
+CXX=$compiler CUDAHOSTCXX=$compiler "$dist/tools/bin/pip" wheel --no-deps -w "$dist/plain" --config-settings "build-dir=$dist/build" \
   "${options[@]/#/--config-settings=cmake.define.}" .
 
 # It refuses a wheel that needs more of the system than the tag allows. Torch brings the rest.

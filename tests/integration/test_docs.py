@@ -10,10 +10,11 @@ from conftest import BIN, CUDASIM, ROOT, analyze, needs_cuda, needs_cudasim, run
 from usage import assert_has_options
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES += sorted((ROOT / "docs/internals").glob("*.md"))
 # These need a cluster, a GPU, the package or a word of the reader's own. Other tests run them.
 ELSEWHERE = re.compile(
     r"sdcwatch (run|replay|compare|export|diagnose|health|checkpoint|completion|fleet (serve|test"
-    r"|retire))\b|--node |\bDIR|/etc/"
+    r"|retire))\b|--node |\bDIR|/etc/|status healed"
 )
 
 
@@ -23,7 +24,8 @@ def blocks(page, language):
 
 def commands_in(page):
     lines = (line for block in blocks(page, "sh") for line in block.splitlines())
-    return [line.split(" # ")[0].strip() for line in lines if re.search(r"(^|\()sdcwatch ", line)]
+    is_ours = re.compile(r"(^|\(|^\w+=\w+ )sdcwatch ").search
+    return [line.split(" # ")[0].strip() for line in lines if is_ours(line)]
 
 
 def anchors_of(page):
@@ -37,9 +39,8 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path if path else page
             assert target.exists() and (not anchor or anchor in anchors_of(target)), (page, path)
-    assert [
-        page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()
-    ] == []
+    readme = PAGES[0].read_text()
+    assert [page for page in PAGES[1:] if str(page.relative_to(ROOT)) not in readme] == []
 
 
 @pytest.mark.parametrize("page", [*filter(commands_in, PAGES)], ids=lambda page: page.stem)
@@ -65,8 +66,8 @@ def test_a_pages_commands_run_or_at_least_have_their_options(page, fleet):
 @needs_cuda
 @needs_cudasim
 def test_the_cpp_samples_compile_and_run(tmp_path):
-    # The README's is a whole program, which test_package.py builds.
-    samples = [block for page in PAGES[1:] for block in blocks(page, "cpp")]
+    # test_package.py builds the one that is a whole program.
+    samples = [block for page in PAGES for block in blocks(page, "cpp") if "main()" not in block]
     includes = [line for block in samples for line in re.findall(r"^#include.*\n", block, re.M)]
     bodies = [re.sub(r"(?m)^#include.*\n", "", block) for block in samples]
     (tmp_path / "includes.inc").write_text("".join(includes))

@@ -1,4 +1,4 @@
-"""A project outside the checkout builds the README's example."""
+"""A project outside the checkout builds the manual's example."""
 
 import re
 import shutil
@@ -12,7 +12,7 @@ def test_a_program_outside_the_checkout(tmp_path, installed):
     source, build, prefix = (tmp_path / name for name in ("source", "build", "prefix"))
     shutil.copytree(ROOT / "tests/integration/consumer", source)
     (source / "readme.cpp").write_text(
-        re.search(r"```cpp\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+        re.search(r"```cpp\n(.*?)```", (ROOT / "docs/cpp.md").read_text(), re.S)[1]
     )
     with_cuda = installed and (BIN / "train_cuda").exists()
     options = [f"-DCHECKOUT={ROOT}"]

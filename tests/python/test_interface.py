@@ -78,7 +78,7 @@ def test_the_manuals_samples_run(launch, tmp_path):
     assert (norm, rows > 0) == (2, True)
     assert_clean(tmp_path / "evidence", 3)
     pages = {page.name for page in (ROOT / "docs").glob("*.md") if samples_of(page.name)}
-    assert pages == {"pytorch.md", "faults.md", "verify.md"}
+    assert pages == {"pytorch.md", "faults.md", "verify.md", "tutorial.md"}  # See test_tutorial.py.
 
 
 @pytest.mark.parametrize(("value", "is_off"), [("False", False), ("0", False), ("true", True)])

@@ -1,7 +1,7 @@
 #pragma once
 
-// The definitions of docs/scan.md, written out one element at a time in long double. It shares no
-// code with the library.
+// The definitions of docs/formats.md, written out one element at a time in long double. It shares
+// no code with the library.
 
 #include <array>
 #include <cmath>

@@ -6,14 +6,13 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-FOR_CONTRIBUTORS = {"architecture.md", "internals.md", "contributing.md"}
 
 
 @functools.cache
 def shown():
     """The code in the manual, and the examples that it points to."""
     pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
-    text = "\n".join(page.read_text() for page in pages if page.name not in FOR_CONTRIBUTORS)
+    text = "\n".join(page.read_text() for page in pages if page.parent.name != "internals")
     code = re.findall(r"^```.*?^```|`[^`\n]+`", text, re.S | re.M)
     examples = [path for path in (ROOT / "examples").rglob("*.[chp]*") if path.suffix != ".pyc"]
     return "\n".join(code + [path.read_text() for path in examples])

@@ -1,6 +1,6 @@
 #pragma once
 
-// The program's exit statuses, as docs/terminal.md describes them.
+// The program's exit statuses, as docs/api.md describes them.
 
 namespace sdcwatch::cli {
 

@@ -9,7 +9,7 @@
 
 namespace sdcwatch::pytorch {
 
-/// docs/pytorch.md and docs/captures.md describe the fields.
+/// docs/pytorch.md and docs/replay.md describe the fields.
 struct TorchConfig : Config {
   /// Patterns of module names. Unset for the layers that the model is found to have.
   std::optional<std::vector<std::string>> activations;

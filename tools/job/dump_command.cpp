@@ -1,5 +1,5 @@
 // `sdcwatch dump`: prints the entries of evidence logs as JSON Lines or CSV. The rows' types and
-// fields are public; docs/evidence.md lists them.
+// fields are public; docs/formats.md lists them.
 
 #include <fmt/ranges.h>
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // A report is one HTML page: the fixed scripts in page/, and JSON data that the functions here
-// gather. docs/report.md says what it shows.
+// gather. docs/on-call.md says what it shows.
 
 #include "common/text.hpp"
 #include "site/commands.hpp"

@@ -1,6 +1,6 @@
 #pragma once
 
-// The runbooks: those built into the program, and a site's own. docs/runbooks.md has their format.
+// The runbooks: those built into the program, and a site's own. docs/on-call.md has their format.
 
 #include "common/dates.hpp"
 

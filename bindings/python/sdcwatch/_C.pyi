@@ -14,7 +14,7 @@ class ConfigError(Error, ValueError): ...
 
 @final
 class Summary:
-    """What one pass over a tensor yields. docs/scan.md defines the parts.
+    """What one pass over a tensor yields. docs/cpp.md defines the parts.
 
     The real numbers cover the finite elements, and are NaN for integers.
     """

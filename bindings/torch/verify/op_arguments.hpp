@@ -70,7 +70,7 @@ class OpArgument {
     return list;
   }
 
-  /// As docs/verify.md gives it for kept operands.
+  /// As docs/formats.md gives it for kept operands.
   [[nodiscard]] std::string as_json() const {
     const bool is_array = list_of_ && (parts_.size() != 1 || !parts_[0].form);
     std::vector<std::string> texts;

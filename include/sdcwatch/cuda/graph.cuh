@@ -6,7 +6,7 @@
 namespace sdcwatch::cuda {
 
 /// A CUDA graph whose replays are verified. It stands in for the capture, the instantiation and the
-/// launches. docs/cuda.md is the manual. One thread may use it at a time, and it may outlive its
+/// launches. docs/cpp.md is the manual. One thread may use it at a time, and it may outlive its
 /// verifier.
 class Graph {
  public:

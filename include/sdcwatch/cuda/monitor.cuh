@@ -1,6 +1,6 @@
 #pragma once
 
-// The monitor for a rank that runs on a GPU. docs/cuda.md is the manual.
+// The monitor for a rank that runs on a GPU. docs/cpp.md is the manual.
 
 #include <sdcwatch/cuda/detail/gpu.cuh>
 #include <sdcwatch/detail/process_wide.hpp>

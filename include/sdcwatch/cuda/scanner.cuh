@@ -1,6 +1,6 @@
 #pragma once
 
-// The scan of tensors in GPU memory, without a monitor or a log. docs/cuda.md is the manual.
+// The scan of tensors in GPU memory, without a monitor or a log. docs/cpp.md is the manual.
 
 #include <sdcwatch/cuda/detail/launcher.cuh>
 #include <sdcwatch/scan/summary.hpp>

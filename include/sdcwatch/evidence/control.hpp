@@ -1,7 +1,7 @@
 #pragma once
 
 // The one way back into a running job: lines that are appended to a file which its ranks poll.
-// docs/evidence.md has the format.
+// docs/formats.md has the format.
 
 #include <charconv>
 #include <optional>

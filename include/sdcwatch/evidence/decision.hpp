@@ -1,7 +1,7 @@
 #pragma once
 
 // An operator's decision to resume from a checkpoint that the evidence does not clear, kept beside
-// the logs. docs/evidence.md has the bytes.
+// the logs. docs/formats.md has the bytes.
 
 #include <optional>
 #include <sdcwatch/evidence/codec.hpp>

@@ -1,6 +1,6 @@
 #pragma once
 
-// What replays have shown, kept beside the logs. docs/evidence.md has the bytes.
+// What replays have shown, kept beside the logs. docs/formats.md has the bytes.
 
 #include <optional>
 #include <sdcwatch/detail/fmt.hpp>

@@ -1,6 +1,6 @@
 #pragma once
 
-// What an evidence log holds. docs/evidence.md has the bytes.
+// What an evidence log holds. docs/formats.md has the bytes.
 
 #include <algorithm>
 #include <cstdint>

@@ -2,7 +2,7 @@
 
 // The header of the safetensors files that hold captures, traces and the operands of mismatches.
 // It lists the digests of its tensors and has a checksum of its own, so it vouches for the whole
-// file. docs/captures.md has the format. The one reader is tools/common/tensor_file.hpp, since it
+// file. docs/formats.md has the format. The one reader is tools/common/tensor_file.hpp, since it
 // needs a JSON parser and this library has none.
 
 #include <sdcwatch/detail/fmt.hpp>

@@ -24,7 +24,7 @@ struct Proof {
 };
 
 /// The settings of a monitor. An `SDCWATCH_*` variable overrides its field, so that an operator
-/// can change a program that is already built. docs/monitor.md lists them.
+/// can change a program that is already built. docs/cpp.md lists them.
 struct Config {
   /// The defaults of the settings that `budget` decides unless they are given.
   static constexpr std::uint64_t kBytesByBudget = std::numeric_limits<std::uint64_t>::max();

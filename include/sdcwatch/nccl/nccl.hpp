@@ -6,7 +6,7 @@
 //
 // Use the wrapper for every function that has one. The wrappers learn a communicator's identity
 // when it is created, and they learn from the group and polling functions when its work is queued.
-// docs/cuda.md is the manual.
+// docs/cpp.md is the manual.
 
 #include <sdcwatch/nccl/detail/hook.hpp>
 

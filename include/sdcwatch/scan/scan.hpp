@@ -1,7 +1,7 @@
 #pragma once
 
 // The scan of a tensor in host memory: one pass that yields its digest, moments, sketch and
-// histogram. cuda/scanner.cuh does the same on a GPU, and docs/scan.md has the definitions.
+// histogram. cuda/scanner.cuh does the same on a GPU, and docs/cpp.md has the definitions.
 
 #include <sdcwatch/scan/detail/host_scan.hpp>
 #include <sdcwatch/scan/summary.hpp>

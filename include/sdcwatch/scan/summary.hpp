@@ -21,7 +21,7 @@ struct Distance {
 
 namespace detail {
 
-/// The sketch's rounding error, as a fraction of the tensor's norm. docs/performance.md has the
+/// The sketch's rounding error, as a fraction of the tensor's norm. docs/figures.md has the
 /// measurement.
 inline constexpr double kSketchFloor = 0x1p-20;
 

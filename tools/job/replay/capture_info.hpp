@@ -1,6 +1,6 @@
 #pragma once
 
-// What the headers of a capture's files say. files.hpp reads it; docs/captures.md has the format.
+// What the headers of a capture's files say. files.hpp reads it; docs/formats.md has the format.
 
 #include <sdcwatch/evidence/capture_quota.hpp>
 #include <sdcwatch/evidence/entry.hpp>

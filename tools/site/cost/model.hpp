@@ -1,6 +1,6 @@
 #pragma once
 
-// What failures cost, and what would save the most. docs/cost.md gives each formula.
+// What failures cost, and what would save the most. docs/on-call.md gives each formula.
 
 #include <algorithm>
 #include <cmath>

@@ -1,1 +1,1 @@
-"""Keeps a rank's last steps, and writes one when there is cause. docs/captures.md is the manual."""
+"""Keeps a rank's last steps, and writes one when there is cause. docs/replay.md is the manual."""

@@ -139,7 +139,7 @@ def _checked(
 
 
 def _from_operands(file: TensorFile, device: torch.device, code: Code) -> Invocation:
-    """Rebuilds a call from the operands that a verifier kept. docs/verify.md has the format."""
+    """Rebuilds a call from the operands that a verifier kept. docs/formats.md has the format."""
     metadata = file.metadata
     operands = json.loads(metadata["operands"])
 

@@ -54,7 +54,7 @@ def in_job() -> bool:
 
 @dataclass(frozen=True)
 class CaptureSettings:
-    """The settings of docs/captures.md."""
+    """The settings of docs/replay.md."""
 
     folder: Path
     in_full: bool  # Otherwise digests alone.

@@ -5,7 +5,7 @@
 // The job's threads run the hooks. They write records to a ring and never wait. One drain thread
 // reads the rings and does all file I/O. `SharedState` is everything that both sides touch. Each
 // member is constant, atomic, or guards itself with a lock that nobody holds across I/O.
-// docs/internals.md has the table of who may touch what.
+// docs/internals/walkthrough.md has the table of who may touch what.
 
 #include <sdcwatch/detail/stopwatch.hpp>
 #include <sdcwatch/monitor/detail/budget/budget.hpp>

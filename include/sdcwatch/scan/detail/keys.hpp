@@ -1,7 +1,7 @@
 #pragma once
 
 // The pseudo-random keys and weights through which the digest and the sketch depend on an element's
-// position. Stored evidence depends on every constant here. docs/scan.md has the definitions.
+// position. Stored evidence depends on every constant here. docs/formats.md has the definitions.
 //
 // A tensor is cut into *tiles* of 4 KiB by logical position. A tile is what one warp loads: 8
 // *rows* of 32 *lanes* of 16 bytes. Each key is the product of a key for the tile and a key for the

@@ -1,7 +1,7 @@
 #pragma once
 
 // The verifier runs a sample of the job's operations a second time, and compares the results on the
-// device. docs/internals.md follows one operation through its parts:
+// device. docs/internals/walkthrough.md follows one operation through its parts:
 //
 //   op/       which operations are sampled, and what is known about each
 //   check/    how a check is queued, and how its mismatch is confirmed and classified

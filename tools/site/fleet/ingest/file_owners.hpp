@@ -1,7 +1,7 @@
 #pragma once
 
 // Tells who wrote a file of evidence. Nothing inside a file can say so, since its writer chose
-// every byte. docs/trust.md has the model.
+// every byte. docs/fleet.md has the model.
 
 #include <fcntl.h>
 #include <fnmatch.h>

@@ -1,7 +1,7 @@
 #pragma once
 
 // Decides for which nodes a piece of evidence may speak. Whoever can write to a followed folder can
-// name any node in a log, so its owner must have had a job there. docs/trust.md has the model.
+// name any node in a log, so its owner must have had a job there. docs/fleet.md has the model.
 
 #include <sdcwatch/evidence/folder.hpp>
 

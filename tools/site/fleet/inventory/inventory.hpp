@@ -1,6 +1,6 @@
 #pragma once
 
-// A site's list of its servers and cards. docs/incidents.md has the columns.
+// A site's list of its servers and cards. docs/on-call.md has the columns.
 
 #include "site/fleet/policy/shared_parts.hpp"
 

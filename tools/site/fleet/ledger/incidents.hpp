@@ -1,7 +1,7 @@
 #pragma once
 
 // Incidents in the ledger. An incident is one failure mode on one card, from its first finding
-// until the card is back at work. docs/incidents.md says when one opens and closes.
+// until the card is back at work. docs/on-call.md says when one opens and closes.
 
 #include "journal.hpp"
 #include "repairs.hpp"

@@ -1,7 +1,7 @@
 #pragma once
 
 // The journal lists everything that was decided, refused or done, in order. It is also the queue of
-// alerts for the webhook. docs/ledger.md lists the kinds of entry.
+// alerts for the webhook. docs/formats.md lists the kinds of entry.
 
 #include "common/text.hpp"
 #include "database.hpp"

@@ -1,6 +1,6 @@
 #pragma once
 
-// The ledger's tables, and their migrations. docs/ledger.md describes the tables.
+// The ledger's tables, and their migrations. docs/formats.md describes the tables.
 
 #include <sdcwatch/detail/fmt.hpp>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Which findings an automatic remedy can fix, and which findings a release ends. docs/remedies.md
+// Which findings an automatic remedy can fix, and which findings a release ends. docs/fleet.md
 // describes the remedies.
 
 #include "common/failure_modes.hpp"

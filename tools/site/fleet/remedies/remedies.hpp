@@ -1,6 +1,6 @@
 #pragma once
 
-// Carries out the automatic remedies that the policy has queued. docs/remedies.md describes them.
+// Carries out the automatic remedies that the policy has queued. docs/fleet.md describes them.
 
 #include "site/fleet/ledger/journal.hpp"
 #include "site/fleet/settings.hpp"

@@ -1,7 +1,7 @@
 #pragma once
 
 // Says why a job is stuck or dead. A rank that waits is a victim, so the diagnosis follows the
-// waits to a rank that waits for nobody. docs/progress.md lists the cases.
+// waits to a rank that waits for nobody. docs/judge.md lists the cases.
 
 #include <sdcwatch/judge/detail/attempt_check.hpp>
 #include <sdcwatch/judge/detail/progress/wait_for_graph.hpp>

@@ -1,6 +1,6 @@
 #pragma once
 
-// The bytes of a stored judgement. judgement.hpp says what it is for, and docs/evidence.md lists
+// The bytes of a stored judgement. judgement.hpp says what it is for, and docs/formats.md lists
 // the frames.
 
 #include <sdcwatch/evidence/codec.hpp>

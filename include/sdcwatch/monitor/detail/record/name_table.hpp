@@ -60,8 +60,8 @@ class NameTable {
 
   static void require_room(const char* what, std::size_t in_use, std::size_t limit) {
     if (in_use >= limit) {
-      throw ConfigError(fmt::format("a rank may use {} different {}; keep the step out of them",
-                                    limit, what));
+      throw ConfigError(
+          fmt::format("a rank may use {} different {}; keep the step out of them", limit, what));
     }
   }
 

@@ -83,7 +83,7 @@ inline SettingTable id_settings(Config& c) {
           text_setting("device_id", c.device_id)};
 }
 
-/// All the rows of a monitor. docs/monitor.md and docs/verify.md describe them.
+/// All the rows of a monitor. docs/cpp.md and docs/verify.md describe them.
 inline SettingTable settings_of(Config& c) {
   SettingTable table{
       text_setting("out", c.out),

@@ -8,7 +8,7 @@
 namespace sdcwatch::detail {
 
 /// Keeps the operands of a rank's first few confirmed mismatches as safetensors files, for replays.
-/// docs/verify.md has the format.
+/// docs/formats.md has the format.
 class OperandFiles {
  public:
   explicit OperandFiles(SharedState& shared) noexcept : shared_(shared) {}
