@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import pytest
-from conftest import BIN, blamed, sdcwatch
+from conftest import BIN, ROOT, blamed, sdcwatch
 from fleets import NODES, training
 from object_store import ObjectStore
 from servers import eventually
@@ -124,6 +124,21 @@ def test_the_fleet_follows_a_store_and_trusts_it_only_if_told_to(store, url, fle
     eventually(lambda: fleet.states() == {"gpu-3": "quarantined"})
     eventually(lambda: 'sdcwatch_job_proofs{job_id="demo"} 1' in service.page())
     assert ".spool" not in fleet.text("explain", "gpu-3", "--json").stdout
+
+
+def test_the_sample_of_format_1_still_reads_whole(store, url, tmp_path):
+    sample, reader = ROOT / "tests/data/store-v1", store.node(tmp_path, "reader")
+    for path in filter(os.path.isfile, sample.rglob("*")):
+        key = f"{url.removeprefix('s3://runs/')}/{path.relative_to(sample)}"
+        store.client.put_object(Bucket="runs", Key=key, Body=path.read_bytes())
+
+    verdict = judged(url, reader)
+    rows = map(json.loads, sdcwatch("dump", url, env=reader).stdout.splitlines())
+    status = json.loads(sdcwatch("status", url, "--json", env=reader, status=1).stdout)
+
+    assert (blamed(verdict), verdict["steps"]) == ([("proof", "gpu", 0, 146)], 400)
+    assert [row["count"] for row in rows if row["type"] == "onset"] == [107, 4405, 6517]
+    assert (status["state"], status["bad_devices"][0]["gpu_uuid"]) == ("ended", "card0")
 
 
 def test_no_object_can_write_outside_the_spool(store, url, tmp_path):

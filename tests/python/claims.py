@@ -2,7 +2,7 @@
 
 import os
 
-from jobs import assert_clean, blamed, dump, example, weights_in
+from jobs import assert_clean, blamed, complaints_in, dump, example, weights_in
 
 STEPS = 14
 FAULTY_RANK = 2
@@ -19,7 +19,7 @@ def changes_no_bit_and_is_clean(launch, out, script, arguments, automatic=False)
     launch(4, example, script, arguments, None, automatic, env=env)
 
     assert weights_in(launch.output) == unwatched
-    assert "sdcwatch:" not in launch.output
+    assert complaints_in(launch.output) == []
     verdict = assert_clean(out, STEPS)
     assert verdict["coverage"]["statistics"]["reachable"] > 0.25
     assert verdict["coverage"]["conservation"]["checked"] > 0.5

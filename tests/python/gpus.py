@@ -135,7 +135,7 @@ def _machine():
         return _Machine(lack="cudasim is not there")
     if not (cuda_version or "").startswith("13."):
         return _Machine(lack="this torch is not for CUDA 13")
-    [extension] = Path(importlib.util.find_spec("sdcwatch").origin).parent.glob("_C.*.so")
+    [extension] = Path(importlib.util.find_spec("sdcwatch").origin).parent.glob("prebuilt/*/_C.so")
     if "libcudart.so.13" not in jobs.run("readelf", "--dynamic", extension).stdout:
         return _Machine(lack="sdcwatch was not built with CUDA 13 and SDCWATCH_SHARED_CUDART")
     return _Machine(tuple(map(str, range(MOST_RANKS))), is_simulated=True)

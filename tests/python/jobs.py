@@ -151,6 +151,12 @@ def example(script, arguments, fault=None, automatic=False):
     runpy.run_path(str(EXAMPLES / script), run_name="__main__")
 
 
+def complaints_in(output):
+    """All that sdcwatch has printed, but for the line with which every job starts."""
+    lines = output.splitlines()
+    return [line for line in lines if "sdcwatch:" in line and "sdcwatch: watching " not in line]
+
+
 def weights_in(output):
     return sorted(line for line in output.splitlines() if ", weights " in line)
 

@@ -9,7 +9,7 @@ import gpu_jobs
 import gpus
 import pytest
 from gpu_jobs import SETTINGS, STEPS
-from jobs import EXAMPLES, PROGRAM, analyze, assert_clean, dump, run, slow
+from jobs import EXAMPLES, PROGRAM, analyze, assert_clean, complaints_in, dump, run, slow
 
 
 def test_a_tensor_is_scanned_on_its_own_device_and_no_other_gets_a_context(launch_on_gpus):
@@ -22,7 +22,7 @@ def test_a_tensor_is_scanned_on_its_own_device_and_no_other_gets_a_context(launc
 def test_every_step_is_recorded(launch_on_gpus, out, job):
     launch_on_gpus(1, gpu_jobs.train, job, env=SETTINGS | {"SDCWATCH_OUT": out})
 
-    assert "sdcwatch:" not in launch_on_gpus.output
+    assert complaints_in(launch_on_gpus.output) == []
     for kind, site in [("gradient", "blocks.0.up.weight"), ("activation", "blocks.1")]:
         steps = {row["step"] for row in dump(out, kind) if row.get("site") == site}
         assert steps == set(range(STEPS))

@@ -9,7 +9,7 @@ import gpus
 import megatron_jobs
 import pytest
 from gpu_jobs import SETTINGS, STEPS, Fault
-from jobs import analyze, slow, weights_in
+from jobs import analyze, complaints_in, slow, weights_in
 
 FAULTY_STEP = 3
 
@@ -79,7 +79,7 @@ def test_watching_changes_no_bit_and_a_healthy_run_is_clean(launch_on_gpus, out,
     layout.run(launch_on_gpus, SETTINGS | {"SDCWATCH_OUT": out})
 
     assert weights_in(launch_on_gpus.output) == unwatched
-    assert "sdcwatch:" not in launch_on_gpus.output
+    assert complaints_in(launch_on_gpus.output) == []
     verdict = analyze(out)
     assert (verdict["findings"], verdict["steps"]) == ([], STEPS)
     assert "graph" not in [kernel["reason"] for kernel in verdict["kernels"]["unverified"]]

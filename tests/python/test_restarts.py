@@ -144,7 +144,8 @@ def test_nodes_that_share_no_disk_are_told_so_and_still_stop(tmp_path):
     assert "rank 3 has confirmed a mismatch" in told and "the job stops" in told
 
 
-@pytest.mark.parametrize("has_outage", [False, pytest.param(True, marks=slow)])
+@slow
+@pytest.mark.parametrize("has_outage", [False, True])
 def test_two_nodes_heal_through_an_object_store(tmp_path, tmp_path_factory, sound, has_outage):
     url = "s3://runs/job"
     with ObjectStore(tmp_path_factory.mktemp("store")) as store:

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from claims import sites
-from jobs import assert_clean, slow, watch_automatically
+from jobs import assert_clean, complaints_in, slow, watch_automatically
 from loops import adam, start, train
 from torch import nn
 from torchft_job import STEPS, replica_group
@@ -48,5 +48,5 @@ def test_watching_changes_no_bit_and_healthy_groups_are_clean(launch, out, tmp_p
     )
 
     assert watched == unwatched
-    assert "sdcwatch:" not in launch.output
+    assert complaints_in(launch.output) == []
     assert assert_clean(out, STEPS)["last_clean_step"] == STEPS - 1

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from claims import sites
-from jobs import analyze, assert_clean, dump, slow
+from jobs import analyze, assert_clean, complaints_in, dump, slow
 from loops import adam, bits_of, ddp_job, loss_of, start, train
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
@@ -33,7 +33,7 @@ def compare(launch, out):
         unwatched = launch(ranks, job, *arguments, env=env | {"SDCWATCH_DISABLE": 1})
         watched = launch(ranks, job, *arguments, env=env)
         assert watched == unwatched
-        assert "sdcwatch" not in launch.output
+        assert complaints_in(launch.output) == []
         assert assert_clean(out, steps)["last_clean_step"] == steps - 1
         return watched
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from jobs import ROOT, analyze, assert_clean, dump
+from jobs import ROOT, analyze, assert_clean, complaints_in, dump
 from loops import adam, bits_of, ddp_job, loss_of, start, train
 from safetensors import safe_open
 from torch.nn.parallel import DistributedDataParallel
@@ -298,7 +298,7 @@ def test_a_layer_that_software_makes_differ_blames_no_card(launch, out, firsts):
 
     found = [f["component"] for f in analyze(out)["findings"] if f["check"] == "checkpointing"]
     assert found == (["software"] if 70 in firsts else [])
-    assert "sdcwatch:" not in launch.output
+    assert complaints_in(launch.output) == []
 
 
 def with_odd_weights(out, shared):

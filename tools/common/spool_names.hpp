@@ -14,19 +14,19 @@ namespace sdcwatch::cli {
 class SpoolNames {
  public:
   static void add(const std::string& path, const std::string& url) {
-    const std::lock_guard lock(mutex_);
-    urls_[path] = url;
+    const std::lock_guard lock(mutex);
+    urls[path] = url;
   }
 
   static std::string with_urls(std::string text) {
-    const std::lock_guard lock(mutex_);
-    for (const auto& [path, url] : urls_) text = replaced(std::move(text), path, url);
+    const std::lock_guard lock(mutex);
+    for (const auto& [path, url] : urls) text = replaced(std::move(text), path, url);
     return text;
   }
 
  private:
-  inline static std::mutex mutex_;
-  inline static std::map<std::string, std::string> urls_;
+  inline static std::mutex mutex;
+  inline static std::map<std::string, std::string> urls;
 };
 
 inline std::string with_urls(std::string text) { return SpoolNames::with_urls(std::move(text)); }

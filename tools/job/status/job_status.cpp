@@ -60,7 +60,7 @@ Json shortened(const Json& list) {
 
 Json verdict_fields(const detail::JudgedJob& job, const Json& plan) {
   const Verdict verdict = verdict_since(job, job.attempts.size() - 1);
-  const Json whole = as_json(verdict);
+  const Json whole = cli::as_json(verdict);
   const detail::AttemptVerdict& latest = job.attempt_verdicts.back();
   const std::uint64_t first = job.attempts.back()[0]->identity.first_step;
   const auto steps = static_cast<std::uint64_t>(std::max<detail::Step>(0, latest.last_step + 1));
