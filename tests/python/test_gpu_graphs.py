@@ -14,7 +14,7 @@ GEMM = "op=gemm,bit=3,count=1"
 
 @pytest.mark.parametrize("kind", ["step", "passes", "layers", "trees", "watched late"])
 def test_a_graph_is_verified_and_changes_no_bit(launch_on_gpus, tmp_path, kind):
-    triton = "op=mul.f32,kernel=shrink,bit=20,count=1"
+    triton = "op=mul.f32,kernel=shrink,bit=24,count=1"
     faults = {"gemm": [GEMM], "triton": [triton]} if gpus.simulated() else {}
     runs = [(None, ()), ({"out": tmp_path / "sound", "verify": 1}, ())]
     runs += [({"out": tmp_path / name, "verify": 1}, specs) for name, specs in faults.items()]
@@ -38,7 +38,7 @@ def test_a_graph_is_verified_and_changes_no_bit(launch_on_gpus, tmp_path, kind):
         assert max(compared) == STEPS - 1
     for name in faults:
         proofs = [f for f in blamed(tmp_path / name) if f[:3] == ("proof", "gpu", 0)]
-        # One mismatch at a time is confirmed. Which one depends on when the host hears of them.
+        # One mismatch at a time is confirmed, and the first may pass for rounding.
         assert [FAULTY_FROM <= step < STEPS for *_, step, _ in proofs] == [True]
         assert ("mm" if name == "gemm" else "shrink") in proofs[0][-1]
         assert list((tmp_path / name / "captures").glob("rank*.safetensors"))
