@@ -191,7 +191,7 @@ class Agent {
       read_markers(before);
       if (leader_ && leader_->is_leading()) {
         mirror.reset();
-        return lead(before);
+        return lead(*leader_, before);
       }
       if (setup_.restarts != 0) {
         if (const std::optional<std::optional<JobStatus>> outcome = follow_status(before))
@@ -239,8 +239,7 @@ class Agent {
     return end_unjudged();
   }
 
-  JobStatus lead(const JobStatus& before) {
-    Leader& leader = leader_.value();
+  JobStatus lead(Leader& leader, const JobStatus& before) {
     for (bool has_synced = false;; read_markers(before)) {
       if (ending_.exited_at && !std::exchange(has_synced, true)) {
         try {

@@ -212,13 +212,12 @@ class Judge {
                              [](const auto& episode) { return episode.finding.first_step; });
     // After a proof, a rank that exits and leaves the others waiting has been stopped for it.
     const auto proof = std::ranges::find_if(all, proves_corruption, &FindingSet::Episode::finding);
-    const auto is_exit = [](const Finding& finding) {
+    const auto is_exit = [](const FindingSet::Episode& episode) {
+      const Finding& finding = episode.finding;
       return finding.kind == FindingKind::kHang && finding.component == Component::kSoftware &&
              finding.grade == Grade::kSuspicion && finding.rank;
     };
-    const auto exits =
-        std::ranges::remove_if(proof, all.end(), is_exit, &FindingSet::Episode::finding);
-    all.erase(exits.begin(), exits.end());
+    all.erase(std::remove_if(proof, all.end(), is_exit), all.end());
     return all;
   }
 
