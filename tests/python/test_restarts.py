@@ -54,6 +54,8 @@ def test_a_job_that_meets_a_bad_card_ends_as_one_that_never_did(tmp_path, sound)
     assert "verdict: clean" in after and "proof at step 6" not in after.partition("\n")[2]
     status = json.loads(run(PROGRAM, "status", tmp_path / "evidence", "--json").stdout)
     assert (status["restarts"], status["step"], status["checkpoint"]["step"]) == (1, 100, 100)
+    history = run(PROGRAM, "analyze", tmp_path / "evidence", status=1).stdout
+    assert "of earlier attempts, not inherited by the latest weights" in history
     assert [device["gpu_uuid"] for device in status["bad_devices"]] == ["c"]
 
 

@@ -4,13 +4,14 @@
 #include "common/terminal.hpp"
 #include "judging.hpp"
 #include "render.hpp"
+#include "status/job_status.hpp"
 #include "store/evidence.hpp"
 
 namespace sdcwatch::cli {
 namespace {
 
 /// Prints findings as they arise, until all logs are closed or a signal asks for the verdict.
-Verdict follow_job(const AnalyzeArguments& arguments, const Evidence& evidence) {
+detail::JudgedJob follow_job(const AnalyzeArguments& arguments, const Evidence& evidence) {
   const auto mirror = evidence.follow(Fetch::kLogs);
   Follower follower(evidence.path(), arguments.job, arguments.threads, arguments.patience_seconds,
                     [&](const Finding& finding, const detail::Attempt& /*logs*/, bool /*is_live*/) {
@@ -26,7 +27,7 @@ Verdict follow_job(const AnalyzeArguments& arguments, const Evidence& evidence) 
   }
   for (const int number : {SIGINT, SIGTERM, SIGHUP}) std::signal(number, SIG_DFL);
   follower.refresh();
-  return follower.finish().verdict;
+  return follower.finish();
 }
 
 }  // namespace
@@ -34,11 +35,12 @@ Verdict follow_job(const AnalyzeArguments& arguments, const Evidence& evidence) 
 int analyze_command(const AnalyzeArguments& arguments) {
   const Evidence evidence(arguments.folder);
   evidence.sync(Fetch::kLogs);
-  const Verdict verdict =
-      arguments.follow ? follow_job(arguments, evidence)
-                       : judge_job(evidence.path(), arguments.job, arguments.threads).verdict;
+  const detail::JudgedJob job = arguments.follow
+                                    ? follow_job(arguments, evidence)
+                                    : judge_job(evidence.path(), arguments.job, arguments.threads);
+  const Verdict& verdict = job.verdict;
   print_text(arguments.json ? serialise(as_json(verdict), arguments.follow ? -1 : 2) + '\n'
-                            : as_text(verdict));
+                            : as_text(verdict) + notes_on_attempts(job, verdict));
   if (!verdict.findings.empty()) return kFindings;
   return verdict.gaps.empty() ? kClean : kCannotJudge;
 }

@@ -124,7 +124,7 @@ def inject(
     are struck. Raises `ConfigError` for a bad argument.
     """
     if not isinstance(site, str) or "::" not in site:
-        _require_one_of("site", site, SITES)
+        _require_one_of("site", site, SITES, ", and any op, such as aten::convolution")
     defect = Defect(_make_native(fault))
     if site == "collective":
         _inject_in_collectives(defect, shape)
@@ -219,9 +219,9 @@ def _wait_for(boxed: Any) -> None:
         work.wait()
 
 
-def _require_one_of(what: str, name: object, names: tuple[str, ...]) -> None:
+def _require_one_of(what: str, name: object, names: tuple[str, ...], more: str = "") -> None:
     if name not in names:
-        raise _C.ConfigError(f"unknown {what} {name!r}; there are {', '.join(names)}")
+        raise _C.ConfigError(f"unknown {what} {name!r}; there are {', '.join(names)}{more}")
 
 
 def _make_native(fault: Any) -> _C.Defect:

@@ -89,7 +89,7 @@ class Leader {
     const Verdict verdict = verdict_since(
         job,
         first != job.attempts.end() ? static_cast<std::size_t>(first - job.attempts.begin()) : 0);
-    print(verdict, job.verdict.findings.size() - verdict.findings.size());
+    print(verdict, job);
     for (const Finding& finding : verdict.findings) note(finding);
 
     JobStatus status = status_of(job);
@@ -257,15 +257,9 @@ class Leader {
                     folder(), detail::describe(gap->ranks)));
   }
 
-  void print(const Verdict& verdict, std::size_t earlier_findings) {
-    if (setup_.as_json) {
-      print_text(serialise(as_json(verdict)) + '\n');
-    } else {
-      print_text(as_text(verdict));
-      if (earlier_findings != 0)
-        print_text(count_of(earlier_findings, "finding") +
-                   " of earlier attempts, not inherited by these weights\n");
-    }
+  void print(const Verdict& verdict, const detail::JudgedJob& job) {
+    print_text(setup_.as_json ? serialise(as_json(verdict)) + '\n'
+                              : as_text(verdict) + notes_on_attempts(job, verdict));
     std::fflush(stdout);
   }
 

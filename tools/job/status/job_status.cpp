@@ -98,6 +98,22 @@ Verdict verdict_since(const detail::JudgedJob& job, std::size_t first) {
   return verdict;
 }
 
+std::string notes_on_attempts(const detail::JudgedJob& job, const Verdict& shown) {
+  if (job.attempts.size() < 2) return "";
+  std::string text;
+  if (job.last_clean_step && job.last_clean_step != shown.last_clean_step) {
+    text += fmt::format("the last clean step is {} if counted from the job's first attempt\n",
+                        *job.last_clean_step);
+  }
+  const std::size_t of_latest = verdict_since(job, job.attempts.size() - 1).findings.size();
+  const std::size_t all = job.verdict.findings.size();
+  if (of_latest < all) {
+    text += fmt::format("{} of earlier attempts, not inherited by the latest weights\n",
+                        count_of(all - of_latest, "finding"));
+  }
+  return text;
+}
+
 JobStatus JobStatus::of(const std::string& folder, const detail::JudgedJob& job,
                         std::vector<Finding> earlier, bool needs_cleared) {
   const Json plan = resume_plan(folder, job);

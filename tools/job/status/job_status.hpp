@@ -74,4 +74,7 @@ struct JobStatus {
 /// inherited a doubt from them.
 Verdict verdict_since(const detail::JudgedJob& job, std::size_t first);
 
+/// The lines that reconcile a restarted job's verdict, as `shown`, with its status.
+std::string notes_on_attempts(const detail::JudgedJob& job, const Verdict& shown);
+
 }  // namespace sdcwatch::cli

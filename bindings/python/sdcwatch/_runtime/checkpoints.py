@@ -88,7 +88,7 @@ class CheckpointTracker:
         The ranks stop together some steps after a proof, and a checkpoint may be due in between.
         """
         if self.guards_saves and not self._recorder.may_checkpoint():
-            raise announce_stop("before it overwrites a checkpoint")
+            raise announce_stop("instead of saving weights that may be tainted")
 
     @contextlib.contextmanager
     def saving(
