@@ -236,14 +236,14 @@ def test_an_eventful_healthy_job_has_no_finding(launch, out, steps, spike_rate, 
 def _train_many_tensors(out):
     class Many(nn.Module):
         def forward(self):
-            return torch.stack(list(self.weights)).sum()
+            return torch.stack(list(self.weights))
 
     model = Many()
     model.weights = nn.ParameterList(nn.Parameter(torch.ones(2)) for _ in range(100_000))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with sdcwatch.watch(model, optimizer, out=out):
         for _ in range(4):
-            model().backward()
+            model().sum().backward()
             optimizer.step()
 
 

@@ -52,6 +52,8 @@ def _is_container(module: nn.Module) -> bool:
 def _layers(module: nn.Module) -> Iterator[str]:
     """The members of the outermost containers, and the modules with weights beside those."""
     for key, child in children(unwrap(module)):
+        if isinstance(child, nn.ParameterList | nn.ParameterDict):
+            continue  # It is never called, and so has no output.
         if isinstance(child, nn.ModuleList | nn.ModuleDict) or (
             not _is_container(module) and any(map(_is_container, child.modules()))
         ):
