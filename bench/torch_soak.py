@@ -1,4 +1,4 @@
-"""A million steps of a tiny DDP job at default settings, with a judge that follows it.
+"""A million steps of a tiny DDP job at default settings, and then its verdict.
 
 torchrun --standalone --nproc-per-node 2 bench/torch_soak.py [--steps N]
 
@@ -21,6 +21,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import sdcwatch
+from sdcwatch._runtime.session import Session
 
 LOG_BYTES = 16 << 20
 LOOKS = 10
@@ -37,7 +38,7 @@ def disk_mib(folder: str) -> float:
     return int(counted.split()[0]) / 2**20
 
 
-def soak(out: str, steps: int, device: torch.device, judge: int | None) -> None:
+def soak(out: str, steps: int, device: torch.device) -> None:
     model = DistributedDataParallel(nn.Sequential(nn.Embedding(256, 8), nn.Linear(8, 8)).to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
@@ -51,12 +52,12 @@ def soak(out: str, steps: int, device: torch.device, judge: int | None) -> None:
     with sdcwatch.watch(model, optimizer, out=out, job_id="soak", max_log_bytes=LOG_BYTES):
         for look in range(1, LOOKS + 1):
             seconds = timing.seconds(train)
-            if judge is not None:
+            if Session.current is not None and (judge := Session.current.judge.process):
                 files, threads = (len(os.listdir(f"/proc/self/{part}")) for part in ("fd", "task"))
                 print(
                     f"{look * (steps // LOOKS):9,} steps, {seconds:.0f} s:"
                     f" rank {resident_mib(os.getpid()):.1f} MiB, {files} files, {threads} threads;"
-                    f" judge {resident_mib(judge):.1f} MiB; disk {disk_mib(out):.1f} MiB",
+                    f" judge {resident_mib(judge.pid):.1f} MiB; disk {disk_mib(out):.1f} MiB",
                     flush=True,
                 )
 
@@ -70,12 +71,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as own:
         folders = [own]
         dist.broadcast_object_list(folders)
+        soak(folders[0], steps, device)
+        dist.barrier()
         if dist.get_rank() == 0:
-            program = timing.PROGRAM
-            with subprocess.Popen([program, "analyze", own, "--follow"]) as judge:
-                soak(own, steps, device, judge.pid)
-        else:
-            soak(folders[0], steps, device, None)
+            subprocess.run([timing.PROGRAM, "analyze", own], check=True)
     dist.destroy_process_group()
 
 

@@ -180,6 +180,9 @@ void bind_recording(py::module_& module) {
           "has_judge",
           [](const TorchMonitor& r) { return r.recorder().shared().control.has_judge(); })
       .def_property_readonly(
+          "needs_judge",
+          [](const TorchMonitor& r) { return r.recorder().shared().needs_judge.load(); })
+      .def_property_readonly(
           "notice_ms",
           [](const TorchMonitor& r) { return r.recorder().shared().control.notice().count(); })
       .def_property_readonly(

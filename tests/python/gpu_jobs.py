@@ -168,6 +168,25 @@ def without_waiting(_end_step):
     common.leave_job(model.parameters(), loss.item())
 
 
+def short_of_memory(habit):
+    """Needs all but 100 MiB of the GPU in the end. An unwatched job would have that."""
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).cuda()
+    optimizer = _watch(model)
+
+    def train():
+        _step(optimizer, model(torch.ones(4, 8, device="cuda")).sum()).item()
+
+    train()
+    free, _ = torch.cuda.mem_get_info()
+    for spare in [1500, 1500, 900, 520, 300, 170, 100] if habit == "grows" else [100] * 7:
+        torch.empty(free - (spare << 20), dtype=torch.uint8, device="cuda")
+        if habit == "empties":
+            torch.cuda.empty_cache()
+        train()
+        train()
+    train()
+
+
 def scan_elsewhere():
     device = torch.device("cuda", torch.cuda.device_count() - 1)
     on_cpu = [

@@ -28,6 +28,15 @@ def test_every_step_is_recorded(launch_on_gpus, out, job):
         assert steps == set(range(STEPS))
 
 
+@pytest.mark.parametrize("habit", ["grows", "empties"])
+def test_verifying_leaves_a_job_the_memory_that_it_needs(launch_on_gpus, out, habit):
+    gpus.need(simulator=True)
+    launch_on_gpus(1, gpu_jobs.short_of_memory, habit, env=SETTINGS | {"SDCWATCH_OUT": out})
+
+    assert complaints_in(launch_on_gpus.output) == []
+    assert max(row["step"] for row in dump(out, "effort") if row["checked"]) == 15
+
+
 @slow
 def test_an_unchanged_script_has_its_faulty_gemm_proven_and_its_capture_replays(out):
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone")

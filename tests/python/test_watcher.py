@@ -1,5 +1,7 @@
 import gc
 import multiprocessing
+import os
+import time
 import weakref
 
 import common
@@ -15,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sdcwatch
+from sdcwatch._runtime.session import Session
 
 
 def lone_job():
@@ -325,3 +328,22 @@ def test_a_layer_has_none_of_the_hooks_that_make_graphed_callables_refuses(launc
         0,
         1,
     ]
+
+
+def outgrow_the_log(out):
+    """Trains until the cap has removed the first steps, and no faster than the judge reads."""
+    model, optimizer, batches = lone_job()
+    with sdcwatch.watch(model, optimizer, max_log_bytes=1 << 20):
+        judge, steps = Session.current.judge, 0
+        while not steps or dump(out, "step")[0]["step"] < 40:
+            train(model, optimizer, batches, 20)
+            steps += 20
+            time.sleep(0.6)
+    return steps, os.path.exists(f"/proc/{judge.process.pid}")
+
+
+def test_a_job_that_outgrows_its_log_is_judged_without_being_asked(launch, out):
+    [(steps, has_left_a_process)] = launch(1, outgrow_the_log, out, env={"SDCWATCH_OUT": out})
+
+    assert_clean(out, steps)
+    assert "warning" not in launch.output and not has_left_a_process

@@ -87,6 +87,7 @@ void add_analyze(CLI::App& app, Dispatcher& dispatcher) {
   add_seconds(*command, "--patience", arguments.patience_seconds,
               "Seconds to wait for a silent rank before going on without it")
       ->needs(follow);
+  command->add_option("--parent", arguments.parent)->group("");
 }
 
 void add_dump(CLI::App& app, Dispatcher& dispatcher) {

@@ -19,8 +19,9 @@ detail::JudgedJob follow_job(const AnalyzeArguments& arguments, const Evidence& 
                     });
   if (follower.latest() == nullptr) say("waiting for evidence in " + arguments.folder);
   install_signal_handlers();
+  const auto is_orphan = [&] { return arguments.parent != 0 && getppid() != arguments.parent; };
   for (auto state = Follower::State::kBehind;
-       !is_interrupted && state != Follower::State::kEnded;) {
+       !is_interrupted && !is_orphan() && state != Follower::State::kEnded;) {
     if (state == Follower::State::kWaiting) sleep_unless_interrupted(arguments.interval_seconds);
     if (evidence.is_out()) follower.keep_waiting();
     state = follower.advance();

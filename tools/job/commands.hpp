@@ -21,6 +21,7 @@ struct AnalyzeArguments {
   bool follow = false;
   double interval_seconds = 2;
   double patience_seconds = 30;
+  int parent = 0;  ///< A process that started this one, and that it must not outlive.
 };
 
 struct DumpArguments {

@@ -66,8 +66,11 @@ std::string as_text(const Overhead& overhead) {
     if (percent >= 0.005)
       parts += fmt::format("{} {} {:.2f}%", parts.empty() ? ":" : ",", name, percent);
   }
-  return fmt::format("overhead: {:.2f}% of the {}'s time on rank {}{}\n", 100 * overhead.share(),
-                     on_device ? "GPU" : "host", overhead.rank, parts);
+  constexpr std::string_view kWhyHigh =
+      "  over 1% is expected if steps are very short, or if budget or verify is raised\n";
+  return fmt::format("overhead: {:.2f}% of the {}'s time on rank {}{}\n{}", 100 * overhead.share(),
+                     on_device ? "GPU" : "host", overhead.rank, parts,
+                     overhead.share() > 0.02 ? kWhyHigh : "");
 }
 
 Json as_json(const KernelCoverage& kernels) {
@@ -121,7 +124,7 @@ std::string coverage_line(const std::map<std::string, double>& checked) {
       {"checkpointing", "of recomputed layers compared"},
       {"replica", "of replica records compared"},
       {"conservation", "of collectives checked"},
-      {"statistics", "of gradients and activations held against peers"},
+      {"statistics", "of gradients and activations compared between ranks"},
       {"pace", "of steps timed"}};
   std::string line;
   for (const auto& [check, phrase] : kPhrases) {

@@ -9,6 +9,7 @@
 #include <sdcwatch/verify/detail/op_verifier.hpp>
 #include <set>
 
+#include "../verify/job_memory.hpp"
 #include "gpu.hpp"
 #include "hook_costs.hpp"
 #include "sampling.hpp"
@@ -45,6 +46,7 @@ class TorchMonitor : public Monitor {
         queue_(*recorder_, device()) {
     if (gpu >= 0) detail::process_wide<detail::MonitorRegistry>().set(gpu, recorder_);
     SignalFlush::install(*recorder_);
+    recorder_->shared().starts_own_judge = true;
   }
 
   TorchMonitor(const TorchMonitor&) = delete;
@@ -208,6 +210,10 @@ class TorchMonitor : public Monitor {
                         hook_ns::kLayer * since_last_step(layer_calls, counted_[1]) +
                         hook_ns::kCollective * since_last_step(collectives, counted_[2]);
     });
+    guarded([&] {
+      if (gpu_ < 0 || is_capturing_graph()) return;
+      if (const auto free = job_peak_.free_at_new_peak(device())) verifier_->leave_room(*free);
+    });
     step(stream());
   }
 
@@ -270,6 +276,7 @@ class TorchMonitor : public Monitor {
   const int gpu_;
   const std::shared_ptr<detail::OpVerifier> verifier_;
   ScanQueue queue_;
+  JobPeak job_peak_;
   const SiteDeferral loss_deferral_ = std::make_shared<std::atomic<Deferral>>();
   std::uint64_t nodes_ = at::sequence_number::peek();
   std::uint64_t counted_[3] = {};

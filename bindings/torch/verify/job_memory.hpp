@@ -1,8 +1,13 @@
 #pragma once
 
-// A further run allocates its results from torch, as the job's own run did. These say when it may.
+// How much of the GPU's memory the job leaves to verifying: for the results that a further run
+// allocates from torch, and for the verifier's arena.
 
 #include <c10/core/CachingDeviceAllocator.h>
+
+#include <algorithm>
+#include <optional>
+#include <utility>
 
 namespace sdcwatch::pytorch {
 
@@ -22,5 +27,30 @@ inline bool has_ample_memory(c10::Device device, double bytes) {
   const auto free = allocator.getMemoryInfo(device.index()).first;
   return static_cast<double>(free) + static_cast<double>(idle) >= 0x1p30 + 4 * bytes;
 }
+
+/// Follows the most GPU memory that the job's tensors have needed in a step.
+class JobPeak {
+ public:
+  /// Call it as each step ends. If the peak has risen, it gives the bytes that would be free at the
+  /// peak. That is less than are free now if the job has emptied torch's cache.
+  std::optional<double> free_at_new_peak(c10::Device device) {
+    c10::DeviceAllocator& allocator = *c10::getDeviceAllocator(device.type());
+    const auto stats = allocator.getDeviceStats(device.index());
+    const auto& allocated = stats.allocated_bytes[0];
+    // Torch's peak may date from loading or tuning, and the job may reset it. So it counts only
+    // once a later step has changed it.
+    const auto before = std::exchange(torchs_peak_, allocated.peak);
+    const std::int64_t peak =
+        before && *before != allocated.peak ? allocated.peak : allocated.current;
+    if (peak <= peak_) return std::nullopt;
+    peak_ = peak;
+    return static_cast<double>(allocator.getMemoryInfo(device.index()).first) +
+           static_cast<double>(stats.reserved_bytes[0].current - peak);
+  }
+
+ private:
+  std::optional<std::int64_t> torchs_peak_;
+  std::int64_t peak_ = 0;
+};
 
 }  // namespace sdcwatch::pytorch

@@ -149,16 +149,16 @@ inline std::string describe(const CheckEntry& check) {
                                            "the exact answer for synthetic operands",
                                            "its value in double precision, beyond rounding",
                                            "its row sums, beyond rounding"};
-  std::string text = fmt::format("the result ({}) differs from {} in {} place{}, by up to {:.3g}",
-                                 check.shape, kAgainst[static_cast<int>(check.method)],
-                                 check.elements, check.elements == 1 ? "" : "s", check.largest);
+  std::string text =
+      fmt::format("in {} element{}, the result ({}) differs by up to {:.3g}", check.elements,
+                  check.elements == 1 ? "" : "s", check.shape, check.largest);
   if (check.bits != 0) text += fmt::format(" (bits {:#x})", check.bits);
+  text += fmt::format(" from {}", kAgainst[static_cast<int>(check.method)]);
   switch (check.outcome) {
     case CheckOutcome::kTransient:
-      return text +
-             (check.reached_job
-                  ? "; further runs show that the job's result was wrong"
-                  : "; the job's result was right, but the device computed another run wrongly");
+      return text + (check.reached_job ? "; further runs show that the job's result was wrong"
+                                       : "; the job's result was right, and the device erred in "
+                                         "the run that checked it");
     case CheckOutcome::kRepeatable:
       return text + "; further runs repeat the error";
     case CheckOutcome::kScattered:

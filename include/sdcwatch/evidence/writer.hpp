@@ -100,8 +100,8 @@ class LogWriter {
 
   void close(bool has_crashed = false) { end_segment({true, has_crashed}); }
 
-  /// Whether the log has grown to half of its cap.
-  [[nodiscard]] bool is_half_full() const noexcept { return 2 * kept_bytes_ >= max_bytes_; }
+  /// Whether the log has grown to a quarter of its cap.
+  [[nodiscard]] bool is_quarter_full() const noexcept { return 4 * kept_bytes_ >= max_bytes_; }
 
  private:
   struct Segment {

@@ -4,7 +4,6 @@ Only a judge can tell. Under `sdcwatch run` there is one, and otherwise rank 0 s
 prints its objections, and answers in the control file.
 """
 
-import contextlib
 import subprocess
 import time
 
@@ -13,7 +12,6 @@ from . import program
 
 _FOLDER_SECONDS = 1.0  # For the background thread's first look at the folder.
 _ANSWER_SECONDS = 30.0
-_CLOSE_SECONDS = 2.0
 
 
 class AdmissionCheck:
@@ -46,10 +44,7 @@ class AdmissionCheck:
     def close(self) -> None:
         """A short job's judge gets a moment to have its say."""
         if self._judge is not None:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._judge.wait(_CLOSE_SECONDS)
-            self._judge.kill()
-            self._judge.wait()
+            program.end(self._judge)
 
     def _start_judge(self, monitor: _C.TorchMonitor) -> None:
         if self._judge is None and monitor.rank == 0 and not monitor.has_judge:

@@ -1,5 +1,6 @@
 """Runs the `sdcwatch` program that comes with the package."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from typing import Any
 from .._C import Error
 
 PROGRAM = Path(__file__).parents[1] / "bin/sdcwatch"
+_END_SECONDS = 2.0
 
 
 def start(*arguments: str | bytes, **options: Any) -> "subprocess.Popen[bytes]":
@@ -16,6 +18,14 @@ def start(*arguments: str | bytes, **options: Any) -> "subprocess.Popen[bytes]":
     environment = os.environ | {"_SDCWATCH_PYTHON": sys.executable}
     command = [PROGRAM, *arguments]
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, **options)
+
+
+def end(child: "subprocess.Popen[bytes]") -> None:
+    """Gives a child a moment to finish, and then kills it."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(_END_SECONDS)
+    child.kill()
+    child.wait()
 
 
 def run(*arguments: str | bytes, seconds: float | None = None) -> bytes:

@@ -35,6 +35,7 @@ from .admission import AdmissionCheck
 from .checkpoints import CheckpointTracker
 from .graphs import GraphTracker
 from .hook_liveness import HookLivenessCheck
+from .own_judge import OwnJudge
 from .patch_table import PATCHES, SAVERS
 from .recorder import RankRecorder
 from .settings import Settings
@@ -62,6 +63,7 @@ class Session:
         self.weights = WeightsLog(self)
         self.checkpoints = CheckpointTracker(self.recorder, self.weights, self.models.has_weight)
         self.checkpoints.guards_saves = settings.config.stops
+        self.judge = OwnJudge(settings.config)
         self._settings = settings
         self._admission = AdmissionCheck(settings.config)
         self._liveness = HookLivenessCheck(self.recorder, bool(settings.activations))
@@ -174,6 +176,7 @@ class Session:
             if self._steps_ended == 0 and monitor.rank == 0 and self.models:
                 line = banner.describe(list(self.models), monitor, self._settings.config)
                 print(f"sdcwatch: {line}\n", end="", file=sys.stderr)
+            self.judge.start_if_needed(monitor)
             if self._steps_ended % _RESCAN_STEPS == 0:
                 self.models.recheck_frozen()
                 self._patcher.apply()
@@ -213,6 +216,7 @@ class Session:
         self.detach()
         self._admission.close()
         self.recorder.close()
+        self.judge.close()
 
     def detach(self) -> None:
         """Takes the hooks off, and leaves the log alone: in a forked child it is the parent's."""

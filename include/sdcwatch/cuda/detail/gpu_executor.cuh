@@ -75,7 +75,7 @@ class GpuExecutor final : public Executor {
   }
 
   void release_arena() noexcept override { memory_->is_spare = true; }
-  void free_arena() override { SetUp(device_).free(std::exchange(memory_->arena, {})); }
+  void free_arena() override { SetUp(device_).free_idle(std::exchange(memory_->arena, {})); }
 
   void open(CheckHandle check) override { act(check, CheckLaunch::kOpen); }
   void toggle_clock(CheckHandle check) override { act(check, CheckLaunch::kToggleClock); }

@@ -173,6 +173,13 @@ class SetUp {
     if (!memory.empty()) checked("free GPU memory", [&] { return cudaFree(memory.data()); });
   }
 
+  /// For memory that no work uses. It waits for no other stream, which may be waiting for the host.
+  void free_idle(std::span<std::byte> memory) const {
+    if (memory.empty()) return;
+    checked("free GPU memory", [&] { return cudaFreeAsync(memory.data(), stream_); });
+    checked("free GPU memory", [&] { return cudaStreamSynchronize(stream_); });
+  }
+
   void download(const void* from, void* to, std::size_t bytes) const {
     checked("read GPU memory",
             [&] { return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream_); });

@@ -69,7 +69,10 @@ struct SharedState {
   DrainHandle drain;
   TrustedSteps trusted_from;
   std::array<Stopwatch::Account, kCostParts> host_ns{};
-  std::atomic<std::uint64_t> step;  ///< The step that the host is in.
+  /// Rank 0's log will reach its size cap, and `sdcwatch run` does not judge it.
+  std::atomic<bool> needs_judge = false;
+  std::atomic<bool> starts_own_judge = false;  ///< Then the user need not be asked for one.
+  std::atomic<std::uint64_t> step;             ///< The step that the host is in.
 };
 
 }  // namespace sdcwatch::detail

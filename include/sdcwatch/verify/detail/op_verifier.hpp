@@ -153,13 +153,19 @@ class OpVerifier final : public StepFollower {
   /// before a graph is captured, where the job waits for the whole GPU anyway.
   void make_room() {
     const TryLock lock(is_busy_);
-    if (!lock || !has_arena_ || !is_on_gpu()) return;
-    await_checks(std::chrono::steady_clock::now() + std::chrono::milliseconds(100));
-    if (!tracker_.queue.is_idle() || tracker_.holds_snapshot()) return;
-    has_arena_ = has_allocated_ = false;
+    if (!lock || !has_arena_ || !is_on_gpu() || !free_arena()) return;
     ++tap_allocations_;
-    tracker_.queue.free_arena();
     executor().graphs()->free_tap_memory();
+  }
+
+  /// Keeps the arena to half of the memory that the job does not need. `free_at_peak` is what would
+  /// be free at the job's peak, beside the arena.
+  void leave_room(double free_at_peak) {
+    const auto held = static_cast<double>(arena_bytes_.load());
+    // The next arena gets less than half, so that a job that keeps growing seldom waits.
+    const double bytes = (free_at_peak + held) * 3 / 8;
+    most_bytes_ = bytes < 0x1p24 ? 0 : static_cast<std::uint64_t>(bytes);
+    if (held > std::max(free_at_peak, 0.0)) is_arena_too_large_ = true;
   }
 
   void count_operations(Demand& demand) override {
@@ -180,6 +186,8 @@ class OpVerifier final : public StepFollower {
     if (!was_active) return sampler_->take_entries([](const KernelEntry& /*unwatched*/) {});
     ++steps_ended_;
     if (executor().is_capturing_graph(stream)) return;
+    if (is_arena_too_large_ && !free_arena() && !tracker_.holds_snapshot())
+      has_arena_ = false;  // No check is added, so the next step can free it.
     // An optimizer's state is made in the first step, so a later one has the peak.
     if (!has_allocated_ && (!is_on_gpu() || steps_ended_ >= 3)) allocate();
     executor().on_own_device([&] { tracker_.end_step(stream); });
@@ -335,9 +343,21 @@ class OpVerifier final : public StepFollower {
     return is_done;
   }
 
+  /// False if checks still use it after a short wait.
+  bool free_arena() {
+    await_checks(std::chrono::steady_clock::now() + std::chrono::milliseconds(100));
+    if (!tracker_.queue.is_idle() || tracker_.holds_snapshot()) return false;
+    has_arena_ = has_allocated_ = is_arena_too_large_ = false;
+    arena_bytes_ = 0;
+    tracker_.queue.free_arena();
+    return true;
+  }
+
   void allocate() {
     has_allocated_ = true;
-    tracker_.queue.allocate(allocation_ == Allocation::kAtOnce ? 16 : 2);
+    arena_bytes_ =
+        tracker_.queue.allocate(std::min(shared_.config.verify_bytes, most_bytes_.load()),
+                                allocation_ == Allocation::kAtOnce ? 16 : 2);
     has_arena_ = !tracker_.queue.arena().empty();
     if (has_arena_) return;
     constexpr std::string_view kWhy = "nothing is verified: the job leaves no memory for it";
@@ -403,6 +423,9 @@ class OpVerifier final : public StepFollower {
   std::atomic<std::uint64_t> graphed_ = 0;
   std::atomic<bool> is_active_ = false;
   std::atomic<bool> has_arena_ = false;
+  std::atomic<bool> is_arena_too_large_ = false;
+  std::atomic<std::uint64_t> arena_bytes_ = 0;
+  std::atomic<std::uint64_t> most_bytes_ = UINT64_MAX;  ///< For the next arena.
   std::atomic<std::uint64_t> picked_ = 0;
 
   std::atomic<bool> is_busy_ = false;  // It guards the rest.

@@ -159,7 +159,8 @@ class JobBuilder {
               ? "the file " + origin.path
               : "its first step alone, since its logs have no fingerprint of its weights");
       if (offset != 0)
-        start.text += fmt::format("; its logs call that step {}", origins_.first_step(attempt));
+        start.text +=
+            fmt::format("; its own logs count steps from {}", origins_.first_step(attempt));
       const std::vector<Reason> unseen = clearing_.at(parent).reasons;
       const bool is_unfinished = !unseen.empty() && clearing_.at_start(attempt).reasons.empty();
       if (is_unfinished)

@@ -76,7 +76,7 @@ inline Verdict combine(const std::vector<const AttemptVerdict*>& attempts, const
       interval = attempt->kernels.detectable_interval(attempt->seconds);
     if (attempt->overhead) verdict.overhead = attempt->overhead;
     if (attempt->last_step == kNever) continue;
-    first_step = std::min(first_step, attempt->first_step);
+    first_step = std::min(first_step, attempt->resumed_at);
     last_step = std::max(last_step, attempt->last_step);
   }
   if (last_step != kNever) verdict.steps = static_cast<std::uint64_t>(last_step - first_step + 1);

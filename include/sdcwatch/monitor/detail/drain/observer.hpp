@@ -41,12 +41,12 @@ class DrainLog {
     const auto took = now - std::exchange(stepped_at_, now);
     pause_at_ =
         now + std::max<Duration>(kLeastPause, 2 * std::min(took, std::exchange(last_step_, took)));
-    if (!writer_.is_half_full() || std::exchange(was_half_full_, true)) return;
-    if (shared_.identity.rank == 0 && !shared_.control.has_judge())
-      warn(
-          "the log is half of max_log_bytes; a step that the cap removes before it is judged "
-          "cannot be "
-          "cleared, so keep sdcwatch analyze --follow running");
+    if (!writer_.is_quarter_full() || shared_.identity.rank != 0 || shared_.control.has_judge())
+      return;
+    if (shared_.needs_judge.exchange(true) || shared_.starts_own_judge) return;
+    warn(
+        "the log is a quarter of max_log_bytes; a step that the cap removes before it is judged "
+        "cannot be cleared, so keep sdcwatch analyze --follow running");
   }
 
   /// Call it at the end of each round.
@@ -73,7 +73,6 @@ class DrainLog {
   std::chrono::steady_clock::time_point stepped_at_ = flushed_at_;
   std::chrono::steady_clock::time_point pause_at_ = flushed_at_;
   Duration last_step_ = Duration::max();
-  bool was_half_full_ = false;
   bool is_urgent_ = false;
   bool is_durable_ = false;
 };

@@ -55,12 +55,14 @@ class CheckQueue {
 
   [[nodiscard]] Executor& executor() const noexcept { return *executor_; }
   [[nodiscard]] const Arena& arena() const noexcept { return arena_; }
-  /// See `Executor::allocate`.
-  void allocate(std::uint64_t parts) {
-    arena_ = Arena(executor_->allocate(shared_.config.verify_bytes, parts));
+  /// Returns how many bytes it got. See `Executor::allocate`.
+  std::uint64_t allocate(std::uint64_t bytes, std::uint64_t parts) {
+    const auto memory = bytes != 0 ? executor_->allocate(bytes, parts) : std::span<std::byte>();
+    arena_ = Arena(memory);
+    return memory.size();
   }
 
-  /// No check may be in flight. It waits for the whole GPU.
+  /// No check may be in flight.
   void free_arena() {
     arena_ = {};
     executor_->free_arena();

@@ -49,7 +49,7 @@ class Executor {
   virtual std::span<std::byte> allocate(std::uint64_t bytes, std::uint64_t parts) = 0;
   /// Says that no queued work uses the arena, and that none will, so another executor may have it.
   virtual void release_arena() noexcept {}
-  /// Gives it back to a GPU, and waits for all of that.
+  /// Gives it back to a GPU. No work may use it.
   virtual void free_arena() {}
 
   /// Clears the check's result, and starts its clock.
