@@ -89,8 +89,7 @@ bench: wheel
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_stragglers.py --paced
 	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 3 bench/torch_megatron.py
 	OMP_NUM_THREADS=1 python bench/torch_host.py
-	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py passive --job large --pairs 24
-	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py default
+	OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 2 bench/torch_overhead.py default
 
 budget: wheel
 	@scripts/install-missing.sh frameworks bench

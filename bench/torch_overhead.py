@@ -3,12 +3,14 @@
 torchrun --standalone --nproc-per-node 4 bench/torch_overhead.py CHECK [--job SIZE] [--pairs N]
 
 Two such jobs take turns step by step, so that a noisy neighbour hits both alike. Each is the
-watched one for half of the pairs.
+watched one for half of the pairs. With `--nproc-per-node 2`, one watched job takes as many steps as
+there are pairs, and its verdict gives the overhead by sdcwatch's own clocks.
 """
 
 import argparse
 import contextlib
 import functools
+import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -74,18 +76,24 @@ def checked(job: Job, check: str | None) -> Iterator[Callable[[int], object]]:
         yield lambda _step: job.step()
 
 
-def main() -> None:
-    options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("check", choices=[*SETTINGS, "sdcguard"])
-    options.add_argument("--job", choices=JOBS, default="medium")
-    options.add_argument("--pairs", type=int, default=160)
-    arguments = options.parse_args()
-    job = Job(arguments.job, arguments.check == "checkpointing", common.join_job())
+def print_verdict(job: Job, check: str, steps: int) -> None:
+    with tempfile.TemporaryDirectory() as own:
+        folders = [own]
+        dist.broadcast_object_list(folders)
+        with sdcwatch.watch(job.model, job.optimizer, out=folders[0], **SETTINGS[check]):
+            for _ in range(steps):
+                job.step()
+        dist.barrier()
+        if dist.get_rank() == 0:
+            subprocess.run([timing.PROGRAM, "analyze", own], check=True)
+
+
+def print_added_time(job: Job, check: str, pairs: int) -> None:
     mine = dist.get_rank() // 2
-    steps = arguments.pairs // 2
+    steps = pairs // 2
     seconds = torch.zeros(2, steps, 2)  # By half, step, and whether it is watched.
     for half in range(2):
-        with checked(job, arguments.check if mine == half else None) as take_step:
+        with checked(job, check if mine == half else None) as take_step:
             for step in range(-2, steps):
                 for turn in (step % 2, 1 - step % 2):
                     dist.barrier()
@@ -101,7 +109,18 @@ def main() -> None:
         added, margin = timing.mean_and_margin(((seconds[:, 1] - seconds[:, 0]) / plain).tolist())
         size = sum(p.numel() for p in job.model.parameters())
         print(f"{size:,} parameters, {job.tokens} tokens, {plain:.4g} s a step")
-        print(f"{arguments.check} adds {added:+.2%} ± {margin:.2%} (95%, {2 * steps} pairs)")
+        print(f"{check} adds {added:+.2%} ± {margin:.2%} (95%, {2 * steps} pairs)")
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("check", choices=[*SETTINGS, "sdcguard"])
+    options.add_argument("--job", choices=JOBS, default="medium")
+    options.add_argument("--pairs", type=int, default=160)
+    arguments = options.parse_args()
+    job = Job(arguments.job, arguments.check == "checkpointing", common.join_job())
+    measure = print_verdict if dist.get_world_size() == 2 else print_added_time
+    measure(job, arguments.check, arguments.pairs)
     dist.destroy_process_group()
 
 

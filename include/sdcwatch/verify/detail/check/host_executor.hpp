@@ -8,6 +8,26 @@
 
 namespace sdcwatch::detail {
 
+template <class Typed>
+void run_on_host(const Typed& pass, PassResult& result) {
+  for (std::uint64_t unit = 0, end = pass.units(); unit < end; ++unit)
+    pass.run(unit, OneLane{}, result);
+}
+
+#ifdef SDCWATCH_DETAIL_X86
+/// The same, for the passes over bits that every check makes. At -O2, g++ vectorises none of their
+/// loops unless it is asked to, and copying and comparing then take 6 times as long.
+template <class Typed>
+#ifndef __clang__
+__attribute__((optimize("vect-cost-model=dynamic")))
+#endif
+__attribute__((target("avx2"), flatten)) void run_with_avx2(const Typed& pass, PassResult& result) {
+  PassResult own = result;
+  run_on_host(pass, own);
+  result = own;
+}
+#endif
+
 /// Runs passes on the calling thread. A result goes straight to the inbox, and not round the ring,
 /// so that a mismatch is confirmed before the job's call returns.
 class HostExecutor : public Executor {
@@ -56,9 +76,14 @@ class HostExecutor : public Executor {
     const bool is_whole = field >= CheckResult::kDigests && field != CheckResult::kNone;
     PassResult result = is_whole ? all.pass(field) : PassResult{};
     std::visit(
-        [&](const auto& typed) {
-          for (std::uint64_t unit = 0, end = typed.units(); unit < end; ++unit)
-            typed.run(unit, OneLane{}, result);
+        [&]<class Typed>(const Typed& typed) {
+#ifdef SDCWATCH_DETAIL_X86
+          if constexpr (std::same_as<Typed, DigestPass> || std::same_as<Typed, CopyPass> ||
+                        std::same_as<Typed, ComparePass>) {
+            if (best_isa() != Isa::kPortable) return run_with_avx2(typed, result);
+          }
+#endif
+          run_on_host(typed, result);
         },
         pass);
     if (is_whole) all.passes[field - CheckResult::kDigests] = result;
