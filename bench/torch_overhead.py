@@ -33,7 +33,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "checkpointing": {"verify": 0},
 }
 # Width, depth, context, heads and batch.
-JOBS = {"tiny": (32, 2, 32, 4, 4), "medium": (192, 12, 128, 3, 12), "large": (384, 6, 256, 6, 16)}
+JOBS = {"tiny": (32, 2, 32, 4, 4), "medium": (192, 12, 128, 3, 12)}
 
 
 class Job:
