@@ -14,6 +14,7 @@ using namespace test;
 struct Ring {
   std::deque<detail::Inbox::Result> results;
   detail::Inbox* inbox = nullptr;
+  std::uint64_t arena_bytes = 0;  ///< What the verifier holds of that GPU's memory.
 
   void deliver() {
     for (const auto& [number, result] : std::exchange(results, {})) inbox->post(number, result);
@@ -34,12 +35,22 @@ struct LateExecutor final : detail::HostExecutor {
   [[nodiscard]] std::uint64_t stream_id(Stream stream) const override {
     return reinterpret_cast<std::uintptr_t>(stream);
   }
+  [[nodiscard]] bool is_on_gpu() const noexcept override { return true; }
+  std::span<std::byte> allocate(std::uint64_t bytes, std::uint64_t parts) override {
+    if (memory.empty()) memory = HostExecutor::allocate(bytes, parts);
+    ring.arena_bytes = bytes;
+    return memory.first(bytes);
+  }
+  void free_arena() override { ring.arena_bytes = 0; }
   Ring& ring;
+  std::span<std::byte> memory;
 };
 
 struct LateVerifier : Verifier {
   LateVerifier(Monitor& monitor, Ring& ring)
-      : Verifier(monitor, std::make_unique<LateExecutor>(ring)) {}
+      : Verifier(monitor, std::make_unique<LateExecutor>(ring)),
+        inner(std::static_pointer_cast<detail::OpVerifier>(recorder_of(monitor)->follower())) {}
+  std::shared_ptr<detail::OpVerifier> inner;
 };
 
 /// One rank that updates its weights in place, with every call checked.
@@ -168,6 +179,29 @@ TEST_CASE("Checks go on after the results of a full queue are lost", "[verify]")
 
   CHECK(job.runs == 2);
   CHECK(job.findings().empty());
+}
+
+TEST_CASE("An arena that must shrink is kept until its checks end, and no longer", "[verify]") {
+  constexpr std::uint64_t kMiB = 1 << 20;
+  const bool captures_graph = GENERATE(false, true);
+  Job job;
+  job.train(20);
+  job.call();
+  job.verifier.inner->leave_room(-512.0 * kMiB);
+  job.monitor.step();
+  CHECK(job.ring.arena_bytes == 1024 * kMiB);
+
+  job.ring.deliver();
+  if (captures_graph) {
+    job.verifier.inner->make_room();
+    CHECK(job.ring.arena_bytes == 0);
+  }
+  job.train(1);
+  CHECK(job.ring.arena_bytes == 192 * kMiB);  // Three eighths of the 512 that the job leaves.
+
+  job.call(true);
+  job.train(3);
+  CHECK(job.findings() == "proof recompute gpu 0@22");
 }
 
 }  // namespace check_states_test

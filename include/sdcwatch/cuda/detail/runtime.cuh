@@ -11,6 +11,7 @@
 #include <sdcwatch/detail/fmt.hpp>
 #include <sdcwatch/detail/stopwatch.hpp>
 #include <sdcwatch/error.hpp>
+#include <sdcwatch/monitor/detail/record/device.hpp>
 #include <span>
 
 namespace sdcwatch::detail {
@@ -151,14 +152,13 @@ class SetUp {
   }
 
   /// Allocates `bytes`, or one part in `parts` of the free memory if that is less. Empty if that
-  /// would be under 16 MiB.
+  /// would be under `kLeastSpareBytes`.
   [[nodiscard]] std::span<std::byte> spare_memory(std::uint64_t bytes, std::uint64_t parts) const {
-    constexpr std::uint64_t kLeastBytes = 16 << 20;
     std::size_t free = 0;
     std::size_t total = 0;
     checked("query the GPU's memory", [&] { return cudaMemGetInfo(&free, &total); });
     const std::uint64_t size = std::min<std::uint64_t>(bytes, free / parts);
-    if (size < std::min(bytes, kLeastBytes)) return {};
+    if (size < std::min(bytes, kLeastSpareBytes)) return {};
     std::byte* memory = nullptr;
     try {
       checked("allocate GPU memory", [&] { return cudaMalloc(&memory, size); });

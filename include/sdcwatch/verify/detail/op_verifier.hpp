@@ -9,6 +9,7 @@
 //   graphs/   operations inside CUDA graphs
 //   sms/      which of a GPU's SMs a confirmed mismatch comes from
 
+#include <limits>
 #include <sdcwatch/monitor/detail/record/recorder.hpp>
 #include <sdcwatch/verify/detail/check/op_checker.hpp>
 #include <sdcwatch/verify/detail/graphs/graph_captures.hpp>
@@ -153,20 +154,14 @@ class OpVerifier final : public StepFollower {
   /// before a graph is captured, where the job waits for the whole GPU anyway.
   void make_room() {
     const TryLock lock(is_busy_);
-    if (!lock || !has_arena_ || !is_on_gpu() || !free_arena()) return;
+    if (!lock || !is_on_gpu() || tracker_.queue.arena().empty() || !free_arena()) return;
     ++tap_allocations_;
-    executor().graphs()->free_tap_memory();
+    if (GraphDriver* graphs = executor().graphs()) graphs->free_tap_memory();
   }
 
-  /// Keeps the arena to half of the memory that the job does not need. `free_at_peak` is what would
-  /// be free at the job's peak, beside the arena.
-  void leave_room(double free_at_peak) {
-    const auto held = static_cast<double>(arena_bytes_.load());
-    // The next arena gets less than half, so that a job that keeps growing seldom waits.
-    const double bytes = (free_at_peak + held) * 3 / 8;
-    most_bytes_ = bytes < 0x1p24 ? 0 : static_cast<std::uint64_t>(bytes);
-    if (held > std::max(free_at_peak, 0.0)) is_arena_too_large_ = true;
-  }
+  /// From the end of this step, keeps the arena to half of the memory that the job does not need.
+  /// `free_at_peak` is what would be free at the job's peak, beside the arena.
+  void leave_room(double free_at_peak) noexcept { free_at_new_peak_ = free_at_peak; }
 
   void count_operations(Demand& demand) override {
     const OpSampler::Totals step = count_step(is_active_);
@@ -186,8 +181,7 @@ class OpVerifier final : public StepFollower {
     if (!was_active) return sampler_->take_entries([](const KernelEntry& /*unwatched*/) {});
     ++steps_ended_;
     if (executor().is_capturing_graph(stream)) return;
-    if (is_arena_too_large_ && !free_arena() && !tracker_.holds_snapshot())
-      has_arena_ = false;  // No check is added, so the next step can free it.
+    fit_arena();
     // An optimizer's state is made in the first step, so a later one has the peak.
     if (!has_allocated_ && (!is_on_gpu() || steps_ended_ >= 3)) allocate();
     executor().on_own_device([&] { tracker_.end_step(stream); });
@@ -221,6 +215,8 @@ class OpVerifier final : public StepFollower {
 
  private:
   friend GraphVerifier;
+
+  static constexpr double kNoNewPeak = std::numeric_limits<double>::max();
 
   /// Holds a flag for a scope, unless another has it. Unlike with a mutex, a second try by the same
   /// thread fails safely.
@@ -348,16 +344,27 @@ class OpVerifier final : public StepFollower {
     await_checks(std::chrono::steady_clock::now() + std::chrono::milliseconds(100));
     if (!tracker_.queue.is_idle() || tracker_.holds_snapshot()) return false;
     has_arena_ = has_allocated_ = is_arena_too_large_ = false;
-    arena_bytes_ = 0;
     tracker_.queue.free_arena();
     return true;
   }
 
+  /// Frees the arena if the job's peak has come too near. `allocate` then makes a smaller one.
+  void fit_arena() {
+    if (const double free = free_at_new_peak_.exchange(kNoNewPeak); free != kNoNewPeak) {
+      const auto held = static_cast<double>(tracker_.queue.arena().bytes());
+      // The next arena gets less than half, so that a job that keeps growing seldom waits.
+      const auto bytes = static_cast<std::uint64_t>(std::max(free + held, 0.0) * 3 / 8);
+      most_bytes_ = bytes < kLeastSpareBytes ? 0 : bytes;
+      is_arena_too_large_ = is_arena_too_large_ || held > std::max(free, 0.0);
+    }
+    if (is_arena_too_large_ && !free_arena() && !tracker_.holds_snapshot())
+      has_arena_ = false;  // No check is added, so the next step can free it.
+  }
+
   void allocate() {
     has_allocated_ = true;
-    arena_bytes_ =
-        tracker_.queue.allocate(std::min(shared_.config.verify_bytes, most_bytes_.load()),
-                                allocation_ == Allocation::kAtOnce ? 16 : 2);
+    tracker_.queue.allocate(std::min(shared_.config.verify_bytes, most_bytes_),
+                            allocation_ == Allocation::kAtOnce ? 16 : 2);
     has_arena_ = !tracker_.queue.arena().empty();
     if (has_arena_) return;
     constexpr std::string_view kWhy = "nothing is verified: the job leaves no memory for it";
@@ -423,15 +430,15 @@ class OpVerifier final : public StepFollower {
   std::atomic<std::uint64_t> graphed_ = 0;
   std::atomic<bool> is_active_ = false;
   std::atomic<bool> has_arena_ = false;
-  std::atomic<bool> is_arena_too_large_ = false;
-  std::atomic<std::uint64_t> arena_bytes_ = 0;
-  std::atomic<std::uint64_t> most_bytes_ = UINT64_MAX;  ///< For the next arena.
+  std::atomic<double> free_at_new_peak_ = kNoNewPeak;
   std::atomic<std::uint64_t> picked_ = 0;
 
   std::atomic<bool> is_busy_ = false;  // It guards the rest.
   CheckTracker tracker_;
   OpChecker checker_{shared_, tracker_};
   bool has_allocated_ = false;
+  bool is_arena_too_large_ = false;
+  std::uint64_t most_bytes_ = UINT64_MAX;  ///< For the next arena.
   std::uint64_t steps_ended_ = 0;
   std::uint64_t tap_allocations_ = 1;
   std::uint64_t tap_stream_ = 0;  ///< The last whose replay had taps.

@@ -12,6 +12,9 @@ namespace sdcwatch::detail {
 /// A GPU scans this many tensors in one launch, unless their list was uploaded.
 inline constexpr std::uint32_t kTensorsPerLaunch = 32;
 
+/// If a GPU can spare less memory than this, sdcwatch takes none for verifying.
+inline constexpr std::uint64_t kLeastSpareBytes = 16 << 20;
+
 /// A tensor to scan, and what to record it as.
 struct Request {
   Tensor tensor;

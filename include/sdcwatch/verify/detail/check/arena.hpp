@@ -52,6 +52,7 @@ class Arena {
 
   [[nodiscard]] bool empty() const noexcept { return scratch_.empty(); }
 
+  [[nodiscard]] std::size_t bytes() const noexcept { return snapshot_.size() + scratch_.size(); }
   [[nodiscard]] std::size_t scratch_bytes() const noexcept { return scratch_.size(); }
 
   /// Where the snapshot buffer keeps what a call reads. Empty if that does not fit.

@@ -55,11 +55,9 @@ class CheckQueue {
 
   [[nodiscard]] Executor& executor() const noexcept { return *executor_; }
   [[nodiscard]] const Arena& arena() const noexcept { return arena_; }
-  /// Returns how many bytes it got. See `Executor::allocate`.
-  std::uint64_t allocate(std::uint64_t bytes, std::uint64_t parts) {
-    const auto memory = bytes != 0 ? executor_->allocate(bytes, parts) : std::span<std::byte>();
-    arena_ = Arena(memory);
-    return memory.size();
+  /// See `Executor::allocate`.
+  void allocate(std::uint64_t bytes, std::uint64_t parts) {
+    arena_ = bytes != 0 ? Arena(executor_->allocate(bytes, parts)) : Arena();
   }
 
   /// No check may be in flight.
