@@ -27,6 +27,9 @@ inline void bind_settings(pybind11::module_& module) {
            })
       .def("complete", [](C& c) { complete(c); })
       .def_property_readonly("store_url", [](const C& c) { return py::bytes(c.store_url); })
+      .def_property_readonly(
+          "evidence",
+          [](const C& c) { return py::bytes(c.store_url.empty() ? c.out.string() : c.store_url); })
       .def_property_readonly("out", [](const C& c) { return py::bytes(c.out.string()); })
       .def_property_readonly("stops", [](const C& c) { return c.on_fault == OnFault::kStop; })
       .def_readwrite("rank", &C::rank)

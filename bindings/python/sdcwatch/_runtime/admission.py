@@ -50,7 +50,7 @@ class AdmissionCheck:
         if self._judge is None and monitor.rank == 0 and not monitor.has_judge:
             self._judge = program.start(
                 "_admit",
-                b"--out=" + (self._config.store_url or self._config.out),
+                b"--out=" + self._config.evidence,
                 b"--job=" + monitor.job_key,
                 f"--run={monitor.identity()[-1]}",
                 stdout=subprocess.DEVNULL,

@@ -33,5 +33,5 @@ def describe(models: Sequence[WatchedModel], monitor: _C.TorchMonitor, config: _
         f"watching {names} on {ranks}: {', '.join(watched)}; "
         + (f"not {', '.join(unwatched)}; " if unwatched else "")
         + f"a proof {'stops the job' if config.stops else 'is logged'}; "
-        + f"evidence in {os.fsdecode(config.store_url or config.out)}"
+        + f"evidence in {os.fsdecode(config.evidence)}"
     )

@@ -13,7 +13,7 @@ from . import program
 
 class OwnJudge:
     def __init__(self, config: _C.Config) -> None:
-        self._folder = config.store_url or config.out
+        self._folder = config.evidence
         self._has_tried = False
         self.process: subprocess.Popen[bytes] | None = None
 
