@@ -10,7 +10,6 @@ there are pairs, and its verdict gives the overhead by sdcwatch's own clocks.
 import argparse
 import contextlib
 import functools
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -77,15 +76,12 @@ def checked(job: Job, check: str | None) -> Iterator[Callable[[int], object]]:
 
 
 def print_verdict(job: Job, check: str, steps: int) -> None:
-    with tempfile.TemporaryDirectory() as own:
-        folders = [own]
-        dist.broadcast_object_list(folders)
-        with sdcwatch.watch(job.model, job.optimizer, out=folders[0], **SETTINGS[check]):
-            for _ in range(steps):
-                job.step()
-        dist.barrier()
-        if dist.get_rank() == 0:
-            subprocess.run([timing.PROGRAM, "analyze", own], check=True)
+    with (
+        timing.judged_folder() as out,
+        sdcwatch.watch(job.model, job.optimizer, out=out, **SETTINGS[check]),
+    ):
+        for _ in range(steps):
+            job.step()
 
 
 def print_added_time(job: Job, check: str, pairs: int) -> None:

@@ -8,7 +8,6 @@ Each rank's log is capped at 16 MiB, so that the cap is met early.
 import argparse
 import os
 import subprocess
-import tempfile
 from pathlib import Path
 
 import timing
@@ -68,13 +67,8 @@ def main() -> None:
     steps = options.parse_args().steps
     device = common.join_job()
     torch.manual_seed(dist.get_rank())
-    with tempfile.TemporaryDirectory() as own:
-        folders = [own]
-        dist.broadcast_object_list(folders)
-        soak(folders[0], steps, device)
-        dist.barrier()
-        if dist.get_rank() == 0:
-            subprocess.run([timing.PROGRAM, "analyze", own], check=True)
+    with timing.judged_folder() as out:
+        soak(out, steps, device)
     dist.destroy_process_group()
 
 
