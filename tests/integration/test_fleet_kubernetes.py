@@ -211,7 +211,8 @@ def test_the_charts_pods_are_admitted_and_its_settings_are_the_programs(fleet, k
 
     eventually(lambda: len(kube.get("pods", "--namespace=sdcwatch")["items"]) == 2)
     fleet.config.write_text(settings())
-    assert "none matches" in fleet.text("ingest", "--ledger=:memory:", status=2).stderr
+    ingested = fleet.text("ingest", "--ledger", fleet.folder / "chart.db", status=2)
+    assert "none matches" in ingested.stderr
     assert "needs an image" in kube.helm("--set=health.fabric.enabled=true", status=1).stderr
 
     values = "evidence.url=s3://runs/evidence/,evidence.secret=store,fleet.act=true"
