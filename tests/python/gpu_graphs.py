@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 
 import common
@@ -136,6 +137,17 @@ def stepper(kind, model, optimizer, x, start_watching):
         samples = tuple((torch.randn_like(x, requires_grad=i != 0),) for i in range(len(model)))
         torch.cuda.make_graphed_callables(tuple(model), samples)
     return whole
+
+
+def trials_in_turn(outs):
+    """Returns the MiB of the GPU that torch does not hold, after each."""
+    gc.disable()
+    held = []
+    for out in outs:
+        train("step", [({"out": out, "verify": 1}, ())], 7)
+        free, total = torch.cuda.mem_get_info()
+        held.append((total - free - torch.cuda.memory_reserved()) >> 20)
+    return held
 
 
 def train(kind, runs, steps, faulty_from=None):

@@ -60,6 +60,16 @@ def test_a_fault_in_one_launch_of_ten_is_confirmed_as_soon_as_in_eager_mode(
     assert sum(delays["step"]) <= 1.5 * sum(delays["eager"])
 
 
+def test_watchers_in_turn_share_their_memory(launch_on_gpus, tmp_path):
+    gpus.need(simulator=True)
+    outs = [tmp_path / str(trial) for trial in range(3)]
+    [held] = launch_on_gpus(1, gpu_graphs.trials_in_turn, outs)
+
+    assert held[2] - held[0] < 64
+    assert analyze(outs[2])["coverage"]["recompute"]["checked"] > 0
+    assert blamed(outs[2]) == []
+
+
 def test_a_replayed_step_is_captured_with_its_own_inputs_and_weights(launch_on_gpus, tmp_path):
     def captured_in(kind):
         settings = {"out": tmp_path / kind, "verify": 0, "capture_step": 5}

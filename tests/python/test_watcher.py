@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import time
 import weakref
+from pathlib import Path
 
 import common
 import pytest
@@ -347,3 +348,25 @@ def test_a_job_that_outgrows_its_log_is_judged_without_being_asked(launch, out):
 
     assert_clean(out, steps)
     assert "warning" not in launch.output and not has_left_a_process
+
+
+def trials_in_turn(out):
+    """Returns the GiB of address space after each."""
+    gc.disable()
+    mapped = []
+    for trial in range(4):
+        model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+        optimizer = adam(model)
+        with sdcwatch.watch(model, optimizer, out=out / str(trial)):
+            for _ in range(4):
+                model(torch.ones(4, 8)).sum().backward()
+                optimizer.step()
+        pages = int(Path("/proc/self/statm").read_text().split()[0])
+        mapped.append(pages * os.sysconf("SC_PAGESIZE") / 2**30)
+    return mapped
+
+
+def test_a_closed_watcher_keeps_no_memory_for_verifying(launch, out):
+    [mapped] = launch(1, trials_in_turn, out)
+
+    assert mapped[-1] - mapped[0] < 0.5

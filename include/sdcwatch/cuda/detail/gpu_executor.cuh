@@ -11,7 +11,7 @@ namespace sdcwatch::detail {
 /// Runs a check's passes as kernels, and publishes its result on the ring of the monitor's `Gpu`.
 ///
 /// Its memory stays until the process ends, since freeing it would wait for the whole GPU. The next
-/// executor takes over its arena.
+/// executor takes over its arena and its taps' memory.
 class GpuExecutor final : public Executor {
  public:
   explicit GpuExecutor(int device) : device_(device), graphs_(device) {
@@ -67,14 +67,22 @@ class GpuExecutor final : public Executor {
         ++gpu_resets;
         break;  // So were all before it.
       }
-      if (!earlier->is_spare.exchange(false) || earlier->arena.empty()) continue;
-      memory_->arena = earlier->arena;
-      return memory_->arena.first(std::min<std::size_t>(bytes, earlier->arena.size()));
+      if (!earlier->is_spare.exchange(false)) continue;
+      if (!graphs_.taps()) graphs_.taps().swap(earlier->taps);
+      if (earlier->arena.empty()) continue;
+      memory_->arena = std::exchange(earlier->arena, {});
+      return memory_->arena.first(std::min<std::size_t>(bytes, memory_->arena.size()));
     }
     return memory_->arena = set_up.spare_memory(bytes, parts);
   }
 
-  void release_arena() noexcept override { memory_->is_spare = true; }
+  void release_memory() noexcept override {
+    if (std::exchange(is_released_, true)) return;
+    if (const auto taps = std::exchange(graphs_.taps(), {}); taps && !taps->empty())
+      memory_->taps = taps;
+    memory_->is_spare = true;
+  }
+
   void free_arena() override { SetUp(device_).free_idle(std::exchange(memory_->arena, {})); }
 
   void open(CheckHandle check) override { act(check, CheckLaunch::kOpen); }
@@ -122,7 +130,8 @@ class GpuExecutor final : public Executor {
     SetUp::Array<unsigned long long> claimed_epoch;
     Mapped<std::uint64_t> canary;  ///< A reset of the GPU unmaps it.
     std::span<std::byte> arena{};
-    std::atomic<bool> is_spare = false;  ///< Its executor is gone, and none of its work is queued.
+    std::optional<std::span<std::byte>> taps{};
+    std::atomic<bool> is_spare = false;  ///< Its executor has released it.
     Memory* previous = nullptr;
   };
 
@@ -164,6 +173,7 @@ class GpuExecutor final : public Executor {
   int device_;
   GpuGraphs graphs_;
   Memory* memory_ = nullptr;
+  bool is_released_ = false;
   std::array<std::uint64_t, std::variant_size_v<Pass>> resident_blocks_{};  ///< For each pass.
   std::uint64_t platform_ = 0;
 };

@@ -214,8 +214,11 @@ class GpuGraphs final : public GraphDriver {
 
   std::span<std::byte> tap_memory(std::uint64_t bytes) override {
     if (!taps_) taps_ = SetUp(device_).spare_memory(bytes, 2);
-    return *taps_;
+    return taps_->first(std::min<std::size_t>(bytes, taps_->size()));
   }
+
+  /// For handing the memory from one executor to the next.
+  [[nodiscard]] std::optional<std::span<std::byte>>& taps() noexcept { return taps_; }
 
   void free_tap_memory() override {
     if (const auto taps = std::exchange(taps_, std::nullopt)) SetUp(device_).free(*taps);
@@ -223,7 +226,7 @@ class GpuGraphs final : public GraphDriver {
 
  private:
   int device_;
-  std::optional<std::span<std::byte>> taps_;  ///< Freeing it would wait for the GPU, so it stays.
+  std::optional<std::span<std::byte>> taps_;
 };
 
 }  // namespace sdcwatch::detail

@@ -194,6 +194,7 @@ class OpVerifier final : public StepFollower {
   }
 
   /// Waits a quarter of `close_timeout` at most for the checks that are queued, and for a sweep.
+  /// If they end, the next verifier may have this one's memory.
   void close() override {
     const TryLock lock(is_busy_);
     if (!lock || !is_active_.exchange(false)) return;
@@ -211,6 +212,10 @@ class OpVerifier final : public StepFollower {
     log_onsets(step);
     log_stats(step);
     log_kernels(step);
+    if (!tracker_.queue.is_idle()) return;
+    has_arena_ = is_arena_too_large_ = false;
+    has_allocated_ = true;  // For good.
+    tracker_.queue.release_memory();
   }
 
  private:

@@ -38,7 +38,9 @@ class CheckQueue {
         : CheckBuilder(*queue.executor_, queue.shared_.inbox.next_number(), stream,
                        queue.scratch_for(stream_id)),
           queue_(queue),
-          stream_id_(stream_id) {}
+          stream_id_(stream_id) {
+      ++queue.queued_;
+    }
 
     CheckQueue& queue_;
     std::uint64_t stream_id_;
@@ -49,9 +51,6 @@ class CheckQueue {
       : shared_(shared), executor_(std::move(executor)) {}
   CheckQueue(const CheckQueue&) = delete;
   CheckQueue& operator=(const CheckQueue&) = delete;
-  ~CheckQueue() {
-    if (is_idle()) executor_->release_arena();
-  }
 
   [[nodiscard]] Executor& executor() const noexcept { return *executor_; }
   [[nodiscard]] const Arena& arena() const noexcept { return arena_; }
@@ -64,6 +63,26 @@ class CheckQueue {
   void free_arena() {
     arena_ = {};
     executor_->free_arena();
+  }
+
+  /// See `Executor::release_memory`. No check may be in flight.
+  void release_memory() noexcept {
+    arena_ = {};
+    executor_->release_memory();
+  }
+
+  /// How many checks it has been given so far.
+  [[nodiscard]] std::uint64_t queued() const noexcept { return queued_; }
+
+  /// Queues an empty check, whose result shows that the stream's earlier work is done. False if
+  /// other streams have all the scratch memory.
+  bool fence(Stream stream) {
+    try {
+      const Builder empty(*this, stream);
+    } catch (const CheckSkipped&) {
+      return false;
+    }
+    return true;
   }
 
   /// Whether checks of this stream are in flight.
@@ -108,12 +127,7 @@ class CheckQueue {
     const auto is_ours = [&](const Pending& each) {
       return each.may_be_lost && each.stream_id == id;
     };
-    if (std::ranges::none_of(pending_, is_ours)) return;
-    try {
-      const Builder empty(*this, stream);
-    } catch (const CheckSkipped&) {
-      return;  // The next call tries again.
-    }
+    if (std::ranges::none_of(pending_, is_ours) || !fence(stream)) return;
     for (Pending& each : pending_) each.may_be_lost = each.may_be_lost && !is_ours(each);
   }
 
@@ -150,6 +164,7 @@ class CheckQueue {
   std::unique_ptr<Executor> executor_;
   Arena arena_;
   std::list<Pending> pending_;  ///< In the order of their numbers.
+  std::uint64_t queued_ = 0;
 };
 
 }  // namespace sdcwatch::detail

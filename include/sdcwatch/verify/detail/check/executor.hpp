@@ -47,8 +47,9 @@ class Executor {
   /// Allocates the arena, once. It takes at most one part in `parts` of the free memory, and so may
   /// give less than `bytes`, or nothing.
   virtual std::span<std::byte> allocate(std::uint64_t bytes, std::uint64_t parts) = 0;
-  /// Says that no queued work uses the arena, and that none will, so another executor may have it.
-  virtual void release_arena() noexcept {}
+  /// Says that no queued work uses the arena or the taps' memory, and that none will, so another
+  /// executor may have them.
+  virtual void release_memory() noexcept = 0;
   /// Gives it back to a GPU. No work may use it.
   virtual void free_arena() {}
 

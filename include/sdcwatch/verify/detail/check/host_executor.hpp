@@ -35,9 +35,7 @@ class HostExecutor : public Executor {
   HostExecutor() = default;
   HostExecutor(const HostExecutor&) = delete;
   HostExecutor& operator=(const HostExecutor&) = delete;
-  ~HostExecutor() override {
-    if (!arena_.empty()) munmap(arena_.data(), arena_.size());
-  }
+  ~HostExecutor() override { HostExecutor::release_memory(); }
 
   [[nodiscard]] std::uint64_t platform() const override {
     std::uint64_t model = 0;
@@ -58,6 +56,11 @@ class HostExecutor : public Executor {
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory != MAP_FAILED) arena_ = {static_cast<std::byte*>(memory), bytes};
     return arena_;
+  }
+
+  void release_memory() noexcept override {
+    if (!arena_.empty()) munmap(arena_.data(), arena_.size());
+    arena_ = {};
   }
 
   void open(CheckHandle check) override {

@@ -67,7 +67,11 @@ class GraphVerifier {
     launch(due.empty() ? nullptr : graph_->executable());
     if (!may_check) return;
     own_work([&] {
+      CheckQueue& queue = verifier.tracker_.queue;
+      const std::uint64_t queued = queue.queued();
       for (const CheckedGraph::Tap* tap : due) check(*tap, stream);
+      // The replay writes its taps even if all their checks are skipped.
+      if (!due.empty() && queue.queued() == queued) queue.fence(stream);
       if (!graph_->is_turn_over()) return;
       graph_->begin_turn(verifier.executor(),
                          driver().tap_memory(verifier.shared_.config.verify_bytes),
