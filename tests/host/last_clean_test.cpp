@@ -5,6 +5,7 @@
 
 #include "../support/catch.hpp"
 #include "../support/gemm_job.hpp"
+#include "../support/history.hpp"
 
 using namespace sdcwatch;
 using namespace test;
@@ -27,6 +28,21 @@ TEST_CASE("A job that stops at its first proof clears no step close to it", "[ju
   const Warnings quiet;
   // 100 ln(100) checks take 76.75 steps.
   CHECK(struck_once(202, 200).verdict().last_clean_step == 200U - 1 - 77);
+}
+
+TEST_CASE("Checks that are logged ahead of their steps clear no more steps", "[judge]") {
+  const std::uint64_t first = GENERATE(0, 1000);
+  const TempFolder folder;
+  const Warnings quiet;
+  {
+    CheckedMonitor monitor({.out = folder.path, .rank = 0, .world_size = 1, .first_step = first});
+    // As when the drain starts late.
+    for (std::uint64_t step = 0; step < 202; ++step)
+      monitor.check(first + step, 6, step == 200 ? 1 : 0);
+    for (int step = 0; step < 202; ++step) monitor.step();
+  }
+
+  CHECK(judge(folder.path).last_clean_step.value_or(0) == first + 200 - 1 - 77);
 }
 
 TEST_CASE("A fault soon after a restart casts doubt on the same card's earlier work", "[judge]") {

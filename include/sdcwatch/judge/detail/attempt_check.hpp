@@ -54,7 +54,10 @@ class AttemptCheck {
  protected:
   /// How many checks a rank has had in a step so far, on average.
   [[nodiscard]] double checks_per_step(const Tally& tally) const noexcept {
-    const Step steps = std::max<Step>(1, state_.step - cursors_[0].first_step() + 1);
+    // The size cap leaves each log another start.
+    const Step first =
+        std::ranges::min_element(cursors_, {}, &RankCursor::first_step)->first_step();
+    const Step steps = std::max<Step>(1, state_.step - first + 1);
     return std::max(1.0, static_cast<double>(tally.checked) / state_.world_size) /
            static_cast<double>(steps);
   }

@@ -188,10 +188,11 @@ class RankCursor {
   [[nodiscard]] double check_rate(bool checkpointing) const noexcept {
     const VerifyStats& all = verify_stats_[checkpointing ? 1 : 0];
     if (all.checked == 0) return 0;
+    // A drain that is behind logs the counts of many steps before their first record.
+    const Step first = std::min(first_step_, first_counted_);
     const auto per_step = [&](const VerifyStats& stats, std::uint64_t count) {
       const auto last = static_cast<Step>(stats.step);
-      return static_cast<double>(count) /
-             static_cast<double>(last - std::min(last, first_step_) + 1);
+      return static_cast<double>(count) / static_cast<double>(last - std::min(last, first) + 1);
     };
     const double checks = per_step(all, all.checked);
     if (!checkpointing) return checks;
@@ -276,6 +277,7 @@ class RankCursor {
          {&VerifyStats::seen, &VerifyStats::graphed, &VerifyStats::picked, &VerifyStats::checked})
       all.*count = std::min(all.*count + stats.*count, kMaxCount);
     all.step = std::max(all.step, stats.step);
+    first_counted_ = std::min(first_counted_, static_cast<Step>(stats.step));
     if (double& first = first_check_rates_[stats.checkpointing ? 1 : 0]; first == 0)
       first = check_rate(stats.checkpointing);
     if (stats.checked != 0)
@@ -340,6 +342,7 @@ class RankCursor {
   std::map<DropCause, Drop> drops_;
   std::map<std::string, Step> unwatched_;
   Step first_step_ = kForever;
+  Step first_counted_ = kForever;  ///< The first step with `VerifyStats`.
   Step last_step_ = kNever;
   Step last_ended_ = kNever;
   Step last_recorded_ = kNever;
