@@ -5,7 +5,7 @@ import pytest
 
 pytest.register_assert_rewrite("budget_claims", "claims", "gpus", "jobs")
 import gpus  # noqa: E402
-from jobs import EXAMPLES, Launcher  # noqa: E402
+from jobs import EXAMPLES, Launcher, seed_torch  # noqa: E402
 
 # Forking is safe only while no thread pool has started. The ranks share the cores anyway.
 os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
@@ -17,6 +17,11 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 for name in [name for name in os.environ if name.startswith("SDCWATCH_")]:
     del os.environ[name]
 sys.path.insert(0, str(EXAMPLES))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    seed_torch()
 
 
 @pytest.fixture(scope="module")

@@ -60,6 +60,12 @@ class Launcher:
             os.killpg(self._pid, signal.SIGKILL)
 
 
+def seed_torch():
+    """Torch seeds itself at random, and a test must meet the same numbers in every run."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+
+
 def _run_ranks(ranks, function, arguments, env):
     with tempfile.TemporaryDirectory() as folder, socket.socket() as reserved:
         # Bound but not listening, it keeps the port from other tests, and rank 0 can still have it.
@@ -93,6 +99,7 @@ def _be_rank(folder, rank, function, arguments):
         os.chdir(folder)
         if loads := sys.modules.get("_sdcwatch_loads"):
             loads.take()  # What earlier tests have loaded.
+        seed_torch()
         result = function(*arguments)
         if session := sys.modules.get("sdcwatch._runtime.session"):
             session._close_current()  # As atexit would.
