@@ -144,3 +144,47 @@ TEST_CASE("The control file raises the budget of a passive job, whatever else it
   }));
   CHECK(!monitor.should_stop());
 }
+
+TEST_CASE("A stop is far enough ahead for all ranks to see it, and not much further", "[control]") {
+  using Seconds = detail::StepPace::Seconds;
+  constexpr double kInterval = 0.25;
+  constexpr double kNotice = 1;
+  // The host takes a burst of steps, of which the last one waits for the GPU.
+  const int burst = GENERATE(1, 2, 10, 100);
+  const double host = GENERATE(2e-5, 1e-3);
+  const double gpu = GENERATE(2e-3, 0.1, 10.0);
+  const double at_first = GENERATE(1e-3, 5.0);
+  CAPTURE(burst, host, gpu, at_first);
+  const auto length = [&](std::uint64_t step) {
+    return (step + 1) % burst == 0 ? burst * (gpu - host) + host : host;
+  };
+  detail::StepPace pace{Seconds(kInterval)};
+  for (int step = 0; step < 2000; ++step) pace.note(Seconds(at_first));
+
+  constexpr std::uint64_t kSettled = 4000;
+  double shortest = 1e9;
+  double longest = 0;
+  for (std::uint64_t step = 0; step < kSettled + 300; ++step) {
+    pace.note(Seconds(length(step)));
+    if (step < kSettled) continue;
+    double until_stop = 0;
+    for (std::uint64_t i = 1; i <= pace.steps().value_or(0); ++i) until_stop += length(step + i);
+    shortest = std::min(shortest, until_stop);
+    longest = std::max(longest, until_stop);
+  }
+
+  CHECK(shortest >= 0.75 * kNotice);
+  CHECK(longest <= 2 * kNotice + 5 * burst * gpu);
+}
+
+TEST_CASE("A job's pace is unknown at first, and is followed at once when it rises", "[control]") {
+  using namespace std::chrono_literals;
+  detail::StepPace pace(250ms);
+
+  pace.note(60s);
+  CHECK(!pace.steps());
+  pace.note(500ms);
+  CHECK(pace.steps() == 2);
+  for (int step = 0; step < 100; ++step) pace.note(1ms);
+  CHECK(pace.steps() >= 250);
+}

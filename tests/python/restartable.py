@@ -1,7 +1,7 @@
 """A small DDP job that resumes to the bit. It forks its own ranks, which saves importing torch.
 
 restartable.py FOLDER RANKS [FIRST_RANK WORLD_SIZE PORT]. BAD names a card that errs from step 60
-on, and FLIP a rank whose weight has a bit flipped then, once.
+on, and FLIP a rank whose weight has a bit flipped then, once. STEPS is the job's length.
 """
 
 import os
@@ -18,7 +18,7 @@ from torch import nn
 
 import sdcwatch
 
-BAD_STEP, STEPS = 60, 100
+BAD_STEP, STEPS = 60, int(os.environ.get("STEPS", 100))
 
 
 def train(folder, resume, **settings):

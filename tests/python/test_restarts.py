@@ -136,7 +136,7 @@ def two_nodes(folder, outs, envs, *options):
 
 
 def test_nodes_that_share_no_disk_are_told_so_and_still_stop(tmp_path):
-    env = {"BAD": "d", "PAUSE": 0.4, "SDCWATCH_ON_FAULT": "stop"}
+    env = {"BAD": "d", "STEPS": 10_000, "SDCWATCH_ON_FAULT": "stop"}
 
     nodes = two_nodes(tmp_path, [tmp_path / "disk0", tmp_path / "disk1"], [env, env])
 

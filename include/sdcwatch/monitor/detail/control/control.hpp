@@ -3,7 +3,6 @@
 #include <sys/stat.h>
 
 #include <atomic>
-#include <cmath>
 #include <mutex>
 #include <sdcwatch/detail/clock.hpp>
 #include <sdcwatch/evidence/control.hpp>
@@ -11,6 +10,7 @@
 #include <sdcwatch/monitor/detail/control/capture_trigger.hpp>
 #include <sdcwatch/monitor/detail/control/folder_check.hpp>
 #include <sdcwatch/monitor/detail/control/run_marker.hpp>
+#include <sdcwatch/monitor/detail/control/step_pace.hpp>
 #include <thread>
 #include <vector>
 
@@ -69,23 +69,14 @@ class Control {
 
   [[nodiscard]] Admission admission() const noexcept { return admission_; }
   /// How long a line may take to reach all ranks.
-  [[nodiscard]] std::chrono::milliseconds notice() const noexcept { return 4 * delay_; }
+  [[nodiscard]] std::chrono::milliseconds notice() const noexcept {
+    return StepPace::kPollsOfNotice * delay_;
+  }
   /// How many proofs and suspicions the job has been told of, on any rank.
   [[nodiscard]] std::uint32_t proofs_in_job() const noexcept { return proofs_in_job_; }
   [[nodiscard]] std::uint32_t suspicions_in_job() const noexcept { return suspicions_; }
 
-  /// Estimates the length of a step, from which a stop is placed far enough ahead.
-  void note_step(Clock::duration length) noexcept {
-    // The estimate falls fast and rises slowly: too short a one only makes a stop later, but too
-    // long a one could make a rank miss it.
-    const double seconds = std::chrono::duration<double>(length).count();
-    const double before = step_seconds_;
-    if (before < 0) {
-      step_seconds_ = 0;  // The first step is no guide to the others.
-    } else {
-      step_seconds_ = before == 0 ? seconds : std::clamp(seconds, 0.5 * before, 1.1 * before);
-    }
-  }
+  void note_step(Clock::duration length) noexcept { pace_.note(length); }
 
   [[nodiscard]] std::vector<Proof> take_proofs() {
     const std::lock_guard lock(mutex_);
@@ -211,13 +202,11 @@ class Control {
     return false;
   }
 
-  /// A step so far ahead that every rank will have polled the file before it. Empty until the
-  /// length of a step is known.
+  /// A step so far ahead that every rank will have polled the file before it. Empty until the job's
+  /// pace is known.
   [[nodiscard]] std::optional<std::uint64_t> step_that_all_will_see(std::uint64_t step) const {
-    if (step_seconds_ <= 0) return std::nullopt;
-    const double seconds = std::chrono::duration<double>(notice()).count();
-    const double ahead = std::ceil(seconds / std::max(step_seconds_.load(), 1e-6));
-    return step + 2 + static_cast<std::uint64_t>(ahead);
+    const std::optional<std::uint64_t> ahead = pace_.steps();
+    return ahead ? std::optional(step + 2 + *ahead) : std::nullopt;
   }
 
   template <class... Numbers>
@@ -240,12 +229,12 @@ class Control {
   const bool stops_;
   const bool has_judge_;                   ///< The job runs under `sdcwatch run`.
   const std::chrono::milliseconds delay_;  ///< Between two reads of the shared file, or the store.
+  StepPace pace_{delay_};
 
   std::atomic<double> asked_verify_ = 0;
   std::atomic<std::uint64_t> alert_until_ = 0;
   std::atomic<std::uint64_t> scan_until_ = 0;
   std::atomic<std::uint64_t> stop_after_ = ~std::uint64_t{0};
-  std::atomic<double> step_seconds_ = -1;
   std::atomic<bool> started_ = false;
   std::atomic<bool> has_own_proof_ = false;
   std::atomic<bool> has_printed_proof_ = false;
